@@ -1,0 +1,126 @@
+// The one entry signature of every kernel, and its argument structs.
+// torch_cutlass/catalog/abi.py mirrors this file.
+//
+// A struct grows only at its end, and zero must mean "as before" in a new field: an entry reads
+// the fields that it knows, so packs built earlier stay valid. Anything else raises the version.
+#pragma once
+
+#include <stdint.h>
+
+#define TC_ABI_VERSION 1
+#define TC_MAX_COPY_RANK 16
+#define TC_EXPORT extern "C" __attribute__((visibility("default")))
+
+enum TcKind { TC_KIND_GEMM = 1, TC_KIND_FINISH, TC_KIND_COPY, TC_KIND_CLEAR };
+enum TcDType { TC_BF16 = 1, TC_F16, TC_F32, TC_F64, TC_S8, TC_U8, TC_S32 };
+enum TcOperation { TC_GEMM, TC_GATED_GEMM, TC_ACTIVATION_GRAD, TC_GATE_GRAD };
+enum TcActivation { TC_IDENTITY, TC_RELU, TC_GELU, TC_GELU_TANH, TC_SILU };
+// An entry returns one of these, or a positive cudaError_t.
+enum TcStatus { TC_SUCCESS = 0, TC_WRONG_ABI = -1, TC_REFUSED = -2 };
+
+struct TcHeader {
+  uint32_t version;
+  uint32_t size;  // Of the whole argument struct, in bytes.
+  int32_t kind;
+  int32_t device;  // Already current.
+  void* stream;
+  int32_t dependent_launch;  // The kernel may start before the previous one ends, and waits inside.
+  int32_t reserved;
+};
+
+// A batch of matrices. Strides count elements, and 0 broadcasts. Absent if `data` is null.
+struct TcMatrix {
+  void* data;
+  int64_t batch_stride;
+  int64_t row_stride;
+  int64_t column_stride;
+  int32_t dtype;
+  int32_t reserved;
+};
+
+// With p the product, and u the product with `b_up`:
+//   TC_GEMM             pre = alpha * p + bias + beta * c;  out = act(pre)
+//   TC_GATED_GEMM       pre = p;  pre_up = u;  out = act(p) * u
+//   TC_ACTIVATION_GRAD  out = p * act'(pre);  strip_sums = out summed over each 16 rows
+//   TC_GATE_GRAD        out = p * pre_up * act'(pre);  out_up = p * act(pre)
+struct TcEpilogue {
+  int32_t operation;
+  int32_t activation;
+  double alpha;
+  double beta;
+  TcMatrix bias;
+  TcMatrix c;
+  TcMatrix pre;
+  TcMatrix pre_up;
+  TcMatrix out;
+  TcMatrix out_up;
+  TcMatrix strip_sums;
+};
+
+// How a Hopper kernel walks its tiles. Here a tile is what one cluster computes.
+struct TcSchedule {
+  int32_t workers;      // Clusters to launch.
+  int32_t along_m;      // Whether a group of tiles spans N and sweeps along M.
+  int32_t group;        // Tiles across a group.
+  int32_t whole_tiles;  // Tiles that one worker computes alone; the others are split along K.
+  int32_t sharers;      // Workers that share the split tiles. For a decode kernel, each tile's.
+  int32_t tma_stores;   // Whether the outputs are aligned for TMA.
+  void* partials;       // FP32 partial tiles of the split.
+  void* counters;       // Zeroed; one for each math warp of each split tile.
+};
+
+struct TcGemmArgs {
+  static constexpr TcKind kKind = TC_KIND_GEMM;
+  TcHeader header;
+  int64_t batch, m, n, k;
+  TcMatrix a, b, b_up;
+  TcEpilogue epilogue;
+  TcSchedule schedule;
+};
+
+// The epilogue on its own, for kernels that cannot fuse it. The product is the sum of `terms`
+// matrices that lie `term_stride` elements apart, and alpha is already applied.
+struct TcFinishArgs {
+  static constexpr TcKind kKind = TC_KIND_FINISH;
+  TcHeader header;
+  int64_t batch, m, n;
+  int64_t terms, term_stride;
+  TcMatrix product, product_up;
+  TcEpilogue epilogue;
+};
+
+// A strided copy, of rank 2 or more.
+struct TcCopyArgs {
+  static constexpr TcKind kKind = TC_KIND_COPY;
+  TcHeader header;
+  void* source;
+  void* target;
+  int32_t element_bytes;
+  int32_t rank;
+  int64_t sizes[TC_MAX_COPY_RANK];
+  int64_t source_strides[TC_MAX_COPY_RANK];
+  int64_t target_strides[TC_MAX_COPY_RANK];
+};
+
+// Zeroes 32-bit words.
+struct TcClearArgs {
+  static constexpr TcKind kKind = TC_KIND_CLEAR;
+  TcHeader header;
+  void* words;
+  int64_t count;
+};
+
+using TcEntry = int (*)(const TcHeader*);
+
+// Hands the struct behind `header` to `launch`, if it is one that `launch` understands.
+template <class Args>
+int tc_enter(const TcHeader* header, int (*launch)(const Args&)) {
+  if (header->version != TC_ABI_VERSION || header->kind != Args::kKind ||
+      header->size < sizeof(Args)) {
+    return TC_WRONG_ABI;
+  }
+  return launch(*reinterpret_cast<const Args*>(header));
+}
+
+#define TC_DEFINE_ENTRY(name, launch) \
+  TC_EXPORT int tc_##name(const TcHeader* header) { return tc_enter(header, launch); }

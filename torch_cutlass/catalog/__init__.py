@@ -1,0 +1,1 @@
+"""What kernels exist: types, layouts, specs, legality rules, enumerators and manifests."""

@@ -1,0 +1,63 @@
+"""The element types that kernels compute with."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class DType:
+    name: str
+    bits: int
+    cpp: str
+    torch_name: str
+    accumulator: str
+    # Equal to TcDType in csrc/abi.h. Types that share a memory format share a code.
+    code: int
+
+    @property
+    def bytes(self) -> int:
+        return self.bits // 8
+
+    @property
+    def is_integer(self) -> bool:
+        return self.accumulator == "s32"
+
+    @property
+    def storage(self) -> "DType":
+        """The type of the tensors that hold these elements: TF32 lives in FP32 tensors."""
+        return BY_TORCH_NAME[self.torch_name]
+
+    @property
+    def tma_alignment(self) -> int:
+        """Elements in the 16 bytes that TMA wants every address and stride to be a multiple of."""
+        return 128 // self.bits
+
+
+DTYPES: dict[str, DType] = {
+    dtype.name: dtype
+    for dtype in (
+        DType("bf16", 16, "cutlass::bfloat16_t", "bfloat16", "f32", 1),
+        DType("f16", 16, "cutlass::half_t", "float16", "f32", 2),
+        DType("f32", 32, "float", "float32", "f32", 3),
+        DType("tf32", 32, "float", "float32", "f32", 3),
+        DType("f64", 64, "double", "float64", "f64", 4),
+        DType("s8", 8, "int8_t", "int8", "s32", 5),
+        DType("u8", 8, "uint8_t", "uint8", "s32", 6),
+        DType("s32", 32, "int32_t", "int32", "s32", 7),
+    )
+}
+
+# Reversed, so that the first row to name a torch dtype is its storage type.
+BY_TORCH_NAME: dict[str, DType] = {d.torch_name: d for d in reversed(DTYPES.values())}
+
+HALF_TYPES = ("bf16", "f16")
+
+# The result types of each operand type; the first is the default.
+RESULT_TYPES: dict[str, tuple[str, ...]] = {
+    "bf16": ("bf16", "f32"),
+    "f16": ("f16", "f32"),
+    "f32": ("f32",),
+    "tf32": ("f32",),
+    "f64": ("f64",),
+    "s8": ("s32",),
+    "u8": ("s32",),
+}

@@ -1,0 +1,25 @@
+"""What a kernel does with its product: the operations and the activations."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Operation:
+    # Equal to TcOperation in csrc/abi.h.
+    code: int
+    # Products per output element: a gate multiplies `a` by two weights.
+    products: int
+
+
+OPERATIONS: dict[str, Operation] = {
+    "gemm": Operation(0, 1),  # act(alpha * product + beta * c + bias)
+    "gated_gemm": Operation(1, 2),  # act(gate) * up
+    "activation_grad": Operation(2, 1),  # product * act'(pre)
+    "gate_grad": Operation(3, 1),  # product * up * act'(gate), and product * act(gate)
+}
+
+# Equal to TcActivation in csrc/abi.h.
+ACTIVATIONS: dict[str | None, int] = {None: 0, "relu": 1, "gelu": 2, "gelu_tanh": 3, "silu": 4}
+
+# `activation_grad` also sums its result over strips of this many rows, for the bias gradient.
+STRIP_ROWS = 16

@@ -1,0 +1,97 @@
+"""How a Hopper kernel of the `dsl` family divides its threads, registers and shared memory.
+
+The legality rules, the kernels and the cost model all read these numbers.
+"""
+
+from dataclasses import dataclass
+from functools import cache
+
+from .architectures import ARCHITECTURES
+from .epilogues import OPERATIONS, STRIP_ROWS
+from .spec import KernelSpec
+
+WARP_THREADS = 32
+GROUP_WARPS = 4
+GROUP_THREADS = GROUP_WARPS * WARP_THREADS
+WGMMA_ROWS = 64
+BARRIER_BYTES = 1024
+MAX_STAGES = 12
+# What a math thread needs beside its accumulators: addresses, loop state and epilogue values.
+SPARE_REGISTERS = 32
+# Keeps a decode kernel's transposed partial sums free of bank conflicts.
+PARTIAL_PADDING = 4
+
+
+@dataclass(frozen=True)
+class Geometry:
+    math_groups: int
+    # One warp group's share of a tile, as WGMMA sees it: rows come from its first operand.
+    mma_rows: int
+    mma_columns: int
+    # Output columns of a tile: half its width for a gate.
+    out_columns: int
+    stages: int
+    stage_bytes: int
+    # Epilogue buffer of each math warp.
+    staging_bytes: int
+    threads: int
+
+    @property
+    def math_warps(self) -> int:
+        return self.math_groups * GROUP_WARPS
+
+    @property
+    def accumulators(self) -> int:
+        return self.mma_rows * self.mma_columns // GROUP_THREADS
+
+    @property
+    def math_registers(self) -> int:
+        return 160 if self.math_groups == 3 else 240
+
+    @property
+    def load_registers(self) -> int:
+        return 32 if self.math_groups == 3 else 24
+
+    @property
+    def chunk_columns(self) -> int:
+        """The epilogue works on chunks of 16 rows by this many columns."""
+        return 32 if self.out_columns % 32 == 0 else 16
+
+    @property
+    def piece_bytes(self) -> int:
+        """A chunk of 16-bit values: what one TMA instruction of the epilogue moves."""
+        return STRIP_ROWS * self.chunk_columns * 2
+
+    @property
+    def smem_bytes(self) -> int:
+        return self.stages * self.stage_bytes + self.math_warps * self.staging_bytes + BARRIER_BYTES
+
+
+@cache
+def geometry(spec: KernelSpec) -> Geometry:
+    tile_m, tile_n, tile_k = spec.tile
+    stage_bytes = (tile_m + tile_n) * tile_k * spec.operand.bytes
+    out_columns = tile_n // OPERATIONS[spec.op].products
+    room = ARCHITECTURES[spec.arch].smem_bytes - BARRIER_BYTES
+
+    if spec.schedule == "decode":
+        groups = min(2, max(1, tile_n // WGMMA_ROWS))
+        # Half of the SM, so that the next kernel's blocks can start while these still run.
+        stages = spec.stages or min(MAX_STAGES, (room // 2 - BARRIER_BYTES) // stage_bytes)
+        threads = groups * GROUP_THREADS + WARP_THREADS
+        return Geometry(
+            groups, tile_n // groups, tile_m, out_columns, stages, stage_bytes, 0, threads
+        )
+
+    if spec.schedule == "pingpong":
+        groups, rows = 2, tile_m
+    else:
+        groups = {WGMMA_ROWS: 1, 3 * WGMMA_ROWS: 3}.get(tile_m, 2)
+        rows = tile_m // groups
+    warps = groups * GROUP_WARPS
+    least_staging = 2048 if groups == 3 else 4096
+    stages = spec.stages or min(MAX_STAGES, (room - warps * least_staging) // stage_bytes)
+    left = (room - stages * stage_bytes) // warps
+    staging = next((size for size in (8192, 4096) if size <= left), 2048)
+    threads = (groups + 1) * GROUP_THREADS
+    return Geometry(groups, rows, tile_n, out_columns, stages, stage_bytes, staging, threads)

@@ -1,0 +1,70 @@
+"""Selections of kernels, and the list of them that a pack carries."""
+
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+from .architectures import ARCHITECTURES
+from .epilogues import OPERATIONS
+from .shipped import shipped_sm90
+from .sm80 import enumerate_sm80_style
+from .sm90 import Level, enumerate_sm90
+from .spec import KernelSpec
+
+FORMAT_VERSION = 1
+# The operations in each pack.
+PACKS: dict[str, tuple[str, ...]] = {"gemm": tuple(OPERATIONS)}
+DEFAULT_PACKS = ("gemm",)
+LAUNCHER_FILE = "launcher.so"
+
+
+def pack_file(name: str) -> str:
+    return f"{name}.pack.so"
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """A lazy selection of kernels. A name must match one `include`, if any, and no `exclude`."""
+
+    archs: Sequence[int] = (90,)
+    ops: Sequence[str] = tuple(OPERATIONS)
+    level: str = "default"
+    include: Sequence[str] = ()
+    exclude: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        for what, given, known in (("arch", self.archs, ARCHITECTURES), ("op", self.ops, OPERATIONS)):
+            for value in given:
+                if value not in known:
+                    raise ValueError(f"{what} must be one of {list(known)}, not {value!r}")
+        if self.level != "default":
+            Level.parse(self.level)
+
+    def __iter__(self) -> Iterator[KernelSpec]:
+        for arch in dict.fromkeys(self.archs):
+            yield from filter(self.selects, self._space(arch))
+
+    def selects(self, spec: KernelSpec) -> bool:
+        return (
+            spec.op in self.ops
+            and (not self.include or any(fnmatchcase(spec.name, glob) for glob in self.include))
+            and not any(fnmatchcase(spec.name, glob) for glob in self.exclude)
+        )
+
+    def _space(self, arch: int) -> Iterator[KernelSpec]:
+        if arch == 90:
+            is_default = self.level == "default"
+            yield from shipped_sm90() if is_default else enumerate_sm90(Level.parse(self.level))
+        yield from enumerate_sm80_style(arch)
+
+
+def dump_specs(specs: Iterable[KernelSpec]) -> str:
+    return json.dumps({"format": FORMAT_VERSION, "kernels": [spec.to_json() for spec in specs]})
+
+
+def load_specs(text: str | bytes) -> list[KernelSpec]:
+    document = json.loads(text)
+    if document["format"] > FORMAT_VERSION:
+        raise ValueError(f"its format is {document['format']}; this release reads {FORMAT_VERSION}")
+    return [KernelSpec.from_json(record) for record in document["kernels"]]

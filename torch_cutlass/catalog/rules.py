@@ -1,0 +1,169 @@
+"""Which specs can be compiled and run. Every rule says why it refuses."""
+
+from collections.abc import Iterator
+
+from .architectures import ARCHITECTURES
+from .dtypes import HALF_TYPES, RESULT_TYPES
+from .epilogues import OPERATIONS
+from .geometry import (
+    GROUP_THREADS,
+    MAX_STAGES,
+    PARTIAL_PADDING,
+    SPARE_REGISTERS,
+    WGMMA_ROWS,
+    geometry,
+)
+from .layouts import LAYOUTS
+from .spec import FAMILIES, HOPPER_SCHEDULES, SM80_SCHEDULES, KernelSpec
+
+WGMMA_TYPES = (*HALF_TYPES, "tf32", "s8", "u8")
+# The warp-level instructions of each operand type, with the first architecture to have each.
+WARP_INSTRUCTIONS: dict[tuple[str, str], dict[tuple[int, int, int], int]] = {
+    ("tensorop", "bf16"): {(16, 8, 16): 80},
+    ("tensorop", "f16"): {(16, 8, 16): 80},
+    ("tensorop", "f64"): {(8, 8, 4): 80, (16, 8, 4): 90},
+    ("simt", "f32"): {(1, 1, 1): 80},
+}
+# CUTLASS's own staging and barriers, which it takes off shared memory before it counts stages.
+CUTLASS_EPILOGUE_BYTES = 34 * 1024
+
+# A rule is a pair: whether it holds, and the reason if it does not. Rules are lazy and ordered,
+# so each may assume those before it.
+Rules = Iterator[tuple[bool, str]]
+
+
+def why_illegal(spec: KernelSpec) -> str | None:
+    """The first rule that `spec` breaks, or None."""
+    return next((reason for holds, reason in _rules(spec) if not holds), None)
+
+
+def _rules(spec: KernelSpec) -> Rules:
+    yield from _vocabulary(spec)
+    if not spec.uses_tma:
+        yield from _sm80_style(spec)
+        return
+    yield from _hopper(spec)
+    yield from _dsl(spec) if spec.family == "dsl" else _cutlass_hopper(spec)
+
+
+def _vocabulary(spec: KernelSpec) -> Rules:
+    for field, known in (
+        ("op", OPERATIONS),
+        ("family", FAMILIES),
+        ("arch", ARCHITECTURES),
+        ("dtype_a", RESULT_TYPES),
+        ("layout", LAYOUTS),
+        ("schedule", HOPPER_SCHEDULES + SM80_SCHEDULES),
+    ):
+        yield getattr(spec, field) in known, f"{field} must be one of {list(known)}"
+    yield spec.dtype_b == spec.dtype_a, "both operands must have one type"
+    results = RESULT_TYPES[spec.dtype_a]
+    yield spec.dtype_out in results, f"the result must be one of {list(results)}"
+    shapes = [spec.tile, spec.cluster, spec.warp_tile or spec.tile, spec.instruction or spec.tile]
+    yield all(len(shape) == 3 for shape in shapes), "shapes have three sizes: M, N and K"
+    sizes = [size for shape in shapes for size in shape]
+    sizes += [size for size in (spec.stages, spec.alignment) if size is not None]
+    yield all(type(size) is int and size > 0 for size in sizes), "sizes must be positive integers"
+    yield spec.op == "gemm" or spec.family == "dsl", "only the dsl family has fused operations"
+
+
+def _hopper(spec: KernelSpec) -> Rules:
+    yield spec.arch == 90, "WGMMA exists on sm_90a alone"
+    yield spec.dtype_a in WGMMA_TYPES, f"WGMMA multiplies {list(WGMMA_TYPES)}"
+    yield (
+        (spec.warp_tile, spec.instruction, spec.alignment) == (None, None, None),
+        "a Hopper kernel's tile implies its warp tile, instruction and alignment",
+    )
+    yield spec.dtype_a in HALF_TYPES or spec.layout == "rc", "WGMMA transposes 16-bit operands only"
+    yield spec.tile[1] <= 256, "WGMMA is at most 256 columns wide"
+    yield spec.tile[0] <= 256, "a TMA box has at most 256 rows"
+    yield spec.tile[2] * spec.operand.bytes % 128 == 0, "tile K must fill a 128-byte swizzle"
+    yield spec.cluster[2] == 1, "a cluster's extent in K is chosen at run time, or is 1"
+    yield spec.cluster_size in (1, 2, 4, 8), "a portable cluster has 1, 2, 4 or 8 blocks"
+    yield spec.stages is None or spec.stages >= 2, "a pipeline needs two stages"
+
+
+def _cutlass_hopper(spec: KernelSpec) -> Rules:
+    tile_m, tile_n, tile_k = spec.tile
+    yield spec.schedule != "decode", "only the dsl family has the decode schedule"
+    groups = 2 if spec.schedule == "cooperative" else 1
+    yield tile_m % (groups * WGMMA_ROWS) == 0, "each warp group takes a multiple of 64 rows"
+    yield tile_m != 192, "CUTLASS's epilogue needs a tile M that is a power of two"
+    yield tile_n % 32 == 0, "CUTLASS's TMA epilogue stores 32 columns at a time"
+    yield tile_m * tile_n // (groups * GROUP_THREADS) <= 208, "the accumulators would spill"
+    yield (
+        tile_m % (8 * spec.cluster[1]) == 0 and tile_n % (8 * spec.cluster[0]) == 0,
+        "each block of a cluster loads whole 8-row swizzle groups",
+    )
+    stage_bytes = (tile_m + tile_n) * tile_k * spec.operand.bytes
+    room = ARCHITECTURES[spec.arch].smem_bytes - CUTLASS_EPILOGUE_BYTES
+    yield (spec.stages or 2) * stage_bytes <= room, "the stages do not fit in shared memory"
+
+
+def _dsl(spec: KernelSpec) -> Rules:
+    yield spec.dtype_a in HALF_TYPES, "the dsl family multiplies 16-bit operands"
+    yield spec.dtype_out == spec.dtype_a, "a dsl kernel takes FP32 output as a run-time argument"
+    shape = geometry(spec)
+    yield shape.mma_rows % WGMMA_ROWS == 0, "each warp group takes a multiple of 64 rows"
+    yield shape.mma_columns % 8 == 0, "WGMMA's width is a multiple of 8"
+    yield (
+        shape.accumulators + SPARE_REGISTERS <= shape.math_registers,
+        "the accumulators would spill",
+    )
+    yield 2 <= shape.stages <= MAX_STAGES, f"a pipeline has 2 to {MAX_STAGES} stages"
+    yield (
+        shape.smem_bytes <= ARCHITECTURES[spec.arch].smem_bytes,
+        "the stages do not fit in shared memory",
+    )
+    yield from _dsl_decode(spec) if spec.schedule == "decode" else _dsl_persistent(spec)
+
+
+def _dsl_persistent(spec: KernelSpec) -> Rules:
+    columns = geometry(spec).out_columns
+    yield columns % 16 == 0, "stmatrix stores 16 columns at a time"
+    layout = LAYOUTS[spec.layout]
+    yield (
+        (not layout.a_is_k_major or spec.tile[0] % (8 * spec.cluster[1]) == 0)
+        and (not layout.b_is_k_major or columns % (8 * spec.cluster[0]) == 0),
+        "each block of a cluster loads whole 8-row swizzle groups",
+    )
+
+
+def _dsl_decode(spec: KernelSpec) -> Rules:
+    tokens, weights, _ = spec.tile
+    shape = geometry(spec)
+    yield spec.op in ("gemm", "gated_gemm"), "decoding has no backward pass"
+    yield spec.cluster_size == 1, "a decode kernel's cluster is its K split, chosen at run time"
+    yield LAYOUTS[spec.layout].a_is_k_major, "a decode kernel's tokens are row-major"
+    yield shape.out_columns in (32, 64, 128, 256), "a row of the result must divide the threads"
+    yield (
+        tokens * (weights + PARTIAL_PADDING) * 4 <= shape.stages * shape.stage_bytes,
+        "the partial sums must fit in the drained pipeline",
+    )
+
+
+def _sm80_style(spec: KernelSpec) -> Rules:
+    yield spec.family == "cutlass", "SM80-style kernels belong to the cutlass family"
+    yield spec.cluster_size == 1, "SM80-style kernels have no clusters"
+    warp, instruction, stages = spec.warp_tile, spec.instruction, spec.stages
+    if not (warp and instruction and stages and spec.alignment):
+        yield False, "an SM80-style kernel needs warp_tile, instruction, stages and alignment"
+        return
+    since = WARP_INSTRUCTIONS.get((spec.schedule, spec.dtype_a), {}).get(instruction)
+    yield since is not None, f"{spec.dtype_a} has no such {spec.schedule} instruction"
+    yield spec.arch >= (since or 0), f"this instruction needs sm_{since}"
+    yield (
+        all(t % w == 0 and w % i == 0 for t, w, i in zip(spec.tile, warp, instruction, strict=True)),
+        "instructions must tile a warp's share, and warps the block's",
+    )
+    yield spec.alignment == 1, "SM80-style kernels take any alignment"
+    yield stages >= 2, "a pipeline needs two stages"
+    yield (
+        stages == 2 or spec.alignment * spec.operand.bytes >= 4,
+        "a deeper pipeline needs cp.async, which copies 4 bytes or more",
+    )
+    stage_bytes = (spec.tile[0] + spec.tile[1]) * spec.tile[2] * spec.operand.bytes
+    yield (
+        stages * stage_bytes <= ARCHITECTURES[spec.arch].smem_bytes,
+        "the stages do not fit in shared memory",
+    )

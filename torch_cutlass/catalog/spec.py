@@ -1,0 +1,91 @@
+"""A kernel as a value."""
+
+from dataclasses import asdict, dataclass, fields
+from functools import cached_property
+from typing import Any
+
+from .dtypes import DTYPES, DType
+
+Shape = tuple[int, int, int]
+
+FAMILIES = ("dsl", "cutlass")
+# Schedules that load with TMA and multiply with WGMMA, and those in the style of SM80.
+HOPPER_SCHEDULES = ("cooperative", "pingpong", "decode")
+SM80_SCHEDULES = ("tensorop", "simt")
+
+
+def _joined(shape: tuple[int, ...]) -> str:
+    return "x".join(map(str, shape))
+
+
+@dataclass(frozen=True)
+class KernelSpec:
+    """One kernel. Its name is also its symbol, its profiler label and what `options` takes.
+
+    A field with a default enters the name only when set, so new fields leave old names valid.
+    """
+
+    op: str
+    family: str
+    arch: int
+    dtype_a: str
+    dtype_b: str
+    dtype_out: str
+    layout: str
+    tile: Shape
+    schedule: str
+    cluster: Shape = (1, 1, 1)
+    # Pipeline depth. None fills the shared memory.
+    stages: int | None = None
+    # SM80-style kernels only; a Hopper kernel's tile and types imply these three.
+    warp_tile: Shape | None = None
+    instruction: Shape | None = None
+    alignment: int | None = None
+
+    @cached_property
+    def name(self) -> str:
+        types = (self.dtype_a, self.dtype_b, self.dtype_out)
+        parts = [
+            self.family,
+            f"sm{self.arch}",
+            self.op,
+            *(types if len(set(types)) > 1 else types[:1]),
+            self.layout,
+            _joined(self.tile),
+            _joined(self.cluster),
+            self.schedule,
+            self.stages and f"s{self.stages}",
+            self.warp_tile and f"w{_joined(self.warp_tile)}",
+            self.instruction and f"i{_joined(self.instruction)}",
+            self.alignment and f"align{self.alignment}",
+        ]
+        return "_".join(part for part in parts if part)
+
+    @property
+    def operand(self) -> DType:
+        return DTYPES[self.dtype_a]
+
+    @property
+    def accumulator(self) -> DType:
+        return DTYPES[self.operand.accumulator]
+
+    @property
+    def uses_tma(self) -> bool:
+        return self.schedule in HOPPER_SCHEDULES
+
+    @property
+    def cluster_size(self) -> int:
+        return self.cluster[0] * self.cluster[1] * self.cluster[2]
+
+    @property
+    def operand_alignment(self) -> int:
+        """Elements that the operands' addresses and strides must be a multiple of."""
+        return self.alignment or self.operand.tma_alignment
+
+    def to_json(self) -> dict[str, Any]:
+        return {"name": self.name, **asdict(self)}
+
+    @classmethod
+    def from_json(cls, record: dict[str, Any]) -> "KernelSpec":
+        values: dict[str, Any] = {f.name: record[f.name] for f in fields(cls) if f.name in record}
+        return cls(**{k: tuple(v) if isinstance(v, list) else v for k, v in values.items()})

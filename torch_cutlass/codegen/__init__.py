@@ -1,0 +1,1 @@
+"""Spec -> C++ source or DSL export -> cached objects -> pack."""

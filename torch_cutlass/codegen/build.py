@@ -1,0 +1,90 @@
+"""Links objects into the launcher and into packs."""
+
+import filecmp
+import os
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from ..catalog.architectures import ARCHITECTURES
+from ..catalog.manifest import DEFAULT_PACKS, LAUNCHER_FILE, PACKS, Manifest, pack_file
+from ..catalog.spec import KernelSpec
+from . import emit
+from .cache import cached_path, digest, install, workshop
+from .objects import Objects
+from .toolchain import (
+    CSRC,
+    BuildError,
+    cuda_runtime_archive,
+    dsl_runtime_archive,
+    host_compiler,
+    run,
+    target_archs,
+    torch_path,
+)
+
+STABLE_ABI_FLAGS = ("-DUSE_CUDA", "-DTORCH_TARGET_VERSION=0x020b000000000000")
+# Each library keeps its CUDA runtime to itself, apart from PyTorch's.
+EXPORTS = "{ global: tc_*; local: *; };"
+
+
+def build_pack(specs: Iterable[KernelSpec], path: Path) -> Path:
+    """Compile `specs` into one shared library that carries its own manifest."""
+    kernels = list(dict.fromkeys(specs))
+    if not kernels:
+        raise BuildError("no kernel is selected; `torch-cutlass list` shows what there is")
+    objects = Objects()
+    objects.add_kernels(kernels)
+    objects.add_cpp(f"registry of {path.name}", emit.registry_source(kernels))
+    needs_dsl = any(spec.family == "dsl" for spec in kernels)
+    return _link(objects.make(), [dsl_runtime_archive()] if needs_dsl else [], path)
+
+
+def build_launcher(folder: Path) -> Path:
+    objects = Objects()
+    for source in sorted((CSRC / "launcher").glob("*.cpp")):
+        objects.add_cpp(source.name, source.read_text(), STABLE_ABI_FLAGS, torch_path("include"))
+    # The launcher serves packs for any target, and its few kernels are tiny.
+    for source in sorted((CSRC / "launcher").glob("*.cu")):
+        objects.add_cuda(source.name, source.read_text(), list(ARCHITECTURES))
+    # libtorch brings in libtorch_cuda, which has the current stream, where there is one.
+    libraries = ("-ltorch_cpu", "-Wl,--no-as-needed", "-ltorch", "-Wl,--as-needed")
+    return _link(objects.make(), [], folder / LAUNCHER_FILE, libraries)
+
+
+def selected_packs() -> Sequence[str]:
+    setting = os.environ.get("TORCH_CUTLASS_PACKS", "").replace(",", " ").replace(";", " ").lower()
+    names = setting.split() or list(DEFAULT_PACKS)
+    if names in (["all"], ["none"]):
+        return list(PACKS) if names == ["all"] else []
+    if unknown := [name for name in names if name not in PACKS]:
+        raise BuildError(f"TORCH_CUTLASS_PACKS takes {list(PACKS)}, all or none, not {unknown}")
+    return names
+
+
+def build_default(folder: Path) -> list[Path]:
+    """What an install compiles: the launcher and the packs of TORCH_CUTLASS_PACKS."""
+    names = selected_packs()
+    if not names:
+        return []
+    archs = target_archs()
+    packs = [build_pack(Manifest(archs, PACKS[name]), folder / pack_file(name)) for name in names]
+    return [build_launcher(folder), *packs]
+
+
+def _link(
+    objects: Sequence[Path], archives: Sequence[Path], target: Path, torch_flags: Sequence[str] = ()
+) -> Path:
+    archives = [*archives, cuda_runtime_archive()]
+    flags = ["-shared", "-s", *torch_flags, "-ldl", "-lrt", "-pthread"]
+    contents = digest(*(archive.read_bytes() for archive in archives))
+    product = cached_path(".so", *(path.name for path in objects), contents, EXPORTS, *flags)
+    with workshop(product) as folder:
+        if not product.exists():
+            (folder / "exports.map").write_text(EXPORTS)
+            search = [f"-L{torch_path('lib')}"] if torch_flags else []
+            inputs = [*objects, *archives, *search, *flags, "-Wl,--version-script=exports.map"]
+            run([host_compiler().path, *inputs, "-o", "linked.so"], cwd=folder)
+            install(folder / "linked.so", product)
+    if not (target.exists() and filecmp.cmp(product, target, shallow=False)):
+        install(product, target)
+    return target

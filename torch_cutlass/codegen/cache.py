@@ -1,0 +1,58 @@
+"""Build products, stored by a hash of all that they are made from. No path enters a key."""
+
+import hashlib
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+
+from filelock import FileLock
+
+from .toolchain import CSRC
+
+
+def cache_folder() -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "torch_cutlass")
+    return Path(os.environ.get("TORCH_CUTLASS_CACHE") or default).absolute()
+
+
+def digest(*parts: str | bytes) -> str:
+    hashed = hashlib.sha256()
+    for part in parts:
+        hashed.update(hashlib.sha256(part.encode() if isinstance(part, str) else part).digest())
+    return hashed.hexdigest()[:40]
+
+
+@cache
+def folder_digest(folder: Path, pattern: str = "*") -> str:
+    files = sorted(path for path in folder.rglob(pattern) if path.is_file())
+    return digest(*(digest(str(f.relative_to(folder)), f.read_bytes()) for f in files))
+
+
+def source_digest(source: str) -> str:
+    """Of C++ source, and of the headers in csrc that it includes at any depth."""
+    headers = (CSRC / name for name in re.findall(r'#include "([^"]+)"', source))
+    return digest(source, *(source_digest(h.read_text()) for h in headers if h.is_file()))
+
+
+def cached_path(suffix: str, *ingredients: str) -> Path:
+    return cache_folder() / f"{digest(*ingredients)}{suffix}"
+
+
+def install(source: Path, target: Path) -> None:
+    """Copy atomically: a reader, or a process that has `target` loaded, sees a whole file."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=target.parent, prefix=".partial") as folder:
+        Path(shutil.copy(source, Path(folder, target.name))).replace(target)
+
+
+@contextmanager
+def workshop(first_product: Path) -> Iterator[Path]:
+    """A scratch folder, under a lock that keeps racing builders from repeating each other."""
+    first_product.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(first_product.with_suffix(".lock")), tempfile.TemporaryDirectory() as folder:
+        yield Path(folder)

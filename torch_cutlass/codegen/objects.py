@@ -1,0 +1,155 @@
+"""Turns specs and C++ sources into cached object files."""
+
+import json
+import platform
+import sys
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+
+from ..catalog.architectures import ARCHITECTURES
+from ..catalog.geometry import geometry
+from ..catalog.rules import why_illegal
+from ..catalog.spec import KernelSpec
+from . import emit
+from .cache import cached_path, folder_digest, install, source_digest, workshop
+from .jobs import GIB, Job, run_jobs
+from .toolchain import (
+    CSRC,
+    PACKAGE,
+    BuildError,
+    cutlass_include,
+    dsl_version,
+    host_compiler,
+    nvcc,
+    run,
+)
+
+HOST_FLAGS = ("-std=c++17", "-O2", "-DNDEBUG", "-fPIC", "-fvisibility=hidden")
+NVCC_FLAGS = (
+    *("-std=c++17", "-O3", "-DNDEBUG", "--expt-relaxed-constexpr", "-Xfatbin=-compress-all"),
+    "-Xcompiler=-fPIC,-fvisibility=hidden,-fno-strict-aliasing",
+)
+# Parsing CUTLASS's headers costs as much as an instance, and starting the DSL as much as a kernel.
+HOPPER_INSTANCES_PER_FILE = 6
+SM80_INSTANCES_PER_FILE = 12
+DSL_KERNELS_PER_PROCESS = 12
+
+
+@dataclass
+class Objects:
+    """Object files in the cache, and the jobs that make the missing ones."""
+
+    paths: list[Path] = field(default_factory=list)
+    jobs: list[Job] = field(default_factory=list)
+
+    def add_cuda(
+        self, label: str, source: str, archs: Sequence[int], memory_bytes: int = GIB
+    ) -> None:
+        targets = [ARCHITECTURES[arch].target for arch in archs]
+        flags = [*NVCC_FLAGS, *(f"-gencode=arch=compute_{t},code=sm_{t}" for t in targets)]
+        key = [nvcc().version, folder_digest(cutlass_include()), *flags]
+        command = [nvcc().path, "-ccbin", host_compiler().path, f"-I{cutlass_include()}", *flags]
+        self._add(label, source, "unit.cu", command, key, memory_bytes)
+
+    def add_cpp(
+        self, label: str, source: str, flags: Sequence[str] = (), include: Path = CSRC
+    ) -> None:
+        """`include` is not part of the key, so its headers must be ones with a stable ABI."""
+        command = [host_compiler().path, *HOST_FLAGS, *flags, f"-I{include}"]
+        self._add(label, source, "unit.cpp", command, [*HOST_FLAGS, *flags], GIB // 2)
+
+    def add_kernels(self, specs: Sequence[KernelSpec]) -> None:
+        for spec in specs:
+            if reason := why_illegal(spec):
+                raise BuildError(f"{spec.name} is illegal: {reason}")
+        groups: dict[tuple[str, int, bool], list[KernelSpec]] = defaultdict(list)
+        for spec in specs:
+            groups[spec.family, spec.arch, spec.uses_tma].append(spec)
+        for (family, arch, uses_tma), group in groups.items():
+            if family == "dsl":
+                self._add_dsl(group, arch)
+                continue
+            size = HOPPER_INSTANCES_PER_FILE if uses_tma else SM80_INSTANCES_PER_FILE
+            for batch in _batches(group, size):
+                memory = (2.8 + 0.65 * len(batch)) if uses_tma else (1 + 0.15 * len(batch))
+                self.add_cuda(_label(batch), emit.cutlass_source(batch), [arch], int(memory * GIB))
+
+    def make(self) -> list[Path]:
+        run_jobs(self.jobs)
+        self.jobs = []
+        return self.paths
+
+    def _add(
+        self,
+        label: str,
+        source: str,
+        file_name: str,
+        command: Sequence[str | Path],
+        key: Sequence[str],
+        memory_bytes: int,
+    ) -> None:
+        host = (platform.machine(), host_compiler().version)
+        path = cached_path(".o", source_digest(source), *host, *key)
+        self.paths.append(path)
+        if not path.exists():
+            work = partial(_compile, [*command, f"-I{CSRC}"], source, file_name, path)
+            self.jobs.append(Job(label, memory_bytes, work))
+
+    def _add_dsl(self, specs: Sequence[KernelSpec], arch: int) -> None:
+        shared = (
+            platform.machine(),
+            dsl_version(),
+            folder_digest(PACKAGE / "dsl", "*.py"),
+            *((PACKAGE / name).read_text() for name in _DSL_DEPENDENCIES),
+        )
+        paths = {s: cached_path(".o", s.name, repr(geometry(s)), *shared) for s in specs}
+        self.paths += paths.values()
+        missing = [spec for spec, path in paths.items() if not path.exists()]
+        for batch in _batches(missing, DSL_KERNELS_PER_PROCESS):
+            work = partial(_export, {spec: paths[spec] for spec in batch}, arch)
+            self.jobs.append(Job(_label(batch), GIB + GIB // 2, work))
+
+
+_DSL_DEPENDENCIES = (
+    "codegen/dsl_export.py",
+    *(f"catalog/{name}.py" for name in ("abi", "dtypes", "epilogues", "geometry", "layouts")),
+)
+
+
+def _batches(specs: Sequence[KernelSpec], most: int) -> Iterator[Sequence[KernelSpec]]:
+    """As few batches as `most` allows, of even size."""
+    count = -(-len(specs) // most)
+    for index in range(count):
+        yield specs[index * len(specs) // count : (index + 1) * len(specs) // count]
+
+
+def _label(specs: Sequence[KernelSpec]) -> str:
+    return specs[0].name + (f" and {len(specs) - 1} more" if len(specs) > 1 else "")
+
+
+def _compile(command: Sequence[str | Path], source: str, file_name: str, product: Path) -> None:
+    with workshop(product) as folder:
+        if not product.exists():
+            (folder / file_name).write_text(source)
+            run([*command, "-c", file_name, "-o", "unit.o"], cwd=folder)
+            install(folder / "unit.o", product)
+
+
+def _export(products: dict[KernelSpec, Path], arch: int) -> None:
+    with workshop(next(iter(products.values()))) as folder:
+        missing = [spec for spec, path in products.items() if not path.exists()]
+        if not missing:
+            return
+        run(
+            [sys.executable, "-m", f"{__package__}.dsl_export"]
+            + [json.dumps(spec.to_json()) for spec in missing],
+            cwd=folder,
+            # The DSL reads its target once, on import.
+            CUTE_DSL_ARCH=f"sm_{ARCHITECTURES[arch].target}",
+            PYTHONPATH=":".join([str(PACKAGE.parent), *filter(None, sys.path)]),
+        )
+        for spec in missing:
+            install(folder / f"{spec.name}.o", products[spec])

@@ -1,0 +1,1 @@
+"""Problem + GPU description -> Plan. Pure functions; no CUDA calls and no torch."""

@@ -1,0 +1,54 @@
+"""What an op asks of the planner."""
+
+from dataclasses import dataclass
+
+from ..catalog.dtypes import DType
+from .views import View
+
+
+@dataclass(frozen=True)
+class Problem:
+    """One of the catalog's operations on checked arguments. `a @ b` follows `torch.matmul`.
+
+    The results are contiguous and come in this order:
+      gemm             out (unless `out` is given), then `pre` if `saves_pre`
+      gated_gemm       out, then the gate's and the up product if `saves_pre`
+      activation_grad  out, then its sum over all axes but the last if `sums_rows`
+      gate_grad        the gate's gradient, then the up product's
+    """
+
+    operation: str
+    a: View
+    b: View
+    out_dtype: DType
+    b_up: View | None = None
+    # Of the operands' type or the result's, as is `c`.
+    bias: View | None = None
+    # None when beta is 0.
+    c: View | None = None
+    # What the forward pass saved: inputs of the two gradient operations.
+    pre: View | None = None
+    pre_up: View | None = None
+    # The tensor to write in place.
+    out: View | None = None
+    # Whether the op has arguments named alpha and beta. Their values are read at each launch.
+    has_scalars: bool = False
+    activation: str | None = None
+    saves_pre: bool = False
+    sums_rows: bool = False
+
+
+@dataclass(frozen=True)
+class Realignment:
+    """A copy of `source` whose last axis is contiguous and padded to a multiple of 16 bytes."""
+
+    source: View
+
+
+@dataclass(frozen=True)
+class Options:
+    family: str | None = None
+    kernel: str | None = None
+    batch_invariant: bool = False
+    sm_margin: int = 0
+    allow_tf32: bool = False

@@ -1,0 +1,25 @@
+"""Tensors as the planner sees them: where their elements lie, not what they hold."""
+
+from dataclasses import dataclass
+
+from ..catalog.dtypes import DType
+
+TMA_ALIGNMENT_BYTES = 16
+
+
+@dataclass(frozen=True)
+class View:
+    # The name of an op's argument, or of a buffer that the plan allocates.
+    buffer: str
+    dtype: DType
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    # Elements past the buffer's address, which for an argument is its `data_ptr()`.
+    offset: int = 0
+    # That address modulo TMA_ALIGNMENT_BYTES.
+    misalignment: int = 0
+
+    def transposed(self) -> "View":
+        """With the last two axes swapped."""
+        shape, strides = ((*axes[:-2], *axes[-2:][::-1]) for axes in (self.shape, self.strides))
+        return View(self.buffer, self.dtype, shape, strides, self.offset, self.misalignment)
