@@ -1,0 +1,25 @@
+"""Importing this package defines every op of `torch.ops.cutlass`."""
+
+from . import (
+    activation_grad,
+    gate_grad,
+    gated_gemm,
+    gated_mlp,
+    gemm,
+    gemm_in_place,
+    linear,
+    mlp,
+    realign,
+)
+
+__all__ = [
+    "activation_grad",
+    "gate_grad",
+    "gated_gemm",
+    "gated_mlp",
+    "gemm",
+    "gemm_in_place",
+    "linear",
+    "mlp",
+    "realign",
+]

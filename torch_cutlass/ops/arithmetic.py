@@ -1,0 +1,42 @@
+"""The arithmetic that the CPU references and the planner's problems share."""
+
+import torch
+from torch import Tensor
+
+from ..catalog.dtypes import DTYPES, RESULT_TYPES, DType
+from ..planner.views import View
+
+
+def widened(x: Tensor) -> Tensor:
+    """In the type that products of `x` accumulate in. Integers wrap only when they are stored."""
+    if x.dtype.is_floating_point:
+        return x.to(torch.promote_types(x.dtype, torch.float32))
+    return x.long()
+
+
+def wide_product(a: Tensor, b: Tensor) -> Tensor:
+    return widened(a) @ widened(b)
+
+
+def pre_activation(
+    a: Tensor,
+    b: Tensor,
+    bias: Tensor | None = None,
+    c: Tensor | None = None,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+) -> Tensor:
+    """`alpha * a @ b + beta * c + bias`, unrounded."""
+    number = float if a.dtype.is_floating_point else int
+    total = wide_product(a, b)
+    if alpha != 1:
+        total *= number(alpha)
+    if c is not None and beta != 0:
+        total.add_(c, alpha=number(beta))
+    if bias is not None:
+        total += bias
+    return total
+
+
+def default_result(operand: View) -> DType:
+    return DTYPES[RESULT_TYPES[operand.dtype.name][0]]

@@ -1,0 +1,215 @@
+"""`gemm`, and `_gemm_saving`, which also returns what the activation was applied to."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import DispatchKeySet
+
+from ..catalog.dtypes import DType
+from ..planner.problem import Problem
+from ..planner.views import View
+from .activations import ACTIVATIONS
+from .arithmetic import default_result, pre_activation
+from .autocast import follow_autocast
+from .autograd import Context, Gradients, below_autograd, differentiate, plus, primals, recorder
+from .checks import Checks
+from .derivatives import left_gradient, product_tangent, right_gradient, shared_operand
+from .library import Result, declare, implement
+
+_ARGUMENTS = (
+    "Tensor a, Tensor b, Tensor? bias=None, Tensor? c=None, *, "
+    "float alpha=1., float beta=1., str? activation=None, ScalarType? out_dtype=None"
+)
+GEMM = declare(f"gemm({_ARGUMENTS}) -> Tensor")
+GEMM_SAVING = declare(f"_gemm_saving({_ARGUMENTS}) -> (Tensor out, Tensor pre)")
+
+
+def gemm(
+    a: Tensor,
+    b: Tensor,
+    bias: Tensor | None = None,
+    c: Tensor | None = None,
+    *,
+    alpha: float = 1,
+    beta: float = 1,
+    activation: str | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """Returns `activation(alpha * a @ b + beta * c + bias)`, contiguous.
+
+    Args:
+        a, b: Operands of one dtype and any strides, multiplied as by `torch.matmul`.
+        bias: Of shape `(N,)`, in the operands' dtype or the result's.
+        c: Broadcasts to the result, in either dtype too. It is not read when `beta` is 0.
+        activation: "relu", "gelu", "gelu_tanh" or "silu".
+        out_dtype: `torch.float32` widens the result of 16-bit operands. int8 and uint8 give int32.
+    """
+    out: Tensor
+    if alpha == 1 and beta == 1 and activation is None and out_dtype is None:
+        out = GEMM(a, b, bias, c)  # Parsing keywords is a good part of a call's host time.
+    else:
+        out = GEMM(
+            a, b, bias, c, alpha=alpha, beta=beta, activation=activation, out_dtype=out_dtype
+        )
+    return out
+
+
+def _check(
+    a: Tensor,
+    b: Tensor,
+    bias: Tensor | None,
+    c: Tensor | None,
+    alpha: float,
+    beta: float,
+    activation: str | None,
+    out_dtype: torch.dtype | None,
+) -> list[Result]:
+    checks = Checks("gemm")
+    default_dtype = checks.operands(a=a, b=b)
+    shape, dtype = checks.product(a, b), out_dtype or default_dtype
+    checks.result_dtype("out_dtype", dtype, a)
+    if bias is not None:
+        if b.dim() == 1:
+            checks.fail("bias needs b to be (..., K, N), but b is a vector; pass the bias as c")
+        checks.exact_shape("bias", bias, shape[-1:], "one value for each column")
+        checks.addend("bias", bias, a, shape, dtype)
+    if c is not None:
+        checks.addend("c", c, a, shape, dtype)
+    checks.scalars(a, alpha=alpha, beta=beta)
+    checks.activation(activation, a)
+    return [Result(shape, dtype)]
+
+
+def _reference(activation: str | None, out_dtype: object, **terms: Any) -> list[Tensor]:
+    """Returns the result and the pre-activation."""
+    pre = pre_activation(**terms)
+    return [ACTIVATIONS[activation].forward(pre), pre]
+
+
+def _problem(
+    a: View,
+    b: View,
+    bias: View | None,
+    c: View | None,
+    alpha: float,
+    beta: float,
+    activation: str | None,
+    out_dtype: DType | None,
+) -> Problem:
+    return Problem(
+        "gemm",
+        a,
+        b,
+        out_dtype or default_result(a),
+        bias=bias,
+        c=c if beta != 0 else None,
+        has_scalars=True,
+        activation=activation,
+    )
+
+
+class Gemm(torch.autograd.Function):
+    """Records either op. `keywords` holds those that differ from their defaults."""
+
+    @staticmethod
+    def forward(
+        ctx: Context,
+        call: tuple[bool, DispatchKeySet, dict[str, Any]],
+        a: Tensor,
+        b: Tensor,
+        bias: Tensor | None,
+        c: Tensor | None,
+    ) -> Any:
+        saves, keyset, keywords = call
+        results = below_autograd(GEMM_SAVING if saves else GEMM, keyset, a, b, bias, c, **keywords)
+        pre = results[1] if saves else results
+        _, needs_a, needs_b, _, _ = ctx.needs_input_grad
+        ctx.save_for_backward(
+            a if needs_b else None, b if needs_a else None, pre if saves else None
+        )
+        ctx.save_for_forward(a, b, pre)
+        ctx.set_materialize_grads(False)
+        ctx.call = saves, keywords, a.dtype, (a.shape, a.stride()), (b.shape, b.stride())
+        return results
+
+    @staticmethod
+    def backward(ctx: Context, grad: Tensor | None, grad_pre: Tensor | None = None) -> Gradients:
+        a, b, pre = ctx.saved_tensors
+        _, keywords, operand_dtype, a_form, b_form = ctx.call
+        _, needs_a, needs_b, needs_bias, needs_c = ctx.needs_input_grad
+        alpha, beta = keywords.get("alpha", 1.0), keywords.get("beta", 1.0)
+        if grad is not None:
+            grad = ACTIVATIONS[keywords.get("activation")].backward(grad, pre)
+        grad = plus(grad, grad_pre)
+        if grad is None:
+            return (None,) * 5
+        operand = shared_operand(grad.to(operand_dtype), readers=needs_a + needs_b)
+        # Autograd itself sums the last two over the axes that they were broadcast along.
+        return (
+            None,
+            left_gradient(operand, b, a_form, alpha) if needs_a else None,
+            right_gradient(operand, a, b_form, alpha) if needs_b else None,
+            grad if needs_bias else None,
+            _scaled(grad, beta) if needs_c else None,
+        )
+
+    @staticmethod
+    def jvp(ctx: Context, _: None, *tangents: Tensor | None) -> Tensor | tuple[Tensor, Tensor]:
+        a_tangent, b_tangent, bias_tangent, c_tangent = tangents
+        saves, keywords, *_forms = ctx.call
+        alpha, beta = keywords.get("alpha", 1.0), keywords.get("beta", 1.0)
+        with primals(ctx) as (a, b, pre):
+            addend = plus(bias_tangent, None if c_tangent is None else _scaled(c_tangent, beta))
+            tangent = product_tangent(a, b, a_tangent, b_tangent, pre, alpha, addend)
+            if not saves:
+                return tangent
+            return ACTIVATIONS[keywords.get("activation")].backward(tangent, pre), tangent
+
+
+def _scaled(derivative: Tensor, beta: float) -> Tensor:
+    if beta == 0:
+        return torch.zeros_like(derivative)
+    return derivative if beta == 1 else derivative * beta
+
+
+_record = recorder(Gemm)
+
+
+def record_gemm(
+    keyset: DispatchKeySet,
+    a: Tensor,
+    b: Tensor,
+    bias: Tensor | None = None,
+    c: Tensor | None = None,
+    **keywords: Any,
+) -> Any:
+    if keywords.get("activation") is not None:
+        return _record_saving(keyset, a, b, bias, c, **keywords)[0]
+    return _record((False, keyset, keywords), a, b, bias, c)
+
+
+def _record_saving(
+    keyset: DispatchKeySet,
+    a: Tensor,
+    b: Tensor,
+    bias: Tensor | None = None,
+    c: Tensor | None = None,
+    **keywords: Any,
+) -> Any:
+    return _record((True, keyset, keywords), a, b, bias, c)
+
+
+implement(GEMM, _check, lambda **arguments: _reference(**arguments)[:1], _problem)
+differentiate(GEMM, record_gemm)
+follow_autocast(GEMM)
+
+implement(
+    GEMM_SAVING,
+    lambda **arguments: 2 * _check(**arguments),
+    _reference,
+    lambda **arguments: replace(_problem(**arguments), saves_pre=True),
+)
+differentiate(GEMM_SAVING, _record_saving)
+follow_autocast(GEMM_SAVING)

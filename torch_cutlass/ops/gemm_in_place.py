@@ -1,0 +1,88 @@
+"""`gemm_`: accumulates a product into a tensor."""
+
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from torch._C import DispatchKeySet
+
+from ..planner.problem import Problem
+from ..planner.views import View
+from .arithmetic import pre_activation
+from .autocast import follow_autocast
+from .autograd import differentiate
+from .checks import Checks
+from .library import Result, declare, implement, kernel
+
+GEMM_IN_PLACE = declare(
+    "gemm_(Tensor(a!) out, Tensor a, Tensor b, *, float alpha=1., float beta=1.) -> ()"
+)
+_CHECKS = Checks("gemm_")
+
+
+def gemm_(out: Tensor, a: Tensor, b: Tensor, *, alpha: float = 1, beta: float = 1) -> Tensor:
+    """Sets `out = alpha * a @ b + beta * out` and returns `out`. It has no gradient.
+
+    `out` has the product's shape and any strides, and shares no memory with an operand. It may be
+    FP32 with 16-bit operands, and is not read when `beta` is 0.
+    """
+    GEMM_IN_PLACE(out, a, b, alpha=alpha, beta=beta)
+    return out
+
+
+def _check(out: Tensor, a: Tensor, b: Tensor, alpha: float, beta: float) -> list[Result]:
+    _CHECKS.operands(a=a, b=b)
+    _CHECKS.exact_shape("out", out, _CHECKS.product(a, b), "the product's")
+    _CHECKS.result_dtype("out", out.dtype, a)
+    _CHECKS.scalars(a, alpha=alpha, beta=beta)
+    axes = zip(out.shape, out.stride(), strict=True)
+    if any(stride == 0 and size > 1 for size, stride in axes) and out.numel() > 0:
+        _CHECKS.fail(f"out has strides {out.stride()}, so its elements overlap; clone it first")
+    return []
+
+
+def _addresses(x: Tensor) -> range:
+    last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
+    return range(x.data_ptr(), x.data_ptr() + (last + 1) * x.itemsize if x.numel() else 0)
+
+
+def _reference(out: Tensor, a: Tensor, b: Tensor, alpha: float, beta: float) -> list[Tensor]:
+    # A check sees no addresses. On CUDA the launcher compares them, at every call.
+    written = _addresses(out)
+    for name, read in (("a", _addresses(a)), ("b", _addresses(b))):
+        if max(read.start, written.start) < min(read.stop, written.stop):
+            _CHECKS.fail(f"out overlaps {name} in memory; clone one of them first")
+    out.copy_(pre_activation(a, b, c=out, alpha=alpha, beta=beta))
+    return []
+
+
+def _problem(out: View, a: View, b: View, alpha: float, beta: float) -> Problem:
+    return Problem("gemm", a, b, out.dtype, c=out if beta != 0 else None, out=out, has_scalars=True)
+
+
+def _refuse_gradient(*args: Any, **kwargs: Any) -> NoReturn:
+    _CHECKS.fail(
+        "a gradient is required, but this op has none; "
+        "call it under torch.no_grad(), or use gemm(a, b, c=out)"
+    )
+
+
+@kernel(GEMM_IN_PLACE, "ADInplaceOrView", with_keyset=True)
+def _bump_version(keyset: DispatchKeySet, out: Tensor, *operands: Tensor, **scalars: float) -> None:
+    with torch._C._AutoDispatchBelowADInplaceOrView():
+        below = keyset & torch._C._after_ADInplaceOrView_keyset
+        GEMM_IN_PLACE.redispatch(below, out, *operands, **scalars)
+    torch.autograd.graph.increment_version(out)
+
+
+@kernel(GEMM_IN_PLACE, "Negative")
+def _fold_signs(*tensors: Tensor, alpha: float = 1.0, beta: float = 1.0) -> None:
+    """Moves lazy negations into alpha. PyTorch's fallback needs an op to return what it wrote."""
+    sign = (-1) ** sum(x.is_neg() for x in tensors)
+    stored = (x._neg_view() if x.is_neg() else x for x in tensors)
+    GEMM_IN_PLACE(*stored, alpha=sign * alpha, beta=beta)
+
+
+implement(GEMM_IN_PLACE, _check, _reference, _problem)
+differentiate(GEMM_IN_PLACE, _refuse_gradient)
+follow_autocast(GEMM_IN_PLACE)

@@ -1,0 +1,105 @@
+"""Declares the ops to PyTorch's dispatcher."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+from torch._C._dynamo import eval_frame
+from torch._ops import OpOverload
+
+from ..planner.problem import Problem, Realignment
+from ..runtime import dispatch
+
+Kernel = TypeVar("Kernel", bound=Callable[..., Any])
+
+_LIBRARY = torch.library.Library("cutlass", "FRAGMENT")
+_TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout)
+_SKIP = eval_frame._FrameAction.SKIP
+
+
+class Result(NamedTuple):
+    """What an op's check says of one output. It is contiguous unless it has strides."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    strides: tuple[int, ...] | None = None
+
+    def allocate(self, device: torch.device) -> Tensor:
+        if self.strides is None:
+            return torch.empty(self.shape, dtype=self.dtype, device=device)
+        return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=device)
+
+
+def declare(schema: str) -> OpOverload:
+    name = _LIBRARY.define(schema, tags=_TAGS)
+    op: OpOverload = getattr(torch.ops.cutlass, name).default
+    return op
+
+
+def hidden_from_dynamo(function: Kernel) -> Kernel:
+    """Like `torch.compiler.disable`, but it neither imports Dynamo nor adds a frame."""
+    eval_frame.set_code_exec_strategy(
+        function.__code__, eval_frame._FrameExecStrategy(_SKIP, _SKIP)
+    )
+    return function
+
+
+def kernel(op: OpOverload, key: str, *, with_keyset: bool = False) -> Callable[[Kernel], Kernel]:
+    """Makes the decorated function `op`'s kernel for a dispatch key.
+
+    The dispatcher leaves out arguments that equal their defaults, so a kernel repeats them.
+    """
+
+    def register(function: Kernel) -> Kernel:
+        _LIBRARY.impl(op, hidden_from_dynamo(function), key, with_keyset=with_keyset)
+        return function
+
+    return register
+
+
+def implement(
+    op: OpOverload,
+    check: Callable[..., Sequence[Result]],
+    reference: Callable[..., Sequence[Tensor]],
+    problem: Callable[..., Problem | Realignment],
+) -> None:
+    """Installs the fake, CPU and CUDA kernels, all behind the one `check`.
+
+    The three functions get every argument by name. `reference` returns its values unrounded.
+    """
+    defaults = {argument.name: argument.default_value for argument in op._schema.arguments}
+
+    def by_name(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        return defaults | dict(zip(defaults, args, strict=False)) | kwargs
+
+    def allocate(arguments: dict[str, Any]) -> list[Tensor]:
+        device = _common_device(op, arguments)
+        return [result.allocate(device) for result in check(**arguments)]
+
+    @kernel(op, "Meta")
+    def fake(*args: Any, **kwargs: Any) -> Tensor | tuple[Tensor, ...] | None:
+        return _returned(allocate(by_name(args, kwargs)))
+
+    @kernel(op, "CPU")
+    def on_cpu(*args: Any, **kwargs: Any) -> Tensor | tuple[Tensor, ...] | None:
+        arguments = by_name(args, kwargs)
+        results = allocate(arguments)
+        for result, value in zip(results, reference(**arguments), strict=True):
+            result.copy_(value)
+        return _returned(results)
+
+    dispatch.register(op._opname, check, problem)
+
+
+def _common_device(op: OpOverload, arguments: dict[str, Any]) -> torch.device:
+    devices = {name: x.device for name, x in arguments.items() if isinstance(x, Tensor)}
+    device, *others = set(devices.values())
+    if others:
+        places = ", ".join(f"{name} is on {place}" for name, place in devices.items())
+        raise RuntimeError(f"cutlass.{op._opname}: {places}; move them to one device")
+    return device
+
+
+def _returned(results: list[Tensor]) -> Tensor | tuple[Tensor, ...] | None:
+    return results[0] if len(results) == 1 else tuple(results) or None

@@ -1,0 +1,81 @@
+"""`_mlp`: two layers whose backward pass folds the activation's gradient into a GEMM.
+
+It is an op so that `torch.compile` traces its backward pass with the true strides.
+"""
+
+import torch
+from torch import Tensor
+
+from .activation_grad import ACTIVATION_BIAS_GRAD, ACTIVATION_GRAD
+from .activations import ACTIVATIONS
+from .autocast import follow_autocast
+from .autograd import Context, Gradients, is_transformed, may_be_differentiated, recorder
+from .derivatives import shared_operand
+from .gemm import GEMM_SAVING
+from .library import declare, kernel
+from .linear import linear, weight_gradient
+
+MLP = declare(
+    "_mlp(Tensor x, Tensor up_weight, Tensor? up_bias, Tensor down_weight, Tensor? down_bias, *, "
+    "str activation) -> Tensor"
+)
+
+
+class DownProjection(torch.autograd.Function):
+    """`linear(hidden, weight, bias)`, whose gradient skips `hidden` for `pre` and its bias."""
+
+    @staticmethod
+    def forward(
+        ctx: Context,
+        activation: str,
+        hidden: Tensor,
+        pre: Tensor,
+        up_bias: Tensor | None,
+        weight: Tensor,
+        bias: Tensor | None,
+    ) -> Tensor:
+        ctx.activation = activation
+        ctx.save_for_backward(hidden if weight.requires_grad else None, pre, up_bias, weight)
+        return linear(hidden, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Context, grad: Tensor) -> Gradients:
+        hidden, pre, up_bias, weight = ctx.saved_tensors
+        *_, needs_up_bias, needs_weight, needs_bias = ctx.needs_input_grad
+        if needs_up_bias and torch.is_grad_enabled():
+            # `pre` was made from a detached bias, but second derivatives need to reach it.
+            pre = pre + (up_bias - up_bias.detach())
+            hidden = ACTIVATIONS[ctx.activation].forward(pre)
+        operand = shared_operand(grad, readers=1 + needs_weight)
+        arguments, activation = (operand, weight, pre), ctx.activation
+        if needs_up_bias:
+            grad_pre, grad_up_bias = ACTIVATION_BIAS_GRAD(*arguments, activation=activation)
+        else:
+            grad_pre, grad_up_bias = ACTIVATION_GRAD(*arguments, activation=activation), None
+        weight_form = weight.shape, weight.stride()
+        grad_weight = weight_gradient(operand, hidden, weight_form) if needs_weight else None
+        return None, None, grad_pre, grad_up_bias, grad_weight, grad if needs_bias else None
+
+
+_project_down = recorder(DownProjection)
+
+
+@kernel(MLP, "CompositeImplicitAutograd")
+def _mlp(
+    x: Tensor,
+    up_weight: Tensor,
+    up_bias: Tensor | None,
+    down_weight: Tensor,
+    down_bias: Tensor | None,
+    *,
+    activation: str,
+) -> Tensor:
+    if is_transformed() or not may_be_differentiated(x, up_weight, up_bias):
+        return linear(linear(x, up_weight, up_bias, activation=activation), down_weight, down_bias)
+    detached_bias = None if up_bias is None else up_bias.detach()
+    hidden, pre = GEMM_SAVING(x, up_weight.t(), detached_bias, activation=activation)
+    out: Tensor = _project_down(activation, hidden, pre, up_bias, down_weight, down_bias)
+    return out
+
+
+follow_autocast(MLP)
