@@ -1,0 +1,78 @@
+// One call of an op: its arguments, and the key that says which plan it needs.
+// torch_cutlass/runtime/calls.py writes signatures and reads keys.
+#pragma once
+
+#include <cstdint>
+#include <memory_resource>
+#include <string_view>
+#include <vector>
+
+#include "launcher/shim.h"
+
+namespace tc {
+
+using Words = std::pmr::vector<int64_t>;
+
+enum class Kind : char {
+  kTensor = 'T',
+  kMutated = 'M',
+  kFloat = 'F',
+  kString = 'S',
+  kDType = 'D',
+};
+
+struct Parameter {
+  Kind kind;
+  bool optional;
+};
+
+// A letter for each parameter, in lower case if it may be None.
+std::vector<Parameter> parse_signature(std::string_view signature);
+
+struct Device {
+  int32_t type = 0;
+  int32_t index = -1;
+};
+
+class Call {
+ public:
+  // Takes the arguments off the stack, which hands their ownership to the kernel.
+  Call(const std::vector<Parameter>& parameters, const StableIValue* stack,
+       std::pmr::memory_resource* scratch);
+
+  // The arguments in order, then how far each tensor is from each mutated one that it may overlap.
+  const Words& key() const { return key_; }
+  void extend_key(int64_t word) { key_.push_back(word); }
+  // For each argument, a tensor's address or a float's bits.
+  const Words& values() const { return values_; }
+  bool is_float(size_t value) const {
+    return value < arguments_.size() && arguments_[value].kind == Kind::kFloat;
+  }
+  // Of the first tensor. A plan exists only if the others agree.
+  Device device() const { return device_; }
+  bool is_all_fp32() const { return is_all_fp32_; }
+
+ private:
+  struct Argument {
+    Kind kind;
+    bool present = false;
+    StableIValue word = 0;
+    Tensor tensor;
+    String string;
+    int64_t span_bytes = 0;
+  };
+
+  void take(Parameter parameter, StableIValue word);
+  int64_t describe(Argument& argument);
+  int64_t describe_tensor(Argument& argument);
+  void describe_overlaps(size_t mutated);
+
+  std::pmr::vector<Argument> arguments_;
+  Words key_;
+  Words values_;
+  Device device_;
+  bool has_tensor_ = false;
+  bool is_all_fp32_ = true;
+};
+
+}  // namespace tc

@@ -1,0 +1,1 @@
+"""Options, loaded packs, tuning, and the Python half of the launcher."""

@@ -1,0 +1,109 @@
+"""A call as the launcher's cache sees it. csrc/launcher/call.cpp writes the keys read here."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+import torch
+
+from ..planner.problem import Options
+from ..planner.views import TMA_ALIGNMENT_BYTES
+from .options import numbered_options
+
+_LETTERS = {"Tensor": "T", "float": "F", "str": "S", "ScalarType": "D"}
+# The stable ABI's numbers. The dispatcher sends a call with any other device elsewhere.
+_DEVICE_TYPES = {0: "cpu", 1: "cuda"}
+
+
+@dataclass(frozen=True)
+class Operand:
+    """All that a plan may know of a tensor."""
+
+    device: torch.device
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    misalignment: int
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> "Operand":
+        offset_bytes = int(tensor.storage_offset()) * tensor.element_size()
+        misalignment = (offset_bytes if tensor.is_meta else tensor.data_ptr()) % TMA_ALIGNMENT_BYTES
+        return cls(tensor.device, tensor.dtype, tuple(tensor.shape), tensor.stride(), misalignment)
+
+    def stand_in(self) -> torch.Tensor:
+        return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device="meta")
+
+
+@dataclass(frozen=True)
+class Call:
+    # By name, with an Operand for each tensor.
+    arguments: dict[str, Any]
+    # Bytes from a mutated tensor to another, for each such pair whose address ranges meet.
+    distances: dict[tuple[str, str], int]
+    options: Options
+
+    @property
+    def operands(self) -> dict[str, Operand]:
+        return {name: x for name, x in self.arguments.items() if isinstance(x, Operand)}
+
+
+def signature_of(schema: torch.FunctionSchema) -> str:
+    """A letter for each argument, in lower case if it may be None."""
+    letters = []
+    for argument in schema.arguments:
+        declared = str(argument.real_type)
+        kind = declared.removeprefix("Optional[").removesuffix("]")
+        if kind not in _LETTERS:
+            raise TypeError(f"{schema.name}: the launcher takes {list(_LETTERS)}, not {declared}")
+        letter = "M" if argument.is_write else _LETTERS[kind]
+        letters.append(letter if kind == declared else letter.lower())
+    return "".join(letters)
+
+
+def read_call(
+    schema: torch.FunctionSchema,
+    key: Sequence[int],
+    floats: Sequence[float],
+    dtype_codes: Mapping[torch.dtype, int],
+) -> Call:
+    words = iter(key)
+    dtypes = {code: dtype for dtype, code in dtype_codes.items()}
+    names = [argument.name for argument in schema.arguments]
+    letters = dict(zip(names, signature_of(schema).upper(), strict=True))
+
+    def read_dtype(name: str) -> torch.dtype:
+        if (dtype := dtypes.get(next(words))) is None:
+            raise TypeError(f"{schema.name}: no kernel takes the dtype of `{name}`")
+        return dtype
+
+    def read_argument(name: str, value: float) -> Any:
+        if not next(words):
+            return None
+        if letters[name] == "F":
+            next(words)  # Its class.
+            return value
+        if letters[name] == "S":
+            return bytes(islice(words, next(words))).decode()
+        if letters[name] == "D":
+            return read_dtype(name)
+        device, dtype = _read_device(words), read_dtype(name)
+        misalignment, rank = islice(words, 2)
+        shape, strides = tuple(islice(words, rank)), tuple(islice(words, rank))
+        return Operand(device, dtype, shape, strides, misalignment)
+
+    arguments = {name: read_argument(name, x) for name, x in zip(names, floats, strict=True)}
+    distances = {}
+    for pair in ((a, b) for a in names if letters[a] == "M" for b in names if b != a):
+        spans_meet, distance = islice(words, 2)
+        if spans_meet:
+            distances[pair] = distance
+    options_number, allow_tf32, _generation = words
+    return Call(arguments, distances, numbered_options(options_number, bool(allow_tf32)))
+
+
+def _read_device(words: Iterator[int]) -> torch.device:
+    code, index = islice(words, 2)
+    kind = _DEVICE_TYPES[code]
+    return torch.device(kind, index) if index >= 0 else torch.device(kind)

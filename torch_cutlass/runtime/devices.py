@@ -1,0 +1,81 @@
+"""Describes this machine's GPUs to the planner."""
+
+from functools import cache
+from importlib import import_module
+from typing import Any
+
+import torch
+
+from ..planner.gpus import Gpu
+from .launcher import installed_launcher
+from .libraries import LibraryError
+
+FIRST_ARCH_WITH_CLUSTERS = 90
+LARGEST_CLUSTER = 8
+_PROBE_THREADS = 128
+
+
+@cache
+def describe(index: int) -> Gpu:
+    properties = torch.cuda.get_device_properties(index)
+    arch = 10 * properties.major + properties.minor
+    kilohertz = _attribute(index, "MEMORY_CLOCK_RATE")
+    bus_bytes = _attribute(index, "GLOBAL_MEMORY_BUS_WIDTH") / 8
+    return Gpu(
+        name=properties.name,
+        arch=arch,
+        sms=properties.multi_processor_count,
+        l2_bytes=properties.L2_cache_size,
+        bandwidth=2 * 1000 * kilohertz * bus_bytes,  # Two transfers a cycle.
+        resident_clusters=_resident_clusters(index) if arch >= FIRST_ARCH_WITH_CLUSTERS else (),
+    )
+
+
+def _resident_clusters(index: int) -> tuple[int, ...]:
+    try:
+        launcher = installed_launcher()
+    except LibraryError:
+        # Nothing can be launched, but `torch-cutlass info` still describes the GPU.
+        return ()
+    driver = _driver()
+    # With all the shared memory, one block fills an SM.
+    smem_bytes = _attribute(index, "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
+    with torch.cuda.device(index):
+        probe = driver.CUfunction(launcher.occupancy_probe(index))
+        limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        _call("cuFuncSetAttribute", probe, limit, smem_bytes)
+        configs = (_one_cluster(size, smem_bytes) for size in range(1, LARGEST_CLUSTER + 1))
+        return tuple(_call("cuOccupancyMaxActiveClusters", probe, config) for config in configs)
+
+
+def _one_cluster(size: int, smem_bytes: int) -> Any:
+    driver = _driver()
+    cluster = driver.CUlaunchAttribute()
+    cluster.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+    cluster.value.clusterDim.x, cluster.value.clusterDim.y, cluster.value.clusterDim.z = size, 1, 1
+    config = driver.CUlaunchConfig()
+    config.gridDimX, config.gridDimY, config.gridDimZ = size, 1, 1
+    config.blockDimX, config.blockDimY, config.blockDimZ = _PROBE_THREADS, 1, 1
+    config.sharedMemBytes = smem_bytes
+    config.attrs, config.numAttrs = [cluster], 1
+    return config
+
+
+def _attribute(index: int, name: str) -> int:
+    attribute = getattr(_driver().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+    return int(_call("cuDeviceGetAttribute", attribute, _call("cuDeviceGet", index)))
+
+
+def _call(function: str, *arguments: object) -> Any:
+    status, *answers = getattr(_driver(), function)(*arguments)
+    if int(status):
+        raise RuntimeError(f"torch_cutlass cannot query the GPU: {function} gave {status.name}")
+    return answers[0] if answers else None
+
+
+def _driver() -> Any:
+    """Imported late: only a machine with a GPU needs cuda-python."""
+    try:
+        return import_module("cuda.bindings.driver")
+    except ImportError as error:
+        raise RuntimeError("torch_cutlass needs `pip install cuda-bindings` on a GPU") from error

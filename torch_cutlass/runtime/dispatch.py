@@ -1,0 +1,106 @@
+"""Gives ops their CUDA kernels, and plans the calls that the launcher has not seen."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple, NoReturn
+
+import torch
+
+from ..planner.plan import Plan
+from ..planner.problem import Problem, Realignment
+from . import devices, packs
+from .calls import Call, read_call, signature_of
+from .launcher import Launcher, installed_launcher
+from .libraries import LibraryError
+from .operators import OPERATORS, Operator
+from .overlap import overlap, overlaps_itself
+from .settings import forget_plans
+
+
+class PlannedCall(NamedTuple):
+    op: str
+    problem: Problem | Realignment
+    plan: Plan
+
+
+_recordings: dict[object, list[PlannedCall]] = {}
+
+
+def register(
+    name: str, check: Callable[..., object], problem: Callable[..., Problem | Realignment]
+) -> None:
+    """Install the CUDA kernel of `torch.ops.cutlass.<name>`, which is already defined.
+
+    Both functions take the schema's arguments by name. `check` gets meta tensors, and raises on
+    bad input; `problem` gets a View for each tensor and a DType for each dtype. Their outcome is
+    cached, so of a float they may ask only whether it is 0, 1 or another whole number in int32.
+    """
+    operator = Operator(getattr(torch.ops.cutlass, name).default._schema, check, problem)
+    OPERATORS[name] = operator
+    try:
+        install(operator, installed_launcher(), "CUDA")
+    except LibraryError as error:
+        message = f"{name} has no CUDA kernel: {error}"
+
+        def refuse(*args: object, **kwargs: object) -> NoReturn:
+            raise LibraryError(message)
+
+        torch.library.impl(operator.schema.name, "CUDA", refuse)
+
+
+def install(operator: Operator, launcher: Launcher, dispatch_key: str) -> None:
+    schema = operator.schema
+
+    def planner(key: Sequence[int], floats: Sequence[float]) -> Plan:
+        return _plan(operator, read_call(schema, key, floats, launcher.dtype_codes))
+
+    names = [argument.name for argument in schema.arguments]
+    launcher.install(schema.name, dispatch_key, signature_of(schema), names, planner)
+
+
+@contextmanager
+def record_plans() -> Iterator[list[PlannedCall]]:
+    """Collect each distinct call that any thread makes inside the block, with its plan."""
+    token = object()
+    _recordings[token] = []
+    forget_plans()
+    try:
+        yield _recordings[token]
+    finally:
+        del _recordings[token]
+
+
+def _plan(operator: Operator, call: Call) -> Plan:
+    device = _shared_device(operator, call)
+    problem = operator.pose(call.arguments)
+    _check_writes(operator, call)
+    plan = operator.plan(problem, packs.kernels(), devices.describe(device.index), call.options)
+    for recording in list(_recordings.values()):
+        recording.append(PlannedCall(operator.name, problem, plan))
+    return plan
+
+
+def _shared_device(operator: Operator, call: Call) -> torch.device:
+    (first_name, first), *others = call.operands.items()
+    for name, other in others:
+        if other.device != first.device:
+            raise ValueError(
+                f"{operator.name}: `{name}` is on {other.device} and `{first_name}` on "
+                f"{first.device}; all tensors must be on one device"
+            )
+    return first.device
+
+
+def _check_writes(operator: Operator, call: Call) -> None:
+    operands = call.operands
+    for name in (argument.name for argument in operator.schema.arguments if argument.is_write):
+        if overlaps_itself(written := operands[name]):
+            raise ValueError(
+                f"{operator.name}: elements of `{name}` overlap in memory (shape {written.shape}, "
+                f"strides {written.strides}); write to a clone"
+            )
+    for (name, other), distance in call.distances.items():
+        if overlap(operands[name], operands[other], distance):
+            raise ValueError(
+                f"{operator.name}: `{name}` overlaps `{other}` in memory; clone one of them"
+            )

@@ -1,0 +1,84 @@
+"""The plan of a call, without running it."""
+
+from collections.abc import Mapping, Sequence
+from functools import cache
+from inspect import Parameter, Signature
+from typing import Any
+
+import torch
+
+from ..catalog.architectures import ARCHITECTURES
+from ..catalog.manifest import Manifest
+from ..catalog.spec import KernelSpec
+from ..planner.gpus import GPUS, Gpu
+from ..planner.plan import Plan
+from . import devices, packs
+from .calls import Operand
+from .operators import OPERATORS, Operator
+from .options import current_options
+
+
+def explain(op_name: str, *args: Any, gpu: str | None = None, **kwargs: Any) -> Plan:
+    """How the op would run these arguments under the current options.
+
+    The plan has the `.kernel`, its `.family`, the operands that get `.copies`, and why each other
+    kernel was `.rejected`. Tensors may be meta tensors. With the name of a `gpu`, such as "H100",
+    it chooses among the kernels of a default build, and needs neither the GPU nor the build.
+    """
+    if op_name not in OPERATORS:
+        public = [name for name in OPERATORS if not name.startswith("_")]
+        raise ValueError(f"explain: op_name must be one of {public}, not {op_name!r}")
+    operator = OPERATORS[op_name]
+    arguments = _bind(operator, args, kwargs)
+    problem = operator.pose(arguments)
+    specs, description = _this_machine(arguments) if gpu is None else _named_gpu(gpu)
+    return operator.plan(problem, specs, description, current_options())
+
+
+def _bind(operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    parameters = [
+        Parameter(
+            argument.name,
+            Parameter.KEYWORD_ONLY if argument.kwarg_only else Parameter.POSITIONAL_OR_KEYWORD,
+            default=argument.default_value if argument.has_default_value() else Parameter.empty,
+        )
+        for argument in operator.schema.arguments
+    ]
+    try:
+        bound = Signature(parameters).bind(*args, **kwargs)
+    except TypeError as error:
+        raise TypeError(f"explain: {error}; the op is {operator.schema}") from None
+    bound.apply_defaults()
+    return {
+        argument.name: _convert(operator, argument, bound.arguments[argument.name])
+        for argument in operator.schema.arguments
+    }
+
+
+def _convert(operator: Operator, argument: torch.Argument, value: Any) -> Any:
+    """As the dispatcher would."""
+    declared = str(argument.type)
+    if value is None and declared.startswith("Optional"):
+        return None
+    if "Tensor" not in declared:
+        return float(value) if declared == "float" else value
+    if not isinstance(value, torch.Tensor):
+        kind = type(value).__name__
+        raise TypeError(f"{operator.name}: `{argument.name}` must be a tensor, not {kind}")
+    return Operand.of(value)
+
+
+def _this_machine(arguments: Mapping[str, Any]) -> tuple[Sequence[KernelSpec], Gpu]:
+    if not torch.cuda.is_available():
+        raise ValueError(f"explain: this machine has no GPU, so pass gpu= one of {list(GPUS)}")
+    used = (x.device for x in arguments.values() if isinstance(x, Operand))
+    index = next((d.index for d in used if d.type == "cuda"), torch.cuda.current_device())
+    return packs.kernels(), devices.describe(index)
+
+
+@cache
+def _named_gpu(name: str) -> tuple[Sequence[KernelSpec], Gpu]:
+    if name not in GPUS:
+        raise ValueError(f"explain: gpu must be one of {list(GPUS)}, not {name!r}")
+    gpu = GPUS[name]
+    return (list(Manifest(archs=[gpu.arch])) if gpu.arch in ARCHITECTURES else []), gpu

@@ -1,0 +1,69 @@
+"""From an op's arguments to its plan: the steps that a real call and `explain` share."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ..catalog.dtypes import BY_TORCH_NAME, DType
+from ..catalog.spec import KernelSpec
+from ..planner.gpus import Gpu
+from ..planner.plan import Plan, PlanError
+from ..planner.planning import candidate_plans, make_plan, tuning_key
+from ..planner.problem import Options, Problem, Realignment
+from ..planner.views import View
+from . import tuning
+from .calls import Operand
+
+
+@dataclass(frozen=True)
+class Operator:
+    schema: torch.FunctionSchema
+    # Both take the schema's arguments by name: one as meta tensors, the other as views.
+    check: Callable[..., object]
+    problem: Callable[..., Problem | Realignment]
+
+    @property
+    def name(self) -> str:
+        return self.schema.name.partition("::")[2]
+
+    def pose(self, arguments: Mapping[str, Any]) -> Problem | Realignment:
+        """Check `arguments`, which hold an Operand for each tensor, and state their problem."""
+        items = arguments.items()
+        self.check(**{name: x.stand_in() if isinstance(x, Operand) else x for name, x in items})
+        return self.problem(**{name: self._for_planner(name, x) for name, x in items})
+
+    def plan(
+        self,
+        problem: Problem | Realignment,
+        specs: Sequence[KernelSpec],
+        gpu: Gpu,
+        options: Options,
+    ) -> Plan:
+        tuned = tuning.tuned_choices(gpu.name)
+        try:
+            plan = make_plan(problem, specs, gpu, options, tuned)
+        except PlanError as error:
+            raise PlanError(f"{self.name}: {error}") from None
+        if tuned and isinstance(problem, Problem):
+            key = tuning_key(problem, options)
+            if key in tuned and tuned[key] not in dict(
+                candidate_plans(problem, specs, gpu, options)
+            ):
+                tuning.warn_stale(key, tuned[key])
+        return plan
+
+    def _for_planner(self, name: str, x: Any) -> Any:
+        if isinstance(x, Operand):
+            return View(name, self._dtype(name, x.dtype), x.shape, x.strides, 0, x.misalignment)
+        return self._dtype(name, x) if isinstance(x, torch.dtype) else x
+
+    def _dtype(self, name: str, dtype: torch.dtype) -> DType:
+        if found := BY_TORCH_NAME.get(str(dtype).removeprefix("torch.")):
+            return found
+        raise TypeError(f"{self.name}: `{name}` is {dtype}; kernels take {sorted(BY_TORCH_NAME)}")
+
+
+# By name, without the namespace.
+OPERATORS: dict[str, Operator] = {}

@@ -1,0 +1,106 @@
+"""The process-wide options that steer the choice of kernel."""
+
+import threading
+from dataclasses import replace
+from enum import Enum
+from typing import Any
+
+import torch
+
+from ..catalog.spec import FAMILIES
+from ..planner.problem import Options
+from .settings import SETTINGS
+
+
+class _Unset(Enum):
+    UNSET = "unchanged"
+
+    def __repr__(self) -> str:
+        return "<unchanged>"
+
+
+_UNSET = _Unset.UNSET
+# The launcher keys its cache by a number, so plans survive a switch back and forth.
+_by_number = [Options()]
+_numbers = {Options(): 0}
+_lock = threading.Lock()
+
+
+class options:  # noqa: N801 - it reads as a function, like torch.set_grad_enabled.
+    """Set options for the whole process: from now on, or until the `with` block ends.
+
+    An option that is not named keeps its value. Options are read at each launch, so set them
+    outside compiled code, and round the backward pass too.
+
+    Args:
+        family: run only "dsl" or only "cutlass" kernels. At first None, which allows both.
+        kernel: run only the kernel of this name. At first None.
+        batch_invariant: make a row's bits independent of the other rows. At first False.
+        sm_margin: SMs to leave free, for communication. At first 0.
+    """
+
+    def __init__(
+        self,
+        family: str | _Unset | None = _UNSET,
+        kernel: str | _Unset | None = _UNSET,
+        batch_invariant: bool | _Unset = _UNSET,
+        sm_margin: int | _Unset = _UNSET,
+    ) -> None:
+        _refuse_tracing()
+        given: dict[str, Any] = {
+            "family": family,
+            "kernel": kernel,
+            "batch_invariant": batch_invariant,
+            "sm_margin": sm_margin,
+        }
+        self._previous = numbered_options(SETTINGS.options)
+        chosen = replace(self._previous, **{k: v for k, v in given.items() if v is not _UNSET})
+        _validate(chosen)
+        self._chosen = chosen
+        _install(chosen)
+
+    def __enter__(self) -> None:
+        _install(self._chosen)
+
+    def __exit__(self, *exception: object) -> None:
+        _install(self._previous)
+
+
+def current_options() -> Options:
+    return numbered_options(SETTINGS.options, allows_tf32())
+
+
+def numbered_options(number: int, allow_tf32: bool = False) -> Options:
+    return replace(_by_number[number], allow_tf32=allow_tf32)
+
+
+def allows_tf32() -> bool:
+    # The older switches write this one too, whereas reading them raises once the two are mixed.
+    return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
+
+
+def _validate(chosen: Options) -> None:
+    margin = chosen.sm_margin
+    for name, is_valid, wanted in (
+        ("family", chosen.family in (None, *FAMILIES), f"None or one of {FAMILIES}"),
+        ("kernel", isinstance(chosen.kernel, str | None), "None or a name from kernels()"),
+        ("batch_invariant", isinstance(chosen.batch_invariant, bool), "True or False"),
+        ("sm_margin", type(margin) is int and margin >= 0, "an integer of 0 or more"),
+    ):
+        if not is_valid:
+            raise ValueError(f"options: {name} must be {wanted}, not {getattr(chosen, name)!r}")
+
+
+def _install(chosen: Options) -> None:
+    _refuse_tracing()
+    with _lock:
+        if chosen not in _numbers:
+            _numbers[chosen] = len(_by_number)
+            _by_number.append(chosen)
+        SETTINGS.options = _numbers[chosen]
+
+
+def _refuse_tracing() -> None:
+    """A graph cannot hold options. Unless it must be whole, Dynamo answers by running eagerly."""
+    if torch.compiler.is_compiling():
+        raise RuntimeError("options are read at launch: set them outside the compiled code")
