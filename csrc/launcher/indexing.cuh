@@ -1,0 +1,25 @@
+// Index arithmetic that the support kernels share.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <cstdint>
+
+namespace tc {
+
+__host__ __device__ constexpr int64_t ceil_div(int64_t x, int64_t y) { return (x + y - 1) / y; }
+
+// Takes the fastest coordinate, of `size` values, off a flat index.
+__device__ __forceinline__ int64_t peel(int64_t& index, int64_t size) {
+  const int64_t rest = static_cast<uint64_t>(index) / static_cast<uint64_t>(size);
+  const int64_t coordinate = index - rest * size;
+  index = rest;
+  return coordinate;
+}
+
+// The bytes past a 16-byte boundary, which is the width of a vector access.
+__device__ __forceinline__ int misalignment(const void* address) {
+  return reinterpret_cast<uintptr_t>(address) % sizeof(uint4);
+}
+
+}  // namespace tc

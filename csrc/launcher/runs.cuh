@@ -1,0 +1,123 @@
+// Runs of neighbouring columns, read from and written to matrices of any strides and dtype.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <cstring>
+#include <type_traits>
+
+#include "abi.h"
+#include "launcher/indexing.cuh"
+
+namespace tc {
+
+// Calls `visit` with a value of the type that `dtype` names, if Value computes with that type.
+template <class Value, class Visitor>
+__host__ __device__ __forceinline__ void with_type(int dtype, Visitor visit) {
+  if constexpr (std::is_same_v<Value, float>) {
+    if (dtype == TC_BF16) return visit(__nv_bfloat16{});
+    if (dtype == TC_F16) return visit(__half{});
+    if (dtype == TC_F32) return visit(float{});
+  } else if constexpr (std::is_same_v<Value, double>) {
+    if (dtype == TC_F64) return visit(double{});
+  } else {
+    if (dtype == TC_S8) return visit(int8_t{});
+    if (dtype == TC_U8) return visit(uint8_t{});
+    if (dtype == TC_S32) return visit(int32_t{});
+  }
+}
+
+// Where a run starts, and how many columns are left in its row.
+struct Place {
+  int64_t batch, row, column, columns_left;
+
+  template <class T>
+  __device__ __forceinline__ T* in(const TcMatrix& matrix) const {
+    return static_cast<T*>(matrix.data) + batch * matrix.batch_stride + row * matrix.row_stride +
+           column * matrix.column_stride;
+  }
+};
+
+template <class Value>
+struct Run {
+  static constexpr int kLength = 32 / sizeof(Value);
+
+  // The run as a matrix of type T holds it, moved by the widest accesses.
+  template <class T>
+  struct Packed {
+    using Word = std::conditional_t<sizeof(T) == 1, uint2, uint4>;
+    static constexpr int kWords = sizeof(T) * kLength / sizeof(Word);
+    Word words[kWords];
+  };
+
+  Value values[kLength];
+
+  // The sum, in order, of `terms` matrices that are `term_stride` apart. Zeros if there is none.
+  // kInFlight terms are loaded before the first of them is added.
+  template <int kInFlight = 1>
+  static __device__ __forceinline__ Run load(const TcMatrix& matrix, const Place& place,
+                                             int64_t terms = 1, int64_t term_stride = 0) {
+    Run sum{};
+    if (matrix.data == nullptr) return sum;
+    with_type<Value>(matrix.dtype, [&](auto type) {
+      using T = decltype(type);
+      const T* term = place.in<const T>(matrix);
+      if (is_packed(matrix, place, term) && term_stride * sizeof(T) % sizeof(uint4) == 0) {
+#pragma unroll kInFlight
+        for (int64_t t = 0; t < terms; ++t, term += term_stride) {
+          const Packed<T> packed = *reinterpret_cast<const Packed<T>*>(term);
+          T elements[kLength];
+          memcpy(elements, &packed, sizeof packed);
+          sum.add(elements);
+        }
+        return;
+      }
+#pragma unroll 1
+      for (int64_t t = 0; t < terms; ++t, term += term_stride) {
+        T elements[kLength];
+#pragma unroll
+        for (int i = 0; i < kLength; ++i) {
+          elements[i] = i < place.columns_left ? term[i * matrix.column_stride] : type;
+        }
+        sum.add(elements);
+      }
+    });
+    return sum;
+  }
+
+  __device__ __forceinline__ void store(const TcMatrix& matrix, const Place& place) const {
+    if (matrix.data == nullptr) return;
+    with_type<Value>(matrix.dtype, [&](auto type) {
+      using T = decltype(type);
+      T elements[kLength];
+#pragma unroll
+      for (int i = 0; i < kLength; ++i) elements[i] = static_cast<T>(values[i]);
+      T* first = place.in<T>(matrix);
+      if (is_packed(matrix, place, first)) {
+        Packed<T> packed;
+        memcpy(&packed, elements, sizeof packed);
+        *reinterpret_cast<Packed<T>*>(first) = packed;
+        return;
+      }
+#pragma unroll
+      for (int i = 0; i < kLength; ++i) {
+        if (i < place.columns_left) first[i * matrix.column_stride] = elements[i];
+      }
+    });
+  }
+
+  template <class T>
+  __device__ __forceinline__ void add(const T (&elements)[kLength], Value scale = 1) {
+#pragma unroll
+    for (int i = 0; i < kLength; ++i) values[i] += scale * static_cast<Value>(elements[i]);
+  }
+
+ private:
+  static __device__ __forceinline__ bool is_packed(const TcMatrix& matrix, const Place& place,
+                                                   const void* first) {
+    return matrix.column_stride == 1 && place.columns_left >= kLength && misalignment(first) == 0;
+  }
+};
+
+}  // namespace tc
