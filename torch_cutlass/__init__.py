@@ -1,0 +1,25 @@
+"""Ahead-of-time CUTLASS and CuTe-DSL GEMM kernels as PyTorch ops."""
+
+from . import nn
+from .ops.gated_gemm import gated_gemm
+from .ops.gemm import gemm
+from .ops.gemm_in_place import gemm_
+from .ops.linear import linear
+from .runtime.explain import explain
+from .runtime.options import options
+from .runtime.packs import kernels, load_pack
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "__version__",
+    "explain",
+    "gated_gemm",
+    "gemm",
+    "gemm_",
+    "kernels",
+    "linear",
+    "load_pack",
+    "nn",
+    "options",
+]

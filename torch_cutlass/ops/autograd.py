@@ -50,10 +50,16 @@ def differentiate(op: OpOverload, record: Callable[..., Any]) -> None:
         return redispatch(keyset, *args, **kwargs)
 
 
+def single_level_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """The `apply` that `function` inherits from `_SingleLevelFunction`: it records one node."""
+    hidden_from_dynamo(function.backward)
+    apply: Callable[..., Any] = super(torch.autograd.Function, function).apply
+    return apply
+
+
 def recorder(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """`function.apply` for use inside the dispatcher, where the transforms have had their turn."""
-    apply_at_this_level = super(torch.autograd.Function, function).apply
-    hidden_from_dynamo(function.backward)
+    apply_at_this_level = single_level_apply(function)
 
     def record(*args: Any) -> Any:
         if not _are_functorch_transforms_active():

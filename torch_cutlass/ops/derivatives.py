@@ -10,6 +10,10 @@ from .realign import REALIGN
 Form = tuple[tuple[int, ...], tuple[int, ...]]
 
 
+def form_of(operand: Tensor) -> Form:
+    return operand.shape, operand.stride()
+
+
 def _known(condition: bool | torch.SymBool) -> bool:
     """Whether `condition` always holds. A choice made for speed must not guard a compiled graph."""
     if isinstance(condition, bool):
@@ -55,6 +59,12 @@ def right_gradient(grad: Tensor, a: Tensor, b_form: Form, alpha: float = 1.0) ->
     if len(shape) == 1:
         return _product_in_form(left, grad, ((*shape, 1), ()), alpha).squeeze(1)
     return _product_in_form(left, grad, (shape, strides), alpha)
+
+
+def weight_gradient(grad: Tensor, x: Tensor, weight_form: Form) -> Tensor:
+    """The gradient of `x @ weight.T` for `weight`."""
+    shape, strides = weight_form
+    return right_gradient(grad, x, (shape[::-1], strides[::-1])).t()
 
 
 def product_tangent(

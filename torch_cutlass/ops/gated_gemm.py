@@ -14,7 +14,7 @@ from .arithmetic import wide_product
 from .autocast import follow_autocast
 from .autograd import Context, Gradients, below_autograd, differentiate, plus, primals, recorder
 from .checks import Checks
-from .derivatives import left_gradient, product_tangent, right_gradient, shared_operand
+from .derivatives import form_of, left_gradient, product_tangent, right_gradient, shared_operand
 from .library import Result, declare, implement
 
 _ARGUMENTS = 'Tensor a, Tensor b_gate, Tensor b_up, *, str activation="silu"'
@@ -69,7 +69,7 @@ class GatedGemm(torch.autograd.Function):
         ctx.save_for_backward(a if trains_weights else None, b_gate, b_up, gate, up)
         ctx.save_for_forward(a, b_gate, b_up, gate, up)
         ctx.set_materialize_grads(False)
-        ctx.activation, ctx.a_form = activation, (a.shape, a.stride())
+        ctx.activation, ctx.a_form = activation, form_of(a)
         return out, gate, up
 
     @staticmethod
@@ -88,7 +88,7 @@ class GatedGemm(torch.autograd.Function):
             if needs_a:
                 grad_a = left_gradient(operand, weight, ctx.a_form, onto=grad_a)
             if needs_weights[index]:
-                weight_grads[index] = right_gradient(operand, a, (weight.shape, weight.stride()))
+                weight_grads[index] = right_gradient(operand, a, form_of(weight))
         return None, None, grad_a, *weight_grads
 
     @staticmethod

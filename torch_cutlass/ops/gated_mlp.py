@@ -4,12 +4,12 @@ import torch
 from torch import Tensor
 
 from .autocast import follow_autocast
-from .autograd import Context, Gradients, is_transformed, may_be_differentiated, recorder
-from .derivatives import shared_operand
+from .autograd import Context, Gradients, is_transformed, may_be_differentiated, single_level_apply
+from .derivatives import form_of, shared_operand, weight_gradient
 from .gate_grad import GATE_GRAD
 from .gated_gemm import GATED_GEMM_SAVING, gated_gemm
 from .library import declare, kernel
-from .linear import linear, weight_gradient
+from .linear import linear
 
 GATED_MLP = declare(
     "_gated_mlp(Tensor x, Tensor gate_weight, Tensor up_weight, Tensor down_weight, *, "
@@ -34,12 +34,11 @@ class GatedDownProjection(torch.autograd.Function):
         needs_weight = ctx.needs_input_grad[-1]
         operand = shared_operand(grad, readers=1 + needs_weight)
         grad_gate, grad_up = GATE_GRAD(operand, weight, gate, up, activation=ctx.activation)
-        weight_form = weight.shape, weight.stride()
-        grad_weight = weight_gradient(operand, hidden, weight_form) if needs_weight else None
+        grad_weight = weight_gradient(operand, hidden, form_of(weight)) if needs_weight else None
         return None, None, grad_gate, grad_up, grad_weight
 
 
-_project_down = recorder(GatedDownProjection)
+_project_down = single_level_apply(GatedDownProjection)
 
 
 @kernel(GATED_MLP, "CompositeImplicitAutograd")

@@ -15,8 +15,9 @@ from .arithmetic import default_result, pre_activation
 from .autocast import follow_autocast
 from .autograd import Context, Gradients, below_autograd, differentiate, plus, primals, recorder
 from .checks import Checks
-from .derivatives import left_gradient, product_tangent, right_gradient, shared_operand
+from .derivatives import form_of, left_gradient, product_tangent, right_gradient, shared_operand
 from .library import Result, declare, implement
+from .plain_product import differentiate_product
 
 _ARGUMENTS = (
     "Tensor a, Tensor b, Tensor? bias=None, Tensor? c=None, *, "
@@ -131,7 +132,7 @@ class Gemm(torch.autograd.Function):
         )
         ctx.save_for_forward(a, b, pre)
         ctx.set_materialize_grads(False)
-        ctx.call = saves, keywords, a.dtype, (a.shape, a.stride()), (b.shape, b.stride())
+        ctx.call = saves, keywords, a.dtype, form_of(a), form_of(b)
         return results
 
     @staticmethod
@@ -202,7 +203,7 @@ def _record_saving(
 
 
 implement(GEMM, _check, lambda **arguments: _reference(**arguments)[:1], _problem)
-differentiate(GEMM, record_gemm)
+differentiate_product(GEMM, record_gemm, b_is_weight=False)
 follow_autocast(GEMM)
 
 implement(

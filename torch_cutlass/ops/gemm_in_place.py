@@ -8,6 +8,8 @@ from torch._C import DispatchKeySet
 
 from ..planner.problem import Problem
 from ..planner.views import View
+from ..runtime.calls import Operand
+from ..runtime.overlap import overlap, overlaps_itself
 from .arithmetic import pre_activation
 from .autocast import follow_autocast
 from .autograd import differentiate
@@ -35,23 +37,24 @@ def _check(out: Tensor, a: Tensor, b: Tensor, alpha: float, beta: float) -> list
     _CHECKS.exact_shape("out", out, _CHECKS.product(a, b), "the product's")
     _CHECKS.result_dtype("out", out.dtype, a)
     _CHECKS.scalars(a, alpha=alpha, beta=beta)
-    axes = zip(out.shape, out.stride(), strict=True)
-    if any(stride == 0 and size > 1 for size, stride in axes) and out.numel() > 0:
-        _CHECKS.fail(f"out has strides {out.stride()}, so its elements overlap; clone it first")
     return []
 
 
-def _addresses(x: Tensor) -> range:
-    last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
-    return range(x.data_ptr(), x.data_ptr() + (last + 1) * x.itemsize if x.numel() else 0)
+def _check_memory(out: Tensor, **operands: Tensor) -> None:
+    """What the launcher does on CUDA. `_check` cannot, since it sees no addresses."""
+    written = Operand.of(out)
+    if overlaps_itself(written):
+        _CHECKS.fail(
+            f"elements of out overlap in memory (strides {out.stride()}); write to a clone"
+        )
+    for name, x in operands.items():
+        distance = x.data_ptr() - out.data_ptr()
+        if x.numel() and out.numel() and overlap(written, Operand.of(x), distance):
+            _CHECKS.fail(f"out overlaps {name} in memory; clone one of them")
 
 
 def _reference(out: Tensor, a: Tensor, b: Tensor, alpha: float, beta: float) -> list[Tensor]:
-    # A check sees no addresses. On CUDA the launcher compares them, at every call.
-    written = _addresses(out)
-    for name, read in (("a", _addresses(a)), ("b", _addresses(b))):
-        if max(read.start, written.start) < min(read.stop, written.stop):
-            _CHECKS.fail(f"out overlaps {name} in memory; clone one of them first")
+    _check_memory(out, a=a, b=b)
     out.copy_(pre_activation(a, b, c=out, alpha=alpha, beta=beta))
     return []
 

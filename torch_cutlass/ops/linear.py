@@ -2,7 +2,6 @@
 
 from typing import Any, TypeVar
 
-import torch
 from torch import Tensor
 from torch._C import DispatchKeySet
 
@@ -11,11 +10,10 @@ from ..planner.views import View
 from .activations import ACTIVATIONS
 from .arithmetic import default_result, pre_activation
 from .autocast import follow_autocast
-from .autograd import Context, Gradients, below_autograd, differentiate, is_transformed, recorder
 from .checks import Checks
-from .derivatives import Form, left_gradient, right_gradient, shared_operand
 from .gemm import record_gemm
 from .library import Result, declare, implement
+from .plain_product import differentiate_product
 
 Array = TypeVar("Array", Tensor, View)
 
@@ -70,50 +68,13 @@ def _problem(x: View, weight: View, bias: View | None, activation: str | None) -
     return Problem("gemm", x, b, default_result(x), bias=bias, c=c, activation=activation)
 
 
-def weight_gradient(grad: Tensor, x: Tensor, weight_form: Form) -> Tensor:
-    shape, strides = weight_form
-    return right_gradient(grad, x, (shape[::-1], strides[::-1])).t()
-
-
-class Linear(torch.autograd.Function):
-    """The commonest call, at the least host time: no activation and no tangents."""
-
-    @staticmethod
-    def forward(
-        ctx: Context, keyset: DispatchKeySet, x: Tensor, weight: Tensor, bias: Tensor | None
-    ) -> Any:
-        _, needs_x, needs_weight, _ = ctx.needs_input_grad
-        ctx.save_for_backward(x if needs_weight else None, weight if needs_x else None)
-        ctx.forms = (x.shape, x.stride()), (weight.shape, weight.stride())
-        return below_autograd(LINEAR, keyset, x, weight, bias)
-
-    @staticmethod
-    def backward(ctx: Context, grad: Tensor) -> Gradients:
-        x, weight = ctx.saved_tensors
-        x_form, weight_form = ctx.forms
-        _, needs_x, needs_weight, needs_bias = ctx.needs_input_grad
-        operand = shared_operand(grad, readers=needs_x + needs_weight)
-        return (
-            None,
-            left_gradient(operand, weight.t(), x_form) if needs_x else None,
-            weight_gradient(operand, x, weight_form) if needs_weight else None,
-            grad if needs_bias else None,
-        )
-
-
-_record = recorder(Linear)
-
-
-def _record_linear(
+def _record(
     keyset: DispatchKeySet,
     x: Tensor,
     weight: Tensor,
-    bias: Tensor | None = None,
-    *,
+    bias: Tensor | None,
     activation: str | None = None,
 ) -> Any:
-    if activation is None and not is_transformed():
-        return _record(keyset, x, weight, bias)
     try:
         bias_and_c = _as_bias_and_c(weight, bias)
         return record_gemm(keyset, x, weight.t(), *bias_and_c, activation=activation)
@@ -123,5 +84,5 @@ def _record_linear(
 
 
 implement(LINEAR, _check, _reference, _problem)
-differentiate(LINEAR, _record_linear)
+differentiate_product(LINEAR, _record, b_is_weight=True)
 follow_autocast(LINEAR)

@@ -9,11 +9,11 @@ from torch import Tensor
 from .activation_grad import ACTIVATION_BIAS_GRAD, ACTIVATION_GRAD
 from .activations import ACTIVATIONS
 from .autocast import follow_autocast
-from .autograd import Context, Gradients, is_transformed, may_be_differentiated, recorder
-from .derivatives import shared_operand
+from .autograd import Context, Gradients, is_transformed, may_be_differentiated, single_level_apply
+from .derivatives import form_of, shared_operand, weight_gradient
 from .gemm import GEMM_SAVING
 from .library import declare, kernel
-from .linear import linear, weight_gradient
+from .linear import linear
 
 MLP = declare(
     "_mlp(Tensor x, Tensor up_weight, Tensor? up_bias, Tensor down_weight, Tensor? down_bias, *, "
@@ -52,12 +52,11 @@ class DownProjection(torch.autograd.Function):
             grad_pre, grad_up_bias = ACTIVATION_BIAS_GRAD(*arguments, activation=activation)
         else:
             grad_pre, grad_up_bias = ACTIVATION_GRAD(*arguments, activation=activation), None
-        weight_form = weight.shape, weight.stride()
-        grad_weight = weight_gradient(operand, hidden, weight_form) if needs_weight else None
+        grad_weight = weight_gradient(operand, hidden, form_of(weight)) if needs_weight else None
         return None, None, grad_pre, grad_up_bias, grad_weight, grad if needs_bias else None
 
 
-_project_down = recorder(DownProjection)
+_project_down = single_level_apply(DownProjection)
 
 
 @kernel(MLP, "CompositeImplicitAutograd")
