@@ -3,12 +3,14 @@
 from collections.abc import Mapping
 from ctypes import Structure
 from dataclasses import dataclass, field
+from itertools import islice
 
 from ..catalog.dtypes import DType
 from ..catalog.spec import KernelSpec
 
 # Entries that the launcher itself exports.
 COPY, FINISH, CLEAR = "copy", "finish", "clear"
+LOSERS_SHOWN = 3
 
 
 class PlanError(RuntimeError):
@@ -43,8 +45,19 @@ class Step:
     arguments: Structure
     relocations: tuple[Relocation, ...]
 
+    def __str__(self) -> str:
+        arguments = self.arguments
+        if self.entry == COPY:
+            sizes = arguments.sizes[: arguments.rank]
+        else:
+            names = ("count", "batch", "m", "n", "k")
+            sizes = [getattr(arguments, name) for name in names if hasattr(arguments, name)]
+        sources = ", ".join(dict.fromkeys(each.source for each in self.relocations))
+        kind = self.entry if self.entry in (COPY, FINISH, CLEAR) else "gemm"
+        return f"{kind} {'x'.join(map(str, sizes))} ({sources})"
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, repr=False)
 class Plan:
     results: tuple[Buffer, ...]
     workspace: tuple[Buffer, ...]
@@ -53,8 +66,10 @@ class Plan:
     spec: KernelSpec | None = None
     # The arguments that are copied before the kernel can read them.
     copies: tuple[str, ...] = ()
-    # Why each other kernel lost.
+    # Why each other kernel lost, nearest first.
     rejected: Mapping[str, str] = field(default_factory=dict)
+    # The cost model's estimate for all steps. None if there is nothing to multiply.
+    seconds: float | None = None
 
     @property
     def kernel(self) -> str | None:
@@ -63,3 +78,20 @@ class Plan:
     @property
     def family(self) -> str | None:
         return self.spec.family if self.spec else None
+
+    def __repr__(self) -> str:
+        return f"Plan(kernel={self.kernel!r}, copies={self.copies}, steps={len(self.steps)})"
+
+    def __str__(self) -> str:
+        losers = [f"{name}: {why}" for name, why in islice(self.rejected.items(), LOSERS_SHOWN)]
+        sections = {
+            "kernel": [self.kernel or "none"],
+            "copies": [", ".join(self.copies) or "none"],
+            "steps": [str(step) for step in self.steps] or ["none"],
+            "losers": losers,
+        }
+        return "\n".join(
+            f"{'' if index else title:8}{line}"
+            for title, lines in sections.items()
+            for index, line in enumerate(lines)
+        )

@@ -1,6 +1,7 @@
 """Tensors as the planner sees them: where their elements lie, not what they hold."""
 
 from dataclasses import dataclass
+from math import prod
 
 from ..catalog.dtypes import DType
 
@@ -23,3 +24,8 @@ class View:
         """With the last two axes swapped."""
         shape, strides = ((*axes[:-2], *axes[-2:][::-1]) for axes in (self.shape, self.strides))
         return View(self.buffer, self.dtype, shape, strides, self.offset, self.misalignment)
+
+
+def packed_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """A contiguous tensor's. As in PyTorch, an empty axis counts as one of size 1."""
+    return tuple(prod(max(size, 1) for size in shape[axis + 1 :]) for axis in range(len(shape)))

@@ -1,0 +1,138 @@
+"""Launches as the argument structs that kernels take."""
+
+from collections.abc import Iterator, Sequence
+from ctypes import Structure, addressof, sizeof
+from itertools import product
+from math import prod
+from typing import Any
+
+from ..catalog import abi
+from ..catalog.dtypes import DTYPES
+from ..catalog.epilogues import ACTIVATIONS, OPERATIONS
+from ..catalog.spec import KernelSpec
+from .gpus import Gpu
+from .launches import Copy, Epilogue, Finish, Gemm
+from .matrices import Axes, Matrix
+from .plan import CLEAR, COPY, FINISH, Relocation, Step
+from .problem import Options
+from .schedules import Schedule
+
+PARTIALS, COUNTERS = "partials", "counters"
+
+# The size, the source's stride and the target's stride.
+CopyAxis = tuple[int, int, int]
+
+
+def overlaps_launches(gpu: Gpu, options: Options) -> bool:
+    """A kernel that starts early would wait on the SMs that a margin is meant to leave free."""
+    return gpu.arch >= 90 and options.sm_margin == 0
+
+
+class _Writer:
+    """Fills in one struct, and notes the fields that each call must fill in."""
+
+    def __init__(self, kind: Any, dependent_launch: bool, **fields: Any) -> None:
+        header = abi.Header(abi.VERSION, sizeof(kind), kind.KIND, dependent_launch=dependent_launch)
+        self.arguments: Structure = kind(header, **fields)
+        self._relocations: list[Relocation] = []
+
+    def step(self, entry: str) -> Step:
+        return Step(entry, self.arguments, tuple(self._relocations))
+
+    def relocate(self, part: Structure, field: str, source: str) -> None:
+        start = addressof(part) - addressof(self.arguments)
+        self._relocations.append(Relocation(start + getattr(type(part), field).offset, source))
+
+    def matrix(self, parent: Structure, role: str, matrix: Matrix, major: str = "r") -> None:
+        part = getattr(parent, role)
+        part.data = matrix.offset * matrix.dtype.bytes
+        part.batch_stride, part.row_stride, part.column_stride = matrix.strides_as(major)
+        part.dtype = matrix.dtype.code
+        if role == "bias":
+            part.row_stride = 0
+        self.relocate(part, "data", matrix.buffer)
+
+    def epilogue(self, epilogue: Epilogue) -> None:
+        part = self.arguments.epilogue
+        part.operation = OPERATIONS[epilogue.operation].code
+        part.activation = ACTIVATIONS[epilogue.activation]
+        part.alpha = part.beta = 1
+        for name in epilogue.scalars:
+            self.relocate(part, name, name)
+        for role, matrix in {**epilogue.inputs, **epilogue.outputs}.items():
+            self.matrix(part, role, matrix)
+        if epilogue.strip_sums:
+            self.matrix(part, "strip_sums", epilogue.strip_sums)
+
+
+def gemm_steps(gemm: Gemm, spec: KernelSpec, schedule: Schedule, overlap: bool) -> Iterator[Step]:
+    work = gemm.workload
+    sizes = {"batch": work.batch, "m": work.m, "n": work.n, "k": work.k}
+    writer = _Writer(abi.GemmArgs, overlap and spec.family == "dsl", **sizes)
+    for role, matrix in gemm.operands.items():
+        writer.matrix(writer.arguments, role, matrix, spec.layout[role != "a"])
+    writer.epilogue(gemm.epilogue)
+    part = writer.arguments.schedule
+    for field in ("workers", "along_m", "group", "whole_tiles", "sharers"):
+        setattr(part, field, getattr(schedule, field))
+    part.tma_stores = gemm.tma_stores
+    if schedule.partial_floats:
+        writer.relocate(part, "partials", PARTIALS)
+    if schedule.counter_words:
+        writer.relocate(part, "counters", COUNTERS)
+        clear = _Writer(abi.ClearArgs, overlap, count=schedule.counter_words)
+        clear.relocate(clear.arguments, "words", COUNTERS)
+        yield clear.step(CLEAR)
+    yield writer.step(spec.name)
+
+
+def finish_step(finish: Finish, overlap: bool) -> Step:
+    batch, m, n = finish.epilogue.shape
+    terms = {"terms": finish.terms, "term_stride": finish.term_stride}
+    writer = _Writer(abi.FinishArgs, overlap, batch=batch, m=m, n=n, **terms)
+    # The product's type sets the arithmetic, even where it has no terms.
+    accumulator = DTYPES[finish.epilogue.outputs["out"].dtype.accumulator]
+    writer.arguments.product.dtype = accumulator.code
+    for role, matrix in finish.products.items():
+        writer.matrix(writer.arguments, role, matrix)
+    writer.epilogue(finish.epilogue)
+    return writer.step(FINISH)
+
+
+def copy_steps(copy: Copy, overlap: bool) -> Iterator[Step]:
+    """One, unless there are more axes than a copy has: then one for each index of the rest."""
+    source, target = copy.source, copy.target
+    axes = _copy_axes(copy)
+    outer, inner = axes[: -abi.MAX_COPY_RANK], axes[-abi.MAX_COPY_RANK :]
+    size = source.dtype.bytes
+    for index in product(*(range(extent) for extent, _, _ in outer)):
+        writer = _Writer(abi.CopyArgs, overlap, element_bytes=size, rank=len(inner))
+        arguments = writer.arguments
+        arguments.sizes[: len(inner)] = [axis[0] for axis in inner]
+        for column, (field, matrix) in enumerate({"source": source, "target": target}.items(), 1):
+            start = sum(i * axis[column] for i, axis in zip(index, outer, strict=True))
+            setattr(arguments, field, (matrix.offset + start) * size)
+            getattr(arguments, f"{field}_strides")[: len(inner)] = [axis[column] for axis in inner]
+            writer.relocate(arguments, field, matrix.buffer)
+        yield writer.step(COPY)
+
+
+def _copy_axes(copy: Copy) -> list[CopyAxis]:
+    """At least two and otherwise as few as can be, in the order of the target's memory."""
+    axes: list[CopyAxis] = []
+    for source, target in zip(copy.source.groups, copy.target.groups, strict=True):
+        sizes = [size for size, _ in max(source, target, key=len)]
+        axes += zip(sizes, _strides_over(source, sizes), _strides_over(target, sizes), strict=True)
+    kept: list[CopyAxis] = []
+    for size, from_stride, to_stride in sorted(axes, key=lambda axis: -axis[2]):
+        if kept and kept[-1][1:] == (size * from_stride, size * to_stride):
+            size *= kept.pop()[0]
+        kept.append((size, from_stride, to_stride))
+    return [(1, 0, 0)] * (2 - len(kept)) + kept
+
+
+def _strides_over(axes: Axes, sizes: Sequence[int]) -> list[int]:
+    """`axes` has these sizes, or is one axis that spans them all."""
+    if len(axes) == len(sizes):
+        return [stride for _, stride in axes]
+    return [axes[0][1] * prod(sizes[axis + 1 :]) for axis in range(len(sizes))]

@@ -1,0 +1,79 @@
+"""What each kind of kernel asks of its arguments, and how much of an epilogue it fuses."""
+
+from dataclasses import dataclass
+from functools import cache
+
+from ..catalog.dtypes import DTYPES, DType
+from ..catalog.spec import KernelSpec
+from .matrices import Need
+from .views import TMA_ALIGNMENT_BYTES
+
+# Kernels index with 32 bits, and a tile may reach past the last row.
+MAX_EXTENT = 1 << 30
+MAX_GRID_EXTENT = 65535
+# The tiles of N that an SM80-style kernel folds into the first axis of its grid.
+SM80_SWIZZLE = 8
+
+ANY_STRIDES = Need()
+UNIT_COLUMNS = Need("r", rows_may_repeat=True)
+TMA_LOAD = Need("r", TMA_ALIGNMENT_BYTES)
+TMA_BROADCAST_LOAD = Need("r", TMA_ALIGNMENT_BYTES, rows_may_repeat=True)
+TMA_STORE = Need("r", TMA_ALIGNMENT_BYTES, whole_rows=True)
+
+
+@dataclass(frozen=True)
+class Interface:
+    """All that the steps round a kernel depend on. Kernels that differ only in tile share one."""
+
+    operation: str
+    layout: str
+    operand_alignment_bytes: int
+    # The types that it can write, widest last.
+    results: tuple[DType, ...]
+    # Whether it does the whole of its operation's epilogue, or only adds `c` and the bias.
+    fuses_all: bool
+    c: Need
+    # None if a bias must take the place of `c`.
+    bias: Need | None
+    # Of `pre` and `pre_up`, where they are inputs.
+    saved: Need
+    output: Need
+    # The most batches, rows and columns of one launch.
+    limits: tuple[int, int, int]
+
+    def need(self, role: str) -> Need:
+        """Of an operand, or an input of the epilogue."""
+        if role in ("a", "b", "b_up"):
+            return Need(self.layout[role != "a"], self.operand_alignment_bytes)
+        return {"c": self.c, "bias": self.bias or self.c}.get(role, self.saved)
+
+
+@cache
+def interface(spec: KernelSpec) -> Interface:
+    results: tuple[DType, ...] = (DTYPES[spec.dtype_out],)
+    limits = (MAX_EXTENT, MAX_EXTENT, MAX_EXTENT)
+    bias: Need | None
+    if spec.schedule == "decode":
+        c, bias, output = ANY_STRIDES, ANY_STRIDES, ANY_STRIDES
+    elif spec.family == "dsl":
+        c, bias, output = TMA_BROADCAST_LOAD, ANY_STRIDES, Need("r")
+    elif spec.uses_tma:
+        c, bias, output = TMA_BROADCAST_LOAD, UNIT_COLUMNS, TMA_STORE
+    else:
+        c, bias, output = UNIT_COLUMNS, None, Need("r")
+        columns = min(MAX_EXTENT, MAX_GRID_EXTENT * SM80_SWIZZLE * spec.tile[1])
+        limits = (MAX_GRID_EXTENT, MAX_EXTENT, columns)
+    if spec.family == "dsl" and spec.op == "gemm":
+        results += (spec.accumulator,)
+    return Interface(
+        operation=spec.op,
+        layout=spec.layout,
+        operand_alignment_bytes=spec.operand_alignment * spec.operand.bytes,
+        results=results,
+        fuses_all=spec.family == "dsl",
+        c=c,
+        bias=bias,
+        saved=TMA_LOAD,
+        output=output,
+        limits=limits,
+    )

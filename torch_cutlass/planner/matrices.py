@@ -1,0 +1,137 @@
+"""Batches of matrices: views whose axes are sorted into batch, rows and columns."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from math import prod
+
+from ..catalog.dtypes import DType
+from .views import TMA_ALIGNMENT_BYTES, View
+
+BATCH, ROWS, COLUMNS = range(3)
+MAX_TMA_STRIDE_BYTES = 1 << 40
+
+# Pairs of size and stride, outermost first.
+Axes = tuple[tuple[int, int], ...]
+
+
+def ceil_div(size: int, step: int) -> int:
+    return -(-size // step)
+
+
+def round_up(size: int, step: int) -> int:
+    return ceil_div(size, step) * step
+
+
+def merged(axes: Iterable[tuple[int, int]]) -> Axes:
+    """The fewest axes that walk the same elements. An axis of size 1 and its stride vanish."""
+    kept: list[tuple[int, int]] = []
+    for size, stride in axes:
+        if size == 1:
+            continue
+        if kept and kept[-1][1] == size * stride:
+            size *= kept.pop()[0]
+        kept.append((size, stride))
+    return tuple(kept)
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """The other fields are a View's."""
+
+    buffer: str
+    dtype: DType
+    # The merged axes that make up the batch, the rows and the columns.
+    groups: tuple[Axes, ...]
+    offset: int = 0
+    misalignment: int = 0
+
+    @cached_property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(prod(size for size, _ in axes) for axes in self.groups)
+
+    @cached_property
+    def strides(self) -> tuple[int, ...]:
+        """Of each group's innermost axis, and 0 where the size is 1."""
+        return tuple(axes[-1][1] if axes else 0 for axes in self.groups)
+
+    @property
+    def is_regular(self) -> bool:
+        """Whether three strides describe it, as kernels want."""
+        return all(len(axes) <= 1 for axes in self.groups)
+
+    def repeats(self, group: int) -> bool:
+        """Whether it holds the same values all along this group."""
+        return not any(stride for _, stride in self.groups[group])
+
+    def transposed(self) -> "Matrix":
+        batch, rows, columns = self.groups
+        return replace(self, groups=(batch, columns, rows))
+
+    def folded(self) -> "Matrix":
+        """As one matrix that has the rows of all."""
+        batch, rows, columns = self.groups
+        return replace(self, groups=((), merged(batch + rows), columns))
+
+    def with_axis(self, group: int, size: int, stride: int) -> "Matrix":
+        groups = (*self.groups[:group], merged([(size, stride)]), *self.groups[group + 1 :])
+        return replace(self, groups=groups)
+
+    def window(self, group: int, start: int, size: int) -> "Matrix":
+        stride = self.strides[group]
+        return replace(self.with_axis(group, size, stride), offset=self.offset + start * stride)
+
+    def chunked(self, group: int, size: int) -> "Matrix":
+        """One matrix as the batch of its whole chunks of `size` rows or columns."""
+        count, stride = self.shape[group] // size, self.strides[group]
+        return self.window(group, 0, size).with_axis(BATCH, count, size * stride)
+
+    def strides_as(self, major: str) -> tuple[int, ...]:
+        """With the strides of axes of size 1 chosen to suit this layout letter, and TMA."""
+        if major == "c":
+            batch, columns, rows = self.transposed().strides_as("r")
+            return batch, rows, columns
+        batch, rows, columns = self.strides
+        if not self.groups[ROWS]:
+            rows = round_up(self.shape[COLUMNS], self.dtype.tma_alignment)
+        return batch, rows, columns if self.groups[COLUMNS] else 1
+
+
+def grouped(view: View, *groups: Sequence[int]) -> Matrix:
+    """`view`, broadcast to the sizes of these three groups of axes."""
+    rank = sum(map(len, groups))
+    own = [0 if size == 1 else step for size, step in zip(view.shape, view.strides, strict=True)]
+    strides = iter([0] * (rank - len(own)) + own)
+    axes = tuple(merged([(size, next(strides)) for size in sizes]) for sizes in groups)
+    return Matrix(view.buffer, view.dtype, axes, view.offset, view.misalignment)
+
+
+@dataclass(frozen=True)
+class Need:
+    """What a kernel asks of one of its matrices. By default, only that it is regular."""
+
+    # The layout letter, if one stride must be 1.
+    major: str | None = None
+    # Of the address and of the other two strides.
+    alignment_bytes: int = 1
+    rows_may_repeat: bool = False
+    # Whether rows must also end aligned: TMA stores are trusted with whole 16 bytes only.
+    whole_rows: bool = False
+
+    def accepts(self, matrix: Matrix) -> bool:
+        if not matrix.is_regular or self.major is None:
+            return matrix.is_regular
+        inner, outer = (COLUMNS, ROWS) if self.major == "r" else (ROWS, COLUMNS)
+        length, size = matrix.shape[inner], matrix.dtype.bytes
+        if length > 1 and matrix.strides[inner] != 1:
+            return False
+        leading = matrix.strides[outer]
+        overlaps = matrix.shape[outer] > 1 and leading < length
+        if overlaps and not (self.rows_may_repeat and leading == 0):
+            return False
+        steps = (leading * size, matrix.strides[BATCH] * size)
+        if self.alignment_bytes == TMA_ALIGNMENT_BYTES and max(steps) >= MAX_TMA_STRIDE_BYTES:
+            return False
+        address = matrix.misalignment + matrix.offset * size
+        end = length * size if self.whole_rows else 0
+        return not any(value % self.alignment_bytes for value in (address, end, *steps))

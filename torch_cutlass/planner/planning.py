@@ -1,0 +1,147 @@
+"""The planner's entry points."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from types import MappingProxyType
+
+from ..catalog.dtypes import DTYPES
+from ..catalog.spec import KernelSpec
+from .candidates import Candidate, Choice, Search
+from .encoding import COUNTERS, PARTIALS, copy_steps, finish_step, gemm_steps, overlaps_launches
+from .gpus import Gpu
+from .launches import Copy, Finish
+from .matrices import Matrix, Need, grouped, round_up
+from .plan import Buffer, Plan, PlanError, Step
+from .problem import Options, Problem, Realignment
+from .routes import Route
+from .support import admit, check_options
+from .tasks import Task, normalise
+from .views import TMA_ALIGNMENT_BYTES, View, packed_strides
+
+__all__ = ["Choice", "candidate_plans", "make_plan", "tuning_key"]
+
+NO_SCHEDULE = "it has no schedule for these sizes and options"
+
+
+def make_plan(
+    problem: Problem | Realignment,
+    specs: Sequence[KernelSpec],
+    gpu: Gpu,
+    options: Options,
+    tuned: Mapping[str, Choice] = MappingProxyType({}),
+) -> Plan:
+    """The candidate that `tuned` names for the problem, or else the one estimated fastest."""
+    overlap = overlaps_launches(gpu, options)
+    if isinstance(problem, Realignment):
+        return _realign(problem.source, overlap)
+    check_options(problem.operation, specs, gpu, options)
+    task = normalise(problem, options)
+    if not task.multiplies:
+        return _encode(task, Route(task, None), None, overlap)
+
+    ranked, rejected = _rank(task, specs, gpu, options)
+    wanted = tuned.get(_key(task, options)) if tuned else None
+    measured = wanted and next((each for each in ranked if each.choice == wanted), None)
+    best = measured or ranked[0]
+    losers: dict[str, str] = {}
+    for each in ranked:
+        if each.spec is not best.spec and each.spec.name not in losers:
+            estimate = f"estimated {each.seconds / best.seconds - 1:.0%} slower"
+            losers[each.spec.name] = "tuning chose another kernel" if measured else estimate
+    return replace(_encode(task, best.route, best, overlap), rejected=losers | rejected)
+
+
+def candidate_plans(
+    problem: Problem, specs: Sequence[KernelSpec], gpu: Gpu, options: Options
+) -> list[tuple[Choice, Plan]]:
+    """Best estimate first. Empty if there is nothing to multiply."""
+    check_options(problem.operation, specs, gpu, options)
+    task = normalise(problem, options)
+    ranked = _rank(task, specs, gpu, options)[0] if task.multiplies else []
+    overlap = overlaps_launches(gpu, options)
+    return [(each.choice, _encode(task, each.route, each, overlap)) for each in ranked]
+
+
+def tuning_key(problem: Problem, options: Options) -> str:
+    """Equal for problems that have the same candidates: `linear` shares its key with `gemm`."""
+    return _key(normalise(problem, options), options)
+
+
+def _key(task: Task, options: Options) -> str:
+    problem = task.problem
+    matrices = {**task.operands, **task.inputs, **task.outputs}
+    words = [
+        problem.operation,
+        "x".join(map(str, (*task.shape, task.k))),
+        *(f"{role}={m.dtype.name}:{_layout_word(m)}" for role, m in matrices.items()),
+        problem.activation,
+        "sums_rows" if problem.sums_rows else None,
+        "tf32" if options.allow_tf32 and task.dtype.name == "f32" else None,
+        "batch_invariant" if options.batch_invariant else None,
+        f"sm_margin={options.sm_margin}" if options.sm_margin else None,
+        options.kernel or options.family,
+    ]
+    return " ".join(word for word in words if word)
+
+
+def _layout_word(matrix: Matrix) -> str:
+    for alignment, suffix in ((TMA_ALIGNMENT_BYTES, ""), (1, "-unaligned")):
+        for major in "rc":
+            if Need(major, alignment, rows_may_repeat=major == "r").accepts(matrix):
+                return major + suffix
+    return "strided"
+
+
+def _rank(
+    task: Task, specs: Sequence[KernelSpec], gpu: Gpu, options: Options
+) -> tuple[list[Candidate], dict[str, str]]:
+    """The candidates, best first, and the reason against each kernel that has none."""
+    admitted, rejected = admit(task, specs, gpu, options)
+    search = Search(task, gpu, options)
+    ranked: list[Candidate] = []
+    for spec in admitted:
+        found = list(search.candidates(spec))
+        ranked += found
+        if not found:
+            rejected[spec.name] = NO_SCHEDULE
+    if not ranked:
+        name = admitted[0].name
+        raise PlanError(f"{task.problem.operation}: kernel {name} cannot run: {NO_SCHEDULE}")
+    return sorted(ranked, key=lambda each: each.seconds), rejected
+
+
+def _encode(task: Task, route: Route, candidate: Candidate | None, overlap: bool) -> Plan:
+    steps: list[Step] = []
+    for launch in route.launches:
+        if isinstance(launch, Copy):
+            steps += copy_steps(launch, overlap)
+        elif isinstance(launch, Finish):
+            steps.append(finish_step(launch, overlap))
+        elif candidate:
+            schedule = candidate.schedules[launch.workload]
+            steps += gemm_steps(launch, candidate.spec, schedule, overlap)
+
+    # Launches run one after another, so they share the workspace of their K splits.
+    schedules = candidate.schedules.values() if candidate else ()
+    floats = max((schedule.partial_floats for schedule in schedules), default=0)
+    words = max((schedule.counter_words for schedule in schedules), default=0)
+    shared = ((PARTIALS, "f32", floats), (COUNTERS, "s32", words))
+    workspace = [Buffer(name, DTYPES[dtype], (size,), (1,)) for name, dtype, size in shared if size]
+    return Plan(
+        results=task.results,
+        workspace=(*route.workspace, *workspace),
+        steps=tuple(steps),
+        spec=candidate.spec if candidate else None,
+        copies=tuple(dict.fromkeys(route.copies)),
+        seconds=candidate.seconds if candidate else None,
+    )
+
+
+def _realign(source: View, overlap: bool) -> Plan:
+    dtype, shape = source.dtype, source.shape
+    padded = (*shape[:-1], *(round_up(size, dtype.tma_alignment) for size in shape[-1:]))
+    result = Buffer("result_out", dtype, shape, packed_strides(padded))
+    target = View(result.name, dtype, shape, result.strides)
+    copy = Copy(*(grouped(view, (), shape[:-1], shape[-1:]) for view in (source, target)))
+    steps = tuple(copy_steps(copy, overlap)) if all(shape) else ()
+    return Plan((result,), (), steps, copies=(source.buffer,))

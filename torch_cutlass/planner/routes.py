@@ -1,0 +1,194 @@
+"""The launches that take a task through one kind of kernel: copies, products and finishes."""
+
+from collections.abc import Sequence
+from math import prod
+
+from ..catalog.dtypes import DTYPES, DType
+from ..catalog.epilogues import STRIP_ROWS
+from .interfaces import ANY_STRIDES, MAX_EXTENT, TMA_STORE, Interface
+from .launches import Copy, Epilogue, Finish, Gemm, Launch, split
+from .matrices import BATCH, COLUMNS, ROWS, Matrix, Need, ceil_div, merged, round_up
+from .plan import Buffer
+from .tasks import Matrices, Task
+from .views import packed_strides
+
+CACHE_LINE_BYTES = 128
+# From here on, starting each row on a cache line wastes at most an eighth of a buffer.
+LONG_ROW_BYTES = 8 * CACHE_LINE_BYTES
+PRODUCT_ROLES = {"b": "product", "b_up": "product_up"}
+
+
+def padded_length(length: int, dtype: DType) -> int:
+    """The leading stride of a temporary."""
+    is_long = length * dtype.bytes >= LONG_ROW_BYTES
+    return round_up(length, CACHE_LINE_BYTES // dtype.bytes if is_long else dtype.tma_alignment)
+
+
+class Route:
+    """Which arithmetic runs in the kernel and which in a finish depends on types alone.
+
+    Strides and alignment only ever add copies, so they cannot change the result's bits.
+    """
+
+    def __init__(self, task: Task, kernel: Interface | None, k_chunk: int | None = None) -> None:
+        """`kernel` is None if nothing is multiplied. `k_chunk` splits K over a launch's batch."""
+        self.launches: list[Launch] = []
+        self.workspace: list[Buffer] = []
+        self.copies: list[str] = []
+        self._task = task
+        self._problem = task.problem
+        self._write_backs: list[Copy] = []
+
+        summands = task.outputs["out"]
+        if kernel is None:
+            if all(task.shape):
+                self._finish(task.inputs, {}, terms=0)
+        elif kernel.fuses_all and kernel.operation == task.problem.operation:
+            summands = self._fused(kernel) or summands
+        elif k_chunk:
+            self._chunked(kernel, k_chunk)
+        else:
+            self._unfused(kernel)
+        self.launches += self._write_backs
+        if task.sums:
+            self._sum_rows(summands.folded(), task.sums)
+
+    def _fused(self, kernel: Interface) -> Matrix | None:
+        """The kernel does it all. Returns the sums of its strips of rows, if they are wanted."""
+        task, problem = self._task, self._problem
+        operands = self._read(task.operands, kernel)
+        strips = None
+        if task.sums:
+            batch, m, n = task.shape
+            strips = self._allocate("strips", DTYPES["f32"], (batch, ceil_div(m, STRIP_ROWS), n))
+        epilogue = Epilogue(
+            self._read(task.inputs, kernel),
+            self._write(kernel.output),
+            problem.operation,
+            problem.activation,
+            self._scalars("alpha", "beta"),
+            strips,
+        )
+        self._gemm(kernel, operands, epilogue)
+        return strips
+
+    def _unfused(self, kernel: Interface) -> None:
+        """The kernel adds what it can before it rounds, and a finish does the rest."""
+        task, problem = self._task, self._problem
+        dtype, out = kernel.results[-1], task.outputs["out"]
+        fitting = [role for role in ("c", "bias") if role in task.inputs]
+        fitting = [role for role in fitting if task.inputs[role].dtype == dtype]
+        fused = fitting if kernel.bias else fitting[:1]
+        left = {role: matrix for role, matrix in task.inputs.items() if role not in fused}
+
+        operands = self._read(task.operands, kernel)
+        addends = self._read({role: task.inputs[role] for role in fused}, kernel)
+        scalars = self._scalars("alpha", "beta") if "c" in fused else self._scalars("alpha")
+        if kernel.bias is None and "bias" in addends:
+            addends = {"c": addends["bias"]}
+
+        is_linear = problem.operation == "gemm" and not (problem.activation or problem.saves_pre)
+        is_complete = is_linear and not left and dtype == out.dtype
+        products: dict[str, Matrix] = {}
+        for weight, role in self._products().items():
+            if is_complete:
+                products[role] = self._write(kernel.output)["out"]
+            elif weight == "b" and dtype == out.dtype and kernel.output.accepts(out):
+                products[role] = out
+            else:
+                products[role] = self._allocate(role, dtype, task.shape)
+            epilogue = Epilogue(addends, {"out": products[role]}, scalars=scalars)
+            self._gemm(kernel, {"a": operands["a"], "b": operands[weight]}, epilogue)
+        if not is_complete:
+            self._finish(left, products, terms=1)
+
+    def _chunked(self, kernel: Interface, chunk: int) -> None:
+        """Each chunk of K gives one term of the product, and a finish adds them in order."""
+        task = self._task
+        _, m, n = task.shape
+        whole, rest = divmod(task.k, chunk)
+        operands = self._read(task.operands, kernel)
+        products = {}
+        for weight, role in self._products().items():
+            terms = self._allocate(role, kernel.results[-1], (ceil_div(task.k, chunk), m, n))
+            a, b, start = operands["a"], operands[weight], whole * chunk
+            parts = [(a.chunked(COLUMNS, chunk), b.chunked(ROWS, chunk), (0, whole))]
+            if rest:
+                parts += [(a.window(COLUMNS, start, rest), b.window(ROWS, start, rest), (whole, 1))]
+            for a_part, b_part, which in parts:
+                outputs = {"out": terms.window(BATCH, *which)}
+                epilogue = Epilogue({}, outputs, scalars=self._scalars("alpha"))
+                self._gemm(kernel, {"a": a_part, "b": b_part}, epilogue)
+            products[role] = terms.window(BATCH, 0, 1)
+        self._finish(task.inputs, products, terms.shape[BATCH], terms.strides[BATCH])
+
+    def _gemm(self, kernel: Interface, operands: Matrices, epilogue: Epilogue) -> None:
+        tma_stores = kernel.output == TMA_STORE or all(
+            map(TMA_STORE.accepts, epilogue.outputs.values())
+        )
+        self.launches += split(Gemm(operands, epilogue, tma_stores), kernel.limits)
+
+    def _finish(self, inputs: Matrices, products: Matrices, terms: int, stride: int = 0) -> None:
+        problem = self._problem
+        epilogue = Epilogue(
+            self._read(inputs, None),
+            self._write(ANY_STRIDES),
+            problem.operation,
+            problem.activation,
+            self._scalars("beta"),
+        )
+        self.launches += split(Finish(epilogue, products, terms, stride), [MAX_EXTENT] * 3)
+
+    def _sum_rows(self, summands: Matrix, sums: Matrix) -> None:
+        terms, stride = summands.shape[ROWS], summands.strides[ROWS]
+        products = {"product": summands.window(ROWS, 0, 1)} if terms else {}
+        finish = Finish(Epilogue({}, {"out": sums}), products, terms, stride)
+        self.launches += split(finish, [MAX_EXTENT] * 3)
+
+    def _products(self) -> dict[str, str]:
+        return {b: role for b, role in PRODUCT_ROLES.items() if b in self._task.operands}
+
+    def _scalars(self, *names: str) -> tuple[str, ...]:
+        return names if self._problem.has_scalars else ()
+
+    def _read(self, matrices: Matrices, kernel: Interface | None) -> Matrices:
+        """Each matrix, or a copy of it that the kernel, or else a finish, can read."""
+        readable = dict(matrices)
+        for role, matrix in matrices.items():
+            need = kernel.need(role) if kernel else ANY_STRIDES
+            if not need.accepts(matrix):
+                readable[role] = self._copy(f"{role}_copy", matrix, need)
+        return readable
+
+    def _copy(self, name: str, matrix: Matrix, need: Need) -> Matrix:
+        # What repeats is copied once, and repeats in the copy.
+        may_repeat = (BATCH, ROWS) if need.rows_may_repeat else (BATCH,)
+        repeated = [group for group in may_repeat if matrix.repeats(group)]
+        source = matrix
+        for group in repeated:
+            source = source.window(group, 0, 1)
+        if need.major == "c":
+            copy = self._allocate(name, matrix.dtype, source.transposed().shape).transposed()
+        else:
+            copy = self._allocate(name, matrix.dtype, source.shape)
+        self.launches.append(Copy(source, copy))
+        self.copies.append(matrix.buffer)
+        for group in repeated:
+            copy = copy.with_axis(group, matrix.shape[group], 0)
+        return copy
+
+    def _write(self, need: Need) -> Matrices:
+        """Each output, or a temporary that is copied to it in the end."""
+        writable = dict(self._task.outputs)
+        for role, matrix in self._task.outputs.items():
+            if not need.accepts(matrix):
+                writable[role] = self._allocate(f"{role}_staging", matrix.dtype, matrix.shape)
+                self._write_backs.append(Copy(writable[role], matrix))
+        return writable
+
+    def _allocate(self, name: str, dtype: DType, shape: Sequence[int]) -> Matrix:
+        """Row-major and fit for TMA, whose stores may spill into the padding of each row."""
+        padded = (*shape[:COLUMNS], padded_length(shape[COLUMNS], dtype))
+        self.workspace.append(Buffer(name, dtype, (prod(padded),), (1,)))
+        axes = zip(shape, packed_strides(padded), strict=True)
+        return Matrix(name, dtype, tuple(merged([axis]) for axis in axes))

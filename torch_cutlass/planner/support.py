@@ -1,0 +1,128 @@
+"""Which kernels may run a task, and why the others may not."""
+
+from collections.abc import Sequence
+from difflib import get_close_matches
+
+from ..catalog.architectures import ARCHITECTURES
+from ..catalog.manifest import Manifest
+from ..catalog.spec import FAMILIES, KernelSpec
+from .gpus import Gpu
+from .interfaces import interface
+from .matrices import ROWS
+from .plan import PlanError
+from .problem import Options, Problem
+from .tasks import Task
+
+MAX_K = (1 << 31) - 1
+
+
+def runs_on(arch: int, gpu: Gpu) -> bool:
+    """Code also runs on the later minor versions of its target, unless that has a suffix."""
+    is_portable = ARCHITECTURES[arch].target.isdigit()
+    return arch == gpu.arch or (is_portable and arch // 10 == gpu.arch // 10 and arch < gpu.arch)
+
+
+def why_unsupported(spec: KernelSpec, problem: Problem, gpu: Gpu, options: Options) -> str | None:
+    """None if the kernel can run the problem, with whatever copies and finish that takes."""
+    dtype = problem.a.dtype
+    if not runs_on(spec.arch, gpu):
+        return f"it is built for sm_{spec.arch}, and the {gpu.name} is sm_{gpu.arch}"
+    if spec.operand.torch_name != dtype.torch_name:
+        return f"it multiplies {spec.operand.torch_name}, not {dtype.torch_name}"
+    if spec.op not in ("gemm", problem.operation):
+        return f"it computes {spec.op}, not {problem.operation}"
+    if spec.dtype_a == "tf32" and not options.allow_tf32:
+        return 'it rounds to TF32, which takes torch.set_float32_matmul_precision("high")'
+    widest = interface(spec).results[-1]
+    if widest.bits < problem.out_dtype.bits:
+        return f"it rounds to {widest.torch_name}, and the result is {problem.out_dtype.torch_name}"
+    if options.family not in (None, spec.family):
+        return f"options ask for the {options.family} family"
+    if options.kernel not in (None, spec.name):
+        return "options ask for another kernel"
+    return None
+
+
+def check_options(operation: str, specs: Sequence[KernelSpec], gpu: Gpu, options: Options) -> None:
+    if not 0 <= options.sm_margin < gpu.sms:
+        raise PlanError(
+            f"{operation}: sm_margin must be from 0 to {gpu.sms - 1}, since the {gpu.name} has "
+            f"{gpu.sms} SMs, not {options.sm_margin}"
+        )
+    if options.family not in (None, *FAMILIES):
+        raise PlanError(
+            f"{operation}: family must be one of {list(FAMILIES)}, not {options.family!r}"
+        )
+    if options.kernel is not None and all(spec.name != options.kernel for spec in specs):
+        near = get_close_matches(options.kernel, [spec.name for spec in specs])
+        hint = f"the nearest are {', '.join(near)}" if near else "kernels() lists those that are"
+        raise PlanError(f"{operation}: no kernel named {options.kernel!r} is loaded; {hint}")
+
+
+def admit(
+    task: Task, specs: Sequence[KernelSpec], gpu: Gpu, options: Options
+) -> tuple[list[KernelSpec], dict[str, str]]:
+    """The kernels that may run the task, at least one, and the reason against each other."""
+    problem = task.problem
+    if task.k > MAX_K:
+        raise PlanError(
+            f"{problem.operation}: K must be at most {MAX_K}, not {task.k}; "
+            "add up the products of slices of the operands"
+        )
+    admitted, rejected = [], {}
+    for spec in specs:
+        if reason := why_unsupported(spec, problem, gpu, options):
+            rejected[spec.name] = reason
+        else:
+            admitted.append(spec)
+    if options.kernel in rejected:
+        reason = rejected[options.kernel]
+        raise PlanError(f"{problem.operation}: kernel {options.kernel} cannot run: {reason}")
+    if not admitted:
+        raise PlanError(f"{problem.operation}: {_what_is_missing(problem, gpu, options)}")
+    if options.batch_invariant:
+        ranks = {spec.name: _arithmetic(spec, task) for spec in admitted}
+        chosen = min(ranks.values())
+        for name, rank in ranks.items():
+            if rank != chosen:
+                rejected[name] = "batch_invariant keeps to kernels that round alike"
+        admitted = [spec for spec in admitted if spec.name not in rejected]
+    return admitted, rejected
+
+
+def _arithmetic(spec: KernelSpec, task: Task) -> tuple[bool | str, ...]:
+    """Equal for kernels that give the same bits, and least for the best. M plays no part."""
+    problem = task.problem
+    rank = (
+        not spec.uses_tma,
+        spec.family != "dsl",
+        spec.op != problem.operation,
+        spec.dtype_out != problem.out_dtype.name,
+    )
+    if spec.uses_tma:
+        return rank
+    # An SM80-style kernel's order within K depends on its layout and blocking: keep to one.
+    b_major = "c" if task.operands["b"].strides[ROWS] == 1 else "r"
+    return (*rank, spec.layout != "r" + b_major, spec.name)
+
+
+def _what_is_missing(problem: Problem, gpu: Gpu, options: Options) -> str:
+    device = f"the {gpu.name} (sm_{gpu.arch})"
+    arch = max((arch for arch in ARCHITECTURES if runs_on(arch, gpu)), default=None)
+    if arch is None:
+        known = ", ".join(f"sm_{arch}" for arch in ARCHITECTURES)
+        return f"there are no kernels for the architecture of {device}, only for {known}"
+
+    def can_be_built(options: Options) -> bool:
+        return any(not why_unsupported(s, problem, gpu, options) for s in Manifest(archs=(arch,)))
+
+    family = f"{options.family} " if options.family else ""
+    types = f"{problem.a.dtype.torch_name} operands and a {problem.out_dtype.torch_name} result"
+    if can_be_built(options):
+        return (
+            f"no {family}kernel for {types} is built for {device}; "
+            f"run `torch-cutlass build --arch {arch}`"
+        )
+    missing = f"there is no {family}kernel for {types} on {device}"
+    has_other_family = can_be_built(Options(allow_tf32=options.allow_tf32))
+    return f"{missing}; leave the family option unset" if has_other_family else missing
