@@ -1,0 +1,282 @@
+"""Runs a plan's steps on CPU memory, from their launch arguments alone.
+
+It knows what each kernel needs and which fields it ignores, and shares no code with the planner.
+"""
+
+import ctypes
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+
+from torch_cutlass.catalog import abi
+from torch_cutlass.catalog.dtypes import BY_TORCH_NAME, DTYPES
+from torch_cutlass.catalog.epilogues import OPERATIONS, STRIP_ROWS
+from torch_cutlass.planner.views import View
+
+TORCH_DTYPES = {dtype.code: getattr(torch, dtype.torch_name) for dtype in DTYPES.values()}
+WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+OPERATION_NAMES = {operation.code: name for name, operation in OPERATIONS.items()}
+ACTIVATIONS = (torch.clone, F.relu, F.gelu, partial(F.gelu, approximate="tanh"), F.silu)
+F32 = DTYPES["f32"].code
+GUARD_BYTES = 256
+# A NaN in every floating-point type.
+POISON = 0xFF
+
+
+@dataclass
+class Memory:
+    # The start and end of each known buffer. None trusts every address.
+    bounds: list | None = None
+
+    def tensor(self, address, dtype, shape, strides):
+        assert address, "a null pointer"
+        assert address % dtype.itemsize == 0
+        assert min(shape) > 0
+        assert min(strides) >= 0
+        size = extent(shape, strides) * dtype.itemsize
+        if self.bounds is not None:
+            assert any(start <= address and address + size <= end for start, end in self.bounds)
+        flat = torch.frombuffer((ctypes.c_char * size).from_address(address), dtype=dtype)
+        return flat.as_strided(shape, strides)
+
+    def matrix(self, matrix, shape):
+        strides = (matrix.batch_stride, matrix.row_stride, matrix.column_stride)
+        return self.tensor(matrix.data, TORCH_DTYPES[matrix.dtype], shape, strides)
+
+    def read(self, matrix, shape):
+        return self.matrix(matrix, shape).to(torch.float64, copy=True)
+
+    def write(self, matrix, values):
+        target = self.matrix(matrix, values.shape)
+        target.copy_(values if target.is_floating_point() else values.long())
+
+
+def extent(shape, strides):
+    """Elements from the first to the last."""
+    last = sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    return last + 1 if all(shape) else 0
+
+
+def derivative(activation, x):
+    return torch.func.vjp(activation, x)[1](torch.ones_like(x))[0]
+
+
+def element_bytes(matrix):
+    return TORCH_DTYPES[matrix.dtype].itemsize
+
+
+def check_layout(matrix, shape, major="r", *, tma=False, rows_may_repeat=False):
+    unit, leading, length = matrix.column_stride, matrix.row_stride, shape[2]
+    if major == "c":
+        unit, leading, length = leading, unit, shape[1]
+    assert unit == 1
+    assert leading >= length or (rows_may_repeat and leading == 0)
+    if tma:
+        assert matrix.data % 16 == 0
+        for stride in (leading, matrix.batch_stride):
+            assert stride * element_bytes(matrix) % 16 == 0
+            assert stride * element_bytes(matrix) < 1 << 40
+
+
+def run_epilogue(memory, epilogue, operation, product, product_up):
+    """`product` has alpha applied. Returns `out` before it is rounded."""
+    shape, activation = product.shape, ACTIVATIONS[epilogue.activation]
+    if operation == "gemm":
+        pre = add_addends(memory, epilogue, product)
+        written = {"out": activation(pre), "pre": pre}
+    elif operation == "gated_gemm":
+        written = {"out": activation(product) * product_up, "pre": product, "pre_up": product_up}
+    else:
+        pre = memory.read(epilogue.pre, shape)
+        written = {"out": product * derivative(activation, pre)}
+        if operation == "gate_grad":
+            written["out"] = written["out"] * memory.read(epilogue.pre_up, shape)
+            written["out_up"] = product * activation(pre)
+    for role, values in written.items():
+        if role.startswith("out") or getattr(epilogue, role).data:
+            memory.write(getattr(epilogue, role), values)
+    return written["out"]
+
+
+def add_addends(memory, epilogue, total, *, has_bias=True):
+    if has_bias and epilogue.bias.data:
+        assert epilogue.bias.batch_stride == epilogue.bias.row_stride == 0
+        total = total + memory.read(epilogue.bias, total.shape)
+    if epilogue.c.data:
+        total = total + epilogue.beta * memory.read(epilogue.c, total.shape)
+    return total
+
+
+def check_dsl_epilogue(spec, args, shape):
+    epilogue = args.epilogue
+    assert epilogue.operation == OPERATIONS[spec.op].code
+    narrow = spec.operand.code
+    dtypes = (narrow, F32) if spec.op == "gemm" else (narrow,)
+    inputs, outputs = {
+        "gemm": (["c"], ["out", "pre"]),
+        "gated_gemm": ([], ["out", "pre", "pre_up"]),
+        "activation_grad": (["pre"], ["out"]),
+        "gate_grad": (["pre", "pre_up"], ["out", "out_up"]),
+    }[spec.op]
+    inputs, outputs = (
+        [getattr(epilogue, role) for role in roles if getattr(epilogue, role).data]
+        for roles in (inputs, outputs)
+    )
+    assert all(matrix.dtype in dtypes for matrix in inputs + outputs)
+    assert all(matrix.dtype == epilogue.out.dtype for matrix in outputs)
+    assert not epilogue.bias.data or epilogue.bias.dtype in dtypes
+    if spec.schedule == "decode":
+        return
+    for matrix in inputs:
+        check_layout(matrix, shape, tma=True, rows_may_repeat=spec.op == "gemm")
+    for matrix in outputs:
+        check_layout(matrix, shape, tma=args.schedule.tma_stores)
+        assert not args.schedule.tma_stores or args.n * element_bytes(matrix) % 16 == 0
+
+
+def run_dsl(memory, spec, args, products):
+    epilogue, shape = args.epilogue, products[0].shape
+    check_dsl_epilogue(spec, args, shape)
+    assert bool(args.schedule.partials) == bool(args.schedule.counters)
+    if args.schedule.counters:
+        counter = memory.tensor(args.schedule.counters, torch.int32, (1,), (1,))
+        assert counter.item() == 0
+        counter.fill_(1)
+        memory.tensor(args.schedule.partials, torch.float32, (1,), (1,)).fill_(torch.nan)
+    alpha = epilogue.alpha if spec.op == "gemm" else 1
+    out = run_epilogue(memory, epilogue, spec.op, alpha * products[0], products[-1])
+    if spec.op == "activation_grad" and epilogue.strip_sums.data:
+        assert epilogue.strip_sums.dtype == F32
+        assert epilogue.strip_sums.column_stride == 1
+        sums = [strip.sum(1) for strip in out.split(STRIP_ROWS, dim=1)]
+        memory.write(epilogue.strip_sums, torch.stack(sums, dim=1))
+
+
+def run_cutlass(memory, spec, args, product):
+    epilogue, shape = args.epilogue, product.shape
+    assert not args.header.dependent_launch
+    code = DTYPES[spec.dtype_out].code
+    assert epilogue.out.dtype == code
+    check_layout(epilogue.out, shape, tma=spec.uses_tma)
+    if epilogue.c.data:
+        assert epilogue.c.dtype == code
+        check_layout(epilogue.c, shape, tma=spec.uses_tma, rows_may_repeat=True)
+    if not spec.uses_tma:
+        assert args.batch <= 65535
+        assert -(-args.n // (8 * spec.tile[1])) <= 65535
+    elif epilogue.bias.data:
+        assert (epilogue.bias.dtype, epilogue.bias.column_stride) == (code, 1)
+    out = add_addends(memory, epilogue, epilogue.alpha * product, has_bias=spec.uses_tma)
+    if spec.uses_tma:
+        # A row that ends within 16 bytes is taken to spoil the rest of them.
+        spilled = -args.n % (16 // element_bytes(epilogue.out))
+        out = F.pad(out, (0, spilled), value=12345)
+    memory.write(epilogue.out, out)
+
+
+def run_gemm(memory, spec, args):
+    assert 0 < min(args.batch, args.m, args.n) <= max(args.batch, args.m, args.n) <= 1 << 30
+    assert 0 < args.k < 1 << 31
+    assert args.schedule.workers > 0
+
+    def operand(matrix, shape, major):
+        assert matrix.dtype == spec.operand.code
+        check_layout(matrix, shape, major, tma=spec.uses_tma)
+        return memory.read(matrix, shape)
+
+    a = operand(args.a, (args.batch, args.m, args.k), spec.layout[0])
+    weights = (args.b, args.b_up) if spec.op == "gated_gemm" else (args.b,)
+    products = [a @ operand(b, (args.batch, args.k, args.n), spec.layout[1]) for b in weights]
+    if spec.family == "dsl":
+        run_dsl(memory, spec, args, products)
+    else:
+        run_cutlass(memory, spec, args, *products)
+
+
+def run_finish(memory, args):
+    shape, operation = (args.batch, args.m, args.n), OPERATION_NAMES[args.epilogue.operation]
+    assert args.product.dtype in TORCH_DTYPES
+    assert not args.epilogue.strip_sums.data
+
+    def total(first):
+        if args.terms == 0:
+            return torch.zeros(shape, dtype=torch.float64)
+        strides = (args.term_stride, first.batch_stride, first.row_stride, first.column_stride)
+        terms = memory.tensor(first.data, TORCH_DTYPES[first.dtype], (args.terms, *shape), strides)
+        return terms.double().sum(0)
+
+    product_up = total(args.product_up) if operation == "gated_gemm" else None
+    run_epilogue(memory, args.epilogue, operation, total(args.product), product_up)
+
+
+def run_copy(memory, args):
+    assert 2 <= args.rank <= abi.MAX_COPY_RANK
+    word, shape = WORDS[args.element_bytes], args.sizes[: args.rank]
+    source = memory.tensor(args.source, word, shape, args.source_strides[: args.rank])
+    memory.tensor(args.target, word, shape, args.target_strides[: args.rank]).copy_(source)
+
+
+def run_clear(memory, args):
+    memory.tensor(args.words, torch.int32, (args.count,), (1,)).zero_()
+
+
+def run_step(entry, spec, arguments, bounds=None):
+    """`arguments` are relocated. `spec` matters only if `entry` is a kernel's name."""
+    kind, run = {
+        "copy": (abi.CopyArgs, run_copy),
+        "finish": (abi.FinishArgs, run_finish),
+        "clear": (abi.ClearArgs, run_clear),
+    }.get(entry, (abi.GemmArgs, lambda memory, args: run_gemm(memory, spec, args)))
+    header = arguments.header
+    assert (header.version, header.kind) == (abi.VERSION, kind.KIND)
+    assert header.size == ctypes.sizeof(kind)
+    assert kind is not abi.GemmArgs or entry == spec.name
+    run(Memory(bounds), arguments)
+
+
+def relocated(step, addresses, scalars):
+    arguments = type(step.arguments).from_buffer_copy(step.arguments)
+    for relocation in step.relocations:
+        position, source = relocation.position, relocation.source
+        if source in addresses:
+            ctypes.c_uint64.from_buffer(arguments, position).value += addresses[source]
+        else:
+            ctypes.c_double.from_buffer(arguments, position).value = scalars[source]
+    return arguments
+
+
+def run_plan(plan, tensors, scalars=None):
+    """Returns the results. All that the plan allocates starts as NaN, between guard bands."""
+    tensors, blocks = dict(tensors), []
+    for buffer in plan.results + plan.workspace:
+        assert buffer.name not in tensors
+        size = extent(buffer.shape, buffer.strides) * buffer.dtype.bytes
+        blocks.append(torch.full((size + 2 * GUARD_BYTES,), POISON, dtype=torch.uint8))
+        flat = blocks[-1][GUARD_BYTES:-GUARD_BYTES].view(TORCH_DTYPES[buffer.dtype.code])
+        tensors[buffer.name] = flat.as_strided(buffer.shape, buffer.strides)
+    addresses = {name: tensor.data_ptr() for name, tensor in tensors.items()}
+    bounds = [
+        (
+            tensor.data_ptr(),
+            tensor.data_ptr() + extent(tensor.shape, tensor.stride()) * tensor.itemsize,
+        )
+        for tensor in tensors.values()
+    ]
+    for step in plan.steps:
+        run_step(step.entry, plan.spec, relocated(step, addresses, scalars or {}), bounds)
+    for block in blocks:
+        assert block[:GUARD_BYTES].eq(POISON).all()
+        assert block[-GUARD_BYTES:].eq(POISON).all()
+    return [tensors[buffer.name] for buffer in plan.results]
+
+
+def dtype_of(dtype):
+    return BY_TORCH_NAME[str(dtype).removeprefix("torch.")]
+
+
+def view_of(name, tensor):
+    """A meta tensor counts as lying at its storage offset from an aligned address."""
+    misalignment = tensor.data_ptr() % 16
+    return View(name, dtype_of(tensor.dtype), tuple(tensor.shape), tensor.stride(), 0, misalignment)
