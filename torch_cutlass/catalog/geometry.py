@@ -3,7 +3,7 @@
 The legality rules, the kernels and the cost model all read these numbers.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 from .architectures import ARCHITECTURES
@@ -20,6 +20,10 @@ MAX_STAGES = 12
 SPARE_REGISTERS = 32
 # Keeps a decode kernel's transposed partial sums free of bank conflicts.
 PARTIAL_PADDING = 4
+# The largest portable cluster.
+MAX_DECODE_SPLIT = 8
+# What a math thread needs to finish a held chunk, beside the accumulators and the held words.
+FINISHING_REGISTERS = {"gemm": 48, "gated_gemm": 48, "activation_grad": 56, "gate_grad": 72}
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,8 @@ class Geometry:
     # Epilogue buffer of each math warp.
     staging_bytes: int
     threads: int
+    # Chunks of a tile whose epilogue can wait for the next tile's main loop.
+    held_chunks: int = 0
 
     @property
     def math_warps(self) -> int:
@@ -58,9 +64,23 @@ class Geometry:
         return 32 if self.out_columns % 32 == 0 else 16
 
     @property
+    def chunks(self) -> int:
+        """In a warp's share of a tile."""
+        return self.mma_rows // WGMMA_ROWS * self.out_columns // self.chunk_columns
+
+    @property
     def piece_bytes(self) -> int:
         """A chunk of 16-bit values: what one TMA instruction of the epilogue moves."""
         return STRIP_ROWS * self.chunk_columns * 2
+
+    @property
+    def staging_slots(self) -> int:
+        return self.staging_bytes // self.piece_bytes
+
+    @property
+    def resident_blocks(self) -> int:
+        """Blocks that fit on one SM, each with the 1 KiB that the system reserves."""
+        return 2 if self.staging_bytes == 0 and self.smem_bytes <= 113 * 1024 else 1
 
     @property
     def smem_bytes(self) -> int:
@@ -94,4 +114,9 @@ def geometry(spec: KernelSpec) -> Geometry:
     left = (room - stages * stage_bytes) // warps
     staging = next((size for size in (8192, 4096) if size <= left), 2048)
     threads = (groups + 1) * GROUP_THREADS
-    return Geometry(groups, rows, tile_n, out_columns, stages, stage_bytes, staging, threads)
+    shape = Geometry(groups, rows, tile_n, out_columns, stages, stage_bytes, staging, threads)
+    if spec.schedule == "pingpong" or not shape.chunks:
+        return shape
+    free = max(0, shape.math_registers - shape.accumulators - FINISHING_REGISTERS[spec.op])
+    chunk_words = max(1, shape.accumulators // shape.chunks // 2)
+    return replace(shape, held_chunks=min(shape.chunks, free // chunk_words))

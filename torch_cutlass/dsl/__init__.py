@@ -1,0 +1,1 @@
+"""Our own kernels, in the CuTe DSL. Only a build imports them."""

@@ -1,0 +1,82 @@
+"""The entry's argument struct, read on the host and handed to the kernel field by field."""
+
+import ctypes
+from collections.abc import Iterator
+from typing import Any
+
+import cutlass
+from cutlass import Float32, Int32, Int64, cute
+
+from ..catalog.dtypes import DTYPES
+from .flow import Value
+
+_FIELD_TYPES = {
+    ctypes.c_int32: Int32,
+    ctypes.c_uint32: Int32,
+    ctypes.c_int64: Int64,
+    ctypes.c_void_p: Int64,
+    ctypes.c_double: cutlass.Float64,
+}
+
+
+class Record:
+    """A struct of catalog.abi whose fields are run-time values. Doubles become FP32."""
+
+    def __init__(self, fields: dict[str, Any]) -> None:
+        self._fields = fields
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return self._fields[name]
+
+    @classmethod
+    def read(cls, struct: Any, address: Value) -> "Record":
+        fields = {}
+        for name, kind in struct._fields_:
+            at = address + getattr(struct, name).offset
+            if kind not in _FIELD_TYPES:
+                fields[name] = cls.read(kind, at)
+            elif name != "reserved":
+                pointer = cute.make_ptr(_FIELD_TYPES[kind], at, cutlass.AddressSpace.generic)
+                value = cute.make_tensor(pointer, cute.make_layout(1))[0]
+                fields[name] = Float32(value) if kind is ctypes.c_double else value
+        return cls(fields)
+
+    def _rebuilt(self, values: Iterator[Any]) -> "Record":
+        return Record(
+            {
+                name: old._rebuilt(values) if isinstance(old, Record) else type(old)(next(values))
+                for name, old in self._fields.items()
+            }
+        )
+
+    # The DSL passes an object to a kernel through these two.
+    def __extract_mlir_values__(self) -> list[Any]:
+        return [v for field in self._fields.values() for v in field.__extract_mlir_values__()]
+
+    def __new_from_mlir_values__(self, values: list[Any]) -> "Record":
+        return self._rebuilt(iter(values))
+
+
+def is_present(matrix: Record) -> Value:
+    return matrix.data != 0
+
+
+def is_wide(matrix: Record) -> Value:
+    """Whether it holds FP32 rather than the kernel's 16-bit type."""
+    return matrix.dtype == DTYPES["f32"].code
+
+
+def halves(matrix: Record) -> Value:
+    """16-bit units in one element."""
+    return Int32(is_wide(matrix)) + 1
+
+
+def address_of(matrix: Record, batch: Value, row: Value, column: Value) -> Value:
+    offset = (
+        Int64(batch) * matrix.batch_stride
+        + Int64(row) * matrix.row_stride
+        + Int64(column) * matrix.column_stride
+    )
+    return matrix.data + (offset << Int64(halves(matrix)))

@@ -1,0 +1,38 @@
+"""The host function that an export holds: it reads TcGemmArgs and launches the kernel."""
+
+from typing import Any
+
+from cuda.bindings.driver import CUstream
+from cutlass import Int64, cute
+
+from ..catalog.abi import GemmArgs
+from ..catalog.geometry import geometry
+from ..catalog.spec import KernelSpec
+from .arguments import Record
+from .sm90 import decode, persistent
+
+
+def entry_of(spec: KernelSpec) -> Any:
+    module: Any = decode if spec.schedule == "decode" else persistent
+    shape = geometry(spec)
+
+    @cute.kernel(preprocess=False)
+    def kernel(args: Record, maps: Any) -> None:
+        module.Block(spec, args, maps).run()
+
+    @cute.jit(preprocess=False)
+    def launch(address: cute.Pointer, stream: CUstream) -> None:
+        args = Record.read(GemmArgs, Int64(address.toint()))
+        maps, clusters, cluster_size = module.configure(spec, args)
+        kernel(args, maps).launch(
+            grid=[clusters * cluster_size, 1, 1],
+            block=[shape.threads, 1, 1],
+            cluster=[cluster_size, 1, 1],
+            smem=shape.smem_bytes,
+            min_blocks_per_mp=shape.resident_blocks,
+            use_pdl=args.header.dependent_launch != 0,
+            stream=stream,
+        )
+
+    kernel.set_name_prefix(spec.name, remove_cutlass_symbol=True, keep_mangled_name=False)
+    return launch

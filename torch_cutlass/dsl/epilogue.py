@@ -1,0 +1,242 @@
+"""A math warp's epilogue in a persistent kernel.
+
+The warp's share of a tile is cut into chunks of 16 rows. Where registers allow, it only rounds the
+accumulators to 16 bits and holds them. It then finishes one chunk in each K step of the next tile,
+so that activations, loads and stores all run under that tile's MMAs.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+
+from cutlass import Boolean, Float32, Int32, Int64, cute
+
+from ..catalog.epilogues import OPERATIONS, STRIP_ROWS
+from ..catalog.geometry import WARP_THREADS, WGMMA_ROWS, geometry
+from ..catalog.spec import KernelSpec
+from . import ptx
+from .activations import evaluate
+from .arguments import Record, address_of, halves, is_present, is_wide
+from .flow import Registers, Value, Variable, branches, cases, loop, when
+from .scheduler import ceil_div
+from .staging import Inbox, Outbox, Target, piece_map
+from .tma import Coordinates, TensorMap
+
+# The matrices of TcEpilogue that each operation reads and writes through TMA.
+INPUTS = {"gemm": ("c",), "gated_gemm": (), "activation_grad": ("pre",), "gate_grad": ("pre", "pre_up")}
+OUTPUTS = {
+    "gemm": ("out", "pre"),
+    "gated_gemm": ("out", "pre", "pre_up"),
+    "activation_grad": ("out",),
+    "gate_grad": ("out", "out_up"),
+}
+
+
+def epilogue_maps(spec: KernelSpec, args: Record) -> dict[str, TensorMap]:
+    """On the host."""
+    return {
+        name: piece_map(geometry(spec), args, getattr(args.epilogue, name), name in OUTPUTS[spec.op])
+        for name in INPUTS[spec.op] + OUTPUTS[spec.op]
+    }
+
+
+class Epilogue:
+    def __init__(
+        self,
+        spec: KernelSpec,
+        args: Record,
+        maps: Mapping[str, TensorMap],
+        accumulators: Registers,
+        staging: Value,
+        barriers: Value,
+    ) -> None:
+        self._spec, self._args, self._maps, self._accumulators = spec, args, maps, accumulators
+        self._shape = shape = geometry(spec)
+        self._fields = fields = args.epilogue
+        self._products = OPERATIONS[spec.op].products
+        self._chunk_values = shape.chunk_columns // 2
+        self._strip_chunks = shape.out_columns // shape.chunk_columns
+        self._held = Registers(Int32, max(1, shape.held_chunks * self._held_words))
+        self._origin = Registers(Int32, 3)
+        self._bias = Registers(Int32, ceil_div(shape.out_columns, WARP_THREADS))
+        # The previous tile's chunks from here on are held.
+        self.first_held = Variable(shape.chunks)
+
+        pieces = len(INPUTS[spec.op]) * shape.chunks
+        if spec.op == "gemm":
+            pieces = Int32(is_present(fields.c)) * halves(fields.c) * shape.chunks
+        self._inbox = Inbox(shape, staging, barriers, pieces, self._visit_input)
+        self._outbox = Outbox(shape, args, staging, halved=Boolean(pieces > 0))
+
+    def begin(self, origin: Coordinates) -> None:
+        """Turn to a new tile, given this warp's first column, first row and batch in it."""
+        self._origin.write(origin)
+        if self._spec.op == "gemm":
+            self._load_bias()
+
+    def request_inputs(self) -> None:
+        if INPUTS[self._spec.op]:
+            self._inbox.open()
+
+    def end(self, is_complete: Value, steps_ahead: Value) -> None:
+        """Take the accumulators, and finish all that `steps_ahead` later K steps cannot."""
+        chunks, held = self._shape.chunks, Int32(self._shape.held_chunks)
+        if self._spec.op == "gemm":
+            self._scale_and_add_bias()
+            held = ptx.select(is_present(self._fields.c) | is_wide(self._fields.out), Int32(0), held)
+        held = ptx.select(steps_ahead < held, steps_ahead, held)
+        with loop(0, ptx.select(is_complete, chunks - held, 0)) as chunk:
+            self._finish_from_accumulators(chunk)
+        self.first_held.value = ptx.select(is_complete, chunks - held, chunks)
+        # Unconditional, so that the compiler sees the old words die before the main loop.
+        for index, chunk in enumerate(self._holdable):
+            words = ptx.pack(self._spec.dtype_out, self._chunk(chunk))
+            self._held.write(words, index * self._held_words)
+
+    def finish_held(self, chunk: Value) -> None:
+        words = Registers(Int32, self._held_words)
+        for index in cases(chunk, [(key, index) for index, key in enumerate(self._holdable)]):
+            words.write(self._held.read(index * self._held_words, self._held_words))
+        self._finish_words(chunk, words.read())
+
+    def close(self) -> None:
+        self._outbox.close()
+
+    @property
+    def _held_words(self) -> int:
+        return self._products * self._chunk_values // 2
+
+    @property
+    def _holdable(self) -> range:
+        return range(self._shape.chunks - self._shape.held_chunks, self._shape.chunks)
+
+    def _chunk(self, chunk: int) -> list[Value]:
+        """Its accumulators: for a gate, those of both products."""
+        strip, index = divmod(chunk, self._strip_chunks)
+        first = strip * self._shape.mma_columns // 2 + index * self._chunk_values
+        starts = (first + half * self._shape.out_columns // 2 for half in range(self._products))
+        return [v for start in starts for v in self._accumulators.read(start, self._chunk_values)]
+
+    def _place(self, chunk: Value) -> Coordinates:
+        column, row, batch = self._origin.read()
+        strips = range(1, self._shape.mma_rows // WGMMA_ROWS)
+        strip = sum(Int32(chunk >= index * self._strip_chunks) for index in strips)
+        column += (chunk - strip * self._strip_chunks) * self._shape.chunk_columns
+        return column, row + strip * WGMMA_ROWS, batch
+
+    def _target(self, name: str) -> Target:
+        return Target(getattr(self._fields, name), self._maps[name])
+
+    def _visit_input(self, index: Value, action: Callable[[TensorMap, Coordinates], None]) -> None:
+        if self._spec.op == "gemm":
+            wide = Int32(is_wide(self._fields.c))
+            column, row, batch = self._place(index >> wide)
+            column = (column << wide) + (index & wide) * self._shape.chunk_columns
+            action(self._maps["c"], (column, row, batch))
+            return
+        names = INPUTS[self._spec.op]
+        at = self._place(index >> (len(names) - 1))
+        for name in cases(index & (len(names) - 1), enumerate(names)):
+            action(self._maps[name], at)
+
+    def _load_bias(self) -> None:
+        """One column to a lane. Nothing looks at the words yet, so the loads do not stall."""
+        bias = self._fields.bias
+        first = self._origin.read()[0] + cute.arch.lane_idx()
+        present, absent = branches(is_present(bias))
+        with present:
+            for arm, bits in zip(branches(is_wide(bias)), (32, 16), strict=True):
+                with arm:
+                    for index in range(len(self._bias)):
+                        column = Int64(first + index * WARP_THREADS)
+                        address = bias.data + column * bias.column_stride * (bits // 8)
+                        word = ptx.load("global", address, bits, only_if=column < self._args.n)
+                        self._bias.write([word], index)
+        with absent:
+            self._bias.write([0] * len(self._bias))
+
+    def _scale_and_add_bias(self) -> None:
+        fields, shape = self._fields, self._shape
+        with when(is_present(fields.bias) | (fields.alpha != 1)):
+            pair = (cute.arch.lane_idx() & 3) * 2
+            dtype, wide = self._spec.dtype_out, is_wide(fields.bias)
+            biases = [ptx.widen(dtype, word, wide) for word in self._bias.read()]
+            for column in (eight + odd for eight in range(0, shape.out_columns, 8) for odd in (0, 1)):
+                bias = cute.arch.shuffle_sync(biases[column // 32], pair + column % 32)
+                for strip in range(0, len(self._accumulators), shape.mma_columns // 2):
+                    for index in (strip + column // 8 * 4 + column % 2 + below for below in (0, 2)):
+                        scaled = ptx.fma(*self._accumulators.read(index, 1), fields.alpha, bias)
+                        self._accumulators.write([scaled], index)
+
+    def _finish_from_accumulators(self, chunk: Value) -> None:
+        values = Registers(Float32, self._products * self._chunk_values)
+        for index in cases(chunk, enumerate(range(self._shape.chunks))):
+            values.write(self._chunk(index))
+        if self._spec.op != "gemm":
+            self._finish_words(chunk, ptx.pack(self._spec.dtype_out, values.read()))
+            return
+        with when(is_present(self._fields.c)):
+            self._add_c(chunk, values)
+        wide, narrow = branches(is_wide(self._fields.out))
+        with wide:
+            self._finish_forward(chunk, "f32", [values.read()], self._outbox.send_floats)
+        with narrow:
+            self._finish_words(chunk, ptx.pack(self._spec.dtype_out, values.read()))
+
+    def _add_c(self, chunk: Value, values: Registers) -> None:
+        def add(addends: Sequence[Value], start: int = 0) -> None:
+            pairs = zip(addends, values.read(start, len(addends)), strict=True)
+            values.write([ptx.fma(c, self._fields.beta, value) for c, value in pairs], start)
+
+        wide, narrow = branches(is_wide(self._fields.c))
+        with wide:
+            for half in range(2):
+                add(self._inbox.take_floats(2 * chunk + half), half * self._chunk_values // 2)
+        with narrow:
+            add(ptx.unpack(self._spec.dtype_out, self._inbox.take_words(chunk)))
+
+    def _finish_words(self, chunk: Value, words: Sequence[Value]) -> None:
+        op, dtype, count = self._spec.op, self._spec.dtype_out, self._chunk_values // 2
+        products = [words[start : start + count] for start in range(0, len(words), count)]
+        if op in ("gemm", "gated_gemm"):
+            self._finish_forward(chunk, dtype, products, self._outbox.send_words)
+            return
+        saved = [self._inbox.take_words(chunk * len(INPUTS[op]) + i) for i in range(len(INPUTS[op]))]
+        results = evaluate(op, self._fields.activation, dtype, [*products, *saved])
+        for name, result in zip(OUTPUTS[op], results, strict=True):
+            self._outbox.send_words(self._target(name), self._place(chunk), result)
+        if op == "activation_grad":
+            with when(is_present(self._fields.strip_sums)):
+                self._sum_strip(self._place(chunk), results[0])
+
+    def _finish_forward(
+        self,
+        chunk: Value,
+        dtype: str,
+        products: Sequence[Sequence[Value]],
+        send: Callable[[Target, Coordinates, Sequence[Value]], None],
+    ) -> None:
+        for name, product in zip(OUTPUTS[self._spec.op][1:], products, strict=True):
+            with when(is_present(getattr(self._fields, name))):
+                send(self._target(name), self._place(chunk), product)
+        (result,) = evaluate(self._spec.op, self._fields.activation, dtype, products)
+        send(self._target("out"), self._place(chunk), result)
+
+    def _sum_strip(self, at: Coordinates, words: Sequence[Value]) -> None:
+        """Rows past M hold zeros. Each exchange halves the columns that a lane looks after."""
+        column, row, batch = at
+        lane, values = cute.arch.lane_idx(), ptx.unpack(self._spec.dtype_out, words)
+        sums = [ptx.add(values[i], values[i + 2]) for i in range(len(values)) if i % 4 < 2]
+        kept, is_writer = Int32(0), row < Int32(self._args.m)
+        for bit in (16, 8, 4):
+            upper, half = (lane & bit) != 0, len(sums) // 2
+            if half:
+                pairs = list(zip(sums[:half], sums[half:], strict=True))
+                sums = [ptx.select(upper, high, low) for low, high in pairs]
+                given = [ptx.select(upper, low, high) for low, high in pairs]
+                kept += Int32(upper) * half
+            else:
+                given, is_writer = sums, is_writer & ((lane & bit) == 0)
+            received = [cute.arch.shuffle_sync_bfly(value, bit) for value in given]
+            sums = [ptx.add(*pair) for pair in zip(sums, received, strict=True)]
+        column += (kept >> 1) * 8 + (lane & 3) * 2 + (kept & 1)
+        address = address_of(self._fields.strip_sums, batch, row // STRIP_ROWS, column)
+        ptx.store("global", address, sums[0], only_if=is_writer & (column < Int32(self._args.n)))

@@ -1,0 +1,175 @@
+"""Single instructions. Shared-memory addresses are Int32, global ones Int64."""
+
+from collections.abc import Sequence
+
+import cutlass
+from cutlass import Boolean, Float32, Int32, cute
+
+from .flow import Value
+
+ELEMENT_TYPES = {"bf16": cutlass.BFloat16, "f16": cutlass.Float16}
+
+
+def _vector(kind: str, count: int, first: int = 0) -> str:
+    return "{" + ", ".join(f"{{${kind}{first + index}}}" for index in range(count)) + "}"
+
+
+def _effect(code: str, *inputs: Value, outputs: Sequence[type] = (), only_if: Value = None) -> Value:
+    if only_if is not None:
+        # A load that is skipped gives zeros.
+        zeros = "".join(f"mov.b32 {{$w{index}}}, 0; " for index in range(len(outputs)))
+        code = f"{{ .reg .pred p; setp.ne.b32 p, {{$r{len(inputs)}}}, 0; {zeros}@p {code} }}"
+        inputs = (*inputs, Int32(Boolean(only_if)))
+    return cute.arch.inline_ptx(code, write_only_types=list(outputs), read_only_args=list(inputs))
+
+
+def _pure(code: str, output: type, *inputs: Value) -> Value:
+    return cute.arch.inline_ptx(
+        code, write_only_types=[output], read_only_args=list(inputs), has_side_effects=False
+    )
+
+
+def _float_op(name: str, *inputs: Value) -> Value:
+    operands = _vector("r", len(inputs))[1:-1]
+    return _pure(f"{name}.f32 {{$w0}}, {operands};", Float32, *map(Float32, inputs))
+
+
+# Each rounding is spelled out, so that no compiler fuses differently in different kernels.
+def add(x: Value, y: Value) -> Value:
+    return _float_op("add.rn", x, y)
+
+
+def multiply(x: Value, y: Value) -> Value:
+    return _float_op("mul.rn", x, y)
+
+
+def fma(x: Value, y: Value, addend: Value) -> Value:
+    return _float_op("fma.rn", x, y, addend)
+
+
+def maximum(x: Value, y: Value) -> Value:
+    """NaN if either is."""
+    return _float_op("max.NaN", x, y)
+
+
+def capped_magnitude(x: Value, cap: float) -> Value:
+    return _float_op("min.NaN", _float_op("abs", x), cap)
+
+
+def exp2(x: Value) -> Value:
+    return _float_op("ex2.approx.ftz", x)
+
+
+def reciprocal(x: Value) -> Value:
+    return _float_op("rcp.approx.ftz", x)
+
+
+def select(condition: Value, if_true: Value, if_false: Value) -> Value:
+    return type(if_true)(cutlass.select_(condition, if_true, type(if_true)(if_false)))
+
+
+def as_float(word: Value) -> Value:
+    return _pure("mov.b32 {$w0}, {$r0};", Float32, word)
+
+
+def pack(dtype: str, values: Sequence[Value]) -> list[Value]:
+    """Round to `dtype`: two to a word if it has 16 bits."""
+    if dtype == "f32":
+        return list(values)
+    code = f"cvt.rn.{dtype}x2.f32 {{$w0}}, {{$r1}}, {{$r0}};"
+    return [_pure(code, Int32, *values[i : i + 2]) for i in range(0, len(values), 2)]
+
+
+def unpack(dtype: str, words: Sequence[Value]) -> list[Value]:
+    if dtype == "f32":
+        return list(words)
+    if dtype == "bf16":
+        return [as_float(half) for word in words for half in (word << 16, word & -0x10000)]
+    split = "{ .reg .b16 low, high; mov.b32 {low, high}, {$r0}; cvt.f32.f16 {$w0}, "
+    return [_pure(f"{split}{half}; }}", Float32, word) for word in words for half in ("low", "high")]
+
+
+def widen(dtype: str, word: Value, is_wide: Value) -> Value:
+    """An element that was loaded alone, as FP32 or as `dtype`."""
+    return select(is_wide, as_float(word), unpack(dtype, [word])[0])
+
+
+def load(space: str, address: Value, bits: int = 32, only_if: Value = None) -> Value:
+    code = f"ld.{space}.u{bits} {{$w0}}, [{{$r0}}];"
+    return _effect(code, address, outputs=[Int32], only_if=only_if)
+
+
+def store(space: str, address: Value, word: Value, bits: int = 32, only_if: Value = None) -> None:
+    _effect(f"st.{space}.b{bits} [{{$r0}}], {{$r1}};", address, word, only_if=only_if)
+
+
+def load_floats(space: str, address: Value, count: int, only_if: Value = None) -> list[Value]:
+    code = f"ld.{space}.v{count}.f32 {_vector('w', count)}, [{{$r0}}];"
+    return list(_effect(code, address, outputs=[Float32] * count, only_if=only_if))
+
+
+def store_vector(space: str, address: Value, values: Sequence[Value]) -> None:
+    count = len(values)
+    _effect(f"st.{space}.v{count}.b32 [{{$r0}}], {_vector('r', count, 1)};", address, *values)
+
+
+def load_matrices(address: Value) -> list[Value]:
+    code = f"ldmatrix.sync.aligned.m8n8.x4.shared.b16 {_vector('w', 4)}, [{{$r0}}];"
+    return list(_effect(code, address, outputs=[Int32] * 4))
+
+
+def store_matrices(address: Value, words: Sequence[Value]) -> None:
+    code = f"stmatrix.sync.aligned.m8n8.x4.shared.b16 [{{$r0}}], {_vector('r', 4, 1)};"
+    _effect(code, address, *words)
+
+
+def in_block(address: Value, rank: Value) -> Value:
+    """The same shared-memory address in another block of the cluster."""
+    return _pure("mapa.shared::cluster.u32 {$w0}, {$r0}, {$r1};", Int32, address, Int32(rank))
+
+
+def arrive(barrier: Value, only_if: Value, space: str = "shared") -> None:
+    _effect(f"mbarrier.arrive.{space}.b64 _, [{{$r0}}];", barrier, only_if=only_if)
+
+
+def expect_bytes(barrier: Value, count: int) -> None:
+    """One arrival for the whole warp."""
+    with cute.arch.elect_one():
+        cute.arch.mbarrier_arrive_and_expect_tx(barrier_pointer(barrier), count)
+
+
+def wait(barrier: Value, parity: Value) -> None:
+    cute.arch.mbarrier_wait(barrier_pointer(barrier), parity)
+
+
+def init_barrier(barrier: Value, arrivals: Value) -> None:
+    cute.arch.mbarrier_init(barrier_pointer(barrier), arrivals)
+
+
+def barrier_pointer(address: Value) -> cute.Pointer:
+    return cute.make_ptr(cutlass.Int64, address, cutlass.AddressSpace.smem, assumed_align=8)
+
+
+def shared_memory() -> Value:
+    """The block's dynamic shared memory, aligned for the widest swizzle."""
+    return Int32(cute.arch.get_dyn_smem(cutlass.Int8, alignment=1024).toint())
+
+
+def hand_to_tma() -> None:
+    """Order this warp's accesses to shared memory before its next TMA instruction."""
+    cute.arch.fence_proxy("async.shared", space="cta")
+    cute.arch.sync_warp()
+
+
+def fetch_add(address: Value, amount: int, order: str, only_if: Value) -> Value:
+    code = f"atom.{order}.gpu.global.add.u32 {{$w0}}, [{{$r0}}], {amount};"
+    return _effect(code, address, outputs=[Int32], only_if=only_if)
+
+
+def spin_until(address: Value, expected: Value) -> None:
+    _effect(
+        "{ .reg .pred p; .reg .b32 seen; again: ld.acquire.gpu.global.b32 seen, [{$r0}]; "
+        "setp.ne.b32 p, seen, {$r1}; @p bra again; }",
+        address,
+        expected,
+    )

@@ -1,0 +1,117 @@
+"""Which worker computes which tile, and which part of its K.
+
+This is integer arithmetic and nothing else, so it runs on Python's ints as it does in a kernel.
+"""
+
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+Integer: TypeAlias = Any
+
+
+def choose(condition: Any, if_true: Integer, if_false: Integer) -> Integer:
+    return if_false + (if_true - if_false) * condition
+
+
+def least(x: Integer, y: Integer) -> Integer:
+    return choose(x < y, x, y)
+
+
+def ceil_div(size: Integer, divisor: Integer) -> Integer:
+    """Of a positive size, in a form that cannot overflow."""
+    return (size - 1) // divisor + 1
+
+
+@dataclass(frozen=True)
+class Raster:
+    """An order of tiles in which neighbours share operands in L2. It never pads the grid.
+
+    A group is `group` tiles wide (the last may be narrower) and sweeps the whole other axis.
+    Every second group sweeps backwards, and so starts on operands that are still cached.
+    """
+
+    tiles_m: Integer
+    tiles_n: Integer
+    along_m: Any
+    group: Integer
+
+    def place(self, tile: Integer) -> tuple[Integer, Integer, Integer]:
+        """The batch, and the tile's index along M and along N."""
+        length = choose(self.along_m, self.tiles_m, self.tiles_n)
+        breadth = self.tiles_m + self.tiles_n - length
+        batch = tile // (length * breadth)
+        in_batch = tile - batch * length * breadth
+        sweep = in_batch // (length * self.group)
+        in_sweep = in_batch - sweep * length * self.group
+        width = least(self.group, breadth - sweep * self.group)
+        progress = in_sweep // width
+        across = sweep * self.group + in_sweep - progress * width
+        along = choose(sweep & 1, length - 1 - progress, progress)
+        return batch, choose(self.along_m, along, across), choose(self.along_m, across, along)
+
+
+@dataclass(frozen=True)
+class Segment:
+    tile: Integer
+    first_step: Integer
+    steps: Integer
+
+
+@dataclass(frozen=True)
+class Division:
+    """Whole tiles go round the workers. The K steps of the others are cut evenly among `sharers`.
+
+    There are at least as many sharers as split tiles, so each works on at most two of them,
+    and at most as many as steps to share.
+    """
+
+    tiles: Integer
+    k_steps: Integer
+    workers: Integer
+    whole_tiles: Integer
+    sharers: Integer
+
+    @property
+    def shared_steps(self) -> Integer:
+        return (self.tiles - self.whole_tiles) * self.k_steps
+
+    def share_begin(self, worker: Integer) -> Integer:
+        return least(worker, self.sharers) * self.shared_steps // (self.sharers + (self.sharers == 0))
+
+    def contributors(self, tile: Integer) -> tuple[Integer, Integer]:
+        """The first and the last worker that have a part of a split tile."""
+        begin = (tile - self.whole_tiles) * self.k_steps
+        first, last = (
+            (end * self.sharers - 1) // self.shared_steps for end in (begin + 1, begin + self.k_steps)
+        )
+        return first, last
+
+    def slot(self, worker: Integer, tile: Integer) -> Integer:
+        """Where a worker keeps its partial sum of a split tile."""
+        return worker + tile - self.whole_tiles
+
+
+class Itinerary:
+    """One worker's segments: its whole tiles, then its share of the split ones."""
+
+    def __init__(self, division: Division, worker: Integer) -> None:
+        self._division, self._worker = division, worker
+        self._wholes = (division.whole_tiles + division.workers - 1 - worker) // division.workers
+        begin = division.share_begin(worker)
+        share = division.share_begin(worker + 1) - begin
+        self._split_tile = begin // division.k_steps
+        self._split_step = begin - self._split_tile * division.k_steps
+        self._head = least(share, division.k_steps - self._split_step)
+        self._tail = share - self._head
+        self.length = self._wholes + (self._head > 0) + (self._tail > 0)
+
+    def segment(self, index: Integer) -> Segment:
+        """Past the end, a segment has no steps."""
+        division, past = self._division, index - self._wholes
+        split_steps = self._head * (past == 0) + self._tail * (past == 1)
+        split_tile = division.whole_tiles + self._split_tile + past
+        return Segment(
+            tile=choose(past < 0, self._worker + index * division.workers, split_tile),
+            first_step=self._split_step * (past == 0),
+            steps=choose(past < 0, division.k_steps, split_steps),
+        )

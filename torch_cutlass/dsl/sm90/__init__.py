@@ -1,0 +1,1 @@
+"""Hopper: the WGMMA main loop, and the two kernels built on it."""

@@ -1,0 +1,140 @@
+"""The GEMM for few tokens, which is bound by reading the weights.
+
+The weights are WGMMA's rows and the tokens its columns, so a tile can be as few as 8 tokens.
+A cluster computes one tile: its blocks split K, then add up their sums through distributed shared
+memory, in the order of their ranks.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from cutlass import Float32, Int32, Int64, cute
+
+from ...catalog.epilogues import OPERATIONS, STRIP_ROWS
+from ...catalog.geometry import (
+    MAX_DECODE_SPLIT,
+    PARTIAL_PADDING,
+    WARP_THREADS,
+    WGMMA_ROWS,
+    geometry,
+)
+from ...catalog.spec import KernelSpec
+from .. import ptx
+from ..arguments import Record
+from ..flow import Registers, Value, branches, loop, when
+from ..quads import QUAD, finish_quad
+from ..scheduler import ceil_div, least
+from ..tma import EVICT_FIRST, EVICT_NORMAL
+from .mainloop import Consumer, Pipeline, Producer
+from .operands import operand_maps
+
+MATH_BARRIER = 1
+
+
+def configure(spec: KernelSpec, args: Record) -> tuple[Any, Value, Value]:
+    """On the host: the tensor maps, the clusters to launch and their size."""
+    return operand_maps(spec, args), args.schedule.workers, args.schedule.sharers
+
+
+class Block:
+    """What one thread block does."""
+
+    def __init__(self, spec: KernelSpec, args: Record, maps: Any) -> None:
+        self._spec, self._args, self._maps, self._shape = spec, args, maps, geometry(spec)
+        self._thread = cute.arch.thread_idx()[0]
+        self._warp = cute.arch.make_warp_uniform(self._thread >> 5)
+        self._memory = ptx.shared_memory()
+        barriers = self._memory + self._shape.stages * self._shape.stage_bytes
+        self._pipeline = Pipeline(spec, self._memory, barriers)
+
+        # Tiles that share weights are neighbours, so that they run together.
+        tile, self._rank = cute.arch.cluster_idx()[0], cute.arch.block_idx_in_cluster()
+        self._tiles_m = ceil_div(Int32(args.m), spec.tile[0])
+        tiles_n = ceil_div(Int32(args.n), self._shape.out_columns)
+        weights = tile // self._tiles_m
+        batch = weights // tiles_n
+        row = (tile - weights * self._tiles_m) * spec.tile[0]
+        self._origin = (row, (weights - batch * tiles_n) * self._shape.out_columns, batch)
+
+        self._splits, k_steps = args.schedule.sharers, ceil_div(Int32(args.k), spec.tile[2])
+        self._first_step = self._rank * k_steps // self._splits
+        self._steps = (self._rank + 1) * k_steps // self._splits - self._first_step
+
+    def run(self) -> None:
+        is_producer = self._warp == self._shape.math_warps
+        with when(is_producer):
+            self._pipeline.init(self._shape.math_warps)
+            cute.arch.mbarrier_init_fence()
+        cute.arch.sync_threads()
+        loads, multiplies = branches(is_producer)
+        with loads:
+            self._load()
+        with multiplies:
+            self._multiply()
+        cute.arch.cluster_arrive()
+        cute.arch.cluster_wait()
+        self._reduce()
+        # No block may leave while another still reads its sums.
+        cute.arch.cluster_arrive_relaxed()
+        cute.arch.cluster_wait()
+
+    def _load(self) -> None:
+        weights_policy = ptx.select(self._tiles_m == 1, Int64(EVICT_FIRST), EVICT_NORMAL)
+        producer = Producer(self._pipeline, self._maps, policies=(None, weights_policy))
+        early_steps = least(self._steps, self._args.schedule.group)
+        producer.prefetch(1, self._origin, self._first_step, early_steps)
+        cute.arch.griddepcontrol_wait()
+        cute.arch.griddepcontrol_launch_dependents()
+        producer.load(self._origin, self._first_step, self._steps)
+
+    def _multiply(self) -> None:
+        shape = self._shape
+        first_row = (self._warp >> 2) * shape.mma_rows
+        consumer = Consumer(self._pipeline, first_row)
+        cute.arch.griddepcontrol_wait()
+        consumer.start()
+        with loop(1, self._steps):
+            consumer.step()
+        consumer.finish()
+
+        # The sums take the stages' place, so every warp must have finished reading those.
+        threads = shape.math_warps * WARP_THREADS
+        cute.arch.barrier(barrier_id=MATH_BARRIER, number_of_threads=threads)
+        lane = cute.arch.lane_idx()
+        corner = self._partial((lane & 3) * 2, first_row + (self._warp & 3) * STRIP_ROWS + (lane >> 2))
+        for index, value in enumerate(consumer.accumulators.read()):
+            strip, in_strip = divmod(index, shape.mma_columns // 2)
+            token = in_strip // 4 * 8 + in_strip % 2
+            weight = strip * WGMMA_ROWS + in_strip % 4 // 2 * 8
+            ptx.store("shared", self._memory + corner + self._partial(token, weight), value)
+
+    def _partial(self, token: Value, weight: Value) -> Value:
+        return 4 * (token * (self._spec.tile[1] + PARTIAL_PADDING) + weight)
+
+    def _reduce(self) -> None:
+        shape, (row, column, batch) = self._shape, self._origin
+        row_quads = shape.out_columns // QUAD
+        quads = least(Int32(self._args.m) - row, self._spec.tile[0]) * row_quads
+        first = self._rank * shape.threads + self._thread
+        with loop(first, quads, self._splits * shape.threads) as quad:
+            token, weight = quad >> (row_quads.bit_length() - 1), (quad & (row_quads - 1)) * QUAD
+            products = [
+                self._sum(self._memory + self._partial(token, weight + half * shape.out_columns))
+                for half in range(OPERATIONS[self._spec.op].products)
+            ]
+            finish_quad(self._spec, self._args, (column + weight, row + token, batch), products)
+
+    def _sum(self, address: Value) -> Sequence[Value]:
+        total = Registers(Float32, QUAD)
+        alone, shared = branches(self._splits == 1)
+        with alone:
+            total.write(ptx.load_floats("shared", address, QUAD))
+        with shared:
+            terms = [
+                ptx.load_floats("shared::cluster", ptx.in_block(address, least(rank, self._splits - 1)), QUAD, only_if=rank < self._splits)
+                for rank in range(MAX_DECODE_SPLIT)
+            ]
+            total.write(terms[0])
+            for term in terms[1:]:
+                total.write([ptx.add(*pair) for pair in zip(total.read(), term, strict=True)])
+        return total.read()

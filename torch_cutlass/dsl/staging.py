@@ -1,0 +1,194 @@
+"""How a math warp moves results out, and epilogue inputs in, through its own shared memory.
+
+The unit is a piece: 16 rows of `chunk_columns` 16-bit units. FP32 counts as twice the columns, so
+a chunk of FP32 is two pieces. No warp waits for another.
+
+A lane holds a chunk as WGMMA leaves it: for each 8 columns, columns 2 * (lane % 4) and the next,
+of row lane // 4 and then of the row 8 below.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from cutlass import Int32, Int64, cute
+
+from ..catalog.epilogues import STRIP_ROWS
+from ..catalog.geometry import WARP_THREADS, Geometry
+from . import ptx
+from .arguments import Record, halves
+from .flow import Value, Variable, branches, loop, when
+from .tma import Box, Coordinates, TensorMap, swizzled
+
+# Barriers that each warp has for its inputs.
+MAX_INPUT_SLOTS = 4
+
+
+def piece_box(shape: Geometry) -> Box:
+    return Box(shape.chunk_columns, STRIP_ROWS)
+
+
+def piece_map(shape: Geometry, args: Record, matrix: Record, store: bool) -> TensorMap:
+    """On the host."""
+    units = Int64(halves(matrix))
+    sizes = (args.n * units, args.m, args.batch)
+    strides = (matrix.row_stride * units, matrix.batch_stride * units)
+    return piece_box(shape).tensor_map(matrix.data, sizes, strides, store)
+
+
+@dataclass(frozen=True)
+class Target:
+    matrix: Record
+    tensor_map: TensorMap
+
+
+class Fragments:
+    """Where this lane's values lie in a piece."""
+
+    def __init__(self, shape: Geometry) -> None:
+        self._columns, self._row_bytes = shape.chunk_columns, 2 * shape.chunk_columns
+
+    def offset(self, row: Value, byte: Value) -> Value:
+        return swizzled(row * self._row_bytes + byte, self._row_bytes)
+
+    def matrices(self) -> list[Value]:
+        """For ldmatrix and stmatrix, which move 16 columns of 16-bit values."""
+        lane = cute.arch.lane_idx()
+        first = self.offset(lane & 15, lane & 16)
+        return [first ^ (32 * index) for index in range(self._columns // 16)]
+
+    def pairs(self) -> list[Value]:
+        """For FP32."""
+        lane = cute.arch.lane_idx()
+        first = self.offset(lane >> 2, (lane & 3) * 8)
+        return [
+            (first ^ (32 * index)) + below * self._row_bytes
+            for index in range(self._columns // 16)
+            for below in (0, 8)
+        ]
+
+
+class Outbox:
+    """A ring of pieces on their way to global memory."""
+
+    def __init__(self, shape: Geometry, args: Record, address: Value, halved: Value) -> None:
+        """If `halved`, an Inbox has the upper half of the warp's memory."""
+        self._shape, self._args, self._address, self._halved = shape, args, address, halved
+        self._fragments = Fragments(shape)
+        self._sent = Variable()
+
+    def send_words(self, target: Target, at: Coordinates, words: Sequence[Value]) -> None:
+        piece = self._free_piece()
+        for index, offset in enumerate(self._fragments.matrices()):
+            ptx.store_matrices(piece + offset, words[4 * index : 4 * index + 4])
+        self._send(target, at, piece, 1)
+
+    def send_floats(self, target: Target, at: Coordinates, values: Sequence[Value]) -> None:
+        column, row, batch = at
+        remaining = iter(values)
+        for half in range(2):
+            piece = self._free_piece()
+            for offset in self._fragments.pairs():
+                ptx.store_vector("shared", piece + offset, [next(remaining), next(remaining)])
+            self._send(target, (2 * column + half * self._shape.chunk_columns, row, batch), piece, 2)
+
+    def close(self) -> None:
+        cute.arch.cp_async_bulk_wait_group(0, read=True)
+
+    def _free_piece(self) -> Value:
+        slots = self._shape.staging_slots
+        for arm, ring in zip(branches(self._halved), (slots // 2, slots), strict=True):
+            with arm:
+                cute.arch.cp_async_bulk_wait_group(ring - 1, read=True)
+        cute.arch.sync_warp()
+        slot = self._sent.value & ((slots - 1) >> Int32(self._halved))
+        self._sent.value += 1
+        return self._address + slot * self._shape.piece_bytes
+
+    def _send(self, target: Target, at: Coordinates, piece: Value, units: int) -> None:
+        ptx.hand_to_tma()
+        aligned, unaligned = branches(self._args.schedule.tma_stores != 0)
+        with aligned:
+            piece_box(self._shape).store(target.tensor_map, at, piece)
+            cute.arch.cp_async_bulk_commit_group()
+        with unaligned:
+            self._store_by_lanes(target.matrix, at, piece, units)
+
+    def _store_by_lanes(self, matrix: Record, at: Coordinates, piece: Value, units: int) -> None:
+        """Neighbouring lanes store neighbouring units, whatever the alignment of a row."""
+        width, lane = self._shape.chunk_columns, cute.arch.lane_idx()
+        first_column, first_row, batch = at
+        column, row = lane & (width - 1), lane >> (width.bit_length() - 1)
+        rows_at_once = WARP_THREADS // width
+        inside = Int64(first_column + column) < self._args.n * units
+        rows = ptx.select(inside, Int32(self._args.m) - first_row - row, 0)
+        start = Int64(batch) * matrix.batch_stride + Int64(first_row + row) * matrix.row_stride
+        address = Variable(matrix.data + 2 * (start * units + Int64(first_column + column)), Int64)
+        with loop(0, STRIP_ROWS, 4 * rows_at_once) as top:
+            below = [top + index * rows_at_once for index in range(4)]
+            offsets = [self._fragments.offset(row + down, 2 * column) for down in below]
+            loaded = [ptx.load("shared", piece + offset, 16) for offset in offsets]
+            for down, unit in zip(below, loaded, strict=True):
+                ptx.store("global", address.value, unit, 16, only_if=down < rows)
+                address.value += matrix.row_stride * (2 * units * rows_at_once)
+
+
+class Inbox:
+    """A ring of pieces on their way in, in the upper half of the warp's memory.
+
+    `visit(index, action)` calls `action(tensor_map, coordinates)` for a tile's piece of that index.
+    """
+
+    def __init__(
+        self,
+        shape: Geometry,
+        address: Value,
+        barriers: Value,
+        pieces: Value,
+        visit: Callable[[Value, Callable[[TensorMap, Coordinates], None]], None],
+    ) -> None:
+        self._shape, self._barriers, self._pieces, self._visit = shape, barriers, pieces, visit
+        self._slots = min(MAX_INPUT_SLOTS, shape.staging_slots // 2)
+        self._address = address + shape.staging_bytes // 2
+        self._fragments = Fragments(shape)
+        self._taken = Variable()
+
+    def open(self) -> None:
+        """Start on a tile: fill the ring, and bring the other pieces into L2."""
+        with loop(0, self._pieces) as index:
+            in_ring, later = branches(index < self._slots)
+            with in_ring:
+                self._request(index, self._taken.value + index)
+            with later:
+                self._visit(index, piece_box(self._shape).prefetch)
+
+    def take_words(self, index: Value) -> list[Value]:
+        piece = self._arrived()
+        words = [w for offset in self._fragments.matrices() for w in ptx.load_matrices(piece + offset)]
+        self._refill(index)
+        return words
+
+    def take_floats(self, index: Value) -> list[Value]:
+        piece = self._arrived()
+        values = [v for at in self._fragments.pairs() for v in ptx.load_floats("shared", piece + at, 2)]
+        self._refill(index)
+        return values
+
+    def _slot(self, count: Value) -> tuple[Value, Value]:
+        slot = count & (self._slots - 1)
+        return self._address + slot * self._shape.piece_bytes, self._barriers + 8 * slot
+
+    def _request(self, index: Value, count: Value) -> None:
+        piece, barrier = self._slot(count)
+        ptx.expect_bytes(barrier, self._shape.piece_bytes)
+        self._visit(index, lambda source, at: piece_box(self._shape).load(source, at, piece, barrier))
+
+    def _arrived(self) -> Value:
+        piece, barrier = self._slot(self._taken.value)
+        ptx.wait(barrier, (self._taken.value >> (self._slots.bit_length() - 1)) & 1)
+        return piece
+
+    def _refill(self, index: Value) -> None:
+        ptx.hand_to_tma()
+        with when(index + self._slots < self._pieces):
+            self._request(index + self._slots, self._taken.value)
+        self._taken.value += 1

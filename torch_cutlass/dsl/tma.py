@@ -1,0 +1,90 @@
+"""TMA copies of one box between a batch of matrices and swizzled shared memory."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import cutlass
+from cutlass import Int16, Int32, Int64, cute
+from cutlass.cute.nvgpu import cpasync
+
+from . import ptx
+from .flow import Value
+
+# What `createpolicy.fractional` gives for a fraction of 1.
+EVICT_NORMAL = 0x1000000000000000
+EVICT_FIRST = 0x12F0000000000000
+
+# Along the contiguous axis, along the other one, and the batch.
+Coordinates = tuple[Value, Value, Value]
+TensorMap = cpasync.TmaInfo
+
+
+def swizzle_of(row_bytes: int) -> cute.Swizzle:
+    """The widest swizzle that rows of 32, 64 or 128 bytes allow."""
+    return cute.make_swizzle((row_bytes // 16).bit_length() - 1, 4, 3)
+
+
+def swizzled(offset: Value, row_bytes: int) -> Value:
+    """Where `swizzle_of` puts a byte offset."""
+    return offset ^ ((offset >> 3) & (row_bytes - 16))
+
+
+def shared_tensor(dtype: type, address: Value, row_bytes: int, layout: cute.Layout) -> cute.Tensor:
+    pointer = cute.make_ptr(dtype, address, cutlass.AddressSpace.smem, assumed_align=128)
+    return cute.make_tensor(cute.recast_ptr(pointer, swizzle_of(row_bytes)), layout)
+
+
+@dataclass(frozen=True)
+class Box:
+    """`rows` rows of `width` 16-bit units. What lies outside the matrix reads as zero."""
+
+    width: int
+    rows: int
+    multicast: bool = False
+
+    def tensor_map(
+        self, data: Value, sizes: Coordinates, strides: tuple[Value, Value], store: bool = False
+    ) -> TensorMap:
+        """On the host. Sizes and strides count 16-bit units."""
+        pointer = cute.make_ptr(Int16, data, cutlass.AddressSpace.gmem, assumed_align=16)
+        layout = cute.make_layout(tuple(map(Int32, sizes)), stride=(1, *strides))
+        if store:
+            operation = cpasync.CopyBulkTensorTileS2GOp()
+        elif self.multicast:
+            operation = cpasync.CopyBulkTensorTileG2SMulticastOp()
+        else:
+            operation = cpasync.CopyBulkTensorTileG2SOp()
+        shape = (self.width, self.rows)
+        shared = cute.make_composed_layout(swizzle_of(2 * self.width), 0, cute.make_layout(shape))
+        return cpasync.make_tiled_tma_atom(operation, cute.make_tensor(pointer, layout), shared, shape)
+
+    # A whole warp calls these, and one of its threads issues the instruction.
+    def load(
+        self,
+        source: TensorMap,
+        at: Coordinates,
+        address: Value,
+        barrier: Value,
+        receivers: Value = 0,
+        policy: Value = None,
+    ) -> None:
+        shared, window = self._partition(source, at, address)
+        extras = {"mcast_mask": Int16(receivers)} if self.multicast else {}
+        if policy is not None:
+            extras["cache_policy"] = Int64(policy)
+        cute.copy(source.atom, window, shared, tma_bar_ptr=ptx.barrier_pointer(barrier), **extras)
+
+    def prefetch(self, source: TensorMap, at: Coordinates) -> None:
+        """Into L2 only, which stays coherent with later writes."""
+        cute.prefetch(source.atom, self._partition(source, at, Int32(0))[1])
+
+    def store(self, target: TensorMap, at: Coordinates, address: Value) -> None:
+        cute.copy(target.atom, *self._partition(target, at, address))
+
+    def _partition(self, tensor_map: TensorMap, at: Coordinates, address: Value) -> Any:
+        shape = (self.width, self.rows)
+        moved = cute.domain_offset(tuple(map(Int32, at)), tensor_map.tma_tensor)
+        window = cute.local_tile(moved[None, None, 0], shape, (0, 0))
+        shared = shared_tensor(Int16, address, 2 * self.width, cute.make_layout(shape))
+        whole = [cute.group_modes(tensor, 0, 2) for tensor in (shared, window)]
+        return cpasync.tma_partition(tensor_map.atom, 0, cute.make_layout(1), *whole)
