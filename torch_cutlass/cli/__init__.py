@@ -1,0 +1,32 @@
+"""The `torch-cutlass` command. Each subcommand is a module with `add_arguments` and `run`."""
+
+from argparse import Namespace
+from collections.abc import Sequence
+
+from .. import __version__
+from . import build, generate, info, listing, tune, verify
+from .console import Parser, run_command
+
+SUBCOMMANDS = {
+    "info": info,
+    "list": listing,
+    "generate": generate,
+    "build": build,
+    "verify": verify,
+    "tune": tune,
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = Parser(prog="torch-cutlass", description="Build, inspect and tune GEMM kernels.")
+    parser.add_argument("--version", action="version", version=__version__)
+    subparsers = parser.add_subparsers(dest="command", required=True)
+    for name, module in SUBCOMMANDS.items():
+        module.add_arguments(
+            subparsers.add_parser(name, help=module.__doc__, description=module.__doc__)
+        )
+    return run_command(parser, argv, _run_subcommand)
+
+
+def _run_subcommand(arguments: Namespace) -> int:
+    return int(SUBCOMMANDS[arguments.command].run(arguments))

@@ -1,0 +1,66 @@
+"""What every command shares: argument types, tables, and errors without tracebacks."""
+
+import os
+import signal
+import sys
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from collections.abc import Callable, Sequence
+from typing import NoReturn
+
+import torch
+
+USAGE_ERROR = 2
+
+
+class CommandError(RuntimeError):
+    """A command cannot go on. The message says what to do."""
+
+
+class Parser(ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(USAGE_ERROR, f"{self.prog}: error: {message}; see --help\n")
+
+
+def positive_integer(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise ArgumentTypeError(f"must be a positive integer, not {text!r}")
+    return int(text)
+
+
+def current_gpu(command: str) -> torch.device:
+    if not torch.cuda.is_available():
+        raise CommandError(f"{command} needs a GPU, and PyTorch {torch.__version__} sees none")
+    return torch.device("cuda", torch.cuda.current_device())
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
+def run_command(
+    parser: ArgumentParser, argv: Sequence[str] | None, run: Callable[[Namespace], int]
+) -> int:
+    """Parse `argv` and run; return the exit status."""
+    try:
+        arguments = parser.parse_args(argv)
+    except SystemExit as stop:
+        return int(stop.code or 0)
+    try:
+        status = run(arguments)
+        sys.stdout.flush()
+    except BrokenPipeError:
+        # The reader has what it wanted. Python flushes again on exit, which must go somewhere.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except (OSError, RuntimeError, ValueError) as error:
+        print(f"{parser.prog}: error: {_message(error)}", file=sys.stderr)
+        return 1
+    return status
+
+
+def _message(error: Exception) -> str:
+    if isinstance(error, OSError) and error.filename:
+        return f"{error.filename}: {error.strerror}"
+    return str(error)

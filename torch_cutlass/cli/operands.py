@@ -1,0 +1,52 @@
+"""Operands for a kernel's type and layout."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from ..catalog.dtypes import DTYPES
+from ..planner.views import View
+
+
+def torch_dtype(name: str) -> torch.dtype:
+    dtype: torch.dtype = getattr(torch, DTYPES[name].torch_name)
+    return dtype
+
+
+def random_tensor(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Zeros would draw less power than a model's data, and so run at higher clocks."""
+    tensor = torch.empty(shape, dtype=dtype, device=device)
+    if dtype.is_floating_point:
+        return tensor.normal_()
+    return tensor.random_(torch.iinfo(dtype).min, torch.iinfo(dtype).max + 1)
+
+
+def random_matrix(
+    rows: int, columns: int, order: str, dtype: torch.dtype, device: torch.device
+) -> Tensor:
+    """`order` is a letter of a layout: r(ow)- or c(olumn)-major."""
+    if order == "r":
+        return random_tensor((rows, columns), dtype, device)
+    return random_tensor((columns, rows), dtype, device).T
+
+
+def random_view(view: View, device: torch.device) -> Tensor:
+    """With the strides and the alignment of `view`."""
+    offset = view.offset + view.misalignment // view.dtype.bytes
+    axes = zip(view.shape, view.strides, strict=True)
+    last = sum((size - 1) * stride for size, stride in axes)
+    storage = random_tensor((offset + last + 1,), torch_dtype(view.dtype.name), device)
+    return storage.as_strided(view.shape, view.strides, offset)
+
+
+@contextmanager
+def tf32_allowed(allowed: bool) -> Iterator[None]:
+    matmul = torch.backends.cuda.matmul
+    before = matmul.fp32_precision
+    matmul.fp32_precision = "tf32" if allowed else "ieee"
+    try:
+        yield
+    finally:
+        matmul.fp32_precision = before

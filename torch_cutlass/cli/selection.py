@@ -1,0 +1,63 @@
+"""The flags that select kernels."""
+
+from argparse import ArgumentParser, Namespace
+
+from ..catalog.architectures import ARCHITECTURES
+from ..catalog.epilogues import OPERATIONS
+from ..catalog.manifest import Manifest
+from ..catalog.spec import KernelSpec
+from ..codegen.toolchain import target_archs
+from .console import CommandError
+
+
+def add_filters(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--op", action="append", choices=list(OPERATIONS), help="only this operation; may repeat"
+    )
+    for flag, verb in (("--include", "keep only"), ("--exclude", "leave out")):
+        parser.add_argument(
+            flag,
+            action="append",
+            default=[],
+            metavar="GLOB",
+            help=f"{verb} the kernels whose whole name matches; may repeat",
+        )
+
+
+def add_selection(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--arch",
+        action="append",
+        type=int,
+        choices=list(ARCHITECTURES),
+        help="may repeat (default: TORCH_CUDA_ARCH_LIST, else the visible GPUs, else 90)",
+    )
+    parser.add_argument(
+        "--level",
+        default="default",
+        metavar="default|max|DIGITS",
+        help="how much of Hopper's space to enumerate. The digits, from the right, add "
+        "instruction shapes, tile multipliers and clusters, and turn pruning off",
+    )
+    add_filters(parser)
+
+
+def has_selection(arguments: Namespace) -> bool:
+    flags = (arguments.arch, arguments.op, arguments.include, arguments.exclude)
+    return any(flags) or arguments.level != "default"
+
+
+def selected_specs(arguments: Namespace) -> list[KernelSpec]:
+    manifest = Manifest(
+        arguments.arch or target_archs(),
+        arguments.op or tuple(OPERATIONS),
+        arguments.level,
+        arguments.include,
+        arguments.exclude,
+    )
+    if specs := list(manifest):
+        return specs
+    raise CommandError(
+        "no kernel is selected; a glob must match a whole name, as '*bf16_rc*' does, "
+        "and --level max enumerates more kernels"
+    )

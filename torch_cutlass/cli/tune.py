@@ -1,0 +1,127 @@
+"""Time the candidates for your problems, and store the winners for this GPU model."""
+
+from argparse import ArgumentParser, Namespace
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from ..catalog.spec import FAMILIES
+from ..planner.gpus import Gpu
+from ..planner.planning import Choice, candidate_plans, tuning_key
+from ..planner.problem import Problem
+from ..runtime import tuning
+from ..runtime.devices import describe
+from ..runtime.dispatch import record_plans
+from ..runtime.options import current_options, options
+from ..runtime.packs import kernels
+from .console import CommandError, counted, current_gpu, positive_integer
+from .operands import tf32_allowed
+from .shapes import read_shapes
+from .timing import Timer
+from .workloads import Workload, from_calls, from_shapes, record_script
+
+# A short heat among all the candidates, then a full race of the fastest and the planner's pick.
+HEAT_ROUNDS, HEAT_TURN_SECONDS = 3, 0.001
+FINALISTS = 4
+# A smaller gain over the planner's pick may be noise.
+LEAST_GAIN = 1.01
+OPTIONS = ("family", "batch_invariant", "sm_margin")
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "inputs",
+        nargs="*",
+        metavar="FILE",
+        help="with `M N K [dtype] [layout]` on each line; bf16 and rc (x @ w.T) by default",
+    )
+    add("--script", type=Path, help="tune the calls of this script; its arguments follow `--`")
+    add(
+        "--candidates",
+        type=positive_integer,
+        default=48,
+        metavar="N",
+        help="time the N best by the planner's estimate (default: %(default)s)",
+    )
+    add(
+        "-o",
+        "--output",
+        type=Path,
+        metavar="FILE",
+        help="the tuning file to add to (default: TORCH_CUTLASS_TUNING, else in the user's cache)",
+    )
+    group = parser.add_argument_group("winners hold only under the options that they won under")
+    group.add_argument("--family", choices=FAMILIES)
+    group.add_argument("--batch-invariant", action="store_true", default=None)
+    group.add_argument("--sm-margin", type=int, metavar="SMS")
+
+
+def run(arguments: Namespace) -> int:
+    if not (arguments.script or arguments.inputs):
+        raise CommandError("tune needs a file of shapes, or --script")
+    files = [] if arguments.script else arguments.inputs
+    shapes = list(dict.fromkeys(shape for file in files for shape in read_shapes(Path(file))))
+    path = arguments.output or tuning.tuning_path()
+    # A damaged file is refused now, not after the timing.
+    tuning.read_document(path)
+    device = current_gpu("tune")
+    gpu = describe(device.index)
+    given = {name: value for name in OPTIONS if (value := getattr(arguments, name)) is not None}
+    with options(**given):
+        if arguments.script:
+            workloads = from_calls(record_script(arguments.script, arguments.inputs), device)
+        else:
+            workloads = from_shapes(shapes, device)
+        tuned = 0
+        for workload in workloads:
+            with tf32_allowed(workload.allow_tf32), torch.no_grad():
+                winner = race(workload, gpu, arguments.candidates)
+            # After each problem, so that a run cut short keeps what it has.
+            tuning.save(gpu.name, {winner.key: winner.choice}, path)
+            print(winner, flush=True)
+            tuned += 1
+            torch.cuda.empty_cache()
+    print(f"Stored {counted(tuned, 'winner')} for {gpu.name} in {path}.")
+    if path.resolve() != tuning.tuning_path().resolve():
+        print(f"Set TORCH_CUTLASS_TUNING={path.absolute()} to use them.")
+    return 0
+
+
+@dataclass(frozen=True)
+class Winner:
+    key: str
+    choice: Choice
+    seconds: float
+    untuned_seconds: float
+
+    def __str__(self) -> str:
+        return (
+            f"{self.key}\n  {self.untuned_seconds * 1e6:.1f} us -> {self.seconds * 1e6:.1f} us "
+            f"({self.untuned_seconds / self.seconds:.3f}x)  {self.choice.kernel}"
+        )
+
+
+def race(workload: Workload, gpu: Gpu, most: int) -> Winner:
+    with record_plans() as calls:
+        workload(*workload.operands)
+    problem = next(call.problem for call in calls if isinstance(call.problem, Problem))
+    key = tuning_key(problem, current_options())
+    ranked = candidate_plans(problem, kernels(), gpu, current_options())
+    choices = list(dict(ranked))[:most]
+
+    timer, graphs = Timer(workload.operands), {}
+    for choice in choices:
+        with tuning.applied({key: choice}):
+            graphs[choice] = timer.capture(workload)
+    heat = timer.seconds_per_call(list(graphs.values()), HEAT_ROUNDS, HEAT_TURN_SECONDS)
+    heat_seconds = dict(zip(choices, heat, strict=True))
+    untuned, *others = choices
+    finalists = [untuned, *sorted(others, key=heat_seconds.__getitem__)[:FINALISTS]]
+    final = timer.seconds_per_call([graphs[choice] for choice in finalists])
+    seconds = dict(zip(finalists, final, strict=True))
+    best = min(finalists, key=seconds.__getitem__)
+    if seconds[untuned] < LEAST_GAIN * seconds[best]:
+        best = untuned
+    return Winner(key, best, seconds[best], seconds[untuned])

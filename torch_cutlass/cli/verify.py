@@ -1,0 +1,124 @@
+"""Run every built kernel on this GPU against an exact reference."""
+
+from argparse import ArgumentParser, Namespace
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+
+import torch
+from torch import Tensor
+
+from ..catalog.epilogues import OPERATIONS
+from ..catalog.manifest import Manifest
+from ..catalog.spec import KernelSpec
+from ..planner.support import runs_on
+from ..runtime.devices import describe
+from ..runtime.options import options
+from ..runtime.packs import kernels
+from .console import CommandError, counted, current_gpu, positive_integer
+from .operands import tf32_allowed
+from .selection import add_filters
+from .trials import Trial, expected, operands, poison, trials_of
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add_filters(parser)
+    parser.add_argument(
+        "--repeat",
+        type=positive_integer,
+        default=1,
+        metavar="N",
+        help="also require the same bits from N runs on random data",
+    )
+    parser.add_argument("-v", "--verbose", action="store_true", help="name the kernels that pass")
+
+
+def run(arguments: Namespace) -> int:
+    device = current_gpu("verify")
+    gpu = describe(device.index)
+    wanted = Manifest(
+        ops=arguments.op or tuple(OPERATIONS), include=arguments.include, exclude=arguments.exclude
+    )
+    specs = [spec for spec in kernels() if runs_on(spec.arch, gpu) and wanted.selects(spec)]
+    if not specs:
+        raise CommandError(
+            f"no built kernel for {gpu.name} is selected; `torch-cutlass info` shows what is built"
+        )
+    failed = 0
+    for spec, faults in verify(specs, device, arguments.repeat):
+        failed += bool(faults)
+        if faults or arguments.verbose:
+            print(f"{'FAILED' if faults else 'ok'} {spec.name}", *faults, sep="\n  ", flush=True)
+    print(f"{gpu.name}: {counted(len(specs) - failed, 'kernel')} passed, {failed} failed")
+    return 1 if failed else 0
+
+
+def verify(
+    specs: Sequence[KernelSpec], device: torch.device, repeat: int = 1
+) -> Iterator[tuple[KernelSpec, list[str]]]:
+    """Each kernel, and what it got wrong."""
+    for _, group in groupby(sorted(specs, key=_kind), key=_kind):
+        alike = list(group)
+        cases = [_Case(trial, alike[0], device, repeat) for trial in trials_of(alike[0])]
+        for spec in alike:
+            with options(kernel=spec.name), tf32_allowed(spec.dtype_a == "tf32"), torch.no_grad():
+                try:
+                    faults = _faults(cases)
+                except RuntimeError as error:
+                    _check_context(spec, device)
+                    faults = [str(error)]
+            yield spec, faults
+
+
+def _check_context(spec: KernelSpec, device: torch.device) -> None:
+    """After a crash every later kernel would fail too, and take the blame."""
+    try:
+        torch.get_device_module(device).synchronize()
+    except RuntimeError as error:
+        raise CommandError(f"{spec.name} crashed: {str(error).splitlines()[0]}") from error
+
+
+def _kind(spec: KernelSpec) -> tuple[object, ...]:
+    """Kernels of one kind share their trials and operands."""
+    types = (spec.dtype_a, spec.dtype_out, spec.layout, spec.operand_alignment)
+    return spec.family, spec.op, spec.schedule == "decode", *types
+
+
+class _Case:
+    """A trial with its tensors on the device."""
+
+    def __init__(self, trial: Trial, spec: KernelSpec, device: torch.device, repeat: int) -> None:
+        self.trial, self.repeat = trial, repeat
+        self.integers = operands(trial, spec, device)
+        self.expected = expected(trial, spec, device)
+        # Sums of integers come out the same in any order, so they cannot show a varying one.
+        self.noise = operands(trial, spec, device) if repeat > 1 else {}
+        for tensor in filter(Tensor.is_floating_point, self.noise.values()):
+            tensor.normal_()
+
+    def count_faults(self) -> Tensor:
+        """The elements that are wrong, and those that change between runs."""
+        wrong = self._differences(self.integers, self.expected)
+        changed = torch.zeros_like(wrong)
+        if self.repeat > 1:
+            first = self.trial(self.noise)
+            for _ in range(self.repeat - 1):
+                changed += self._differences(self.noise, first)
+        return torch.stack([wrong, changed])
+
+    def _differences(self, tensors: dict[str, Tensor], wanted: Sequence[Tensor]) -> Tensor:
+        results = self.trial(tensors)
+        counts = [torch.count_nonzero(r != w) for r, w in zip(results, wanted, strict=True)]
+        # The allocator hands this memory to the next run, which must not find its answer there.
+        for result in results:
+            poison(result)
+        return sum(counts[1:], counts[0])
+
+
+def _faults(cases: Sequence[_Case]) -> list[str]:
+    counts = torch.stack([case.count_faults() for case in cases]).tolist()
+    return [
+        f"{case.trial}: {counted(count, 'element')} {what}"
+        for case, pair in zip(cases, counts, strict=True)
+        for count, what in zip(pair, ("wrong", "changed between runs"), strict=True)
+        if count
+    ]

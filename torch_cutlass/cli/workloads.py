@@ -1,0 +1,101 @@
+"""The calls that `tune` times: from a file of shapes, or as a script made them."""
+
+import runpy
+import sys
+import traceback
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..planner.planning import tuning_key
+from ..planner.problem import Problem
+from ..runtime.dispatch import PlannedCall, record_plans
+from ..runtime.options import allows_tf32, current_options
+from .console import CommandError
+from .operands import random_matrix, random_view, torch_dtype
+from .shapes import Shape
+
+# The fields of a Problem that hold each operation's tensors, in the order of its raw ops.
+TENSORS = {
+    "gemm": ("a", "b", "bias", "c"),
+    "gated_gemm": ("a", "b", "b_up"),
+    "activation_grad": ("a", "b", "pre"),
+    "gate_grad": ("a", "b", "pre", "pre_up"),
+}
+
+
+@dataclass(frozen=True)
+class Workload:
+    """A call of a raw op, which can be made again on copies of its operands."""
+
+    op: str
+    tensors: Sequence[Tensor | None]
+    allow_tf32: bool
+    scalars: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def operands(self) -> list[Tensor]:
+        return [tensor for tensor in self.tensors if tensor is not None]
+
+    def __call__(self, *operands: Tensor) -> object:
+        given = iter(operands)
+        tensors = (None if tensor is None else next(given) for tensor in self.tensors)
+        return getattr(torch.ops.cutlass, self.op).default(*tensors, **self.scalars)
+
+
+def from_shapes(shapes: Sequence[Shape], device: torch.device) -> Iterator[Workload]:
+    for shape in shapes:
+        dtype = torch_dtype(shape.dtype)
+        a = random_matrix(shape.m, shape.k, shape.layout[0], dtype, device)
+        b = random_matrix(shape.k, shape.n, shape.layout[1], dtype, device)
+        yield Workload("gemm", (a, b), allow_tf32=shape.dtype == "tf32")
+
+
+def from_calls(calls: Sequence[PlannedCall], device: torch.device) -> Iterator[Workload]:
+    """One for each distinct problem, on random data."""
+    distinct = {
+        tuning_key(problem, current_options()): (call.op, problem)
+        for call in calls
+        if isinstance(problem := call.problem, Problem) and call.plan.spec
+    }
+    if not distinct:
+        raise CommandError("the script multiplied nothing on a GPU through torch_cutlass")
+    return (_repeat(op, problem, device) for op, problem in distinct.values())
+
+
+def _repeat(op: str, problem: Problem, device: torch.device) -> Workload:
+    names = TENSORS[problem.operation]
+    scalars: dict[str, Any] = {"activation": problem.activation}
+    if problem.out:
+        names, scalars = ("out", "a", "b"), {"beta": float(problem.c is not None)}
+    elif problem.operation == "gemm":
+        scalars["out_dtype"] = torch_dtype(problem.out_dtype.name)
+    views = (getattr(problem, name) for name in names)
+    tensors = [view and random_view(view, device) for view in views]
+    # A linear layer's problem has its weight transposed already.
+    return Workload("gemm" if op == "linear" else op, tensors, allows_tf32(), scalars)
+
+
+def record_script(script: Path, arguments: Sequence[str]) -> list[PlannedCall]:
+    """Run it in this process as `python script arguments` would, and collect its calls."""
+    if not script.is_file():
+        raise CommandError(f"--script takes a Python file, and {script} is none")
+    argv, path = sys.argv, sys.path
+    sys.argv, sys.path = [str(script), *arguments], [str(script.resolve().parent), *path]
+    try:
+        with record_plans() as calls:
+            runpy.run_path(str(script), run_name="__main__")
+    except SystemExit as stop:
+        if stop.code:
+            raise CommandError(f"{script} exited with {stop.code!r}; nothing is tuned") from None
+    except Exception as error:
+        # This traceback is of the user's own code.
+        traceback.print_exc()
+        raise CommandError(f"{script} raised {type(error).__name__}; nothing is tuned") from None
+    finally:
+        sys.argv, sys.path = argv, path
+    return calls
