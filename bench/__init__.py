@@ -1,0 +1,1 @@
+"""Times torch_cutlass beside PyTorch. `python -m bench --help` says how."""

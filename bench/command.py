@@ -1,0 +1,97 @@
+"""The benchmark's command line."""
+
+import json
+from argparse import Namespace
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+import torch_cutlass
+from torch_cutlass.catalog.spec import FAMILIES
+from torch_cutlass.cli.console import (
+    CommandError,
+    Parser,
+    current_gpu,
+    positive_integer,
+    run_command,
+)
+from torch_cutlass.cli.timing import ROUNDS
+
+from .measure import measure_suite
+from .overheads import OVERHEADS
+from .results import Report, Result, format_row, format_summary, heading
+from .suites import SHAPES_FILE, SUITES, suite_shapes
+
+NAMES = [*SUITES, *OVERHEADS]
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = Parser(prog="bench", description="Time torch_cutlass beside PyTorch.")
+    add = parser.add_argument
+    add("suites", nargs="*", metavar="SUITE", help=f"all, or some of {', '.join(NAMES)}")
+    add("--family", choices=FAMILIES, help="use only this family's kernels")
+    add("--batch-invariant", action="store_true", help="use only batch-invariant plans")
+    add("--json", type=Path, metavar="FILE", help="write the results; with no SUITE, read them")
+    add("--plot", type=Path, metavar="FILE", help="draw the speed-up of each shape")
+    add(
+        "--shapes",
+        type=Path,
+        default=SHAPES_FILE,
+        metavar="FILE",
+        help="JSON in the form of bench/shapes.json, or text with `M N K` on each line",
+    )
+    add("--rounds", type=positive_integer, default=ROUNDS, help="samples behind each median")
+    return run_command(parser, argv, _run)
+
+
+def _run(arguments: Namespace) -> int:
+    if arguments.suites:
+        report = _measure(arguments)
+    elif arguments.json:
+        report = Report.read(arguments.json)
+        print(report.table())
+    else:
+        raise CommandError(f"name a suite ({', '.join(NAMES)}, all), or saved results with --json")
+    if arguments.plot:
+        from .plot import draw
+
+        draw(report, arguments.plot)
+    return 1 if any(result.fault for result in report.results) else 0
+
+
+def _measure(arguments: Namespace) -> Report:
+    names = NAMES if arguments.suites == ["all"] else list(dict.fromkeys(arguments.suites))
+    if unknown := [name for name in names if name not in NAMES]:
+        raise CommandError(f"the suites are {', '.join(NAMES)} or all, not {', '.join(unknown)}")
+    shapes = {name: suite_shapes(name, arguments.shapes) for name in names if name in SUITES}
+    for path in filter(None, (arguments.json, arguments.plot)):
+        path.parent.mkdir(parents=True, exist_ok=True)
+    device = current_gpu("the benchmark")
+    options = {"family": arguments.family, "batch_invariant": arguments.batch_invariant}
+    versions = {
+        "torch_cutlass": torch_cutlass.__version__,
+        "torch": str(torch.__version__),
+        "cuda": str(torch.version.cuda),
+    }
+    settings = {**options, "rounds": arguments.rounds}
+    report = Report(torch.cuda.get_device_name(device), versions, settings, [])
+    print(report.title())
+    torch.manual_seed(0)
+    with torch_cutlass.options(**options):
+        for name in names:
+            print(heading(name))
+            results: list[Result] = []
+            if name in SUITES:
+                measured = measure_suite(name, shapes[name], device, arguments.rounds)
+            else:
+                measured = OVERHEADS[name](device, arguments.rounds)
+            for result in measured:
+                print(format_row(result), flush=True)
+                results.append(result)
+                report.results.append(result)
+                # After each case, so that a run cut short keeps what it has.
+                if arguments.json:
+                    arguments.json.write_text(json.dumps(report.to_json(), indent=1) + "\n")
+            print(format_summary(results))
+    return report

@@ -1,0 +1,60 @@
+"""Checks a case, then times it."""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from torch_cutlass.cli.operands import tf32_allowed
+from torch_cutlass.cli.timing import Timer
+from torch_cutlass.runtime.dispatch import record_plans
+
+from .results import Result
+from .suites import SUITES, Case
+
+# How far two right results can lie apart, over the largest element. In bf16 that is two units in
+# the last place; in the wider types, the rounding of long sums in different orders decides.
+AGREEMENT = {"bf16": 2**-6, "tf32": 2**-9, "f32": 2**-15, "f64": 2**-44, "s8": 0}
+
+
+def measure_suite(
+    name: str, shapes: Sequence[tuple[int, ...]], device: torch.device, rounds: int
+) -> Iterator[Result]:
+    for sizes in shapes:
+        for case in SUITES[name].cases(*sizes, device):
+            label = f"{'x'.join(map(str, sizes))} {case.label}"
+            try:
+                result = measure(name, label, case, rounds)
+            except RuntimeError as error:
+                # A refusal costs one case. A crash ends the run, at the next line that uses CUDA.
+                result = Result(name, label, fault=str(error))
+            yield result
+            # A dead graph's memory serves no later graph until it has gone back to the driver.
+            torch.cuda.empty_cache()
+
+
+def measure(suite: str, label: str, case: Case, rounds: int) -> Result:
+    with tf32_allowed(case.dtype == "tf32"):
+        with record_plans() as records:
+            fault = disagreement(case)
+        kernels = tuple(dict.fromkeys(r.plan.kernel for r in records if r.plan.kernel))
+        if fault:
+            return Result(suite, label, kernels=kernels, fault=fault)
+        timer = Timer(case.operands)
+        graphs = [timer.capture(contender) for contender in (case.ours, case.theirs)]
+        ours, theirs = timer.seconds_per_call(graphs, rounds)
+    return Result(suite, label, ours, theirs, case.flops, kernels)
+
+
+def disagreement(case: Case) -> str | None:
+    outputs = (contender(*case.operands) for contender in (case.ours, case.theirs))
+    ours, theirs = ([output] if isinstance(output, Tensor) else output for output in outputs)
+    for index, (got, wanted) in enumerate(zip(ours, theirs, strict=True)):
+        if (got.shape, got.dtype) != (wanted.shape, wanted.dtype):
+            return f"output {index} is {got.dtype} {list(got.shape)}, unlike PyTorch's"
+        difference, largest = ((got - wanted).abs_().max().item(), wanted.abs().max().item())
+        if not difference <= AGREEMENT[case.dtype] * largest:
+            return (
+                f"output {index} is {difference:.3g} off PyTorch's, whose largest is {largest:.3g}"
+            )
+    return None

@@ -1,0 +1,100 @@
+"""Results, as a table and as JSON."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from statistics import geometric_mean
+from typing import Any
+
+ROW = "{:<34}{:>11}{:>11}{:>10}{:>9}  {}"
+
+
+@dataclass(frozen=True)
+class Result:
+    suite: str
+    case: str
+    seconds: float | None = None
+    torch_seconds: float | None = None
+    flops: int | None = None
+    kernels: Sequence[str] = ()
+    # Why the case was not timed.
+    fault: str | None = None
+
+    @property
+    def speedup(self) -> float | None:
+        return self.torch_seconds / self.seconds if self.seconds and self.torch_seconds else None
+
+
+@dataclass(frozen=True)
+class Report:
+    gpu: str
+    versions: dict[str, str]
+    settings: dict[str, Any]
+    results: list[Result]
+
+    def suites(self) -> dict[str, list[Result]]:
+        names = dict.fromkeys(result.suite for result in self.results)
+        return {name: [r for r in self.results if r.suite == name] for name in names}
+
+    def title(self) -> str:
+        facts = [f"{name} {version}" for name, version in self.versions.items()]
+        facts += [f"{name}={value}" for name, value in self.settings.items() if value]
+        return f"{self.gpu}: {', '.join(facts)}"
+
+    def table(self) -> str:
+        lines = [self.title()]
+        for name, results in self.suites().items():
+            lines += [heading(name), *map(format_row, results), format_summary(results)]
+        return "\n".join(lines)
+
+    def to_json(self) -> dict[str, Any]:
+        summaries = {name: summarize(results) for name, results in self.suites().items()}
+        return {**asdict(self), "summaries": summaries}
+
+    @classmethod
+    def read(cls, path: Path) -> "Report":
+        try:
+            saved = json.loads(path.read_bytes())
+            results = [Result(**record) for record in saved["results"]]
+            return cls(saved["gpu"], saved["versions"], saved["settings"], results)
+        except (KeyError, TypeError, ValueError) as error:
+            raise ValueError(f"{path} is not what --json writes: {error!r}") from None
+
+
+def summarize(results: Sequence[Result]) -> dict[str, Any]:
+    speedups = {result.case: result.speedup for result in results if result.speedup}
+    worst = min(speedups, key=speedups.__getitem__, default=None)
+    return {
+        "geometric_mean": geometric_mean(speedups.values()) if speedups else None,
+        "worst": speedups.get(worst),
+        "worst_case": worst,
+        "failed": sum(result.fault is not None for result in results),
+    }
+
+
+def heading(suite: str) -> str:
+    return "\n" + ROW.format(suite, "ours us", "PyTorch us", "speed-up", "TFLOP/s", "kernels")
+
+
+def format_row(result: Result) -> str:
+    kernels = " ".join(result.kernels)
+    if result.seconds is None:
+        return f"{result.case:<34}FAILED: {result.fault}  {kernels}".rstrip()
+    return ROW.format(
+        result.case,
+        f"{result.seconds * 1e6:.1f}",
+        f"{result.torch_seconds * 1e6:.1f}" if result.torch_seconds else "",
+        f"{result.speedup:.3f}" if result.speedup else "",
+        f"{result.flops / result.seconds / 1e12:.1f}" if result.flops else "",
+        kernels,
+    ).rstrip()
+
+
+def format_summary(results: Sequence[Result]) -> str:
+    summary = summarize(results)
+    parts = [f"{summary['failed']} FAILED"] if summary["failed"] else []
+    if summary["worst"]:
+        parts.append(f"geometric mean {summary['geometric_mean']:.3f}")
+        parts.append(f"worst {summary['worst']:.3f} ({summary['worst_case']})")
+    return ", ".join(parts)
