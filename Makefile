@@ -1,0 +1,55 @@
+# Every target sets up .venv by itself. With a GPU, the first run also compiles the kernels.
+#
+#   PYTHON=python3    use that Python as it is, and install nothing
+#   PACKS=folder      use the packs that `torch-cutlass build --output folder` made elsewhere
+#   ARGS="..."        pass arguments on to the demo, pytest, the build or the benchmark
+
+VENV := .venv
+# What .venv gets. The package itself takes any torch from 2.11 on.
+TORCH ?= torch==2.13.0
+SUITES ?= train prefill decode
+
+# Build tools export PYTHON for their own ends, so only the command line counts.
+ifneq ($(origin PYTHON),command line)
+PYTHON := $(VENV)/bin/python
+ENVIRONMENT := $(VENV)/.installed
+endif
+ifdef PACKS
+export TORCH_CUTLASS_LIB_DIR := $(abspath $(PACKS))
+endif
+export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
+
+.PHONY: demo test lint build bench packs
+
+demo: packs
+	$(PYTHON) examples/demo.py $(ARGS)
+
+test: packs
+	$(PYTHON) -m pytest $(ARGS)
+
+lint: $(ENVIRONMENT)
+	$(PYTHON) -m ruff check .
+	$(PYTHON) -m ruff format --check .
+	$(PYTHON) -m mypy
+	$(PYTHON) -c 'from importlinter.cli import lint_imports_command; lint_imports_command()'
+
+build: $(ENVIRONMENT)
+	$(PYTHON) -m torch_cutlass build $(ARGS)
+
+bench: packs
+	$(PYTHON) -m bench $(SUITES) $(ARGS)
+
+packs: $(ENVIRONMENT)
+ifdef PACKS
+	@test -f "$(PACKS)/launcher.so" || { echo "$(PACKS) has no launcher.so;" \
+		"\`torch-cutlass build --output $(PACKS)\` makes the packs" >&2; exit 1; }
+else
+	@if $(PYTHON) -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'; \
+		then $(PYTHON) -m torch_cutlass build; fi
+endif
+
+$(VENV)/.installed: pyproject.toml
+	test -x $(PYTHON) || python3 -m venv $(VENV)
+	$(PYTHON) -m pip install --quiet '$(TORCH)' 'setuptools>=77' numpy
+	TORCH_CUTLASS_PACKS=none $(PYTHON) -m pip install --quiet --no-build-isolation -e '.[dev]'
+	touch $@
