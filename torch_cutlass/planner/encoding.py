@@ -118,17 +118,12 @@ def copy_steps(copy: Copy, overlap: bool) -> Iterator[Step]:
 
 
 def _copy_axes(copy: Copy) -> list[CopyAxis]:
-    """At least two and otherwise as few as can be, in the order of the target's memory."""
+    """At least two, in any order: the kernel sorts and merges them."""
     axes: list[CopyAxis] = []
     for source, target in zip(copy.source.groups, copy.target.groups, strict=True):
         sizes = [size for size, _ in max(source, target, key=len)]
         axes += zip(sizes, _strides_over(source, sizes), _strides_over(target, sizes), strict=True)
-    kept: list[CopyAxis] = []
-    for size, from_stride, to_stride in sorted(axes, key=lambda axis: -axis[2]):
-        if kept and kept[-1][1:] == (size * from_stride, size * to_stride):
-            size *= kept.pop()[0]
-        kept.append((size, from_stride, to_stride))
-    return [(1, 0, 0)] * (2 - len(kept)) + kept
+    return [(1, 0, 0)] * (2 - len(axes)) + axes
 
 
 def _strides_over(axes: Axes, sizes: Sequence[int]) -> list[int]:
