@@ -117,6 +117,7 @@ def geometry(spec: KernelSpec) -> Geometry:
     shape = Geometry(groups, rows, tile_n, out_columns, stages, stage_bytes, staging, threads)
     if spec.schedule == "pingpong" or not shape.chunks:
         return shape
-    free = max(0, shape.math_registers - shape.accumulators - FINISHING_REGISTERS[spec.op])
+    finishing = FINISHING_REGISTERS[spec.op] + (8 if rows > WGMMA_ROWS else 0)
+    free = max(0, shape.math_registers - shape.accumulators - finishing)
     chunk_words = max(1, shape.accumulators // shape.chunks // 2)
     return replace(shape, held_chunks=min(shape.chunks, free // chunk_words))

@@ -9,7 +9,7 @@ from ..catalog.manifest import dump_specs
 from ..catalog.spec import KernelSpec, Shape
 
 # The export spells its function's Python signature into the symbol.
-DSL_FUNCTION = "_mlir_ciface_cutlass_launch"
+DSL_FUNCTION = "_mlir_ciface_cutlass_launch_Ptrgeneric_CUstream0x0"
 
 
 def _shape(sizes: Shape | None) -> str:

@@ -30,6 +30,7 @@ def entry_of(spec: KernelSpec) -> Any:
             cluster=[cluster_size, 1, 1],
             smem=shape.smem_bytes,
             min_blocks_per_mp=shape.resident_blocks,
+            preferred_smem_carveout=100,
             use_pdl=args.header.dependent_launch != 0,
             stream=stream,
         )

@@ -142,8 +142,11 @@ def wait(barrier: Value, parity: Value) -> None:
     cute.arch.mbarrier_wait(barrier_pointer(barrier), parity)
 
 
-def init_barrier(barrier: Value, arrivals: Value) -> None:
-    cute.arch.mbarrier_init(barrier_pointer(barrier), arrivals)
+def init_barriers(first: Value, count: int, arrivals: int) -> None:
+    """By a whole warp."""
+    with cute.arch.elect_one():
+        for index in range(count):
+            cute.arch.mbarrier_init(barrier_pointer(first + 8 * index), arrivals)
 
 
 def barrier_pointer(address: Value) -> cute.Pointer:
@@ -152,7 +155,9 @@ def barrier_pointer(address: Value) -> cute.Pointer:
 
 def shared_memory() -> Value:
     """The block's dynamic shared memory, aligned for the widest swizzle."""
-    return Int32(cute.arch.get_dyn_smem(cutlass.Int8, alignment=1024).toint())
+    address = Int32(cute.arch.get_dyn_smem(cutlass.Int8, alignment=1024).toint())
+    # Otherwise the compiler derives it from a slow special register again in every loop.
+    return cute.arch.make_warp_uniform(address)
 
 
 def hand_to_tma() -> None:

@@ -105,12 +105,13 @@ class Outbox:
         return self._address + slot * self._shape.piece_bytes
 
     def _send(self, target: Target, at: Coordinates, piece: Value, units: int) -> None:
-        ptx.hand_to_tma()
         aligned, unaligned = branches(self._args.schedule.tma_stores != 0)
         with aligned:
+            ptx.hand_to_tma()
             piece_box(self._shape).store(target.tensor_map, at, piece)
             cute.arch.cp_async_bulk_commit_group()
         with unaligned:
+            cute.arch.sync_warp()
             self._store_by_lanes(target.matrix, at, piece, units)
 
     def _store_by_lanes(self, matrix: Record, at: Coordinates, piece: Value, units: int) -> None:

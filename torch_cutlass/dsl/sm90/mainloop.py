@@ -9,7 +9,7 @@ from cutlass.cute.nvgpu import OperandMajorMode, cpasync, warpgroup
 from ...catalog.geometry import MAX_STAGES, WGMMA_ROWS, geometry
 from ...catalog.spec import KernelSpec
 from .. import ptx
-from ..flow import Registers, Value, Variable, loop, when
+from ..flow import Registers, Value, Variable, loop
 from ..tma import TensorMap
 from .operands import MMA_K, operands_of
 
@@ -26,10 +26,9 @@ class Pipeline:
 
     def init(self, consumer_warps: int) -> None:
         """By one warp."""
-        stage = cute.arch.lane_idx()
-        with when(stage < geometry(self.spec).stages):
-            ptx.init_barrier(self.full(stage), 1)
-            ptx.init_barrier(self.empty(stage), consumer_warps * self.spec.cluster_size)
+        stages = geometry(self.spec).stages
+        ptx.init_barriers(self.full(0), stages, arrivals=1)
+        ptx.init_barriers(self.empty(0), stages, consumer_warps * self.spec.cluster_size)
 
     def full(self, stage: Value) -> Value:
         return self.barriers + 8 * stage

@@ -9,7 +9,7 @@ from typing import Any
 from cutlass import Boolean, Int32, cute
 
 from ...catalog.epilogues import STRIP_ROWS
-from ...catalog.geometry import GROUP_WARPS, WARP_THREADS, geometry
+from ...catalog.geometry import GROUP_WARPS, geometry
 from ...catalog.spec import KernelSpec
 from .. import ptx
 from ..arguments import Record
@@ -42,7 +42,7 @@ class Block:
         barriers = self._staging + shape.math_warps * shape.staging_bytes
         self._pipeline = Pipeline(spec, memory, barriers)
         self._turns = barriers + PIPELINE_BARRIER_BYTES
-        self._input_barriers = self._turns + 2 * 8
+        self._input_barriers = self._turns + 8 * (2 + self._warp * MAX_INPUT_SLOTS)
 
         block, (cluster_m, cluster_n, _) = cute.arch.block_idx()[0], spec.cluster
         self._worker, self._rank = block // spec.cluster_size, block & (spec.cluster_size - 1)
@@ -72,14 +72,14 @@ class Block:
             self._multiply()
 
     def _init_barriers(self) -> None:
-        shape, lane = self._shape, cute.arch.lane_idx()
-        with when(self._warp == shape.math_warps):
-            self._pipeline.init(GROUP_WARPS if self._is_pingpong else shape.math_warps)
-            with when(lane < 2):
-                ptx.init_barrier(self._turns + 8 * lane, GROUP_WARPS)
-            with loop(lane, shape.math_warps * MAX_INPUT_SLOTS, WARP_THREADS) as index:
-                ptx.init_barrier(self._input_barriers + 8 * index, 1)
-            cute.arch.mbarrier_init_fence()
+        math_warps = self._shape.math_warps
+        with when(self._warp < math_warps):
+            ptx.init_barriers(self._input_barriers, MAX_INPUT_SLOTS, arrivals=1)
+        with when(self._warp == math_warps):
+            self._pipeline.init(GROUP_WARPS if self._is_pingpong else math_warps)
+            if self._is_pingpong:
+                ptx.init_barriers(self._turns, 2, GROUP_WARPS)
+        cute.arch.mbarrier_init_fence()
         cute.arch.sync_threads()
         if self._spec.cluster_size > 1:
             cute.arch.cluster_arrive_relaxed()
@@ -118,7 +118,7 @@ class Block:
             self._epilogue_maps,
             consumer.accumulators,
             staging=self._staging + warp * shape.staging_bytes,
-            barriers=self._input_barriers + warp * 8 * MAX_INPUT_SLOTS,
+            barriers=self._input_barriers,
         )
         cute.arch.griddepcontrol_wait()
         if self._is_pingpong:

@@ -1,0 +1,75 @@
+"""The kernels' own index arithmetic, run on Python's ints."""
+
+from collections import defaultdict
+from itertools import product
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from torch_cutlass.catalog.manifest import Manifest
+from torch_cutlass.dsl.scheduler import Division, Itinerary, Raster
+from torch_cutlass.planner.gpus import GPUS
+from torch_cutlass.planner.problem import Options
+from torch_cutlass.planner.schedules import Workload, schedules, tile_grid
+
+COOPERATIVE = list(Manifest(include=["dsl*_bf16_*cooperative*"]))
+
+
+@given(st.integers(1, 3), st.integers(1, 20), st.integers(1, 20), st.booleans(), st.integers(1, 25))
+def test_the_raster_visits_each_tile_once(batch, tiles_m, tiles_n, along_m, group):
+    raster = Raster(tiles_m, tiles_n, along_m, group)
+    places = [raster.place(tile) for tile in range(batch * tiles_m * tiles_n)]
+    assert sorted(places) == list(product(range(batch), range(tiles_m), range(tiles_n)))
+
+
+def test_a_group_sweeps_out_and_the_next_sweeps_back():
+    raster = Raster(tiles_m=2, tiles_n=3, along_m=True, group=2)
+    places = [raster.place(tile)[1:] for tile in range(6)]
+    assert places == [(0, 0), (0, 1), (1, 0), (1, 1), (1, 2), (0, 2)]
+
+
+def check_coverage(division):
+    """Returns the workspace slots in use."""
+    parts = defaultdict(list)
+    for worker in range(division.workers):
+        itinerary = Itinerary(division, worker)
+        assert itinerary.segment(itinerary.length).steps == 0
+        for segment in map(itinerary.segment, range(itinerary.length)):
+            assert segment.steps > 0
+            parts[segment.tile].append((worker, segment.first_step, segment.steps))
+
+    assert sorted(parts) == list(range(division.tiles))
+    slots = []
+    for tile, shares in parts.items():
+        steps = [step for _, first, count in shares for step in range(first, first + count)]
+        assert steps == list(range(division.k_steps))
+        if len(shares) > 1:
+            first, last = division.contributors(tile)
+            assert [worker for worker, _, _ in shares] == list(range(first, last + 1))
+            slots += [division.slot(worker, tile) for worker, _, _ in shares]
+    assert len(set(slots)) == len(slots)
+    return slots
+
+
+@given(st.data(), st.integers(1, 40), st.integers(1, 30), st.integers(0, 90))
+def test_workers_cover_each_k_step_of_each_tile_once(data, workers, k_steps, whole):
+    split = data.draw(st.integers(0 if whole else 1, workers))
+    sharers = data.draw(st.integers(split, min(workers, split * k_steps)))
+    check_coverage(Division(whole + split, k_steps, workers, whole, sharers))
+
+
+@given(
+    st.sampled_from(COOPERATIVE),
+    st.integers(1, 3),
+    *[st.integers(1, 6000)] * 3,
+    st.sampled_from([0, 20, 131]),
+)
+def test_the_planners_schedules_cover_the_product_within_their_workspace(spec, b, m, n, k, margin):
+    work = Workload(b, m, n, k, epilogue_bytes=2)
+    grid = tile_grid(spec, work)
+    slot_floats = spec.cluster_size * spec.tile[0] * spec.tile[1]
+    for each in schedules(spec, work, GPUS["H100"], Options(sm_margin=margin)):
+        division = Division(grid.tiles, grid.k_steps, each.workers, each.whole_tiles, each.sharers)
+        slots = check_coverage(division)
+        assert (max(slots, default=-1) + 1) * slot_floats <= each.partial_floats < (64 << 20) // 4
+        assert each.workers * spec.cluster_size <= 132 - margin
