@@ -1,5 +1,7 @@
 """Plans for drawn views, run from their launch arguments, give torch.matmul's values."""
 
+from itertools import product
+
 import pytest
 import torch
 from emulator import extent, run_plan, view_of
@@ -13,7 +15,7 @@ from torch_cutlass.planner.problem import Options, Realignment
 
 HALVES = (torch.bfloat16, torch.float16)
 DTYPES = (*HALVES, torch.float32, torch.float64, torch.int8, torch.uint8)
-SIZES = st.sampled_from([8, 16, 1, 1, 2, 3, 5, 8, 16, 17, 24, 0])
+SIZES = st.sampled_from([8, 16, 1, 2, 3, 5, 17, 24] * 3 + [1, 0])
 drawn = settings(deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
 
 
@@ -58,7 +60,7 @@ def cases(draw, operation, dtypes):
     torch.manual_seed(draw(st.integers(0, 1000)))
     dtype = draw(st.sampled_from(dtypes))
     m, n, k = draw(SIZES), draw(SIZES), draw(SIZES)
-    batch = draw(st.lists(st.sampled_from([2, 3, 2, 3, 1, 0]), max_size=3))
+    batch = draw(st.lists(st.sampled_from([2, 3, 1] * 5 + [0]), max_size=3))
     a_shape = draw(st.sampled_from([[*draw(broadcasting(batch)), m, k]] * 5 + [[k]]))
     b_shape = [*draw(broadcasting(batch)), k, n]
     if operation == "gemm":
@@ -126,6 +128,17 @@ def test_a_forced_kernel_takes_any_views(operation, family, op, schedule, data):
     layouts = ["rc", "rr"] if schedule == "decode" else ["rc", "rr", "cr", "cc"]
     spec = kernel(family, op, data.draw(st.sampled_from(layouts)), schedule)
     case.check(case.plan([spec], kernel=spec.name))
+
+
+@pytest.mark.parametrize(("gpu", "family"), [(H100, "dsl"), (H100, "cutlass"), (A100, None)])
+def test_every_mix_of_addends_and_result_types(gpu, family):
+    for out_dtype, activation in product((torch.bfloat16, torch.float32), (None, "relu")):
+        for dtypes in product(dict.fromkeys([None, torch.bfloat16, out_dtype]), repeat=2):
+            found = {"a": integers(24, 16), "b": integers(16, 8)}
+            for name, shape, dtype in zip(("bias", "c"), ([8], [24, 8]), dtypes, strict=True):
+                found |= {name: integers(*shape, dtype=dtype)} if dtype else {}
+            case = Case(found, "gemm", out_dtype, {"alpha": 2, "beta": -3}, activation)
+            case.check(case.plan(gpu=gpu, family=family))
 
 
 def test_every_shipped_kernel_can_be_forced_on_ragged_sizes():
