@@ -10,6 +10,8 @@ from ..catalog.layouts import LAYOUTS
 
 SIZES = ("m", "n", "k")
 COLUMNS = (*SIZES, "dtype", "layout")
+# A spreadsheet's errors, such as #REF! and #N/A, are no comments.
+COMMENT = re.compile(r"#(?!n/a|[a-z/0]+[!?]).*")
 DTYPE_SPELLINGS = {
     **{name: name for name in RESULT_TYPES},
     **{name: d.name for name, d in BY_TORCH_NAME.items() if d.name in RESULT_TYPES},
@@ -53,11 +55,11 @@ def _text(path: Path) -> str:
 
 def _fields(line: str) -> list[str]:
     """A line has one kind of separator, so that `1,024 8 8` is refused and not misread."""
-    content = line.partition("#")[0].strip(" ").lower()
-    # A tab may also be mere spacing.
-    for separator in (";", "\t", ","):
-        parts = content.split(separator)
-        if len(parts) >= len(SIZES) and not re.search(r"\w\s+\w|\t", "|".join(parts)):
+    content = COMMENT.sub("", line.lower()).strip(" ")
+    # Tabs may also be mere spacing, and commas part of a number.
+    has_spacing = re.search(r"\w +\w", content)
+    for separator in ";" if has_spacing else ";\t,":
+        if len(parts := content.split(separator)) >= len(SIZES):
             break
     else:
         parts = content.split()
