@@ -1,0 +1,229 @@
+"""The build's cache, jobs and settings, on C++ so small that it compiles at once."""
+
+import ctypes
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+import time
+import zipfile
+from contextlib import suppress
+from dataclasses import replace
+
+import pytest
+
+from torch_cutlass.catalog.manifest import DEFAULT_PACKS, PACKS, Manifest
+from torch_cutlass.codegen import build, cache, jobs, toolchain
+from torch_cutlass.codegen.jobs import GIB, Job
+from torch_cutlass.codegen.objects import Objects
+from torch_cutlass.codegen.toolchain import CSRC, PACKAGE, BuildError, host_compiler, run
+
+SOURCE = '#include "abi.h"\nTC_EXPORT int tc_answer() { return 41 + TC_ABI_VERSION; }\n'
+ANSWER = 42
+# Starts without the package's `__init__`, and so without torch.
+BUILDER = f"""
+import sys, types
+sys.modules["torch_cutlass"] = package = types.ModuleType("torch_cutlass")
+package.__path__ = [sys.argv[1]]
+from torch_cutlass.codegen.objects import Objects
+objects = Objects()
+objects.add_cpp("answer", {SOURCE!r})
+print(*objects.make())
+"""
+
+
+@pytest.fixture(autouse=True)
+def empty_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCH_CUTLASS_CACHE", str(tmp_path / "cache"))
+    for name in ("MAX_JOBS", "TORCH_CUDA_ARCH_LIST", "TORCH_CUTLASS_PACKS"):
+        monkeypatch.delenv(name, raising=False)
+
+
+def objects_of(source=SOURCE, flags=()):
+    objects = Objects()
+    objects.add_cpp("answer", source, flags)
+    return objects
+
+
+def answer_of(object_file, library):
+    run([host_compiler().path, "-shared", object_file, "-o", library])
+    return ctypes.CDLL(library).tc_answer()
+
+
+def start_builder(package=PACKAGE, **environment):
+    return subprocess.Popen(
+        [sys.executable, "-c", BUILDER, package],
+        env={**os.environ, **environment},
+        stdout=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+    )
+
+
+def copy_checkout(folder):
+    ignored = shutil.ignore_patterns("_lib", "__pycache__")
+    for tree in (PACKAGE, CSRC):
+        shutil.copytree(tree, folder / tree.name, ignore=ignored)
+    return folder
+
+
+def test_a_build_with_no_change_compiles_nothing(tmp_path, capsys):
+    [path] = objects_of().make()
+    assert "[1/1]" in capsys.readouterr().err
+    again = objects_of()
+    assert again.jobs == []
+    assert again.make() == [path]
+    assert answer_of(path, tmp_path / "answer.so") == ANSWER
+
+
+def test_the_key_holds_the_source_and_the_flags():
+    variants = [objects_of(), objects_of(SOURCE + "int more;"), objects_of(flags=["-O0"])]
+    assert len({objects.paths[0] for objects in variants}) == 3
+
+
+def test_the_key_holds_headers_at_any_depth(tmp_path, monkeypatch):
+    monkeypatch.setattr(cache, "CSRC", tmp_path)
+    (tmp_path / "abi.h").write_text('#include "inner.h"')
+    keys = set()
+    for text in ("int one;", "int other;"):
+        (tmp_path / "inner.h").write_text(text)
+        keys.add(cache.source_digest(SOURCE))
+    assert len(keys) == 2
+
+
+def test_the_key_holds_no_path(tmp_path):
+    moved = copy_checkout(tmp_path / "moved") / PACKAGE.name
+    builder = start_builder(moved, TORCH_CUTLASS_CACHE=str(tmp_path / "other"))
+    printed, _ = builder.communicate()
+    assert printed.strip() == str(tmp_path / "other" / objects_of().paths[0].name)
+
+
+def test_a_failed_compile_shows_the_error_and_caches_nothing():
+    objects = objects_of("int broken = undeclared;")
+    with pytest.raises(BuildError, match="undeclared"):
+        objects.make()
+    assert not objects.paths[0].exists()
+
+
+def test_racing_builders_outlive_a_killed_one_and_compile_once(tmp_path):
+    # The first compile writes half an object and hangs, holding the lock. The others are logged.
+    compiler = tmp_path / "g++"
+    compiler.write_text(
+        f"""#!/bin/sh
+case " $* " in *" -c "*)
+  if [ ! -e {tmp_path}/hung ]; then echo half >unit.o; touch {tmp_path}/hung; sleep 120; fi
+  echo compiled >>{tmp_path}/log
+esac
+exec {host_compiler().path} "$@"
+"""
+    )
+    compiler.chmod(0o755)
+    settings = {"CXX": str(compiler), "TMPDIR": str(tmp_path)}
+    victim = start_builder(**settings)
+    try:
+        while not (tmp_path / "hung").exists() and victim.poll() is None:
+            time.sleep(0.02)
+        others = [start_builder(**settings) for _ in range(7)]
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(victim.pid, signal.SIGKILL)
+    victim.communicate()
+    [path] = {builder.communicate(timeout=120)[0].strip() for builder in others}
+    assert [builder.returncode for builder in (victim, *others)] == [-signal.SIGKILL] + [0] * 7
+    assert (tmp_path / "log").read_text() == "compiled\n"
+    assert answer_of(path, tmp_path / "answer.so") == ANSWER
+
+
+def most_at_once(count, memory_bytes, expected):
+    """The jobs meet in groups of `expected`, so fewer at a time would fail too."""
+    running, peaks, meeting = [], [], threading.Barrier(expected, timeout=60)
+
+    def work():
+        running.append(None)
+        meeting.wait()
+        time.sleep(0.01)
+        peaks.append(len(running))
+        meeting.wait()
+        running.pop()
+
+    jobs.run_jobs([Job("job", memory_bytes, work)] * count)
+    assert len(peaks) == count
+    return max(peaks)
+
+
+@pytest.mark.parametrize(
+    ("max_jobs", "job_gib", "at_once"), [("1", 1, 1), ("3", 1, 3), ("8", 4, 2), ("8", 99, 1)]
+)
+def test_jobs_keep_within_max_jobs_and_memory(monkeypatch, max_jobs, job_gib, at_once):
+    monkeypatch.setenv("MAX_JOBS", max_jobs)
+    monkeypatch.setattr(jobs, "available_memory", lambda: 10 * GIB)
+    assert most_at_once(6, job_gib * GIB, at_once) == at_once
+
+
+@pytest.mark.parametrize(
+    ("listed", "archs"),
+    [("9.0", [90]), ("9.0a", [90]), ("10.0a;8.0 8.6+PTX", [80, 86, 100]), ("9.0,9.0a;", [90])],
+)
+def test_targets_come_from_the_arch_list(monkeypatch, listed, archs):
+    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", listed)
+    assert toolchain.target_archs() == archs
+
+
+@pytest.mark.parametrize(("visible", "archs"), [([], [90]), (["8.9", "7.5", "8.9"], [89])])
+def test_targets_are_otherwise_the_visible_gpus_or_hopper(monkeypatch, visible, archs):
+    monkeypatch.setattr(toolchain, "_visible_capabilities", lambda: visible)
+    assert toolchain.target_archs() == archs
+
+
+@pytest.mark.parametrize(
+    ("setting", "packs"),
+    [("", DEFAULT_PACKS), ("all", PACKS), ("None", ()), ("gemm,", ("gemm",))],
+)
+def test_packs_come_from_the_environment(monkeypatch, setting, packs):
+    monkeypatch.setenv("TORCH_CUTLASS_PACKS", setting)
+    assert list(build.selected_packs()) == list(packs)
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "read"),
+    [
+        ("MAX_JOBS", "0", jobs.max_jobs),
+        ("MAX_JOBS", "many", jobs.max_jobs),
+        ("TORCH_CUDA_ARCH_LIST", "7.0", toolchain.target_archs),
+        ("TORCH_CUDA_ARCH_LIST", "sm_90", toolchain.target_archs),
+        ("TORCH_CUTLASS_PACKS", "gem", build.selected_packs),
+        ("CUTLASS_PATH", "nowhere", toolchain.cutlass_include),
+    ],
+)
+def test_a_bad_setting_is_named_with_its_value(monkeypatch, name, value, read):
+    monkeypatch.setenv(name, value)
+    with pytest.raises(BuildError, match=f"{name} .*{value}"):
+        read()
+
+
+def test_a_pack_needs_legal_kernels(tmp_path):
+    with pytest.raises(BuildError, match="no kernel is selected"):
+        build.build_pack([], tmp_path / "empty.pack.so")
+    illegal = replace(next(iter(Manifest())), cluster=(3, 1, 1))
+    with pytest.raises(BuildError, match=f"{illegal.name} is illegal: a portable cluster"):
+        build.build_pack([illegal], tmp_path / "illegal.pack.so")
+
+
+def test_a_wheel_is_for_one_platform_and_any_python_and_carries_the_cpp(tmp_path):
+    pytest.importorskip("setuptools", "77")
+    checkout = copy_checkout(tmp_path / "checkout")
+    for name in ("setup.py", "pyproject.toml", "README.md"):
+        with suppress(FileNotFoundError):
+            shutil.copy(PACKAGE.parent / name, checkout)
+    script = "from setuptools.build_meta import build_wheel; build_wheel('dist')"
+    run([sys.executable, "-c", script], cwd=checkout, TORCH_CUTLASS_PACKS="none")
+    [wheel] = (checkout / "dist").glob("*.whl")
+    assert "-py3-none-linux_" in wheel.name
+    with zipfile.ZipFile(wheel) as archive:
+        files = set(archive.namelist())
+    sources = {str(path.relative_to(CSRC)) for path in CSRC.rglob("*") if path.is_file()}
+    assert {f"torch_cutlass/csrc/{name}" for name in sources} <= files
+    assert {"torch_cutlass/cli/verify.py", "torch_cutlass/py.typed"} <= files
+    assert not (tmp_path / "cache").exists()

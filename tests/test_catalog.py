@@ -1,0 +1,234 @@
+import ctypes
+import json
+import os
+import re
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+
+from torch_cutlass.catalog import abi
+from torch_cutlass.catalog.architectures import ARCHITECTURES, dotted
+from torch_cutlass.catalog.dtypes import DTYPES
+from torch_cutlass.catalog.epilogues import ACTIVATIONS, OPERATIONS
+from torch_cutlass.catalog.manifest import FORMAT_VERSION, Manifest, dump_specs, load_specs
+from torch_cutlass.catalog.rules import why_illegal
+from torch_cutlass.catalog.sm90 import Level, why_pruned
+from torch_cutlass.catalog.spec import KernelSpec
+from torch_cutlass.codegen.toolchain import CSRC, PACKAGE, host_compiler, run
+
+DSL = KernelSpec("gemm", "dsl", 90, "bf16", "bf16", "bf16", "rc", (128, 256, 64), "cooperative")
+DECODE = replace(DSL, tile=(16, 64, 64), schedule="decode")
+HOPPER = replace(DSL, family="cutlass", cluster=(2, 1, 1))
+SM80 = KernelSpec(
+    *("gemm", "cutlass", 80, "f16", "f16", "f32", "cr", (128, 128, 32), "tensorop"),
+    stages=2,
+    warp_tile=(64, 32, 32),
+    instruction=(16, 8, 16),
+    alignment=1,
+)
+SM80_SUFFIX = "s2_w64x32x32_i16x8x16_align1"
+
+
+def typed(operand, result):
+    return {"dtype_a": operand, "dtype_b": operand, "dtype_out": result}
+
+
+def names(**selection):
+    return [spec.name for spec in Manifest(**selection)]
+
+
+@pytest.mark.parametrize(
+    ("spec", "name"),
+    [
+        (DSL, "dsl_sm90_gemm_bf16_rc_128x256x64_1x1x1_cooperative"),
+        (replace(HOPPER, stages=3), "cutlass_sm90_gemm_bf16_rc_128x256x64_2x1x1_cooperative_s3"),
+        (SM80, f"cutlass_sm80_gemm_f16_f16_f32_cr_128x128x32_1x1x1_tensorop_{SM80_SUFFIX}"),
+    ],
+)
+def test_a_name_spells_the_spec(spec, name):
+    assert spec.name == name
+    assert why_illegal(spec) is None
+
+
+@pytest.mark.parametrize("level", ["default", "111"])
+def test_names_are_distinct_symbols_of_legal_kernels(level):
+    specs = list(Manifest(tuple(ARCHITECTURES), level=level))
+    assert len({spec.name for spec in specs}) == len(specs) > 0
+    assert all(re.fullmatch(r"[a-z]\w+", spec.name, re.ASCII) for spec in specs)
+    assert {spec.name: why_illegal(spec) for spec in specs if why_illegal(spec)} == {}
+
+
+def test_the_order_of_names_is_the_same_in_every_process():
+    # As a top-level package the catalog imports nothing else, so the child starts at once.
+    script = "from catalog.manifest import Manifest; print(*(s.name for s in Manifest(level='1')))"
+    printed = subprocess.check_output(
+        [sys.executable, "-c", script], cwd=PACKAGE, env={**os.environ, "PYTHONHASHSEED": "7"}
+    )
+    assert printed.decode().split() == names(level="1")
+
+
+def test_specs_survive_json():
+    specs = list(Manifest(tuple(ARCHITECTURES)))
+    assert load_specs(dump_specs(specs)) == specs
+
+
+def test_a_record_may_lack_optional_fields_and_have_unknown_ones():
+    record = {name: value for name, value in DSL.to_json().items() if value is not None}
+    assert KernelSpec.from_json({**record, "added_later": 1}) == DSL
+
+
+def test_a_later_manifest_format_is_refused():
+    with pytest.raises(ValueError, match=f"this release reads {FORMAT_VERSION}"):
+        load_specs(json.dumps({"format": FORMAT_VERSION + 1, "kernels": []}))
+
+
+ILLEGAL = [
+    (DSL, {"op": "conv"}, "op must be one of"),
+    (DSL, {"family": "triton"}, "family must be one of"),
+    (DSL, {"arch": 75}, "arch must be one of"),
+    (DSL, typed("s32", "s32"), "dtype_a must be one of"),
+    (DSL, {"layout": "tn"}, "layout must be one of"),
+    (DSL, {"schedule": "eager"}, "schedule must be one of"),
+    (DSL, {"dtype_b": "f16"}, "both operands must have one type"),
+    (DSL, {"dtype_out": "f16"}, "the result must be one of"),
+    (DSL, {"tile": (128, 256)}, "three sizes"),
+    (DSL, {"cluster": (0, 1, 1)}, "positive integers"),
+    (DSL, {"stages": 2.5}, "positive integers"),
+    (HOPPER, {"op": "gated_gemm"}, "only the dsl family has fused"),
+    (DSL, {"arch": 100}, "sm_90a alone"),
+    (HOPPER, typed("f64", "f64"), "WGMMA multiplies"),
+    (DSL, {"alignment": 1}, "implies its warp tile"),
+    (HOPPER, {**typed("tf32", "f32"), "layout": "rr"}, "transposes 16-bit operands only"),
+    (DSL, {"tile": (64, 512, 64)}, "at most 256 columns"),
+    (DSL, {"tile": (512, 64, 64)}, "at most 256 rows"),
+    (DSL, {"tile": (128, 128, 32)}, "128-byte swizzle"),
+    (DSL, {"cluster": (1, 1, 2)}, "extent in K"),
+    (DSL, {"cluster": (3, 1, 1)}, "portable cluster"),
+    (HOPPER, {"stages": 1}, "needs two stages"),
+    (HOPPER, {"schedule": "decode"}, "only the dsl family has the decode"),
+    (HOPPER, {"tile": (64, 128, 64)}, "multiple of 64 rows"),
+    (HOPPER, {"tile": (192, 64, 64), "schedule": "pingpong"}, "power of two"),
+    (HOPPER, {"tile": (128, 112, 64)}, "32 columns at a time"),
+    (HOPPER, {"tile": (256, 256, 64)}, "would spill"),
+    (HOPPER, {"tile": (128, 32, 64), "cluster": (8, 1, 1)}, "whole 8-row swizzle groups"),
+    (HOPPER, {"stages": 5}, "do not fit in shared memory"),
+    (DSL, typed("tf32", "f32"), "multiplies 16-bit operands"),
+    (DSL, {"dtype_out": "f32"}, "run-time argument"),
+    (DSL, {"tile": (96, 128, 64)}, "multiple of 64 rows"),
+    (DSL, {"tile": (128, 100, 64)}, "multiple of 8"),
+    (DSL, {"tile": (256, 256, 64)}, "would spill"),
+    (DSL, {"stages": 99}, "a pipeline has 2 to"),
+    (DSL, {"stages": 5}, "do not fit in shared memory"),
+    (DSL, {"tile": (128, 104, 64)}, "16 columns at a time"),
+    (DSL, {"tile": (128, 112, 64), "cluster": (4, 1, 1)}, "whole 8-row swizzle groups"),
+    (DECODE, {"op": "gate_grad"}, "no backward pass"),
+    (DECODE, {"cluster": (2, 1, 1)}, "cluster is its K split"),
+    (DECODE, {"layout": "cc"}, "tokens are row-major"),
+    (DECODE, {"tile": (128, 256, 64), "stages": 2}, "partial sums must fit"),
+    (SM80, {"family": "dsl"}, "belong to the cutlass family"),
+    (SM80, {"cluster": (2, 1, 1)}, "no clusters"),
+    (SM80, {"warp_tile": None}, "needs warp_tile"),
+    (SM80, {"instruction": (16, 8, 4)}, "no such tensorop instruction"),
+    (SM80, {**typed("f64", "f64"), "instruction": (16, 8, 4)}, "needs sm_90"),
+    (SM80, {"warp_tile": (48, 32, 32)}, "instructions must tile"),
+    (SM80, {"alignment": 8}, "any alignment"),
+    (SM80, {"stages": 1}, "needs two stages"),
+    (SM80, {"stages": 3}, "needs cp.async"),
+    (SM80, {"arch": 86, "tile": (256, 256, 64)}, "do not fit in shared memory"),
+]
+
+
+@pytest.mark.parametrize(("spec", "changes", "reason"), ILLEGAL, ids=[row[2] for row in ILLEGAL])
+def test_each_rule_gives_its_reason(spec, changes, reason):
+    assert why_illegal(spec) is None
+    assert reason in why_illegal(replace(spec, **changes))
+
+
+@pytest.mark.parametrize(
+    ("changes", "reason"),
+    [
+        ({"cluster": (4, 2, 1)}, "leave SMs idle"),
+        ({"stages": 2}, "cannot hide the latency"),
+        ({"tile": (128, 16, 64)}, "so narrow a tile"),
+    ],
+)
+def test_pruning_gives_its_reason(changes, reason):
+    spec = replace(DSL, **changes)
+    assert why_illegal(spec) is None
+    assert why_pruned(DSL) is None
+    assert reason in why_pruned(spec)
+
+
+def test_a_level_reads_from_the_right():
+    assert Level.parse("21") == Level(instructions=1, multipliers=2, clusters=0, prune=True)
+    assert Level.parse("1300") == Level(instructions=0, multipliers=0, clusters=3, prune=False)
+    assert Level.parse("max") == Level.parse("9999")
+
+
+@pytest.mark.parametrize(
+    ("lower", "higher"), [("0", "1"), ("0", "10"), ("0", "100"), ("3", "1003")]
+)
+def test_a_higher_level_adds_kernels(lower, higher):
+    assert set(names(level=lower)) < set(names(level=higher))
+
+
+@pytest.mark.parametrize(
+    ("selection", "message"),
+    [
+        *(({"level": text}, "up to four digits") for text in ("", "12345", "-1", "²", "most")),
+        ({"archs": [75]}, "arch must be one of"),
+        ({"ops": ["conv"]}, "op must be one of"),
+    ],
+)
+def test_a_bad_selection_is_refused(selection, message):
+    with pytest.raises(ValueError, match=message):
+        Manifest(**selection)
+
+
+def test_globs_match_whole_names_and_exclusion_wins():
+    wanted = [n for n in names() if ("_f64_" in n or "_tf32_" in n) and "_pingpong" not in n]
+    assert names(include=["*_f64_*", "*_tf32_*"], exclude=["*_pingpong*"]) == wanted != []
+    assert names(include=["f64"]) == []
+
+
+def test_a_manifest_keeps_to_its_architectures_and_operations():
+    assert {spec.arch for spec in Manifest([80, 89])} == {80, 89}
+    assert names(archs=[80, 80]) == names(archs=[80])
+    assert {spec.op for spec in Manifest(ops=["gated_gemm"], level="0")} == {"gated_gemm"}
+
+
+def test_architectures_are_spelled_as_pytorch_does():
+    assert [dotted(arch) for arch in (75, 86, 90, 100)] == ["7.5", "8.6", "9.0a", "10.0a"]
+
+
+def c_type(field_type):
+    if issubclass(field_type, ctypes.Structure):
+        return f"Tc{field_type.__name__}"
+    if issubclass(field_type, ctypes.Array):
+        return f"{c_type(field_type._type_)}[{field_type._length_}]"
+    integers = {getattr(ctypes, f"c_{name}"): f"{name}_t" for name in ("int32", "uint32", "int64")}
+    return {**integers, ctypes.c_double: "double", ctypes.c_void_p: "void*"}[field_type]
+
+
+def test_python_and_c_agree_on_the_abi(tmp_path):
+    header = (CSRC / "abi.h").read_text()
+    structs = {
+        name: getattr(abi, name) for name in re.findall(r"^struct Tc(\w+)", header, re.MULTILINE)
+    }
+    facts = [f"TC_ABI_VERSION == {abi.VERSION}", f"TC_MAX_COPY_RANK == {abi.MAX_COPY_RANK}"]
+    facts += [f"TC_{dtype.storage.name.upper()} == {dtype.code}" for dtype in DTYPES.values()]
+    facts += [f"TC_{name.upper()} == {op.code}" for name, op in OPERATIONS.items()]
+    facts += [f"TC_{(name or 'identity').upper()} == {code}" for name, code in ACTIVATIONS.items()]
+    for name, struct in structs.items():
+        facts.append(f"sizeof(Tc{name}) == {ctypes.sizeof(struct)}")
+        facts += [f"Tc{name}::kKind == {struct.KIND}"] if name.endswith("Args") else []
+        for field, field_type in struct._fields_:
+            facts.append(f"offsetof(Tc{name}, {field}) == {getattr(struct, field).offset}")
+            facts.append(f"std::is_same_v<decltype(Tc{name}::{field}), {c_type(field_type)}>")
+    lines = ["#include <cstddef>", "#include <type_traits>", '#include "abi.h"']
+    source = tmp_path / "facts.cpp"
+    source.write_text("\n".join(lines + [f'static_assert({fact}, "{fact}");' for fact in facts]))
+    assert {"Header", "GemmArgs"} <= set(structs)
+    assert run([host_compiler().path, "-std=c++17", "-fsyntax-only", f"-I{CSRC}", source]) == ""

@@ -1,0 +1,122 @@
+import sys
+
+import pytest
+import torch
+from emulated_gpu import CPU, EmulatedGpu
+
+import torch_cutlass
+from torch_cutlass.catalog.manifest import Manifest
+from torch_cutlass.cli import main, tune
+from torch_cutlass.cli.workloads import from_calls
+from torch_cutlass.planner.planning import tuning_key
+from torch_cutlass.runtime import tuning
+from torch_cutlass.runtime.dispatch import record_plans
+from torch_cutlass.runtime.options import current_options
+
+SPECS = [
+    *Manifest(include=["cutlass_*_bf16_rc_*", "*_tf32_*"]),
+    *Manifest(level="0", include=["dsl_*_gemm_bf16_rc_128x128x64_1x1x1_cooperative"]),
+]
+SCRIPT = """
+import sys, torch, torch_cutlass
+assert __name__ == "__main__" and sys.argv[1] == "--rows"
+x, weight = torch.ones(int(sys.argv[2]), 32).bfloat16(), torch.ones(48, 32).bfloat16()
+for _ in range(3):
+    torch_cutlass.linear(x, weight)
+torch_cutlass.linear(x[:0], weight)
+sys.exit(0)
+"""
+
+
+@pytest.fixture
+def gpu(monkeypatch, tmp_path):
+    """A kernel takes a second, unless `gpu.seconds` says otherwise."""
+    gpu = EmulatedGpu(monkeypatch, SPECS, tune)
+    gpu.seconds = {}
+
+    class Timer:
+        def __init__(self, operands):
+            self.operands = operands
+
+        def capture(self, contender):
+            contender(*self.operands)
+            return gpu.plans[-1].kernel
+
+        def seconds_per_call(self, kernels, *settings):
+            return [gpu.seconds.get(kernel, 1.0) for kernel in kernels]
+
+    monkeypatch.setattr(tune, "Timer", Timer)
+    monkeypatch.setenv("TORCH_CUTLASS_TUNING", str(tmp_path / "tuning.json"))
+    monkeypatch.chdir(tmp_path)
+    with gpu:
+        yield gpu
+
+
+def plan_of_linear(gpu, rows):
+    torch_cutlass.linear(torch.ones(rows, 32).bfloat16(), torch.ones(48, 32).bfloat16())
+    return gpu.plans[-1]
+
+
+def a_loser(plan):
+    return next(name for name, why in plan.rejected.items() if why.startswith("estimated"))
+
+
+@pytest.mark.parametrize(("seconds", "wins"), [(0.8, True), (0.995, False)])
+def test_a_clear_winner_is_stored_and_used(gpu, tmp_path, seconds, wins):
+    before = plan_of_linear(gpu, 24)
+    gpu.seconds[a_loser(before)] = seconds
+    (tmp_path / "shapes.csv").write_text("M,N,K,dtype\n24,48,32\n8,8,8,tf32\n")
+    assert main(["tune", "shapes.csv"]) == 0
+    assert plan_of_linear(gpu, 24).kernel == (a_loser(before) if wins else before.kernel)
+    _, tf32 = sorted(tuning.tuned_choices("H100").values(), key=lambda c: "tf32" in c.kernel)
+    assert "_tf32_" in tf32.kernel
+    assert not tuning.tuned_choices("H200")
+
+
+def test_a_script_is_run_with_its_arguments(gpu, tmp_path, capsys):
+    loser = a_loser(plan_of_linear(gpu, 40))
+    gpu.seconds[loser] = 0.5
+    (tmp_path / "train.py").write_text(SCRIPT)
+    argv = list(sys.argv)
+    assert main(["tune", "--script", "train.py", "--", "--rows", "40"]) == 0
+    assert "Stored 1 winner for H100" in capsys.readouterr().out
+    assert plan_of_linear(gpu, 40).kernel == loser
+    assert sys.argv == argv
+
+
+def test_options_enter_the_key(gpu, tmp_path):
+    (tmp_path / "shapes.txt").write_text("24 48 32")
+    assert main(["tune", "shapes.txt", "--sm-margin", "8", "--family", "cutlass"]) == 0
+    [key] = tuning.tuned_choices("H100")
+    assert key.endswith("sm_margin=8 cutlass")
+    assert current_options().sm_margin == 0
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [("raise SystemExit(3)", "exited with 3"), ("1 / 0", "raised ZeroDivision"), ("", "nothing")],
+)
+def test_a_script_that_fails_stores_nothing(gpu, tmp_path, capsys, source, cause):
+    (tmp_path / "train.py").write_text(source)
+    assert main(["tune", "--script", "train.py"]) == 1
+    assert cause in capsys.readouterr().err.splitlines()[-1]
+    assert not tuning.tuning_path().exists()
+
+
+def test_a_recorded_call_is_repeated_as_the_same_problem(gpu):
+    def keys(calls):
+        return {tuning_key(call.problem, current_options()) for call in calls}
+
+    x = torch.randn(2 * 8 * 16 + 1).bfloat16()[1:].view(2, 8, 16)
+    with record_plans() as calls:
+        for module in (torch_cutlass.nn.MLP, torch_cutlass.nn.GatedMLP):
+            module(16, 32, dtype=x.dtype)(x).sum().backward()
+        torch_cutlass.gemm(x, x.mT, c=x[0, :, :8], out_dtype=torch.float32)
+        for beta in (0, 1):
+            torch_cutlass.gemm_(torch.zeros(16, 16), x[0].T, x[1], beta=beta)
+    with record_plans() as repeats:
+        for workload in from_calls(calls, CPU):
+            workload(*workload.operands)
+    products = [call for call in calls if call.plan.spec]
+    assert keys(repeats) == keys(products)
+    assert len({call.problem.operation for call in products}) == 4
