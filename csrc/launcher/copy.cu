@@ -67,7 +67,7 @@ __device__ __forceinline__ uint4 load_elements(const T* line, int64_t first, int
 template <class T>
 __device__ __forceinline__ void store_vector(T* line, int64_t first, int64_t length, uint4 vector) {
   if (first >= 0 && first + kLanes<T> <= length && misalignment(line + first) == 0) {
-    *reinterpret_cast<uint4*>(line + first) = vector;
+    store_aligned(line + first, vector);
   } else if (first < length) {
     T elements[kLanes<T>];
     memcpy(elements, &vector, sizeof vector);
@@ -121,8 +121,7 @@ struct CopyRows {
     }
 #pragma unroll
     for (int i = 0; i < kVectorsPerThread; ++i) {
-      auto* vector = reinterpret_cast<uint4*>(target + start + i * step);
-      if (inside[i]) *vector = shifted(low[i], high[i], shift);
+      if (inside[i]) store_aligned(target + start + i * step, shifted(low[i], high[i], shift));
     }
 #pragma unroll
     for (int i = 0; i < kVectorsPerThread; ++i) {
@@ -162,14 +161,13 @@ struct Transpose {
   Axes batch;
   Axis across, down;
 
-  __device__ __forceinline__ Tile locate(int64_t tile) const {
+  __device__ __forceinline__ Tile locate(int64_t tile, unsigned) const {
     const int64_t first_across = peel(tile, ceil_div(across.size, kEdge)) * kEdge;
     const int64_t first_down = peel(tile, ceil_div(down.size, kEdge)) * kEdge;
     return {ends.at(batch, tile), first_across, first_down};
   }
 
-  __device__ void gather(int64_t index, unsigned thread, Shared& shared) const {
-    const Tile tile = locate(index);
+  __device__ void gather(const Tile& tile, unsigned thread, Shared& shared) const {
     const int slot = thread % kLineVectors, first_line = thread / kLineVectors;
     const int64_t first = tile.first_down + slot * kLanes<T>;
     uint4 vectors[kRounds] = {};
@@ -185,11 +183,12 @@ struct Transpose {
       }
     }
 #pragma unroll
-    for (int i = 0; i < kRounds; ++i) shared.vector(first_line + i * kLinesAtOnce, slot) = vectors[i];
+    for (int i = 0; i < kRounds; ++i) {
+      shared.vector(first_line + i * kLinesAtOnce, slot) = vectors[i];
+    }
   }
 
-  __device__ void scatter(int64_t index, unsigned thread, Shared& shared) const {
-    const Tile tile = locate(index);
+  __device__ void scatter(const Tile& tile, unsigned thread, Shared& shared) const {
     const int first = thread % kLineVectors * kLanes<T>;
 #pragma unroll 1
     for (int line = thread / kLineVectors; line < kEdge; line += kLinesAtOnce) {

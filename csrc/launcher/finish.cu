@@ -52,10 +52,10 @@ __device__ __forceinline__ void backward(const TcEpilogue& epilogue, const Place
 
 // The place of the `offset`th run in a group of `runs`, where groups tile each row.
 template <class Value>
-__device__ __forceinline__ Place locate(const TcFinishArgs& args, int64_t group, int runs = 1,
-                                        int offset = 0) {
-  const int width = runs * Run<Value>::kLength;
-  const int64_t column = peel(group, ceil_div(args.n, width)) * width + offset * Run<Value>::kLength;
+__device__ __forceinline__ Place place_of(const TcFinishArgs& args, int64_t group, int runs = 1,
+                                          int offset = 0) {
+  constexpr int kLength = Run<Value>::kLength;
+  const int64_t column = (peel(group, ceil_div(args.n, runs * kLength)) * runs + offset) * kLength;
   const int64_t row = peel(group, args.m);
   return {group, row, column, args.n - column};
 }
@@ -66,7 +66,7 @@ struct Finish {
   TcFinishArgs args;
 
   __device__ void operator()(int64_t item) const {
-    const Place place = locate<Value>(args, item);
+    const Place place = place_of<Value>(args, item);
     const auto product = Run<Value>::load(args.product, place, args.terms, args.term_stride);
     if constexpr (kBackward) {
       backward(args.epilogue, place, product);
@@ -90,9 +90,12 @@ struct Reduce {
 
   TcFinishArgs args;
 
-  __device__ void gather(int64_t tile, unsigned thread, Shared& shared) const {
+  __device__ Place locate(int64_t tile, unsigned thread) const {
+    return place_of<Value>(args, tile, kRuns, thread % kRuns);
+  }
+
+  __device__ void gather(const Place& place, unsigned thread, Shared& shared) const {
     const int run = thread % kRuns, slice = thread / kRuns;
-    const Place place = locate<Value>(args, tile, kRuns, run);
     const int64_t terms = place.columns_left > 0 ? ceil_div(args.terms - slice, kSlices) : 0;
     TcMatrix first = args.product;
     with_type<Value>(first.dtype, [&](auto type) {
@@ -102,12 +105,11 @@ struct Reduce {
         Run<Value>::template load<kTermsInFlight>(first, place, terms, kSlices * args.term_stride);
   }
 
-  __device__ void scatter(int64_t tile, unsigned run, Shared& shared) const {
+  __device__ void scatter(const Place& place, unsigned run, Shared& shared) const {
     if (run >= kRuns) return;
     Run<Value> sum{};
 #pragma unroll 8
     for (int slice = 0; slice < kSlices; ++slice) sum.add(shared.sums[slice][run].values);
-    const Place place = locate<Value>(args, tile, kRuns, run);
     if (place.columns_left > 0) forward(args.epilogue, place, sum, {});
   }
 };

@@ -12,6 +12,8 @@ namespace tc {
 namespace detail {
 
 constexpr int kItemThreads = 256;
+// Leaves each thread 64 registers, so that the compiler keeps several loads in flight.
+constexpr int kThreadsPerSm = 1024;
 
 // Must precede any access to global memory. Does nothing in a launch that is not dependent.
 __device__ inline void wait_for_previous_kernel() {
@@ -26,17 +28,17 @@ __global__ void __launch_bounds__(kItemThreads)
     items_kernel(const __grid_constant__ Work work, int64_t items) {
   wait_for_previous_kernel();
   const int64_t step = int64_t{gridDim.x} * kItemThreads;
-  for (int64_t item = int64_t{blockIdx.x} * kItemThreads + threadIdx.x; item < items; item += step) {
-    work(item);
-  }
+  const int64_t first = int64_t{blockIdx.x} * kItemThreads + threadIdx.x;
+  for (int64_t item = first; item < items; item += step) work(item);
 }
 
 template <class Work>
-__global__ void __launch_bounds__(Work::kThreads)
+__global__ void __launch_bounds__(Work::kThreads, kThreadsPerSm / Work::kThreads)
     tiles_kernel(const __grid_constant__ Work work, int64_t tiles) {
   __shared__ typename Work::Shared shared;
   wait_for_previous_kernel();
-  for (int64_t tile = blockIdx.x; tile < tiles; tile += gridDim.x) {
+  for (int64_t index = blockIdx.x; index < tiles; index += gridDim.x) {
+    const auto tile = work.locate(index, threadIdx.x);
     work.gather(tile, threadIdx.x, shared);
     __syncthreads();
     work.scatter(tile, threadIdx.x, shared);
@@ -62,6 +64,13 @@ int launch(void (*kernel)(Work, int64_t), const TcHeader& header, int64_t blocks
 
 }  // namespace detail
 
+// Given a plain assignment, the compiler splits the store into four.
+__device__ __forceinline__ void store_aligned(void* address, uint4 vector) {
+  asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(__cvta_generic_to_global(address)),
+               "r"(vector.x), "r"(vector.y), "r"(vector.z), "r"(vector.w)
+               : "memory");
+}
+
 // Calls `work(item)` for each item, a thread to each.
 template <class Work>
 int launch_items(const TcHeader& header, const Work& work, int64_t items) {
@@ -70,7 +79,7 @@ int launch_items(const TcHeader& header, const Work& work, int64_t items) {
   return launch(items_kernel<Work>, header, blocks, kItemThreads, work, items);
 }
 
-// For each tile, a block's threads all `gather` into shared memory, then all `scatter` from it.
+// A block's threads `locate` their tile, all `gather` into shared memory, then `scatter` from it.
 template <class Work>
 int launch_tiles(const TcHeader& header, const Work& work, int64_t tiles) {
   return detail::launch(detail::tiles_kernel<Work>, header, tiles, Work::kThreads, work, tiles);

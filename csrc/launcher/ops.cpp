@@ -124,7 +124,7 @@ TC_EXPORT bool tc_register_op(const char* space, const char* name, const char* d
   static constexpr auto kKernels = boxed_kernels(std::make_index_sequence<kMaxOps>());
   const size_t slot = op_count++;
   if (slot >= kMaxOps) return false;
-  ops[slot] = new Op{std::string(space) + "::" + name,
+  ops[slot] = new Op{std::string(space) + "." + name,
                      parse_signature(signature),
                      plan,
                      read_tf32,

@@ -16,7 +16,9 @@ Tensor allocate(const std::string& op, const Buffer& buffer, Device device) {
   }
   // The stable ABI drops the allocator's exception. Batch-size searches look for its first words.
   std::string shape;
-  for (const int64_t size : buffer.sizes) shape += (shape.empty() ? "" : ", ") + std::to_string(size);
+  for (const int64_t size : buffer.sizes) {
+    shape += (shape.empty() ? "" : ", ") + std::to_string(size);
+  }
   throw std::runtime_error("CUDA out of memory. " + op + " could not allocate a tensor of shape (" +
                            shape + ")");
 }
@@ -39,7 +41,8 @@ void Program::run(const std::string& op, const Call& call, void* stream, StableI
   values.assign(call.values().begin(), call.values().end());
   for (const Buffer& buffer : buffers) {
     const Tensor& tensor = tensors.emplace_back(allocate(op, buffer, call.device()));
-    values.push_back(reinterpret_cast<int64_t>(ask<void*>(torch_get_mutable_data_ptr, tensor.get())));
+    void* address = ask<void*>(torch_get_mutable_data_ptr, tensor.get());
+    values.push_back(reinterpret_cast<int64_t>(address));
   }
 
   for (const Step& step : steps) {
@@ -55,7 +58,8 @@ void Program::run(const std::string& op, const Call& call, void* stream, StableI
     header->device = call.device().index;
     header->stream = stream;
     if (const int status = step.entry(header)) {
-      throw std::runtime_error(op + ": kernel " + step.name + " failed: " + describe_status(status));
+      const std::string cause = describe_status(status);
+      throw std::runtime_error(op + ": kernel " + step.name + " failed: " + cause);
     }
   }
 

@@ -9,6 +9,7 @@
 
 #include "abi.h"
 #include "launcher/indexing.cuh"
+#include "launcher/launch.cuh"
 
 namespace tc {
 
@@ -43,14 +44,6 @@ template <class Value>
 struct Run {
   static constexpr int kLength = 32 / sizeof(Value);
 
-  // The run as a matrix of type T holds it, moved by the widest accesses.
-  template <class T>
-  struct Packed {
-    using Word = std::conditional_t<sizeof(T) == 1, uint2, uint4>;
-    static constexpr int kWords = sizeof(T) * kLength / sizeof(Word);
-    Word words[kWords];
-  };
-
   Value values[kLength];
 
   // The sum, in order, of `terms` matrices that are `term_stride` apart. Zeros if there is none.
@@ -64,13 +57,12 @@ struct Run {
       using T = decltype(type);
       const T* term = place.in<const T>(matrix);
       if (is_packed(matrix, place, term) && term_stride * sizeof(T) % sizeof(uint4) == 0) {
-#pragma unroll kInFlight
-        for (int64_t t = 0; t < terms; ++t, term += term_stride) {
-          const Packed<T> packed = *reinterpret_cast<const Packed<T>*>(term);
-          T elements[kLength];
-          memcpy(elements, &packed, sizeof packed);
-          sum.add(elements);
+#pragma unroll 1
+        for (; terms >= kInFlight; terms -= kInFlight, term += kInFlight * term_stride) {
+          sum.template add_packed<kInFlight>(term, term_stride);
         }
+#pragma unroll 1
+        for (; terms > 0; --terms, term += term_stride) sum.template add_packed<1>(term, 0);
         return;
       }
 #pragma unroll 1
@@ -95,9 +87,12 @@ struct Run {
       for (int i = 0; i < kLength; ++i) elements[i] = static_cast<T>(values[i]);
       T* first = place.in<T>(matrix);
       if (is_packed(matrix, place, first)) {
-        Packed<T> packed;
-        memcpy(&packed, elements, sizeof packed);
-        *reinterpret_cast<Packed<T>*>(first) = packed;
+        uint4 vectors[kVectors<T>];
+        memcpy(vectors, elements, sizeof elements);
+#pragma unroll
+        for (int v = 0; v < kVectors<T>; ++v) {
+          store_aligned(reinterpret_cast<uint4*>(first) + v, vectors[v]);
+        }
         return;
       }
 #pragma unroll
@@ -114,9 +109,32 @@ struct Run {
   }
 
  private:
+  template <class T>
+  static constexpr int kVectors = ceil_div(kLength * sizeof(T), sizeof(uint4));
+
+  // Whether the run is made of whole, aligned vectors.
+  template <class T>
   static __device__ __forceinline__ bool is_packed(const TcMatrix& matrix, const Place& place,
-                                                   const void* first) {
-    return matrix.column_stride == 1 && place.columns_left >= kLength && misalignment(first) == 0;
+                                                   const T* first) {
+    return kLength * sizeof(T) % sizeof(uint4) == 0 && matrix.column_stride == 1 &&
+           place.columns_left >= kLength && misalignment(first) == 0;
+  }
+
+  template <int kTerms, class T>
+  __device__ __forceinline__ void add_packed(const T* first, int64_t term_stride) {
+    uint4 vectors[kTerms][kVectors<T>];
+#pragma unroll
+    for (int t = 0; t < kTerms; ++t) {
+      const auto* term = reinterpret_cast<const uint4*>(first + t * term_stride);
+#pragma unroll
+      for (int v = 0; v < kVectors<T>; ++v) vectors[t][v] = term[v];
+    }
+#pragma unroll
+    for (int t = 0; t < kTerms; ++t) {
+      T elements[kLength];
+      memcpy(elements, vectors[t], sizeof elements);
+      add(elements);
+    }
   }
 };
 

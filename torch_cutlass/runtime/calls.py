@@ -75,7 +75,7 @@ def read_call(
 
     def read_dtype(name: str) -> torch.dtype:
         if (dtype := dtypes.get(next(words))) is None:
-            raise TypeError(f"{schema.name}: no kernel takes the dtype of `{name}`")
+            raise TypeError(f"{schema.name}: no kernel takes the dtype of {name}")
         return dtype
 
     def read_argument(name: str, value: float) -> Any:

@@ -40,7 +40,7 @@ def register(
     try:
         install(operator, installed_launcher(), "CUDA")
     except LibraryError as error:
-        message = f"{name} has no CUDA kernel: {error}"
+        message = f"{operator} has no CUDA kernel: {error}"
 
         def refuse(*args: object, **kwargs: object) -> NoReturn:
             raise LibraryError(message)
@@ -85,7 +85,7 @@ def _shared_device(operator: Operator, call: Call) -> torch.device:
     for name, other in others:
         if other.device != first.device:
             raise ValueError(
-                f"{operator.name}: `{name}` is on {other.device} and `{first_name}` on "
+                f"{operator}: {name} is on {other.device} and {first_name} on "
                 f"{first.device}; all tensors must be on one device"
             )
     return first.device
@@ -96,11 +96,9 @@ def _check_writes(operator: Operator, call: Call) -> None:
     for name in (argument.name for argument in operator.schema.arguments if argument.is_write):
         if overlaps_itself(written := operands[name]):
             raise ValueError(
-                f"{operator.name}: elements of `{name}` overlap in memory (shape {written.shape}, "
+                f"{operator}: elements of {name} overlap in memory (shape {written.shape}, "
                 f"strides {written.strides}); write to a clone"
             )
     for (name, other), distance in call.distances.items():
         if overlap(operands[name], operands[other], distance):
-            raise ValueError(
-                f"{operator.name}: `{name}` overlaps `{other}` in memory; clone one of them"
-            )
+            raise ValueError(f"{operator}: {name} overlaps {other} in memory; clone one of them")

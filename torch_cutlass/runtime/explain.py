@@ -64,7 +64,7 @@ def _convert(operator: Operator, argument: torch.Argument, value: Any) -> Any:
         return float(value) if declared == "float" else value
     if not isinstance(value, torch.Tensor):
         kind = type(value).__name__
-        raise TypeError(f"{operator.name}: `{argument.name}` must be a tensor, not {kind}")
+        raise TypeError(f"{operator}: {argument.name} must be a tensor, not {kind}")
     return Operand.of(value)
 
 

@@ -22,7 +22,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch._C._dynamo import eval_frame
 
 from ..catalog import abi
 from ..catalog.manifest import LAUNCHER_FILE
@@ -31,6 +30,7 @@ from . import packs
 from .libraries import REBUILD, LibraryError, library_folder, open_library
 from .options import allows_tf32
 from .settings import SETTINGS
+from .tracing import hidden_from_dynamo
 
 # Equal to kProtocolVersion in csrc/launcher/ops.cpp.
 PROTOCOL_VERSION = 1
@@ -81,6 +81,7 @@ class Launcher:
     ) -> None:
         """Give "namespace::name", whose arguments are `names`, a kernel that runs plans."""
 
+        @hidden_from_dynamo
         def plan(key: Any, length: int, floats: Any, program: int) -> None:
             try:
                 self._fill(program, planner(key[:length], floats[: len(names)]), names)
@@ -89,7 +90,7 @@ class Launcher:
                 message = str(error) or repr(error)
             self.library.tc_set_error(program, message.encode(errors="replace"))
 
-        callbacks = _PlanCallback(_untraced(plan)), _Tf32Callback(_untraced(_read_tf32))
+        callbacks = _PlanCallback(plan), _Tf32Callback(_read_tf32)
         _callbacks.append((callbacks, SETTINGS))
         texts = (text.encode() for text in (*op.split("::"), dispatch_key, signature))
         if not self.library.tc_register_op(*texts, *callbacks, byref(SETTINGS), CACHED_PLANS):
@@ -134,15 +135,6 @@ def _words(values: Sequence[int]) -> "Array[c_int64]":
     return (c_int64 * len(values))(*values)
 
 
+@hidden_from_dynamo
 def _read_tf32(allowed: Any) -> None:
     allowed[0] = allows_tf32()
-
-
-def _untraced(callback: Callable[..., None]) -> Callable[..., None]:
-    """An op that runs eagerly inside compiled code would have Dynamo compile its callbacks.
-
-    `torch.compiler.disable` does the same, but takes over a second to import Dynamo.
-    """
-    skip = eval_frame._FrameAction.SKIP
-    eval_frame.set_code_exec_strategy(callback.__code__, eval_frame._FrameExecStrategy(skip, skip))
-    return callback

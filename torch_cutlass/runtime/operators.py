@@ -9,7 +9,7 @@ import torch
 from ..catalog.dtypes import BY_TORCH_NAME, DType
 from ..catalog.spec import KernelSpec
 from ..planner.gpus import Gpu
-from ..planner.plan import Plan, PlanError
+from ..planner.plan import Plan
 from ..planner.planning import candidate_plans, make_plan, tuning_key
 from ..planner.problem import Options, Problem, Realignment
 from ..planner.views import View
@@ -23,6 +23,9 @@ class Operator:
     # Both take the schema's arguments by name: one as meta tensors, the other as views.
     check: Callable[..., object]
     problem: Callable[..., Problem | Realignment]
+
+    def __str__(self) -> str:
+        return self.schema.name.replace("::", ".")
 
     @property
     def name(self) -> str:
@@ -42,10 +45,7 @@ class Operator:
         options: Options,
     ) -> Plan:
         tuned = tuning.tuned_choices(gpu.name)
-        try:
-            plan = make_plan(problem, specs, gpu, options, tuned)
-        except PlanError as error:
-            raise PlanError(f"{self.name}: {error}") from None
+        plan = make_plan(problem, specs, gpu, options, tuned)
         if tuned and isinstance(problem, Problem):
             key = tuning_key(problem, options)
             if key in tuned and tuned[key] not in dict(
@@ -62,7 +62,7 @@ class Operator:
     def _dtype(self, name: str, dtype: torch.dtype) -> DType:
         if found := BY_TORCH_NAME.get(str(dtype).removeprefix("torch.")):
             return found
-        raise TypeError(f"{self.name}: `{name}` is {dtype}; kernels take {sorted(BY_TORCH_NAME)}")
+        raise TypeError(f"{self}: {name} is {dtype}, but must be one of {sorted(BY_TORCH_NAME)}")
 
 
 # By name, without the namespace.

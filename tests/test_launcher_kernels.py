@@ -1,0 +1,32 @@
+"""The support kernels' own source, compiled for the CPU and run a thread at a time."""
+
+from ctypes import CDLL
+from pathlib import Path
+
+import pytest
+from support_kernels import SupportKernels
+
+from torch_cutlass.codegen.toolchain import CSRC, host_compiler, nvcc, run
+
+# A misaligned vector access is an error on a GPU, so it traps here too.
+HOST_FLAGS = "-fPIC,-fno-strict-aliasing,-fsanitize=alignment,-fsanitize-undefined-trap-on-error"
+
+
+@pytest.fixture(scope="module")
+def host_library(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("host_cuda")
+    includes = (f'#include "launcher/{name}.cu"\n' for name in ("copy", "finish", "clear"))
+    (folder / "kernels.cpp").write_text("".join(includes))
+    search = (f"-I{Path(__file__).with_name('host_cuda')}", f"-I{CSRC}")
+    flags = ("-std=c++17", "-shared", "-cudart=none", "-cudadevrt=none", f"-Xcompiler={HOST_FLAGS}")
+    command = (nvcc().path, "-ccbin", host_compiler().path, *flags, *search)
+    run([*command, "kernels.cpp", "-o", "kernels.so"], cwd=folder)
+    return CDLL(str(folder / "kernels.so"))
+
+
+class TestOnTheHost(SupportKernels):
+    device = "cpu"
+
+    @pytest.fixture(autouse=True)
+    def _library(self, host_library):
+        self.library = host_library

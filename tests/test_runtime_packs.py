@@ -1,0 +1,105 @@
+"""Loading packs and the launcher, whole or not."""
+
+import json
+import os
+import subprocess
+import sys
+from ctypes import CFUNCTYPE, c_int
+
+import pytest
+
+from torch_cutlass import kernels, load_pack
+from torch_cutlass.catalog.manifest import LAUNCHER_FILE, Manifest, dump_specs, pack_file
+from torch_cutlass.codegen.build import build_launcher
+from torch_cutlass.codegen.toolchain import PACKAGE, host_compiler, run
+from torch_cutlass.runtime import packs
+from torch_cutlass.runtime.launcher import Launcher
+from torch_cutlass.runtime.libraries import LibraryError
+from torch_cutlass.runtime.settings import SETTINGS
+
+FIRST, SECOND, *_ = Manifest()
+
+
+def compile_library(path, source):
+    path.with_suffix(".c").write_text(source)
+    run([host_compiler().path, "-xc", "-shared", "-fPIC", path.with_suffix(".c"), "-o", path])
+    return path
+
+
+def make_pack(path, specs, status=0, manifest=None):
+    text = json.dumps(manifest or dump_specs(specs))
+    entries = "".join(f"int tc_{spec.name}(void) {{ return {status}; }}" for spec in specs)
+    return compile_library(
+        path, f"const char* tc_pack_manifest(void) {{ return {text}; }}{entries}"
+    )
+
+
+@pytest.fixture(autouse=True)
+def _empty_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCH_CUTLASS_LIB_DIR", str(tmp_path))
+    monkeypatch.setattr(packs, "_added", {})
+
+
+def test_no_build_means_no_kernels():
+    assert kernels() == []
+
+
+def test_a_loaded_pack_adds_and_replaces_kernels(tmp_path):
+    make_pack(tmp_path / pack_file("gemm"), [FIRST], status=1)
+    launcher = Launcher(build_launcher(tmp_path))
+
+    def status(spec):
+        return CFUNCTYPE(c_int)(launcher.entry(spec.name).value)()
+
+    assert (kernels(), status(FIRST)) == ([FIRST], 1)
+    generation = SETTINGS.generation
+    assert load_pack(make_pack(tmp_path / "own.so", [FIRST, SECOND], status=2)) == [FIRST, SECOND]
+    assert (kernels(), status(FIRST), status(SECOND)) == ([FIRST, SECOND], 2, 2)
+    assert SETTINGS.generation != generation
+
+
+@pytest.mark.parametrize(
+    ("make", "cause"),
+    [
+        (lambda path: None, "No such file"),
+        (lambda path: path.mkdir(), "Is a directory"),
+        (lambda path: path.write_text("text"), "not a shared library"),
+        (lambda path: os.truncate(make_pack(path, [FIRST]), 2000), "cut short"),
+        (lambda path: compile_library(path, "int x;"), "not a kernel pack"),
+        (lambda path: make_pack(path, [], manifest='{"format": 99}'), "its format is 99"),
+    ],
+)
+def test_a_bad_pack_is_refused_with_the_cause(tmp_path, make, cause):
+    make(path := tmp_path / "bad.so")
+    with pytest.raises(LibraryError, match=f"bad.so.*{cause}.*torch-cutlass build"):
+        load_pack(path)
+    assert kernels() == []
+
+
+@pytest.mark.parametrize("source", ["int x;", "int tc_protocol_version(void) { return 0; }"])
+def test_a_stale_launcher_is_refused(tmp_path, source):
+    with pytest.raises(LibraryError, match=r"another release.*torch-cutlass build"):
+        Launcher(compile_library(tmp_path / LAUNCHER_FILE, source))
+
+
+IMPORT_AND_CALL = """
+import sys, torch, torch_cutlass
+x = torch.ones(2, 2)
+assert torch_cutlass.gemm(x, x).tolist() == [[2, 2], [2, 2]]
+assert not torch.cuda.is_initialized()
+assert not {"torch._dynamo", "cutlass", "sympy"} & set(sys.modules)
+try:
+    torch.ops.cutlass.gemm.default.redispatch(torch.DispatchKeySet(torch.DispatchKey.CUDA), x, x[:1])
+except RuntimeError as error:
+    print(error)
+"""
+
+
+@pytest.mark.parametrize(
+    ("is_built", "answer"), [(True, "b has shape (1, 2)"), (False, "run `torch-cutlass build`")]
+)
+def test_import_needs_no_launcher_and_installs_one(tmp_path, is_built, answer):
+    if is_built:
+        build_launcher(tmp_path)
+    command = [sys.executable, "-c", IMPORT_AND_CALL]
+    assert answer in subprocess.check_output(command, cwd=PACKAGE.parent, text=True)
