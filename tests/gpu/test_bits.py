@@ -1,0 +1,61 @@
+"""The same inputs give the same bits, and with `batch_invariant` so does the same row."""
+
+import pytest
+import torch
+from cases import normal, results_and_gradients
+
+from torch_cutlass import gated_gemm, gemm, linear, nn, options
+
+OPS = {
+    "linear": lambda x, weight, bias: linear(x, weight),
+    "fused": lambda x, weight, bias: linear(x, weight, bias, activation="gelu"),
+    "fp32": lambda x, weight, bias: gemm(x, weight.T, out_dtype=torch.float32),
+    "gated": lambda x, weight, bias: gated_gemm(x, *weight.T.chunk(2, dim=1)),
+}
+
+
+def layer(m, n, k):
+    weight = normal(n, k, device="cuda", scale=k**-0.5)
+    return normal(m, k, device="cuda"), weight, normal(n, device="cuda")
+
+
+@pytest.mark.parametrize("op", OPS)
+@pytest.mark.parametrize("sizes", [(96, 1024, 8192), (1, 512, 8192), (2176, 2048, 4096)], ids=str)
+def test_a_hundred_runs_agree(op, sizes, each_family):
+    inputs = layer(*sizes)
+    first = OPS[op](*inputs)
+    assert all(torch.equal(OPS[op](*inputs), first) for _ in range(100))
+
+
+@pytest.mark.parametrize("module_type", [nn.MLP, nn.GatedMLP])
+def test_a_hundred_backward_passes_agree(module_type):
+    module = module_type(256, 512, device="cuda", dtype=torch.bfloat16)
+    x = normal(4096, 256, device="cuda").requires_grad_()
+
+    def gradients():
+        return torch.autograd.grad(module(x), [x, *module.parameters()], x.detach())
+
+    first = gradients()
+    assert all(all(map(torch.equal, gradients(), first)) for _ in range(100))
+
+
+@pytest.mark.parametrize("op", OPS)
+@pytest.mark.parametrize(("n", "k"), [(1024, 4096), (202, 1001)], ids=["aligned", "ragged"])
+def test_a_row_depends_on_neither_m_nor_its_position(op, n, k, each_family):
+    x, weight, bias = layer(4096, n, k)
+    with options(batch_invariant=True):
+        whole = OPS[op](x, weight, bias)
+        for m in (1, 2, 8, 17, 64, 65, 128, 129, 512, 1000, 4095):
+            for start in (0, (4096 - m) // 3, 4096 - m):
+                rows = slice(start, start + m)
+                assert torch.equal(OPS[op](x[rows], weight, bias), whole[rows]), (m, start)
+
+
+@pytest.mark.parametrize("module_type", [nn.MLP, nn.GatedMLP])
+def test_a_block_gives_a_row_the_same_bits_in_training_and_decoding(module_type):
+    module = module_type(512, 1024, device="cuda", dtype=torch.bfloat16)
+    x = normal(1000, 512, device="cuda")
+    with options(batch_invariant=True):
+        trained, _ = results_and_gradients(module, [x])
+        with torch.inference_mode():
+            assert torch.equal(module(x[777:778]), trained[777:778])

@@ -1,0 +1,112 @@
+"""Which kernels run."""
+
+import json
+import math
+import re
+
+import pytest
+import torch
+import torch.nn.functional as F
+from cases import DTYPES, assert_exact, integers, wide
+
+from torch_cutlass import cli, explain, gemm, linear, nn, options
+from torch_cutlass.runtime import packs
+from torch_cutlass.runtime.settings import forget_plans
+
+OURS = re.compile("dsl_sm90|cutlass_sm90")
+ANY_GEMM = re.compile("gemm|gemv|cublas|nvjet|xmma|splitk", re.IGNORECASE)
+ATEN_PRODUCTS = {
+    f"aten::{op}" for op in ("mm", "addmm", "bmm", "baddbmm", "mv", "matmul", "linear")
+}
+
+
+@pytest.fixture
+def trace(tmp_path):
+    """Profiles a function. Returns the kernels' events and the ops' names."""
+
+    def run(function):
+        with torch.profiler.profile() as profile:
+            function()
+            torch.cuda.synchronize()
+        path = tmp_path / "trace.json"
+        profile.export_chrome_trace(str(path))
+        events = json.loads(path.read_text())["traceEvents"]
+        kernels = [event for event in events if event.get("cat") == "kernel"]
+        return kernels, {event["name"] for event in events if event.get("cat") == "cpu_op"}
+
+    return run
+
+
+def test_every_shipped_kernel_is_exact():
+    assert cli.main(["verify"]) == 0
+
+
+def test_a_training_step_runs_only_our_gemms(trace, each_family):
+    model = torch.nn.Sequential(
+        nn.Linear(128, 256, activation="relu"), nn.MLP(256, 512), nn.GatedMLP(256, 384)
+    ).cuda()
+    head = nn.Linear(256, 1001, device="cuda")
+    x, targets = torch.randn(4, 136, 128, device="cuda"), torch.randint(1001, (544,), device="cuda")
+
+    def step():
+        with torch.autocast("cuda", torch.bfloat16):
+            hidden = model(x)
+            mixed = gemm(gemm(hidden, hidden.mT).softmax(-1), hidden)
+            loss = F.cross_entropy(head(mixed).flatten(0, 1), targets)
+        loss.backward()
+
+    kernels, ops = trace(step)
+    gemms = {kernel["name"] for kernel in kernels if ANY_GEMM.search(kernel["name"])}
+    assert gemms
+    assert [name for name in gemms if f"{each_family}_sm90" not in name] == []
+    assert not ops & ATEN_PRODUCTS
+    assert all(parameter.grad.isfinite().all() for parameter in model.parameters())
+
+
+def test_one_shape_follows_each_change_of_options(trace):
+    a, b = (integers(264, 264, device="cuda") for _ in range(2))
+    for family in ("dsl", "cutlass", "dsl"):
+        with options(family=family):
+            kernels, _ = trace(lambda: assert_exact(gemm(a, b), wide(a) @ wide(b)))
+            plan = explain("gemm", a, b)
+        assert plan.family == family
+        assert any(plan.kernel in kernel["name"] for kernel in kernels)
+
+
+def test_one_shape_follows_each_change_of_dtype():
+    for dtype in 2 * DTYPES:
+        a, b = (integers(272, 272, dtype=dtype, device="cuda") for _ in range(2))
+        assert_exact(gemm(a, b), wide(a) @ wide(b))
+
+
+def test_fp32_follows_pytorchs_tf32_switch():
+    needs_fp32 = 1 + 2**-20
+    a, identity = (
+        torch.full((2048, 2048), needs_fp32, device="cuda"),
+        torch.eye(2048, device="cuda"),
+    )
+    try:
+        for precision, expected in (("highest", needs_fp32), ("high", 1), ("highest", needs_fp32)):
+            torch.set_float32_matmul_precision(precision)
+            assert (linear(a, identity) == expected).all(), precision
+    finally:
+        torch.set_float32_matmul_precision("highest")
+
+
+@pytest.mark.parametrize("margin", [1, 16, 100])
+def test_sm_margin_leaves_sms_free(margin, trace, each_family):
+    x, weight = integers(4096, 64, device="cuda"), integers(4096, 64, device="cuda")
+    results = []
+    with options(sm_margin=margin):
+        kernels, _ = trace(lambda: results.append(linear(x, weight)))
+    (blocks,) = (math.prod(each["args"]["grid"]) for each in kernels if OURS.search(each["name"]))
+    assert blocks <= torch.cuda.get_device_properties().multi_processor_count - margin
+    assert torch.equal(results[0].double(), x.double() @ weight.double().T)
+
+
+def test_packs_with_no_code_for_this_gpu_name_the_rebuild(monkeypatch):
+    monkeypatch.setattr(packs, "kernels", list)
+    forget_plans()
+    a = integers(24, 24, device="cuda")
+    with pytest.raises(RuntimeError, match="torch-cutlass build"):
+        gemm(a, a)

@@ -1,0 +1,63 @@
+"""Runs PyTorch's own samples through our ops: `python opinfo_samples.py DEVICE DTYPE...`.
+
+It takes a process of its own, since importing the samples freezes PyTorch's backend flags.
+"""
+
+import sys
+from functools import partial
+
+import torch
+from cases import integers, results_and_gradients, wide
+from torch.testing._internal.common_methods_invocations import op_db
+
+from torch_cutlass import gemm, linear
+
+
+def added_product(c, a, b, **scalars):
+    return gemm(a, b, c=c, **scalars)
+
+
+OURS = {
+    "mm": gemm,
+    "bmm": gemm,
+    "matmul": gemm,
+    "addmm": added_product,
+    "baddbmm": added_product,
+    "nn.functional.linear": linear,
+}
+
+
+def to_small_integers(x):
+    return (x / 4).round() if isinstance(x, torch.Tensor) else x
+
+
+def positive(*shape):
+    """A gradient whose sums cannot cancel, which would magnify the rounding of `beta * grad`."""
+    return integers(*shape) + 2
+
+
+def check(info, sample):
+    inputs = [sample.input, *sample.args]
+    actual = results_and_gradients(partial(OURS[info.name], **sample.kwargs), inputs, positive)
+    expected = results_and_gradients(partial(info.op, **sample.kwargs), map(wide, inputs), positive)
+    for ours, exact in zip(actual, expected, strict=True):
+        torch.testing.assert_close(
+            ours.cpu(),
+            exact.to(sample.input.dtype),
+            msg=lambda text: f"{info.name} {sample}\n{text}",
+        )
+
+
+def main(device, *dtypes):
+    torch.set_num_threads(1)
+    for info in (info for info in op_db if info.name in OURS):
+        for dtype in dtypes:
+            for sample in info.sample_inputs(device, getattr(torch, dtype)):
+                sample = sample.transform(to_small_integers)
+                check(info, sample)
+                check(info, sample.noncontiguous())
+                print(info.name)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
