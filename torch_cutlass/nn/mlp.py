@@ -54,11 +54,11 @@ class MLP(torch.nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         up, down = self.up_proj, self.down_proj
-        out: Tensor
         if _is_plain(up) and _is_plain(down):
-            out = mlp.MLP(x, up.weight, up.bias, down.weight, down.bias, activation=self.activation)
-        else:
-            out = down(ACTIVATIONS[self.activation].forward(up(x)))
+            return mlp.MLP(
+                x, up.weight, up.bias, down.weight, down.bias, activation=self.activation
+            )
+        out: Tensor = down(ACTIVATIONS[self.activation].forward(up(x)))
         return out
 
     def extra_repr(self) -> str:
@@ -90,12 +90,10 @@ class GatedMLP(torch.nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         gate, up, down = layers = self.gate_proj, self.up_proj, self.down_proj
-        out: Tensor
         if all(_is_plain(layer) and layer.bias is None for layer in layers):
             weights = gate.weight, up.weight, down.weight
-            out = gated_mlp.GATED_MLP(x, *weights, activation=self.activation)
-        else:
-            out = down(ACTIVATIONS[self.activation].forward(gate(x)) * up(x))
+            return gated_mlp.GATED_MLP(x, *weights, activation=self.activation)
+        out: Tensor = down(ACTIVATIONS[self.activation].forward(gate(x)) * up(x))
         return out
 
     def extra_repr(self) -> str:

@@ -53,7 +53,7 @@ def differentiate(op: OpOverload, record: Callable[..., Any]) -> None:
 def single_level_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """The `apply` that `function` inherits from `_SingleLevelFunction`: it records one node."""
     hidden_from_dynamo(function.backward)
-    apply: Callable[..., Any] = super(torch.autograd.Function, function).apply
+    apply: Callable[..., Any] = super(torch.autograd.Function, function).apply  # type: ignore[misc]
     return apply
 
 

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from ..planner.views import TMA_ALIGNMENT_BYTES
+from .library import TensorOp
 from .realign import REALIGN
 
 # An operand's shape and strides: all that its own gradient needs of it.
@@ -103,10 +104,9 @@ def _product_in_form(
     rank = max(left.dim(), right.dim())
     if rank > 2:
         left, right = _batches_folded(left, right, (1,) * (rank - len(shape)) + shape[:-2])
-    gemm = torch.ops.cutlass.gemm.default
+    gemm: TensorOp = torch.ops.cutlass.gemm.default
     if onto is not None and onto.dim() > 2:
         onto = onto.squeeze(tuple(range(onto.dim() - 2)))  # Drops the folded axes.
-    product: Tensor
     if _is_column_major(strides):
         product = gemm(right.mT, left.mT, None, None if onto is None else onto.mT, alpha=alpha).mT
     else:

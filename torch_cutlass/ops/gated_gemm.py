@@ -15,10 +15,10 @@ from .autocast import follow_autocast
 from .autograd import Context, Gradients, below_autograd, differentiate, plus, primals, recorder
 from .checks import Checks
 from .derivatives import form_of, left_gradient, product_tangent, right_gradient, shared_operand
-from .library import Result, declare, implement
+from .library import Result, TensorOp, declare, implement
 
 _ARGUMENTS = 'Tensor a, Tensor b_gate, Tensor b_up, *, str activation="silu"'
-GATED_GEMM = declare(f"gated_gemm({_ARGUMENTS}) -> Tensor")
+GATED_GEMM: TensorOp = declare(f"gated_gemm({_ARGUMENTS}) -> Tensor")
 GATED_GEMM_SAVING = declare(
     f"_gated_gemm_saving({_ARGUMENTS}) -> (Tensor out, Tensor gate, Tensor up)"
 )
@@ -29,8 +29,7 @@ def gated_gemm(a: Tensor, b_gate: Tensor, b_up: Tensor, *, activation: str = "si
 
     The weights have one shape, and may be two tensors or two views of one.
     """
-    out: Tensor = GATED_GEMM(a, b_gate, b_up, activation=activation)
-    return out
+    return GATED_GEMM(a, b_gate, b_up, activation=activation)
 
 
 def _check(a: Tensor, b_gate: Tensor, b_up: Tensor, activation: str) -> list[Result]:

@@ -8,10 +8,10 @@ from .autograd import Context, Gradients, is_transformed, may_be_differentiated,
 from .derivatives import form_of, shared_operand, weight_gradient
 from .gate_grad import GATE_GRAD
 from .gated_gemm import GATED_GEMM_SAVING, gated_gemm
-from .library import declare, kernel
+from .library import TensorOp, declare, kernel
 from .linear import linear
 
-GATED_MLP = declare(
+GATED_MLP: TensorOp = declare(
     "_gated_mlp(Tensor x, Tensor gate_weight, Tensor up_weight, Tensor down_weight, *, "
     "str activation) -> Tensor"
 )

@@ -16,14 +16,14 @@ from .autocast import follow_autocast
 from .autograd import Context, Gradients, below_autograd, differentiate, plus, primals, recorder
 from .checks import Checks
 from .derivatives import form_of, left_gradient, product_tangent, right_gradient, shared_operand
-from .library import Result, declare, implement
+from .library import Result, TensorOp, declare, implement
 from .plain_product import differentiate_product
 
 _ARGUMENTS = (
     "Tensor a, Tensor b, Tensor? bias=None, Tensor? c=None, *, "
     "float alpha=1., float beta=1., str? activation=None, ScalarType? out_dtype=None"
 )
-GEMM = declare(f"gemm({_ARGUMENTS}) -> Tensor")
+GEMM: TensorOp = declare(f"gemm({_ARGUMENTS}) -> Tensor")
 GEMM_SAVING = declare(f"_gemm_saving({_ARGUMENTS}) -> (Tensor out, Tensor pre)")
 
 
@@ -47,14 +47,9 @@ def gemm(
         activation: "relu", "gelu", "gelu_tanh" or "silu".
         out_dtype: `torch.float32` widens the result of 16-bit operands. int8 and uint8 give int32.
     """
-    out: Tensor
     if alpha == 1 and beta == 1 and activation is None and out_dtype is None:
-        out = GEMM(a, b, bias, c)  # Parsing keywords is a good part of a call's host time.
-    else:
-        out = GEMM(
-            a, b, bias, c, alpha=alpha, beta=beta, activation=activation, out_dtype=out_dtype
-        )
-    return out
+        return GEMM(a, b, bias, c)  # Parsing keywords is a good part of a call's host time.
+    return GEMM(a, b, bias, c, alpha=alpha, beta=beta, activation=activation, out_dtype=out_dtype)
 
 
 def _check(

@@ -1,7 +1,7 @@
 """Declares the ops to PyTorch's dispatcher."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor
@@ -12,6 +12,7 @@ from ..planner.problem import Problem, Realignment
 from ..runtime import dispatch
 
 Kernel = TypeVar("Kernel", bound=Callable[..., Any])
+TensorOp: TypeAlias = "OpOverload[..., Tensor]"
 
 _LIBRARY = torch.library.Library("cutlass", "FRAGMENT")
 _TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout)
@@ -32,8 +33,8 @@ class Result(NamedTuple):
 
 
 def declare(schema: str) -> OpOverload:
-    name = _LIBRARY.define(schema, tags=_TAGS)
-    op: OpOverload = getattr(torch.ops.cutlass, name).default
+    _LIBRARY.define(schema, tags=_TAGS)
+    op: OpOverload = getattr(torch.ops.cutlass, schema.partition("(")[0]).default
     return op
 
 

@@ -12,12 +12,12 @@ from .arithmetic import default_result, pre_activation
 from .autocast import follow_autocast
 from .checks import Checks
 from .gemm import record_gemm
-from .library import Result, declare, implement
+from .library import Result, TensorOp, declare, implement
 from .plain_product import differentiate_product
 
 Array = TypeVar("Array", Tensor, View)
 
-LINEAR = declare(
+LINEAR: TensorOp = declare(
     "linear(Tensor x, Tensor weight, Tensor? bias=None, *, str? activation=None) -> Tensor"
 )
 
@@ -26,12 +26,9 @@ def linear(
     x: Tensor, weight: Tensor, bias: Tensor | None = None, *, activation: str | None = None
 ) -> Tensor:
     """Returns `activation(torch.nn.functional.linear(x, weight, bias))` from one kernel."""
-    out: Tensor
     if activation is None:
-        out = LINEAR(x, weight, bias)  # Parsing keywords is a good part of a call's host time.
-    else:
-        out = LINEAR(x, weight, bias, activation=activation)
-    return out
+        return LINEAR(x, weight, bias)  # Parsing keywords is a good part of a call's host time.
+    return LINEAR(x, weight, bias, activation=activation)
 
 
 def _check(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None) -> list[Result]:

@@ -12,10 +12,10 @@ from .autocast import follow_autocast
 from .autograd import Context, Gradients, is_transformed, may_be_differentiated, single_level_apply
 from .derivatives import form_of, shared_operand, weight_gradient
 from .gemm import GEMM_SAVING
-from .library import declare, kernel
+from .library import TensorOp, declare, kernel
 from .linear import linear
 
-MLP = declare(
+MLP: TensorOp = declare(
     "_mlp(Tensor x, Tensor up_weight, Tensor? up_bias, Tensor down_weight, Tensor? down_bias, *, "
     "str activation) -> Tensor"
 )

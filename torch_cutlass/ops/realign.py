@@ -10,9 +10,9 @@ from ..planner.problem import Realignment
 from ..planner.views import TMA_ALIGNMENT_BYTES, View
 from .autograd import Context, Gradients, below_autograd, differentiate, recorder
 from .checks import Checks
-from .library import Result, declare, implement
+from .library import Result, TensorOp, declare, implement
 
-REALIGN = declare("_realign(Tensor x) -> Tensor")
+REALIGN: TensorOp = declare("_realign(Tensor x) -> Tensor")
 
 
 def _check(x: Tensor) -> list[Result]:
