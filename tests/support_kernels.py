@@ -94,10 +94,6 @@ class SupportKernels:
     def blank(self, *shape, dtype):
         return torch.full(shape, torch.nan, dtype=dtype, device=self.device)
 
-    @pytest.fixture(autouse=True)
-    def _seeded(self):
-        torch.manual_seed(0)
-
     @pytest.mark.parametrize("dtype", WIDTHS, ids=str)
     def test_copies_rows_at_every_alignment(self, dtype):
         # With an odd source stride, the rows meet every source alignment in turn.

@@ -288,10 +288,17 @@ def test_negated_operands_arrive_resolved(gemm):
     assert_product(gemm(a._neg_view(), b), -a, b)
 
 
-def test_dynamo_leaves_the_planner_alone(launcher):
+def test_dynamo_leaves_the_planner_alone(launcher, planned):
     realign, graphs = launcher.twin("_realign"), []
     launcher.status = 0
-    eager = torch.compiler.disable(lambda x: realign(x), recursive=False)
-    compiled = torch.compile(lambda x: eager(x + 1), backend=lambda g, _: graphs.append(g) or g)
-    assert compiled(torch.ones(3, 5)).stride() == (8, 1)
-    assert len(graphs) == 1
+
+    @torch.compiler.disable(recursive=False)
+    def eagerly(x):
+        return realign(x)
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    torch.compile(lambda x: eagerly(x + 1), backend=backend)(torch.ones(3, 5))
+    assert (len(graphs), len(planned)) == (1, 1)

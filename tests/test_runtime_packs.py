@@ -89,7 +89,8 @@ assert torch_cutlass.gemm(x, x).tolist() == [[2, 2], [2, 2]]
 assert not torch.cuda.is_initialized()
 assert not {"torch._dynamo", "cutlass", "sympy"} & set(sys.modules)
 try:
-    torch.ops.cutlass.gemm.default.redispatch(torch.DispatchKeySet(torch.DispatchKey.CUDA), x, x[:1])
+    on_cuda = torch.DispatchKeySet(torch.DispatchKey.CUDA)
+    torch.ops.cutlass.gemm.default.redispatch(on_cuda, x, x[:1])
 except RuntimeError as error:
     print(error)
 """

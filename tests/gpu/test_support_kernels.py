@@ -7,8 +7,6 @@ from support_kernels import SupportKernels
 from torch_cutlass.runtime.devices import describe
 from torch_cutlass.runtime.launcher import installed_launcher
 
-pytestmark = pytest.mark.gpu
-
 
 class TestOnTheGpu(SupportKernels):
     device = "cuda"
