@@ -5,7 +5,7 @@ import torch
 from cases import assert_exact, integers, normal, results_and_gradients, run_python, wide
 from torch._dynamo.testing import CompileCounterWithBackend
 
-from torch_cutlass import gated_gemm, gemm, gemm_, linear, nn
+from torch_cutlass import gated_gemm, gemm, gemm_, linear, nn, options
 
 ops = torch.ops.cutlass
 A, B, PRODUCT = (2, 5, 16), (16, 21), (2, 5, 21)
@@ -50,7 +50,9 @@ def test_one_graph_serves_every_m(device):
     compiled = torch.compile(_layers, backend=counter, fullgraph=True, dynamic=True)
     for m in (8, 17, 512):
         inputs = [normal(*shape, device=device) for shape in ((m, 24), (21, 24), (21,))]
-        actual, expected = (results_and_gradients(f, inputs) for f in (compiled, _layers))
+        # Only eager mode realigns a gradient of symbolic width, which may change the K split.
+        with options(batch_invariant=True):
+            actual, expected = (results_and_gradients(f, inputs) for f in (compiled, _layers))
         torch.testing.assert_close(actual, expected, rtol=0, atol=0)
     assert counter.frame_count == 1
 
