@@ -7,6 +7,8 @@
 VENV := .venv
 # What .venv gets. The package itself takes any torch from 2.11 on.
 TORCH ?= torch==2.13.0
+# Compiling every module that is installed would take longer than all the rest.
+PIP_FLAGS := --quiet --no-compile
 SUITES ?= train prefill decode
 
 # Build tools export PYTHON for their own ends, so only the command line counts.
@@ -50,6 +52,6 @@ endif
 
 $(VENV)/.installed: pyproject.toml
 	test -x $(PYTHON) || python3 -m venv $(VENV)
-	$(PYTHON) -m pip install --quiet '$(TORCH)' 'setuptools>=77' numpy
-	TORCH_CUTLASS_PACKS=none $(PYTHON) -m pip install --quiet --no-build-isolation -e '.[dev]'
+	$(PYTHON) -m pip install $(PIP_FLAGS) '$(TORCH)' 'setuptools>=77' numpy
+	TORCH_CUTLASS_PACKS=none $(PYTHON) -m pip install $(PIP_FLAGS) --no-build-isolation -e '.[dev]'
 	touch $@

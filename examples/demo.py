@@ -153,9 +153,10 @@ def show_kernels(settings: Settings, device: str, gpu: str | None = None) -> lis
     return list(log.calls)
 
 
-def compile_samples(preferred: list[str]) -> None:
-    """Compile a kernel of each family into a pack: one of `preferred`, where it has one."""
-    specs = sorted(Manifest(), key=lambda spec: spec.name not in preferred)
+def compile_samples() -> None:
+    """Compile a kernel of each family into a pack."""
+    # CUTLASS's Hopper templates take a minute to compile, and its SM80-style ones much less.
+    specs = [spec for spec in Manifest() if spec.family == "dsl" or not spec.uses_tma]
     samples = [next(spec for spec in specs if spec.family == family) for family in FAMILIES]
     print(*(f"  {spec.name}" for spec in samples), sep="\n", flush=True)
     start = time.perf_counter()
@@ -173,11 +174,13 @@ def main() -> None:
         show_kernels(GPU_SETTINGS, "cuda")
         return
     print("There is no GPU, so a small model trains on the ops' CPU reference.")
+    # On so small a model, threads spend their time waiting for each other.
+    torch.set_num_threads(1)
     train(CPU_SETTINGS, "cpu")
     print("\nThe kernels that an H100 would use for a step of the full-size model:")
-    kernels = show_kernels(GPU_SETTINGS, "meta", gpu="H100")
+    show_kernels(GPU_SETTINGS, "meta", gpu="H100")
     print("\nCompiling one kernel of each family for it, which needs no GPU:")
-    compile_samples(kernels)
+    compile_samples()
 
 
 if __name__ == "__main__":
