@@ -145,3 +145,15 @@ def test_an_error_is_one_line(capsys, tmp_path, monkeypatch, built, command, sta
     assert line.startswith("torch-cutlass")
     assert cause in line
     assert (out, built) == ("", {})
+
+
+@pytest.mark.gpu
+def test_verify_and_tune_run_on_the_gpu(capsys, tmp_path):
+    [summary] = printed(capsys, "verify --include *_f64_rc_* --repeat 2")
+    assert summary.endswith("1 kernel passed, 0 failed")
+    (tmp_path / "shapes.txt").write_text("256 2048 2048")
+    printed(capsys, "tune shapes.txt --candidates 3")
+    [entries] = json.loads((tmp_path / "tuning.json").read_text())["gpus"].values()
+    [entry] = entries.values()
+    x = torch.empty(2048, 2048, dtype=torch.bfloat16, device="cuda")
+    assert torch_cutlass.explain("linear", x[:256], x).kernel == entry["kernel"]
