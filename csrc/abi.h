@@ -63,10 +63,14 @@ struct TcSchedule {
   int32_t along_m;      // Whether a group of tiles spans N and sweeps along M.
   int32_t group;        // Tiles across a group.
   int32_t whole_tiles;  // Tiles that one worker computes alone; the others are split along K.
-  int32_t sharers;      // Workers that share the split tiles. For a decode kernel, each tile's.
+  int32_t sharers;      // Workers that share the split tiles.
   int32_t tma_stores;   // Whether the outputs are aligned for TMA.
   void* partials;       // FP32 partial tiles of the split.
   void* counters;       // Zeroed; one for each math warp of each split tile.
+  // If above 1, each tile has a cluster of its own, this many times as large, which splits its K.
+  // `whole_tiles` and `sharers` then play no part.
+  int32_t cluster_split;
+  int32_t reserved;
 };
 
 struct TcGemmArgs {

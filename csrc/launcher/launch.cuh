@@ -18,8 +18,9 @@ constexpr int kThreadsPerSm = 1024;
 // Must precede any access to global memory. Does nothing in a launch that is not dependent.
 __device__ inline void wait_for_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait;" ::: "memory");
+  // The next kernel may launch at once: it waits for this one to end, as this waits for the last.
   asm volatile("griddepcontrol.launch_dependents;");
+  asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
 

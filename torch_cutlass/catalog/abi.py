@@ -55,6 +55,8 @@ class Schedule(Structure):
         ("tma_stores", c_int32),
         ("partials", c_void_p),
         ("counters", c_void_p),
+        ("cluster_split", c_int32),
+        ("reserved", c_int32),
     )
 
 

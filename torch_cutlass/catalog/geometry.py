@@ -21,9 +21,9 @@ SPARE_REGISTERS = 32
 # Keeps a decode kernel's transposed partial sums free of bank conflicts.
 PARTIAL_PADDING = 4
 # The largest portable cluster.
-MAX_DECODE_SPLIT = 8
+MAX_CLUSTER = 8
 # What a math thread needs to finish a held chunk, beside the accumulators and the held words.
-FINISHING_REGISTERS = {"gemm": 48, "gated_gemm": 48, "activation_grad": 56, "gate_grad": 72}
+FINISHING_REGISTERS = {"gemm": 48, "gated_gemm": 48, "activation_grad": 48, "gate_grad": 56}
 
 
 @dataclass(frozen=True)
@@ -62,6 +62,11 @@ class Geometry:
     def chunk_columns(self) -> int:
         """The epilogue works on chunks of 16 rows by this many columns."""
         return 32 if self.out_columns % 32 == 0 else 16
+
+    @property
+    def wide_columns(self) -> int:
+        """A plain product leaves in pieces this wide: up to 128 bytes, and two to a buffer."""
+        return min(64, self.staging_bytes // (2 * STRIP_ROWS * 2))
 
     @property
     def chunks(self) -> int:
@@ -109,7 +114,8 @@ def geometry(spec: KernelSpec) -> Geometry:
         groups = {WGMMA_ROWS: 1, 3 * WGMMA_ROWS: 3}.get(tile_m, 2)
         rows = tile_m // groups
     warps = groups * GROUP_WARPS
-    least_staging = 2048 if groups == 3 else 4096
+    # An operation that always reads inputs needs room for them beside its outputs.
+    least_staging = 4096 if spec.op.endswith("_grad") else 2048
     stages = spec.stages or min(MAX_STAGES, (room - warps * least_staging) // stage_bytes)
     left = (room - stages * stage_bytes) // warps
     staging = next((size for size in (8192, 4096) if size <= left), 2048)

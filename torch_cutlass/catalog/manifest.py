@@ -34,7 +34,10 @@ class Manifest:
     exclude: Sequence[str] = ()
 
     def __post_init__(self) -> None:
-        for what, given, known in (("arch", self.archs, ARCHITECTURES), ("op", self.ops, OPERATIONS)):
+        for what, given, known in (
+            ("arch", self.archs, ARCHITECTURES),
+            ("op", self.ops, OPERATIONS),
+        ):
             for value in given:
                 if value not in known:
                     raise ValueError(f"{what} must be one of {list(known)}, not {value!r}")

@@ -153,7 +153,9 @@ def _sm80_style(spec: KernelSpec) -> Rules:
     yield since is not None, f"{spec.dtype_a} has no such {spec.schedule} instruction"
     yield spec.arch >= (since or 0), f"this instruction needs sm_{since}"
     yield (
-        all(t % w == 0 and w % i == 0 for t, w, i in zip(spec.tile, warp, instruction, strict=True)),
+        all(
+            t % w == 0 and w % i == 0 for t, w, i in zip(spec.tile, warp, instruction, strict=True)
+        ),
         "instructions must tile a warp's share, and warps the block's",
     )
     yield spec.alignment == 1, "SM80-style kernels take any alignment"

@@ -22,7 +22,6 @@ class Blocking:
 
 BLOCKINGS = (
     Blocking(("f32",), "simt", (256, 128, 8), (64, 64, 8), 4),
-    Blocking(("f32",), "simt", (128, 128, 8), (32, 64, 8), 4),
     Blocking(("f64",), "tensorop", (128, 128, 16), (32, 64, 16), 3),
     Blocking(HALF_TYPES, "tensorop", (128, 128, 32), (64, 32, 32), 2),
     Blocking(HALF_TYPES, "tensorop", (128, 128, 32), (64, 32, 32), 2, ("cr",), "f32"),

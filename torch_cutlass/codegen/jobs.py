@@ -56,4 +56,6 @@ def run_jobs(jobs: Iterable[Job]) -> None:
                 job = running.pop(future)
                 future.result()
                 done, seconds = total - len(waiting) - len(running), time.monotonic() - start
-                print(f"[{done}/{total}] {seconds:4.0f} s  {job.label}", file=sys.stderr, flush=True)
+                print(
+                    f"[{done}/{total}] {seconds:4.0f} s  {job.label}", file=sys.stderr, flush=True
+                )

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from cutlass import Float32, Int32
 
@@ -14,9 +15,18 @@ from .ptx import add, fma, multiply
 LOG2_E = math.log2(math.e)
 # Every activation is exactly 0 or x from here on, and capping keeps inf * 0 away.
 SATURATED = 16.0
-# A minimax fit of log2(P(Z > t)) for a normal Z, highest power first. The probability comes out
-# within 8e-8 at a third of the instructions of erf, and keeps its relative accuracy in the tail.
-LOG2_NORMAL_TAIL = (
+# Minimax fits of log2(P(Z > t)) for a normal Z, highest power first. They cost a fraction of erf,
+# and keep their relative accuracy in the tail. The probability comes out within 4e-6 for 16-bit
+# results, which is below their rounding, and within 8e-8 for FP32.
+NARROW_TAIL = (
+    -4.098704376e-04,
+    6.771162152e-03,
+    -5.139374733e-02,
+    -4.600658417e-01,
+    -1.150930405,
+    -1.0,
+)
+WIDE_TAIL = (
     *(-8.853307349e-07, 1.541145139e-05, -7.074919267e-05, -4.153491755e-04, 7.419260684e-03),
     *(-5.272978544e-02, -4.591388702e-01, -1.151111722, -1.0),
 )
@@ -25,22 +35,22 @@ GELU_LINEAR = 2 * math.sqrt(2 / math.pi)
 GELU_CUBIC = 0.044715 * GELU_LINEAR
 
 
-def _normal_tail(distance: Value) -> Value:
-    exponent: Value = LOG2_NORMAL_TAIL[0]
-    for coefficient in LOG2_NORMAL_TAIL[1:]:
+def _normal_tail(fit: Sequence[float], distance: Value) -> Value:
+    exponent: Value = fit[0]
+    for coefficient in fit[1:]:
         exponent = fma(exponent, distance, coefficient)
     return ptx.exp2(exponent)
 
 
-def _gelu(x: Value) -> Value:
+def _gelu(fit: Sequence[float], x: Value) -> Value:
     distance = ptx.capped_magnitude(x, SATURATED)
-    return fma(-distance, _normal_tail(distance), ptx.maximum(x, 0.0))
+    return fma(-distance, _normal_tail(fit, distance), ptx.maximum(x, 0.0))
 
 
-def _gelu_slope(x: Value) -> Value:
+def _gelu_slope(fit: Sequence[float], x: Value) -> Value:
     distance = ptx.capped_magnitude(x, SATURATED)
     density = ptx.exp2(fma(multiply(x, x), -LOG2_E / 2, -math.log2(2 * math.pi) / 2))
-    below_zero = fma(-distance, density, _normal_tail(distance))
+    below_zero = fma(-distance, density, _normal_tail(fit, distance))
     return ptx.select(x < 0, below_zero, add(1.0, -below_zero))
 
 
@@ -71,21 +81,21 @@ class Activation:
     backward: Callable[[Value, Value], Value]
 
 
-FUNCTIONS: dict[str | None, Activation] = {
-    None: Activation(lambda x: x, lambda grad, _: grad),
-    "relu": Activation(
-        lambda x: ptx.maximum(x, 0.0), lambda grad, x: ptx.select(x <= 0, Float32(0), grad)
-    ),
-    "gelu": Activation(_gelu, lambda grad, x: multiply(grad, _gelu_slope(x))),
-    "gelu_tanh": Activation(
-        lambda x: multiply(x, _gelu_tanh_gate(x)),
-        lambda grad, x: multiply(grad, _gelu_tanh_slope(x)),
-    ),
-    "silu": Activation(
-        lambda x: multiply(x, _sigmoid(x)),
-        lambda grad, x: multiply(grad, _gated_slope(x, _sigmoid(x))),
-    ),
-}
+def _activation(name: str | None, dtype: str) -> Activation:
+    def smooth(forward: Callable[[Value], Value], slope: Callable[[Value], Value]) -> Activation:
+        return Activation(forward, lambda grad, x: multiply(grad, slope(x)))
+
+    fit = WIDE_TAIL if dtype == "f32" else NARROW_TAIL
+    return {
+        None: Activation(lambda x: x, lambda grad, _: grad),
+        "relu": Activation(
+            lambda x: ptx.maximum(x, 0.0), lambda grad, x: ptx.select(x <= 0, Float32(0), grad)
+        ),
+        "gelu": smooth(partial(_gelu, fit), partial(_gelu_slope, fit)),
+        "gelu_tanh": smooth(lambda x: multiply(x, _gelu_tanh_gate(x)), _gelu_tanh_slope),
+        "silu": smooth(lambda x: multiply(x, _sigmoid(x)), lambda x: _gated_slope(x, _sigmoid(x))),
+    }[name]
+
 
 # One element's outputs from its inputs, in the order of TcEpilogue's comment.
 FORMULAS: dict[str, Callable[..., tuple[Value, ...]]] = {
@@ -116,7 +126,7 @@ def evaluate(
             continue
         for index, words in enumerate(zip(*inputs, strict=True)):
             elements = zip(*(ptx.unpack(dtype, [word]) for word in words), strict=True)
-            results = [FORMULAS[op](FUNCTIONS[name], *element) for element in elements]
+            results = [FORMULAS[op](_activation(name, dtype), *element) for element in elements]
             for output, values in zip(outputs, zip(*results, strict=True), strict=True):
                 output.write(ptx.pack(dtype, values), index)
     return [output.read() for output in outputs]

@@ -73,6 +73,17 @@ def halves(matrix: Record) -> Value:
     return Int32(is_wide(matrix)) + 1
 
 
+def cluster_parts(args: Record) -> Value:
+    return args.schedule.cluster_split + (args.schedule.cluster_split == 0)
+
+
+def is_plain(args: Record) -> Value:
+    """Whether a `gemm` has nothing to do but round its scaled product and store it aligned."""
+    fields = args.epilogue
+    has_more = is_present(fields.c) | is_present(fields.pre) | is_wide(fields.out)
+    return ~has_more & (fields.activation == 0) & (args.schedule.tma_stores != 0)
+
+
 def address_of(matrix: Record, batch: Value, row: Value, column: Value) -> Value:
     offset = (
         Int64(batch) * matrix.batch_stride

@@ -8,7 +8,7 @@ from cutlass import Int64, cute
 from ..catalog.abi import GemmArgs
 from ..catalog.geometry import geometry
 from ..catalog.spec import KernelSpec
-from .arguments import Record
+from .arguments import Record, cluster_parts
 from .sm90 import decode, persistent
 
 
@@ -23,9 +23,9 @@ def entry_of(spec: KernelSpec) -> Any:
     @cute.jit(preprocess=False)
     def launch(address: cute.Pointer, stream: CUstream) -> None:
         args = Record.read(GemmArgs, Int64(address.toint()))
-        maps, clusters, cluster_size = module.configure(spec, args)
-        kernel(args, maps).launch(
-            grid=[clusters * cluster_size, 1, 1],
+        cluster_size = spec.cluster_size * cluster_parts(args)
+        kernel(args, module.tensor_maps(spec, args)).launch(
+            grid=[args.schedule.workers * cluster_size, 1, 1],
             block=[shape.threads, 1, 1],
             cluster=[cluster_size, 1, 1],
             smem=shape.smem_bytes,

@@ -1,11 +1,11 @@
 """A math warp's epilogue in a persistent kernel.
 
 The warp's share of a tile is cut into chunks of 16 rows. Where registers allow, it only rounds the
-accumulators to 16 bits and holds them. It then finishes one chunk in each K step of the next tile,
+accumulators to 16 bits and holds them. It finishes them between the K steps of the next tile,
 so that activations, loads and stores all run under that tile's MMAs.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from cutlass import Boolean, Float32, Int32, Int64, cute
 
@@ -14,28 +14,44 @@ from ..catalog.geometry import WARP_THREADS, WGMMA_ROWS, geometry
 from ..catalog.spec import KernelSpec
 from . import ptx
 from .activations import evaluate
-from .arguments import Record, address_of, halves, is_present, is_wide
+from .arguments import Record, address_of, halves, is_plain, is_present, is_wide
 from .flow import Registers, Value, Variable, branches, cases, loop, when
 from .scheduler import ceil_div
 from .staging import Inbox, Outbox, Target, piece_map
 from .tma import Coordinates, TensorMap
 
 # The matrices of TcEpilogue that each operation reads and writes through TMA.
-INPUTS = {"gemm": ("c",), "gated_gemm": (), "activation_grad": ("pre",), "gate_grad": ("pre", "pre_up")}
+INPUTS = {
+    "gemm": ("c",),
+    "gated_gemm": (),
+    "activation_grad": ("pre",),
+    "gate_grad": ("pre", "pre_up"),
+}
 OUTPUTS = {
     "gemm": ("out", "pre"),
     "gated_gemm": ("out", "pre", "pre_up"),
     "activation_grad": ("out",),
     "gate_grad": ("out", "out_up"),
 }
+# Fetching, computing and storing a chunk each take about as long as the other warp group's K step.
+PHASES = 3
 
 
 def epilogue_maps(spec: KernelSpec, args: Record) -> dict[str, TensorMap]:
     """On the host."""
-    return {
-        name: piece_map(geometry(spec), args, getattr(args.epilogue, name), name in OUTPUTS[spec.op])
+    shape, fields = geometry(spec), args.epilogue
+    maps = {
+        name: piece_map(shape.chunk_columns, args, getattr(fields, name), name in OUTPUTS[spec.op])
         for name in INPUTS[spec.op] + OUTPUTS[spec.op]
     }
+    if spec.op == "gemm":
+        maps["wide"] = piece_map(shape.wide_columns, args, fields.out, store=True)
+    return maps
+
+
+def _at_once(phases: Iterator[None]) -> None:
+    for _ in phases:
+        pass
 
 
 class Epilogue:
@@ -76,26 +92,33 @@ class Epilogue:
         if INPUTS[self._spec.op]:
             self._inbox.open()
 
-    def end(self, is_complete: Value, steps_ahead: Value) -> None:
-        """Take the accumulators, and finish all that `steps_ahead` later K steps cannot."""
-        chunks, held = self._shape.chunks, Int32(self._shape.held_chunks)
+    def end(self, is_complete: Value, next_steps: Value) -> None:
+        """Take the accumulators, and finish what cannot wait for the next tile's K steps."""
+        shape, fields = self._shape, self._fields
+        can_hold, in_chunks = next_steps > 0, is_complete
         if self._spec.op == "gemm":
             self._scale_and_add_bias()
-            held = ptx.select(is_present(self._fields.c) | is_wide(self._fields.out), Int32(0), held)
-        held = ptx.select(steps_ahead < held, steps_ahead, held)
-        with loop(0, ptx.select(is_complete, chunks - held, 0)) as chunk:
+            can_hold &= ~(is_present(fields.c) | is_wide(fields.out))
+            is_hidden = (next_steps > shape.chunks) & (shape.held_chunks >= shape.chunks - 1)
+            in_strips = is_complete & is_plain(self._args) & ~is_hidden
+            in_chunks &= ~in_strips
+            with when(in_strips):
+                self._store_strips()
+        first_held = shape.chunks - Int32(can_hold) * shape.held_chunks
+        with loop(0, ptx.select(in_chunks, first_held, 0)) as chunk:
             self._finish_from_accumulators(chunk)
-        self.first_held.value = ptx.select(is_complete, chunks - held, chunks)
+        self.first_held.value = ptx.select(in_chunks, first_held, shape.chunks)
         # Unconditional, so that the compiler sees the old words die before the main loop.
         for index, chunk in enumerate(self._holdable):
             words = ptx.pack(self._spec.dtype_out, self._chunk(chunk))
             self._held.write(words, index * self._held_words)
 
-    def finish_held(self, chunk: Value) -> None:
+    def finish_held(self, chunk: Value) -> Iterator[None]:
+        """Yields after each of its PHASES."""
         words = Registers(Int32, self._held_words)
         for index in cases(chunk, [(key, index) for index, key in enumerate(self._holdable)]):
             words.write(self._held.read(index * self._held_words, self._held_words))
-        self._finish_words(chunk, words.read())
+        return self._finish_words(chunk, words.read())
 
     def close(self) -> None:
         self._outbox.close()
@@ -159,27 +182,36 @@ class Epilogue:
             pair = (cute.arch.lane_idx() & 3) * 2
             dtype, wide = self._spec.dtype_out, is_wide(fields.bias)
             biases = [ptx.widen(dtype, word, wide) for word in self._bias.read()]
-            for column in (eight + odd for eight in range(0, shape.out_columns, 8) for odd in (0, 1)):
+            for column in (
+                eight + odd for eight in range(0, shape.out_columns, 8) for odd in (0, 1)
+            ):
                 bias = cute.arch.shuffle_sync(biases[column // 32], pair + column % 32)
                 for strip in range(0, len(self._accumulators), shape.mma_columns // 2):
                     for index in (strip + column // 8 * 4 + column % 2 + below for below in (0, 2)):
                         scaled = ptx.fma(*self._accumulators.read(index, 1), fields.alpha, bias)
                         self._accumulators.write([scaled], index)
 
+    def _store_strips(self) -> None:
+        count = self._shape.mma_columns // 2
+        for strip in range(len(self._accumulators) // count):
+            words = ptx.pack(self._spec.dtype_out, self._accumulators.read(strip * count, count))
+            at = self._place(Int32(strip * self._strip_chunks))
+            self._outbox.send_strip(self._maps["wide"], self._maps["out"], at, words)
+
     def _finish_from_accumulators(self, chunk: Value) -> None:
         values = Registers(Float32, self._products * self._chunk_values)
         for index in cases(chunk, enumerate(range(self._shape.chunks))):
             values.write(self._chunk(index))
         if self._spec.op != "gemm":
-            self._finish_words(chunk, ptx.pack(self._spec.dtype_out, values.read()))
+            _at_once(self._finish_words(chunk, ptx.pack(self._spec.dtype_out, values.read())))
             return
         with when(is_present(self._fields.c)):
             self._add_c(chunk, values)
         wide, narrow = branches(is_wide(self._fields.out))
         with wide:
-            self._finish_forward(chunk, "f32", [values.read()], self._outbox.send_floats)
+            _at_once(self._finish_forward(chunk, "f32", [values.read()], self._outbox.send_floats))
         with narrow:
-            self._finish_words(chunk, ptx.pack(self._spec.dtype_out, values.read()))
+            _at_once(self._finish_words(chunk, ptx.pack(self._spec.dtype_out, values.read())))
 
     def _add_c(self, chunk: Value, values: Registers) -> None:
         def add(addends: Sequence[Value], start: int = 0) -> None:
@@ -193,19 +225,14 @@ class Epilogue:
         with narrow:
             add(ptx.unpack(self._spec.dtype_out, self._inbox.take_words(chunk)))
 
-    def _finish_words(self, chunk: Value, words: Sequence[Value]) -> None:
-        op, dtype, count = self._spec.op, self._spec.dtype_out, self._chunk_values // 2
+    def _finish_words(self, chunk: Value, words: Sequence[Value]) -> Iterator[None]:
+        count = self._chunk_values // 2
         products = [words[start : start + count] for start in range(0, len(words), count)]
-        if op in ("gemm", "gated_gemm"):
-            self._finish_forward(chunk, dtype, products, self._outbox.send_words)
-            return
-        saved = [self._inbox.take_words(chunk * len(INPUTS[op]) + i) for i in range(len(INPUTS[op]))]
-        results = evaluate(op, self._fields.activation, dtype, [*products, *saved])
-        for name, result in zip(OUTPUTS[op], results, strict=True):
-            self._outbox.send_words(self._target(name), self._place(chunk), result)
-        if op == "activation_grad":
-            with when(is_present(self._fields.strip_sums)):
-                self._sum_strip(self._place(chunk), results[0])
+        if self._spec.op in ("gemm", "gated_gemm"):
+            return self._finish_forward(
+                chunk, self._spec.dtype_out, products, self._outbox.send_words
+            )
+        return self._finish_backward(chunk, *products)
 
     def _finish_forward(
         self,
@@ -213,12 +240,28 @@ class Epilogue:
         dtype: str,
         products: Sequence[Sequence[Value]],
         send: Callable[[Target, Coordinates, Sequence[Value]], None],
-    ) -> None:
+    ) -> Iterator[None]:
         for name, product in zip(OUTPUTS[self._spec.op][1:], products, strict=True):
             with when(is_present(getattr(self._fields, name))):
                 send(self._target(name), self._place(chunk), product)
+        yield
         (result,) = evaluate(self._spec.op, self._fields.activation, dtype, products)
+        yield
         send(self._target("out"), self._place(chunk), result)
+        yield
+
+    def _finish_backward(self, chunk: Value, product: Sequence[Value]) -> Iterator[None]:
+        op, inputs = self._spec.op, len(INPUTS[self._spec.op])
+        saved = [self._inbox.take_words(chunk * inputs + index) for index in range(inputs)]
+        yield
+        results = evaluate(op, self._fields.activation, self._spec.dtype_out, [product, *saved])
+        yield
+        for name, result in zip(OUTPUTS[op], results, strict=True):
+            self._outbox.send_words(self._target(name), self._place(chunk), result)
+        if op == "activation_grad":
+            with when(is_present(self._fields.strip_sums)):
+                self._sum_strip(self._place(chunk), results[0])
+        yield
 
     def _sum_strip(self, at: Coordinates, words: Sequence[Value]) -> None:
         """Rows past M hold zeros. Each exchange halves the columns that a lane looks after."""

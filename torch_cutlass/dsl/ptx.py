@@ -14,7 +14,9 @@ def _vector(kind: str, count: int, first: int = 0) -> str:
     return "{" + ", ".join(f"{{${kind}{first + index}}}" for index in range(count)) + "}"
 
 
-def _effect(code: str, *inputs: Value, outputs: Sequence[type] = (), only_if: Value = None) -> Value:
+def _effect(
+    code: str, *inputs: Value, outputs: Sequence[type] = (), only_if: Value = None
+) -> Value:
     if only_if is not None:
         # A load that is skipped gives zeros.
         zeros = "".join(f"mov.b32 {{$w{index}}}, 0; " for index in range(len(outputs)))
@@ -86,7 +88,9 @@ def unpack(dtype: str, words: Sequence[Value]) -> list[Value]:
     if dtype == "bf16":
         return [as_float(half) for word in words for half in (word << 16, word & -0x10000)]
     split = "{ .reg .b16 low, high; mov.b32 {low, high}, {$r0}; cvt.f32.f16 {$w0}, "
-    return [_pure(f"{split}{half}; }}", Float32, word) for word in words for half in ("low", "high")]
+    return [
+        _pure(f"{split}{half}; }}", Float32, word) for word in words for half in ("low", "high")
+    ]
 
 
 def widen(dtype: str, word: Value, is_wide: Value) -> Value:
@@ -113,6 +117,17 @@ def store_vector(space: str, address: Value, values: Sequence[Value]) -> None:
     _effect(f"st.{space}.v{count}.b32 [{{$r0}}], {_vector('r', count, 1)};", address, *values)
 
 
+def send_floats(address: Value, values: Sequence[Value], barrier: Value) -> None:
+    """Four, to another block of the cluster, whose barrier counts their bytes."""
+    name = "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32"
+    _effect(f"{name} [{{$r0}}], {_vector('r', 4, 2)}, [{{$r1}}];", address, barrier, *values)
+
+
+def wait_for_stores(pending: int, only_if: Value = None) -> None:
+    """Until TMA has read all but this warp's last `pending` groups of stores."""
+    _effect(f"cp.async.bulk.wait_group.read {pending};", only_if=only_if)
+
+
 def load_matrices(address: Value) -> list[Value]:
     code = f"ldmatrix.sync.aligned.m8n8.x4.shared.b16 {_vector('w', 4)}, [{{$r0}}];"
     return list(_effect(code, address, outputs=[Int32] * 4))
@@ -132,7 +147,7 @@ def arrive(barrier: Value, only_if: Value, space: str = "shared") -> None:
     _effect(f"mbarrier.arrive.{space}.b64 _, [{{$r0}}];", barrier, only_if=only_if)
 
 
-def expect_bytes(barrier: Value, count: int) -> None:
+def expect_bytes(barrier: Value, count: Value) -> None:
     """One arrival for the whole warp."""
     with cute.arch.elect_one():
         cute.arch.mbarrier_arrive_and_expect_tx(barrier_pointer(barrier), count)

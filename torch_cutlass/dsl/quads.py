@@ -28,10 +28,14 @@ def finish_quad(
     values.write(products[0])
     with when(is_present(fields.bias) | (fields.alpha != 1)):
         biases = _load(spec.dtype_out, args, fields.bias, (at[0], 0, 0))
-        values.write([ptx.fma(x, fields.alpha, b) for x, b in zip(values.read(), biases, strict=True)])
+        values.write(
+            [ptx.fma(x, fields.alpha, b) for x, b in zip(values.read(), biases, strict=True)]
+        )
     with when(is_present(fields.c)):
         addends = _load(spec.dtype_out, args, fields.c, at)
-        values.write([ptx.fma(c, fields.beta, x) for x, c in zip(values.read(), addends, strict=True)])
+        values.write(
+            [ptx.fma(c, fields.beta, x) for x, c in zip(values.read(), addends, strict=True)]
+        )
     for arm, dtype in zip(branches(is_wide(fields.out)), ("f32", spec.dtype_out), strict=True):
         with arm:
             _finish(spec.op, dtype, args, at, [values.read()])
@@ -47,7 +51,9 @@ def _finish(
     _store(args, fields.out, at, *evaluate(op, fields.activation, dtype, rounded))
 
 
-def _elements(args: Record, matrix: Record, at: Coordinates, bits: int) -> list[tuple[Value, Value]]:
+def _elements(
+    args: Record, matrix: Record, at: Coordinates, bits: int
+) -> list[tuple[Value, Value]]:
     """The address of each, and whether it exists."""
     column, row, batch = at
     first, step = address_of(matrix, batch, row, column), matrix.column_stride * (bits // 8)

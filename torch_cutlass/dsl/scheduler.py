@@ -76,13 +76,16 @@ class Division:
         return (self.tiles - self.whole_tiles) * self.k_steps
 
     def share_begin(self, worker: Integer) -> Integer:
-        return least(worker, self.sharers) * self.shared_steps // (self.sharers + (self.sharers == 0))
+        return (
+            least(worker, self.sharers) * self.shared_steps // (self.sharers + (self.sharers == 0))
+        )
 
     def contributors(self, tile: Integer) -> tuple[Integer, Integer]:
         """The first and the last worker that have a part of a split tile."""
         begin = (tile - self.whole_tiles) * self.k_steps
         first, last = (
-            (end * self.sharers - 1) // self.shared_steps for end in (begin + 1, begin + self.k_steps)
+            (end * self.sharers - 1) // self.shared_steps
+            for end in (begin + 1, begin + self.k_steps)
         )
         return first, last
 

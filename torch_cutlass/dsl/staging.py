@@ -23,16 +23,16 @@ from .tma import Box, Coordinates, TensorMap, swizzled
 MAX_INPUT_SLOTS = 4
 
 
-def piece_box(shape: Geometry) -> Box:
-    return Box(shape.chunk_columns, STRIP_ROWS)
+def piece_box(columns: int) -> Box:
+    return Box(columns, STRIP_ROWS)
 
 
-def piece_map(shape: Geometry, args: Record, matrix: Record, store: bool) -> TensorMap:
+def piece_map(columns: int, args: Record, matrix: Record, store: bool) -> TensorMap:
     """On the host."""
     units = Int64(halves(matrix))
     sizes = (args.n * units, args.m, args.batch)
     strides = (matrix.row_stride * units, matrix.batch_stride * units)
-    return piece_box(shape).tensor_map(matrix.data, sizes, strides, store)
+    return piece_box(columns).tensor_map(matrix.data, sizes, strides, store)
 
 
 @dataclass(frozen=True)
@@ -44,8 +44,8 @@ class Target:
 class Fragments:
     """Where this lane's values lie in a piece."""
 
-    def __init__(self, shape: Geometry) -> None:
-        self._columns, self._row_bytes = shape.chunk_columns, 2 * shape.chunk_columns
+    def __init__(self, columns: int) -> None:
+        self._columns, self._row_bytes = columns, 2 * columns
 
     def offset(self, row: Value, byte: Value) -> Value:
         return swizzled(row * self._row_bytes + byte, self._row_bytes)
@@ -55,6 +55,10 @@ class Fragments:
         lane = cute.arch.lane_idx()
         first = self.offset(lane & 15, lane & 16)
         return [first ^ (32 * index) for index in range(self._columns // 16)]
+
+    def store_words(self, piece: Value, words: Sequence[Value]) -> None:
+        for index, offset in enumerate(self.matrices()):
+            ptx.store_matrices(piece + offset, words[4 * index : 4 * index + 4])
 
     def pairs(self) -> list[Value]:
         """For FP32."""
@@ -68,47 +72,68 @@ class Fragments:
 
 
 class Outbox:
-    """A ring of pieces on their way to global memory."""
+    """Two buffers that take turns on the way to global memory."""
 
     def __init__(self, shape: Geometry, args: Record, address: Value, halved: Value) -> None:
         """If `halved`, an Inbox has the upper half of the warp's memory."""
         self._shape, self._args, self._address, self._halved = shape, args, address, halved
-        self._fragments = Fragments(shape)
-        self._sent = Variable()
+        self._box, self._fragments = piece_box(shape.chunk_columns), Fragments(shape.chunk_columns)
+        self._turn = Variable()
 
     def send_words(self, target: Target, at: Coordinates, words: Sequence[Value]) -> None:
-        piece = self._free_piece()
-        for index, offset in enumerate(self._fragments.matrices()):
-            ptx.store_matrices(piece + offset, words[4 * index : 4 * index + 4])
+        piece = self._free_buffer()
+        self._fragments.store_words(piece, words)
         self._send(target, at, piece, 1)
 
     def send_floats(self, target: Target, at: Coordinates, values: Sequence[Value]) -> None:
         column, row, batch = at
         remaining = iter(values)
         for half in range(2):
-            piece = self._free_piece()
+            piece = self._free_buffer()
             for offset in self._fragments.pairs():
                 ptx.store_vector("shared", piece + offset, [next(remaining), next(remaining)])
-            self._send(target, (2 * column + half * self._shape.chunk_columns, row, batch), piece, 2)
+            self._send(
+                target, (2 * column + half * self._shape.chunk_columns, row, batch), piece, 2
+            )
+
+    def send_strip(
+        self, wide: TensorMap, narrow: TensorMap, at: Coordinates, words: Sequence[Value]
+    ) -> None:
+        """A whole strip by TMA, with as few instructions between its stores as can be."""
+        shape, (column, row, batch) = self._shape, at
+        for start in range(0, shape.out_columns, shape.wide_columns):
+            left = min(shape.wide_columns, shape.out_columns - start)
+            width, tensor_map = (
+                (left, wide) if left == shape.wide_columns else (shape.chunk_columns, narrow)
+            )
+            buffer = self._free_buffer()
+            pieces = {start + i: buffer + 2 * STRIP_ROWS * i for i in range(0, left, width)}
+            for first, piece in pieces.items():
+                Fragments(width).store_words(piece, words[first // 4 :])
+            ptx.hand_to_tma()
+            for first, piece in pieces.items():
+                piece_box(width).store(tensor_map, (column + first, row, batch), piece)
+            cute.arch.cp_async_bulk_commit_group()
 
     def close(self) -> None:
-        cute.arch.cp_async_bulk_wait_group(0, read=True)
+        ptx.wait_for_stores(0)
 
-    def _free_piece(self) -> Value:
-        slots = self._shape.staging_slots
-        for arm, ring in zip(branches(self._halved), (slots // 2, slots), strict=True):
-            with arm:
-                cute.arch.cp_async_bulk_wait_group(ring - 1, read=True)
+    def _free_buffer(self) -> Value:
+        shape = self._shape
+        ptx.wait_for_stores(1)
+        halved_pitch = shape.staging_bytes // 4
+        if halved_pitch < shape.piece_bytes:
+            halved_pitch = 0
+            ptx.wait_for_stores(0, only_if=self._halved)
         cute.arch.sync_warp()
-        slot = self._sent.value & ((slots - 1) >> Int32(self._halved))
-        self._sent.value += 1
-        return self._address + slot * self._shape.piece_bytes
+        self._turn.value ^= ptx.select(self._halved, Int32(halved_pitch), shape.staging_bytes // 2)
+        return self._address + self._turn.value
 
     def _send(self, target: Target, at: Coordinates, piece: Value, units: int) -> None:
         aligned, unaligned = branches(self._args.schedule.tma_stores != 0)
         with aligned:
             ptx.hand_to_tma()
-            piece_box(self._shape).store(target.tensor_map, at, piece)
+            self._box.store(target.tensor_map, at, piece)
             cute.arch.cp_async_bulk_commit_group()
         with unaligned:
             cute.arch.sync_warp()
@@ -150,7 +175,7 @@ class Inbox:
         self._shape, self._barriers, self._pieces, self._visit = shape, barriers, pieces, visit
         self._slots = min(MAX_INPUT_SLOTS, shape.staging_slots // 2)
         self._address = address + shape.staging_bytes // 2
-        self._fragments = Fragments(shape)
+        self._box, self._fragments = piece_box(shape.chunk_columns), Fragments(shape.chunk_columns)
         self._taken = Variable()
 
     def open(self) -> None:
@@ -160,17 +185,21 @@ class Inbox:
             with in_ring:
                 self._request(index, self._taken.value + index)
             with later:
-                self._visit(index, piece_box(self._shape).prefetch)
+                self._visit(index, self._box.prefetch)
 
     def take_words(self, index: Value) -> list[Value]:
         piece = self._arrived()
-        words = [w for offset in self._fragments.matrices() for w in ptx.load_matrices(piece + offset)]
+        words = [
+            w for offset in self._fragments.matrices() for w in ptx.load_matrices(piece + offset)
+        ]
         self._refill(index)
         return words
 
     def take_floats(self, index: Value) -> list[Value]:
         piece = self._arrived()
-        values = [v for at in self._fragments.pairs() for v in ptx.load_floats("shared", piece + at, 2)]
+        values = [
+            v for at in self._fragments.pairs() for v in ptx.load_floats("shared", piece + at, 2)
+        ]
         self._refill(index)
         return values
 
@@ -181,7 +210,7 @@ class Inbox:
     def _request(self, index: Value, count: Value) -> None:
         piece, barrier = self._slot(count)
         ptx.expect_bytes(barrier, self._shape.piece_bytes)
-        self._visit(index, lambda source, at: piece_box(self._shape).load(source, at, piece, barrier))
+        self._visit(index, lambda source, at: self._box.load(source, at, piece, barrier))
 
     def _arrived(self) -> Value:
         piece, barrier = self._slot(self._taken.value)

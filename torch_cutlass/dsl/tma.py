@@ -56,7 +56,9 @@ class Box:
             operation = cpasync.CopyBulkTensorTileG2SOp()
         shape = (self.width, self.rows)
         shared = cute.make_composed_layout(swizzle_of(2 * self.width), 0, cute.make_layout(shape))
-        return cpasync.make_tiled_tma_atom(operation, cute.make_tensor(pointer, layout), shared, shape)
+        return cpasync.make_tiled_tma_atom(
+            operation, cute.make_tensor(pointer, layout), shared, shape
+        )
 
     # A whole warp calls these, and one of its threads issues the instruction.
     def load(

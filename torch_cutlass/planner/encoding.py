@@ -73,7 +73,7 @@ def gemm_steps(gemm: Gemm, spec: KernelSpec, schedule: Schedule, overlap: bool) 
         writer.matrix(writer.arguments, role, matrix, spec.layout[role != "a"])
     writer.epilogue(gemm.epilogue)
     part = writer.arguments.schedule
-    for field in ("workers", "along_m", "group", "whole_tiles", "sharers"):
+    for field in ("workers", "along_m", "group", "whole_tiles", "sharers", "cluster_split"):
         setattr(part, field, getattr(schedule, field))
     part.tma_stores = gemm.tma_stores
     if schedule.partial_floats:

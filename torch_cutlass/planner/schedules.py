@@ -1,13 +1,14 @@
 """The ways in which one kernel can walk one product."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from ..catalog.geometry import MAX_DECODE_SPLIT, geometry
+from ..catalog.epilogues import OPERATIONS
+from ..catalog.geometry import MAX_CLUSTER, WARP_THREADS, geometry
 from ..catalog.spec import KernelSpec
 from .gpus import Gpu
-from .matrices import ceil_div
+from .matrices import ceil_div, round_up
 from .problem import Options
 
 # A kernel multiplies a count of K steps by a count of workers in 32 bits.
@@ -16,7 +17,13 @@ MAX_STEP_PRODUCT = (1 << 31) - 1
 MAX_SHARERS_OF_TILE = 4
 # Fewer K steps than this do not pay for a partial sum.
 LEAST_SHARE = 4
+# Rows or columns across a group of tiles: about the side of the square that one wave covers.
 GROUP_WIDTH = 2048
+# Under batch_invariant, K is split until the columns times the split reach this: enough blocks to
+# fill the memory bus for one token. The parts must then be cut at multiples of one tile K.
+INVARIANT_COLUMNS = 3072
+INVARIANT_LEAST_K = 768
+INVARIANT_TILE_K = 64
 
 
 @dataclass(frozen=True)
@@ -45,6 +52,7 @@ class Schedule:
     partial_floats: int = 0
     # These must be zeroed before each launch.
     counter_words: int = 0
+    cluster_split: int = 1
 
 
 class Grid(NamedTuple):
@@ -68,43 +76,78 @@ def schedules(spec: KernelSpec, work: Workload, gpu: Gpu, options: Options) -> I
     grid = tile_grid(spec, work)
     if not spec.uses_tma:
         yield Schedule(grid.tiles)
-    elif spec.schedule == "decode":
-        yield from _decode(spec, grid, gpu, options)
-    else:
-        yield from _persistent(spec, work, grid, gpu, options)
-
-
-def _decode(spec: KernelSpec, grid: Grid, gpu: Gpu, options: Options) -> Iterator[Schedule]:
-    shape, sms = geometry(spec), gpu.sms - options.sm_margin
-    most = min(MAX_DECODE_SPLIT, grid.k_steps, sms * shape.resident_blocks // grid.tiles)
-    for split in range(1, 2 if options.batch_invariant else max(1, most) + 1):
-        # Its blocks are not persistent, so only their number can keep SMs free.
-        if not options.sm_margin or grid.tiles * split <= sms:
-            yield Schedule(grid.tiles, group=shape.stages, sharers=split)
-
-
-def _persistent(
-    spec: KernelSpec, work: Workload, grid: Grid, gpu: Gpu, options: Options
-) -> Iterator[Schedule]:
-    if spec.cluster_size > gpu.sms - options.sm_margin:
         return
-    workers = gpu.workers(spec.cluster_size, options.sm_margin)
     along_m, group = _raster(spec, work, grid)
-    yield Schedule(min(workers, grid.tiles), along_m, group, grid.tiles)
+    sms = gpu.sms - options.sm_margin
+    for split in _cluster_splits(spec, work, grid, gpu, options):
+        if split > 1 or spec.schedule == "decode":
+            # These blocks are not persistent, so only their number can keep SMs free.
+            if not options.sm_margin or grid.tiles * spec.cluster_size * split <= sms:
+                yield Schedule(grid.tiles, along_m, group, cluster_split=split)
+        elif spec.cluster_size <= sms:
+            workers = gpu.workers(spec.cluster_size, options.sm_margin)
+            whole = Schedule(min(workers, grid.tiles), along_m, group, grid.tiles)
+            yield whole
+            if _can_split(spec) and not options.batch_invariant:
+                yield from _shared_last_wave(spec, grid, workers, whole)
 
+
+def _can_split(spec: KernelSpec) -> bool:
+    return spec.family == "dsl" and spec.schedule != "pingpong"
+
+
+def _cluster_splits(
+    spec: KernelSpec, work: Workload, grid: Grid, gpu: Gpu, options: Options
+) -> list[int]:
+    if options.batch_invariant:
+        split = _invariant_split(spec, work, options)
+        is_able = split == 1 or (spec.tile[2] == INVARIANT_TILE_K and _fits_cluster(spec, split))
+        return [split] if is_able else []
+    blocks = geometry(spec).resident_blocks if spec.family == "dsl" else 1
+    splits = [1]
+    for split in range(2, min(MAX_CLUSTER, grid.k_steps // 2) + 1):
+        if _fits_cluster(spec, split) and grid.tiles <= blocks * gpu.workers(
+            spec.cluster_size * split
+        ):
+            splits.append(split)
+    return splits
+
+
+def _invariant_split(spec: KernelSpec, work: Workload, options: Options) -> int:
+    """The split is all that sets the order of a sum, so neither M nor the batch may enter it."""
+    # A margin needs persistent blocks, which cannot split in a cluster.
+    if spec.family != "dsl" or spec.op.endswith("_grad") or options.sm_margin:
+        return 1
+    columns, split = work.n * OPERATIONS[spec.op].products, 1
+    while split < MAX_CLUSTER and columns * split < INVARIANT_COLUMNS:
+        split *= 2
+    while split > 1 and work.k < split * INVARIANT_LEAST_K:
+        split //= 2
+    return split
+
+
+def _fits_cluster(spec: KernelSpec, split: int) -> bool:
+    if not _can_split(spec) or spec.cluster_size * split > MAX_CLUSTER:
+        return False
+    shape = geometry(spec)
+    # A block receives every part of the rows of its share of the warps, in its drained stages.
+    received = round_up(shape.math_warps, split) * shape.accumulators * WARP_THREADS * 4
+    return spec.schedule == "decode" or received <= shape.stages * shape.stage_bytes
+
+
+def _shared_last_wave(
+    spec: KernelSpec, grid: Grid, workers: int, whole: Schedule
+) -> Iterator[Schedule]:
+    """Idle workers take over parts of the last wave's tiles: in equal numbers, or all of them."""
     split = grid.tiles % workers
-    can_split = spec.family == "dsl" and spec.schedule == "cooperative"
-    if not can_split or options.batch_invariant or not split:
-        return
-    if split * grid.k_steps * workers > MAX_STEP_PRODUCT:
+    if not split or split * grid.k_steps * workers > MAX_STEP_PRODUCT:
         return
     most = min(workers, split * MAX_SHARERS_OF_TILE, split * grid.k_steps // LEAST_SHARE)
     for sharers in sorted({most // split * split, most}):
         if sharers > split:
-            yield Schedule(
-                workers=min(workers, max(grid.tiles, sharers)),
-                along_m=along_m,
-                group=group,
+            yield replace(
+                whole,
+                workers=max(whole.workers, sharers),
                 whole_tiles=grid.tiles - split,
                 sharers=sharers,
                 partial_floats=(sharers + split) * spec.cluster_size * spec.tile[0] * spec.tile[1],

@@ -5,14 +5,14 @@ A cluster computes one tile: its blocks split K, then add up their sums through 
 memory, in the order of their ranks.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from cutlass import Float32, Int32, Int64, cute
+from cutlass import Float32, Int32, cute
 
 from ...catalog.epilogues import OPERATIONS, STRIP_ROWS
 from ...catalog.geometry import (
-    MAX_DECODE_SPLIT,
+    MAX_CLUSTER,
     PARTIAL_PADDING,
     WARP_THREADS,
     WGMMA_ROWS,
@@ -20,20 +20,19 @@ from ...catalog.geometry import (
 )
 from ...catalog.spec import KernelSpec
 from .. import ptx
-from ..arguments import Record
+from ..arguments import Record, address_of, cluster_parts, is_plain, is_present
 from ..flow import Registers, Value, branches, loop, when
 from ..quads import QUAD, finish_quad
 from ..scheduler import ceil_div, least
-from ..tma import EVICT_FIRST, EVICT_NORMAL
-from .mainloop import Consumer, Pipeline, Producer
-from .operands import operand_maps
+from ..tma import Coordinates
+from .mainloop import Consumer, Pipeline, Producer, prefetch_descriptors
+from .operands import operand_maps, operands_of
 
 MATH_BARRIER = 1
+# Of a block's weights: about what memory can deliver while the previous kernel ends.
+PREFETCH_BYTES = 80 * 1024
 
-
-def configure(spec: KernelSpec, args: Record) -> tuple[Any, Value, Value]:
-    """On the host: the tensor maps, the clusters to launch and their size."""
-    return operand_maps(spec, args), args.schedule.workers, args.schedule.sharers
+tensor_maps = operand_maps
 
 
 class Block:
@@ -56,13 +55,15 @@ class Block:
         row = (tile - weights * self._tiles_m) * spec.tile[0]
         self._origin = (row, (weights - batch * tiles_n) * self._shape.out_columns, batch)
 
-        self._splits, k_steps = args.schedule.sharers, ceil_div(Int32(args.k), spec.tile[2])
+        self._splits, k_steps = cluster_parts(args), ceil_div(Int32(args.k), spec.tile[2])
         self._first_step = self._rank * k_steps // self._splits
         self._steps = (self._rank + 1) * k_steps // self._splits - self._first_step
 
     def run(self) -> None:
         is_producer = self._warp == self._shape.math_warps
         with when(is_producer):
+            prefetch_descriptors(self._maps)
+        with when(self._warp == 0):
             self._pipeline.init(self._shape.math_warps)
             cute.arch.mbarrier_init_fence()
         cute.arch.sync_threads()
@@ -71,21 +72,25 @@ class Block:
             self._load()
         with multiplies:
             self._multiply()
-        cute.arch.cluster_arrive()
-        cute.arch.cluster_wait()
+
+        alone, shared = branches(self._splits == 1)
+        with alone:
+            cute.arch.sync_threads()
+        with shared:
+            cute.arch.cluster_arrive()
+            cute.arch.cluster_wait()
         self._reduce()
         # No block may leave while another still reads its sums.
-        cute.arch.cluster_arrive_relaxed()
-        cute.arch.cluster_wait()
+        with when(self._splits > 1):
+            cute.arch.cluster_arrive_relaxed()
+            cute.arch.cluster_wait()
 
     def _load(self) -> None:
-        weights_policy = ptx.select(self._tiles_m == 1, Int64(EVICT_FIRST), EVICT_NORMAL)
-        producer = Producer(self._pipeline, self._maps, policies=(None, weights_policy))
-        early_steps = least(self._steps, self._args.schedule.group)
-        producer.prefetch(1, self._origin, self._first_step, early_steps)
-        cute.arch.griddepcontrol_wait()
-        cute.arch.griddepcontrol_launch_dependents()
+        producer = Producer(self._pipeline, self._maps, is_b_read_once=self._tiles_m == 1)
+        early_steps = least(self._steps, PREFETCH_BYTES // operands_of(self._spec)[1].bytes)
+        producer.wait_for_previous_kernel(self._origin, self._first_step, early_steps)
         producer.load(self._origin, self._first_step, self._steps)
+        producer.close()
 
     def _multiply(self) -> None:
         shape = self._shape
@@ -101,7 +106,9 @@ class Block:
         threads = shape.math_warps * WARP_THREADS
         cute.arch.barrier(barrier_id=MATH_BARRIER, number_of_threads=threads)
         lane = cute.arch.lane_idx()
-        corner = self._partial((lane & 3) * 2, first_row + (self._warp & 3) * STRIP_ROWS + (lane >> 2))
+        corner = self._partial(
+            (lane & 3) * 2, first_row + (self._warp & 3) * STRIP_ROWS + (lane >> 2)
+        )
         for index, value in enumerate(consumer.accumulators.read()):
             strip, in_strip = divmod(index, shape.mma_columns // 2)
             token = in_strip // 4 * 8 + in_strip % 2
@@ -112,6 +119,20 @@ class Block:
         return 4 * (token * (self._spec.tile[1] + PARTIAL_PADDING) + weight)
 
     def _reduce(self) -> None:
+        args, fields = self._args, self._args.epilogue
+        is_bare = is_plain(args) & ~is_present(fields.bias) & (fields.alpha == 1)
+        bare, general = branches(is_bare & (self._spec.op == "gemm"))
+        with bare:
+            for (column, row, batch), (product, *_) in self._quads():
+                with when(column < Int32(args.n)):
+                    words = ptx.pack(self._spec.dtype_out, product)
+                    ptx.store_vector("global", address_of(fields.out, batch, row, column), words)
+        with general:
+            for at, products in self._quads():
+                finish_quad(self._spec, args, at, products)
+
+    def _quads(self) -> Iterator[tuple[Coordinates, list[Sequence[Value]]]]:
+        """A run-time loop over this thread's share of the tile."""
         shape, (row, column, batch) = self._shape, self._origin
         row_quads = shape.out_columns // QUAD
         quads = least(Int32(self._args.m) - row, self._spec.tile[0]) * row_quads
@@ -122,7 +143,7 @@ class Block:
                 self._sum(self._memory + self._partial(token, weight + half * shape.out_columns))
                 for half in range(OPERATIONS[self._spec.op].products)
             ]
-            finish_quad(self._spec, self._args, (column + weight, row + token, batch), products)
+            yield (column + weight, row + token, batch), products
 
     def _sum(self, address: Value) -> Sequence[Value]:
         total = Registers(Float32, QUAD)
@@ -131,8 +152,13 @@ class Block:
             total.write(ptx.load_floats("shared", address, QUAD))
         with shared:
             terms = [
-                ptx.load_floats("shared::cluster", ptx.in_block(address, least(rank, self._splits - 1)), QUAD, only_if=rank < self._splits)
-                for rank in range(MAX_DECODE_SPLIT)
+                ptx.load_floats(
+                    "shared::cluster",
+                    ptx.in_block(address, least(rank, self._splits - 1)),
+                    QUAD,
+                    only_if=rank < self._splits,
+                )
+                for rank in range(MAX_CLUSTER)
             ]
             total.write(terms[0])
             for term in terms[1:]:

@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from cutlass import Float32, Int32, cute
+from cutlass import Float32, Int32, Int64, cute
 from cutlass.cute.nvgpu import OperandMajorMode, cpasync, warpgroup
 
 from ...catalog.geometry import MAX_STAGES, WGMMA_ROWS, geometry
 from ...catalog.spec import KernelSpec
 from .. import ptx
-from ..flow import Registers, Value, Variable, loop
-from ..tma import TensorMap
+from ..flow import Registers, Value, Variable, loop, when
+from ..tma import EVICT_FIRST, EVICT_NORMAL, TensorMap
 from .operands import MMA_K, operands_of
 
 PIPELINE_BARRIER_BYTES = 2 * 8 * MAX_STAGES
@@ -23,6 +23,8 @@ class Pipeline:
     spec: KernelSpec
     address: Value
     barriers: Value
+    # The first of the blocks in the cluster that share operands with this one.
+    first_peer: Value = 0
 
     def init(self, consumer_warps: int) -> None:
         """By one warp."""
@@ -56,29 +58,35 @@ class Cursor:
         self.stage.value += steps - laps * self._stages
 
 
+def prefetch_descriptors(maps: Sequence[Sequence[TensorMap]]) -> None:
+    for operand_maps in maps:
+        for tensor_map in operand_maps:
+            cpasync.prefetch_descriptor(tensor_map.atom)
+
+
 class Producer:
-    """One warp. `position` is its block's place in the cluster, along M and along N."""
+    """One warp. `position` is its block's place among its peers, along M and along N."""
 
     def __init__(
         self,
         pipeline: Pipeline,
         maps: Sequence[Sequence[TensorMap]],
+        is_b_read_once: Value,
         position: tuple[Value, Value] = (0, 0),
-        policies: tuple[Value, Value] = (None, None),
     ) -> None:
-        self._pipeline, self._maps, self._policies = pipeline, maps, policies
+        self._pipeline, self._maps = pipeline, maps
+        # Weights that stream through must not push the activations out of L2.
+        self._policies = (None, ptx.select(is_b_read_once, Int64(EVICT_FIRST), EVICT_NORMAL))
         self._spec = spec = pipeline.spec
         # A fresh barrier counts as having finished an odd phase: every stage starts empty.
         self._cursor = Cursor(geometry(spec).stages, parity=1)
         (cluster_m, cluster_n, _), (row, column) = spec.cluster, position
         self._peers = (column, row)
         self._receivers = (
-            sum(1 << (cluster_m * index) for index in range(cluster_n)) << row,
-            ((1 << cluster_m) - 1) << (cluster_m * column),
+            sum(1 << (cluster_m * index) for index in range(cluster_n))
+            << (pipeline.first_peer + row),
+            ((1 << cluster_m) - 1) << (pipeline.first_peer + cluster_m * column),
         )
-        for operand_maps in maps:
-            for tensor_map in operand_maps:
-                cpasync.prefetch_descriptor(tensor_map.atom)
 
     def load(self, origin: Sequence[Value], first_step: Value, steps: Value) -> None:
         """`origin` is the tile's first row, first column and batch."""
@@ -89,24 +97,34 @@ class Producer:
             ptx.expect_bytes(full, geometry(self._spec).stage_bytes)
             for side, operand in enumerate(operands_of(self._spec)):
                 corner = (origin[side], step * operand.depth, origin[2])
-                for source, at, offset in operand.boxes(self._maps[side], corner, self._peers[side]):
+                for source, at, offset in operand.boxes(
+                    self._maps[side], corner, self._peers[side]
+                ):
                     address = self._pipeline.tiles(stage)[side] + offset
-                    operand.box.load(source, at, address, full, self._receivers[side], self._policies[side])
+                    operand.box.load(
+                        source, at, address, full, self._receivers[side], self._policies[side]
+                    )
             self._cursor.advance()
 
-    def prefetch(self, side: int, origin: Sequence[Value], first_step: Value, steps: Value) -> None:
-        """Bring one operand into L2. This is safe while an earlier kernel may still write it."""
-        operand = operands_of(self._spec)[side]
+    def wait_for_previous_kernel(
+        self, origin: Sequence[Value], first_step: Value, steps: Value
+    ) -> None:
+        """Meanwhile bring `steps` of `b` into L2, which is safe even if that kernel writes it."""
+        operand = operands_of(self._spec)[1]
         with loop(first_step, first_step + steps) as step:
-            corner = (origin[side], step * operand.depth, origin[2])
-            for source, at, _ in operand.boxes(self._maps[side], corner, self._peers[side]):
+            corner = (origin[1], step * operand.depth, origin[2])
+            for source, at, _ in operand.boxes(self._maps[1], corner, self._peers[1]):
                 operand.box.prefetch(source, at)
+        cute.arch.griddepcontrol_wait()
 
     def close(self) -> None:
-        """Outlive the last arrivals from the cluster's other blocks."""
-        with loop(0, geometry(self._spec).stages):
-            ptx.wait(self._pipeline.empty(self._cursor.stage.value), self._cursor.parity.value)
-            self._cursor.advance()
+        # Not earlier, so that the next kernel's prefetch falls where memory would otherwise idle.
+        cute.arch.griddepcontrol_launch_dependents()
+        if self._spec.cluster_size > 1:
+            # Outlive the last arrivals from the cluster's other blocks.
+            with loop(0, geometry(self._spec).stages):
+                ptx.wait(self._pipeline.empty(self._cursor.stage.value), self._cursor.parity.value)
+                self._cursor.advance()
 
 
 class Consumer:
@@ -147,13 +165,16 @@ class Consumer:
         if blocks == 1:
             ptx.arrive(empty, only_if=lane == 0)
         else:
-            ptx.arrive(ptx.in_block(empty, lane & (blocks - 1)), lane < blocks, "shared::cluster")
+            peer = self._pipeline.first_peer + (lane & (blocks - 1))
+            ptx.arrive(ptx.in_block(empty, peer), lane < blocks, "shared::cluster")
 
     def _multiply(self, accumulate: bool) -> None:
         shape, stage = self._shape, self._cursor.stage.value
         left, right = operands_of(self._pipeline.spec)[self._order]
         left_tile, right_tile = self._pipeline.tiles(stage)[self._order]
-        majors = [OperandMajorMode.K if o.is_k_major else OperandMajorMode.MN for o in (left, right)]
+        majors = [
+            OperandMajorMode.K if o.is_k_major else OperandMajorMode.MN for o in (left, right)
+        ]
         instruction = warpgroup.MmaF16BF16Op(
             ptx.ELEMENT_TYPES[left.dtype],
             Float32,
@@ -174,3 +195,17 @@ class Consumer:
             mma.set(warpgroup.Field.ACCUMULATE, accumulate or k > 0)
             cute.gemm(mma, sums, rows[None, None, k], columns[None, None, k], sums)
         warpgroup.commit_group()
+
+
+class Pacer:
+    """Spreads `steps` K steps evenly over as many calls of `pause`, or more."""
+
+    def __init__(self, consumer: Consumer, steps: Value, pauses: Value) -> None:
+        self._consumer, self._steps, self._pauses = consumer, steps, pauses
+        self._credit = Variable()
+
+    def pause(self) -> None:
+        self._credit.value += self._steps
+        with when(self._credit.value >= self._pauses):
+            self._credit.value -= self._pauses
+            self._consumer.step()

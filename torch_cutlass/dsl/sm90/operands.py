@@ -102,7 +102,11 @@ def operand_maps(spec: KernelSpec, args: Record) -> list[list[TensorMap]]:
     return [
         [a.tensor_map(args.a.data, (args.m, args.k, args.batch), a_strides)],
         [
-            b.tensor_map(w.data, (args.n, args.k, args.batch), (w.column_stride, w.row_stride, w.batch_stride))
+            b.tensor_map(
+                w.data,
+                (args.n, args.k, args.batch),
+                (w.column_stride, w.row_stride, w.batch_stride),
+            )
             for w in (args.b, args.b_up)[: b.sources]
         ],
     ]

@@ -13,19 +13,34 @@ from ...catalog.geometry import GROUP_WARPS, geometry
 from ...catalog.spec import KernelSpec
 from .. import ptx
 from ..arguments import Record
-from ..epilogue import Epilogue, epilogue_maps
+from ..epilogue import PHASES, Epilogue, epilogue_maps
 from ..flow import Value, Variable, branches, loop, when
-from ..partials import gather_partials
-from ..scheduler import Division, Itinerary, Raster, ceil_div, least
+from ..partials import gather_in_cluster, gather_in_workspace
+from ..scheduler import Division, Itinerary, Raster, ceil_div, choose, least
 from ..staging import MAX_INPUT_SLOTS
-from .mainloop import PIPELINE_BARRIER_BYTES, Consumer, Pipeline, Producer
+from .mainloop import (
+    PIPELINE_BARRIER_BYTES,
+    Consumer,
+    Pacer,
+    Pipeline,
+    Producer,
+    prefetch_descriptors,
+)
 from .operands import operand_maps
 
+# TMA works in order, so more would hold up the first real loads.
+PREFETCH_STEPS = 2
+# A math warp's own: for its epilogue's inputs, then one for partial sums.
+WARP_BARRIERS = MAX_INPUT_SLOTS + 1
 
-def configure(spec: KernelSpec, args: Record) -> tuple[Any, Value, Value]:
-    """On the host: the tensor maps, the clusters to launch and their size."""
-    maps = [operand_maps(spec, args), epilogue_maps(spec, args)]
-    return maps, args.schedule.workers, spec.cluster_size
+
+def _log2(power_of_two: int) -> int:
+    return power_of_two.bit_length() - 1
+
+
+def tensor_maps(spec: KernelSpec, args: Record) -> Any:
+    """On the host."""
+    return [operand_maps(spec, args), epilogue_maps(spec, args)]
 
 
 class Block:
@@ -37,31 +52,38 @@ class Block:
         self._is_pingpong = spec.schedule == "pingpong"
         self._warp = cute.arch.make_warp_uniform(cute.arch.thread_idx()[0] >> 5)
 
+        # A cluster is `parts` sets of peers. Peers share operands; parts split K.
+        rank, (cluster_m, cluster_n, _) = cute.arch.block_idx_in_cluster(), spec.cluster
+        self._peer, self._part = rank & (spec.cluster_size - 1), rank >> _log2(spec.cluster_size)
+        self._position = (self._peer & (cluster_m - 1), self._peer >> _log2(cluster_m))
+
         shape, memory = self._shape, ptx.shared_memory()
         self._staging = memory + shape.stages * shape.stage_bytes
         barriers = self._staging + shape.math_warps * shape.staging_bytes
-        self._pipeline = Pipeline(spec, memory, barriers)
+        self._pipeline = Pipeline(spec, memory, barriers, first_peer=rank - self._peer)
         self._turns = barriers + PIPELINE_BARRIER_BYTES
-        self._input_barriers = self._turns + 8 * (2 + self._warp * MAX_INPUT_SLOTS)
+        self._warp_barriers = self._turns + 8 * (2 + self._warp * WARP_BARRIERS)
 
-        block, (cluster_m, cluster_n, _) = cute.arch.block_idx()[0], spec.cluster
-        self._worker, self._rank = block // spec.cluster_size, block & (spec.cluster_size - 1)
-        self._position = (self._rank & (cluster_m - 1), self._rank // cluster_m)
-        schedule = args.schedule
+        schedule, cluster = args.schedule, cute.arch.cluster_idx()[0]
         tiles_m = ceil_div(Int32(args.m), spec.tile[0] * cluster_m)
         tiles_n = ceil_div(Int32(args.n), shape.out_columns * cluster_n)
         self._raster = Raster(tiles_m, tiles_n, schedule.along_m, schedule.group)
-        self._division = Division(
-            tiles=Int32(args.batch) * tiles_m * tiles_n,
-            k_steps=ceil_div(Int32(args.k), spec.tile[2]),
-            workers=schedule.workers,
-            whole_tiles=schedule.whole_tiles,
-            sharers=schedule.sharers,
+        # A cluster that splits K has one tile, and its parts are that tile's workers.
+        self._parts = parts = schedule.cluster_split
+        self._worker, self._first_tile = (
+            choose(parts > 1, self._part, cluster),
+            cluster * (parts > 1),
         )
-        self._itinerary = Itinerary(self._division, self._worker)
+        self._division = Division(
+            tiles=choose(parts > 1, 1, Int32(args.batch) * tiles_m * tiles_n),
+            k_steps=ceil_div(Int32(args.k), spec.tile[2]),
+            workers=choose(parts > 1, parts, schedule.workers),
+            whole_tiles=choose(parts > 1, 0, schedule.whole_tiles),
+            sharers=choose(parts > 1, parts, schedule.sharers),
+        )
 
     def run(self) -> None:
-        self._init_barriers()
+        self._prepare()
         loads, multiplies = branches(self._warp >= self._shape.math_warps)
         with loads:
             cute.arch.setmaxregister_decrease(self._shape.load_registers)
@@ -71,41 +93,44 @@ class Block:
             cute.arch.setmaxregister_increase(self._shape.math_registers)
             self._multiply()
 
-    def _init_barriers(self) -> None:
+    def _prepare(self) -> None:
+        """Different warps do different things at once, since all of it delays the first load."""
         math_warps = self._shape.math_warps
-        with when(self._warp < math_warps):
-            ptx.init_barriers(self._input_barriers, MAX_INPUT_SLOTS, arrivals=1)
-        with when(self._warp == math_warps):
+        with when(self._warp == math_warps + 1):
+            prefetch_descriptors(self._operand_maps)
+        with when(self._warp == math_warps + 2):
             self._pipeline.init(GROUP_WARPS if self._is_pingpong else math_warps)
             if self._is_pingpong:
                 ptx.init_barriers(self._turns, 2, GROUP_WARPS)
+        with when(self._warp < math_warps):
+            ptx.init_barriers(self._warp_barriers, WARP_BARRIERS, arrivals=1)
         cute.arch.mbarrier_init_fence()
         cute.arch.sync_threads()
         if self._spec.cluster_size > 1:
             cute.arch.cluster_arrive_relaxed()
+        self._itinerary = Itinerary(self._division, self._worker)
+        if self._spec.cluster_size > 1:
             cute.arch.cluster_wait()
 
     def _origin(self, tile: Value) -> tuple[Value, Value, Value]:
         """This block's first row, first column and batch in its cluster's tile."""
-        batch, along_m, along_n = self._raster.place(tile)
+        batch, along_m, along_n = self._raster.place(self._first_tile + tile)
         row = (along_m * self._spec.cluster[0] + self._position[0]) * self._spec.tile[0]
         column = (along_n * self._spec.cluster[1] + self._position[1]) * self._shape.out_columns
         return row, column, batch
 
     def _load(self) -> None:
-        producer = Producer(self._pipeline, self._operand_maps, self._position)
+        # Two tiles along M run side by side, and so read `b` as one.
+        is_b_read_once = self._raster.tiles_m * self._spec.cluster[0] <= 2
+        producer = Producer(self._pipeline, self._operand_maps, is_b_read_once, self._position)
         with loop(0, self._itinerary.length) as index:
             segment = self._itinerary.segment(index)
             origin = self._origin(segment.tile)
             with when(index == 0):
-                for side in range(2):
-                    steps = least(segment.steps, self._shape.stages)
-                    producer.prefetch(side, origin, segment.first_step, steps)
-                cute.arch.griddepcontrol_wait()
-                cute.arch.griddepcontrol_launch_dependents()
+                early_steps = least(segment.steps, PREFETCH_STEPS)
+                producer.wait_for_previous_kernel(origin, segment.first_step, early_steps)
             producer.load(origin, segment.first_step, segment.steps)
-        if self._spec.cluster_size > 1:
-            producer.close()
+        producer.close()
 
     def _multiply(self) -> None:
         shape, warp, itinerary = self._shape, self._warp, self._itinerary
@@ -118,7 +143,7 @@ class Block:
             self._epilogue_maps,
             consumer.accumulators,
             staging=self._staging + warp * shape.staging_bytes,
-            barriers=self._input_barriers,
+            barriers=self._warp_barriers,
         )
         cute.arch.griddepcontrol_wait()
         if self._is_pingpong:
@@ -131,17 +156,13 @@ class Block:
             if self._is_pingpong:
                 ptx.wait(self._turns + 8 * group, ((index >> 1) ^ group ^ 1) & 1)
             consumer.start()
-            first_held = epilogue.first_held.value
-            if shape.held_chunks:
-                with loop(first_held, shape.chunks) as chunk:
-                    consumer.step()
-                    epilogue.finish_held(chunk)
+            done = 1 + self._finish_held(consumer, epilogue, segment.steps)
 
             row, column, batch = self._origin(segment.tile)
             epilogue.begin((column, row + first_row + (warp & 3) * STRIP_ROWS, batch))
             with when(is_whole):
                 epilogue.request_inputs()
-            with loop(1 + shape.chunks - first_held, segment.steps):
+            with loop(done, segment.steps):
                 consumer.step()
             if self._is_pingpong:
                 ptx.arrive(self._turns + 8 * (group ^ 1), only_if=cute.arch.lane_idx() == 0)
@@ -155,18 +176,45 @@ class Block:
                     is_complete.value = self._gather(consumer, segment.tile)
                     with when(is_complete.value):
                         epilogue.request_inputs()
-            next_steps = itinerary.segment(index + 1).steps
-            epilogue.end(is_complete.value, next_steps - Int32(next_steps > 0))
+            epilogue.end(is_complete.value, itinerary.segment(index + 1).steps)
         epilogue.close()
 
+    def _finish_held(self, consumer: Consumer, epilogue: Epilogue, tile_steps: Value) -> Value:
+        """Finish the previous tile between K steps of this one. Returns how many that took."""
+        if not self._shape.held_chunks:
+            return 0
+        first = epilogue.first_held.value
+        pauses = (self._shape.chunks - first) * PHASES
+        # The first step is taken, and the last is kept to hide the loads of the bias.
+        steps = least(pauses, (tile_steps - 2) * (tile_steps > 2))
+        pacer = Pacer(consumer, steps, pauses)
+        with loop(first, self._shape.chunks) as chunk:
+            for _ in epilogue.finish_held(chunk):
+                pacer.pause()
+        return steps
+
     def _gather(self, consumer: Consumer, tile: Value) -> Value:
-        warps = self._shape.math_warps
-        return gather_partials(
-            consumer.accumulators,
-            self._args.schedule,
-            self._division,
-            self._worker,
-            tile,
-            warp=self._rank * warps + self._warp,
-            warps=self._spec.cluster_size * warps,
-        )
+        warps, peers = self._shape.math_warps, self._spec.cluster_size
+        has_sum = Variable(False, Boolean)
+        in_cluster, in_workspace = branches(self._parts > 1)
+        with in_cluster:
+            has_sum.value = gather_in_cluster(
+                consumer.accumulators,
+                self._parts,
+                self._part,
+                lambda part: part * peers + self._peer,
+                self._warp,
+                memory=self._pipeline.address,
+                barrier=self._warp_barriers + 8 * MAX_INPUT_SLOTS,
+            )
+        with in_workspace:
+            has_sum.value = gather_in_workspace(
+                consumer.accumulators,
+                self._args.schedule,
+                self._division,
+                self._worker,
+                tile,
+                warp=self._peer * warps + self._warp,
+                warps=peers * warps,
+            )
+        return has_sum.value
