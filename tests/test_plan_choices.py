@@ -53,18 +53,18 @@ COPIES = {
     "input gradient": (meta(64, 32), meta(32, 48), "rr", ()),
     "weight gradient": (meta(32, 64).T, meta(32, 48), "cr", ()),
     "ragged windows": (meta(64, 64)[:33, :35], meta(64, 64)[:35, :37], "rr", ()),
-    "odd K": (meta(64, 33), meta(48, 33).T, "rc", ("a", "b")),
-    "odd N": (meta(64, 32), meta(32, 49), "rr", ("b",)),
-    "odd address": (meta(2049)[1:].view(64, 32), meta(32, 48), "rr", ("a",)),
+    "odd K": (meta(64, 33), meta(48, 33).T, "??", ("a", "b")),
+    "odd N": (meta(64, 32), meta(32, 49), "r?", ("b",)),
+    "odd address": (meta(2049)[1:].view(64, 32), meta(32, 48), "?r", ("a",)),
     "no unit stride": (meta(64, 64)[:, ::2], meta(32, 48), "?r", ("a",)),
-    "repeated rows": (meta(1, 32).expand(64, 32), meta(32, 48), "rr", ("a",)),
+    "repeated rows": (meta(1, 32).expand(64, 32), meta(32, 48), "?r", ("a",)),
     "one row": (meta(99).as_strided((1, 33), (7, 1)), meta(33, 48), "rr", ()),
     "one batch": (meta(2048).as_strided((1, 64, 32), (3, 32, 1)), meta(1, 32, 48), "rr", ()),
     "vectors": (meta(33), meta(33), "rc", ()),
     "shared a": (meta(64, 32), meta(5, 32, 48), "rr", ()),
     "heads": (meta(64, 4, 32).transpose(0, 1), meta(64, 4, 32).permute(1, 2, 0), "rc", ()),
-    "two batch axes": (meta(3, 64, 4, 32).transpose(1, 2), meta(3, 4, 32, 8), "rr", ("a",)),
-    "stride past TMA": (meta(1 << 40).as_strided((2, 8), (1 << 39, 1)), meta(8, 8), "rr", ("a",)),
+    "two batch axes": (meta(3, 64, 4, 32).transpose(1, 2), meta(3, 4, 32, 8), "?r", ("a",)),
+    "stride past TMA": (meta(1 << 40).as_strided((2, 8), (1 << 39, 1)), meta(8, 8), "?r", ("a",)),
 }
 
 
@@ -260,7 +260,7 @@ def test_a_plan_explains_itself():
 
 def test_a_tuned_choice_wins_only_if_it_is_a_candidate():
     problem, options = square().problem, Options()
-    ranked = candidate_plans(problem, DSL, H100, options)
+    ranked = list(candidate_plans(problem, DSL, H100, options))
     assert [plan.seconds for _, plan in ranked] == sorted(plan.seconds for _, plan in ranked)
     (best, _), (worst, _) = ranked[0], ranked[-1]
 

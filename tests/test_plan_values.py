@@ -171,7 +171,7 @@ def test_every_candidate_of_a_long_product_is_exact(dtype):
     found = {"a": integers(5, 2049, dtype=dtype), "b": integers(7, 2049, dtype=dtype).T}
     found |= {"c": integers(5, 7, dtype=out_dtype), "bias": integers(7, dtype=dtype)}
     case = Case(found, out_dtype=out_dtype, scalars={"alpha": 2, "beta": 3}, activation="relu")
-    candidates = candidate_plans(case.problem, SHIPPED, H100, Options(allow_tf32=True))
+    candidates = list(candidate_plans(case.problem, SHIPPED, H100, Options(allow_tf32=True)))
     assert len({choice for choice, _ in candidates}) == len(candidates)
     assert any(choice.schedule.sharers > 1 for choice, _ in candidates)
     # Tiles make no difference to the emulator: one plan for each sequence of steps will do.

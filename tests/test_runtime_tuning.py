@@ -28,7 +28,7 @@ class Tunable:
             self.default = self.kernel()
         problem = planned[0].problem
         self.key = tuning_key(problem, Options())
-        candidates = candidate_plans(problem, list(SPECS.values()), GPU, Options())
+        candidates = list(candidate_plans(problem, list(SPECS.values()), GPU, Options()))
         self.other = next(choice for choice, _ in candidates if choice.kernel != self.default)
 
     def kernel(self):

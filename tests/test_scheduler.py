@@ -69,6 +69,10 @@ def test_the_planners_schedules_cover_the_product_within_their_workspace(spec, b
     grid = tile_grid(spec, work)
     slot_floats = spec.cluster_size * spec.tile[0] * spec.tile[1]
     for each in schedules(spec, work, GPUS["H100"], Options(sm_margin=margin)):
+        if each.cluster_split > 1:
+            assert each.workers == grid.tiles
+            check_coverage(Division(1, grid.k_steps, each.cluster_split, 0, each.cluster_split))
+            continue
         division = Division(grid.tiles, grid.k_steps, each.workers, each.whole_tiles, each.sharers)
         slots = check_coverage(division)
         assert (max(slots, default=-1) + 1) * slot_floats <= each.partial_floats < (64 << 20) // 4

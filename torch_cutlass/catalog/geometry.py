@@ -23,7 +23,7 @@ PARTIAL_PADDING = 4
 # The largest portable cluster.
 MAX_CLUSTER = 8
 # What a math thread needs to finish a held chunk, beside the accumulators and the held words.
-FINISHING_REGISTERS = {"gemm": 48, "gated_gemm": 48, "activation_grad": 48, "gate_grad": 56}
+FINISHING_REGISTERS = {"gemm": 48, "gated_gemm": 48, "activation_grad": 56, "gate_grad": 56}
 
 
 @dataclass(frozen=True)

@@ -61,6 +61,10 @@ class KernelSpec:
         ]
         return "_".join(part for part in parts if part)
 
+    def __hash__(self) -> int:
+        # Planning looks specs up hundreds of times, and a string remembers its hash.
+        return hash(self.name)
+
     @property
     def operand(self) -> DType:
         return DTYPES[self.dtype_a]
@@ -88,4 +92,5 @@ class KernelSpec:
     @classmethod
     def from_json(cls, record: dict[str, Any]) -> "KernelSpec":
         values: dict[str, Any] = {f.name: record[f.name] for f in fields(cls) if f.name in record}
-        return cls(**{k: tuple(v) if isinstance(v, list) else v for k, v in values.items()})
+        values |= {name: tuple(value) for name, value in values.items() if isinstance(value, list)}
+        return cls(**values)

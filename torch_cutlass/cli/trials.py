@@ -28,6 +28,7 @@ class Size:
 class Sizes:
     """No size is a multiple of a tile's. N is a multiple of 16 bytes but in `unaligned`."""
 
+    # With enough K for a held epilogue, and for the last wave to be shared.
     many_waves: Size
     unaligned: Size
     batched: Size
@@ -36,7 +37,7 @@ class Sizes:
 
 
 LARGE = Sizes(
-    Size(2100, 4120, 200), Size(333, 1001, 139), Size(270, 328, 72, (3,)), Size(140, 264, 4104)
+    Size(2100, 4120, 712), Size(333, 1001, 139), Size(270, 328, 72, (3,)), Size(140, 264, 4104)
 )
 DECODE = Sizes(
     Size(77, 36040, 200), Size(1, 1001, 1099), Size(19, 328, 72, (3,)), Size(13, 264, 4104)

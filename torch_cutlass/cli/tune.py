@@ -2,23 +2,21 @@
 
 from argparse import ArgumentParser, Namespace
 from dataclasses import dataclass
+from functools import partial
+from itertools import islice
 from pathlib import Path
 
 import torch
 
 from ..catalog.spec import FAMILIES
-from ..planner.gpus import Gpu
-from ..planner.planning import Choice, candidate_plans, tuning_key
-from ..planner.problem import Problem
+from ..planner.planning import Choice
 from ..runtime import tuning
 from ..runtime.devices import describe
-from ..runtime.dispatch import record_plans
-from ..runtime.options import current_options, options
-from ..runtime.packs import kernels
+from ..runtime.options import options
+from .choices import choices_of
 from .console import CommandError, counted, current_gpu, positive_integer
-from .operands import tf32_allowed
 from .shapes import read_shapes
-from .timing import Timer
+from .timing import Graph, Timer
 from .workloads import Workload, from_calls, from_shapes, record_script
 
 # A short heat among all the candidates, then a full race of the fastest and the planner's pick.
@@ -76,8 +74,8 @@ def run(arguments: Namespace) -> int:
             workloads = from_shapes(shapes, device)
         tuned = 0
         for workload in workloads:
-            with tf32_allowed(workload.allow_tf32), torch.no_grad():
-                winner = race(workload, gpu, arguments.candidates)
+            with workload.settings():
+                winner = race(workload, arguments.candidates)
             # After each problem, so that a run cut short keeps what it has.
             tuning.save(gpu.name, {winner.key: winner.choice}, path)
             print(winner, flush=True)
@@ -103,18 +101,22 @@ class Winner:
         )
 
 
-def race(workload: Workload, gpu: Gpu, most: int) -> Winner:
-    with record_plans() as calls:
-        workload(*workload.operands)
-    problem = next(call.problem for call in calls if isinstance(call.problem, Problem))
-    key = tuning_key(problem, current_options())
-    ranked = candidate_plans(problem, kernels(), gpu, current_options())
-    choices = list(dict(ranked))[:most]
-
-    timer, graphs = Timer(workload.operands), {}
-    for choice in choices:
+def capture_candidates(
+    workload: Workload, timer: Timer, most: int
+) -> tuple[str, dict[Choice, Graph]]:
+    """The workload's tuning key, and a graph of each candidate, the planner's pick first."""
+    key, choices = choices_of(partial(workload, *workload.operands))
+    graphs = {}
+    for choice in islice(choices, most):
         with tuning.applied({key: choice}):
             graphs[choice] = timer.capture(workload)
+    return key, graphs
+
+
+def race(workload: Workload, most: int) -> Winner:
+    timer = Timer(workload.operands)
+    key, graphs = capture_candidates(workload, timer, most)
+    choices = list(graphs)
     heat = timer.seconds_per_call(list(graphs.values()), HEAT_ROUNDS, HEAT_TURN_SECONDS)
     heat_seconds = dict(zip(choices, heat, strict=True))
     untuned, *others = choices

@@ -2,6 +2,7 @@
 
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import groupby
 
 import torch
@@ -11,9 +12,11 @@ from ..catalog.epilogues import OPERATIONS
 from ..catalog.manifest import Manifest
 from ..catalog.spec import KernelSpec
 from ..planner.support import runs_on
+from ..runtime import tuning
 from ..runtime.devices import describe
 from ..runtime.options import options
 from ..runtime.packs import kernels
+from .choices import choices_of
 from .console import CommandError, counted, current_gpu, positive_integer
 from .operands import tf32_allowed
 from .selection import add_filters
@@ -96,6 +99,15 @@ class _Case:
             tensor.normal_()
 
     def count_faults(self) -> Tensor:
+        """Under every schedule that the planner could choose for the forced kernel."""
+        key, choices = choices_of(partial(self.trial, self.integers))
+        counts = []
+        for choice in choices:
+            with tuning.applied({key: choice}):
+                counts.append(self._count_once())
+        return torch.stack(counts).sum(0)
+
+    def _count_once(self) -> Tensor:
         """The elements that are wrong, and those that change between runs."""
         wrong = self._differences(self.integers, self.expected)
         changed = torch.zeros_like(wrong)

@@ -4,7 +4,8 @@ import runpy
 import sys
 import traceback
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +13,11 @@ import torch
 from torch import Tensor
 
 from ..planner.planning import tuning_key
-from ..planner.problem import Problem
+from ..planner.problem import Options, Problem
 from ..runtime.dispatch import PlannedCall, record_plans
-from ..runtime.options import allows_tf32, current_options
+from ..runtime.options import current_options, options
 from .console import CommandError
-from .operands import random_matrix, random_view, torch_dtype
+from .operands import random_matrix, random_view, tf32_allowed, torch_dtype
 from .shapes import Shape
 
 # The fields of a Problem that hold each operation's tensors, in the order of its raw ops.
@@ -34,12 +35,19 @@ class Workload:
 
     op: str
     tensors: Sequence[Tensor | None]
-    allow_tf32: bool
+    options: Options
     scalars: dict[str, Any] = field(default_factory=dict)
 
     @property
     def operands(self) -> list[Tensor]:
         return [tensor for tensor in self.tensors if tensor is not None]
+
+    @contextmanager
+    def settings(self) -> Iterator[None]:
+        """The options of the original call."""
+        given = asdict(self.options)
+        with tf32_allowed(given.pop("allow_tf32")), options(**given), torch.no_grad():
+            yield
 
     def __call__(self, *operands: Tensor) -> object:
         given = iter(operands)
@@ -52,22 +60,22 @@ def from_shapes(shapes: Sequence[Shape], device: torch.device) -> Iterator[Workl
         dtype = torch_dtype(shape.dtype)
         a = random_matrix(shape.m, shape.k, shape.layout[0], dtype, device)
         b = random_matrix(shape.k, shape.n, shape.layout[1], dtype, device)
-        yield Workload("gemm", (a, b), allow_tf32=shape.dtype == "tf32")
+        yield Workload("gemm", (a, b), replace(current_options(), allow_tf32=shape.dtype == "tf32"))
 
 
 def from_calls(calls: Sequence[PlannedCall], device: torch.device) -> Iterator[Workload]:
     """One for each distinct problem, on random data."""
     distinct = {
-        tuning_key(problem, current_options()): (call.op, problem)
+        tuning_key(problem, call.options): (call.op, problem, call.options)
         for call in calls
         if isinstance(problem := call.problem, Problem) and call.plan.spec
     }
     if not distinct:
         raise CommandError("the script multiplied nothing on a GPU through torch_cutlass")
-    return (_repeat(op, problem, device) for op, problem in distinct.values())
+    return (_repeat(*call, device) for call in distinct.values())
 
 
-def _repeat(op: str, problem: Problem, device: torch.device) -> Workload:
+def _repeat(op: str, problem: Problem, given: Options, device: torch.device) -> Workload:
     names = TENSORS[problem.operation]
     scalars: dict[str, Any] = {"activation": problem.activation}
     if problem.out:
@@ -77,7 +85,7 @@ def _repeat(op: str, problem: Problem, device: torch.device) -> Workload:
     views = (getattr(problem, name) for name in names)
     tensors = [view and random_view(view, device) for view in views]
     # A linear layer's problem has its weight transposed already.
-    return Workload("gemm" if op == "linear" else op, tensors, allows_tf32(), scalars)
+    return Workload("gemm" if op == "linear" else op, tensors, given, scalars)
 
 
 def record_script(script: Path, arguments: Sequence[str]) -> list[PlannedCall]:

@@ -51,14 +51,19 @@ class Objects:
         targets = [ARCHITECTURES[arch].target for arch in archs]
         flags = [*NVCC_FLAGS, *(f"-gencode=arch=compute_{t},code=sm_{t}" for t in targets)]
         key = [nvcc().version, folder_digest(cutlass_include()), *flags]
-        command = [nvcc().path, "-ccbin", host_compiler().path, f"-I{cutlass_include()}", *flags]
+        command = [
+            str(nvcc().path),
+            f"-ccbin={host_compiler().path}",
+            f"-I{cutlass_include()}",
+            *flags,
+        ]
         self._add(label, source, "unit.cu", command, key, memory_bytes)
 
     def add_cpp(
         self, label: str, source: str, flags: Sequence[str] = (), include: Path = CSRC
     ) -> None:
         """`include` is not part of the key, so its headers must be ones with a stable ABI."""
-        command = [host_compiler().path, *HOST_FLAGS, *flags, f"-I{include}"]
+        command = [str(host_compiler().path), *HOST_FLAGS, *flags, f"-I{include}"]
         self._add(label, source, "unit.cpp", command, [*HOST_FLAGS, *flags], GIB // 2)
 
     def add_kernels(self, specs: Sequence[KernelSpec]) -> None:

@@ -188,7 +188,7 @@ class Epilogue:
                 bias = cute.arch.shuffle_sync(biases[column // 32], pair + column % 32)
                 for strip in range(0, len(self._accumulators), shape.mma_columns // 2):
                     for index in (strip + column // 8 * 4 + column % 2 + below for below in (0, 2)):
-                        scaled = ptx.fma(*self._accumulators.read(index, 1), fields.alpha, bias)
+                        scaled = ptx.fma(self._accumulators.read(index, 1)[0], fields.alpha, bias)
                         self._accumulators.write([scaled], index)
 
     def _store_strips(self) -> None:

@@ -1,7 +1,7 @@
 """TMA copies of one box between a batch of matrices and swizzled shared memory."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import cutlass
 from cutlass import Int16, Int32, Int64, cute
@@ -16,7 +16,7 @@ EVICT_FIRST = 0x12F0000000000000
 
 # Along the contiguous axis, along the other one, and the batch.
 Coordinates = tuple[Value, Value, Value]
-TensorMap = cpasync.TmaInfo
+TensorMap: TypeAlias = cpasync.TmaInfo
 
 
 def swizzle_of(row_bytes: int) -> cute.Swizzle:

@@ -82,6 +82,10 @@ class Search:
                     total = seconds + launches * self._seconds(spec, first, schedule)
                     yield Candidate(total, spec, priced.route, {first: schedule, **rest}, k_chunks)
 
+    def overhead(self, spec: KernelSpec) -> float:
+        """The seconds of the copies and the finish that this kernel needs."""
+        return self._route(interface(spec), None).seconds
+
     def _schedules(self, spec: KernelSpec, work: Workload) -> Iterator[Schedule]:
         return schedules(spec, work, self._gpu, self._options)
 

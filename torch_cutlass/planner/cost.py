@@ -1,17 +1,153 @@
-"""How long a launch takes."""
+"""How long a launch takes.
+
+A Hopper kernel is held back by its busiest block, by memory, or by the power limit, which makes
+time follow the energy spent. The estimate is a soft maximum of the three, plus what comes before
+and after the main loop. `python -m bench.costs` measures, fits and checks the coefficients.
+"""
+
+from dataclasses import dataclass
 
 from ..catalog.spec import KernelSpec
+from .demands import Demand, demand
 from .gpus import Gpu
+from .matrices import ceil_div
 from .schedules import Schedule, Workload
+
+# Cycles that one SM takes for an SM80-style multiply-add, by the operands' bytes, and to start.
+SM80_CYCLES = {2: 1 / 200, 4: 1 / 100, 8: 1 / 110}
+SM80_START_CYCLES = 8000
+CYCLES_PER_SECOND = 1.8e9
+ELEMENTWISE_START_SECONDS = 1.5e-6
+ELEMENTWISE_EFFICIENCY = 0.8
+
+
+# Read from timelines of single kernels, since the fit covers plain products of our own family.
+CHUNK_CYCLES = 450
+CUTLASS_START_CYCLES = 3000
+CUTLASS_SLOWDOWN = 0.02
+
+
+@dataclass(frozen=True)
+class PersistentCosts:
+    """Cycles for each unit of a Demand, or factors. The formula also takes arrays."""
+
+    straddle: float = 0.659
+    outside: float = 4.23
+    mma: float = 1.02
+    smem_read: float = 0.197
+    smem_write: float = 1.44
+    l2_read: float = 0.665
+    latency: float = 2000
+    tile_change: float = 984
+    uneven_dram: float = 0.474
+    mma_energy: float = 0.101
+    smem_energy: float = 0.176
+    l2_energy: float = 1.72
+    dram_energy: float = 0.0457
+    sharpness: float = 2.74
+    power_sharpness: float = 3.07
+    start: float = 3280
+    late_start: float = 703
+    peers: float = 167
+    exposed_element: float = 0.0215
+    part: float = 272
+    sent_element: float = 0.272
+    shared_element: float = 0.0724
+    uneven_sharing: float = 2540
+    sharing: float = 0.00246
+    uneven_steps: float = 0.0715
+    partials: float = 0.369
+
+    def seconds(self, d: Demand) -> float:
+        l2 = d.l2_reads + self.straddle * d.straddles + self.outside * d.outside
+        smem = self.smem_read * d.smem_reads + self.smem_write * d.smem_writes
+        bounds = (self.mma * d.mma_cycles, smem, self.l2_read * l2, self.latency / d.stages)
+        busiest = d.steps * _soft_maximum(10, *bounds) + self.tile_change * d.tile_changes
+        dram = d.dram_seconds * CYCLES_PER_SECOND
+        memory = dram * (1 + self.uneven_dram * d.unevenness)
+        energy = self.dram_energy * dram + d.mean_steps * (
+            self.mma_energy * d.mma_cycles
+            + self.smem_energy * (d.smem_reads + d.smem_writes)
+            + self.l2_energy * l2
+        )
+        unthrottled = _soft_maximum(self.sharpness, busiest, memory)
+        main = _soft_maximum(self.power_sharpness, unthrottled, energy)
+
+        start = self.start + self.late_start * d.starts_late + self.peers * d.has_peers
+        epilogue = (
+            self.exposed_element * d.tile_elements * d.exposed_tiles
+            + CHUNK_CYCLES * d.exposed_chunks
+        )
+        in_cluster = self.part * d.parts * (d.parts > 1) + self.sent_element * d.tile_elements * (
+            1 - 1 / d.parts
+        )
+        in_workspace = (
+            self.shared_element * d.tile_elements * d.tile_sharers
+            + self.uneven_sharing * d.shares_unevenly
+            + (self.sharing + self.uneven_steps * d.shares_unevenly) * d.shared_steps * main
+            + self.partials * d.partial_seconds * CYCLES_PER_SECOND
+        )
+        cutlass = d.is_cutlass * (CUTLASS_START_CYCLES + CUTLASS_SLOWDOWN * main)
+        return (start + main + epilogue + in_cluster + in_workspace + cutlass) / CYCLES_PER_SECOND
+
+
+@dataclass(frozen=True)
+class DecodeCosts:
+    """Likewise for the decode kernel, which never meets the power limit."""
+
+    straddle: float = 0.619
+    outside: float = 0.996
+    smem_read: float = 1.84
+    l2_read: float = 1.53
+    latency: float = 1630
+    crowding: float = 0.647
+    tile_change: float = 249
+    dram: float = 0.746
+    uneven_dram: float = 0.131
+    tail_dram: float = 0.165
+    l2_traffic: float = 1.93
+    sharpness: float = 3.06
+    start: float = 2790
+    late_start: float = 1380
+    uneven_start: float = 94
+    split: float = 766
+    part: float = 161
+    element: float = 0.14
+
+    def seconds(self, d: Demand) -> float:
+        l2 = d.l2_reads + self.straddle * d.straddles + self.outside * d.outside
+        step = _soft_maximum(
+            10, self.smem_read * d.smem_reads, self.l2_read * l2, self.latency / d.stages
+        )
+        busiest = (
+            d.steps * step * (1 + self.crowding * d.crowding) + self.tile_change * d.tile_changes
+        )
+        dram = self.dram + self.uneven_dram * d.unevenness + self.tail_dram * d.tail
+        memory = dram * d.dram_seconds * CYCLES_PER_SECOND + self.l2_traffic * d.mean_steps * l2
+        start = self.start + self.late_start * d.starts_late + self.uneven_start * d.unevenness
+        end = (d.parts > 1) * (
+            self.split + self.part * d.parts
+        ) + self.element * d.tile_elements / d.parts
+        return (start + _soft_maximum(self.sharpness, busiest, memory) + end) / CYCLES_PER_SECOND
+
+
+Costs = PersistentCosts | DecodeCosts
+COSTS: tuple[Costs, Costs] = (PersistentCosts(), DecodeCosts())
 
 
 def gemm_seconds(spec: KernelSpec, work: Workload, schedule: Schedule, gpu: Gpu) -> float:
-    tile_m, tile_n, _ = spec.tile
-    tiles = work.batch * -(-work.m // tile_m) * -(-work.n // tile_n)
-    rate = 5e12 if spec.uses_tma else 1e12
-    return 3e-6 + -(-tiles // gpu.sms) * 2 * tile_m * tile_n * work.k / rate
+    if spec.uses_tma:
+        return COSTS[spec.schedule == "decode"].seconds(demand(spec, work, schedule, gpu))
+    waves = ceil_div(schedule.workers, gpu.sms)
+    multiplies = waves * spec.tile[0] * spec.tile[1] * work.k
+    return (SM80_START_CYCLES + multiplies * SM80_CYCLES[spec.operand.bytes]) / CYCLES_PER_SECOND
 
 
 def elementwise_seconds(bytes_moved: int, gpu: Gpu) -> float:
     """Of a copy, a finish or a clear."""
-    return 2e-6 + bytes_moved / (0.8 * gpu.bandwidth)
+    return ELEMENTWISE_START_SECONDS + bytes_moved / (ELEMENTWISE_EFFICIENCY * gpu.bandwidth)
+
+
+def _soft_maximum(sharpness: float, *times: float) -> float:
+    norm: float = sum(time**sharpness for time in times) ** (1 / sharpness)
+    return norm

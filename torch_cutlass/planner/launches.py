@@ -59,8 +59,9 @@ class Gemm:
         batch, m, n = self.epilogue.shape
         k = self.operands["a"].shape[COLUMNS]
         epilogue = self.epilogue
+        straddling = (self.operands["a"].straddles_lines, self.operands["b"].straddles_lines)
         return Workload(
-            batch, m, n, k, epilogue.element_bytes, epilogue.activation, self.tma_stores
+            batch, m, n, k, epilogue.element_bytes, epilogue.activation, self.tma_stores, straddling
         )
 
     def within(self, window: Window) -> "Gemm":

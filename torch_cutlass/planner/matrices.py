@@ -8,6 +8,8 @@ from math import prod
 from ..catalog.dtypes import DType
 from .views import TMA_ALIGNMENT_BYTES, View
 
+# Of the GPU's caches.
+LINE_BYTES = 128
 BATCH, ROWS, COLUMNS = range(3)
 MAX_TMA_STRIDE_BYTES = 1 << 40
 
@@ -85,6 +87,10 @@ class Matrix:
         """One matrix as the batch of its whole chunks of `size` rows or columns."""
         count, stride = self.shape[group] // size, self.strides[group]
         return self.window(group, 0, size).with_axis(BATCH, count, size * stride)
+
+    @property
+    def straddles_lines(self) -> bool:
+        return max(self.strides[ROWS:]) * self.dtype.bytes % LINE_BYTES != 0
 
     def strides_as(self, major: str) -> tuple[int, ...]:
         """With the strides of axes of size 1 chosen to suit this layout letter, and TMA."""

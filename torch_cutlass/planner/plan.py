@@ -70,6 +70,8 @@ class Plan:
     rejected: Mapping[str, str] = field(default_factory=dict)
     # The cost model's estimate for all steps. None if there is nothing to multiply.
     seconds: float | None = None
+    # Whether a tuning entry chose the kernel.
+    is_tuned: bool = False
 
     @property
     def kernel(self) -> str | None:

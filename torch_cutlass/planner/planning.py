@@ -1,6 +1,6 @@
 """The planner's entry points."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from types import MappingProxyType
 
@@ -21,6 +21,8 @@ from .views import TMA_ALIGNMENT_BYTES, View, packed_strides
 __all__ = ["Choice", "candidate_plans", "make_plan", "tuning_key"]
 
 NO_SCHEDULE = "it has no schedule for these sizes and options"
+# Among this many tiles one fits well, so no copy pays for another. Planning is then much quicker.
+ENOUGH_KERNELS = 12
 
 
 def make_plan(
@@ -48,18 +50,19 @@ def make_plan(
         if each.spec is not best.spec and each.spec.name not in losers:
             estimate = f"estimated {each.seconds / best.seconds - 1:.0%} slower"
             losers[each.spec.name] = "tuning chose another kernel" if measured else estimate
-    return replace(_encode(task, best.route, best, overlap), rejected=losers | rejected)
+    plan = _encode(task, best.route, best, overlap)
+    return replace(plan, rejected=losers | rejected, is_tuned=bool(measured))
 
 
 def candidate_plans(
     problem: Problem, specs: Sequence[KernelSpec], gpu: Gpu, options: Options
-) -> list[tuple[Choice, Plan]]:
+) -> Iterator[tuple[Choice, Plan]]:
     """Best estimate first. Empty if there is nothing to multiply."""
     check_options(problem.operation, specs, gpu, options)
     task = normalise(problem, options)
     ranked = _rank(task, specs, gpu, options)[0] if task.multiplies else []
     overlap = overlaps_launches(gpu, options)
-    return [(each.choice, _encode(task, each.route, each, overlap)) for each in ranked]
+    return ((each.choice, _encode(task, each.route, each, overlap)) for each in ranked)
 
 
 def tuning_key(problem: Problem, options: Options) -> str:
@@ -99,10 +102,14 @@ def _rank(
     admitted, rejected = admit(task, specs, gpu, options)
     search = Search(task, gpu, options)
     ranked: list[Candidate] = []
-    for spec in admitted:
-        found = list(search.candidates(spec))
-        ranked += found
-        if not found:
+    overheads: list[float] = []
+    for spec in sorted(admitted, key=search.overhead):
+        if len(overheads) >= ENOUGH_KERNELS and search.overhead(spec) > overheads[-1]:
+            rejected[spec.name] = "it needs a copy or a finish that many others do not"
+        elif found := list(search.candidates(spec)):
+            ranked += found
+            overheads.append(search.overhead(spec))
+        else:
             rejected[spec.name] = NO_SCHEDULE
     if not ranked:
         name = admitted[0].name

@@ -7,21 +7,20 @@ from ..catalog.dtypes import DTYPES, DType
 from ..catalog.epilogues import STRIP_ROWS
 from .interfaces import ANY_STRIDES, MAX_EXTENT, TMA_STORE, Interface
 from .launches import Copy, Epilogue, Finish, Gemm, Launch, split
-from .matrices import BATCH, COLUMNS, ROWS, Matrix, Need, ceil_div, merged, round_up
+from .matrices import BATCH, COLUMNS, LINE_BYTES, ROWS, Matrix, Need, ceil_div, merged, round_up
 from .plan import Buffer
 from .tasks import Matrices, Task
 from .views import packed_strides
 
-CACHE_LINE_BYTES = 128
 # From here on, starting each row on a cache line wastes at most an eighth of a buffer.
-LONG_ROW_BYTES = 8 * CACHE_LINE_BYTES
+LONG_ROW_BYTES = 8 * LINE_BYTES
 PRODUCT_ROLES = {"b": "product", "b_up": "product_up"}
 
 
 def padded_length(length: int, dtype: DType) -> int:
     """The leading stride of a temporary."""
     is_long = length * dtype.bytes >= LONG_ROW_BYTES
-    return round_up(length, CACHE_LINE_BYTES // dtype.bytes if is_long else dtype.tma_alignment)
+    return round_up(length, LINE_BYTES // dtype.bytes if is_long else dtype.tma_alignment)
 
 
 class Route:

@@ -38,6 +38,8 @@ class Workload:
     epilogue_bytes: int
     activation: str | None = None
     tma_stores: bool = True
+    # Whether the rows of `a`, and of `b`, start off the boundaries of cache lines.
+    straddling: tuple[bool, bool] = (False, False)
 
 
 @dataclass(frozen=True)
@@ -104,13 +106,9 @@ def _cluster_splits(
         is_able = split == 1 or (spec.tile[2] == INVARIANT_TILE_K and _fits_cluster(spec, split))
         return [split] if is_able else []
     blocks = geometry(spec).resident_blocks if spec.family == "dsl" else 1
-    splits = [1]
-    for split in range(2, min(MAX_CLUSTER, grid.k_steps // 2) + 1):
-        if _fits_cluster(spec, split) and grid.tiles <= blocks * gpu.workers(
-            spec.cluster_size * split
-        ):
-            splits.append(split)
-    return splits
+    splits = range(2, min(MAX_CLUSTER, grid.k_steps // 2) + 1)
+    in_one_wave = (s for s in splits if grid.tiles <= blocks * gpu.workers(spec.cluster_size * s))
+    return [1, *(split for split in in_one_wave if _fits_cluster(spec, split))]
 
 
 def _invariant_split(spec: KernelSpec, work: Workload, options: Options) -> int:
@@ -156,11 +154,11 @@ def _shared_last_wave(
 
 
 def _raster(spec: KernelSpec, work: Workload, grid: Grid) -> tuple[bool, int]:
+    if spec.family == "cutlass":
+        # CUTLASS pads both axes of the grid to a multiple of its group, which may so be narrow.
+        sizes = (size for size in (8, 4, 2, 1) if grid.tiles_m % size == grid.tiles_n % size == 0)
+        return work.m < work.n, next(sizes)
     along_m = work.n <= work.m
     breadth = grid.tiles_n if along_m else grid.tiles_m
     wanted = max(1, GROUP_WIDTH // (spec.tile[along_m] * spec.cluster[along_m]))
-    if spec.family == "cutlass":
-        # CUTLASS pads both axes of the grid to a multiple of its group.
-        sizes = (size for size in (8, 4, 2, 1) if grid.tiles_m % size == grid.tiles_n % size == 0)
-        return along_m, next(sizes)
     return along_m, ceil_div(breadth, ceil_div(breadth, wanted))

@@ -6,8 +6,9 @@ from typing import NamedTuple, NoReturn
 
 import torch
 
+from ..planner.gpus import Gpu
 from ..planner.plan import Plan
-from ..planner.problem import Problem, Realignment
+from ..planner.problem import Options, Problem, Realignment
 from . import devices, packs
 from .calls import Call, read_call, signature_of
 from .launcher import Launcher, installed_launcher
@@ -21,6 +22,8 @@ class PlannedCall(NamedTuple):
     op: str
     problem: Problem | Realignment
     plan: Plan
+    options: Options
+    gpu: Gpu
 
 
 _recordings: dict[object, list[PlannedCall]] = {}
@@ -74,9 +77,10 @@ def _plan(operator: Operator, call: Call) -> Plan:
     device = _shared_device(operator, call)
     problem = operator.pose(call.arguments)
     _check_writes(operator, call)
-    plan = operator.plan(problem, packs.kernels(), devices.describe(device.index), call.options)
+    gpu = devices.describe(device.index)
+    plan = operator.plan(problem, packs.kernels(), gpu, call.options)
     for recording in list(_recordings.values()):
-        recording.append(PlannedCall(operator.name, problem, plan))
+        recording.append(PlannedCall(operator.name, problem, plan, call.options, gpu))
     return plan
 
 

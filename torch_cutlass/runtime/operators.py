@@ -10,7 +10,7 @@ from ..catalog.dtypes import BY_TORCH_NAME, DType
 from ..catalog.spec import KernelSpec
 from ..planner.gpus import Gpu
 from ..planner.plan import Plan
-from ..planner.planning import candidate_plans, make_plan, tuning_key
+from ..planner.planning import make_plan, tuning_key
 from ..planner.problem import Options, Problem, Realignment
 from ..planner.views import View
 from . import tuning
@@ -46,11 +46,9 @@ class Operator:
     ) -> Plan:
         tuned = tuning.tuned_choices(gpu.name)
         plan = make_plan(problem, specs, gpu, options, tuned)
-        if tuned and isinstance(problem, Problem):
+        if tuned and isinstance(problem, Problem) and not plan.is_tuned:
             key = tuning_key(problem, options)
-            if key in tuned and tuned[key] not in dict(
-                candidate_plans(problem, specs, gpu, options)
-            ):
+            if key in tuned:
                 tuning.warn_stale(key, tuned[key])
         return plan
 

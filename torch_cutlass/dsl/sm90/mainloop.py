@@ -136,7 +136,7 @@ class Consumer:
     def __init__(self, pipeline: Pipeline, first_row: Value) -> None:
         self._pipeline, self._first_row = pipeline, first_row
         self._shape = geometry(pipeline.spec)
-        self._order = slice(None, None, -1 if pipeline.spec.schedule == "decode" else 1)
+        self._order = -1 if pipeline.spec.schedule == "decode" else 1
         self._cursor = Cursor(self._shape.stages, parity=0)
         self.accumulators = Registers(Float32, self._shape.accumulators)
 
@@ -170,8 +170,8 @@ class Consumer:
 
     def _multiply(self, accumulate: bool) -> None:
         shape, stage = self._shape, self._cursor.stage.value
-        left, right = operands_of(self._pipeline.spec)[self._order]
-        left_tile, right_tile = self._pipeline.tiles(stage)[self._order]
+        left, right = operands_of(self._pipeline.spec)[:: self._order]
+        left_tile, right_tile = self._pipeline.tiles(stage)[:: self._order]
         majors = [
             OperandMajorMode.K if o.is_k_major else OperandMajorMode.MN for o in (left, right)
         ]

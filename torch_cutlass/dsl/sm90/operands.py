@@ -70,7 +70,7 @@ class Operand:
                 yield tensor_map, at, 2 * offset
 
     def mma_view(self, tile: Value, first: Value, extent: int, count: int) -> cute.Tensor:
-        """`count` operands of `extent` each, from `first` on: (one instruction's, count, along K)."""
+        """`count` operands of `extent` each from `first` on, by (element, operand, K step)."""
         width = self.box.width
         strides: tuple[object, ...]
         shape: tuple[object, ...]

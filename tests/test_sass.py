@@ -1,0 +1,69 @@
+"""What the compilers make of a sample of the shipped kernels."""
+
+import re
+import struct
+
+import pytest
+
+from torch_cutlass.catalog.manifest import Manifest
+from torch_cutlass.codegen.objects import Objects
+from torch_cutlass.codegen.toolchain import BuildError, cuobjdump, dsl_version, run
+
+FATBIN_MAGIC = b"\x50\xed\x55\xba"
+SAMPLE = {
+    spec.name: spec
+    for spec in Manifest(
+        include=[
+            "cutlass_sm90_gemm_bf16_rc_128x256x64_2x1x1_cooperative",
+            "dsl_sm90_gemm_bf16_rc_128x256x64_2x1x1_cooperative",
+            "dsl_sm90_gemm_f16_cr_128x192x64_2x1x1_pingpong",
+            "dsl_sm90_gemm_f16_rr_192x192x64_2x1x1_cooperative",
+            "dsl_sm90_gemm_bf16_rc_8x64x128_1x1x1_decode",
+            "dsl_sm90_gated_gemm_f16_rc_32x128x64_1x1x1_decode",
+            "dsl_sm90_gated_gemm_bf16_rc_128x256x64_2x1x1_cooperative",
+            "dsl_sm90_activation_grad_bf16_rr_128x256x64_2x1x1_cooperative",
+            "dsl_sm90_gate_grad_bf16_rr_128x256x64_2x1x1_cooperative",
+        ]
+    )
+}
+
+
+@pytest.fixture(scope="module")
+def objects():
+    try:
+        dsl_version(), cuobjdump()
+    except BuildError as error:
+        pytest.skip(str(error))
+    everything, paths = Objects(), {}
+    for name, spec in SAMPLE.items():
+        everything.add_kernels([spec])
+        paths[name] = everything.paths[-1]
+    everything.make()
+    return paths
+
+
+def sass_of(path, folder):
+    """A DSL object holds its fat binary as plain data, where cuobjdump does not look."""
+    data = path.read_bytes()
+    start = data.index(FATBIN_MAGIC)
+    header_bytes, body_bytes = struct.unpack_from("<HQ", data, start + 6)
+    fatbin = folder / "kernel.fatbin"
+    fatbin.write_bytes(data[start : start + header_bytes + body_bytes])
+    return run([cuobjdump(), "-sass", fatbin], PATH=str(cuobjdump().parent))
+
+
+def test_the_sample_is_shipped():
+    assert len(SAMPLE) == 9
+
+
+@pytest.mark.parametrize("name", SAMPLE)
+def test_a_kernel_uses_wgmma_and_tma_and_spills_nothing(name, objects, tmp_path):
+    spec, sass = SAMPLE[name], sass_of(objects[name], tmp_path)
+    columns = spec.tile[spec.schedule != "decode"]
+    assert set(re.findall(r"HGMMA\.(\w+)", sass)) == {f"64x{columns}x16"}
+    assert "UTMALDG" in sass
+    assert ("UTMASTG" in sass) == (spec.schedule != "decode")
+    assert (".MULTICAST" in sass) == (spec.cluster_size > 1)
+    assert re.findall(r"\b(?:STL|LDL|HMMA)\b", sass) == []
+    # Where it cannot keep MMAs in flight, the assembler waits after each.
+    assert sass.count("WARPGROUP.DEPBAR") <= sass.count("HGMMA") // 2
