@@ -17,13 +17,6 @@ sys.path.insert(0, str(TESTS))
 pytest.register_assert_rewrite("cases")
 
 
-def pytest_configure(config):
-    config.addinivalue_line("markers", "gpu: needs a GPU and built packs")
-    config.addinivalue_line(
-        "markers", "exclusive: needs over 4 GB of GPU memory, or the GPU to itself"
-    )
-
-
 @pytest.hookimpl(tryfirst=True)  # Before `-m` selects by marker.
 def pytest_collection_modifyitems(items):
     for item in items:

@@ -1,10 +1,13 @@
 """Ahead-of-time CUTLASS and CuTe-DSL GEMM kernels as PyTorch ops."""
 
 from . import nn
+from .compiler import compile_report
+from .nn import conversion_report, convert
 from .ops.gated_gemm import gated_gemm
 from .ops.gemm import gemm
 from .ops.gemm_in_place import gemm_
 from .ops.linear import linear
+from .ops.machinery import MATMUL_OPS
 from .runtime.explain import explain
 from .runtime.options import options
 from .runtime.packs import kernels, load_pack
@@ -12,7 +15,11 @@ from .runtime.packs import kernels, load_pack
 __version__ = "0.1.0"
 
 __all__ = [
+    "MATMUL_OPS",
     "__version__",
+    "compile_report",
+    "conversion_report",
+    "convert",
     "explain",
     "gated_gemm",
     "gemm",

@@ -10,6 +10,7 @@ from . import (
     linear,
     mlp,
     realign,
+    summed_gemm,
 )
 
 __all__ = [
@@ -22,4 +23,5 @@ __all__ = [
     "linear",
     "mlp",
     "realign",
+    "summed_gemm",
 ]

@@ -8,11 +8,11 @@ from ..planner.problem import Problem
 from ..planner.views import View
 from .activations import ACTIVATIONS
 from .arithmetic import wide_product, widened
-from .autocast import follow_autocast
 from .autograd import differentiate
 from .checks import Checks
 from .gemm import gemm
 from .library import Result, declare, implement
+from .machinery import describe
 
 _ARGUMENTS = "Tensor a, Tensor b, Tensor pre, *, str activation"
 ACTIVATION_GRAD = declare(f"_activation_grad({_ARGUMENTS}) -> Tensor")
@@ -49,7 +49,7 @@ def _problem(a: View, b: View, pre: View, activation: str) -> Problem:
 
 implement(ACTIVATION_GRAD, _check, lambda **arguments: [_reference(**arguments)], _problem)
 differentiate(ACTIVATION_GRAD, _composed)
-follow_autocast(ACTIVATION_GRAD)
+describe(ACTIVATION_GRAD, "...mk, ...kn, ...mn -> ...mn")
 
 implement(
     ACTIVATION_BIAS_GRAD,
@@ -58,4 +58,8 @@ implement(
     lambda **arguments: replace(_problem(**arguments), sums_rows=True),
 )
 differentiate(ACTIVATION_BIAS_GRAD, lambda *args, **kwargs: _with_sum(_composed(*args, **kwargs)))
-follow_autocast(ACTIVATION_BIAS_GRAD)
+describe(
+    ACTIVATION_BIAS_GRAD,
+    "...mk, ...kn, ...mn -> ...mn, n",
+    general=lambda **arguments: _with_sum(ACTIVATION_GRAD(**arguments)),
+)

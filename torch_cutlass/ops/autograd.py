@@ -22,7 +22,8 @@ from torch._functorch.utils import enable_single_level_autograd_function
 from torch._ops import OpOverload
 from torch.autograd import forward_ad
 
-from .library import hidden_from_dynamo, kernel
+from ..runtime.tracing import hidden_from_dynamo
+from .library import kernel
 
 # The `ctx` of an autograd function, which takes any attribute.
 Context = Any

@@ -102,9 +102,11 @@ def _product_in_form(
     """
     shape, strides = form
     rank = max(left.dim(), right.dim())
-    if rank > 2:
-        left, right = _batches_folded(left, right, (1,) * (rank - len(shape)) + shape[:-2])
     gemm: TensorOp = torch.ops.cutlass.gemm.default
+    if rank > 2 and len(shape) == 2 and hasattr(left, "placements"):  # It is a DTensor.
+        gemm = torch.ops.cutlass._summed_gemm.default
+    elif rank > 2:
+        left, right = batches_folded(left, right, (1,) * (rank - len(shape)) + shape[:-2])
     if onto is not None and onto.dim() > 2:
         onto = onto.squeeze(tuple(range(onto.dim() - 2)))  # Drops the folded axes.
     if _is_column_major(strides):
@@ -114,10 +116,10 @@ def _product_in_form(
     return product if product.dim() == len(shape) else product.view(shape)
 
 
-def _batches_folded(left: Tensor, right: Tensor, batch: tuple[int, ...]) -> tuple[Tensor, Tensor]:
+def batches_folded(left: Tensor, right: Tensor, batch: tuple[int, ...]) -> tuple[Tensor, Tensor]:
     """Moves into K the batch axes on which `batch` is 1, so that the GEMM itself sums over them."""
     rank = len(batch) + 2
-    left, right = (x[(None,) * (rank - x.dim())] for x in (left, right))
+    left, right = (x if x.dim() == rank else x[(None,) * (rank - x.dim())] for x in (left, right))
     folded = [axis for axis, size in enumerate(batch) if size == 1]
     kept = [axis for axis in range(rank - 2) if axis not in folded]
 

@@ -6,11 +6,11 @@ from ..planner.problem import Problem
 from ..planner.views import View
 from .activations import gate_backward
 from .arithmetic import wide_product, widened
-from .autocast import follow_autocast
 from .autograd import differentiate
 from .checks import Checks
 from .gemm import gemm
 from .library import Result, declare, implement
+from .machinery import describe
 
 GATE_GRAD = declare(
     "_gate_grad(Tensor a, Tensor b, Tensor gate, Tensor up, *, str activation)"
@@ -41,4 +41,4 @@ def _problem(a: View, b: View, gate: View, up: View, activation: str) -> Problem
 
 implement(GATE_GRAD, _check, _reference, _problem)
 differentiate(GATE_GRAD, _composed)
-follow_autocast(GATE_GRAD)
+describe(GATE_GRAD, "...mk, ...kn, ...mn, ...mn -> ...mn, ...mn")

@@ -11,11 +11,11 @@ from ..planner.problem import Problem
 from ..planner.views import View
 from .activations import ACTIVATIONS, gate_backward
 from .arithmetic import wide_product
-from .autocast import follow_autocast
 from .autograd import Context, Gradients, below_autograd, differentiate, plus, primals, recorder
 from .checks import Checks
 from .derivatives import form_of, left_gradient, product_tangent, right_gradient, shared_operand
 from .library import Result, TensorOp, declare, implement
+from .machinery import describe
 
 _ARGUMENTS = 'Tensor a, Tensor b_gate, Tensor b_up, *, str activation="silu"'
 GATED_GEMM: TensorOp = declare(f"gated_gemm({_ARGUMENTS}) -> Tensor")
@@ -110,7 +110,7 @@ def _record_saving(keyset: DispatchKeySet, *operands: Tensor, activation: str = 
 
 implement(GATED_GEMM, _check, lambda **arguments: _reference(**arguments)[:1], _problem)
 differentiate(GATED_GEMM, lambda *args, **kwargs: _record_saving(*args, **kwargs)[0])
-follow_autocast(GATED_GEMM)
+describe(GATED_GEMM, "...mk, ...kn, ...kn -> ...mn", activated=True)
 
 implement(
     GATED_GEMM_SAVING,
@@ -119,4 +119,4 @@ implement(
     lambda **arguments: replace(_problem(**arguments), saves_pre=True),
 )
 differentiate(GATED_GEMM_SAVING, _record_saving)
-follow_autocast(GATED_GEMM_SAVING)
+describe(GATED_GEMM_SAVING, "...mk, ...kn, ...kn -> ...mn, ...mn, ...mn", activated=True)

@@ -3,13 +3,13 @@
 import torch
 from torch import Tensor
 
-from .autocast import follow_autocast
 from .autograd import Context, Gradients, is_transformed, may_be_differentiated, single_level_apply
 from .derivatives import form_of, shared_operand, weight_gradient
 from .gate_grad import GATE_GRAD
 from .gated_gemm import GATED_GEMM_SAVING, gated_gemm
-from .library import TensorOp, declare, kernel
+from .library import TensorOp, declare
 from .linear import linear
+from .machinery import implement_composite
 
 GATED_MLP: TensorOp = declare(
     "_gated_mlp(Tensor x, Tensor gate_weight, Tensor up_weight, Tensor down_weight, *, "
@@ -41,7 +41,6 @@ class GatedDownProjection(torch.autograd.Function):
 _project_down = single_level_apply(GatedDownProjection)
 
 
-@kernel(GATED_MLP, "CompositeImplicitAutograd")
 def _gated_mlp(
     x: Tensor, gate_weight: Tensor, up_weight: Tensor, down_weight: Tensor, *, activation: str
 ) -> Tensor:
@@ -53,4 +52,4 @@ def _gated_mlp(
     return out
 
 
-follow_autocast(GATED_MLP)
+implement_composite(GATED_MLP, _gated_mlp)

@@ -1,22 +1,24 @@
 """`gemm`, and `_gemm_saving`, which also returns what the activation was applied to."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._C import DispatchKeySet
+from torch._ops import OpOverload
 
 from ..catalog.dtypes import DType
 from ..planner.problem import Problem
 from ..planner.views import View
 from .activations import ACTIVATIONS
 from .arithmetic import default_result, pre_activation
-from .autocast import follow_autocast
 from .autograd import Context, Gradients, below_autograd, differentiate, plus, primals, recorder
 from .checks import Checks
 from .derivatives import form_of, left_gradient, product_tangent, right_gradient, shared_operand
 from .library import Result, TensorOp, declare, implement
+from .machinery import describe
 from .plain_product import differentiate_product
 
 _ARGUMENTS = (
@@ -104,6 +106,15 @@ def _problem(
         has_scalars=True,
         activation=activation,
     )
+
+
+def _with_bias_in_c(
+    op: OpOverload, bias: Tensor, c: Tensor | None, beta: float, **arguments: Any
+) -> Any:
+    """Unlike the bias, `c` may differ from batch to batch."""
+    if c is not None and beta != 0:
+        bias = bias.add(c, alpha=beta if c.is_floating_point() else int(beta))
+    return op(c=bias, **arguments)
 
 
 class Gemm(torch.autograd.Function):
@@ -199,7 +210,12 @@ def _record_saving(
 
 implement(GEMM, _check, lambda **arguments: _reference(**arguments)[:1], _problem)
 differentiate_product(GEMM, record_gemm, b_is_weight=False)
-follow_autocast(GEMM)
+describe(
+    GEMM,
+    "...mk, ...kn, +n, +...mn -> ...mn",
+    activated=True,
+    general=partial(_with_bias_in_c, GEMM),
+)
 
 implement(
     GEMM_SAVING,
@@ -208,4 +224,9 @@ implement(
     lambda **arguments: replace(_problem(**arguments), saves_pre=True),
 )
 differentiate(GEMM_SAVING, _record_saving)
-follow_autocast(GEMM_SAVING)
+describe(
+    GEMM_SAVING,
+    "...mk, ...kn, +n, +...mn -> ...mn, ...mn",
+    activated=True,
+    general=partial(_with_bias_in_c, GEMM_SAVING),
+)

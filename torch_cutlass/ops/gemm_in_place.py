@@ -11,10 +11,10 @@ from ..planner.views import View
 from ..runtime.calls import Operand
 from ..runtime.overlap import overlap, overlaps_itself
 from .arithmetic import pre_activation
-from .autocast import follow_autocast
 from .autograd import differentiate
 from .checks import Checks
 from .library import Result, declare, implement, kernel
+from .machinery import describe
 
 GEMM_IN_PLACE = declare(
     "gemm_(Tensor(a!) out, Tensor a, Tensor b, *, float alpha=1., float beta=1.) -> ()"
@@ -88,4 +88,4 @@ def _fold_signs(*tensors: Tensor, alpha: float = 1.0, beta: float = 1.0) -> None
 
 implement(GEMM_IN_PLACE, _check, _reference, _problem)
 differentiate(GEMM_IN_PLACE, _refuse_gradient)
-follow_autocast(GEMM_IN_PLACE)
+describe(GEMM_IN_PLACE, "+...mn, ...mk, ...kn ->")

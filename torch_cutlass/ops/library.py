@@ -1,22 +1,22 @@
 """Declares the ops to PyTorch's dispatcher."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor
-from torch._C._dynamo import eval_frame
 from torch._ops import OpOverload
 
 from ..planner.problem import Problem, Realignment
 from ..runtime import dispatch
+from ..runtime.tracing import hidden_from_dynamo
 
 Kernel = TypeVar("Kernel", bound=Callable[..., Any])
 TensorOp: TypeAlias = "OpOverload[..., Tensor]"
 
 _LIBRARY = torch.library.Library("cutlass", "FRAGMENT")
 _TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout)
-_SKIP = eval_frame._FrameAction.SKIP
 
 
 class Result(NamedTuple):
@@ -36,14 +36,6 @@ def declare(schema: str) -> OpOverload:
     _LIBRARY.define(schema, tags=_TAGS)
     op: OpOverload = getattr(torch.ops.cutlass, schema.partition("(")[0]).default
     return op
-
-
-def hidden_from_dynamo(function: Kernel) -> Kernel:
-    """Like `torch.compiler.disable`, but it neither imports Dynamo nor adds a frame."""
-    eval_frame.set_code_exec_strategy(
-        function.__code__, eval_frame._FrameExecStrategy(_SKIP, _SKIP)
-    )
-    return function
 
 
 def kernel(op: OpOverload, key: str, *, with_keyset: bool = False) -> Callable[[Kernel], Kernel]:
@@ -69,10 +61,6 @@ def implement(
 
     The three functions get every argument by name. `reference` returns its values unrounded.
     """
-    defaults = {argument.name: argument.default_value for argument in op._schema.arguments}
-
-    def by_name(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-        return defaults | dict(zip(defaults, args, strict=False)) | kwargs
 
     def allocate(arguments: dict[str, Any]) -> list[Tensor]:
         device = _common_device(op, arguments)
@@ -80,17 +68,28 @@ def implement(
 
     @kernel(op, "Meta")
     def fake(*args: Any, **kwargs: Any) -> Tensor | tuple[Tensor, ...] | None:
-        return _returned(allocate(by_name(args, kwargs)))
+        return returned(allocate(by_name(op, args, kwargs)))
 
     @kernel(op, "CPU")
     def on_cpu(*args: Any, **kwargs: Any) -> Tensor | tuple[Tensor, ...] | None:
-        arguments = by_name(args, kwargs)
+        arguments = by_name(op, args, kwargs)
         results = allocate(arguments)
         for result, value in zip(results, reference(**arguments), strict=True):
             result.copy_(value)
-        return _returned(results)
+        return returned(results)
 
     dispatch.register(op._opname, check, problem)
+
+
+def by_name(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """Every argument of a call, with the defaults that the dispatcher left out."""
+    defaults = _defaults(op)
+    return {**defaults, **dict(zip(defaults, args, strict=False)), **kwargs}
+
+
+@cache
+def _defaults(op: OpOverload) -> dict[str, Any]:
+    return {argument.name: argument.default_value for argument in op._schema.arguments}
 
 
 def _common_device(op: OpOverload, arguments: dict[str, Any]) -> torch.device:
@@ -102,5 +101,5 @@ def _common_device(op: OpOverload, arguments: dict[str, Any]) -> torch.device:
     return device
 
 
-def _returned(results: list[Tensor]) -> Tensor | tuple[Tensor, ...] | None:
+def returned(results: list[Tensor]) -> Tensor | tuple[Tensor, ...] | None:
     return results[0] if len(results) == 1 else tuple(results) or None

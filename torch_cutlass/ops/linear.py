@@ -9,10 +9,10 @@ from ..planner.problem import Problem
 from ..planner.views import View
 from .activations import ACTIVATIONS
 from .arithmetic import default_result, pre_activation
-from .autocast import follow_autocast
 from .checks import Checks
-from .gemm import record_gemm
+from .gemm import gemm, record_gemm
 from .library import Result, TensorOp, declare, implement
+from .machinery import describe
 from .plain_product import differentiate_product
 
 Array = TypeVar("Array", Tensor, View)
@@ -65,6 +65,10 @@ def _problem(x: View, weight: View, bias: View | None, activation: str | None) -
     return Problem("gemm", x, b, default_result(x), bias=bias, c=c, activation=activation)
 
 
+def _as_gemm(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None) -> Tensor:
+    return gemm(x, weight.t(), c=bias, activation=activation)
+
+
 def _record(
     keyset: DispatchKeySet,
     x: Tensor,
@@ -82,4 +86,4 @@ def _record(
 
 implement(LINEAR, _check, _reference, _problem)
 differentiate_product(LINEAR, _record, b_is_weight=True)
-follow_autocast(LINEAR)
+describe(LINEAR, "...k, nk, +...n -> ...n", activated=True, general=_as_gemm)

@@ -8,12 +8,12 @@ from torch import Tensor
 
 from .activation_grad import ACTIVATION_BIAS_GRAD, ACTIVATION_GRAD
 from .activations import ACTIVATIONS
-from .autocast import follow_autocast
 from .autograd import Context, Gradients, is_transformed, may_be_differentiated, single_level_apply
 from .derivatives import form_of, shared_operand, weight_gradient
 from .gemm import GEMM_SAVING
-from .library import TensorOp, declare, kernel
+from .library import TensorOp, declare
 from .linear import linear
+from .machinery import implement_composite
 
 MLP: TensorOp = declare(
     "_mlp(Tensor x, Tensor up_weight, Tensor? up_bias, Tensor down_weight, Tensor? down_bias, *, "
@@ -59,7 +59,6 @@ class DownProjection(torch.autograd.Function):
 _project_down = single_level_apply(DownProjection)
 
 
-@kernel(MLP, "CompositeImplicitAutograd")
 def _mlp(
     x: Tensor,
     up_weight: Tensor,
@@ -77,4 +76,4 @@ def _mlp(
     return out
 
 
-follow_autocast(MLP)
+implement_composite(MLP, _mlp)

@@ -11,6 +11,7 @@ from ..planner.views import TMA_ALIGNMENT_BYTES, View
 from .autograd import Context, Gradients, below_autograd, differentiate, recorder
 from .checks import Checks
 from .library import Result, TensorOp, declare, implement
+from .machinery import describe
 
 REALIGN: TensorOp = declare("_realign(Tensor x) -> Tensor")
 
@@ -49,3 +50,4 @@ class Realign(torch.autograd.Function):
 
 implement(REALIGN, _check, _reference, _problem)
 differentiate(REALIGN, recorder(Realign))
+describe(REALIGN, "...n -> ...n")

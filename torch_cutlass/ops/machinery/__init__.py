@@ -1,0 +1,54 @@
+"""Tells the rest of PyTorch about an op, from one description of its axes."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from torch._ops import OpOverload
+
+from ..library import kernel
+from .autocast import follow_autocast
+from .axes import Axes
+from .flops import count_flops
+from .imports import after_import
+from .recomputation import MATMUL_OPS
+from .vmap import batch
+
+__all__ = ["MATMUL_OPS", "describe", "implement_composite"]
+
+
+def describe(
+    op: OpOverload,
+    equation: str,
+    *,
+    activated: bool = False,
+    general: Callable[..., Any] | None = None,
+) -> None:
+    """Gives `op` autocast, vmap, a FLOP count, DTensor sharding and a matmul's checkpointing.
+
+    Args:
+        equation: The axes of the tensor arguments and of the results; see `Axes`.
+        activated: Whether the op applies its `activation` argument to the sum over K.
+        general: The same result from other ops, given the arguments by name. vmap calls it when
+            a mapped argument, or a result, has no "..." to hold the mapped axis.
+    """
+    axes = Axes(op, equation, activated)
+    batch(axes, general)
+    after_import("torch.distributed.tensor", partial(_shard, axes))
+    if axes.factors:
+        follow_autocast(op, axes.addends)
+        after_import("torch.utils.flop_counter", partial(count_flops, axes))
+        MATMUL_OPS.append(op)
+
+
+def implement_composite(op: OpOverload, function: Callable[..., Any]) -> None:
+    """Makes `op` a `function` of described ops, from which it takes their rules."""
+    for key in ("CompositeImplicitAutograd", "FuncTorchBatched"):
+        kernel(op, key)(function)
+    follow_autocast(op)
+
+
+def _shard(axes: Axes) -> None:
+    from .sharding import shard  # It imports DTensor, which is slow.
+
+    shard(axes)

@@ -1,0 +1,66 @@
+"""Makes ops follow `torch.autocast`. The dispatcher comes here only while autocast is on."""
+
+from collections.abc import Callable, Collection
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import DispatchKey, DispatchKeySet
+from torch._ops import OpOverload
+
+from ..library import kernel
+
+_KEYS = {"cpu": DispatchKey.AutocastCPU, "cuda": DispatchKey.AutocastCUDA}
+_Cast = Callable[[tuple[Any, ...], torch.dtype | None], list[Any]]
+_casts: dict[tuple[OpOverload, str], _Cast] = {}
+
+
+def follow_autocast(op: OpOverload, addends: Collection[str] = ()) -> None:
+    for device_type in _KEYS:
+        _follow_on(op, addends, device_type)
+
+
+def as_autocast_would(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    """Casts `args` for a kernel that the dispatcher runs ahead of autocast."""
+    device_type = args[0].device.type
+    if (op, device_type) in _casts and torch.is_autocast_enabled(device_type):
+        return _casts[op, device_type](args, kwargs.get("out_dtype"))
+    return list(args)
+
+
+def _follow_on(op: OpOverload, addends: Collection[str], device_type: str) -> None:
+    key = _KEYS[device_type]
+    keyset = DispatchKeySet(key)
+    roles = [(x.is_write, x.name in addends) for x in op._schema.arguments]
+
+    def cast(args: tuple[Any, ...], out_dtype: torch.dtype | None) -> list[Any]:
+        dtype = torch.get_autocast_dtype(device_type)
+        # What is added to a wider result keeps its precision.
+        return [
+            _lowered(x, dtype)
+            if isinstance(x, Tensor) and not (is_written or (is_addend and x.dtype == out_dtype))
+            else x
+            for x, (is_written, is_addend) in zip(args, roles, strict=False)
+        ]
+
+    _casts[op, device_type] = cast
+
+    @kernel(op, key.name)
+    def cast_and_call(*args: Any, **kwargs: Any) -> Any:
+        lowered = cast(args, kwargs.get("out_dtype"))
+        with torch._C._ExcludeDispatchKeyGuard(keyset):
+            return op(*lowered, **kwargs)
+
+
+def _lowered(x: Tensor, dtype: torch.dtype) -> Tensor:
+    if x.dtype in (dtype, torch.float64) or not x.is_floating_point():
+        return x
+    if not torch.is_grad_enabled() and _is_cacheable(x):
+        # Generation casts each weight once a token unless autocast's cache keeps it. Python can
+        # reach that cache only through an op that uses it, and this one merely returns a view.
+        x = torch.einsum("...", x)
+    return x.to(dtype)
+
+
+def _is_cacheable(x: Tensor) -> bool:
+    return type(x) is torch.nn.Parameter and x.requires_grad and x.is_cuda

@@ -1,0 +1,85 @@
+"""An op's axes, written as for `torch.einsum`."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from torch._ops import OpOverload
+
+# A letter, or the place of a batch axis counted from the last one, which is -1.
+Label = str | int
+Labels = tuple[Label, ...]
+
+
+class Pattern(NamedTuple):
+    has_batch: bool
+    letters: tuple[str, ...]
+
+    @classmethod
+    def parse(cls, term: str) -> "Pattern":
+        return cls("..." in term, tuple(term.lstrip("+.")))
+
+    def labels(self, batch_rank: int, without: Sequence[str] = ()) -> Labels:
+        batch = range(-batch_rank, 0) if self.has_batch else ()
+        return (*batch, *(letter for letter in self.letters if letter not in without))
+
+
+@dataclass(frozen=True)
+class LabelledCall:
+    """The label of each axis of the tensors in one call."""
+
+    operands: dict[str, Labels]
+    results: list[Labels]
+    sizes: dict[Label, int]
+    batch_rank: int
+
+
+class Axes:
+    """Reads an equation such as "...mk, ...kn, +n -> ...mn": a term for each tensor and result.
+
+    "..." is any number of batch axes, which broadcast. The *factors* are the arguments with a
+    letter that the first result lacks: the first factor is multiplied by each of the others, and
+    a factor that is a vector has that letter alone, as in `torch.matmul`. "+" marks an *addend*,
+    which is broadcast and added to the product. An op that writes in place lists no result.
+    """
+
+    def __init__(self, op: OpOverload, equation: str, activated: bool) -> None:
+        operands, results = (side.replace(",", " ").split() for side in equation.split("->"))
+        tensors = [x for x in op._schema.arguments if "Tensor" in str(x.type)]
+        terms = dict(zip((x.name for x in tensors), operands, strict=True))
+        self.op = op
+        self.activated = activated
+        self.operands = {name: Pattern.parse(term) for name, term in terms.items()}
+        self.results = [Pattern.parse(term) for term in results]
+        self.addends = [name for name, term in terms.items() if term.startswith("+")]
+        self.written = [x.name for x in tensors if x.is_write]
+        self.product = self.results[0] if results else self.operands[self.written[0]]
+        self.factors = [
+            name
+            for name, pattern in self.operands.items()
+            if not set(pattern.letters) <= set(self.product.letters)
+        ]
+
+    def label(self, arguments: Mapping[str, Any]) -> LabelledCall:
+        """Takes arguments that pass the op's check. Of a tensor it needs only the `shape`."""
+        shapes = {n: arguments[n].shape for n in self.operands if arguments[n] is not None}
+        dropped = [
+            letter
+            for name in self.factors
+            for letter in self.operands[name].letters
+            if len(shapes[name]) == 1 and letter in self.product.letters
+        ]
+        batch_rank = max(
+            len(shape) - len(self.operands[name].labels(0, dropped))
+            for name, shape in shapes.items()
+        )
+        operands: dict[str, Labels] = {}
+        sizes: dict[Label, int] = {}
+        for name, shape in shapes.items():
+            labels = self.operands[name].labels(batch_rank, dropped)
+            operands[name] = labels[len(labels) - len(shape) :]
+            for label, size in zip(operands[name], shape, strict=True):
+                if label not in sizes or sizes[label] == 1:
+                    sizes[label] = size
+        results = [pattern.labels(batch_rank, dropped) for pattern in self.results]
+        return LabelledCall(operands, results, sizes, batch_rank)
