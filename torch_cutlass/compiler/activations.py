@@ -1,0 +1,103 @@
+"""Fuses an activation or a gate into the products before it."""
+
+from collections.abc import Mapping, Sequence
+
+from torch.fx import Node
+
+from ..ops.gated_gemm import GATED_GEMM, GATED_GEMM_SAVING
+from ..ops.gemm import GEMM, GEMM_SAVING
+from .cone import Cone, Match
+from .nodes import (
+    CONVERT,
+    RESHAPES,
+    aten,
+    equal,
+    insert,
+    must_be_stored,
+    outputs,
+    replace,
+    source,
+    value,
+)
+from .products import Product
+
+
+def fuse_activation(product: Product, cone: Cone) -> None:
+    node = product.node
+    if (match := next(cone.matches(factors=0), None)) is None:
+        return
+    escaping = cone.escaping([match.node], [node])
+    if reason := _why_unfused(cone, match, escaping):
+        product.unfused.append(f"{match.activation}: {reason}")
+        return
+    op = GEMM_SAVING if escaping else GEMM
+    call = insert(node, op, *node.args, **node.kwargs, activation=match.activation)
+    _substitute(cone, match, call, [product], match.activation)
+
+
+def fuse_gate(gate: Product, cone: Cone, products: Mapping[Node, Product]) -> None:
+    match = next((match for match in cone.matches(factors=1) if match.of is gate.node), None)
+    if match is None:
+        return
+    name, up = f"{match.activation} gate", products.get(match.factors[0])
+    if up is None or not _can_pair(gate, up):
+        gate.unfused.append(f"{name}: it needs two like products of one input, with no bias")
+        return
+    escaping = cone.escaping([match.node], [gate.node, up.node])
+    if reason := _why_unfused(cone, match, escaping):
+        gate.unfused.append(f"{name}: {reason}")
+        return
+    op = GATED_GEMM_SAVING if escaping else GATED_GEMM
+    call = insert(gate.node, op, *gate.operands, up.operands[1], activation=match.activation)
+    _substitute(cone, match, call, [gate, up], name)
+
+
+def _why_unfused(cone: Cone, match: Match, escaping: Sequence[Node]) -> str | None:
+    if not all(map(cone.is_variable, escaping)):
+        return "a value from the middle of it is used elsewhere"
+    if escaping and not must_be_stored(match.node):
+        return "Inductor applies it in a later kernel, and never writes it out"
+    return None
+
+
+def _substitute(
+    cone: Cone, match: Match, call: Node, products: Sequence[Product], name: str
+) -> None:
+    result, *saved = outputs(match.of, call)
+    replace(match.node, cone.shaped_like(match.node, result))
+    for index, product in enumerate(products):
+        replace(product.node, saved[index] if saved else call)
+        product.node = call
+        product.fused.append(name)
+
+
+def _can_pair(gate: Product, up: Product) -> bool:
+    if not (gate.is_bare and up.is_bare):
+        return False
+    (a, b_gate), (a_up, b_up) = gate.operands, up.operands
+    return (
+        _are_equal(a, a_up)
+        and equal(value(b_gate).shape, value(b_up).shape)
+        and equal(value(b_gate).stride(), value(b_up).stride())
+        and not (_depends(b_up, gate.node) or _depends(b_gate, up.node))
+    )
+
+
+def _are_equal(left: Node, right: Node) -> bool:
+    """Inference graphs repeat the reshapes and conversions of a shared input."""
+    return left is right or (
+        left.target == right.target
+        and left.target in (*RESHAPES, CONVERT, aten.expand.default, aten.clone.default)
+        and value(left).dtype == value(right).dtype
+        and equal(value(left).shape, value(right).shape)
+        and _are_equal(source(left), source(right))
+    )
+
+
+def _depends(node: Node, earlier: Node) -> bool:
+    seen, pending = {node}, [node]
+    while pending:
+        fresh = set(pending.pop().all_input_nodes) - seen
+        seen |= fresh
+        pending += fresh
+    return earlier in seen

@@ -1,0 +1,151 @@
+"""A normal form for elementwise arithmetic: polynomials in variables and in calls of functions.
+
+Equal forms are the same function of real numbers, with constants that agree in FP32.
+"""
+
+import math
+import struct
+from collections import Counter
+from collections.abc import Callable, Iterable
+from functools import cache, cached_property
+from typing import TypeAlias
+
+# A variable's number, or the name of a function with its argument.
+Atom: TypeAlias = "int | tuple[str, Polynomial]"
+# Atoms with their powers.
+Monomial: TypeAlias = "frozenset[tuple[Atom, int]]"
+Term: TypeAlias = "Polynomial | float"
+
+_MOST_TERMS = 24
+_SMALLEST, _LARGEST = 1e-4, 1e4
+
+
+class NoNormalFormError(ArithmeticError):
+    """Rearranging the expression may change more than its rounding, or it is too long to matter."""
+
+
+class Polynomial:
+    def __init__(self, terms: Iterable[tuple[Monomial, float]]) -> None:
+        self.terms: dict[Monomial, float] = {}
+        for monomial, coefficient in terms:
+            earlier = self.terms.get(monomial, 0.0)
+            # In floating point `(x + y) - y` is not `x`, and `x * 1e30` overflows.
+            if earlier * coefficient < 0 or not _SMALLEST < abs(coefficient) < _LARGEST:
+                raise NoNormalFormError
+            self.terms[monomial] = earlier + coefficient
+        if len(self.terms) > _MOST_TERMS:
+            raise NoNormalFormError
+
+    @cached_property
+    def variables(self) -> frozenset[int]:
+        atoms = {atom for monomial in self.terms for atom, _ in monomial}
+        groups = ({atom} if isinstance(atom, int) else atom[1].variables for atom in atoms)
+        return frozenset().union(*groups)
+
+    @cached_property
+    def _key(self) -> frozenset[tuple[Monomial, bytes]]:
+        return frozenset((monomial, struct.pack("f", x)) for monomial, x in self.terms.items())
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Polynomial) and self._key == other._key
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+    def __add__(self, other: Term) -> "Polynomial":
+        return Polynomial([*self.terms.items(), *polynomial(other).terms.items()])
+
+    def __mul__(self, other: Term) -> "Polynomial":
+        return Polynomial(
+            (frozenset((Counter(dict(left)) + Counter(dict(right))).items()), x * y)
+            for left, x in self.terms.items()
+            for right, y in polynomial(other).terms.items()
+        )
+
+    __radd__, __rmul__ = __add__, __mul__
+
+    def __neg__(self) -> "Polynomial":
+        return self * -1
+
+    def __rsub__(self, other: Term) -> "Polynomial":
+        return -self + other
+
+
+def polynomial(term: Term) -> Polynomial:
+    if isinstance(term, Polynomial):
+        return term
+    return Polynomial([(frozenset(), term)] if term else [])
+
+
+def _of(atom: Atom) -> Polynomial:
+    return Polynomial([(frozenset({(atom, 1)}), 1.0)])
+
+
+def variable(number: int) -> Polynomial:
+    return _of(number)
+
+
+def call(function: str, argument: Polynomial) -> Polynomial:
+    return _of((function, argument))
+
+
+def reciprocal(x: Polynomial) -> Polynomial:
+    if x.terms.keys() == {frozenset()}:
+        return polynomial(1 / x.terms[frozenset()])
+    return call("reciprocal", x)
+
+
+def power(x: Polynomial, exponent: Polynomial) -> Polynomial:
+    for count in (1, 2, 3):
+        if exponent == polynomial(count):
+            return math.prod(count * [x], start=polynomial(1))
+    raise NoNormalFormError
+
+
+def sigmoid(x: Polynomial) -> Polynomial:
+    return reciprocal(1 + call("exp", -x))
+
+
+def step(x: Polynomial) -> Polynomial:
+    """0 where `x <= 0`, and 1 elsewhere."""
+    for number in x.variables:
+        if x == call("relu", variable(number)):
+            return step(variable(number))
+    return call("step", x)
+
+
+def _relu(x: Polynomial) -> tuple[Polynomial, Polynomial]:
+    return call("relu", x), step(x)
+
+
+def _gelu(x: Polynomial) -> tuple[Polynomial, Polynomial]:
+    distribution = 0.5 * (1 + call("erf", x * math.sqrt(0.5)))
+    density = call("exp", -0.5 * x * x) * (1 / math.sqrt(2 * math.pi))
+    return x * distribution, distribution + x * density
+
+
+def _gelu_tanh(x: Polynomial) -> tuple[Polynomial, Polynomial]:
+    scale, cubic = math.sqrt(2 / math.pi), 0.044715
+    tanh = call("tanh", scale * (x + cubic * x * x * x))
+    slope = scale * (1 + 3 * cubic * x * x) * (1 - tanh * tanh)
+    return 0.5 * x * (1 + tanh), 0.5 * (1 + tanh + x * slope)
+
+
+def _silu(x: Polynomial) -> tuple[Polynomial, Polynomial]:
+    gate = sigmoid(x)
+    return x * gate, gate + x * gate * (1 - gate)
+
+
+_ACTIVATIONS: dict[str, Callable[[Polynomial], tuple[Polynomial, Polynomial]]] = {
+    "relu": _relu,
+    "gelu": _gelu,
+    "gelu_tanh": _gelu_tanh,
+    "silu": _silu,
+}
+
+
+@cache
+def activations(of: int, *factors: int, derivative: bool = False) -> dict[Polynomial, str]:
+    """Each activation of the variable `of`, or its derivative, times the variables `factors`."""
+    scale = math.prod(map(variable, factors), start=polynomial(1))
+    return {scale * forms(variable(of))[derivative]: name for name, forms in _ACTIVATIONS.items()}

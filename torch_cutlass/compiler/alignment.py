@@ -1,0 +1,74 @@
+"""Has Inductor write a misaligned operand with padded rows, so that no GEMM has to copy it."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._inductor import ir, lowering
+from torch._inductor.virtualized import V
+from torch.fx import Node
+
+from ..ops.realign import REALIGN
+from ..planner.views import TMA_ALIGNMENT_BYTES
+from .nodes import aten, equal, erase_unused, insert, is_in_memory, source, value
+from .products import Product
+
+
+@torch.library.custom_op("cutlass_compiler::store_aligned", mutates_args=())
+def _store_aligned(x: Tensor) -> Tensor:
+    return REALIGN(x)
+
+
+_store_aligned.register_fake(lambda x: REALIGN(x))
+STORE_ALIGNED = torch.ops.cutlass_compiler.store_aligned.default
+
+
+def _lower(x: Any) -> Any:
+    """A copy, which Inductor merges into the kernel that computes `x`."""
+    strides = ir.convert_shape_to_inductor(value(V.graph.current_node).stride())
+    copy = lowering.clone(x)
+    copy.realize()
+    ir.as_storage_and_layout(copy, freeze=True, exact_strides=strides)
+    return copy
+
+
+lowering.register_lowering(STORE_ALIGNED, type_promotion_kind=None)(_lower)
+
+
+def align_operands(products: Iterable[Product]) -> None:
+    # For each misaligned matrix, the calls that read it, and as which argument.
+    uses: dict[Node, list[tuple[Node, int]]] = defaultdict(list)
+    for call, operands in {product.node: product.operands for product in products}.items():
+        for index, operand in enumerate(operands):
+            matrix = source(operand) if operand.target is aten.permute.default else operand
+            if _has_misaligned_rows(value(matrix)):
+                uses[matrix].append((call, index))
+
+    for matrix, calls in uses.items():
+        if len(calls) == 1 and is_in_memory(matrix):
+            continue  # The op's own copy costs the same, and is freed sooner.
+        aligned = insert(calls[0][0], STORE_ALIGNED, matrix)
+        for user in list(matrix.users):
+            if user.target is aten.sum.dim_IntList:  # A bias gradient needs no second copy.
+                user.replace_input_with(matrix, aligned)
+        for call, index in calls:
+            operand = call.args[index]
+            assert isinstance(operand, Node)
+            if operand is matrix:
+                call.update_arg(index, aligned)
+            else:
+                call.update_arg(index, insert(call, aten.permute.default, aligned, operand.args[1]))
+                erase_unused(operand)
+
+
+def _has_misaligned_rows(matrix: Tensor) -> bool:
+    pitch = matrix.stride(-2)
+    return (
+        isinstance(pitch, int)
+        and pitch * matrix.itemsize % TMA_ALIGNMENT_BYTES != 0
+        and equal((matrix.shape[-1], matrix.stride(-1)), (pitch, 1))
+        and not equal(matrix.shape[-2:-1], [1])
+        and not any(equal([stride], [0]) for stride in matrix.stride())
+    )

@@ -1,0 +1,99 @@
+"""Fuses the gradient of an activation or a gate into the product that it multiplies."""
+
+from collections.abc import Sequence
+
+from torch.fx import Node
+
+from ..ops.activation_grad import ACTIVATION_BIAS_GRAD, ACTIVATION_GRAD
+from ..ops.gate_grad import GATE_GRAD
+from .cone import Cone, Match
+from .nodes import (
+    aten,
+    equal,
+    erase_unused,
+    insert,
+    is_contiguous,
+    is_in_memory,
+    must_be_stored,
+    outputs,
+    replace,
+    reshapes,
+    value,
+)
+from .products import Product
+
+
+def fuse_gradient(product: Product, cone: Cone) -> None:
+    if not product.is_bare:
+        return
+    node = product.node
+    for to_gate in cone.matches(factors=2, derivative=True):
+        for to_up in cone.matches(factors=1):
+            is_pair = (to_up.activation, to_up.of) == (to_gate.activation, to_gate.of)
+            if is_pair and to_gate.of is not node:
+                (up,) = set(to_gate.factors) - {node}
+                name = f"{to_gate.activation} gate gradient"
+                _fuse(product, cone, name, [to_gate, to_up], [to_gate.of, up])
+                return
+    for match in cone.matches(factors=1, derivative=True):
+        if match.of is not node:
+            _fuse(product, cone, f"{match.activation} gradient", [match], [match.of])
+            return
+
+
+def _fuse(
+    product: Product, cone: Cone, name: str, matches: Sequence[Match], saved: Sequence[Node]
+) -> None:
+    node, results = product.node, [match.node for match in matches]
+    if reason := _why_unfused(node, cone, results, saved):
+        product.unfused.append(f"{name}: {reason}")
+        return
+    row_sum = _row_sum(results[0], node) if len(results) == 1 else None
+    op = GATE_GRAD if len(results) == 2 else ACTIVATION_BIAS_GRAD if row_sum else ACTIVATION_GRAD
+    inputs = map(product.shaped_like_result, saved)
+    call = insert(node, op, *product.operands, *inputs, activation=matches[0].activation)
+    fresh = outputs(node, call)
+    shaped = [cone.shaped_like(old, new) for old, new in zip(results, fresh, strict=False)]
+    product.fused.append(name)
+    for old, new in zip(results, shaped, strict=True):
+        replace(old, new)
+    if row_sum:
+        sizes = [*(value(row_sum).dim() - 1) * [1], -1]
+        replace(row_sum, insert(row_sum, aten.reshape.default, fresh[1], sizes))
+        product.fused.append("bias gradient")
+    erase_unused(node)
+    product.node = call
+
+
+def _why_unfused(
+    product: Node, cone: Cone, results: Sequence[Node], saved: Sequence[Node]
+) -> str | None:
+    if cone.escaping(results, [product]):
+        return "the product is used elsewhere too"
+    if not all(map(must_be_stored, results)):
+        return "Inductor applies it in a later kernel, and never writes it out"
+    for node in saved:
+        tensor = value(node)
+        if not (is_in_memory(node) and is_contiguous(tensor)):
+            return "the activation's input would have to be written out first"
+        if tensor.dtype != value(product).dtype:
+            return "the activation's input has another dtype than the product"
+    return None
+
+
+def _row_sum(gradient: Node, product: Node) -> Node | None:
+    """The bias gradient: the sum over all axes but the product's last."""
+    for node in reshapes(gradient):
+        tensor = value(node)
+        leading = set(range(tensor.dim() - 1))
+        for user in node.users:
+            axes = user.args[1] if user.target is aten.sum.dim_IntList else None
+            if (
+                isinstance(axes, list)
+                and leading
+                and {axis % tensor.dim() for axis in axes} == leading
+                and equal(tensor.shape[-1:], value(product).shape[-1:])
+                and value(user).dtype == tensor.dtype
+            ):
+                return user
+    return None

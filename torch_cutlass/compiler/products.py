@@ -1,0 +1,136 @@
+"""Finds PyTorch's matrix products in a graph, and turns them into `gemm`."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols, statically_known_true
+
+from ..ops.gemm import GEMM
+from ..planner.views import TMA_ALIGNMENT_BYTES
+from ..runtime.policy import why_keep_pytorch
+from .nodes import aten, equal, insert, is_tensor, value
+from .settings import Settings
+
+HALF_DTYPES = (torch.bfloat16, torch.float16)
+OPERAND_DTYPES = (*HALF_DTYPES, torch.float32, torch.float64, torch.int8, torch.uint8)
+
+_ADDING = ("addmm", "baddbmm")
+_REPLACEABLE = ("mm", "bmm", "_int_mm", *_ADDING)
+_OTHERS = ("_scaled_mm", "_scaled_mm_v2", "_grouped_mm", "_scaled_grouped_mm", "addbmm")
+
+
+@dataclass(eq=False)
+class Product:
+    """A call of `gemm` that was PyTorch's product, and its notes for the report."""
+
+    node: Node
+    fused: list[str] = field(default_factory=list)
+    unfused: list[str] = field(default_factory=list)
+
+    @property
+    def operands(self) -> tuple[Node, Node]:
+        a, b = self.node.args[:2]
+        assert isinstance(a, Node)
+        assert isinstance(b, Node)
+        return a, b
+
+    @property
+    def is_bare(self) -> bool:
+        """Whether it is `a @ b` and no more."""
+        node = self.node
+        return node.target is GEMM and node.args[2:] == (None, None) and not node.kwargs
+
+    def shaped_like_result(self, node: Node) -> Node:
+        """`node`, which has as many elements as the result, in the result's shape."""
+        shape = value(self.node).shape
+        if equal(value(node).shape, shape):
+            return node
+        a, b = self.operands
+        owners = [*(len(shape) - 1) * [a], b]
+        sizes = [
+            size if isinstance(size, int) else insert(self.node, aten.sym_size.int, owner, axis)
+            for axis, (size, owner) in enumerate(zip(shape, owners, strict=True))
+        ]
+        return insert(self.node, aten.reshape.default, node, sizes)
+
+
+def pytorch_products(graph: Graph) -> Iterator[Node]:
+    for node in graph.nodes:
+        is_aten = getattr(node.target, "namespace", None) == "aten"
+        if is_aten and _name(node) in _REPLACEABLE + _OTHERS:
+            yield node
+
+
+def describe(node: Node) -> str:
+    a, b = map(value, _operands(node))
+    dtype = str(a.dtype).removeprefix("torch.")
+    return f"{_name(node)} {dtype} {tuple(a.shape)} @ {tuple(b.shape)}"
+
+
+def why_left(node: Node, settings: Settings) -> str | None:
+    a, b = map(value, _operands(node))
+    if _name(node) not in _REPLACEABLE or not str(node.target).endswith(".default"):
+        return f"the backend has no rule for {node.target}"
+    if a.dtype != b.dtype or not (a.dtype.is_floating_point or _name(node) == "_int_mm"):
+        return f"no kernel takes {a.dtype} and {b.dtype} to {value(node).dtype}"
+    if not all(isinstance(scalar, int | float) for scalar in node.kwargs.values()):
+        return "alpha or beta is not a real constant"
+    if has_free_unbacked_symbols(a.shape[:-2]):
+        return "the batch size depends on the data"
+    k_major = _has_aligned_rows(a, -1, -2) and _has_aligned_rows(b, -2, -1)
+    return why_keep_pytorch(a.dtype, a.device, replace_all=settings.replace_all, k_major=k_major)
+
+
+def has_epilogues(node: Node, settings: Settings) -> bool:
+    """Only 16-bit kernels apply activations themselves. The others leave it to a second kernel."""
+    dtype = value(node).dtype
+    return dtype in HALF_DTYPES or (settings.replace_all and dtype.is_floating_point)
+
+
+def take(node: Node) -> Product:
+    """Makes the node a call of `gemm`, with all four tensor arguments spelled out."""
+    a, b = _operands(node)
+    scalars = {name: x for name, x in node.kwargs.items() if isinstance(x, int | float) and x != 1}
+    addend = node.all_input_nodes[0] if _name(node) in _ADDING else None
+    if scalars.get("beta") == 0:
+        addend = None
+        del scalars["beta"]
+    product = Product(node)
+    bias, c = None, addend
+    if addend is not None and "beta" not in scalars and is_row_of(addend, node):
+        bias, c = as_vector(addend, node), None
+    if addend is not None:
+        product.fused.append("bias" if bias else "addend")
+    node.target, node.args = GEMM, (a, b, bias, c)
+    node.kwargs = {name: float(x) for name, x in scalars.items()}
+    return product
+
+
+def is_row_of(addend: object, result: Node) -> bool:
+    """Whether `addend` holds one value for each column of `result`."""
+    if not (isinstance(addend, Node) and is_tensor(addend)):
+        return False
+    shape = value(addend).shape
+    return equal(shape, (*(len(shape) - 1) * [1], value(result).shape[-1]))
+
+
+def as_vector(row: Node, place: Node) -> Node:
+    return row if value(row).dim() == 1 else insert(place, aten.reshape.default, row, [-1])
+
+
+def _name(node: Node) -> str:
+    return str(node.target).split(".")[1]
+
+
+def _operands(node: Node) -> list[Node]:
+    first = _name(node) in (*_ADDING, "addbmm")
+    return [x for x in node.args[first : first + 2] if isinstance(x, Node)]
+
+
+def _has_aligned_rows(matrix: Tensor, along: int, across: int) -> bool:
+    pitch_bytes = matrix.stride(across) * matrix.itemsize
+    is_aligned = statically_known_true(pitch_bytes % TMA_ALIGNMENT_BYTES == 0)
+    return is_aligned and statically_known_true(matrix.stride(along) == 1)

@@ -1,0 +1,56 @@
+"""The pass over each forward and backward graph.
+
+It runs after the partitioner, so what is saved and what is recomputed stay Inductor's choice.
+"""
+
+from collections.abc import Iterator, Sequence
+
+from torch.fx import Graph
+
+from .activations import fuse_activation, fuse_gate
+from .addends import fuse_addends
+from .alignment import align_operands
+from .cone import Cone
+from .gradients import fuse_gradient
+from .products import Product, describe, has_epilogues, pytorch_products, take, why_left
+from .report import Outcome, record
+from .settings import Settings
+
+
+def rewrite(graph: Graph, settings: Settings) -> None:
+    is_backward = any(
+        node.name.startswith("tangents") for node in graph.find_nodes(op="placeholder")
+    )
+    direction = "backward" if is_backward else "forward"
+    descriptions: dict[Product, str] = {}
+    for node in list(pytorch_products(graph)):
+        description = describe(node)
+        if reason := why_left(node, settings):
+            record(Outcome(direction, description, reason))
+        else:
+            descriptions[take(node)] = description
+
+    products = list(descriptions)
+    _fuse(products, settings)
+    align_operands(products)
+    for product, description in descriptions.items():
+        record(Outcome(direction, description, None, tuple(product.fused), tuple(product.unfused)))
+
+
+def _fuse(products: Sequence[Product], settings: Settings) -> None:
+    by_node = {product.node: product for product in products}
+    for product in products:
+        fuse_addends(product, by_node, settings)
+
+    def candidates(fusion: str) -> Iterator[tuple[Product, Cone]]:
+        for node, product in by_node.items():
+            if product.node is node and settings.allows(fusion) and has_epilogues(node, settings):
+                yield product, Cone(node)
+
+    # Gradients go first: where a forward pass is recomputed, they share its intermediate values.
+    for product, cone in candidates("gradient"):
+        fuse_gradient(product, cone)
+    for product, cone in candidates("gate"):
+        fuse_gate(product, cone, by_node)
+    for product, cone in candidates("activation"):
+        fuse_activation(product, cone)
