@@ -2,24 +2,17 @@
 
 import torch
 from torch import Tensor
-from torch.nn.modules import module as modules
 
 from ..ops import gated_mlp, mlp
 from ..ops.activations import ACTIVATIONS
 from ..ops.checks import Checks
+from .bypass import only_runs_forward
 from .linear import Linear
 
 
 def _is_plain(layer: torch.nn.Module) -> bool:
     """Whether calling `layer` would do nothing but multiply, so that it may be bypassed."""
-    return (
-        type(layer) is Linear
-        and layer.activation is None
-        and "forward" not in layer.__dict__
-        and not (layer._forward_pre_hooks or layer._forward_hooks)
-        and not (layer._backward_pre_hooks or layer._backward_hooks)
-        and not modules._has_any_global_hook()
-    )
+    return type(layer) is Linear and layer.activation is None and only_runs_forward(layer)
 
 
 def _check_activation(module: str, activation: str, weight: Tensor) -> None:

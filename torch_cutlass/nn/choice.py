@@ -1,0 +1,62 @@
+"""Whether a converted module runs our kernels on this call, or PyTorch's."""
+
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from ..runtime.options import allows_tf32
+from ..runtime.policy import why_keep_pytorch
+from ..runtime.settings import SETTINGS
+
+# Any other subclass, such as a quantized weight, knows PyTorch's linear layer but not ours.
+_KNOWN_SUBCLASSES = ("torch._subclasses.", "torch.distributed.tensor")
+
+
+def is_dense(tensor: Tensor) -> bool:
+    kind = type(tensor)
+    return (
+        (kind is Tensor or kind is torch.nn.Parameter or _is_known(kind))
+        and tensor.layout == torch.strided
+        and not tensor.is_nested
+    )
+
+
+def _is_known(kind: type) -> bool:
+    return kind.__module__.startswith(_KNOWN_SUBCLASSES)
+
+
+def why_keep(x: Tensor, replace_all: bool, k_major: bool) -> str | None:
+    """Why PyTorch should multiply `x` by a weight, or None. `k_major` is the weight's layout."""
+    dtype, device = x.dtype, x.device
+    if not dtype.is_floating_point:
+        return "our layers take real floating-point tensors"
+    if torch._C._is_any_autocast_enabled() and dtype != torch.float64:
+        dtype = _autocast_dtype(device.type) or dtype
+    # A backward pass multiplies in the other layouts too.
+    return _policy(dtype, device, replace_all, k_major and not torch.is_grad_enabled())
+
+
+def _autocast_dtype(device_type: str) -> torch.dtype | None:
+    if device_type in ("cuda", "cpu") and torch.is_autocast_enabled(device_type):
+        return torch.get_autocast_dtype(device_type)
+    return None
+
+
+def _policy(
+    dtype: torch.dtype, device: torch.device, replace_all: bool, k_major: bool
+) -> str | None:
+    tf32 = dtype == torch.float32 and allows_tf32()
+    return _remembered(dtype, device, replace_all, k_major, (SETTINGS.generation, tf32))
+
+
+# What `torch.compiler.assume_constant_result` does, without a second spent importing Dynamo.
+vars(_policy)["_dynamo_marked_constant"] = True
+
+
+@cache
+def _remembered(
+    dtype: torch.dtype, device: torch.device, replace_all: bool, k_major: bool, _state: object
+) -> str | None:
+    """`_state` holds all else that the answer depends on."""
+    return why_keep_pytorch(dtype, device, replace_all=replace_all, k_major=k_major)

@@ -1,0 +1,54 @@
+"""The classes that converted modules take on.
+
+A module keeps its identity and all of its state, and becomes an instance of a subclass of its own
+class that has the same name. So ties, hooks, `isinstance` and look-ups by class name still work.
+"""
+
+from collections.abc import Callable
+from functools import cache, wraps
+from typing import Any
+
+from torch import nn
+
+from .layers import layer_kinds
+
+_ORIGINAL = "cutlass_original_class"
+
+
+def original_class(module: nn.Module) -> type[nn.Module]:
+    original: type[nn.Module] = vars(type(module)).get(_ORIGINAL, type(module))
+    return original
+
+
+@cache
+def converted_class(original: type[nn.Module], fused: tuple[str, ...] = ()) -> type[nn.Module]:
+    """A block's class if `fused` names some of its methods, and otherwise a layer's."""
+
+    def reduce(module: nn.Module, protocol: int) -> tuple[object, ...]:
+        """Pickle cannot find this class by its name, but it can make it again."""
+        return _blank, (original, fused), module.__getstate__()
+
+    kinds = [] if fused else [v for k, v in layer_kinds().items() if issubclass(original, k)]
+    members = {name: _fused_method(original, name) for name in fused}
+    members |= {_ORIGINAL: original, "__reduce_ex__": reduce}
+    return type(original.__name__, (*kinds, original), {**members, "__module__": __name__})
+
+
+def _blank(original: type[nn.Module], fused: tuple[str, ...]) -> nn.Module:
+    return object.__new__(converted_class(original, fused))
+
+
+def _fused_method(original: type[nn.Module], name: str) -> Callable[..., Any]:
+    proved = getattr(original, name)
+
+    @wraps(proved)
+    def method(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        current = getattr(original, name)
+        # A slice of a Sequential has its class, but no chains.
+        chain = getattr(self, "cutlass_chains", {}).get(name)
+        is_proved = chain is not None and current is proved and len(args) == 1 and not kwargs
+        if is_proved and chain.holds_for(self):
+            return chain.run(self, args[0])
+        return current(self, *args, **kwargs)
+
+    return method

@@ -1,0 +1,151 @@
+"""The steps that a fused block runs in place of its own code.
+
+They hold names and no modules, so a copy of the block runs its own children.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+
+from ..ops.activations import ACTIVATIONS
+from ..ops.gated_gemm import gated_gemm
+from ..ops.gated_mlp import GATED_MLP
+from ..ops.linear import linear
+from ..ops.mlp import MLP
+from .bypass import only_runs_forward
+from .layers import ConvertedConv1D, ConvertedLinear
+
+_LAYER_FORWARDS = (ConvertedLinear.forward, ConvertedConv1D.forward)
+
+
+def is_plain_layer(layer: Any) -> bool:
+    """Whether `layer` is converted, and its parameters are all that it would multiply by."""
+    return (
+        getattr(type(layer), "forward", None) in _LAYER_FORWARDS
+        and "weight" in layer._parameters
+        and "bias" in layer._parameters
+    )
+
+
+def _weight_and_bias(layer: Any) -> tuple[Tensor, Tensor | None]:
+    parameters = layer._parameters
+    return parameters["weight"] if layer.k_major else parameters["weight"].t(), parameters["bias"]
+
+
+def _is_idle(module: Any) -> bool:
+    is_off = type(module) is nn.Dropout and not (module.training and module.p > 0)
+    return (is_off or type(module) is nn.Identity) and only_runs_forward(module)
+
+
+@dataclass(frozen=True)
+class Activation:
+    name: str
+    # The block's attribute that computes it. None if the block's code calls PyTorch's function.
+    source: str | None = None
+    # What the proof rests on: the attribute's class and those of its own attributes, or itself.
+    identity: object = None
+    attributes: tuple[tuple[str, object], ...] = ()
+
+    def holds_for(self, block: nn.Module) -> bool:
+        if self.source is None:
+            return True
+        function = getattr(block, self.source)
+        if not isinstance(function, nn.Module):
+            return function is self.identity
+        return (
+            type(function) is self.identity
+            and only_runs_forward(function)
+            and all(getattr(function, name) == value for name, value in self.attributes)
+        )
+
+    def unfused(self, block: nn.Module, x: Tensor) -> Tensor:
+        if self.source is None:
+            return ACTIVATIONS[self.name].forward(x)
+        out: Tensor = getattr(block, self.source)(x)
+        return out
+
+
+@dataclass(frozen=True)
+class Call:
+    """Calls a child as the block's own code does."""
+
+    name: str
+
+    def holds_for(self, block: nn.Module) -> bool:
+        return True
+
+    def run(self, block: nn.Module, x: Any) -> Any:
+        return getattr(block, self.name)(x)
+
+
+@dataclass(frozen=True)
+class Fusion:
+    """`down(between(activation(first(x)) * up(x)))`. Only `first` and `activation` are needed."""
+
+    first: str
+    activation: Activation
+    up: str | None = None
+    between: tuple[str, ...] = ()
+    down: str | None = None
+
+    def __str__(self) -> str:
+        hidden = f"{self.activation.name}({self.first})" + (f" * {self.up}" if self.up else "")
+        return f"{self.down}({hidden})" if self.down else hidden
+
+    def holds_for(self, block: nn.Module) -> bool:
+        for name in (self.first, self.up, self.down):
+            if name is None:
+                continue
+            layer = getattr(block, name)
+            if not (is_plain_layer(layer) and only_runs_forward(layer)):
+                return False
+            if self.up and layer._parameters["bias"] is not None:
+                return False
+        return self.activation.holds_for(block)
+
+    def run(self, block: nn.Module, x: Tensor) -> Tensor:
+        layers = [getattr(block, name) for name in (self.first, self.up, self.down) if name]
+        between = [getattr(block, name) for name in self.between]
+        if not all(layer.runs_ours(x, layer._parameters["weight"]) for layer in layers):
+            hidden = self.activation.unfused(block, layers[0](x))
+            hidden = hidden * layers[1](x) if self.up else hidden
+        elif self.down and all(_is_idle(module) for module in between):
+            return self._whole(x, layers)
+        else:
+            hidden = self._hidden(x, layers)
+        for module in between:
+            hidden = module(hidden)
+        return layers[-1](hidden) if self.down else hidden
+
+    def _whole(self, x: Tensor, layers: list[nn.Module]) -> Tensor:
+        pairs = [_weight_and_bias(layer) for layer in layers]
+        if self.up:
+            return GATED_MLP(x, *[weight for weight, _ in pairs], activation=self.activation.name)
+        return MLP(x, *pairs[0], *pairs[1], activation=self.activation.name)
+
+    def _hidden(self, x: Tensor, layers: list[nn.Module]) -> Tensor:
+        weight, bias = _weight_and_bias(layers[0])
+        if self.up:
+            up_weight, _ = _weight_and_bias(layers[1])
+            return gated_gemm(x, weight.t(), up_weight.t(), activation=self.activation.name)
+        return linear(x, weight, bias, activation=self.activation.name)
+
+
+@dataclass(frozen=True)
+class Chain:
+    """All that one method of a block does to its one argument."""
+
+    steps: tuple[Call | Fusion, ...]
+    # The code of a Sequential is the list of its children.
+    children: tuple[str, ...] | None = None
+
+    def holds_for(self, block: nn.Module) -> bool:
+        if self.children is not None and self.children != tuple(block._modules):
+            return False
+        return all(step.holds_for(block) for step in self.steps)
+
+    def run(self, block: nn.Module, x: Any) -> Any:
+        for step in self.steps:
+            x = step.run(block, x)
+        return x

@@ -1,0 +1,143 @@
+"""Finds out what a module's code computes, in a way that holds for every call.
+
+A trace shows one path through a function. It is a proof only if there is no other path and the
+function has no side effects, so that is checked first, in the bytecode.
+"""
+
+import dis
+import math
+from collections.abc import Callable, Iterator
+from functools import partial
+from types import FunctionType, ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from ..ops.activations import ACTIVATIONS
+
+# By prefix, as each Python has its own variants. None of these jumps, compares or stores outside
+# the frame, and none drops a call's result.
+_STRAIGHT_OPCODES = (
+    *("LOAD_FAST", "LOAD_CONST", "LOAD_SMALL_INT", "LOAD_GLOBAL", "LOAD_ATTR", "LOAD_METHOD"),
+    *("STORE_FAST", "BINARY_", "UNARY_NEGATIVE", "CALL", "PRECALL", "KW_NAMES", "PUSH_NULL"),
+    *("RESUME", "RETURN_VALUE", "NOP", "EXTENDED_ARG"),
+)
+_ELEMENTWISE = {
+    *("add", "sub", "rsub", "mul", "div", "truediv", "neg", "pow"),
+    *("tanh", "erf", "sigmoid", "relu", "gelu", "silu"),
+}
+_PURE_GLOBALS = (
+    math.pi,
+    math.sqrt,
+    *(vars(home)[name] for home in (torch, functional) for name in _ELEMENTWISE & set(vars(home))),
+)
+# Formulas write constants such as sqrt(2 / pi) to ten digits.
+_TOLERANCE = 1e-9
+
+NOT_A_CHAIN = "does more than pass one tensor from layer to layer"
+
+
+class UnprovedError(Exception):
+    """Says why some code was not shown to be a pattern that we fuse."""
+
+
+def trace_calls(method: FunctionType) -> fx.Graph:
+    """The graph of `method(self, x)`, in which each `self.name(...)` is a `call_module` node."""
+    _check_straight(method)
+    tracer = fx.proxy.GraphAppendingTracer(fx.Graph())
+
+    def child(name: str) -> Callable[..., fx.Proxy]:
+        return lambda *args, **kwargs: tracer.create_proxy("call_module", name, args, kwargs)
+
+    try:
+        result = method(_stand_in(child), tracer.create_proxy("placeholder", "x", (), {}))
+        tracer.graph.output(result.node)
+    except Exception as error:
+        raise UnprovedError(NOT_A_CHAIN) from error
+    return tracer.graph
+
+
+def identify_activation(function: object) -> tuple[str, dict[str, object]] | None:
+    """Which of our activations a module or function is, and the attributes that this rests on."""
+    attributes: dict[str, object] = {}
+
+    def read(name: str) -> object:
+        attributes[name] = value = getattr(function, name)
+        if not isinstance(value, int | float | str):
+            _check_pure(value)
+        return value
+
+    try:
+        if isinstance(function, nn.Module):
+            _check_straight(type(function).forward)
+            values = _probe(partial(type(function).forward, _stand_in(read)))
+        else:
+            values = _probe(_check_pure(function))
+        for name, activation in ACTIVATIONS.items():
+            if name and torch.allclose(values, _probe(activation.forward), _TOLERANCE, _TOLERANCE):
+                return name, attributes
+    except (UnprovedError, AttributeError, RuntimeError, TypeError):
+        return None
+    return None
+
+
+def _stand_in(read: Callable[[str], object]) -> Any:
+    """A `self` that keeps traced code away from the module."""
+    return type("StandIn", (), {"__getattribute__": staticmethod(read)})()
+
+
+def _check_pure(function: Any) -> Any:
+    inner = function.func if isinstance(function, partial) else function
+    if not _is_pure(inner):
+        _check_straight(inner)
+    return function
+
+
+def _is_pure(value: object) -> bool:
+    return any(value is pure for pure in _PURE_GLOBALS)
+
+
+def _check_straight(function: object) -> None:
+    if not isinstance(function, FunctionType) or function.__closure__:
+        raise UnprovedError("is wrapped, or uses the variables of another scope")
+    for instruction in dis.get_instructions(function):
+        is_in_place = instruction.opname == "BINARY_OP" and instruction.argrepr.endswith("=")
+        if is_in_place or not instruction.opname.startswith(_STRAIGHT_OPCODES):
+            raise UnprovedError("has a branch, a loop, a side effect or several results")
+    for name, value in _globals_read(function):
+        if not _is_pure(value):
+            raise UnprovedError(f"uses {name}")
+
+
+def _globals_read(function: FunctionType) -> Iterator[tuple[str, object]]:
+    """Follows dotted names, such as `torch.nn.functional.gelu`, to their ends."""
+    name, value = "", None
+    for instruction in dis.get_instructions(function):
+        if isinstance(value, ModuleType) and instruction.opname in ("LOAD_ATTR", "LOAD_METHOD"):
+            name, value = f"{name}.{instruction.argval}", getattr(value, instruction.argval, None)
+            continue
+        if name:
+            yield name, value
+        name = instruction.argval if instruction.opname == "LOAD_GLOBAL" else ""
+        value = function.__globals__.get(name)
+
+
+def _probe(function: Callable[[Tensor], Tensor]) -> Tensor:
+    """Values near zero and across FP32's range. They tell apart formulas made of so few parts."""
+    near = torch.linspace(0, 16, 257, dtype=torch.float64, device="cpu")
+    far = torch.logspace(-8, 39, 189, dtype=torch.float64, device="cpu")
+    points = torch.cat([near, -near, far, -far])
+    with _ElementwiseOnly():
+        return function(points)
+
+
+class _ElementwiseOnly(TorchFunctionMode):
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if func.__name__.strip("_") not in _ELEMENTWISE:
+            raise UnprovedError(f"uses {func.__name__}")
+        return func(*args, **(kwargs or {}))
