@@ -40,7 +40,8 @@ def _composed(_keyset: object, a: Tensor, b: Tensor, pre: Tensor, *, activation:
 
 
 def _with_sum(grad: Tensor) -> tuple[Tensor, Tensor]:
-    return grad, grad.unsqueeze(0).sum(tuple(range(grad.dim())))
+    # Without its dtype, autocast would widen the sum.
+    return grad, grad.unsqueeze(0).sum(tuple(range(grad.dim())), dtype=grad.dtype)
 
 
 def _problem(a: View, b: View, pre: View, activation: str) -> Problem:

@@ -1,5 +1,7 @@
 """The derivatives of `a @ b`, as calls of our own ops on views."""
 
+from math import prod
+
 import torch
 from torch import Tensor
 
@@ -107,8 +109,8 @@ def _product_in_form(
         gemm = torch.ops.cutlass._summed_gemm.default
     elif rank > 2:
         left, right = batches_folded(left, right, (1,) * (rank - len(shape)) + shape[:-2])
-    if onto is not None and onto.dim() > 2:
-        onto = onto.squeeze(tuple(range(onto.dim() - 2)))  # Drops the folded axes.
+    if onto is not None and onto.dim() > 2:  # Drops the folded axes.
+        onto = onto.view(*(size for size in shape[:-2] if size != 1), *shape[-2:])
     if _is_column_major(strides):
         product = gemm(right.mT, left.mT, None, None if onto is None else onto.mT, alpha=alpha).mT
     else:
@@ -119,11 +121,16 @@ def _product_in_form(
 def batches_folded(left: Tensor, right: Tensor, batch: tuple[int, ...]) -> tuple[Tensor, Tensor]:
     """Moves into K the batch axes on which `batch` is 1, so that the GEMM itself sums over them."""
     rank = len(batch) + 2
-    left, right = (x if x.dim() == rank else x[(None,) * (rank - x.dim())] for x in (left, right))
     folded = [axis for axis, size in enumerate(batch) if size == 1]
+    if not folded:
+        return left, right
+    left, right = (x if x.dim() == rank else x[(None,) * (rank - x.dim())] for x in (left, right))
     kept = [axis for axis in range(rank - 2) if axis not in folded]
 
     def fold(x: Tensor) -> Tensor:
-        return x.permute(*kept, *folded, -2, -1).flatten(len(kept), -2)
+        # The vmap behind `autograd.grad(is_grads_batched=True)` has no rule for `flatten`.
+        x = x.permute(*kept, *folded, -2, -1)
+        *sizes, columns = x.shape
+        return x.reshape(*sizes[: len(kept)], prod(sizes[len(kept) :]), columns)
 
     return fold(left.mT).mT, fold(right)
