@@ -1,0 +1,121 @@
+"""A call of every op, beside the same function in PyTorch's own ops."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from cases import normal
+
+import torch_cutlass  # noqa: F401
+
+ops = torch.ops.cutlass
+
+
+@dataclass(frozen=True)
+class Sample:
+    op: str
+    shapes: list
+    in_pytorch: Callable
+    keywords: dict = field(default_factory=dict)
+
+    def __str__(self):
+        shapes = ("x".join(map(str, shape)) for shape in self.shapes)
+        return "-".join([self.op, *shapes, *self.keywords])
+
+    def ours(self, *tensors):
+        return _as_tuple(getattr(ops, self.op)(*tensors, **self.keywords))
+
+    def theirs(self, *tensors):
+        return _as_tuple(self.in_pytorch(*tensors))
+
+    def inputs(self, device="cpu", dtype=torch.float64):
+        return [normal(*shape, dtype=dtype, device=device) for shape in self.shapes]
+
+
+def _as_tuple(results):
+    return results if isinstance(results, tuple) else (results,)
+
+
+def _saving(a, b, bias):
+    pre = a @ b + bias
+    return F.gelu(pre), pre
+
+
+def _gated_saving(a, b_gate, b_up):
+    gate, up = a @ b_gate, a @ b_up
+    return F.silu(gate) * up, gate, up
+
+
+def _silu_slope(x):
+    return x.sigmoid() + F.silu(x) * (-x).sigmoid()
+
+
+def _activation_bias_grad(a, b, pre):
+    grad = a @ b * _silu_slope(pre)
+    return grad, grad.sum((0, 1))
+
+
+def _gate_grad(a, b, gate, up):
+    grad = a @ b
+    return grad * up * _silu_slope(gate), grad * F.silu(gate)
+
+
+def _mlp(x, up_weight, up_bias, down_weight, down_bias):
+    return F.linear(F.silu(F.linear(x, up_weight, up_bias)), down_weight, down_bias)
+
+
+def _gated_mlp(x, gate_weight, up_weight, down_weight):
+    return F.linear(F.silu(F.linear(x, gate_weight)) * F.linear(x, up_weight), down_weight)
+
+
+A, B, WEIGHT, BIAS, PRODUCT = (2, 3, 4), (4, 5), (5, 4), (5,), (2, 3, 5)
+_WithSilu = partial(Sample, keywords={"activation": "silu"})
+
+# One for each differentiable op.
+SAMPLES = [
+    Sample(
+        "gemm",
+        [A, B, BIAS, (3, 1)],
+        lambda a, b, bias, c: 2 * (a @ b) - 3 * c + bias,
+        {"alpha": 2, "beta": -3},
+    ),
+    Sample("_gemm_saving", [A, B, BIAS], _saving, {"activation": "gelu"}),
+    Sample("linear", [A, WEIGHT, BIAS], F.linear),
+    Sample("gated_gemm", [A, B, B], lambda *tensors: _gated_saving(*tensors)[0]),
+    Sample("_gated_gemm_saving", [A, B, B], _gated_saving),
+    _WithSilu("_activation_grad", [A, B, PRODUCT], lambda *xs: _activation_bias_grad(*xs)[0]),
+    _WithSilu("_activation_bias_grad", [A, B, PRODUCT], _activation_bias_grad),
+    _WithSilu("_gate_grad", [A, B, PRODUCT, PRODUCT], _gate_grad),
+    _WithSilu("_mlp", [A, WEIGHT, BIAS, (6, 5), (6,)], _mlp),
+    _WithSilu("_gated_mlp", [A, WEIGHT, WEIGHT, (6, 5)], _gated_mlp),
+    Sample("_summed_gemm", [A, (2, *B)], lambda a, b: (a @ b).sum(0)),
+    Sample("_realign", [PRODUCT], torch.clone),
+]
+
+# The same ops on operands of other ranks, and with an activation where that is optional.
+VARIANTS = [
+    _WithSilu("linear", [A, WEIGHT, BIAS], lambda *tensors: F.silu(F.linear(*tensors))),
+    Sample("gemm", [(2, 1, 3, 4), (2, *B)], torch.matmul),
+    Sample("gemm", [(3, 4), (2, *B)], torch.matmul),
+]
+VECTORS = [
+    Sample("gemm", [(4,), (4,)], torch.matmul),
+    Sample("gemm", [(4,), (2, *B), BIAS, (2, 1)], lambda a, b, bias, c: a @ b + bias + c),
+    Sample("gemm", [A, (4,)], torch.matmul),
+    Sample("linear", [(4,), WEIGHT, ()], lambda x, weight, bias: weight @ x + bias),
+    Sample("linear", [A, (4,), (3,)], lambda x, weight, bias: x @ weight + bias),
+    Sample("gated_gemm", [(4,), B, B], lambda *tensors: _gated_saving(*tensors)[0]),
+]
+
+
+def loss_of(function):
+    """A scalar that every result changes, and whose second derivative is not zero."""
+    return lambda *tensors: sum(result.sin().sum() for result in function(*tensors))
+
+
+def results_and_loss_gradients(function, inputs):
+    leaves = [x.detach().requires_grad_() for x in inputs]
+    results = function(*leaves)
+    return [*results, *torch.autograd.grad(loss_of(lambda: results)(), leaves)]

@@ -1,0 +1,86 @@
+"""`torch.export` and AOTInductor, with dynamic shapes."""
+
+import pytest
+import torch
+import torch._inductor.config
+from cases import normal, run_python
+from every_op import SAMPLES
+from torch.export import Dim
+from torch.testing import assert_close
+
+from torch_cutlass import gemm, gemm_, nn
+
+QUICK_BUILD = {
+    "aot_inductor.compile_wrapper_opt_level": "O0",
+    "aot_inductor.precompile_headers": False,
+}
+
+
+class EveryOp(torch.nn.Module):
+    def forward(self, inputs):
+        return [sample.ours(*tensors) for sample, tensors in zip(SAMPLES, inputs, strict=True)]
+
+
+class Model(torch.nn.Module):
+    def __init__(self, out_dtype=torch.float32):
+        super().__init__()
+        layers = nn.Linear(16, 24, activation="gelu"), nn.MLP(24, 40), nn.GatedMLP(24, 40)
+        self.layers = torch.nn.Sequential(*layers)
+        self.out_dtype = out_dtype
+
+    def forward(self, x):
+        hidden = self.layers(x).detach()
+        scores = gemm(hidden, hidden.mT, alpha=0.5, out_dtype=self.out_dtype)
+        return gemm_(scores, x, x.mT, beta=2)
+
+
+def _input(batch, length, device):
+    return normal(batch, length, 16, device=device)
+
+
+def _exported(model, device):
+    dynamic = ({0: Dim("batch"), 1: Dim("length")},)
+    return torch.export.export(model, (_input(3, 5, device),), dynamic_shapes=dynamic)
+
+
+def _saved_and_loaded(program, tmp_path):
+    torch.export.save(program, tmp_path / "program.pt2")
+    return torch.export.load(tmp_path / "program.pt2")
+
+
+def test_every_op_is_saved_and_loaded(device, tmp_path):
+    examples, inputs = ([sample.inputs(device) for sample in SAMPLES] for _ in range(2))
+    program = _saved_and_loaded(torch.export.export(EveryOp(), (examples,)), tmp_path)
+    expected = [sample.theirs(*xs) for sample, xs in zip(SAMPLES, inputs, strict=True)]
+    assert_close(program.module()(inputs), expected)
+
+
+@pytest.mark.parametrize("decomposes", [False, True])
+def test_a_loaded_program_takes_any_batch_and_length(decomposes, device, tmp_path):
+    model = Model().to(device, torch.bfloat16)
+    program = _exported(model, device)
+    program = _saved_and_loaded(program.run_decompositions() if decomposes else program, tmp_path)
+    assert "aten.mm" not in str(program.graph)
+    for x in (_input(2, 17, device), _input(1, 8, device)):
+        with torch.no_grad():
+            assert_close(program.module()(x), model(x), rtol=0, atol=0)
+
+
+def test_aot_inductor_runs_in_a_process_that_imports_the_ops(device, tmp_path, monkeypatch):
+    # Each process would otherwise compile a probe for every vector instruction set.
+    monkeypatch.setenv("TORCHINDUCTOR_VEC_ISA_OK", "1")
+    # AOTInductor in torch 2.11 misreads the dtype arguments of custom ops.
+    out_dtype = torch.float32 if torch.__version__ >= "2.13" else None
+    model, x = Model(out_dtype).to(device, torch.bfloat16), _input(2, 17, device)
+    package, data = str(tmp_path / "model.pt2"), str(tmp_path / "data.pt")
+    with torch.no_grad(), torch._inductor.config.patch({"cpp.vec_isa_ok": True}):
+        torch._inductor.aoti_compile_and_package(
+            _exported(model, device), package_path=package, inductor_configs=QUICK_BUILD
+        )
+        torch.save((x, model(x)), data)
+    script = (
+        "import sys, torch, torch_cutlass;"
+        "x, expected = torch.load(sys.argv[2]);"
+        "print(torch.equal(torch._inductor.aoti_load_package(sys.argv[1])(x), expected))"
+    )
+    assert run_python("-c", script, package, data).strip() == "True"
