@@ -19,17 +19,24 @@ from torch_cutlass.cli.console import (
 from torch_cutlass.cli.timing import ROUNDS
 
 from .measure import measure_suite
+from .models import SUITE as MODELS
+from .models import measure_models
 from .overheads import OVERHEADS
 from .results import Report, Result, format_row, format_summary, heading
+from .rows import ROWS, Row
 from .suites import SHAPES_FILE, SUITES, suite_shapes
 
 NAMES = [*SUITES, *OVERHEADS]
+CHOICES = (
+    f"all or some of {', '.join(NAMES)}; "
+    f"and, with transformers, {MODELS} or some of {', '.join(ROWS)}"
+)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = Parser(prog="bench", description="Time torch_cutlass beside PyTorch.")
     add = parser.add_argument
-    add("suites", nargs="*", metavar="SUITE", help=f"all, or some of {', '.join(NAMES)}")
+    add("suites", nargs="*", metavar="SUITE", help=CHOICES)
     add("--family", choices=FAMILIES, help="use only this family's kernels")
     add("--batch-invariant", action="store_true", help="use only batch-invariant plans")
     add("--json", type=Path, metavar="FILE", help="write the results; with no SUITE, read them")
@@ -52,7 +59,7 @@ def _run(arguments: Namespace) -> int:
         report = Report.read(arguments.json)
         print(report.table())
     else:
-        raise CommandError(f"name a suite ({', '.join(NAMES)}, all), or saved results with --json")
+        raise CommandError(f"name a suite ({CHOICES}), or saved results with --json")
     if arguments.plot:
         from .plot import draw
 
@@ -60,10 +67,17 @@ def _run(arguments: Namespace) -> int:
     return 1 if any(result.fault for result in report.results) else 0
 
 
+def _selection(words: Sequence[str]) -> tuple[list[str], dict[str, Row]]:
+    """The suites to run, and the rows of the suite of whole models."""
+    if unknown := [word for word in words if word not in {"all", *NAMES, MODELS, *ROWS}]:
+        raise CommandError(f"the suites are {CHOICES}, not {', '.join(unknown)}")
+    meanings = {"all": NAMES} | {row: [MODELS] for row in ROWS}
+    names = dict.fromkeys(name for word in words for name in meanings.get(word, [word]))
+    return list(names), {name: row for name, row in ROWS.items() if {name, MODELS} & set(words)}
+
+
 def _measure(arguments: Namespace) -> Report:
-    names = NAMES if arguments.suites == ["all"] else list(dict.fromkeys(arguments.suites))
-    if unknown := [name for name in names if name not in NAMES]:
-        raise CommandError(f"the suites are {', '.join(NAMES)} or all, not {', '.join(unknown)}")
+    names, rows = _selection(arguments.suites)
     shapes = {name: suite_shapes(name, arguments.shapes) for name in names if name in SUITES}
     for path in filter(None, (arguments.json, arguments.plot)):
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -84,6 +98,8 @@ def _measure(arguments: Namespace) -> Report:
             results: list[Result] = []
             if name in SUITES:
                 measured = measure_suite(name, shapes[name], device, arguments.rounds)
+            elif name == MODELS:
+                measured = measure_models(rows, device, arguments.rounds, options)
             else:
                 measured = OVERHEADS[name](device, arguments.rounds)
             for result in measured:

@@ -20,6 +20,11 @@ class Result:
     kernels: Sequence[str] = ()
     # Why the case was not timed.
     fault: str | None = None
+    # Of whole models.
+    peak_bytes: int | None = None
+    torch_peak_bytes: int | None = None
+    compile_seconds: float | None = None
+    torch_compile_seconds: float | None = None
 
     @property
     def speedup(self) -> float | None:
@@ -78,7 +83,7 @@ def heading(suite: str) -> str:
 
 
 def format_row(result: Result) -> str:
-    kernels = " ".join(result.kernels)
+    kernels = _costs(result) or " ".join(result.kernels)
     if result.seconds is None:
         return f"{result.case:<34}FAILED: {result.fault}  {kernels}".rstrip()
     return ROW.format(
@@ -89,6 +94,19 @@ def format_row(result: Result) -> str:
         f"{result.flops / result.seconds / 1e12:.1f}" if result.flops else "",
         kernels,
     ).rstrip()
+
+
+def _costs(result: Result) -> str:
+    """For a whole model, whose kernels are too many to name: ours, then PyTorch's."""
+    costs = [
+        f"{label} {ours / scale:.2f} / {theirs / scale:.2f} {unit} ({ours / theirs:.3f}x)"
+        for label, ours, theirs, scale, unit in (
+            ("memory", result.peak_bytes, result.torch_peak_bytes, 1e9, "GB"),
+            ("compile", result.compile_seconds, result.torch_compile_seconds, 1, "s"),
+        )
+        if ours and theirs
+    ]
+    return ", ".join([f"{len(result.kernels)} of ours", *costs]) if costs else ""
 
 
 def format_summary(results: Sequence[Result]) -> str:

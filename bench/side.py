@@ -1,0 +1,139 @@
+"""One side of a whole-model row, in a process of its own.
+
+So each side compiles with cold caches, on disk and in memory, and has its own peak of memory.
+"""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from time import perf_counter
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from filelock import FileLock
+from torch._inductor.runtime.benchmarking import benchmarker
+
+import torch_cutlass
+from torch_cutlass.runtime.dispatch import record_plans
+
+from .rows import Row
+from .workloads import Decoding, Training, build, model_class
+
+WARM_UP_STEPS = 2
+
+
+class _NotYetError(Exception):
+    """Stops a step that has been compiled from running, and so from taking memory."""
+
+
+@dataclass
+class Side:
+    row: Row
+    ours: bool
+    device: torch.device
+    # For `torch_cutlass.options`.
+    options: dict[str, Any]
+    cache: Path
+    # Held by whoever times anything on the GPU.
+    lock: Path
+    compile_threads: int
+    compile_seconds: float = 0
+    may_run: bool = False
+
+    def prepare(self) -> None:
+        """Does all that needs no timing and little GPU memory, while other rows take their turns."""
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(self.cache / "inductor")
+        os.environ["TRITON_CACHE_DIR"] = str(self.cache / "triton")
+        torch_cutlass.options(**self.options)
+        model_class(self.row)
+        self._synchronize()
+        if self.row.route == "backend":
+            torch._inductor.config.compile_threads = self.compile_threads
+            torch._functorch.config.force_non_lazy_backward_lowering = True
+            workload = self.workload
+            with self._compiler_takes_turns(), self._compiling(), suppress(_NotYetError):
+                workload.first_step()
+            torch.cuda.empty_cache()
+
+    def warm_up(self) -> tuple[dict[str, list[float]], list[str]]:
+        """Returns the values of the first step, and those of our kernels that it ran."""
+        self.may_run = True
+        workload = self.workload
+        # Inductor tunes its kernels in their first run.
+        with record_plans() as records, self._compiling():
+            values = workload.first_step()
+        torch.cuda.empty_cache()
+        if self.device.type == "cuda":
+            torch.cuda.reset_peak_memory_stats(self.device)
+        self.step = workload.steady_step()
+        for _ in range(WARM_UP_STEPS):
+            self.step()
+        self._synchronize()
+        return values, list(dict.fromkeys(r.plan.kernel for r in records if r.plan.kernel))
+
+    def seconds_per_step(self) -> float:
+        self.workload.rewind()
+        self._synchronize()
+        start = perf_counter()
+        for _ in range(self.row.steps):
+            self.step()
+        self._synchronize()
+        return (perf_counter() - start) / self.row.steps
+
+    def costs(self) -> tuple[int | None, float | None]:
+        """The peak of memory since the first step, and the time until that step had run."""
+        peak = torch.cuda.max_memory_allocated(self.device) if self.device.type == "cuda" else None
+        return peak, self.compile_seconds if self.row.route == "backend" else None
+
+    @cached_property
+    def workload(self) -> Training | Decoding:
+        model = forward = build(self.row, self.device)
+        if self.row.route == "backend":
+            forward = torch.compile(model, backend=self._compile, fullgraph=True, dynamic=False)
+        elif self.ours:
+            torch_cutlass.convert(model, replace_all=self._replace_all)
+        return (Decoding if self.row.decodes else Training)(self.row, model, forward)
+
+    @property
+    def _replace_all(self) -> bool:
+        """A GPU gets the defaults, as users do. They would leave a dry run nothing of ours."""
+        return self.device.type == "cpu"
+
+    def _compile(self, graph: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+        if self.ours:
+            options = {"cutlass.replace_all": self._replace_all}
+            compiled = torch._dynamo.lookup_backend("cutlass")(graph, inputs, options=options)
+        else:
+            compiled = torch._dynamo.lookup_backend("inductor")(graph, inputs)
+
+        def run(*arguments: Any) -> Any:
+            if not self.may_run:
+                raise _NotYetError
+            return compiled(*arguments)
+
+        return run
+
+    @contextmanager
+    def _compiling(self) -> Iterator[None]:
+        start = perf_counter()
+        yield
+        self.compile_seconds += perf_counter() - start
+
+    def _compiler_takes_turns(self) -> Any:
+        """Inductor times products to decide on padding. Waiting to do so is not compile time."""
+        benchmark = benchmarker.benchmark_gpu
+
+        def in_turn(*args: Any, **kwargs: Any) -> Any:
+            start = perf_counter()
+            with FileLock(self.lock):
+                self.compile_seconds -= perf_counter() - start
+                return benchmark(*args, **kwargs)
+
+        return patch.object(benchmarker, "benchmark_gpu", in_turn)
+
+    def _synchronize(self) -> None:
+        torch.get_device_module(self.device).synchronize()

@@ -1,0 +1,82 @@
+"""One step of an unchanged Hugging Face model, in bf16 with random weights."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+
+from examples.generate_llama import Decoder
+
+from .rows import Row
+
+LEARNING_RATE = 1e-4
+PROMPT_LENGTH = 16
+COMPARED_LOGITS = 1024
+
+
+def model_class(row: Row) -> Any:
+    return getattr(transformers, row.model)
+
+
+def build(row: Row, device: torch.device) -> nn.Module:
+    """With the same weights in every process."""
+    torch.manual_seed(0)
+    config = model_class(row).config_class(**row.config)
+    with device:
+        model = model_class(row)._from_config(config, dtype=torch.bfloat16)
+    # GPT-2 names no loss, and the warning that transformers would log breaks a graph.
+    model.loss_type = model.loss_type or "ForCausalLM"
+    return model.train(not row.decodes)
+
+
+class Training:
+    """Forward, backward and a fused AdamW step, on one batch."""
+
+    def __init__(self, row: Row, model: Any, forward: Callable[..., Any]) -> None:
+        self.model, self.forward = model, forward
+        self.optimizer = torch.optim.AdamW(model.parameters(), LEARNING_RATE, fused=True)
+        config = model.config
+        with model.device:
+            if model.main_input_name == "pixel_values":
+                shape = row.batch, config.num_channels, config.image_size, config.image_size
+                labels = torch.randint(config.num_labels, (row.batch,))
+                inputs = torch.randn(shape, dtype=model.dtype)
+            else:
+                inputs = labels = torch.randint(config.vocab_size, (row.batch, row.length))
+        self.inputs = {model.main_input_name: inputs, "labels": labels}
+
+    def step(self) -> Tensor:
+        self.optimizer.zero_grad()
+        loss = self.forward(**self.inputs).loss
+        loss.backward()
+        self.optimizer.step()
+        return loss.detach()
+
+    def first_step(self) -> dict[str, list[float]]:
+        loss = self.step()
+        norms = [p.grad.norm(dtype=torch.float32) for p in self.model.parameters()]
+        return {"loss": [loss.item()], "gradient norm": [torch.stack(norms).norm().item()]}
+
+    def steady_step(self) -> Callable[[], object]:
+        return self.step
+
+    def rewind(self) -> None:
+        """Training can go on for ever."""
+
+
+class Decoding:
+    """One token for each row, from a CUDA graph. Attention reads the whole cache, full or not."""
+
+    def __init__(self, row: Row, model: Any, forward: Callable[..., Any]) -> None:
+        shape = row.batch, PROMPT_LENGTH
+        prompt = torch.randint(model.config.vocab_size, shape, device=model.device)
+        self.decoder = Decoder(model, prompt, row.length, forward)
+        # Rounding could make the two sides pick different tokens.
+        self.decoder.token.copy_(prompt[:, :1])
+        self.steady_step = self.decoder.step_and_capture
+        self.rewind = self.decoder.cache.reset
+
+    def first_step(self) -> dict[str, list[float]]:
+        return {"logits": self.decoder.step()[..., :COMPARED_LOGITS].flatten().tolist()}
