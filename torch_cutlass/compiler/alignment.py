@@ -7,27 +7,34 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._inductor import ir, lowering
+from torch._inductor.utils import convert_shape_to_inductor
 from torch._inductor.virtualized import V
 from torch.fx import Node
 
-from ..ops.realign import REALIGN
+from ..catalog.dtypes import BY_TORCH_NAME
+from ..planner.routes import padded_length
 from ..planner.views import TMA_ALIGNMENT_BYTES
 from .nodes import aten, equal, erase_unused, insert, is_in_memory, source, value
 from .products import Product
 
 
+def _padded_like(x: Tensor) -> Tensor:
+    columns, dtype = x.shape[-1], BY_TORCH_NAME[str(x.dtype).removeprefix("torch.")]
+    return x.new_empty((*x.shape[:-1], padded_length(columns, dtype)))[..., :columns]
+
+
 @torch.library.custom_op("cutlass_compiler::store_aligned", mutates_args=())
 def _store_aligned(x: Tensor) -> Tensor:
-    return REALIGN(x)
+    return _padded_like(x).copy_(x)
 
 
-_store_aligned.register_fake(lambda x: REALIGN(x))
+_store_aligned.register_fake(_padded_like)
 STORE_ALIGNED = torch.ops.cutlass_compiler.store_aligned.default
 
 
 def _lower(x: Any) -> Any:
     """A copy, which Inductor merges into the kernel that computes `x`."""
-    strides = ir.convert_shape_to_inductor(value(V.graph.current_node).stride())
+    strides = convert_shape_to_inductor(value(V.graph.current_node).stride())
     copy = lowering.clone(x)
     copy.realize()
     ir.as_storage_and_layout(copy, freeze=True, exact_strides=strides)
@@ -38,13 +45,13 @@ lowering.register_lowering(STORE_ALIGNED, type_promotion_kind=None)(_lower)
 
 
 def align_operands(products: Iterable[Product]) -> None:
-    # For each misaligned matrix, the calls that read it, and as which argument.
-    uses: dict[Node, list[tuple[Node, int]]] = defaultdict(list)
+    # For each misaligned matrix, the calls that read it, and the position and node of the operand.
+    uses: dict[Node, list[tuple[Node, int, Node]]] = defaultdict(list)
     for call, operands in {product.node: product.operands for product in products}.items():
         for index, operand in enumerate(operands):
             matrix = source(operand) if operand.target is aten.permute.default else operand
             if _has_misaligned_rows(value(matrix)):
-                uses[matrix].append((call, index))
+                uses[matrix].append((call, index, operand))
 
     for matrix, calls in uses.items():
         if len(calls) == 1 and is_in_memory(matrix):
@@ -53,9 +60,7 @@ def align_operands(products: Iterable[Product]) -> None:
         for user in list(matrix.users):
             if user.target is aten.sum.dim_IntList:  # A bias gradient needs no second copy.
                 user.replace_input_with(matrix, aligned)
-        for call, index in calls:
-            operand = call.args[index]
-            assert isinstance(operand, Node)
+        for call, index, operand in calls:
             if operand is matrix:
                 call.update_arg(index, aligned)
             else:
@@ -68,6 +73,7 @@ def _has_misaligned_rows(matrix: Tensor) -> bool:
     return (
         isinstance(pitch, int)
         and pitch * matrix.itemsize % TMA_ALIGNMENT_BYTES != 0
+        and isinstance(matrix.shape[-1], int)
         and equal((matrix.shape[-1], matrix.stride(-1)), (pitch, 1))
         and not equal(matrix.shape[-2:-1], [1])
         and not any(equal([stride], [0]) for stride in matrix.stride())

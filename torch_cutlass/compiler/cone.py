@@ -10,7 +10,17 @@ from torch.fx import Node
 
 from . import algebra
 from .algebra import NoNormalFormError, Polynomial, activations, call, reciprocal
-from .nodes import CONVERT, RESHAPES, aten, equal, insert, is_contiguous, is_tensor, value
+from .nodes import (
+    CONSTANTS,
+    CONVERT,
+    RESHAPES,
+    aten,
+    equal,
+    insert,
+    is_contiguous,
+    is_tensor,
+    value,
+)
 
 _RULES: dict[object, Callable[..., Polynomial]] = {
     aten.add.Tensor: lambda x, y, alpha=1: x + y * alpha,
@@ -142,10 +152,7 @@ class Cone:
 
 def _constant(argument: object) -> float | None:
     """The number that an argument holds everywhere, if that is known."""
-    if isinstance(argument, Node) and argument.target in (
-        aten.full.default,
-        aten.scalar_tensor.default,
-    ):
+    if isinstance(argument, Node) and argument.target in CONSTANTS:
         number = argument.args[-1]
         # Other numbers are rounded to the tensor's dtype.
         return number if isinstance(number, int | float) and number in (0, 0.5, 1) else None

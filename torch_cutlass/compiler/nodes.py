@@ -12,11 +12,12 @@ from torch._ops import OpOverload
 from torch.fx import Node, map_arg
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
-aten, prims = torch.ops.aten, torch.ops.prims
+aten = torch.ops.aten
 
 # They keep the order of the elements. Inductor turns views into reshapes after partitioning.
 RESHAPES = (aten.view.default, aten.reshape.default, aten._unsafe_view.default)
-CONVERT = prims.convert_element_type.default
+CONVERT = torch.ops.prims.convert_element_type.default
+CONSTANTS = (aten.full.default, aten.scalar_tensor.default)
 
 
 def value(node: Node) -> Tensor:
@@ -82,6 +83,10 @@ def must_be_stored(node: Node) -> bool:
     return any(map(is_opaque, readers(node)))
 
 
+def is_elementwise(node: Node) -> bool:
+    return node.target is CONVERT or torch.Tag.pointwise in getattr(node.target, "tags", ())
+
+
 def _is_view(node: Node) -> bool:
     if node.target is operator.getitem:
         return _is_view(source(node))
@@ -96,7 +101,7 @@ def insert(place: Node, target: Callable[..., Any], *args: Any, **kwargs: Any) -
     stale = ("tensor_meta", "eager_input_vals", "unbacked_bindings")
     node.meta = {key: entry for key, entry in place.meta.items() if key not in stale}
     fake_args: Any = map_arg(args, value)
-    with torch._guards.detect_fake_mode([value(place)]), enable_python_dispatcher():
+    with place.meta["val"].fake_mode, enable_python_dispatcher():
         node.meta["val"] = target(*fake_args, **kwargs)
     return node
 
@@ -115,8 +120,7 @@ def erase_unused(node: Node) -> None:
     inputs = node.all_input_nodes
     node.graph.erase_node(node)
     for earlier in inputs:
-        tags = getattr(earlier.target, "tags", ())
-        if _is_view(earlier) or earlier.target is CONVERT or torch.Tag.pointwise in tags:
+        if _is_view(earlier) or is_elementwise(earlier) or earlier.target in CONSTANTS:
             erase_unused(earlier)
 
 

@@ -20,6 +20,7 @@ from .nodes import (
     equal,
     erase_unused,
     insert,
+    is_elementwise,
     must_be_stored,
     replace,
     source,
@@ -37,11 +38,12 @@ def prepare(graph: Graph, settings: Settings, pads: bool) -> None:
     for node in ours:
         if node.target is aten.mm.default and settings.allows("bias"):
             _fold_bias(node)
-        if has_epilogues(node, settings) and settings.allows("gradient"):
+        if not has_epilogues(node, settings):
+            continue
+        if settings.allows("gradient"):
             _mask_from_operand(node)
-        if node.target is aten.mm.default and has_epilogues(node, settings):
-            if settings.allows("gate"):
-                _split_gate(node)
+        if node.target is aten.mm.default and settings.allows("gate"):
+            _split_gate(node)
 
 
 def _pad_all_but(ours: Sequence[Node], graph: Graph) -> None:
@@ -59,10 +61,11 @@ def _pad_all_but(ours: Sequence[Node], graph: Graph) -> None:
 def _fold_bias(product: Node) -> None:
     """Else the partitioner saves `a @ b` without the bias, which no fused op writes."""
     addition = addition_to(product)
-    if addition and addition.is_bias(product) and addition.is_exact(product):
-        if value(addition.addend).dim() <= 2:
-            product.target, product.args = aten.addmm.default, (addition.addend, *product.args)
-            replace(addition.node, addition.result)
+    if addition is None or value(addition.addend).dim() > 2:
+        return
+    if addition.is_bias(product) and addition.is_exact(product):
+        product.target, product.args = aten.addmm.default, (addition.addend, *product.args)
+        replace(addition.node, addition.result)
 
 
 def _mask_from_operand(product: Node) -> None:
@@ -109,7 +112,7 @@ def _halves(whole: Node, width: int) -> dict[Node, int]:
         parts = list(parts[0].users)
     for part in parts:
         is_window = part.target in (operator.getitem, aten.slice.Tensor)
-        if not is_window or any(user.target is aten.as_strided.default for user in part.users):
+        if not is_window or not all(map(is_elementwise, part.users)):
             return {}
         tensor = value(part)
         if not (equal(tensor.shape, (*shape[:-1], width)) and equal(tensor.stride()[-1:], [1])):

@@ -87,7 +87,7 @@ def why_left(node: Node, settings: Settings) -> str | None:
 def has_epilogues(node: Node, settings: Settings) -> bool:
     """Only 16-bit kernels apply activations themselves. The others leave it to a second kernel."""
     dtype = value(node).dtype
-    return dtype in HALF_DTYPES or (settings.replace_all and dtype.is_floating_point)
+    return dtype in HALF_DTYPES or (settings.replace_all and dtype == torch.float32)
 
 
 def take(node: Node) -> Product:
