@@ -45,7 +45,7 @@ class Side:
     may_run: bool = False
 
     def prepare(self) -> None:
-        """Does all that needs no timing and little GPU memory, while other rows take their turns."""
+        """Does all that needs little GPU memory, while other rows take their turns."""
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(self.cache / "inductor")
         os.environ["TRITON_CACHE_DIR"] = str(self.cache / "triton")
         torch_cutlass.options(**self.options)

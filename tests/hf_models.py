@@ -3,6 +3,7 @@
 from copy import deepcopy
 
 import torch
+import torch.nn.functional as F
 import transformers
 from cases import wide
 
@@ -20,9 +21,7 @@ def _sizes(width, layers):
 def _gpt2(width, layers):
     tokens = {"vocab_size": VOCABULARY, "bos_token_id": None, "eos_token_id": None}
     config = transformers.GPT2Config(**_sizes(width, layers), **tokens, use_cache=False)
-    model = transformers.GPT2LMHeadModel(config)
-    model.loss_type = "ForCausalLM"  # Or transformers logs a warning, which breaks a graph.
-    return model
+    return transformers.GPT2LMHeadModel(config)
 
 
 def _llama(width, layers):
@@ -66,12 +65,13 @@ def build(name, width=16, layers=2):
 
 
 def batch_for(model, batch=2, length=6):
+    """An input and its labels."""
     if model.main_input_name == "pixel_values":
         # Values that every dtype holds exactly.
         images = torch.randn(batch, 3, IMAGE, IMAGE).bfloat16().float()
-        return {"pixel_values": images, "labels": torch.randint(10, (batch,))}
+        return images, torch.randint(10, (batch,))
     tokens = torch.randint(VOCABULARY, (batch, length))
-    return {"input_ids": tokens, "labels": tokens}
+    return tokens, tokens.roll(-1, 1)
 
 
 def converted_copy(model):
@@ -79,12 +79,13 @@ def converted_copy(model):
 
 
 def logits_and_gradients(model, inputs):
-    """Both by name."""
-    device = next(model.parameters()).device
-    out = model(**{name: value.to(device) for name, value in inputs.items()})
+    """Both by name. The loss is computed outside the model, so in one way for all routes."""
+    x, labels = (tensor.to(model.device) for tensor in inputs)
+    logits = model(x).logits
+    loss = F.cross_entropy(logits.flatten(0, -2).double(), labels.flatten())
     parameters = {n.removeprefix("_orig_mod."): p for n, p in model.named_parameters()}
-    gradients = torch.autograd.grad(out.loss, list(parameters.values()))
-    return {"logits": out.logits.detach(), **dict(zip(parameters, gradients, strict=True))}
+    gradients = torch.autograd.grad(loss, list(parameters.values()))
+    return {"logits": logits.detach(), **dict(zip(parameters, gradients, strict=True))}
 
 
 def assert_as_accurate_as(actual, pytorch, exact):

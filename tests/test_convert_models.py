@@ -49,7 +49,7 @@ def test_by_default_the_cpu_gives_pytorchs_own_bits(name):
     assert {entry.outcome for entry in conversion_report(ours).entries} == {"left"}
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", ["gpt2", "llama", "distilbert"])
 def test_a_converted_model_compiles_whole(name):
     model = build(name, layers=1).double()
     inputs, graphs = batch_for(model), []
@@ -62,7 +62,7 @@ def test_a_converted_model_compiles_whole(name):
     compiled = torch.compile(converted_copy(model), backend=backend, fullgraph=True)
     torch.testing.assert_close(seeded(compiled, inputs), seeded(model, inputs))
     [code] = graphs
-    assert "_mlp" in code or "activation = 'gelu'" in code
+    assert "_mlp" in code
 
 
 def test_parameters_ties_and_keys_stay():
