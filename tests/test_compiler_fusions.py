@@ -78,6 +78,12 @@ def test_a_lookalike_is_not_fused(name):
     assert fusions("forward") == {"bias": 1}
 
 
+def test_a_block_of_odd_sizes_fuses():
+    check(mlp(F.silu), (3, 5, 7), (13, 7), (13,), (7, 13))
+    assert fusions("forward") == {"bias + silu": 1}
+    assert fusions("backward") == {"silu gradient + bias gradient": 1}
+
+
 def test_inference_saves_no_pre_activation(graphs):
     check(mlp(F.gelu), X, UP, BIAS, DOWN, trains=False)
     assert fusions("forward") == {"bias + gelu": 1}
@@ -97,7 +103,7 @@ def test_a_checkpointed_block_saves_only_when_it_is_recomputed(graphs):
 
 
 def test_an_activation_that_inductor_never_writes_out_is_left_to_it():
-    check(mlp(lambda x: F.softmax(F.gelu(x), -1)), X, UP, BIAS, DOWN)
+    check(mlp(lambda x: F.gelu(x).flip(-1)), X, UP, BIAS, DOWN)
     assert fusions("forward") == {"bias": 1}
     assert "gelu: Inductor applies it in a later kernel" in reasons()
 
@@ -112,12 +118,18 @@ def test_an_activation_whose_middle_is_used_elsewhere_is_left():
     assert "silu: a value from the middle" in reasons()
 
 
+def gated_mlp(activation):
+    return lambda x, gate, up, down: F.linear(activation(F.linear(x, gate)) * F.linear(x, up), down)
+
+
+def test_a_checkpointed_gate_fuses_again_when_it_is_recomputed():
+    check(lambda *x: checkpoint(gated_mlp(F.silu), *x, use_reentrant=False), X, UP, UP, DOWN)
+    assert fusions("backward") == {"silu gate": 2, "silu gate gradient": 1, "sum": 1}
+
+
 @pytest.mark.parametrize(("name", "trains"), [("silu", False), ("gelu_tanh", True)])
 def test_a_gate_of_two_weights_fuses(name, trains, graphs):
-    def block(x, gate, up, down):
-        return F.linear(ACTIVATIONS[name](F.linear(x, gate)) * F.linear(x, up), down)
-
-    check(block, X, UP, UP, DOWN, trains=trains)
+    check(gated_mlp(ACTIVATIONS[name]), X, UP, UP, DOWN, trains=trains)
     assert fusions("forward") == {f"{name} gate": 2}
     assert calls(graphs[0])["_gated_gemm_saving" if trains else "gated_gemm"] == 1
     assert fusions("backward") == ({f"{name} gate gradient": 1, "sum": 1} if trains else {})
@@ -214,8 +226,7 @@ def test_an_integer_mm_is_left():
 
 def test_sizes_that_vary_need_one_pair_of_graphs(graphs):
     def block(x, up, bias, down, gate):
-        x = x + mlp(F.gelu)(x, up, bias, down)
-        return F.linear(F.silu(F.linear(x, gate)) * F.linear(x, up), down)
+        return gated_mlp(F.silu)(x + mlp(F.gelu)(x, up, bias, down), gate, up, down)
 
     ours = compiled(block, dynamic=True)
     weights = [normal(*shape, scale=0.3).requires_grad_() for shape in (UP, BIAS, DOWN, UP)]

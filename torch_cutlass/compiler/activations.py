@@ -11,6 +11,7 @@ from .nodes import (
     CONVERT,
     RESHAPES,
     aten,
+    dependents,
     equal,
     insert,
     must_be_stored,
@@ -79,7 +80,8 @@ def _can_pair(gate: Product, up: Product) -> bool:
         _are_equal(a, a_up)
         and equal(value(b_gate).shape, value(b_up).shape)
         and equal(value(b_gate).stride(), value(b_up).stride())
-        and not (_depends(b_up, gate.node) or _depends(b_gate, up.node))
+        and b_up not in dependents([gate.node])
+        and b_gate not in dependents([up.node])
     )
 
 
@@ -92,12 +94,3 @@ def _are_equal(left: Node, right: Node) -> bool:
         and equal(value(left).shape, value(right).shape)
         and _are_equal(source(left), source(right))
     )
-
-
-def _depends(node: Node, earlier: Node) -> bool:
-    seen, pending = {node}, [node]
-    while pending:
-        fresh = set(pending.pop().all_input_nodes) - seen
-        seen |= fresh
-        pending += fresh
-    return earlier in seen

@@ -9,6 +9,7 @@ from ..ops.gate_grad import GATE_GRAD
 from .cone import Cone, Match
 from .nodes import (
     aten,
+    dependents,
     equal,
     erase_unused,
     insert,
@@ -68,7 +69,7 @@ def _fuse(
 def _why_unfused(
     product: Node, cone: Cone, results: Sequence[Node], saved: Sequence[Node]
 ) -> str | None:
-    if cone.escaping(results, [product]):
+    if cone.escaping(results, [product]) or dependents([product]).intersection(saved):
         return "the product is used elsewhere too"
     if not all(map(must_be_stored, results)):
         return "Inductor applies it in a later kernel, and never writes it out"

@@ -1,13 +1,14 @@
 """Reads and edits the nodes of a graph. Nothing here adds a guard on a symbolic size."""
 
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._dispatch.python import enable_python_dispatcher
 from torch._inductor.lowering import needs_realized_inputs
+from torch._inductor.virtualized import V
 from torch._ops import OpOverload
 from torch.fx import Node, map_arg
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
@@ -64,6 +65,17 @@ def readers(node: Node) -> Iterator[Node]:
             yield user
 
 
+def dependents(nodes: Iterable[Node]) -> set[Node]:
+    """The nodes, and all that are computed from them."""
+    found = set(nodes)
+    pending = list(found)
+    while pending:
+        fresh = pending.pop().users.keys() - found
+        found |= fresh
+        pending += fresh
+    return found
+
+
 def is_opaque(node: Node) -> bool:
     """Whether Inductor fuses nothing with it, so that its inputs and results lie in memory."""
     target = node.target
@@ -101,7 +113,7 @@ def insert(place: Node, target: Callable[..., Any], *args: Any, **kwargs: Any) -
     stale = ("tensor_meta", "eager_input_vals", "unbacked_bindings")
     node.meta = {key: entry for key, entry in place.meta.items() if key not in stale}
     fake_args: Any = map_arg(args, value)
-    with place.meta["val"].fake_mode, enable_python_dispatcher():
+    with V.fake_mode, enable_python_dispatcher():
         node.meta["val"] = target(*fake_args, **kwargs)
     return node
 

@@ -3,25 +3,24 @@
 It runs after the partitioner, so what is saved and what is recomputed stay Inductor's choice.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 
-from torch.fx import Graph
+from torch.fx import Graph, Node
 
 from .activations import fuse_activation, fuse_gate
 from .addends import fuse_addends
 from .alignment import align_operands
 from .cone import Cone
 from .gradients import fuse_gradient
+from .nodes import dependents
 from .products import Product, describe, has_epilogues, pytorch_products, take, why_left
 from .report import Outcome, record
 from .settings import Settings
 
 
 def rewrite(graph: Graph, settings: Settings) -> None:
-    is_backward = any(
-        node.name.startswith("tangents") for node in graph.find_nodes(op="placeholder")
-    )
-    direction = "backward" if is_backward else "forward"
+    tangents = [x for x in graph.find_nodes(op="placeholder") if x.name.startswith("tangents")]
+    direction = "backward" if tangents else "forward"
     descriptions: dict[Product, str] = {}
     for node in list(pytorch_products(graph)):
         description = describe(node)
@@ -31,13 +30,13 @@ def rewrite(graph: Graph, settings: Settings) -> None:
             descriptions[take(node)] = description
 
     products = list(descriptions)
-    _fuse(products, settings)
+    _fuse(products, dependents(tangents), settings)
     align_operands(products)
     for product, description in descriptions.items():
         record(Outcome(direction, description, None, tuple(product.fused), tuple(product.unfused)))
 
 
-def _fuse(products: Sequence[Product], settings: Settings) -> None:
+def _fuse(products: Sequence[Product], gradients: Container[Node], settings: Settings) -> None:
     by_node = {product.node: product for product in products}
     for product in products:
         fuse_addends(product, by_node, settings)
@@ -49,7 +48,9 @@ def _fuse(products: Sequence[Product], settings: Settings) -> None:
 
     # Gradients go first: where a forward pass is recomputed, they share its intermediate values.
     for product, cone in candidates("gradient"):
-        fuse_gradient(product, cone)
+        # In a gate's formulas, a recomputed product could pass for the gradient.
+        if product.node in gradients:
+            fuse_gradient(product, cone)
     for product, cone in candidates("gate"):
         fuse_gate(product, cone, by_node)
     for product, cone in candidates("activation"):
