@@ -59,7 +59,7 @@ def test_a_decoding_step_is_fit_for_a_cuda_graph():
     with Calls() as calls:
         decoder.step()
     assert not {"_local_scalar_dense", "nonzero", "lift_fresh", "equal"} & set(calls.names)
-    replay = make_fx(decoder.step)()
+    replay = make_fx(lambda _: decoder.step())(prompt)
     twin = deepcopy(decoder)
     for _ in range(3):
-        torch.testing.assert_close(replay(), twin.step(), rtol=0, atol=0)
+        torch.testing.assert_close(replay(prompt), twin.step(), rtol=0, atol=0)

@@ -15,13 +15,13 @@ from .layers import layer_kinds
 _ORIGINAL = "cutlass_original_class"
 
 
-def original_class(module: nn.Module) -> type[nn.Module]:
-    original: type[nn.Module] = vars(type(module)).get(_ORIGINAL, type(module))
+def original_class(module: nn.Module) -> type:
+    original: type = vars(type(module)).get(_ORIGINAL, type(module))
     return original
 
 
 @cache
-def converted_class(original: type[nn.Module], fused: tuple[str, ...] = ()) -> type[nn.Module]:
+def converted_class(original: type, fused: tuple[str, ...]) -> type[nn.Module]:
     """A block's class if `fused` names some of its methods, and otherwise a layer's."""
 
     def reduce(module: nn.Module, protocol: int) -> tuple[object, ...]:
@@ -34,11 +34,11 @@ def converted_class(original: type[nn.Module], fused: tuple[str, ...] = ()) -> t
     return type(original.__name__, (*kinds, original), {**members, "__module__": __name__})
 
 
-def _blank(original: type[nn.Module], fused: tuple[str, ...]) -> nn.Module:
+def _blank(original: type, fused: tuple[str, ...]) -> nn.Module:
     return object.__new__(converted_class(original, fused))
 
 
-def _fused_method(original: type[nn.Module], name: str) -> Callable[..., Any]:
+def _fused_method(original: type, name: str) -> Callable[..., Any]:
     proved = getattr(original, name)
 
     @wraps(proved)
@@ -46,8 +46,8 @@ def _fused_method(original: type[nn.Module], name: str) -> Callable[..., Any]:
         current = getattr(original, name)
         # A slice of a Sequential has its class, but no chains.
         chain = getattr(self, "cutlass_chains", {}).get(name)
-        is_proved = chain is not None and current is proved and len(args) == 1 and not kwargs
-        if is_proved and chain.holds_for(self):
+        is_as_traced = current is proved and len(args) == 1 and not kwargs
+        if chain is not None and is_as_traced and chain.holds_for(self):
             return chain.run(self, args[0])
         return current(self, *args, **kwargs)
 

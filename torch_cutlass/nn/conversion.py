@@ -36,7 +36,7 @@ def convert(model: Model, precision: str | None = None, *, replace_all: bool = F
     for _, layer, reason in linear_layers(model):
         if reason is None:
             if not isinstance(layer, ConvertedLayer):
-                layer.__class__ = converted_class(type(layer))
+                layer.__class__ = converted_class(original_class(layer), ())
             vars(layer)["cutlass_replace_all"] = replace_all
     for block in model.modules():
         chains = {name: c for name, c in fusions_of(block).items() if isinstance(c, Chain)}
