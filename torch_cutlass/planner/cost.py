@@ -25,38 +25,38 @@ ELEMENTWISE_EFFICIENCY = 0.8
 CHUNK_CYCLES = 450
 CUTLASS_START_CYCLES = 3000
 CUTLASS_SLOWDOWN = 0.02
+# Workers at different places in K lose a third of this on average, but erratically.
+UNEVEN_SLOWDOWN = 0.2
 
 
 @dataclass(frozen=True)
 class PersistentCosts:
     """Cycles for each unit of a Demand, or factors. The formula also takes arrays."""
 
-    straddle: float = 0.659
-    outside: float = 4.23
-    mma: float = 1.02
-    smem_read: float = 0.197
-    smem_write: float = 1.44
-    l2_read: float = 0.665
-    latency: float = 2000
-    tile_change: float = 984
-    uneven_dram: float = 0.474
-    mma_energy: float = 0.101
-    smem_energy: float = 0.176
-    l2_energy: float = 1.72
-    dram_energy: float = 0.0457
-    sharpness: float = 2.74
-    power_sharpness: float = 3.07
-    start: float = 3280
-    late_start: float = 703
-    peers: float = 167
-    exposed_element: float = 0.0215
-    part: float = 272
-    sent_element: float = 0.272
-    shared_element: float = 0.0724
-    uneven_sharing: float = 2540
-    sharing: float = 0.00246
-    uneven_steps: float = 0.0715
-    partials: float = 0.369
+    straddle: float = 0.867
+    outside: float = 4.28
+    mma: float = 1.24
+    smem_read: float = 0.0386
+    smem_write: float = 1.87
+    l2_read: float = 0.74
+    latency: float = 2230
+    tile_change: float = 863
+    uneven_dram: float = 0.533
+    mma_energy: float = 0.0207
+    smem_energy: float = 0.231
+    l2_energy: float = 1.73
+    dram_energy: float = 0.254
+    sharpness: float = 3.18
+    power_sharpness: float = 4.93
+    start: float = 3130
+    late_start: float = 864
+    peers: float = 127
+    exposed_element: float = 0.0175
+    part: float = 308
+    sent_element: float = 0.268
+    shared_element: float = 0.074
+    uneven_sharing: float = 3160
+    partials: float = 0.493
 
     def seconds(self, d: Demand) -> float:
         l2 = d.l2_reads + self.straddle * d.straddles + self.outside * d.outside
@@ -84,7 +84,7 @@ class PersistentCosts:
         in_workspace = (
             self.shared_element * d.tile_elements * d.tile_sharers
             + self.uneven_sharing * d.shares_unevenly
-            + (self.sharing + self.uneven_steps * d.shares_unevenly) * d.shared_steps * main
+            + UNEVEN_SLOWDOWN * d.shares_unevenly * d.shared_steps * main
             + self.partials * d.partial_seconds * CYCLES_PER_SECOND
         )
         cutlass = d.is_cutlass * (CUTLASS_START_CYCLES + CUTLASS_SLOWDOWN * main)
@@ -95,24 +95,24 @@ class PersistentCosts:
 class DecodeCosts:
     """Likewise for the decode kernel, which never meets the power limit."""
 
-    straddle: float = 0.619
-    outside: float = 0.996
-    smem_read: float = 1.84
-    l2_read: float = 1.53
-    latency: float = 1630
-    crowding: float = 0.647
-    tile_change: float = 249
-    dram: float = 0.746
-    uneven_dram: float = 0.131
-    tail_dram: float = 0.165
-    l2_traffic: float = 1.93
-    sharpness: float = 3.06
-    start: float = 2790
-    late_start: float = 1380
-    uneven_start: float = 94
-    split: float = 766
-    part: float = 161
-    element: float = 0.14
+    straddle: float = 0.667
+    outside: float = 0.956
+    smem_read: float = 1.93
+    l2_read: float = 1.6
+    latency: float = 1690
+    crowding: float = 0.645
+    tile_change: float = 180
+    dram: float = 0.738
+    uneven_dram: float = 0.124
+    tail_dram: float = 0.182
+    l2_traffic: float = 2.11
+    sharpness: float = 3.27
+    start: float = 2750
+    late_start: float = 1420
+    uneven_start: float = 70
+    split: float = 773
+    part: float = 174
+    element: float = 0.127
 
     def seconds(self, d: Demand) -> float:
         l2 = d.l2_reads + self.straddle * d.straddles + self.outside * d.outside
