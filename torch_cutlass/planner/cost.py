@@ -33,30 +33,31 @@ UNEVEN_SLOWDOWN = 0.2
 class PersistentCosts:
     """Cycles for each unit of a Demand, or factors. The formula also takes arrays."""
 
-    straddle: float = 0.867
-    outside: float = 4.28
+    straddle: float = 0.797
+    outside: float = 4.27
     mma: float = 1.24
-    smem_read: float = 0.0386
-    smem_write: float = 1.87
-    l2_read: float = 0.74
-    latency: float = 2230
-    tile_change: float = 863
-    uneven_dram: float = 0.533
-    mma_energy: float = 0.0207
-    smem_energy: float = 0.231
-    l2_energy: float = 1.73
-    dram_energy: float = 0.254
-    sharpness: float = 3.18
-    power_sharpness: float = 4.93
-    start: float = 3130
-    late_start: float = 864
+    smem_read: float = 0.0353
+    smem_write: float = 1.9
+    l2_read: float = 0.753
+    latency: float = 2270
+    tile_change: float = 886
+    dram: float = 1.06
+    uneven_dram: float = 0.576
+    mma_energy: float = 0.00984
+    smem_energy: float = 0.243
+    l2_energy: float = 1.81
+    dram_energy: float = 0.204
+    sharpness: float = 3.4
+    power_sharpness: float = 5.27
+    start: float = 3110
+    late_start: float = 862
     peers: float = 127
-    exposed_element: float = 0.0175
-    part: float = 308
-    sent_element: float = 0.268
-    shared_element: float = 0.074
-    uneven_sharing: float = 3160
-    partials: float = 0.493
+    exposed_element: float = 0.0172
+    part: float = 309
+    sent_element: float = 0.27
+    shared_element: float = 0.0889
+    uneven_sharing: float = 571
+    partials: float = 0.247
 
     def seconds(self, d: Demand) -> float:
         l2 = d.l2_reads + self.straddle * d.straddles + self.outside * d.outside
@@ -64,7 +65,7 @@ class PersistentCosts:
         bounds = (self.mma * d.mma_cycles, smem, self.l2_read * l2, self.latency / d.stages)
         busiest = d.steps * _soft_maximum(10, *bounds) + self.tile_change * d.tile_changes
         dram = d.dram_seconds * CYCLES_PER_SECOND
-        memory = dram * (1 + self.uneven_dram * d.unevenness)
+        memory = dram * (self.dram + self.uneven_dram * d.unevenness)
         energy = self.dram_energy * dram + d.mean_steps * (
             self.mma_energy * d.mma_cycles
             + self.smem_energy * (d.smem_reads + d.smem_writes)
@@ -95,24 +96,24 @@ class PersistentCosts:
 class DecodeCosts:
     """Likewise for the decode kernel, which never meets the power limit."""
 
-    straddle: float = 0.667
-    outside: float = 0.956
-    smem_read: float = 1.93
-    l2_read: float = 1.6
-    latency: float = 1690
-    crowding: float = 0.645
-    tile_change: float = 180
-    dram: float = 0.738
-    uneven_dram: float = 0.124
-    tail_dram: float = 0.182
-    l2_traffic: float = 2.11
-    sharpness: float = 3.27
-    start: float = 2750
-    late_start: float = 1420
-    uneven_start: float = 70
-    split: float = 773
-    part: float = 174
-    element: float = 0.127
+    straddle: float = 0.622
+    outside: float = 0.946
+    smem_read: float = 1.95
+    l2_read: float = 1.64
+    latency: float = 1700
+    crowding: float = 0.638
+    tile_change: float = 162
+    dram: float = 0.754
+    uneven_dram: float = 0.127
+    tail_dram: float = 0.188
+    l2_traffic: float = 2.15
+    sharpness: float = 3.3
+    start: float = 2730
+    late_start: float = 1400
+    uneven_start: float = 63
+    split: float = 774
+    part: float = 175
+    element: float = 0.125
 
     def seconds(self, d: Demand) -> float:
         l2 = d.l2_reads + self.straddle * d.straddles + self.outside * d.outside
