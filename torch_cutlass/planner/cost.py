@@ -33,31 +33,32 @@ UNEVEN_SLOWDOWN = 0.2
 class PersistentCosts:
     """Cycles for each unit of a Demand, or factors. The formula also takes arrays."""
 
-    straddle: float = 0.797
-    outside: float = 4.27
-    mma: float = 1.24
-    smem_read: float = 0.0353
-    smem_write: float = 1.9
-    l2_read: float = 0.753
-    latency: float = 2270
-    tile_change: float = 886
-    dram: float = 1.06
-    uneven_dram: float = 0.576
-    mma_energy: float = 0.00984
-    smem_energy: float = 0.243
-    l2_energy: float = 1.81
-    dram_energy: float = 0.204
-    sharpness: float = 3.4
-    power_sharpness: float = 5.27
-    start: float = 3110
-    late_start: float = 862
-    peers: float = 127
-    exposed_element: float = 0.0172
-    part: float = 309
-    sent_element: float = 0.27
-    shared_element: float = 0.0889
-    uneven_sharing: float = 571
-    partials: float = 0.247
+    straddle: float = 0.804
+    outside: float = 4.2
+    mma: float = 1.23
+    smem_read: float = 0.033
+    smem_write: float = 1.87
+    l2_read: float = 0.777
+    latency: float = 2250
+    tile_change: float = 890
+    dram: float = 1.02
+    uneven_dram: float = 0.573
+    outside_dram: float = 0.0718
+    mma_energy: float = 0.00677
+    smem_energy: float = 0.249
+    l2_energy: float = 1.85
+    dram_energy: float = 0.0794
+    sharpness: float = 3.46
+    power_sharpness: float = 4.86
+    start: float = 3130
+    late_start: float = 922
+    peers: float = 116
+    exposed_element: float = 0.0177
+    part: float = 308
+    sent_element: float = 0.266
+    shared_element: float = 0.0964
+    uneven_sharing: float = 30.3
+    partials: float = 0.18
 
     def seconds(self, d: Demand) -> float:
         l2 = d.l2_reads + self.straddle * d.straddles + self.outside * d.outside
@@ -65,7 +66,8 @@ class PersistentCosts:
         bounds = (self.mma * d.mma_cycles, smem, self.l2_read * l2, self.latency / d.stages)
         busiest = d.steps * _soft_maximum(10, *bounds) + self.tile_change * d.tile_changes
         dram = d.dram_seconds * CYCLES_PER_SECOND
-        memory = dram * (self.dram + self.uneven_dram * d.unevenness)
+        padding = self.outside_dram * d.outside / d.smem_writes
+        memory = dram * (self.dram + self.uneven_dram * d.unevenness + padding)
         energy = self.dram_energy * dram + d.mean_steps * (
             self.mma_energy * d.mma_cycles
             + self.smem_energy * (d.smem_reads + d.smem_writes)
@@ -96,24 +98,24 @@ class PersistentCosts:
 class DecodeCosts:
     """Likewise for the decode kernel, which never meets the power limit."""
 
-    straddle: float = 0.622
-    outside: float = 0.946
-    smem_read: float = 1.95
-    l2_read: float = 1.64
-    latency: float = 1700
-    crowding: float = 0.638
-    tile_change: float = 162
-    dram: float = 0.754
-    uneven_dram: float = 0.127
-    tail_dram: float = 0.188
-    l2_traffic: float = 2.15
-    sharpness: float = 3.3
-    start: float = 2730
-    late_start: float = 1400
-    uneven_start: float = 63
-    split: float = 774
-    part: float = 175
-    element: float = 0.125
+    straddle: float = 1.04
+    outside: float = 1.1
+    smem_read: float = 1.7
+    l2_read: float = 1.17
+    latency: float = 1870
+    crowding: float = 0.405
+    tile_change: float = 791
+    dram: float = 0.759
+    uneven_dram: float = 0.178
+    tail_dram: float = 0.0561
+    l2_traffic: float = 1.42
+    sharpness: float = 2.5
+    start: float = 2740
+    late_start: float = 1750
+    uneven_start: float = 75
+    split: float = 685
+    part: float = 195
+    element: float = 0.149
 
     def seconds(self, d: Demand) -> float:
         l2 = d.l2_reads + self.straddle * d.straddles + self.outside * d.outside

@@ -21,7 +21,7 @@ LEAST_SHARE = 4
 GROUP_WIDTH = 2048
 # Under batch_invariant, K is split until the columns times the split reach this: enough blocks to
 # fill the memory bus for one token. The parts must then be cut at multiples of one tile K.
-INVARIANT_COLUMNS = 3072
+INVARIANT_COLUMNS = 2048
 INVARIANT_LEAST_K = 768
 INVARIANT_TILE_K = 64
 
