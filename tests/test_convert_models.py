@@ -116,10 +116,22 @@ def test_gradient_checkpointing_gives_the_same_gradients():
     torch.testing.assert_close(seeded(ours, inputs), seeded(model, inputs))
 
 
-def test_the_report_groups_the_layers_and_gives_reasons():
+def test_the_report_groups_the_layers():
     lines = str(conversion_report(converted_copy(build("gpt2")))).splitlines()
     assert "fused       2  transformer.h.*.mlp.forward: c_proj(gelu_tanh(c_fc))" in lines
     assert "replaced    2  transformer.h.*.attn.c_attn: Conv1D" in lines
-    assert any(
-        line.startswith("left        2  transformer.h.*.attn.forward: not") for line in lines
-    )
+
+
+class Residual(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up, self.down = torch.nn.Linear(8, 16), torch.nn.Linear(16, 8)
+
+    def forward(self, x):
+        return x + self.down(torch.relu(self.up(x)))
+
+
+def test_the_report_says_why_a_block_is_left():
+    model = converted_copy(torch.nn.Sequential(Residual(), Residual()))
+    lines = str(conversion_report(model)).splitlines()
+    assert any(line.startswith("left        2  *.forward: not") for line in lines), lines

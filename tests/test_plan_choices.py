@@ -124,10 +124,10 @@ def test_huge_problems_are_sliced_with_64_bit_offsets():
     offsets = [(s.arguments.a.data or 0, s.arguments.epilogue.out.data or 0) for s in plan.steps]
     assert offsets == [(0, 0), (16 * GIB, 16 * GIB), (32 * GIB, 32 * GIB)]
 
-    plan = gemm(meta(8, 8), meta(GIB + 8, 8).T, bias=meta(GIB + 8)).plan([kernel()])
-    assert [sizes(step) for step in plan.steps] == [(1, 8, GIB), (1, 8, 8)]
+    plan = gemm(meta(8, 8), meta(GIB // 2 + 8, 8).T, bias=meta(GIB // 2 + 8)).plan([kernel()])
+    assert [sizes(step) for step in plan.steps] == [(1, 8, GIB // 2), (1, 8, 8)]
     last = plan.steps[1].arguments
-    assert (last.b.data, last.epilogue.bias.data) == (16 * GIB, 2 * GIB)
+    assert (last.b.data, last.epilogue.bias.data) == (8 * GIB, GIB)
 
 
 def test_strip_sums_follow_their_slice():
@@ -214,7 +214,7 @@ TF32_KERNEL = next(spec.name for spec in SHIPPED if spec.dtype_a == "tf32")
 WIDE = replace(square(), out_dtype=F32)
 INT8 = replace(square(torch.int8), out_dtype=torch.int32)
 ERRORS = {
-    "long K": (gemm(meta(1, 2 * GIB), meta(2 * GIB, 1)), {}, "K must be at most 2147483647"),
+    "long K": (gemm(meta(1, 2 * GIB), meta(2 * GIB, 1)), {}, "K must be at most 2147482624"),
     "margin": (square(), {"sm_margin": 132}, "sm_margin must be from 0 to 131"),
     "family": (square(), {"family": "triton"}, "one of .'dsl', 'cutlass'., not 'triton'"),
     "typo": (square(), {"kernel": TF32_KERNEL[:-1]}, f"the nearest are {TF32_KERNEL}"),
@@ -242,7 +242,7 @@ def test_errors_say_what_would_work(case, arguments, message):
 
 def test_a_kernel_with_no_schedule_cannot_be_forced(monkeypatch):
     monkeypatch.setattr(candidates, "schedules", lambda *_: iter(()))
-    with pytest.raises(PlanError, match="no schedule"):
+    with pytest.raises(PlanError, match="cannot run 1x256x256x256"):
         square().plan([kernel()], kernel=kernel().name)
 
 

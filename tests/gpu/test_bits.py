@@ -59,3 +59,11 @@ def test_a_block_gives_a_row_the_same_bits_in_training_and_decoding(module_type)
         trained, _ = results_and_gradients(module, [x])
         with torch.inference_mode():
             assert torch.equal(module(x[777:778]), trained[777:778])
+
+
+def test_a_zero_keeps_its_sign_at_any_batch_size():
+    x = torch.zeros(4096, 4096, dtype=torch.bfloat16, device="cuda")
+    weight = -torch.ones_like(x[:1024])
+    with options(batch_invariant=True):
+        alone, among_many = linear(x[:1], weight), linear(x, weight)[:1]
+    assert torch.equal(alone.view(torch.int16), among_many.view(torch.int16))

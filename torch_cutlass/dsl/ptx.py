@@ -18,8 +18,11 @@ def _effect(
     code: str, *inputs: Value, outputs: Sequence[type] = (), only_if: Value = None
 ) -> Value:
     if only_if is not None:
-        # A load that is skipped gives zeros.
-        zeros = "".join(f"mov.b32 {{$w{index}}}, 0; " for index in range(len(outputs)))
+        # A load that is skipped gives zeros: for floats -0.0, which changes no sum.
+        zeros = "".join(
+            f"mov.b32 {{$w{index}}}, {'0f80000000' if kind is Float32 else 0}; "
+            for index, kind in enumerate(outputs)
+        )
         code = f"{{ .reg .pred p; setp.ne.b32 p, {{$r{len(inputs)}}}, 0; {zeros}@p {code} }}"
         inputs = (*inputs, Int32(Boolean(only_if)))
     return cute.arch.inline_ptx(code, write_only_types=list(outputs), read_only_args=list(inputs))

@@ -57,6 +57,8 @@ def interface(spec: KernelSpec) -> Interface:
         c, bias, output = ANY_STRIDES, ANY_STRIDES, ANY_STRIDES
     elif spec.family == "dsl":
         c, bias, output = TMA_BROADCAST_LOAD, ANY_STRIDES, Need("r")
+        # Its epilogue counts an FP32 element as two columns.
+        limits = (MAX_EXTENT, MAX_EXTENT, MAX_EXTENT // 2)
     elif spec.uses_tma:
         c, bias, output = TMA_BROADCAST_LOAD, UNIT_COLUMNS, TMA_STORE
     else:

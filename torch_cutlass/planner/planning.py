@@ -112,8 +112,12 @@ def _rank(
         else:
             rejected[spec.name] = NO_SCHEDULE
     if not ranked:
-        name = admitted[0].name
-        raise PlanError(f"{task.problem.operation}: kernel {name} cannot run: {NO_SCHEDULE}")
+        who = f"kernel {options.kernel} cannot" if options.kernel else "no kernel can"
+        raise PlanError(
+            f"{task.problem.operation}: {who} run {'x'.join(map(str, (*task.shape, task.k)))} with "
+            f"sm_margin={options.sm_margin} and batch_invariant={options.batch_invariant}; "
+            "relax those, or make smaller calls"
+        )
     return sorted(ranked, key=lambda each: each.seconds), rejected
 
 

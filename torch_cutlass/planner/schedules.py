@@ -13,6 +13,7 @@ from .problem import Options
 
 # A kernel multiplies a count of K steps by a count of workers in 32 bits.
 MAX_STEP_PRODUCT = (1 << 31) - 1
+MAX_BLOCKS = (1 << 31) - 1
 # The last worker on a tile adds the others' sums one after another.
 MAX_SHARERS_OF_TILE = 4
 # Fewer K steps than this do not pay for a partial sum.
@@ -82,9 +83,12 @@ def schedules(spec: KernelSpec, work: Workload, gpu: Gpu, options: Options) -> I
     along_m, group = _raster(spec, work, grid)
     sms = gpu.sms - options.sm_margin
     for split in _cluster_splits(spec, work, grid, gpu, options):
+        blocks = spec.cluster_size * split
+        if grid.tiles * blocks > MAX_BLOCKS or not gpu.holds(blocks):
+            continue
         if split > 1 or spec.schedule == "decode":
             # These blocks are not persistent, so only their number can keep SMs free.
-            if not options.sm_margin or grid.tiles * spec.cluster_size * split <= sms:
+            if not options.sm_margin or grid.tiles * blocks <= sms:
                 yield Schedule(grid.tiles, along_m, group, cluster_split=split)
         elif spec.cluster_size <= sms:
             workers = gpu.workers(spec.cluster_size, options.sm_margin)
@@ -102,7 +106,7 @@ def _cluster_splits(
     spec: KernelSpec, work: Workload, grid: Grid, gpu: Gpu, options: Options
 ) -> list[int]:
     if options.batch_invariant:
-        split = _invariant_split(spec, work, options)
+        split = _invariant_split(spec, work, gpu, options)
         is_able = split == 1 or (spec.tile[2] == INVARIANT_TILE_K and _fits_cluster(spec, split))
         return [split] if is_able else []
     blocks = geometry(spec).resident_blocks if spec.family == "dsl" else 1
@@ -111,7 +115,7 @@ def _cluster_splits(
     return [1, *(split for split in in_one_wave if _fits_cluster(spec, split))]
 
 
-def _invariant_split(spec: KernelSpec, work: Workload, options: Options) -> int:
+def _invariant_split(spec: KernelSpec, work: Workload, gpu: Gpu, options: Options) -> int:
     """The split is all that sets the order of a sum, so neither M nor the batch may enter it."""
     # A margin needs persistent blocks, which cannot split in a cluster.
     if spec.family != "dsl" or spec.op.endswith("_grad") or options.sm_margin:
@@ -119,7 +123,7 @@ def _invariant_split(spec: KernelSpec, work: Workload, options: Options) -> int:
     columns, split = work.n * OPERATIONS[spec.op].products, 1
     while split < MAX_CLUSTER and columns * split < INVARIANT_COLUMNS:
         split *= 2
-    while split > 1 and work.k < split * INVARIANT_LEAST_K:
+    while split > 1 and (work.k < split * INVARIANT_LEAST_K or not gpu.holds(split)):
         split //= 2
     return split
 

@@ -13,7 +13,8 @@ from .plan import PlanError
 from .problem import Options, Problem
 from .tasks import Task
 
-MAX_K = (1 << 31) - 1
+# CUTLASS rounds K up to whole tiles in 32 bits.
+MAX_K = (1 << 31) - 1024
 
 
 def runs_on(arch: int, gpu: Gpu) -> bool:
@@ -80,6 +81,9 @@ def admit(
         raise PlanError(f"{problem.operation}: kernel {options.kernel} cannot run: {reason}")
     if not admitted:
         raise PlanError(f"{problem.operation}: {_what_is_missing(problem, gpu, options)}")
+    if options.sm_margin and any(spec.uses_tma for spec in admitted):
+        rejected |= {s.name: "it cannot leave SMs free" for s in admitted if not s.uses_tma}
+        admitted = [spec for spec in admitted if spec.uses_tma]
     if options.batch_invariant:
         ranks = {spec.name: _arithmetic(spec, task) for spec in admitted}
         chosen = min(ranks.values())
