@@ -17,7 +17,7 @@ SAMPLE = {
             "cutlass_sm90_gemm_bf16_rc_128x256x64_2x1x1_cooperative",
             "dsl_sm90_gemm_bf16_rc_128x256x64_2x1x1_cooperative",
             "dsl_sm90_gemm_f16_cr_128x192x64_2x1x1_pingpong",
-            "dsl_sm90_gemm_f16_rr_192x192x64_2x1x1_cooperative",
+            "dsl_sm90_gemm_f16_cr_192x192x64_2x1x1_cooperative",
             "dsl_sm90_gemm_bf16_rc_8x64x128_1x1x1_decode",
             "dsl_sm90_gated_gemm_f16_rc_32x128x64_1x1x1_decode",
             "dsl_sm90_gated_gemm_bf16_rc_128x256x64_2x1x1_cooperative",

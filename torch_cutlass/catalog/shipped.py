@@ -32,27 +32,25 @@ ROWS = (
     Row("cutlass", "gemm", "rc", "pingpong", "128x128/2x1", NARROW_AND_TF32),
     # Many widths, so that some tile fills the last wave. A tile without a cluster can be split
     # along K in pairs on every SM, and 1x2 serves odd counts of rows.
-    Row("dsl", "gemm", "rc rr cr cc", "cooperative", "128x256/2x1 128x128 64x64"),
-    Row(
-        "dsl", "gemm", "rc rr cr", "cooperative", "128x192/2x1 128x160/2x1 128x128/2x1 192x192/2x1"
-    ),
-    Row("dsl", "gemm", "rc rr cr", "cooperative", "128x256/1x2 128x128/1x2 192x128/1x2 64x128/2x1"),
-    Row("dsl", "gemm", "rc rr cr", "cooperative", "128x64/2x2 64x64/2x2"),
+    Row("dsl", "gemm", "rc rr cr cc", "cooperative", "128x256/2x1 128x128"),
+    Row("dsl", "gemm", "rc rr cr", "cooperative", "128x192/2x1 128x160/2x1 64x128/2x1 64x64"),
+    Row("dsl", "gemm", "rc rr cr", "cooperative", "128x256/1x2 128x128/1x2 192x128/1x2 64x64/2x2"),
     Row("dsl", "gemm", "rc rr cr", "pingpong", "128x192/2x1 128x128/2x1"),
+    Row("dsl", "gemm", "rc cr", "cooperative", "192x192/2x1 128x64/2x2"),
     Row("dsl", "gemm", "rr cr", "cooperative", "128x64/2x1 64x128"),
-    Row("dsl", "gemm", "rc", "cooperative", "128x224/2x1 128x176/2x1 128x144/2x1 128x112/2x1"),
+    Row("dsl", "gemm", "rc", "cooperative", "128x224/2x1 128x176/2x1 128x128/2x1 128x112/2x1"),
     Row("dsl", "gemm", "rc", "cooperative", "128x96/2x1 128x96/2x2 128x160/1x2 128x80/1x2"),
-    Row("dsl", "gemm", "rc", "cooperative", "64x224/2x1 64x96/2x1 64x64/2x1 64x160/1x2 64x48/1x2"),
-    Row("dsl", "gemm", "rc", "cooperative", "128x160 128x64 64x192"),
+    Row("dsl", "gemm", "rc", "cooperative", "64x224/2x1 64x96/2x1 64x64/2x1 64x48/1x2 128x160"),
     # Without a count of stages, two decode blocks fit on an SM.
     Row("dsl", "gemm", "rc rr", "decode", "8x64 32x64 32x64x128:9"),
     Row("dsl", "gemm", "rc", "decode", "8x64x128 8x128 16x64x128:10 16x128 32x128"),
     Row("dsl", "gated_gemm", "rc rr", "cooperative", "128x256/2x1 128x128"),
-    Row("dsl", "gated_gemm", "rc", "cooperative", "128x224/2x1 128x192/2x1 128x256/1x2 64x256"),
+    Row("dsl", "gated_gemm", "rc", "cooperative", "128x224/2x1 128x256/1x2 64x256"),
     Row("dsl", "gated_gemm", "rc", "pingpong", "128x192/2x1"),
     Row("dsl", "gated_gemm", "rc rr", "decode", "8x128 32x128"),
     Row("dsl", "gated_gemm", "rc", "decode", "8x64x128 16x128 32x64x128:9"),
-    Row("dsl", "activation_grad", "rc rr", "cooperative", "128x256/2x1 128x128"),
+    Row("dsl", "activation_grad", "rc rr", "cooperative", "128x256/2x1"),
+    Row("dsl", "activation_grad", "rr", "cooperative", "128x128"),
     Row("dsl", "gate_grad", "rr", "cooperative", "128x256/2x1 128x128"),
 )
 
