@@ -24,7 +24,7 @@ from torch_cutlass.catalog.manifest import Manifest
 from torch_cutlass.cli.console import Parser, current_gpu, positive_integer, run_command
 from torch_cutlass.cli.shapes import Shape
 from torch_cutlass.cli.timing import Timer
-from torch_cutlass.cli.tune import capture_candidates
+from torch_cutlass.cli.tune import capture_candidates, heat_and_final
 from torch_cutlass.cli.workloads import from_shapes
 from torch_cutlass.planner.cost import COSTS, Costs, elementwise_seconds
 from torch_cutlass.planner.demands import Demand, demand
@@ -34,7 +34,8 @@ from torch_cutlass.planner.schedules import Schedule, Workload
 from torch_cutlass.runtime.devices import describe
 
 MOST_MULTIPLIES = 1.5e11
-HEAT_ROUNDS, FINAL_ROUNDS, TURN_SECONDS = 2, 9, 0.001
+# Rounds, and the seconds of a turn.
+HEAT, FINAL = (2, 0.001), (9, 0.001)
 FINALISTS = 3
 # How quickly a candidate stops mattering to the fit as it falls behind the best.
 FOCUS = 4
@@ -93,17 +94,13 @@ def measure(arguments: Namespace) -> int:
         for shape, workload in zip(shapes, from_shapes(shapes, device), strict=True):
             timer = Timer(workload.operands)
             _, graphs = capture_candidates(workload, timer, arguments.candidates)
-            times = timer.seconds_per_call(list(graphs.values()), HEAT_ROUNDS, TURN_SECONDS)
-            timings = [(c.kernel, c.schedule, t) for c, t in zip(graphs, times, strict=True)]
-            pick, *others = graphs.values()
-            fastest = [others[index] for index in np.argsort(times[1:])[:FINALISTS]]
-            final = timer.seconds_per_call([pick, *fastest], FINAL_ROUNDS, TURN_SECONDS)
+            heat, final = heat_and_final(timer, graphs, FINALISTS, HEAT, FINAL)
+            timings = [(choice.kernel, choice.schedule, time) for choice, time in heat.items()]
+            slowdown = next(iter(final.values())) / min(final.values())
             a, b = (max(x.stride()) * x.itemsize % LINE_BYTES != 0 for x in workload.operands)
             work = Workload(1, shape.m, shape.n, shape.k, epilogue_bytes=2, straddling=(a, b))
-            print(
-                Sample(gpu, work, timings, final[0] / min(final)).to_json(), file=file, flush=True
-            )
-            del timer, graphs, pick, others, fastest
+            print(Sample(gpu, work, timings, slowdown).to_json(), file=file, flush=True)
+            del timer, graphs
             torch.cuda.empty_cache()
     return 0
 

@@ -1,6 +1,7 @@
 """Time the candidates for your problems, and store the winners for this GPU model."""
 
 from argparse import ArgumentParser, Namespace
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
@@ -16,11 +17,11 @@ from ..runtime.options import options
 from .choices import choices_of
 from .console import CommandError, counted, current_gpu, positive_integer
 from .shapes import read_shapes
-from .timing import Graph, Timer
+from .timing import ROUNDS, TURN_SECONDS, Graph, Timer
 from .workloads import Workload, from_calls, from_shapes, record_script
 
 # A short heat among all the candidates, then a full race of the fastest and the planner's pick.
-HEAT_ROUNDS, HEAT_TURN_SECONDS = 3, 0.001
+HEAT, FINAL = (3, 0.001), (ROUNDS, TURN_SECONDS)
 FINALISTS = 4
 # A smaller gain over the planner's pick may be noise.
 LEAST_GAIN = 1.01
@@ -113,17 +114,32 @@ def capture_candidates(
     return key, graphs
 
 
+def heat_and_final(
+    timer: Timer,
+    graphs: Mapping[Choice, Graph],
+    finalists: int,
+    heat: tuple[int, float],
+    final: tuple[int, float],
+) -> tuple[dict[Choice, float], dict[Choice, float]]:
+    """Times all the graphs, then the first again beside the fastest few of the others.
+
+    `heat` and `final` each give the rounds, and the seconds of a turn.
+    """
+
+    def seconds(choices: Sequence[Choice], settings: tuple[int, float]) -> dict[Choice, float]:
+        times = timer.seconds_per_call([graphs[choice] for choice in choices], *settings)
+        return dict(zip(choices, times, strict=True))
+
+    first, *others = graphs
+    rough = seconds([first, *others], heat)
+    return rough, seconds([first, *sorted(others, key=rough.__getitem__)[:finalists]], final)
+
+
 def race(workload: Workload, most: int) -> Winner:
     timer = Timer(workload.operands)
     key, graphs = capture_candidates(workload, timer, most)
-    choices = list(graphs)
-    heat = timer.seconds_per_call(list(graphs.values()), HEAT_ROUNDS, HEAT_TURN_SECONDS)
-    heat_seconds = dict(zip(choices, heat, strict=True))
-    untuned, *others = choices
-    finalists = [untuned, *sorted(others, key=heat_seconds.__getitem__)[:FINALISTS]]
-    final = timer.seconds_per_call([graphs[choice] for choice in finalists])
-    seconds = dict(zip(finalists, final, strict=True))
-    best = min(finalists, key=seconds.__getitem__)
+    _, seconds = heat_and_final(timer, graphs, FINALISTS, HEAT, FINAL)
+    untuned, best = next(iter(seconds)), min(seconds, key=seconds.__getitem__)
     if seconds[untuned] < LEAST_GAIN * seconds[best]:
         best = untuned
     return Winner(key, best, seconds[best], seconds[untuned])
