@@ -21,8 +21,9 @@ ELEMENTWISE_START_SECONDS = 1.5e-6
 ELEMENTWISE_EFFICIENCY = 0.8
 
 
-# Read from timelines of single kernels, since the fit covers plain products of our own family.
+# The fit covers plain products of our own family. This was read from timelines of single kernels.
 CHUNK_CYCLES = 450
+# Estimates: CUTLASS's kernels have no dependent launch, and time a little slower on large shapes.
 CUTLASS_START_CYCLES = 3000
 CUTLASS_SLOWDOWN = 0.02
 # Workers at different places in K lose a third of this on average, but erratically.
