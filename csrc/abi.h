@@ -11,8 +11,15 @@
 #define TC_MAX_COPY_RANK 16
 #define TC_EXPORT extern "C" __attribute__((visibility("default")))
 
-enum TcKind { TC_KIND_GEMM = 1, TC_KIND_FINISH, TC_KIND_COPY, TC_KIND_CLEAR };
-enum TcDType { TC_BF16 = 1, TC_F16, TC_F32, TC_F64, TC_S8, TC_U8, TC_S32 };
+enum TcKind {
+  TC_KIND_GEMM = 1,
+  TC_KIND_FINISH,
+  TC_KIND_COPY,
+  TC_KIND_CLEAR,
+  TC_KIND_QUANTIZE,
+  TC_KIND_EXPAND,
+};
+enum TcDType { TC_BF16 = 1, TC_F16, TC_F32, TC_F64, TC_S8, TC_U8, TC_S32, TC_E4M3, TC_E5M2 };
 enum TcOperation { TC_GEMM, TC_GATED_GEMM, TC_ACTIVATION_GRAD, TC_GATE_GRAD };
 enum TcActivation { TC_IDENTITY, TC_RELU, TC_GELU, TC_GELU_TANH, TC_SILU };
 // An entry returns one of these, or a positive cudaError_t.
@@ -73,6 +80,16 @@ struct TcSchedule {
   int32_t reserved;
 };
 
+// What narrow operands mean. With i = k >> k_shift and j = n >> n_shift, they stand for
+//   a[m, k] * scales.a[m, i]   and   (b[k, n] - scales.zeros[i, j]) * scales.b[i, j].
+// A scale that is the same along an axis has a stride of 0 there. Beside a 16-bit `a`, `b` is a
+// packed weight, whose strides count bytes.
+struct TcScales {
+  TcMatrix a, b, zeros;
+  int32_t k_shift;
+  int32_t n_shift;
+};
+
 struct TcGemmArgs {
   static constexpr TcKind kKind = TC_KIND_GEMM;
   TcHeader header;
@@ -80,6 +97,7 @@ struct TcGemmArgs {
   TcMatrix a, b, b_up;
   TcEpilogue epilogue;
   TcSchedule schedule;
+  TcScales scales;
 };
 
 // The epilogue on its own, for kernels that cannot fuse it. The product is the sum of `terms`

@@ -60,6 +60,16 @@ class Schedule(Structure):
     )
 
 
+class Scales(Structure):
+    _fields_ = (
+        ("a", Matrix),
+        ("b", Matrix),
+        ("zeros", Matrix),
+        ("k_shift", c_int32),
+        ("n_shift", c_int32),
+    )
+
+
 class GemmArgs(Structure):
     KIND = 1
     _fields_ = (
@@ -73,6 +83,7 @@ class GemmArgs(Structure):
         ("b_up", Matrix),
         ("epilogue", Epilogue),
         ("schedule", Schedule),
+        ("scales", Scales),
     )
 
 

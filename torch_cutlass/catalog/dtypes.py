@@ -1,6 +1,7 @@
 """The element types that kernels compute with."""
 
 from dataclasses import dataclass
+from itertools import product
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,9 @@ DTYPES: dict[str, DType] = {
         DType("s8", 8, "int8_t", "int8", "s32", 5),
         DType("u8", 8, "uint8_t", "uint8", "s32", 6),
         DType("s32", 32, "int32_t", "int32", "s32", 7),
+        DType("e4m3", 8, "cutlass::float_e4m3_t", "float8_e4m3fn", "f32", 8),
+        DType("e5m2", 8, "cutlass::float_e5m2_t", "float8_e5m2", "f32", 9),
+        DType("u4", 4, "cutlass::uint4b_t", "uint8", "s32", 6),
     )
 }
 
@@ -50,8 +54,12 @@ DTYPES: dict[str, DType] = {
 BY_TORCH_NAME: dict[str, DType] = {d.torch_name: d for d in reversed(DTYPES.values())}
 
 HALF_TYPES = ("bf16", "f16")
+FP8_TYPES = ("e4m3", "e5m2")
+# The operands of `scaled_gemm`, and the weights of `mixed_gemm`.
+SCALED_PAIRS = (*product(FP8_TYPES, repeat=2), ("s8", "s8"))
+WEIGHT_TYPES = ("u4", "s8", *FP8_TYPES)
 
-# The result types of each operand type; the first is the default.
+# The result types of each operand type of `gemm`; the first is the default.
 RESULT_TYPES: dict[str, tuple[str, ...]] = {
     "bf16": ("bf16", "f32"),
     "f16": ("f16", "f32"),

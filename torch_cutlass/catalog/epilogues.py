@@ -9,6 +9,8 @@ class Operation:
     code: int
     # Products per output element: a gate multiplies `a` by two weights.
     products: int
+    # Whether the operands are narrow, and come with scales.
+    is_quantized: bool = False
 
 
 OPERATIONS: dict[str, Operation] = {
@@ -16,6 +18,8 @@ OPERATIONS: dict[str, Operation] = {
     "gated_gemm": Operation(1, 2),  # act(gate) * up
     "activation_grad": Operation(2, 1),  # product * act'(pre)
     "gate_grad": Operation(3, 1),  # product * up * act'(gate), and product * act(gate)
+    "scaled_gemm": Operation(0, 1, is_quantized=True),  # act(product + bias)
+    "mixed_gemm": Operation(0, 1, is_quantized=True),  # product + bias
 }
 
 # Equal to TcActivation in csrc/abi.h.

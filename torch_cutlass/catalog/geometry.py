@@ -5,8 +5,10 @@ The legality rules, the kernels and the cost model all read these numbers.
 
 from dataclasses import dataclass, replace
 from functools import cache
+from math import gcd
 
 from .architectures import ARCHITECTURES
+from .dtypes import DTYPES
 from .epilogues import OPERATIONS, STRIP_ROWS
 from .spec import KernelSpec
 
@@ -22,8 +24,6 @@ SPARE_REGISTERS = 32
 PARTIAL_PADDING = 4
 # The largest portable cluster.
 MAX_CLUSTER = 8
-# What a math thread needs to finish a held chunk, beside the accumulators and the held words.
-FINISHING_REGISTERS = {"gemm": 48, "gated_gemm": 48, "activation_grad": 56, "gate_grad": 56}
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,10 @@ class Geometry:
     threads: int
     # Chunks of a tile whose epilogue can wait for the next tile's main loop.
     held_chunks: int = 0
+    # Of a stage's scales, which lie apart from its operands.
+    scale_bytes: int = 0
+    # Columns of one WGMMA whose sums are then added to the accumulators. 0 if it adds to those.
+    promoted_columns: int = 0
 
     @property
     def math_warps(self) -> int:
@@ -49,6 +53,10 @@ class Geometry:
     @property
     def accumulators(self) -> int:
         return self.mma_rows * self.mma_columns // GROUP_THREADS
+
+    @property
+    def sum_registers(self) -> int:
+        return self.accumulators + WGMMA_ROWS * self.promoted_columns // GROUP_THREADS
 
     @property
     def math_registers(self) -> int:
@@ -89,41 +97,80 @@ class Geometry:
 
     @property
     def smem_bytes(self) -> int:
-        return self.stages * self.stage_bytes + self.math_warps * self.staging_bytes + BARRIER_BYTES
+        stages = self.stages * (self.stage_bytes + self.scale_bytes)
+        return stages + self.math_warps * self.staging_bytes + BARRIER_BYTES
+
+
+@dataclass(frozen=True)
+class ScaleTile:
+    """The 32-bit words of one matrix of scales that a stage holds, for each of its `depth` blocks.
+
+    `extent` words lie `pitch` rows of `a`, or columns of `b`, apart.
+    """
+
+    extent: int
+    pitch: int
+    depth: int
+
+    @property
+    def bytes(self) -> int:
+        return 4 * self.extent * self.depth
+
+
+def scale_tiles(spec: KernelSpec) -> dict[str, ScaleTile]:
+    """By the names in TcScales."""
+    if not OPERATIONS[spec.op].is_quantized:
+        return {}
+    tile_m, tile_n, tile_k = spec.tile
+    _, block_n, block_k = spec.scale_block or (1, 1, tile_k)
+    depth = tile_k // block_k
+    if spec.op == "mixed_gemm":
+        return dict.fromkeys(("b", "zeros"), ScaleTile(tile_n // 2, 2, depth))
+    # A tile may start inside a block, so it takes a scale for each run that no block's edge cuts.
+    run = gcd(block_n, tile_n)
+    return {"a": ScaleTile(tile_m, 1, depth), "b": ScaleTile(tile_n // run, run, depth)}
 
 
 @cache
 def geometry(spec: KernelSpec) -> Geometry:
     tile_m, tile_n, tile_k = spec.tile
-    stage_bytes = (tile_m + tile_n) * tile_k * spec.operand.bytes
+    stage_bytes = (tile_m * spec.operand.bits + tile_n * DTYPES[spec.dtype_b].bits) * tile_k // 8
+    scale_bytes = sum(tile.bytes for tile in scale_tiles(spec).values())
+    scale_bytes += -scale_bytes % 16
     out_columns = tile_n // OPERATIONS[spec.op].products
     room = ARCHITECTURES[spec.arch].smem_bytes - BARRIER_BYTES
 
+    def stages_in(space: int) -> int:
+        return spec.stages or min(MAX_STAGES, space // (stage_bytes + scale_bytes))
+
     if spec.schedule == "decode":
         groups = min(2, max(1, tile_n // WGMMA_ROWS))
+        rows, columns, staging = tile_n // groups, tile_m, 0
         # Half of the SM, so that the next kernel's blocks can start while these still run.
-        stages = spec.stages or min(MAX_STAGES, (room // 2 - BARRIER_BYTES) // stage_bytes)
-        threads = groups * GROUP_THREADS + WARP_THREADS
-        return Geometry(
-            groups, tile_n // groups, tile_m, out_columns, stages, stage_bytes, 0, threads
-        )
-
-    if spec.schedule == "pingpong":
-        groups, rows = 2, tile_m
+        stages = stages_in(room // 2 - BARRIER_BYTES)
+        threads = groups * GROUP_THREADS + (2 if scale_bytes else 1) * WARP_THREADS
     else:
-        groups = {WGMMA_ROWS: 1, 3 * WGMMA_ROWS: 3}.get(tile_m, 2)
-        rows = tile_m // groups
-    warps = groups * GROUP_WARPS
-    # An operation that always reads inputs needs room for them beside its outputs.
-    least_staging = 4096 if spec.op.endswith("_grad") else 2048
-    stages = spec.stages or min(MAX_STAGES, (room - warps * least_staging) // stage_bytes)
-    left = (room - stages * stage_bytes) // warps
-    staging = next((size for size in (8192, 4096) if size <= left), 2048)
-    threads = (groups + 1) * GROUP_THREADS
-    shape = Geometry(groups, rows, tile_n, out_columns, stages, stage_bytes, staging, threads)
-    if spec.schedule == "pingpong" or not shape.chunks:
+        is_pingpong = spec.schedule == "pingpong"
+        groups = 2 if is_pingpong else {WGMMA_ROWS: 1, 3 * WGMMA_ROWS: 3}.get(tile_m, 2)
+        rows, columns = tile_m if is_pingpong else tile_m // groups, tile_n
+        warps = groups * GROUP_WARPS
+        # An operation that always reads inputs needs room for them beside its outputs.
+        stages = stages_in(room - warps * (4096 if spec.op.endswith("_grad") else 2048))
+        left = (room - stages * (stage_bytes + scale_bytes)) // warps
+        staging = next((size for size in (8192, 4096) if size <= left), 2048)
+        threads = (groups + 1) * GROUP_THREADS
+    shape = Geometry(
+        groups, rows, columns, out_columns, stages, stage_bytes, staging, threads, 0, scale_bytes
+    )
+    if spec.promotes:
+        whole = replace(shape, promoted_columns=columns)
+        fits = whole.sum_registers + SPARE_REGISTERS <= shape.math_registers
+        # Its warps have neither the registers nor the time to hold an epilogue.
+        return whole if fits else replace(shape, promoted_columns=columns // 2)
+    if spec.schedule != "cooperative" or not shape.chunks:
         return shape
-    finishing = FINISHING_REGISTERS[spec.op] + (8 if rows > WGMMA_ROWS else 0)
+    # What a thread needs to finish a held chunk, beside the accumulators and the held words.
+    finishing = (56 if spec.op.endswith("_grad") else 48) + (8 if rows > WGMMA_ROWS else 0)
     free = max(0, shape.math_registers - shape.accumulators - finishing)
     chunk_words = max(1, shape.accumulators // shape.chunks // 2)
     return replace(shape, held_chunks=min(shape.chunks, free // chunk_words))

@@ -14,8 +14,11 @@ from .spec import KernelSpec
 
 FORMAT_VERSION = 1
 # The operations in each pack.
-PACKS: dict[str, tuple[str, ...]] = {"gemm": tuple(OPERATIONS)}
-DEFAULT_PACKS = ("gemm",)
+PACKS: dict[str, tuple[str, ...]] = {
+    "gemm": tuple(name for name, op in OPERATIONS.items() if not op.is_quantized),
+    "quantized": tuple(name for name, op in OPERATIONS.items() if op.is_quantized),
+}
+DEFAULT_PACKS = ("gemm", "quantized")
 LAUNCHER_FILE = "launcher.so"
 
 

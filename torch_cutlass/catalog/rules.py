@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from .architectures import ARCHITECTURES
-from .dtypes import HALF_TYPES, RESULT_TYPES
+from .dtypes import FP8_TYPES, HALF_TYPES, RESULT_TYPES, SCALED_PAIRS, WEIGHT_TYPES
 from .epilogues import OPERATIONS
 from .geometry import (
     GROUP_THREADS,
@@ -14,6 +14,7 @@ from .geometry import (
     geometry,
 )
 from .layouts import LAYOUTS
+from .narrow import BLOCKWISE, GROUPWISE, SCALE_BLOCK, WEIGHT_GROUPS
 from .spec import FAMILIES, HOPPER_SCHEDULES, SM80_SCHEDULES, KernelSpec
 
 WGMMA_TYPES = (*HALF_TYPES, "tf32", "s8", "u8")
@@ -51,25 +52,55 @@ def _vocabulary(spec: KernelSpec) -> Rules:
         ("op", OPERATIONS),
         ("family", FAMILIES),
         ("arch", ARCHITECTURES),
-        ("dtype_a", RESULT_TYPES),
         ("layout", LAYOUTS),
         ("schedule", HOPPER_SCHEDULES + SM80_SCHEDULES),
     ):
         yield getattr(spec, field) in known, f"{field} must be one of {list(known)}"
-    yield spec.dtype_b == spec.dtype_a, "both operands must have one type"
-    results = RESULT_TYPES[spec.dtype_a]
-    yield spec.dtype_out in results, f"the result must be one of {list(results)}"
-    shapes = [spec.tile, spec.cluster, spec.warp_tile or spec.tile, spec.instruction or spec.tile]
+    optional = (spec.warp_tile, spec.instruction, spec.scale_block)
+    shapes = [spec.tile, spec.cluster, *(shape for shape in optional if shape is not None)]
     yield all(len(shape) == 3 for shape in shapes), "shapes have three sizes: M, N and K"
     sizes = [size for shape in shapes for size in shape]
     sizes += [size for size in (spec.stages, spec.alignment) if size is not None]
     yield all(type(size) is int and size > 0 for size in sizes), "sizes must be positive integers"
+    yield from {"scaled_gemm": _scaled_types, "mixed_gemm": _mixed_types}.get(spec.op, _types)(spec)
+    yield spec.uses_tma or spec.op == "gemm", "SM80-style kernels compute plain products only"
+
+
+def _types(spec: KernelSpec) -> Rules:
+    yield spec.dtype_a in RESULT_TYPES, f"dtype_a must be one of {list(RESULT_TYPES)}"
+    yield spec.dtype_b == spec.dtype_a, "both operands must have one type"
+    results = RESULT_TYPES[spec.dtype_a]
+    yield spec.dtype_out in results, f"the result must be one of {list(results)}"
     yield spec.op == "gemm" or spec.family == "dsl", "only the dsl family has fused operations"
+    yield spec.scale_block is None and not spec.fast_accum, f"{spec.op} has no scales and no FP8"
+
+
+def _scaled_types(spec: KernelSpec) -> Rules:
+    yield (spec.dtype_a, spec.dtype_b) in SCALED_PAIRS, "the operands must be both FP8 or both s8"
+    results = (*HALF_TYPES, "f32")
+    yield spec.dtype_out in results, f"the result must be one of {list(results)}"
+    blocks = (None, BLOCKWISE, GROUPWISE)
+    yield spec.scale_block in blocks, f"scale_block must be one of {list(blocks)}"
+    yield (
+        not spec.fast_accum or (spec.dtype_a in FP8_TYPES and spec.scale_block is None),
+        "fast_accum is for FP8 whose scales do not change along K",
+    )
+
+
+def _mixed_types(spec: KernelSpec) -> Rules:
+    yield spec.dtype_a in HALF_TYPES, f"dtype_a must be one of {list(HALF_TYPES)}"
+    yield spec.dtype_b in WEIGHT_TYPES, f"the weight must be one of {list(WEIGHT_TYPES)}"
+    yield spec.dtype_out == spec.dtype_a, "the result has the type of `a`"
+    blocks = [(1, 1, group) for group in WEIGHT_GROUPS]
+    yield spec.scale_block in blocks, f"scale_block must be one of {blocks}"
+    yield spec.layout == "rc", "a packed weight runs along K"
+    yield not spec.fast_accum, "16-bit operands are always summed in FP32"
 
 
 def _hopper(spec: KernelSpec) -> Rules:
     yield spec.arch == 90, "WGMMA exists on sm_90a alone"
-    yield spec.dtype_a in WGMMA_TYPES, f"WGMMA multiplies {list(WGMMA_TYPES)}"
+    types = (*WGMMA_TYPES, *FP8_TYPES)
+    yield spec.dtype_a in types, f"WGMMA multiplies {list(types)}"
     yield (
         (spec.warp_tile, spec.instruction, spec.alignment) == (None, None, None),
         "a Hopper kernel's tile implies its warp tile, instruction and alignment",
@@ -101,13 +132,26 @@ def _cutlass_hopper(spec: KernelSpec) -> Rules:
 
 
 def _dsl(spec: KernelSpec) -> Rules:
-    yield spec.dtype_a in HALF_TYPES, "the dsl family multiplies 16-bit operands"
-    yield spec.dtype_out == spec.dtype_a, "a dsl kernel takes FP32 output as a run-time argument"
+    is_scaled = spec.op == "scaled_gemm"
+    yield is_scaled or spec.dtype_a in HALF_TYPES, "the dsl family multiplies 16-bit operands"
+    yield spec.dtype_out in HALF_TYPES, "a dsl kernel takes FP32 output as a run-time argument"
+    if spec.op == "mixed_gemm":
+        yield spec.schedule == "decode", "WGMMA takes only its rows from registers"
+        yield spec.tile[2] % SCALE_BLOCK == 0, "tile K must hold whole groups and packed blocks"
     shape = geometry(spec)
+    if spec.promotes:
+        yield (
+            shape.promoted_columns % 16 == 0 or spec.schedule == "decode",
+            ("the sums are promoted in pieces of a multiple of 16 columns"),
+        )
+    yield (
+        spec.dtype_a != "s8" or shape.mma_columns % 16 == 0 or shape.mma_columns < 32,
+        ("an integer WGMMA is 8, 24 or a multiple of 16 columns wide"),
+    )
     yield shape.mma_rows % WGMMA_ROWS == 0, "each warp group takes a multiple of 64 rows"
     yield shape.mma_columns % 8 == 0, "WGMMA's width is a multiple of 8"
     yield (
-        shape.accumulators + SPARE_REGISTERS <= shape.math_registers,
+        shape.sum_registers + SPARE_REGISTERS <= shape.math_registers,
         "the accumulators would spill",
     )
     yield 2 <= shape.stages <= MAX_STAGES, f"a pipeline has 2 to {MAX_STAGES} stages"
@@ -132,7 +176,7 @@ def _dsl_persistent(spec: KernelSpec) -> Rules:
 def _dsl_decode(spec: KernelSpec) -> Rules:
     tokens, weights, _ = spec.tile
     shape = geometry(spec)
-    yield spec.op in ("gemm", "gated_gemm"), "decoding has no backward pass"
+    yield not spec.op.endswith("_grad"), "decoding has no backward pass"
     yield spec.cluster_size == 1, "a decode kernel's cluster is its K split, chosen at run time"
     yield LAYOUTS[spec.layout].a_is_k_major, "a decode kernel's tokens are row-major"
     yield shape.out_columns in (32, 64, 128, 256), "a row of the result must divide the threads"

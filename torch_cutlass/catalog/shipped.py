@@ -2,10 +2,14 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import product
 
-from .dtypes import DTYPES, HALF_TYPES, RESULT_TYPES
-from .spec import KernelSpec
+from .dtypes import DTYPES, HALF_TYPES, RESULT_TYPES, SCALED_PAIRS, WEIGHT_TYPES
+from .narrow import BLOCKWISE, GROUPWISE
+from .spec import KernelSpec, Shape
+
+Types = tuple[str, str, str]
 
 
 @dataclass(frozen=True)
@@ -20,7 +24,10 @@ class Row:
     layouts: str
     schedule: str
     tiles: str
-    dtypes: tuple[str, ...] = HALF_TYPES
+    # Each is one type for both operands, or those of `a`, `b` and the result.
+    dtypes: tuple[str | Types, ...] = HALF_TYPES
+    scale_block: Shape | None = None
+    fast_accum: bool = False
 
 
 NARROW_AND_TF32 = ("tf32", "s8", "u8")
@@ -54,32 +61,56 @@ ROWS = (
     Row("dsl", "gate_grad", "rr", "cooperative", "128x256/2x1 128x128"),
 )
 
+ALL_SCALED = tuple((*pair, out) for pair in SCALED_PAIRS for out in HALF_TYPES)
+E4M3 = tuple(("e4m3", "e4m3", out) for out in HALF_TYPES)
+INT8 = tuple(("s8", "s8", out) for out in HALF_TYPES)
+ALL_MIXED = tuple((half, weight, half) for weight in WEIGHT_TYPES for half in HALF_TYPES)
+INT4 = tuple((half, "u4", half) for half in HALF_TYPES)
+
+_scaled = partial(Row, "dsl", "scaled_gemm", "rc")
+_mixed = partial(Row, "dsl", "mixed_gemm", "rc", "decode")
+
+QUANTIZED_ROWS = (
+    # Groupwise kernels serve every recipe, so the rarer types have only those.
+    _scaled("cooperative", "128x128/2x1", ALL_SCALED, GROUPWISE),
+    _scaled("decode", "32x64", ALL_SCALED, GROUPWISE),
+    _scaled("decode", "8x64 8x128 32x128", E4M3 + INT8, GROUPWISE),
+    _scaled("cooperative", "128x256/2x1 128x128 128x64/1x2", E4M3, BLOCKWISE),
+    _scaled("cooperative", "128x256/2x1 128x128 128x64/1x2", E4M3 + INT8),
+    _scaled("cooperative", "128x256/2x1 128x128", E4M3, fast_accum=True),
+    _mixed("16x128x128 64x128x128", ALL_MIXED, (1, 1, 32)),
+    _mixed("8x128x128 16x128x128 32x128x128 64x128x128 128x128x128:5", INT4, (1, 1, 128)),
+)
+
 
 def _sizes(text: str) -> list[int]:
     return [int(size) for size in text.split("x")]
 
 
 def expand(row: Row) -> Iterator[KernelSpec]:
-    for dtype, layout, entry in product(row.dtypes, row.layouts.split(), row.tiles.split()):
+    for types, layout, entry in product(row.dtypes, row.layouts.split(), row.tiles.split()):
+        a, b, out = (types, types, RESULT_TYPES[types][0]) if isinstance(types, str) else types
         shapes, _, stages = entry.partition(":")
         tile, _, cluster = shapes.partition("/")
-        tile_m, tile_n, tile_k = [*_sizes(tile), 128 // DTYPES[dtype].bytes][:3]
+        tile_m, tile_n, tile_k = [*_sizes(tile), 128 // DTYPES[a].bytes][:3]
         cluster_m, cluster_n = _sizes(cluster or "1x1")
         yield KernelSpec(
             op=row.op,
             family=row.family,
             arch=90,
-            dtype_a=dtype,
-            dtype_b=dtype,
-            dtype_out=RESULT_TYPES[dtype][0],
+            dtype_a=a,
+            dtype_b=b,
+            dtype_out=out,
             layout=layout,
             tile=(tile_m, tile_n, tile_k),
             schedule=row.schedule,
             cluster=(cluster_m, cluster_n, 1),
             stages=int(stages) if stages else None,
+            scale_block=row.scale_block,
+            fast_accum=row.fast_accum,
         )
 
 
 def shipped_sm90() -> Iterator[KernelSpec]:
-    for row in ROWS:
+    for row in (*ROWS, *QUANTIZED_ROWS):
         yield from expand(row)

@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass, fields
 from functools import cached_property
 from typing import Any
 
-from .dtypes import DTYPES, DType
+from .dtypes import DTYPES, FP8_TYPES, DType
 
 Shape = tuple[int, int, int]
 
@@ -41,6 +41,11 @@ class KernelSpec:
     warp_tile: Shape | None = None
     instruction: Shape | None = None
     alignment: int | None = None
+    # The finest blocks of M, N and K whose scales the main loop applies. With None, the scales
+    # of a quantized operation cannot change along K.
+    scale_block: Shape | None = None
+    # Whether FP8 sums stay in the tensor cores, which keep about 14 of their bits.
+    fast_accum: bool = False
 
     @cached_property
     def name(self) -> str:
@@ -58,8 +63,10 @@ class KernelSpec:
             self.warp_tile and f"w{_joined(self.warp_tile)}",
             self.instruction and f"i{_joined(self.instruction)}",
             self.alignment and f"align{self.alignment}",
+            self.scale_block and f"b{_joined(self.scale_block)}",
+            self.fast_accum and "fast",
         ]
-        return "_".join(part for part in parts if part)
+        return "_".join(part for part in parts if isinstance(part, str))
 
     def __hash__(self) -> int:
         # Planning looks specs up hundreds of times, and a string remembers its hash.
@@ -72,6 +79,12 @@ class KernelSpec:
     @property
     def accumulator(self) -> DType:
         return DTYPES[self.operand.accumulator]
+
+    @property
+    def promotes(self) -> bool:
+        """Whether the sums of each block of K are added up outside the tensor cores."""
+        is_accurate_fp8 = self.dtype_a in FP8_TYPES and not self.fast_accum
+        return self.op == "scaled_gemm" and (is_accurate_fp8 or self.scale_block is not None)
 
     @property
     def uses_tma(self) -> bool:

@@ -7,6 +7,21 @@ from .views import View
 
 
 @dataclass(frozen=True)
+class Scales:
+    """What the operands of a quantized operation stand for. TcScales has the formula.
+
+    Each view has two axes: `a` along M and K, the others along K and N. An axis of size 1 repeats.
+    """
+
+    a: View | None
+    b: View
+    zeros: View | None = None
+    # K, and columns of `b`, that share a scale: powers of two. None is all of K.
+    block_k: int | None = None
+    block_n: int = 1
+
+
+@dataclass(frozen=True)
 class Problem:
     """One of the catalog's operations on checked arguments. `a @ b` follows `torch.matmul`.
 
@@ -15,6 +30,9 @@ class Problem:
       gated_gemm       out, then the gate's and the up product if `saves_pre`
       activation_grad  out, then its sum over all axes but the last if `sums_rows`
       gate_grad        the gate's gradient, then the up product's
+      scaled_gemm      out
+      mixed_gemm       out, from a `b` that is a packed weight (N, blocks, 64)
+      mixed_grad       `a` times that weight's transpose, with `weight_k` columns
     """
 
     operation: str
@@ -36,6 +54,11 @@ class Problem:
     activation: str | None = None
     saves_pre: bool = False
     sums_rows: bool = False
+    scales: Scales | None = None
+    # Whether FP8 sums may stay in the tensor cores.
+    fast_accum: bool = False
+    # The K of a packed weight, which its blocks only bound.
+    weight_k: int | None = None
 
 
 @dataclass(frozen=True)
