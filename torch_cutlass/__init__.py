@@ -8,6 +8,10 @@ from .ops.gemm import gemm
 from .ops.gemm_in_place import gemm_
 from .ops.linear import linear
 from .ops.machinery import MATMUL_OPS
+from .ops.mixed_gemm import mixed_gemm
+from .ops.pack_weight import pack_weight, unpack_weight
+from .ops.scaled_gemm import scaled_gemm
+from .ops.quantize import quantize
 from .runtime.explain import explain
 from .runtime.options import options
 from .runtime.packs import kernels, load_pack
@@ -27,6 +31,11 @@ __all__ = [
     "kernels",
     "linear",
     "load_pack",
+    "mixed_gemm",
     "nn",
     "options",
+    "quantize",
+    "pack_weight",
+    "scaled_gemm",
+    "unpack_weight",
 ]

@@ -8,8 +8,12 @@ from . import (
     gemm,
     gemm_in_place,
     linear,
+    mixed_gemm,
     mlp,
+    pack_weight,
+    quantize,
     realign,
+    scaled_gemm,
     summed_gemm,
 )
 
@@ -21,7 +25,11 @@ __all__ = [
     "gemm",
     "gemm_in_place",
     "linear",
+    "mixed_gemm",
     "mlp",
+    "pack_weight",
+    "quantize",
     "realign",
+    "scaled_gemm",
     "summed_gemm",
 ]

@@ -15,23 +15,23 @@ from ..catalog.dtypes import DTYPES, RESULT_TYPES
 from ..catalog.epilogues import ACTIVATIONS
 
 
-def _torch_dtype(name: str) -> torch.dtype:
+def torch_dtype(name: str) -> torch.dtype:
     dtype: torch.dtype = getattr(torch, DTYPES[name].torch_name)
     return dtype
 
 
 _RESULT_DTYPES = {
-    _torch_dtype(operand): tuple(map(_torch_dtype, results))
+    torch_dtype(operand): tuple(map(torch_dtype, results))
     for operand, results in RESULT_TYPES.items()
 }
 _INT32 = torch.iinfo(torch.int32)
 
 
-def _either(choices: Iterable[object]) -> str:
+def either(choices: Iterable[object]) -> str:
     return " or ".join(dict.fromkeys(map(repr, choices)))
 
 
-def _shape(tensor: Tensor) -> tuple[int, ...]:
+def shape_of(tensor: Tensor) -> tuple[int, ...]:
     return tuple(tensor.shape)
 
 
@@ -48,7 +48,7 @@ class Checks:
         """Returns the operands' default result type."""
         (first_name, first), *_ = operands.items()
         if first.dtype not in _RESULT_DTYPES:
-            self.fail(f"{first_name} is {first.dtype}, but must be {_either(_RESULT_DTYPES)}")
+            self.fail(f"{first_name} is {first.dtype}, but must be {either(_RESULT_DTYPES)}")
         for name, operand in operands.items():
             if operand.dtype != first.dtype:
                 self.fail(
@@ -62,13 +62,15 @@ class Checks:
     def result_dtype(self, name: str, dtype: torch.dtype, operand: Tensor) -> None:
         allowed = _RESULT_DTYPES[operand.dtype]
         if dtype not in allowed:
-            self.fail(f"{name} is {dtype}, but {operand.dtype} operands give {_either(allowed)}")
+            self.fail(f"{name} is {dtype}, but {operand.dtype} operands give {either(allowed)}")
 
     def product(self, a: Tensor, b: Tensor, b_name: str = "b") -> tuple[int, ...]:
         """Returns the shape of `a @ b`."""
 
         def mismatch(reason: str) -> NoReturn:
-            self.fail(f"a has shape {_shape(a)} and {b_name} has shape {_shape(b)}, but {reason}")
+            self.fail(
+                f"a has shape {shape_of(a)} and {b_name} has shape {shape_of(b)}, but {reason}"
+            )
 
         if a.shape[-1] != b.shape[-min(b.dim(), 2)]:
             mismatch("they must be (..., M, K) and (..., K, N) with one K")
@@ -81,8 +83,10 @@ class Checks:
         return (*batch, *a.shape[-2:-1], *columns)
 
     def exact_shape(self, name: str, tensor: Tensor, shape: Sequence[int], meaning: str) -> None:
-        if tensor.dim() != len(shape) or _shape(tensor) != tuple(shape):
-            self.fail(f"{name} has shape {_shape(tensor)}, but must have {meaning}, {tuple(shape)}")
+        if tensor.dim() != len(shape) or shape_of(tensor) != tuple(shape):
+            self.fail(
+                f"{name} has shape {shape_of(tensor)}, but must have {meaning}, {tuple(shape)}"
+            )
 
     def addend(
         self,
@@ -95,11 +99,11 @@ class Checks:
         """Checks a tensor that is added to a product of this shape and dtype."""
         allowed = (operand.dtype, dtype) if dtype.is_floating_point else (dtype,)
         if addend.dtype not in allowed:
-            self.fail(f"{name} is {addend.dtype}, but must be {_either(allowed)}")
+            self.fail(f"{name} is {addend.dtype}, but must be {either(allowed)}")
         sizes = zip(addend.shape[::-1], shape[::-1], strict=False)
         if addend.dim() > len(shape) or not all((own == 1) | (own == full) for own, full in sizes):
             self.fail(
-                f"{name} has shape {_shape(addend)}, but must broadcast to the result's, {shape}"
+                f"{name} has shape {shape_of(addend)}, but must broadcast to the result's, {shape}"
             )
 
     def scalars(self, operand: Tensor, **scalars: float) -> None:
@@ -114,7 +118,7 @@ class Checks:
 
     def activation(self, activation: str | None, operand: Tensor) -> None:
         if activation not in ACTIVATIONS:
-            known = _either(name for name in ACTIVATIONS if name)
+            known = either(name for name in ACTIVATIONS if name)
             self.fail(f"activation is {activation!r}, but must be {known}")
         if activation and not operand.dtype.is_floating_point:
             self.fail(

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
-from ..planner.problem import Problem, Realignment
+from ..planner.planning import AnyProblem
 from ..runtime import dispatch
 from ..runtime.tracing import hidden_from_dynamo
 
@@ -55,7 +55,7 @@ def implement(
     op: OpOverload,
     check: Callable[..., Sequence[Result]],
     reference: Callable[..., Sequence[Tensor]],
-    problem: Callable[..., Problem | Realignment],
+    problem: Callable[..., AnyProblem],
 ) -> None:
     """Installs the fake, CPU and CUDA kernels, all behind the one `check`.
 
@@ -63,7 +63,7 @@ def implement(
     """
 
     def allocate(arguments: dict[str, Any]) -> list[Tensor]:
-        device = _common_device(op, arguments)
+        device = common_device(op, arguments)
         return [result.allocate(device) for result in check(**arguments)]
 
     @kernel(op, "Meta")
@@ -92,7 +92,7 @@ def _defaults(op: OpOverload) -> dict[str, Any]:
     return {argument.name: argument.default_value for argument in op._schema.arguments}
 
 
-def _common_device(op: OpOverload, arguments: dict[str, Any]) -> torch.device:
+def common_device(op: OpOverload, arguments: dict[str, Any]) -> torch.device:
     devices = {name: x.device for name, x in arguments.items() if isinstance(x, Tensor)}
     device, *others = set(devices.values())
     if others:

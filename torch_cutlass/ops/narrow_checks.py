@@ -1,0 +1,100 @@
+"""The parts that the checks of the quantized ops are made of."""
+
+from collections.abc import Collection, Iterable, Mapping
+from functools import reduce
+from operator import and_, or_
+
+import torch
+from torch import Tensor
+
+from ..catalog.dtypes import HALF_TYPES, SCALED_PAIRS, WEIGHT_TYPES
+from ..catalog.narrow import PACKED_BLOCK_BYTES, WEIGHT_GROUPS, packed_block_k
+from .checks import Checks, either, shape_of, torch_dtype
+
+HALF_DTYPES = tuple(map(torch_dtype, HALF_TYPES))
+FLOAT_DTYPES = (*HALF_DTYPES, torch.float32)
+SCALED_DTYPES = tuple((torch_dtype(a), torch_dtype(b)) for a, b in SCALED_PAIRS)
+# The catalog's type of the values that a weight of each dtype holds.
+WEIGHT_DTYPES = {torch_dtype(name): name for name in WEIGHT_TYPES}
+
+_UNSUPPORTED_FORMATS = {
+    torch.float8_e4m3fnuz: "ROCm's fnuz FP8",
+    torch.float8_e5m2fnuz: "ROCm's fnuz FP8",
+    torch.float8_e8m0fnu: "MX scaling",
+    torch.float4_e2m1fn_x2: "FP4 (NVFP4 and MXFP4)",
+}
+
+
+def blocks_in(size: int, block: int) -> int:
+    return (size + block - 1) // block
+
+
+def _any(conditions: Iterable[bool]) -> bool:
+    """Unlike `any`, it guards a compiled graph on the outcome, not on the condition that held."""
+    return reduce(or_, conditions, False)
+
+
+def _has_shape(tensor: Tensor, shape: tuple[int, ...]) -> bool:
+    if tensor.dim() != len(shape):
+        return False
+    return reduce(and_, (own == size for own, size in zip(tensor.shape, shape, strict=True)), True)
+
+
+class NarrowChecks(Checks):
+    def dtype(self, name: str, dtype: torch.dtype, allowed: Collection[torch.dtype]) -> None:
+        if dtype not in allowed:
+            unsupported = _UNSUPPORTED_FORMATS.get(dtype)
+            remark = f"; {unsupported} is not supported" if unsupported else ""
+            self.fail(f"{name} is {dtype}, but must be {either(allowed)}{remark}")
+
+    def matrix(self, name: str, tensor: Tensor, axes: str) -> None:
+        if tensor.dim() != 2:
+            self.fail(f"{name} has shape {shape_of(tensor)}, but must be a matrix, {axes}")
+
+    def scaled_operands(self, a: Tensor, b: Tensor) -> None:
+        for name, operand, axes in (("a", a, "(M, K)"), ("b", b, "(K, N)")):
+            self.dtype(name, operand.dtype, [left for left, _ in SCALED_DTYPES])
+            self.matrix(name, operand, axes)
+        if (a.dtype, b.dtype) not in SCALED_DTYPES:
+            self.fail(f"a is {a.dtype} and b is {b.dtype}, but both must be FP8 or both int8")
+
+    def scale(
+        self, name: str, scale: Tensor, operand: Tensor, recipes: Mapping[str, tuple[int, int]]
+    ) -> None:
+        """`recipes` has the shape of the scales for each part of `operand` that may share one."""
+        if scale.dtype == torch.float8_e4m3fn:
+            self.fail(f"{name} is {scale.dtype}, but must be torch.float32; NVFP4 is not supported")
+        self.dtype(name, scale.dtype, [torch.float32])
+        if not _any(_has_shape(scale, x) for x in ((1,) * scale.dim(), *recipes.values())):
+            shapes = " or ".join(f"{shape} for each {part}" for part, shape in recipes.items())
+            self.fail(
+                f"{name} has shape {shape_of(scale)}, but for an operand of shape "
+                f"{shape_of(operand)} it must be one value, or {shapes}"
+            )
+
+    def packed_weight(self, weight: Tensor, k: int) -> None:
+        self.dtype("weight", weight.dtype, WEIGHT_DTYPES)
+        if weight.dim() != 3 or weight.shape[2] != PACKED_BLOCK_BYTES:
+            self.fail(
+                f"weight has shape {shape_of(weight)}, but must be packed, "
+                f"(N, blocks, {PACKED_BLOCK_BYTES}); call pack_weight(q, scales, zeros) first"
+            )
+        if k < 0:
+            self.fail(f"k is {k}, but must be the K of the weight")
+        blocks = blocks_in(k, packed_block_k(WEIGHT_DTYPES[weight.dtype]))
+        meaning = f"the shape that pack_weight gives for K = {k}"
+        self.exact_shape("weight", weight, (weight.shape[0], blocks, PACKED_BLOCK_BYTES), meaning)
+
+    def weight_scales(self, scales: Tensor, zeros: Tensor | None, k: int, n: int) -> None:
+        """Checks the scales of a `(k, n)` weight, and the shape of its zero points."""
+        self.dtype("scales", scales.dtype, FLOAT_DTYPES)
+        groups = scales.shape[0] if scales.dim() else 0
+        divides_k = _any((groups == 1, *(groups * size == k for size in WEIGHT_GROUPS)))
+        if not (divides_k and _has_shape(scales, (groups, n))):
+            shapes = [f"{(k // x, n)} for groups of {x}" for x in WEIGHT_GROUPS if k % x == 0]
+            self.fail(
+                f"scales has shape {shape_of(scales)}, but for K = {k} and N = {n} it must be "
+                + " or ".join([*shapes, f"{(1, n)} for one group"])
+            )
+        if zeros is not None:
+            self.exact_shape("zeros", zeros, scales.shape, "that of scales")

@@ -1,0 +1,162 @@
+"""`scaled_gemm`: FP8 or int8 operands times their scales."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from ..catalog.dtypes import DTYPES, DType
+from ..catalog.narrow import SCALE_BLOCK
+from ..planner.problem import Problem, Scales
+from ..planner.views import View
+from .activations import ACTIVATIONS
+from .library import Result, TensorOp, declare, implement
+from .narrow_checks import FLOAT_DTYPES, NarrowChecks, blocks_in
+from .no_gradient import refuse_gradients
+
+SCALED_GEMM: TensorOp = declare(
+    "scaled_gemm(Tensor a, Tensor b, Tensor scale_a, Tensor scale_b, Tensor? bias=None, "
+    "Tensor? global_scale=None, *, str? activation=None, ScalarType? out_dtype=None, "
+    "bool fast_accum=False) -> Tensor"
+)
+
+
+def scaled_gemm(
+    a: Tensor,
+    b: Tensor,
+    scale_a: Tensor,
+    scale_b: Tensor,
+    bias: Tensor | None = None,
+    global_scale: Tensor | None = None,
+    *,
+    activation: str | None = None,
+    out_dtype: torch.dtype | None = None,
+    fast_accum: bool = False,
+) -> Tensor:
+    """Returns `activation((a * scale_a) @ (b * scale_b) + bias)`, contiguous. It has no gradient.
+
+    The scales are FP32, and their shapes name the recipe. Below, KB and NB are K / 128 and
+    N / 128, rounded up. Every tensor may have any strides.
+
+    Args:
+        a, b: `(M, K)` and `(K, N)`; both FP8, in any pairing of e4m3fn and e5m2, or both int8.
+        scale_a: One value, `(M, 1)` or `(M, KB)`.
+        scale_b: One value, `(1, N)`, `(KB, NB)` or `(KB, N)`.
+        bias: Of shape `(N,)`, in bf16, fp16 or FP32.
+        global_scale: Belongs to NVFP4, which is not supported.
+        activation: "relu", "gelu", "gelu_tanh" or "silu".
+        out_dtype: bf16, which is the default, fp16 or FP32.
+        fast_accum: Lets FP8 sums stay in the tensor cores, whose accumulators keep fewer bits.
+            Block scales and int8 ignore it.
+    """
+    if activation is None and out_dtype is None and not fast_accum:
+        return SCALED_GEMM(a, b, scale_a, scale_b, bias, global_scale)  # Keywords cost host time.
+    return SCALED_GEMM(
+        a,
+        b,
+        scale_a,
+        scale_b,
+        bias,
+        global_scale,
+        activation=activation,
+        out_dtype=out_dtype,
+        fast_accum=fast_accum,
+    )
+
+
+def check_scaled_gemm(
+    a: Tensor,
+    b: Tensor,
+    scale_a: Tensor,
+    scale_b: Tensor,
+    bias: Tensor | None = None,
+    global_scale: Tensor | None = None,
+    activation: str | None = None,
+    out_dtype: torch.dtype | None = None,
+    fast_accum: bool = False,
+) -> list[Result]:
+    checks = NarrowChecks("scaled_gemm")
+    checks.scaled_operands(a, b)
+    if global_scale is not None:
+        checks.fail(
+            "global_scale belongs to NVFP4, which is not supported; multiply it into scale_a"
+        )
+    m, n = checks.product(a, b)
+    k_blocks, n_blocks = blocks_in(a.shape[1], SCALE_BLOCK), blocks_in(n, SCALE_BLOCK)
+    checks.scale("scale_a", scale_a, a, {"row": (m, 1), "1x128 block": (m, k_blocks)})
+    recipes = {
+        "column": (1, n),
+        "128x128 block": (k_blocks, n_blocks),
+        "128x1 block": (k_blocks, n),
+    }
+    checks.scale("scale_b", scale_b, b, recipes)
+    if bias is not None:
+        checks.exact_shape("bias", bias, (n,), "one value for each column")
+        checks.dtype("bias", bias.dtype, FLOAT_DTYPES)
+    checks.activation(activation, scale_a)
+    dtype = out_dtype or torch.bfloat16
+    checks.dtype("out_dtype", dtype, FLOAT_DTYPES)
+    return [Result((m, n), dtype)]
+
+
+def _dequantized(q: Tensor, scale: Tensor) -> Tensor:
+    if scale.numel() == 1:
+        return q.double() * scale.reshape(())
+    for axis, size in enumerate(q.shape):
+        if scale.shape[axis] not in (1, size):
+            scale = scale.repeat_interleave(SCALE_BLOCK, axis).narrow(axis, 0, size)
+    return q.double() * scale
+
+
+def _reference(
+    a: Tensor,
+    b: Tensor,
+    scale_a: Tensor,
+    scale_b: Tensor,
+    bias: Tensor | None,
+    activation: str | None,
+    **_unused: object,
+) -> list[Tensor]:
+    """In FP64, which holds each product of a value and its scale exactly."""
+    pre = _dequantized(a, scale_a) @ _dequantized(b, scale_b)
+    return [ACTIVATIONS[activation].forward(pre if bias is None else pre + bias)]
+
+
+def _as_matrix(scale: View) -> View:
+    is_one_value = all(size == 1 for size in scale.shape)
+    return replace(scale, shape=(1, 1), strides=(0, 0)) if is_one_value else scale
+
+
+def _problem(
+    a: View,
+    b: View,
+    scale_a: View,
+    scale_b: View,
+    bias: View | None,
+    global_scale: None,
+    activation: str | None,
+    out_dtype: DType | None,
+    fast_accum: bool,
+) -> Problem:
+    scale_a, scale_b = _as_matrix(scale_a), _as_matrix(scale_b)
+    changes_along_k = scale_a.shape[1] > 1 or scale_b.shape[0] > 1
+    scales = Scales(
+        scale_a,
+        scale_b,
+        block_k=SCALE_BLOCK if changes_along_k else None,
+        block_n=SCALE_BLOCK if 1 < scale_b.shape[1] < b.shape[1] else 1,
+    )
+    return Problem(
+        "scaled_gemm",
+        a,
+        b,
+        out_dtype or DTYPES["bf16"],
+        bias=bias,
+        activation=activation,
+        scales=scales,
+        fast_accum=fast_accum and not changes_along_k and not a.dtype.is_integer,
+    )
+
+
+implement(SCALED_GEMM, check_scaled_gemm, _reference, _problem)
+refuse_gradients(SCALED_GEMM, "detach it, or train with torch_cutlass.nn.Float8Linear")
