@@ -12,6 +12,11 @@ class Operation:
     # Whether the operands are narrow, and come with scales.
     is_quantized: bool = False
 
+    @property
+    def is_linear(self) -> bool:
+        """Whether its epilogue is TC_GEMM, which has a bias and can write FP32."""
+        return self.code == 0
+
 
 OPERATIONS: dict[str, Operation] = {
     "gemm": Operation(0, 1),  # act(alpha * product + beta * c + bias)

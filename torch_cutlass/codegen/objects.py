@@ -120,7 +120,8 @@ class Objects:
 
 _DSL_DEPENDENCIES = (
     "codegen/dsl_export.py",
-    *(f"catalog/{name}.py" for name in ("abi", "dtypes", "epilogues", "geometry", "layouts")),
+    *(f"catalog/{name}.py" for name in ("abi", "dtypes", "epilogues", "geometry")),
+    *(f"catalog/{name}.py" for name in ("layouts", "narrow")),
 )
 
 

@@ -7,7 +7,7 @@ from functools import partial
 
 from cutlass import Float32, Int32
 
-from ..catalog.epilogues import ACTIVATIONS
+from ..catalog.epilogues import ACTIVATIONS, OPERATIONS
 from . import ptx
 from .flow import Registers, Value, cases
 from .ptx import add, fma, multiply
@@ -117,7 +117,7 @@ def evaluate(
     A 16-bit result is thus computed from 16-bit inputs, as PyTorch's separate kernels do, and the
     bits are the same whether or not those inputs are saved for the backward pass.
     """
-    count = len(inputs[0])
+    count, op = len(inputs[0]), "gemm" if OPERATIONS[op].is_linear else op
     word_type = Float32 if dtype == "f32" else Int32
     outputs = [Registers(word_type, count) for _ in range(2 if op == "gate_grad" else 1)]
     for name in cases(activation, [(code, name) for name, code in ACTIVATIONS.items()]):

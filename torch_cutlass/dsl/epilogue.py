@@ -26,12 +26,16 @@ INPUTS = {
     "gated_gemm": (),
     "activation_grad": ("pre",),
     "gate_grad": ("pre", "pre_up"),
+    "scaled_gemm": (),
+    "mixed_gemm": (),
 }
 OUTPUTS = {
     "gemm": ("out", "pre"),
     "gated_gemm": ("out", "pre", "pre_up"),
     "activation_grad": ("out",),
     "gate_grad": ("out", "out_up"),
+    "scaled_gemm": ("out",),
+    "mixed_gemm": ("out",),
 }
 # Fetching, computing and storing a chunk each take about as long as the other warp group's K step.
 PHASES = 3
@@ -44,7 +48,7 @@ def epilogue_maps(spec: KernelSpec, args: Record) -> dict[str, TensorMap]:
         name: piece_map(shape.chunk_columns, args, getattr(fields, name), name in OUTPUTS[spec.op])
         for name in INPUTS[spec.op] + OUTPUTS[spec.op]
     }
-    if spec.op == "gemm":
+    if OPERATIONS[spec.op].is_linear:
         maps["wide"] = piece_map(shape.wide_columns, args, fields.out, store=True)
     return maps
 
@@ -68,6 +72,7 @@ class Epilogue:
         self._shape = shape = geometry(spec)
         self._fields = fields = args.epilogue
         self._products = OPERATIONS[spec.op].products
+        self._is_linear = OPERATIONS[spec.op].is_linear
         self._chunk_values = shape.chunk_columns // 2
         self._strip_chunks = shape.out_columns // shape.chunk_columns
         self._held = Registers(Int32, max(1, shape.held_chunks * self._held_words))
@@ -85,7 +90,7 @@ class Epilogue:
     def begin(self, origin: Coordinates) -> None:
         """Turn to a new tile, given this warp's first column, first row and batch in it."""
         self._origin.write(origin)
-        if self._spec.op == "gemm":
+        if self._is_linear:
             self._load_bias()
 
     def request_inputs(self) -> None:
@@ -96,7 +101,7 @@ class Epilogue:
         """Take the accumulators, and finish what cannot wait for the next tile's K steps."""
         shape, fields = self._shape, self._fields
         can_hold, in_chunks = next_steps > 0, is_complete
-        if self._spec.op == "gemm":
+        if self._is_linear:
             self._scale_and_add_bias()
             can_hold &= ~(is_present(fields.c) | is_wide(fields.out))
             is_hidden = (next_steps > shape.chunks) & (shape.held_chunks >= shape.chunks - 1)
@@ -202,11 +207,12 @@ class Epilogue:
         values = Registers(Float32, self._products * self._chunk_values)
         for index in cases(chunk, enumerate(range(self._shape.chunks))):
             values.write(self._chunk(index))
-        if self._spec.op != "gemm":
+        if not self._is_linear:
             _at_once(self._finish_words(chunk, ptx.pack(self._spec.dtype_out, values.read())))
             return
-        with when(is_present(self._fields.c)):
-            self._add_c(chunk, values)
+        if "c" in INPUTS[self._spec.op]:
+            with when(is_present(self._fields.c)):
+                self._add_c(chunk, values)
         wide, narrow = branches(is_wide(self._fields.out))
         with wide:
             _at_once(self._finish_forward(chunk, "f32", [values.read()], self._outbox.send_floats))
@@ -228,7 +234,7 @@ class Epilogue:
     def _finish_words(self, chunk: Value, words: Sequence[Value]) -> Iterator[None]:
         count = self._chunk_values // 2
         products = [words[start : start + count] for start in range(0, len(words), count)]
-        if self._spec.op in ("gemm", "gated_gemm"):
+        if not self._spec.op.endswith("_grad"):
             return self._finish_forward(
                 chunk, self._spec.dtype_out, products, self._outbox.send_words
             )
@@ -241,7 +247,7 @@ class Epilogue:
         products: Sequence[Sequence[Value]],
         send: Callable[[Target, Coordinates, Sequence[Value]], None],
     ) -> Iterator[None]:
-        for name, product in zip(OUTPUTS[self._spec.op][1:], products, strict=True):
+        for name, product in zip(OUTPUTS[self._spec.op][1:], products, strict=False):
             with when(is_present(getattr(self._fields, name))):
                 send(self._target(name), self._place(chunk), product)
         yield

@@ -7,7 +7,13 @@ from cutlass import Boolean, Float32, Int32, cute
 
 from .flow import Value
 
-ELEMENT_TYPES = {"bf16": cutlass.BFloat16, "f16": cutlass.Float16}
+ELEMENT_TYPES = {
+    "bf16": cutlass.BFloat16,
+    "f16": cutlass.Float16,
+    "e4m3": cutlass.Float8E4M3FN,
+    "e5m2": cutlass.Float8E5M2,
+    "s8": cutlass.Int8,
+}
 
 
 def _vector(kind: str, count: int, first: int = 0) -> str:
@@ -57,6 +63,11 @@ def maximum(x: Value, y: Value) -> Value:
     return _float_op("max.NaN", x, y)
 
 
+def minimum(x: Value, y: Value) -> Value:
+    """Of 32-bit integers."""
+    return _pure("min.s32 {$w0}, {$r0}, {$r1};", Int32, Int32(x), Int32(y))
+
+
 def capped_magnitude(x: Value, cap: float) -> Value:
     return _float_op("min.NaN", _float_op("abs", x), cap)
 
@@ -67,6 +78,28 @@ def exp2(x: Value) -> Value:
 
 def reciprocal(x: Value) -> Value:
     return _float_op("rcp.approx.ftz", x)
+
+
+def paired(name: str, dtype: str, *words: Value) -> Value:
+    """Arithmetic on both 16-bit halves of each word."""
+    operands = _vector("r", len(words))[1:-1]
+    return _pure(f"{name}.rn.{dtype}x2 {{$w0}}, {operands};", Int32, *map(Int32, words))
+
+
+def masked_xor(word: Value, mask: int, bits: int) -> Value:
+    """`word & mask ^ bits`, which the compiler would make two instructions of."""
+    return _pure(f"lop3.b32 {{$w0}}, {{$r0}}, {mask}, {bits}, 0x6a;", Int32, word)
+
+
+def pick_bytes(word: Value, selector: Value) -> Value:
+    """Each hexadecimal digit of `selector` names the source of one byte."""
+    return _pure("prmt.b32 {$w0}, {$r0}, 0, {$r1};", Int32, word, Int32(selector))
+
+
+def fp8_to_halves(dtype: str, word: Value) -> Value:
+    """Its two low bytes, as FP16."""
+    low = "{ .reg .b16 low, high; mov.b32 {low, high}, {$r0}; "
+    return _pure(f"{low}cvt.rn.f16x2.{dtype}x2 {{$w0}}, low; }}", Int32, word)
 
 
 def select(condition: Value, if_true: Value, if_false: Value) -> Value:
@@ -113,6 +146,25 @@ def store(space: str, address: Value, word: Value, bits: int = 32, only_if: Valu
 def load_floats(space: str, address: Value, count: int, only_if: Value = None) -> list[Value]:
     code = f"ld.{space}.v{count}.f32 {_vector('w', count)}, [{{$r0}}];"
     return list(_effect(code, address, outputs=[Float32] * count, only_if=only_if))
+
+
+def load_words(space: str, address: Value) -> list[Value]:
+    code = f"ld.{space}.v4.b32 {_vector('w', 4)}, [{{$r0}}];"
+    return list(_effect(code, address, outputs=[Int32] * 4))
+
+
+def copy_word(target: Value, source: Value) -> None:
+    """From global to shared memory, in the background."""
+    _effect("cp.async.ca.shared.global [{$r0}], [{$r1}], 4;", target, source)
+
+
+def arrive_after_copies(barrier: Value) -> None:
+    """One arrival for each lane."""
+    _effect("cp.async.mbarrier.arrive.noinc.shared.b64 [{$r0}];", barrier)
+
+
+def wait_for_copies() -> None:
+    _effect("cp.async.wait_all;")
 
 
 def store_vector(space: str, address: Value, values: Sequence[Value]) -> None:

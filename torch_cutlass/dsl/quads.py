@@ -7,11 +7,12 @@ from collections.abc import Sequence
 
 from cutlass import Float32, Int32, Int64
 
+from ..catalog.epilogues import OPERATIONS
 from ..catalog.spec import KernelSpec
 from . import ptx
 from .activations import evaluate
 from .arguments import Record, address_of, is_present, is_wide
-from .epilogue import OUTPUTS
+from .epilogue import INPUTS, OUTPUTS
 from .flow import Registers, Value, branches, when
 from .tma import Coordinates
 
@@ -21,7 +22,7 @@ QUAD = 4
 def finish_quad(
     spec: KernelSpec, args: Record, at: Coordinates, products: Sequence[Sequence[Value]]
 ) -> None:
-    if spec.op != "gemm":
+    if not OPERATIONS[spec.op].is_linear:
         _finish(spec.op, spec.dtype_out, args, at, products)
         return
     fields, values = args.epilogue, Registers(Float32, QUAD)
@@ -31,11 +32,10 @@ def finish_quad(
         values.write(
             [ptx.fma(x, fields.alpha, b) for x, b in zip(values.read(), biases, strict=True)]
         )
-    with when(is_present(fields.c)):
-        addends = _load(spec.dtype_out, args, fields.c, at)
-        values.write(
-            [ptx.fma(c, fields.beta, x) for x, c in zip(values.read(), addends, strict=True)]
-        )
+    if "c" in INPUTS[spec.op]:
+        with when(is_present(fields.c)):
+            pairs = zip(values.read(), _load(spec.dtype_out, args, fields.c, at), strict=True)
+            values.write([ptx.fma(c, fields.beta, x) for x, c in pairs])
     for arm, dtype in zip(branches(is_wide(fields.out)), ("f32", spec.dtype_out), strict=True):
         with arm:
             _finish(spec.op, dtype, args, at, [values.read()])
@@ -45,7 +45,7 @@ def _finish(
     op: str, dtype: str, args: Record, at: Coordinates, products: Sequence[Sequence[Value]]
 ) -> None:
     fields, rounded = args.epilogue, [ptx.pack(dtype, product) for product in products]
-    for name, words in zip(OUTPUTS[op][1:], rounded, strict=True):
+    for name, words in zip(OUTPUTS[op][1:], rounded, strict=False):
         with when(is_present(getattr(fields, name))):
             _store(args, getattr(fields, name), at, words)
     _store(args, fields.out, at, *evaluate(op, fields.activation, dtype, rounded))

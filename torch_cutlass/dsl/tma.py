@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import cutlass
-from cutlass import Int16, Int32, Int64, cute
+from cutlass import Int8, Int16, Int32, Int64, cute
 from cutlass.cute.nvgpu import cpasync
 
 from . import ptx
@@ -36,17 +36,26 @@ def shared_tensor(dtype: type, address: Value, row_bytes: int, layout: cute.Layo
 
 @dataclass(frozen=True)
 class Box:
-    """`rows` rows of `width` 16-bit units. What lies outside the matrix reads as zero."""
+    """`rows` rows of `width` units. What lies outside the matrix reads as zero."""
 
     width: int
     rows: int
     multicast: bool = False
+    unit_bytes: int = 2
+
+    @property
+    def row_bytes(self) -> int:
+        return self.unit_bytes * self.width
+
+    @property
+    def _unit(self) -> Any:
+        return Int16 if self.unit_bytes == 2 else Int8
 
     def tensor_map(
         self, data: Value, sizes: Coordinates, strides: tuple[Value, Value], store: bool = False
     ) -> TensorMap:
-        """On the host. Sizes and strides count 16-bit units."""
-        pointer = cute.make_ptr(Int16, data, cutlass.AddressSpace.gmem, assumed_align=16)
+        """On the host. Sizes and strides count units."""
+        pointer = cute.make_ptr(self._unit, data, cutlass.AddressSpace.gmem, assumed_align=16)
         layout = cute.make_layout(tuple(map(Int32, sizes)), stride=(1, *strides))
         if store:
             operation = cpasync.CopyBulkTensorTileS2GOp()
@@ -55,7 +64,7 @@ class Box:
         else:
             operation = cpasync.CopyBulkTensorTileG2SOp()
         shape = (self.width, self.rows)
-        shared = cute.make_composed_layout(swizzle_of(2 * self.width), 0, cute.make_layout(shape))
+        shared = cute.make_composed_layout(swizzle_of(self.row_bytes), 0, cute.make_layout(shape))
         return cpasync.make_tiled_tma_atom(
             operation, cute.make_tensor(pointer, layout), shared, shape
         )
@@ -87,6 +96,6 @@ class Box:
         shape = (self.width, self.rows)
         moved = cute.domain_offset(tuple(map(Int32, at)), tensor_map.tma_tensor)
         window = cute.local_tile(moved[None, None, 0], shape, (0, 0))
-        shared = shared_tensor(Int16, address, 2 * self.width, cute.make_layout(shape))
+        shared = shared_tensor(self._unit, address, self.row_bytes, cute.make_layout(shape))
         whole = [cute.group_modes(tensor, 0, 2) for tensor in (shared, window)]
         return cpasync.tma_partition(tensor_map.atom, 0, cute.make_layout(1), *whole)

@@ -25,8 +25,10 @@ from ..flow import Registers, Value, branches, loop, when
 from ..quads import QUAD, finish_quad
 from ..scheduler import ceil_div, least
 from ..tma import Coordinates
-from .mainloop import Consumer, Pipeline, Producer, prefetch_descriptors
+from .consumers import make_consumer
+from .mainloop import Pipeline, Producer, prefetch_descriptors
 from .operands import operand_maps, operands_of
+from .scales import ScaleLoader
 
 MATH_BARRIER = 1
 # Of a block's weights: about what memory can deliver while the previous kernel ends.
@@ -67,9 +69,15 @@ class Block:
             self._pipeline.init(self._shape.math_warps)
             cute.arch.mbarrier_init_fence()
         cute.arch.sync_threads()
-        loads, multiplies = branches(is_producer)
+        loads, multiplies = branches(self._warp >= self._shape.math_warps)
         with loads:
-            self._load()
+            with when(is_producer):
+                self._load()
+            if self._shape.scale_bytes:
+                with when(~is_producer):
+                    loader = ScaleLoader(self._pipeline, self._args)
+                    loader.load(self._origin, self._first_step, self._steps)
+                    loader.close()
         with multiplies:
             self._multiply()
 
@@ -95,7 +103,7 @@ class Block:
     def _multiply(self) -> None:
         shape = self._shape
         first_row = (self._warp >> 2) * shape.mma_rows
-        consumer = Consumer(self._pipeline, first_row)
+        consumer = make_consumer(self._pipeline, self._args, first_row)
         cute.arch.griddepcontrol_wait()
         consumer.start()
         with loop(1, self._steps):
@@ -121,7 +129,7 @@ class Block:
     def _reduce(self) -> None:
         args, fields = self._args, self._args.epilogue
         is_bare = is_plain(args) & ~is_present(fields.bias) & (fields.alpha == 1)
-        bare, general = branches(is_bare & (self._spec.op == "gemm"))
+        bare, general = branches(is_bare & OPERATIONS[self._spec.op].is_linear)
         with bare:
             for (column, row, batch), (product, *_) in self._quads():
                 with when(column < Int32(args.n)):

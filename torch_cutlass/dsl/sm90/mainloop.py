@@ -4,14 +4,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from cutlass import Float32, Int32, Int64, cute
-from cutlass.cute.nvgpu import OperandMajorMode, cpasync, warpgroup
+from cutlass.cute.nvgpu import cpasync, warpgroup
 
-from ...catalog.geometry import MAX_STAGES, WGMMA_ROWS, geometry
+from ...catalog.epilogues import STRIP_ROWS
+from ...catalog.geometry import BARRIER_BYTES, MAX_STAGES, WARP_THREADS, geometry
 from ...catalog.spec import KernelSpec
 from .. import ptx
+from ..arguments import Record
 from ..flow import Registers, Value, Variable, loop, when
 from ..tma import EVICT_FIRST, EVICT_NORMAL, TensorMap
-from .operands import MMA_K, operands_of
+from .operands import operands_of
+from .wgmma import Wgmma
 
 PIPELINE_BARRIER_BYTES = 2 * 8 * MAX_STAGES
 
@@ -28,9 +31,9 @@ class Pipeline:
 
     def init(self, consumer_warps: int) -> None:
         """By one warp."""
-        stages = geometry(self.spec).stages
-        ptx.init_barriers(self.full(0), stages, arrivals=1)
-        ptx.init_barriers(self.empty(0), stages, consumer_warps * self.spec.cluster_size)
+        shape = geometry(self.spec)
+        ptx.init_barriers(self.full(0), shape.stages, 1 + WARP_THREADS * bool(shape.scale_bytes))
+        ptx.init_barriers(self.empty(0), shape.stages, consumer_warps * self.spec.cluster_size)
 
     def full(self, stage: Value) -> Value:
         return self.barriers + 8 * stage
@@ -42,10 +45,17 @@ class Pipeline:
         start = self.address + stage * geometry(self.spec).stage_bytes
         return start, start + operands_of(self.spec)[0].bytes
 
+    def scales(self, stage: Value) -> Value:
+        return self.barriers + BARRIER_BYTES + stage * geometry(self.spec).scale_bytes
+
 
 class Cursor:
     def __init__(self, stages: int, parity: int) -> None:
         self._stages, self.stage, self.parity = stages, Variable(), Variable(parity)
+
+    @property
+    def previous(self) -> Value:
+        return ptx.select(self.stage.value == 0, Int32(self._stages), self.stage.value) - 1
 
     def advance(self) -> None:
         wraps = self.stage.value == self._stages - 1
@@ -133,12 +143,14 @@ class Consumer:
     A decode kernel takes the rows from `b` and the columns from `a`; the others, the reverse.
     """
 
-    def __init__(self, pipeline: Pipeline, first_row: Value) -> None:
-        self._pipeline, self._first_row = pipeline, first_row
+    def __init__(self, pipeline: Pipeline, args: Record, first_row: Value) -> None:
+        self._pipeline, self._args, self._first_row = pipeline, args, first_row
         self._shape = geometry(pipeline.spec)
         self._order = -1 if pipeline.spec.schedule == "decode" else 1
         self._cursor = Cursor(self._shape.stages, parity=0)
         self.accumulators = Registers(Float32, self._shape.accumulators)
+        # Where WGMMA leaves its sums.
+        self._sums = self.accumulators
 
     def start(self) -> None:
         """A tile's first K step."""
@@ -159,8 +171,11 @@ class Consumer:
         self._cursor.skip(steps)
 
     def _release_previous(self) -> None:
-        stage, blocks = self._cursor.stage.value, self._pipeline.spec.cluster_size
-        empty = self._pipeline.empty(ptx.select(stage == 0, Int32(self._shape.stages), stage) - 1)
+        blocks = self._pipeline.spec.cluster_size
+        empty = self._pipeline.empty(self._cursor.previous)
+        if self._shape.scale_bytes:
+            # One lane answers for the loads of all.
+            cute.arch.sync_warp()
         lane = cute.arch.lane_idx()
         if blocks == 1:
             ptx.arrive(empty, only_if=lane == 0)
@@ -168,33 +183,26 @@ class Consumer:
             peer = self._pipeline.first_peer + (lane & (blocks - 1))
             ptx.arrive(ptx.in_block(empty, peer), lane < blocks, "shared::cluster")
 
-    def _multiply(self, accumulate: bool) -> None:
-        shape, stage = self._shape, self._cursor.stage.value
-        left, right = operands_of(self._pipeline.spec)[:: self._order]
-        left_tile, right_tile = self._pipeline.tiles(stage)[:: self._order]
-        majors = [
-            OperandMajorMode.K if o.is_k_major else OperandMajorMode.MN for o in (left, right)
-        ]
-        instruction = warpgroup.MmaF16BF16Op(
-            ptx.ELEMENT_TYPES[left.dtype],
-            Float32,
-            (WGMMA_ROWS, shape.mma_columns, MMA_K),
-            warpgroup.OperandSource.SMEM,
-            *majors,
-        )
-        mma = cute.make_tiled_mma(instruction)
-        strips = shape.mma_rows // WGMMA_ROWS
-        layout = cute.make_layout(mma.partition_shape_C((shape.mma_rows, shape.mma_columns)))
-        sums = cute.make_tensor(self.accumulators.tensor.iterator, layout)
-        rows = mma.make_fragment_A(left.mma_view(left_tile, self._first_row, WGMMA_ROWS, strips))
-        columns = mma.make_fragment_B(right.mma_view(right_tile, 0, shape.mma_columns, 1))
+    def _await_stage(self) -> None:
+        ptx.wait(self._pipeline.full(self._cursor.stage.value), self._cursor.parity.value)
 
-        ptx.wait(self._pipeline.full(stage), self._cursor.parity.value)
-        warpgroup.fence()
-        for k in range(left.depth // MMA_K):
-            mma.set(warpgroup.Field.ACCUMULATE, accumulate or k > 0)
-            cute.gemm(mma, sums, rows[None, None, k], columns[None, None, k], sums)
-        warpgroup.commit_group()
+    def _multiply(self, accumulate: bool) -> None:
+        shape = self._shape
+        wgmma = self._wgmma(shape.mma_columns)
+        rows, columns = wgmma.rows(self._first_row, shape.mma_rows), wgmma.columns(0)
+        self._await_stage()
+        wgmma.issue(self._sums, rows, columns, accumulate)
+
+    def _wgmma(self, columns: int) -> Wgmma:
+        """On the current stage."""
+        operands = operands_of(self._pipeline.spec)[:: self._order]
+        tiles = self._pipeline.tiles(self._cursor.stage.value)[:: self._order]
+        return Wgmma(operands, tiles, columns)
+
+    def _lane_row(self) -> Value:
+        """The first of WGMMA's rows in which this thread has sums. The second is 8 below."""
+        thread = cute.arch.thread_idx()[0]
+        return self._first_row + ((thread >> 5) & 3) * STRIP_ROWS + ((thread & 31) >> 2)
 
 
 class Pacer:

@@ -18,6 +18,7 @@ from ..flow import Value, Variable, branches, loop, when
 from ..partials import gather_in_cluster, gather_in_workspace
 from ..scheduler import Division, Itinerary, Raster, ceil_div, choose, least
 from ..staging import MAX_INPUT_SLOTS
+from .consumers import make_consumer
 from .mainloop import (
     PIPELINE_BARRIER_BYTES,
     Consumer,
@@ -27,6 +28,7 @@ from .mainloop import (
     prefetch_descriptors,
 )
 from .operands import operand_maps
+from .scales import ScaleLoader
 
 # TMA works in order, so more would hold up the first real loads.
 PREFETCH_STEPS = 2
@@ -89,6 +91,9 @@ class Block:
             cute.arch.setmaxregister_decrease(self._shape.load_registers)
             with when(self._warp == self._shape.math_warps):
                 self._load()
+            if self._shape.scale_bytes:
+                with when(self._warp == self._shape.math_warps + 1):
+                    self._load_scales()
         with multiplies:
             cute.arch.setmaxregister_increase(self._shape.math_registers)
             self._multiply()
@@ -132,11 +137,18 @@ class Block:
             producer.load(origin, segment.first_step, segment.steps)
         producer.close()
 
+    def _load_scales(self) -> None:
+        loader = ScaleLoader(self._pipeline, self._args)
+        with loop(0, self._itinerary.length) as index:
+            segment = self._itinerary.segment(index)
+            loader.load(self._origin(segment.tile), segment.first_step, segment.steps)
+        loader.close()
+
     def _multiply(self) -> None:
         shape, warp, itinerary = self._shape, self._warp, self._itinerary
         group = warp >> 2
         first_row = 0 if self._is_pingpong else group * shape.mma_rows
-        consumer = Consumer(self._pipeline, first_row)
+        consumer = make_consumer(self._pipeline, self._args, first_row)
         epilogue = Epilogue(
             self._spec,
             self._args,

@@ -1,0 +1,15 @@
+"""Which consumer a kernel has."""
+
+from ..arguments import Record
+from ..flow import Value
+from .mainloop import Consumer, Pipeline
+from .mixed import ExpandingConsumer
+from .scaled import PromotingConsumer, ScaledConsumer
+
+_KINDS = {"scaled_gemm": ScaledConsumer, "mixed_gemm": ExpandingConsumer}
+
+
+def make_consumer(pipeline: Pipeline, args: Record, first_row: Value) -> Consumer:
+    spec = pipeline.spec
+    kind = PromotingConsumer if spec.promotes else _KINDS.get(spec.op, Consumer)
+    return kind(pipeline, args, first_row)

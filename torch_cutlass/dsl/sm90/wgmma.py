@@ -1,0 +1,73 @@
+"""One batch of WGMMA instructions on the tiles of a stage."""
+
+from collections.abc import Sequence
+
+from cutlass import Float32, Int32, cute
+from cutlass.cute.nvgpu import OperandMajorMode, warpgroup
+
+from ...catalog.geometry import WGMMA_ROWS
+from .. import ptx
+from ..flow import Registers, Value
+from .operands import Operand
+
+# Words of a thread in the rows of one instruction.
+FRAGMENT_WORDS = 4
+
+
+class Wgmma:
+    """The first operand gives the rows, and the second `width` columns.
+
+    Narrow rows for 16-bit columns come from registers, already expanded to that type.
+    """
+
+    def __init__(self, operands: Sequence[Operand], tiles: Sequence[Value], width: int) -> None:
+        self._operands, self._tiles, self._width = operands, tiles, width
+        left, right = operands
+        types = [ptx.ELEMENT_TYPES[right.dtype]]
+        sources = warpgroup.OperandSource
+        source = sources.SMEM if left.element_bytes == right.element_bytes else sources.RMEM
+        if right.element_bytes == 2:
+            kind, sums = warpgroup.MmaF16BF16Op, Float32
+        else:
+            types.insert(0, ptx.ELEMENT_TYPES[left.dtype])
+            is_integer = left.dtype == "s8"
+            kind, sums = (warpgroup.MmaI8Op, Int32) if is_integer else (warpgroup.MmaF8Op, Float32)
+        majors = [OperandMajorMode.K if o.is_k_major else OperandMajorMode.MN for o in operands]
+        shape = (WGMMA_ROWS, width, right.mma_k)
+        self._mma = cute.make_tiled_mma(kind(*types, sums, shape, source, *majors))
+
+    def rows(self, first: Value, count: int) -> cute.Tensor:
+        view = self._operands[0].mma_view(self._tiles[0], first, WGMMA_ROWS, count // WGMMA_ROWS)
+        return self._mma.make_fragment_A(view)
+
+    def rows_in(self, fragments: Registers, count: int) -> cute.Tensor:
+        """The words go through the strips of 64 rows, and then through K."""
+        right, strips = self._operands[1], count // WGMMA_ROWS
+        depth = len(fragments) // (FRAGMENT_WORDS * strips) * right.mma_k
+        pointer = cute.recast_ptr(fragments.tensor.iterator, dtype=ptx.ELEMENT_TYPES[right.dtype])
+        layout = cute.make_layout(self._mma.partition_shape_A((count, depth)))
+        return cute.make_tensor(pointer, layout)
+
+    def columns(self, first: int) -> cute.Tensor:
+        view = self._operands[1].mma_view(self._tiles[1], first, self._width, 1)
+        return self._mma.make_fragment_B(view)
+
+    def issue(
+        self,
+        sums: Registers,
+        rows: cute.Tensor,
+        columns: cute.Tensor,
+        accumulate: bool,
+        k_slices: range | None = None,
+    ) -> None:
+        """Rows in registers hold only the `k_slices`; those in shared memory hold all."""
+        mma, held = self._mma, cute.size(rows, mode=[2])
+        shape = (cute.size(rows, mode=[1]) * WGMMA_ROWS, self._width)
+        total = cute.make_tensor(
+            sums.tensor.iterator, cute.make_layout(mma.partition_shape_C(shape))
+        )
+        warpgroup.fence()
+        for index, k in enumerate(k_slices or range(held)):
+            mma.set(warpgroup.Field.ACCUMULATE, accumulate or index > 0)
+            cute.gemm(mma, total, rows[None, None, k % held], columns[None, None, k], total)
+        warpgroup.commit_group()
