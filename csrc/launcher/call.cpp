@@ -75,6 +75,12 @@ int64_t Call::describe(Argument& argument) {
     case Kind::kFloat:
       key_.push_back(classify(argument.word));
       return static_cast<int64_t>(argument.word);
+    case Kind::kInt:
+      key_.push_back(static_cast<int64_t>(argument.word));
+      return 0;
+    case Kind::kBool:
+      key_.push_back(static_cast<uint8_t>(argument.word));
+      return 0;
     case Kind::kString: {
       const auto length = ask<size_t>(torch_string_length, argument.string.get());
       const auto* text = reinterpret_cast<const uint8_t*>(

@@ -17,6 +17,8 @@ enum class Kind : char {
   kTensor = 'T',
   kMutated = 'M',
   kFloat = 'F',
+  kInt = 'I',
+  kBool = 'B',
   kString = 'S',
   kDType = 'D',
 };

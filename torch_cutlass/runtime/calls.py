@@ -11,7 +11,7 @@ from ..planner.problem import Options
 from ..planner.views import TMA_ALIGNMENT_BYTES
 from .options import numbered_options
 
-_LETTERS = {"Tensor": "T", "float": "F", "str": "S", "ScalarType": "D"}
+_LETTERS = {"Tensor": "T", "float": "F", "int": "I", "bool": "B", "str": "S", "ScalarType": "D"}
 # The stable ABI's numbers. The dispatcher sends a call with any other device elsewhere.
 _DEVICE_TYPES = {0: "cpu", 1: "cuda"}
 
@@ -84,6 +84,10 @@ def read_call(
         if letters[name] == "F":
             next(words)  # Its class.
             return value
+        if letters[name] == "I":
+            return next(words)
+        if letters[name] == "B":
+            return bool(next(words))
         if letters[name] == "S":
             return bytes(islice(words, next(words))).decode()
         if letters[name] == "D":

@@ -8,7 +8,8 @@ import torch
 
 from ..planner.gpus import Gpu
 from ..planner.plan import Plan
-from ..planner.problem import Options, Problem, Realignment
+from ..planner.planning import AnyProblem
+from ..planner.problem import Options
 from . import devices, packs
 from .calls import Call, read_call, signature_of
 from .launcher import Launcher, installed_launcher
@@ -20,7 +21,7 @@ from .settings import forget_plans
 
 class PlannedCall(NamedTuple):
     op: str
-    problem: Problem | Realignment
+    problem: AnyProblem
     plan: Plan
     options: Options
     gpu: Gpu
@@ -30,7 +31,7 @@ _recordings: dict[object, list[PlannedCall]] = {}
 
 
 def register(
-    name: str, check: Callable[..., object], problem: Callable[..., Problem | Realignment]
+    name: str, check: Callable[..., object], problem: Callable[..., AnyProblem]
 ) -> None:
     """Install the CUDA kernel of `torch.ops.cutlass.<name>`, which is already defined.
 

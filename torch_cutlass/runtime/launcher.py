@@ -25,7 +25,7 @@ import torch
 
 from ..catalog import abi
 from ..catalog.manifest import LAUNCHER_FILE
-from ..planner.plan import CLEAR, COPY, FINISH, Plan
+from ..planner.plan import LAUNCHER_ENTRIES, Plan
 from . import packs
 from .libraries import REBUILD, LibraryError, library_folder, open_library
 from .options import allows_tf32
@@ -33,7 +33,7 @@ from .settings import SETTINGS
 from .tracing import hidden_from_dynamo
 
 # Equal to kProtocolVersion in csrc/launcher/ops.cpp.
-PROTOCOL_VERSION = 1
+PROTOCOL_VERSION = 2
 # For each op. A plan with its key takes about 2 KB.
 CACHED_PLANS = 4096
 
@@ -97,7 +97,7 @@ class Launcher:
             raise LibraryError(f"the launcher could not register {op}; {REBUILD}")
 
     def entry(self, name: str) -> c_void_p:
-        library = self.library if name in (COPY, FINISH, CLEAR) else packs.library_of(name)
+        library = self.library if name in LAUNCHER_ENTRIES else packs.library_of(name)
         return cast(library[f"tc_{name}"], c_void_p)
 
     def occupancy_probe(self, device: int) -> int:

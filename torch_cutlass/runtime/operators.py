@@ -10,8 +10,8 @@ from ..catalog.dtypes import BY_TORCH_NAME, DType
 from ..catalog.spec import KernelSpec
 from ..planner.gpus import Gpu
 from ..planner.plan import Plan
-from ..planner.planning import make_plan, tuning_key
-from ..planner.problem import Options, Problem, Realignment
+from ..planner.planning import AnyProblem, make_plan, tuning_key
+from ..planner.problem import Options, Problem
 from ..planner.views import View
 from . import tuning
 from .calls import Operand
@@ -22,7 +22,7 @@ class Operator:
     schema: torch.FunctionSchema
     # Both take the schema's arguments by name: one as meta tensors, the other as views.
     check: Callable[..., object]
-    problem: Callable[..., Problem | Realignment]
+    problem: Callable[..., AnyProblem]
 
     def __str__(self) -> str:
         return self.schema.name.replace("::", ".")
@@ -31,7 +31,7 @@ class Operator:
     def name(self) -> str:
         return self.schema.name.partition("::")[2]
 
-    def pose(self, arguments: Mapping[str, Any]) -> Problem | Realignment:
+    def pose(self, arguments: Mapping[str, Any]) -> AnyProblem:
         """Check `arguments`, which hold an Operand for each tensor, and state their problem."""
         items = arguments.items()
         self.check(**{name: x.stand_in() if isinstance(x, Operand) else x for name, x in items})
@@ -39,7 +39,7 @@ class Operator:
 
     def plan(
         self,
-        problem: Problem | Realignment,
+        problem: AnyProblem,
         specs: Sequence[KernelSpec],
         gpu: Gpu,
         options: Options,

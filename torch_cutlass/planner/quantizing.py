@@ -1,0 +1,154 @@
+"""Plans `quantize`: which elements share a scale, and whether finding it takes a second pass."""
+
+from dataclasses import dataclass, replace
+from math import prod
+
+from ..catalog import abi, support_abi
+from ..catalog.dtypes import DTYPES, DType
+from ..catalog.narrow import SCALE_BLOCK
+from .encoding import _Writer
+from .matrices import Matrix, grouped
+from .plan import CLEAR, QUANTIZE, Buffer, Plan
+from .views import View, packed_strides
+
+# A block's size along an axis that it spans.
+WHOLE = -1
+BLOCKS = (
+    (WHOLE, WHOLE),
+    (1, WHOLE),
+    (WHOLE, 1),
+    (1, SCALE_BLOCK),
+    (SCALE_BLOCK, 1),
+    (SCALE_BLOCK, SCALE_BLOCK),
+)
+# The one block whose scales are column-major, as GEMM kernels read them best.
+ROW_BLOCK = (1, SCALE_BLOCK)
+MAXIMA = "maxima"
+
+
+@dataclass(frozen=True)
+class Quantization:
+    """The results are the values and scales of a matrix, then its transpose's if `transposed`."""
+
+    source: View
+    dtype: DType
+    block: tuple[int, ...]
+    transposed: bool = False
+
+
+@dataclass(frozen=True)
+class _Pair:
+    """Values and their scales, in the axes in which the kernel reads the source."""
+
+    values: Matrix
+    scales: Matrix
+    block: tuple[int, ...]
+
+    def transposed(self) -> "_Pair":
+        return _Pair(self.values.transposed(), self.scales.transposed(), self.block[::-1])
+
+    @property
+    def sharing(self) -> int:
+        rows, columns = self.block
+        if rows == columns:
+            return support_abi.TILE
+        return support_abi.TILE_ROW if rows == 1 else support_abi.TILE_COLUMN
+
+    @property
+    def spans_tiles(self) -> bool:
+        sizes = zip(self.block, self.values.shape[1:], strict=True)
+        return any(extent == WHOLE and size > SCALE_BLOCK for extent, size in sizes)
+
+
+def scale_shape(shape: tuple[int, ...], block: tuple[int, ...]) -> tuple[int, ...]:
+    """Sizes may be symbolic."""
+    sizes = zip(shape, block, strict=True)
+    return tuple(1 if extent == WHOLE else (size + extent - 1) // extent for size, extent in sizes)
+
+
+def plan_quantization(problem: Quantization, overlap: bool) -> Plan:
+    shape = problem.source.shape
+    results = _buffers("result", shape, problem)
+    pairs = {"straight": _pair(*results, problem.block)}
+    if problem.transposed:
+        results += _buffers("result_t", shape[::-1], problem)
+        pairs["transposed"] = _pair(*results[2:], problem.block).transposed()
+
+    source = _matrix(problem.source)
+    if _is_column_major(source):
+        source = source.transposed()
+        roles = zip(("transposed", "straight"), pairs.values(), strict=False)
+        pairs = {role: pair.transposed() for role, pair in roles}
+    # An empty matrix still has the scale of each axis that a block spans.
+    pairs = {role: pair for role, pair in pairs.items() if all(pair.scales.shape)}
+    if not pairs:
+        return Plan(results, (), ())
+    if rows := _as_whole_rows(source, pairs):
+        writer = _writer(rows[0], {"straight": rows[1]}, overlap)
+        writer.arguments.straight.sharing = support_abi.WHOLE_ROW
+        return Plan(results, (), (writer.step(QUANTIZE),))
+
+    writer, words = _writer(source, pairs, overlap), 0
+    for role, pair in pairs.items():
+        if pair.spans_tiles:
+            part = getattr(writer.arguments, role)
+            part.maxima = words * DTYPES["s32"].bytes
+            writer.relocate(part, "maxima", MAXIMA)
+            words += prod(pair.scales.shape)
+    if not words:
+        return Plan(results, (), (writer.step(QUANTIZE),))
+    clear = _Writer(abi.ClearArgs, overlap, count=words)
+    clear.relocate(clear.arguments, "words", MAXIMA)
+    maxima = Buffer(MAXIMA, DTYPES["s32"], (words,), (1,))
+    return Plan(results, (maxima,), (clear.step(CLEAR), writer.step(QUANTIZE)))
+
+
+def _buffers(name: str, shape: tuple[int, ...], problem: Quantization) -> tuple[Buffer, ...]:
+    blocks = scale_shape(shape, problem.block)
+    strides = (1, max(blocks[0], 1)) if problem.block == ROW_BLOCK else packed_strides(blocks)
+    return (
+        Buffer(f"{name}_values", problem.dtype, shape, packed_strides(shape)),
+        Buffer(f"{name}_scales", DTYPES["f32"], blocks, strides),
+    )
+
+
+def _matrix(view: View) -> Matrix:
+    return grouped(view, (), view.shape[:1], view.shape[1:])
+
+
+def _pair(values: Buffer, scales: Buffer, block: tuple[int, ...]) -> _Pair:
+    views = (View(each.name, each.dtype, each.shape, each.strides) for each in (values, scales))
+    return _Pair(*map(_matrix, views), block=block)
+
+
+def _is_column_major(source: Matrix) -> bool:
+    _, row_stride, column_stride = source.strides
+    return row_stride == 1 and column_stride != 1
+
+
+def _as_whole_rows(source: Matrix, pairs: dict[str, _Pair]) -> tuple[Matrix, _Pair] | None:
+    """The work as rows that each have one scale and fit a block's registers, if it can be."""
+    pair = pairs.get("straight")
+    if not pair or len(pairs) > 1 or pair.block[1] != WHOLE or not pair.spans_tiles:
+        return None
+    if pair.block[0] == WHOLE:
+        _, m, n = source.shape
+        if m > 1 and source.strides[1] != n * source.strides[2]:
+            return None
+        row = ((), (), ((m * n, source.strides[2]),))
+        source = replace(source, groups=row)
+        pair = replace(pair, values=replace(pair.values, groups=((), (), ((m * n, 1),))))
+    fits = source.shape[2] * source.dtype.bytes <= support_abi.MAX_WHOLE_ROW_BYTES
+    return (source, pair) if fits else None
+
+
+def _writer(source: Matrix, pairs: dict[str, _Pair], overlap: bool) -> _Writer:
+    _, m, n = source.shape
+    writer = _Writer(support_abi.QuantizeArgs, overlap, m=m, n=n)
+    writer.matrix(writer.arguments, "source", source)
+    for role, pair in pairs.items():
+        part = getattr(writer.arguments, role)
+        part.sharing = pair.sharing
+        writer.matrix(part, "values", pair.values, "r" if role == "straight" else "c")
+        writer.matrix(part, "scales", pair.scales)
+    return writer
