@@ -12,6 +12,7 @@ from ..planner.problem import Problem, Scales
 from ..planner.views import View
 from .autograd import Context, Gradients, below_autograd, differentiate, primals, recorder
 from .library import Result, TensorOp, declare, implement
+from .machinery import describe, sample_by_sample
 from .narrow_checks import FLOAT_DTYPES, HALF_DTYPES, WEIGHT_DTYPES, NarrowChecks
 from .no_gradient import Constants
 from .pack_weight import unpack_weight
@@ -193,6 +194,10 @@ def _record(op: TensorOp, keyset: DispatchKeySet, *args: Any) -> Any:
 
 implement(MIXED_GEMM, _check, _reference, _problem)
 differentiate(MIXED_GEMM, partial(_record, MIXED_GEMM))
+describe(
+    MIXED_GEMM, "...k, nK_, *KN, *KN, +n -> ...n", general=partial(sample_by_sample, MIXED_GEMM)
+)
 
 implement(MIXED_GRAD, _check_grad, _grad_reference, _grad_problem)
 differentiate(MIXED_GRAD, partial(_record, MIXED_GRAD))
+describe(MIXED_GRAD, "...n, nK_, *KN, *KN -> ...k", general=partial(sample_by_sample, MIXED_GRAD))

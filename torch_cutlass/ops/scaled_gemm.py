@@ -1,6 +1,7 @@
 """`scaled_gemm`: FP8 or int8 operands times their scales."""
 
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -11,6 +12,7 @@ from ..planner.problem import Problem, Scales
 from ..planner.views import View
 from .activations import ACTIVATIONS
 from .library import Result, TensorOp, declare, implement
+from .machinery import describe, sample_by_sample
 from .narrow_checks import FLOAT_DTYPES, NarrowChecks, blocks_in
 from .no_gradient import refuse_gradients
 
@@ -160,3 +162,10 @@ def _problem(
 
 implement(SCALED_GEMM, check_scaled_gemm, _reference, _problem)
 refuse_gradients(SCALED_GEMM, "detach it, or train with torch_cutlass.nn.Float8Linear")
+describe(
+    SCALED_GEMM,
+    "mk, kn, *MK, *KN, +n, * -> mn",
+    activated=True,
+    autocast=False,
+    general=partial(sample_by_sample, SCALED_GEMM),
+)

@@ -12,9 +12,9 @@ from .axes import Axes
 from .flops import count_flops
 from .imports import after_import
 from .recomputation import MATMUL_OPS
-from .vmap import batch
+from .vmap import batch, sample_by_sample
 
-__all__ = ["MATMUL_OPS", "describe", "implement_composite"]
+__all__ = ["MATMUL_OPS", "describe", "implement_composite", "sample_by_sample"]
 
 
 def describe(
@@ -22,6 +22,7 @@ def describe(
     equation: str,
     *,
     activated: bool = False,
+    autocast: bool = True,
     general: Callable[..., Any] | None = None,
 ) -> None:
     """Gives `op` autocast, vmap, a FLOP count, DTensor sharding and a matmul's checkpointing.
@@ -29,14 +30,16 @@ def describe(
     Args:
         equation: The axes of the tensor arguments and of the results; see `Axes`.
         activated: Whether the op applies its `activation` argument to the sum over K.
+        autocast: Whether autocast casts the arguments, other than scales and packed weights.
         general: The same result from other ops, given the arguments by name. vmap calls it when
             a mapped argument, or a result, has no "..." to hold the mapped axis.
     """
     axes = Axes(op, equation, activated)
     batch(axes, general)
     after_import("torch.distributed.tensor", partial(_shard, axes))
+    if axes.factors and autocast:
+        follow_autocast(op, axes.addends, axes.quantized)
     if axes.factors:
-        follow_autocast(op, axes.addends)
         after_import("torch.utils.flop_counter", partial(count_flops, axes))
         MATMUL_OPS.append(op)
 

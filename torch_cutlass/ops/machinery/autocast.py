@@ -15,9 +15,11 @@ _Cast = Callable[[tuple[Any, ...], torch.dtype | None], list[Any]]
 _casts: dict[tuple[OpOverload, str], _Cast] = {}
 
 
-def follow_autocast(op: OpOverload, addends: Collection[str] = ()) -> None:
+def follow_autocast(
+    op: OpOverload, addends: Collection[str] = (), kept: Collection[str] = ()
+) -> None:
     for device_type in _KEYS:
-        _follow_on(op, addends, device_type)
+        _follow_on(op, addends, kept, device_type)
 
 
 def as_autocast_would(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
@@ -28,19 +30,21 @@ def as_autocast_would(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, A
     return list(args)
 
 
-def _follow_on(op: OpOverload, addends: Collection[str], device_type: str) -> None:
+def _follow_on(
+    op: OpOverload, addends: Collection[str], kept: Collection[str], device_type: str
+) -> None:
     key = _KEYS[device_type]
     keyset = DispatchKeySet(key)
-    roles = [(x.is_write, x.name in addends) for x in op._schema.arguments]
+    roles = [(x.is_write or x.name in kept, x.name in addends) for x in op._schema.arguments]
 
     def cast(args: tuple[Any, ...], out_dtype: torch.dtype | None) -> list[Any]:
         dtype = torch.get_autocast_dtype(device_type)
         # What is added to a wider result keeps its precision.
         return [
             _lowered(x, dtype)
-            if isinstance(x, Tensor) and not (is_written or (is_addend and x.dtype == out_dtype))
+            if isinstance(x, Tensor) and not (is_kept or (is_addend and x.dtype == out_dtype))
             else x
-            for x, (is_written, is_addend) in zip(args, roles, strict=False)
+            for x, (is_kept, is_addend) in zip(args, roles, strict=False)
         ]
 
     _casts[op, device_type] = cast

@@ -9,6 +9,7 @@ from torch._ops import OpOverload
 # A letter, or the place of a batch axis counted from the last one, which is -1.
 Label = str | int
 Labels = tuple[Label, ...]
+_UNNAMED = "_"
 
 
 class Pattern(NamedTuple):
@@ -17,7 +18,7 @@ class Pattern(NamedTuple):
 
     @classmethod
     def parse(cls, term: str) -> "Pattern":
-        return cls("..." in term, tuple(term.lstrip("+.")))
+        return cls("..." in term, tuple(term.lstrip("+*.")))
 
     def labels(self, batch_rank: int, without: Sequence[str] = ()) -> Labels:
         batch = range(-batch_rank, 0) if self.has_batch else ()
@@ -41,6 +42,10 @@ class Axes:
     letter that the first result lacks: the first factor is multiplied by each of the others, and
     a factor that is a vector has that letter alone, as in `torch.matmul`. "+" marks an *addend*,
     which is broadcast and added to the product. An op that writes in place lists no result.
+
+    Quantized ops need more. A capital letter counts blocks of the small letter's axis, and "_" is
+    an axis that nothing else has. "*" marks a *scale*, which is no factor, repeats along an axis of
+    size 1, and may be one value of any rank. A letter that no argument has names an `int` argument.
     """
 
     def __init__(self, op: OpOverload, equation: str, activated: bool) -> None:
@@ -52,12 +57,14 @@ class Axes:
         self.operands = {name: Pattern.parse(term) for name, term in terms.items()}
         self.results = [Pattern.parse(term) for term in results]
         self.addends = [name for name, term in terms.items() if term.startswith("+")]
+        self.scales = [name for name, term in terms.items() if term.startswith("*")]
+        self.quantized = [name for name, term in terms.items() if term != term.lower()]
         self.written = [x.name for x in tensors if x.is_write]
         self.product = self.results[0] if results else self.operands[self.written[0]]
         self.factors = [
             name
             for name, pattern in self.operands.items()
-            if not set(pattern.letters) <= set(self.product.letters)
+            if name not in self.scales and not set(pattern.letters) <= set(self.product.letters)
         ]
 
     def label(self, arguments: Mapping[str, Any]) -> LabelledCall:
@@ -72,14 +79,21 @@ class Axes:
         batch_rank = max(
             len(shape) - len(self.operands[name].labels(0, dropped))
             for name, shape in shapes.items()
+            if name not in self.scales
         )
         operands: dict[str, Labels] = {}
         sizes: dict[Label, int] = {}
         for name, shape in shapes.items():
             labels = self.operands[name].labels(batch_rank, dropped)
+            if name in self.scales and len(shape) != len(labels):
+                labels = len(shape) * (_UNNAMED,)
             operands[name] = labels[len(labels) - len(shape) :]
             for label, size in zip(operands[name], shape, strict=True):
-                if label not in sizes or sizes[label] == 1:
+                is_whole = isinstance(label, int) or label.islower()
+                if is_whole and (label not in sizes or sizes[label] == 1):
                     sizes[label] = size
         results = [pattern.labels(batch_rank, dropped) for pattern in self.results]
+        for letter in self.product.letters:
+            if letter not in sizes and letter not in dropped:
+                sizes[letter] = arguments[letter]
         return LabelledCall(operands, results, sizes, batch_rank)

@@ -7,17 +7,19 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 from torch.distributed.tensor._op_schema import OpSchema, OpStrategy, RuntimeSchemaInfo
 from torch.distributed.tensor._ops.utils import expand_to_full_mesh_op_strategy
 
+from ...catalog.narrow import SCALE_BLOCK, WEIGHT_GROUPS
 from ..library import by_name
-from .axes import Axes, Label, LabelledCall
+from .axes import Axes, Label, LabelledCall, Labels
 
 
 def shard(axes: Axes) -> None:
     def strategy(schema: OpSchema) -> OpStrategy:
         arguments = by_name(axes.op, schema.args_schema, schema.kwargs_schema)
+        mesh = schema.get_mesh_from_args()
         return expand_to_full_mesh_op_strategy(
-            schema.get_mesh_from_args(),
+            mesh,
             schema,
-            [list(placements) for placements in _choices(axes, arguments)],
+            [list(placements) for placements in _choices(axes, arguments, mesh.size())],
             input_index=len(axes.results),
             inplace_op=bool(axes.written),
         )
@@ -26,18 +28,20 @@ def shard(axes: Axes) -> None:
     # and so reuse a partial sum for a call with an activation.
     keywords = [x.name for x in axes.op._schema.arguments if x.kwarg_only]
     keywords = [name for name in keywords if name not in ("alpha", "beta")]
-    DTensor._op_dispatcher.sharding_propagator.register_op_strategy(
-        axes.op, strategy, RuntimeSchemaInfo(static_kwargkey=keywords or None)
-    )
+    # The tensors come first, and any other positional argument counts too.
+    cached_by = RuntimeSchemaInfo(len(axes.operands), keywords or None)
+    DTensor._op_dispatcher.sharding_propagator.register_op_strategy(axes.op, strategy, cached_by)
 
 
-def _choices(axes: Axes, arguments: Mapping[str, Any]) -> Iterator[list[Placement]]:
+def _choices(axes: Axes, arguments: Mapping[str, Any], ranks: int) -> Iterator[list[Placement]]:
     """For one mesh axis, the placements of the results and then of the tensor arguments."""
     call = axes.label(arguments)
     yield [Replicate()] * (len(call.results) + len(call.operands))
     product = call.results[0] if call.results else call.operands[axes.written[0]]
     for label in call.sizes:
         is_summed = label not in product
+        if not _can_split(axes, call, label, arguments, ranks):
+            continue
         if not is_summed or _may_stay_partial(axes, arguments):
             yield [
                 *(Shard(x.index(label)) if label in x else Partial() for x in call.results),
@@ -49,6 +53,28 @@ def _choices(axes: Axes, arguments: Mapping[str, Any]) -> Iterator[list[Placemen
                     for name in call.operands
                 ),
             ]
+
+
+def _block_axis(labels: Labels, label: Label) -> int | None:
+    """The axis that counts blocks of the axis with this label."""
+    capital = label.upper() if isinstance(label, str) else None
+    return labels.index(capital) if capital in labels else None
+
+
+def _can_split(
+    axes: Axes, call: LabelledCall, label: Label, arguments: Mapping[str, Any], ranks: int
+) -> bool:
+    """Every rank must get whole blocks, and an `int` argument cannot be split."""
+    size = call.sizes[label]
+    for name, labels in call.operands.items():
+        if (axis := _block_axis(labels, label)) is None:
+            continue
+        blocks = arguments[name].shape[axis]
+        are_whole = any(blocks * block == size for block in (SCALE_BLOCK, *WEIGHT_GROUPS))
+        repeats = name in axes.scales and blocks == 1
+        if not (blocks == size or repeats or (are_whole and blocks % ranks == 0)):
+            return False
+    return any(label in labels for labels in call.operands.values())
 
 
 def _may_stay_partial(axes: Axes, arguments: Mapping[str, Any]) -> bool:
@@ -63,4 +89,6 @@ def _split(call: LabelledCall, label: Label, name: str, operand: OpStrategy) -> 
     labels = call.operands[name]
     if label in labels and operand.shape[labels.index(label)] == call.sizes[label]:
         return Shard(labels.index(label))
+    if (axis := _block_axis(labels, label)) is not None and operand.shape[axis] != 1:
+        return Shard(axis)
     return Replicate()

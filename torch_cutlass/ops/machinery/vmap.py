@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch._C import DispatchKey, DispatchKeySet
 from torch._C._functorch import _add_batch_dim, _unwrap_batched, current_level
+from torch._ops import OpOverload
 
 from ...runtime.operators import OPERATORS
 from ..checks import Checks
@@ -44,6 +45,21 @@ def batch(axes: Axes, general: Callable[..., Any] | None) -> None:
         if general and (without_batch & mapped.keys() or not results_have_batch):
             return general(**arguments)
         return _call_once(axes, arguments, _carriers(axes, mapped), next(iter(mapped.values())))
+
+
+def sample_by_sample(op: OpOverload, **arguments: Any) -> Tensor:
+    """The general form of an op whose kernels have no batch axis: one call for each sample."""
+    level = current_level()
+    unwrapped = {
+        name: _unwrap_batched(x, level) for name, x in arguments.items() if isinstance(x, Tensor)
+    }
+    with _next_level():
+        mapped = {name: x.unbind(axis) for name, (x, axis) in unwrapped.items() if axis is not None}
+        samples = [dict(zip(mapped, xs, strict=True)) for xs in zip(*mapped.values(), strict=True)]
+        if not samples:
+            Checks(op._opname).fail(f"vmap maps {' and '.join(mapped)} over no samples")
+        results = torch.stack([op(**arguments | sample) for sample in samples])
+    return _add_batch_dim(results, 0, level)
 
 
 def _next_level() -> AbstractContextManager[object]:
