@@ -110,6 +110,8 @@ class Search:
         task, dtype = self._task, spec.accumulator
         if spec.family == "dsl" or spec.dtype_out != dtype.name or self._options.batch_invariant:
             return []
+        if task.scaling:
+            return []
         batch, m, n = task.shape
         fitting = self._gpu.sms // (ceil_div(m, spec.tile[0]) * ceil_div(n, spec.tile[1]))
         if batch > 1 or fitting < 2:

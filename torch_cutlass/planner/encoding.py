@@ -6,15 +6,17 @@ from itertools import product
 from math import prod
 from typing import Any
 
-from ..catalog import abi
+from ..catalog import abi, support_abi
 from ..catalog.dtypes import DTYPES
 from ..catalog.epilogues import ACTIVATIONS, OPERATIONS
 from ..catalog.spec import KernelSpec
 from .gpus import Gpu
-from .launches import Copy, Epilogue, Finish, Gemm
+from .interfaces import Interface, interface
+from .launches import Copy, Epilogue, Expand, Finish, Gemm
 from .matrices import Axes, Matrix
-from .plan import CLEAR, COPY, FINISH, Relocation, Step
+from .plan import CLEAR, COPY, EXPAND, FINISH, Relocation, Step
 from .problem import Options
+from .scaling import SCALE_FIELDS, Scaling
 from .schedules import Schedule
 
 PARTIALS, COUNTERS = "partials", "counters"
@@ -52,6 +54,18 @@ class _Writer:
             part.row_stride = 0
         self.relocate(part, "data", matrix.buffer)
 
+    def scales(self, scaling: Scaling, kernel: Interface | None = None) -> None:
+        part = self.arguments.scales
+        part.k_shift = scaling.block_k.bit_length() - 1
+        part.n_shift = scaling.block_n.bit_length() - 1
+        for role, matrix in scaling.matrices.items():
+            self.matrix(part, SCALE_FIELDS[role], matrix)
+            # Along an axis of size 1 a scale repeats, unless a kernel wants a stride of 1 there.
+            written = getattr(part, SCALE_FIELDS[role])
+            _, written.row_stride, columns = matrix.strides
+            if not kernel or kernel.need(role).major != "r":
+                written.column_stride = columns
+
     def epilogue(self, epilogue: Epilogue) -> None:
         part = self.arguments.epilogue
         part.operation = OPERATIONS[epilogue.operation].code
@@ -72,6 +86,8 @@ def gemm_steps(gemm: Gemm, spec: KernelSpec, schedule: Schedule, overlap: bool) 
     for role, matrix in gemm.operands.items():
         writer.matrix(writer.arguments, role, matrix, spec.layout[role != "a"])
     writer.epilogue(gemm.epilogue)
+    if gemm.scaling:
+        writer.scales(gemm.scaling, interface(spec))
     part = writer.arguments.schedule
     for field in ("workers", "along_m", "group", "whole_tiles", "sharers", "cluster_split"):
         setattr(part, field, getattr(schedule, field))
@@ -84,6 +100,15 @@ def gemm_steps(gemm: Gemm, spec: KernelSpec, schedule: Schedule, overlap: bool) 
         clear.relocate(clear.arguments, "words", COUNTERS)
         yield clear.step(CLEAR)
     yield writer.step(spec.name)
+
+
+def expand_step(expand: Expand, overlap: bool) -> Step:
+    _, k, n = expand.out.shape
+    writer = _Writer(support_abi.ExpandArgs, overlap, k=k, n=n)
+    writer.matrix(writer.arguments, "weight", expand.weight, "c")
+    writer.scales(expand.scaling)
+    writer.matrix(writer.arguments, "out", expand.out, "c")
+    return writer.step(EXPAND)
 
 
 def finish_step(finish: Finish, overlap: bool) -> Step:

@@ -1,11 +1,13 @@
 """What each kind of kernel asks of its arguments, and how much of an epilogue it fuses."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 from ..catalog.dtypes import DTYPES, DType
+from ..catalog.epilogues import OPERATIONS
 from ..catalog.spec import KernelSpec
 from .matrices import Need
+from .scaling import SCALE_FIELDS
 from .views import TMA_ALIGNMENT_BYTES
 
 # Kernels index with 32 bits, and a tile may reach past the last row.
@@ -19,6 +21,9 @@ UNIT_COLUMNS = Need("r", rows_may_repeat=True)
 TMA_LOAD = Need("r", TMA_ALIGNMENT_BYTES)
 TMA_BROADCAST_LOAD = Need("r", TMA_ALIGNMENT_BYTES, rows_may_repeat=True)
 TMA_STORE = Need("r", TMA_ALIGNMENT_BYTES, whole_rows=True)
+VECTOR = Need("r", rows_may_repeat=True, elements_may_repeat=True)
+# 16-bit scales, of which one load takes two columns.
+SCALE_PAIRS = Need("r", 4, rows_may_repeat=True, whole_rows=True)
 
 
 @dataclass(frozen=True)
@@ -40,12 +45,26 @@ class Interface:
     output: Need
     # The most batches, rows and columns of one launch.
     limits: tuple[int, int, int]
+    scale_a: Need = ANY_STRIDES
+    # Of the zero points too.
+    scale_b: Need = ANY_STRIDES
+    scale_dtype: DType = DTYPES["f32"]
+    # Whether K must run through `a` in the order in which a packed weight stores it.
+    takes_packed_order: bool = False
 
     def need(self, role: str) -> Need:
         """Of an operand, or an input of the epilogue."""
         if role in ("a", "b", "b_up"):
             return Need(self.layout[role != "a"], self.operand_alignment_bytes)
+        if role in SCALE_FIELDS:
+            return self.scale_a if role == "scale_a" else self.scale_b
         return {"c": self.c, "bias": self.bias or self.c}.get(role, self.saved)
+
+    def read_as(self, role: str, dtype: DType) -> DType:
+        """The type in which it takes a matrix that has `dtype`."""
+        if role in SCALE_FIELDS:
+            return self.scale_dtype
+        return self.results[-1] if role == "bias" and dtype not in self.results else dtype
 
 
 @cache
@@ -65,9 +84,9 @@ def interface(spec: KernelSpec) -> Interface:
         c, bias, output = UNIT_COLUMNS, None, Need("r")
         columns = min(MAX_EXTENT, MAX_GRID_EXTENT * SM80_SWIZZLE * spec.tile[1])
         limits = (MAX_GRID_EXTENT, MAX_EXTENT, columns)
-    if spec.family == "dsl" and spec.op == "gemm":
-        results += (spec.accumulator,)
-    return Interface(
+    if spec.family == "dsl" and OPERATIONS[spec.op].is_linear:
+        results += (DTYPES["f32"],)
+    kernel = Interface(
         operation=spec.op,
         layout=spec.layout,
         operand_alignment_bytes=spec.operand_alignment * spec.operand.bytes,
@@ -79,3 +98,11 @@ def interface(spec: KernelSpec) -> Interface:
         output=output,
         limits=limits,
     )
+    is_cutlass = spec.family == "cutlass"
+    if spec.op == "mixed_gemm":
+        need = TMA_BROADCAST_LOAD if is_cutlass else SCALE_PAIRS
+        kernel = replace(kernel, scale_b=need, scale_dtype=spec.operand)
+        return replace(kernel, takes_packed_order=is_cutlass)
+    if spec.op == "scaled_gemm" and is_cutlass and spec.scale_block is None:
+        return replace(kernel, scale_a=replace(VECTOR, major="c"), scale_b=VECTOR)
+    return kernel

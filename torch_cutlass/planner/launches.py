@@ -2,11 +2,14 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import product
 from math import prod
 
 from ..catalog.epilogues import STRIP_ROWS
+from .interfaces import TMA_STORE
 from .matrices import BATCH, COLUMNS, ROWS, Matrix, ceil_div
+from .scaling import Scaling
 from .schedules import Workload
 from .tasks import Matrices
 
@@ -52,7 +55,13 @@ class Epilogue:
 class Gemm:
     operands: Matrices
     epilogue: Epilogue
-    tma_stores: bool
+    scaling: Scaling | None = None
+    # Whether the kernel stores with TMA even where a row ends off 16 bytes, into its padding.
+    spills: bool = False
+
+    @cached_property
+    def tma_stores(self) -> bool:
+        return self.spills or all(map(TMA_STORE.accepts, self.epilogue.outputs.values()))
 
     @property
     def workload(self) -> Workload:
@@ -66,12 +75,12 @@ class Gemm:
 
     def within(self, window: Window) -> "Gemm":
         batch, rows, columns = window
-        depth = (0, self.workload.k)
-        operands = {
-            role: _within(matrix, (batch, rows, depth) if role == "a" else (batch, depth, columns))
-            for role, matrix in self.operands.items()
-        }
-        return replace(self, operands=operands, epilogue=self.epilogue.within(window))
+        operands = {}
+        for role, matrix in self.operands.items():
+            group, part = (ROWS, rows) if role == "a" else (COLUMNS, columns)
+            operands[role] = matrix.window(BATCH, *batch).window(group, *part)
+        scaling = self.scaling and self.scaling.within(rows, columns, (0, self.workload.k))
+        return Gemm(operands, self.epilogue.within(window), scaling, self.spills)
 
 
 @dataclass(frozen=True)
@@ -106,7 +115,20 @@ class Copy:
         return moved if units[0] == units[1] else int(moved * TRANSPOSE_PENALTY)
 
 
-Launch = Gemm | Finish | Copy
+@dataclass(frozen=True)
+class Expand:
+    """Writes out what a packed weight stands for, as a K x N matrix."""
+
+    weight: Matrix
+    scaling: Scaling
+    out: Matrix
+
+    @property
+    def bytes_moved(self) -> int:
+        return prod(self.weight.shape) + prod(self.out.shape) * self.out.dtype.bytes
+
+
+Launch = Gemm | Finish | Copy | Expand
 
 
 def split(launch: Gemm | Finish, limits: Sequence[int]) -> Iterator[Launch]:

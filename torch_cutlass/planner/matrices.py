@@ -123,12 +123,21 @@ class Need:
     rows_may_repeat: bool = False
     # Whether rows must also end aligned: TMA stores are trusted with whole 16 bytes only.
     whole_rows: bool = False
+    # Whether the stride that must be 1 may also be 0.
+    elements_may_repeat: bool = False
+
+    @property
+    def outer(self) -> int:
+        """The group along which its rows lie: under "c" they are the matrix's columns."""
+        return COLUMNS if self.major == "c" else ROWS
 
     def accepts(self, matrix: Matrix) -> bool:
         if not matrix.is_regular or self.major is None:
             return matrix.is_regular
-        inner, outer = (COLUMNS, ROWS) if self.major == "r" else (ROWS, COLUMNS)
+        inner, outer = ROWS + COLUMNS - self.outer, self.outer
         length, size = matrix.shape[inner], matrix.dtype.bytes
+        if self.elements_may_repeat and matrix.repeats(inner):
+            length = 1
         if length > 1 and matrix.strides[inner] != 1:
             return False
         leading = matrix.strides[outer]

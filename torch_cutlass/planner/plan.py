@@ -9,7 +9,8 @@ from ..catalog.dtypes import DType
 from ..catalog.spec import KernelSpec
 
 # Entries that the launcher itself exports.
-COPY, FINISH, CLEAR = "copy", "finish", "clear"
+COPY, FINISH, CLEAR, QUANTIZE, EXPAND = "copy", "finish", "clear", "quantize", "expand"
+LAUNCHER_ENTRIES = (COPY, FINISH, CLEAR, QUANTIZE, EXPAND)
 LOSERS_SHOWN = 3
 
 
@@ -39,7 +40,7 @@ class Relocation:
 
 @dataclass(frozen=True)
 class Step:
-    # A kernel's name, COPY, FINISH or CLEAR. The symbol is "tc_" and this.
+    # A kernel's name, or one of LAUNCHER_ENTRIES. The symbol is "tc_" and this.
     entry: str
     # A struct of catalog.abi. The launcher fills in the header's device and stream.
     arguments: Structure
@@ -53,7 +54,7 @@ class Step:
             names = ("count", "batch", "m", "n", "k")
             sizes = [getattr(arguments, name) for name in names if hasattr(arguments, name)]
         sources = ", ".join(dict.fromkeys(each.source for each in self.relocations))
-        kind = self.entry if self.entry in (COPY, FINISH, CLEAR) else "gemm"
+        kind = self.entry if self.entry in LAUNCHER_ENTRIES else "gemm"
         return f"{kind} {'x'.join(map(str, sizes))} ({sources})"
 
 

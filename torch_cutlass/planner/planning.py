@@ -7,18 +7,29 @@ from types import MappingProxyType
 from ..catalog.dtypes import DTYPES
 from ..catalog.spec import KernelSpec
 from .candidates import Candidate, Choice, Search
-from .encoding import COUNTERS, PARTIALS, copy_steps, finish_step, gemm_steps, overlaps_launches
+from .encoding import (
+    COUNTERS,
+    PARTIALS,
+    copy_steps,
+    expand_step,
+    finish_step,
+    gemm_steps,
+    overlaps_launches,
+)
 from .gpus import Gpu
-from .launches import Copy, Finish
+from .launches import Copy, Expand, Finish
 from .matrices import Matrix, Need, grouped, round_up
 from .plan import Buffer, Plan, PlanError, Step
 from .problem import Options, Problem, Realignment
+from .quantizing import Quantization, plan_quantization
 from .routes import Route
-from .support import admit, check_options
+from .scaling import SCALE_FIELDS
+from .support import admit, check_options, why_second_choice
 from .tasks import Task, normalise
 from .views import TMA_ALIGNMENT_BYTES, View, packed_strides
 
-__all__ = ["Choice", "candidate_plans", "make_plan", "tuning_key"]
+AnyProblem = Problem | Realignment | Quantization
+__all__ = ["AnyProblem", "Choice", "candidate_plans", "make_plan", "tuning_key"]
 
 NO_SCHEDULE = "it has no schedule for these sizes and options"
 # Among this many tiles one fits well, so no copy pays for another. Planning is then much quicker.
@@ -26,7 +37,7 @@ ENOUGH_KERNELS = 12
 
 
 def make_plan(
-    problem: Problem | Realignment,
+    problem: AnyProblem,
     specs: Sequence[KernelSpec],
     gpu: Gpu,
     options: Options,
@@ -36,6 +47,8 @@ def make_plan(
     overlap = overlaps_launches(gpu, options)
     if isinstance(problem, Realignment):
         return _realign(problem.source, overlap)
+    if isinstance(problem, Quantization):
+        return plan_quantization(problem, overlap)
     check_options(problem.operation, specs, gpu, options)
     task = normalise(problem, options)
     if not task.multiplies:
@@ -77,6 +90,8 @@ def _key(task: Task, options: Options) -> str:
         problem.operation,
         "x".join(map(str, (*task.shape, task.k))),
         *(f"{role}={m.dtype.name}:{_layout_word(m)}" for role, m in matrices.items()),
+        *_scale_words(task),
+        "fast_accum" if problem.fast_accum else None,
         problem.activation,
         "sums_rows" if problem.sums_rows else None,
         "tf32" if options.allow_tf32 and task.dtype.name == "f32" else None,
@@ -85,6 +100,15 @@ def _key(task: Task, options: Options) -> str:
         options.kernel or options.family,
     ]
     return " ".join(word for word in words if word)
+
+
+def _scale_words(task: Task) -> Iterator[str]:
+    """Beside the task's sizes, the shapes of its scales name the recipe."""
+    if not (task.scaling and task.problem.scales):
+        return
+    for role, matrix in task.scaling.matrices.items():
+        shape = getattr(task.problem.scales, SCALE_FIELDS[role]).shape
+        yield f"{role}={matrix.dtype.name}:{'x'.join(map(str, shape))}:{_layout_word(matrix)}"
 
 
 def _layout_word(matrix: Matrix) -> str:
@@ -103,12 +127,17 @@ def _rank(
     search = Search(task, gpu, options)
     ranked: list[Candidate] = []
     overheads: list[float] = []
-    for spec in sorted(admitted, key=search.overhead):
-        if len(overheads) >= ENOUGH_KERNELS and search.overhead(spec) > overheads[-1]:
+    reserves = {spec: why_second_choice(spec, task) for spec in admitted}
+    has_first_choice = False
+    for spec in sorted(admitted, key=lambda spec: (bool(reserves[spec]), search.overhead(spec))):
+        if has_first_choice and (reason := reserves[spec]):
+            rejected[spec.name] = reason
+        elif len(overheads) >= ENOUGH_KERNELS and search.overhead(spec) > overheads[-1]:
             rejected[spec.name] = "it needs a copy or a finish that many others do not"
         elif found := list(search.candidates(spec)):
             ranked += found
             overheads.append(search.overhead(spec))
+            has_first_choice |= not reserves[spec]
         else:
             rejected[spec.name] = NO_SCHEDULE
     if not ranked:
@@ -128,6 +157,8 @@ def _encode(task: Task, route: Route, candidate: Candidate | None, overlap: bool
             steps += copy_steps(launch, overlap)
         elif isinstance(launch, Finish):
             steps.append(finish_step(launch, overlap))
+        elif isinstance(launch, Expand):
+            steps.append(expand_step(launch, overlap))
         elif candidate:
             schedule = candidate.schedules[launch.workload]
             steps += gemm_steps(launch, candidate.spec, schedule, overlap)

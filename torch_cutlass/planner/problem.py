@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ..catalog.dtypes import DType
+from ..catalog.dtypes import DTYPES, DType
 from .views import View
 
 
@@ -19,6 +19,16 @@ class Scales:
     # K, and columns of `b`, that share a scale: powers of two. None is all of K.
     block_k: int | None = None
     block_n: int = 1
+
+    @property
+    def varies_along_k(self) -> bool:
+        return self.b.shape[0] > 1 or (self.a is not None and self.a.shape[1] > 1)
+
+    def shares(self, columns: int, depth: int | None) -> bool:
+        """Whether one scale covers each block of so many columns and so much of K, or all of it."""
+        across = self.b.shape[1] <= 1 or self.block_n % columns == 0
+        along = not self.varies_along_k or bool(depth and self.block_k and not self.block_k % depth)
+        return across and along
 
 
 @dataclass(frozen=True)
@@ -59,6 +69,15 @@ class Problem:
     fast_accum: bool = False
     # The K of a packed weight, which its blocks only bound.
     weight_k: int | None = None
+
+    @property
+    def is_mixed(self) -> bool:
+        return self.operation in ("mixed_gemm", "mixed_grad")
+
+    @property
+    def b_dtype(self) -> DType:
+        """A packed weight's bytes hold two values each, if they are unsigned."""
+        return DTYPES["u4"] if self.is_mixed and self.b.dtype.name == "u8" else self.b.dtype
 
 
 @dataclass(frozen=True)

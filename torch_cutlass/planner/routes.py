@@ -1,16 +1,18 @@
 """The launches that take a task through one kind of kernel: copies, products and finishes."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from math import prod
 
 from ..catalog.dtypes import DTYPES, DType
 from ..catalog.epilogues import STRIP_ROWS
+from .expansion import in_packed_order, slice_columns, sliced
 from .interfaces import ANY_STRIDES, MAX_EXTENT, TMA_STORE, Interface
 from .launches import Copy, Epilogue, Finish, Gemm, Launch, split
 from .matrices import BATCH, COLUMNS, LINE_BYTES, ROWS, Matrix, Need, ceil_div, merged, round_up
 from .plan import Buffer
 from .tasks import Matrices, Task
-from .views import packed_strides
+from .views import TMA_ALIGNMENT_BYTES, packed_strides
 
 # From here on, starting each row on a cache line wastes at most an eighth of a buffer.
 LONG_ROW_BYTES = 8 * LINE_BYTES
@@ -37,12 +39,13 @@ class Route:
         self._task = task
         self._problem = task.problem
         self._write_backs: list[Copy] = []
+        self._expands = task.problem.is_mixed and kernel is not None and kernel.operation == "gemm"
 
         summands = task.outputs["out"]
         if kernel is None:
             if all(task.shape):
                 self._finish(task.inputs, {}, terms=0)
-        elif kernel.fuses_all and kernel.operation == task.problem.operation:
+        elif kernel.fuses_all and kernel.operation in (task.operation, task.problem.operation):
             summands = self._fused(kernel) or summands
         elif k_chunk:
             self._chunked(kernel, k_chunk)
@@ -63,7 +66,7 @@ class Route:
         epilogue = Epilogue(
             self._read(task.inputs, kernel),
             self._write(kernel.output),
-            problem.operation,
+            task.operation,
             problem.activation,
             self._scalars("alpha", "beta"),
             strips,
@@ -86,7 +89,7 @@ class Route:
         if kernel.bias is None and "bias" in addends:
             addends = {"c": addends["bias"]}
 
-        is_linear = problem.operation == "gemm" and not (problem.activation or problem.saves_pre)
+        is_linear = task.operation == "gemm" and not (problem.activation or problem.saves_pre)
         is_complete = is_linear and not left and dtype == out.dtype
         products: dict[str, Matrix] = {}
         for weight, role in self._products().items():
@@ -122,18 +125,24 @@ class Route:
         self._finish(task.inputs, products, terms.shape[BATCH], terms.strides[BATCH])
 
     def _gemm(self, kernel: Interface, operands: Matrices, epilogue: Epilogue) -> None:
-        tma_stores = kernel.output == TMA_STORE or all(
-            map(TMA_STORE.accepts, epilogue.outputs.values())
-        )
-        self.launches += split(Gemm(operands, epilogue, tma_stores), kernel.limits)
+        task, scaling = self._task, self._task.scaling
+        gemm = Gemm(operands, epilogue, spills=kernel.output == TMA_STORE)
+        if scaling and self._expands:
+            shape = (1, task.k, slice_columns(task))
+            room = self._allocate("expanded", task.dtype, shape, kernel.layout[1])
+            for expand, part in sliced(task, gemm, scaling, room):
+                self.launches += [expand, *split(part, kernel.limits)]
+            return
+        if scaling:
+            scaling = replace(scaling, matrices=self._read(scaling.matrices, kernel))
+        self.launches += split(replace(gemm, scaling=scaling), kernel.limits)
 
     def _finish(self, inputs: Matrices, products: Matrices, terms: int, stride: int = 0) -> None:
-        problem = self._problem
         epilogue = Epilogue(
             self._read(inputs, None),
             self._write(ANY_STRIDES),
-            problem.operation,
-            problem.activation,
+            self._task.operation,
+            self._problem.activation,
             self._scalars("beta"),
         )
         self.launches += split(Finish(epilogue, products, terms, stride), [MAX_EXTENT] * 3)
@@ -155,22 +164,30 @@ class Route:
         readable = dict(matrices)
         for role, matrix in matrices.items():
             need = kernel.need(role) if kernel else ANY_STRIDES
-            if not need.accepts(matrix):
-                readable[role] = self._copy(f"{role}_copy", matrix, need)
+            source = matrix
+            if role == "a" and kernel and kernel.takes_packed_order:
+                source = in_packed_order(matrix, self._problem.b_dtype)
+            elif role == "b" and self._expands:
+                need = replace(need, alignment_bytes=TMA_ALIGNMENT_BYTES)
+            dtype = kernel.read_as(role, matrix.dtype) if kernel else matrix.dtype
+            if dtype != matrix.dtype or not need.accepts(source):
+                readable[role] = self._copy(f"{role}_copy", source, need, dtype)
         return readable
 
-    def _copy(self, name: str, matrix: Matrix, need: Need) -> Matrix:
+    def _copy(self, name: str, matrix: Matrix, need: Need, dtype: DType) -> Matrix:
         # What repeats is copied once, and repeats in the copy.
-        may_repeat = (BATCH, ROWS) if need.rows_may_repeat else (BATCH,)
+        is_free = need.major is None and matrix.is_regular
+        may_repeat = (BATCH, need.outer) if need.rows_may_repeat or is_free else (BATCH,)
         repeated = [group for group in may_repeat if matrix.repeats(group)]
         source = matrix
         for group in repeated:
             source = source.window(group, 0, 1)
-        if need.major == "c":
-            copy = self._allocate(name, matrix.dtype, source.transposed().shape).transposed()
+        copy = self._allocate(name, dtype, source.shape, need.major)
+        if dtype == source.dtype:
+            self.launches.append(Copy(source, copy))
         else:
-            copy = self._allocate(name, matrix.dtype, source.shape)
-        self.launches.append(Copy(source, copy))
+            conversion = Finish(Epilogue({}, {"out": copy}), {"product": source}, terms=1)
+            self.launches += split(conversion, [MAX_EXTENT] * 3)
         self.copies.append(matrix.buffer)
         for group in repeated:
             copy = copy.with_axis(group, matrix.shape[group], 0)
@@ -185,8 +202,13 @@ class Route:
                 self._write_backs.append(Copy(writable[role], matrix))
         return writable
 
-    def _allocate(self, name: str, dtype: DType, shape: Sequence[int]) -> Matrix:
-        """Row-major and fit for TMA, whose stores may spill into the padding of each row."""
+    def _allocate(
+        self, name: str, dtype: DType, shape: Sequence[int], major: str | None = "r"
+    ) -> Matrix:
+        """Fit for TMA, whose stores may spill into the padding of each row."""
+        if major == "c":
+            batch, rows, columns = shape
+            return self._allocate(name, dtype, (batch, columns, rows)).transposed()
         padded = (*shape[:COLUMNS], padded_length(shape[COLUMNS], dtype))
         self.workspace.append(Buffer(name, dtype, (prod(padded),), (1,)))
         axes = zip(shape, packed_strides(padded), strict=True)

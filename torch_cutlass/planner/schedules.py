@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from ..catalog.epilogues import OPERATIONS
 from ..catalog.geometry import MAX_CLUSTER, WARP_THREADS, geometry
+from ..catalog.narrow import SCALE_BLOCK
 from ..catalog.spec import KernelSpec
 from .gpus import Gpu
 from .matrices import ceil_div, round_up
@@ -107,7 +108,8 @@ def _cluster_splits(
 ) -> list[int]:
     if options.batch_invariant:
         split = _invariant_split(spec, work, gpu, options)
-        is_able = split == 1 or (spec.tile[2] == INVARIANT_TILE_K and _fits_cluster(spec, split))
+        tile_k = SCALE_BLOCK if OPERATIONS[spec.op].is_quantized else INVARIANT_TILE_K
+        is_able = split == 1 or (spec.tile[2] == tile_k and _fits_cluster(spec, split))
         return [split] if is_able else []
     blocks = geometry(spec).resident_blocks if spec.family == "dsl" else 1
     splits = range(2, min(MAX_CLUSTER, grid.k_steps // 2) + 1)

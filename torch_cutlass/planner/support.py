@@ -5,12 +5,14 @@ from difflib import get_close_matches
 
 from ..catalog.architectures import ARCHITECTURES
 from ..catalog.manifest import Manifest
+from ..catalog.narrow import BLOCKWISE, MAX_INTEGER_K, packed_block_k
 from ..catalog.spec import FAMILIES, KernelSpec
+from .expansion import FEW_ROWS, expanded_major
 from .gpus import Gpu
 from .interfaces import interface
 from .matrices import ROWS
 from .plan import PlanError
-from .problem import Options, Problem
+from .problem import Options, Problem, Scales
 from .tasks import Task
 
 # CUTLASS rounds K up to whole tiles in 32 bits.
@@ -30,18 +32,63 @@ def why_unsupported(spec: KernelSpec, problem: Problem, gpu: Gpu, options: Optio
         return f"it is built for sm_{spec.arch}, and the {gpu.name} is sm_{gpu.arch}"
     if spec.operand.torch_name != dtype.torch_name:
         return f"it multiplies {spec.operand.torch_name}, not {dtype.torch_name}"
-    if spec.op not in ("gemm", problem.operation):
+    # A plain kernel serves any epilogue with a finish, and a packed weight once it is expanded.
+    if spec.op != problem.operation and (spec.op != "gemm" or problem.operation == "scaled_gemm"):
         return f"it computes {spec.op}, not {problem.operation}"
+    if problem.scales and (reason := _why_not_these_scales(spec, problem, problem.scales)):
+        return reason
     if spec.dtype_a == "tf32" and not options.allow_tf32:
         return 'it rounds to TF32, which takes torch.set_float32_matmul_precision("high")'
-    widest = interface(spec).results[-1]
-    if widest.bits < problem.out_dtype.bits:
-        return f"it rounds to {widest.torch_name}, and the result is {problem.out_dtype.torch_name}"
+    kernel, wanted = interface(spec), problem.out_dtype
+    # A finish can round a wider result, but none follows a kernel that fuses its epilogue.
+    written = kernel.results[0 if kernel.fuses_all else -1]
+    if wanted not in kernel.results and (kernel.fuses_all or written.bits <= wanted.bits):
+        return f"it rounds to {written.torch_name}, and the result is {wanted.torch_name}"
     if options.family not in (None, spec.family):
         return f"options ask for the {options.family} family"
     if options.kernel not in (None, spec.name):
         return "options ask for another kernel"
     return None
+
+
+def _why_not_these_scales(spec: KernelSpec, problem: Problem, scales: Scales) -> str | None:
+    if spec.op == "gemm":
+        is_able = spec.layout[1] == expanded_major(problem.operation)
+        return None if is_able else "it cannot read an expanded weight, which runs along K"
+    if spec.dtype_b != problem.b_dtype.name:
+        return f"it multiplies by {spec.dtype_b}, not {problem.b_dtype.name}"
+    if spec.fast_accum and not problem.fast_accum:
+        return "it keeps its sums in the tensor cores, which takes fast_accum=True"
+    if spec.family == "cutlass" and (reason := _why_not_cutlass(spec, problem, scales)):
+        return reason
+    if spec.scale_block:
+        _, columns, depth = spec.scale_block
+        is_able = scales.shares(columns, depth)
+        return None if is_able else f"it has one scale for each {depth} x {columns} block of `b`"
+    if scales.varies_along_k:
+        return "its scales cannot change along K"
+    if spec.operand.is_integer and problem.a.shape[-1] > MAX_INTEGER_K:
+        return f"its int32 sums could overflow past K = {MAX_INTEGER_K}"
+    return None
+
+
+def _why_not_cutlass(spec: KernelSpec, problem: Problem, scales: Scales) -> str | None:
+    if spec.op == "scaled_gemm":
+        takes_columns = spec.scale_block != BLOCKWISE
+        return "it needs a scale for each column" if takes_columns and scales.block_n > 1 else None
+    if scales.zeros:
+        return "CUTLASS adds its zero points after scaling, which rounds twice"
+    block = packed_block_k(spec.dtype_b)
+    return f"it needs a K that is a multiple of {block}" if problem.a.shape[-1] % block else None
+
+
+def why_second_choice(spec: KernelSpec, task: Task) -> str | None:
+    """Why the kernel should run the task only if no other can."""
+    if task.problem.operation != "mixed_gemm":
+        return None
+    if task.shape[ROWS] <= FEW_ROWS:
+        return f"up to {FEW_ROWS} rows, the weight stays packed" if spec.op == "gemm" else None
+    return None if spec.op == "gemm" else f"past {FEW_ROWS} rows, expanding the weight pays"
 
 
 def check_options(operation: str, specs: Sequence[KernelSpec], gpu: Gpu, options: Options) -> None:
@@ -85,7 +132,7 @@ def admit(
         rejected |= {s.name: "it cannot leave SMs free" for s in admitted if not s.uses_tma}
         admitted = [spec for spec in admitted if spec.uses_tma]
     if options.batch_invariant:
-        ranks = {spec.name: _arithmetic(spec, task) for spec in admitted}
+        ranks = {spec.name: _arithmetic(spec, task, options) for spec in admitted}
         chosen = min(ranks.values())
         for name, rank in ranks.items():
             if rank != chosen:
@@ -94,17 +141,22 @@ def admit(
     return admitted, rejected
 
 
-def _arithmetic(spec: KernelSpec, task: Task) -> tuple[bool | str, ...]:
+def _arithmetic(spec: KernelSpec, task: Task, options: Options) -> tuple[bool | str, ...]:
     """Equal for kernels that give the same bits, and least for the best. M plays no part."""
     problem = task.problem
+    # Our mixed kernels are not persistent, so whether they keep within a margin depends on M.
+    operation = "gemm" if problem.is_mixed and options.sm_margin else problem.operation
     rank = (
         not spec.uses_tma,
         spec.family != "dsl",
-        spec.op != problem.operation,
+        spec.op != operation,
         spec.dtype_out != problem.out_dtype.name,
+        # Only kernels that apply the scales of each block serve every M alike.
+        spec.scale_block is None,
+        spec.fast_accum,
     )
     if spec.uses_tma:
-        return rank
+        return rank if spec.family == "dsl" else (*rank, str(spec.scale_block))
     # An SM80-style kernel's order within K depends on its layout and blocking: keep to one.
     b_major = "c" if task.operands["b"].strides[ROWS] == 1 else "r"
     return (*rank, spec.layout != "r" + b_major, spec.name)
@@ -121,12 +173,19 @@ def _what_is_missing(problem: Problem, gpu: Gpu, options: Options) -> str:
         return any(not why_unsupported(s, problem, gpu, options) for s in Manifest(archs=(arch,)))
 
     family = f"{options.family} " if options.family else ""
-    types = f"{problem.a.dtype.torch_name} operands and a {problem.out_dtype.torch_name} result"
+    operands = " and ".join(dict.fromkeys(x.dtype.torch_name for x in (problem.a, problem.b)))
+    types = f"{operands} operands and a {problem.out_dtype.torch_name} result"
+    if problem.scales and problem.scales.a:
+        types += f", with scales of shapes {problem.scales.a.shape} and {problem.scales.b.shape},"
     if can_be_built(options):
+        only = f" --op {problem.operation}" if problem.operation == "scaled_gemm" else ""
         return (
             f"no {family}kernel for {types} is built for {device}; "
-            f"run `torch-cutlass build --arch {arch}`"
+            f"run `torch-cutlass build --arch {arch}{only}`"
         )
     missing = f"there is no {family}kernel for {types} on {device}"
-    has_other_family = can_be_built(Options(allow_tf32=options.allow_tf32))
-    return f"{missing}; leave the family option unset" if has_other_family else missing
+    if can_be_built(Options(allow_tf32=options.allow_tf32)):
+        return f"{missing}; leave the family option unset"
+    if problem.operation == "scaled_gemm":
+        return f"{missing}; use an sm_90 GPU, or gemm on operands converted to bfloat16"
+    return missing

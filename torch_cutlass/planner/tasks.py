@@ -3,11 +3,13 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import zip_longest
+from math import prod
 
 from ..catalog.dtypes import DType
 from .matrices import BATCH, COLUMNS, Matrix, Need, grouped
 from .plan import Buffer
-from .problem import Options, Problem
+from .problem import Options, Problem, Scales
+from .scaling import Scaling
 from .views import View, packed_strides
 
 # Matrices go by the name of their field in TcGemmArgs or TcEpilogue.
@@ -24,6 +26,8 @@ class Task:
     results: tuple[Buffer, ...]
     # The one row that takes the sum of all rows of `out`.
     sums: Matrix | None
+    scaling: Scaling | None = None
+    is_batch_invariant: bool = False
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -39,14 +43,20 @@ class Task:
         return self.problem.a.dtype
 
     @property
+    def operation(self) -> str:
+        """Of the epilogue. A quantized product ends as a plain one does."""
+        return "gemm" if self.scaling else self.problem.operation
+
+    @property
     def multiplies(self) -> bool:
         return all(self.shape) and self.k > 0
 
 
 def normalise(problem: Problem, options: Options) -> Task:
-    task = _fold(_batch_of_matrices(problem))
+    scales = problem.scales
+    task = _quantized(problem, scales) if scales else _fold(_batch_of_matrices(problem))
     # Swapping the operands would change the order of a row's arithmetic.
-    return task if options.batch_invariant else _orient(task)
+    return replace(task, is_batch_invariant=True) if options.batch_invariant else _orient(task)
 
 
 def _batch_of_matrices(problem: Problem) -> Task:
@@ -82,6 +92,31 @@ def _batch_of_matrices(problem: Problem) -> Task:
     return Task(problem, operands, inputs, outputs, results, sums)
 
 
+def _quantized(problem: Problem, scales: Scales) -> Task:
+    """One product, with all the leading axes of `a` as rows. A packed `b` is a matrix of bytes."""
+    a, b = problem.a, problem.b
+    rows, k = a.shape[:-1], a.shape[-1]
+    if problem.is_mixed:
+        n, weight = b.shape[0], grouped(b, (), b.shape[:1], b.shape[1:]).transposed()
+    else:
+        n, weight = b.shape[1], grouped(b, (), b.shape[:1], b.shape[1:])
+    columns = n
+    if problem.operation == "mixed_grad":
+        columns = k = problem.weight_k or 0
+        weight = weight.transposed()
+    shape = (*rows, columns)
+    out = View("result_out", problem.out_dtype, shape, packed_strides(shape))
+    return Task(
+        problem,
+        operands={"a": grouped(a, (), rows, a.shape[-1:]), "b": weight},
+        inputs={"bias": grouped(problem.bias, (), rows, (columns,))} if problem.bias else {},
+        outputs={"out": grouped(out, (), rows, (columns,))},
+        results=(Buffer(out.buffer, out.dtype, out.shape, out.strides),),
+        sums=None,
+        scaling=Scaling.of(scales, prod(rows), n, k),
+    )
+
+
 def _output_roles(problem: Problem) -> tuple[str, ...]:
     if problem.operation == "gate_grad":
         return "out", "out_up"
@@ -112,7 +147,7 @@ def _orient(task: Task) -> Task:
     """Kernels write rows, so a column-major `out` gets the transposed product."""
     out = task.outputs["out"]
     is_plain = {*task.operands, *task.inputs, *task.outputs} <= {"a", "b", "c", "out"}
-    if not is_plain or Need("r").accepts(out) or not Need("c").accepts(out):
+    if task.scaling or not is_plain or Need("r").accepts(out) or not Need("c").accepts(out):
         return task
     return replace(
         task,

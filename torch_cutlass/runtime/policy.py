@@ -1,9 +1,12 @@
 """Which products `convert` and the compile backend leave to PyTorch."""
 
+from collections.abc import Callable
+
 import torch
 
 from ..catalog.architectures import ARCHITECTURES
-from ..catalog.dtypes import DTYPES, RESULT_TYPES
+from ..catalog.dtypes import DTYPES, RESULT_TYPES, SCALED_PAIRS
+from ..catalog.spec import KernelSpec
 from ..planner.support import runs_on
 from . import devices, packs
 from .launcher import installed_launcher
@@ -11,6 +14,7 @@ from .libraries import REBUILD, LibraryError
 from .options import allows_tf32
 
 _OPERAND_TYPES = frozenset(DTYPES[name].torch_name for name in RESULT_TYPES)
+_SCALED_PAIRS = {(DTYPES[a].torch_name, DTYPES[b].torch_name): (a, b) for a, b in SCALED_PAIRS}
 
 
 def why_keep_pytorch(
@@ -24,9 +28,45 @@ def why_keep_pytorch(
         replace_all: speed is no reason; only that our ops could not run it is.
         k_major: both operands are contiguous along K, as in `x @ weight.T`.
     """
-    name = str(dtype).removeprefix("torch.")
+    name = _name(dtype)
     if name not in _OPERAND_TYPES:
         return f"no kernel multiplies {name}"
+
+    def serves(spec: KernelSpec) -> bool:
+        is_allowed = spec.dtype_a != "tf32" or allows_tf32()
+        return spec.op == "gemm" and spec.operand.torch_name == name and is_allowed
+
+    if reason := _why_keep(serves, name, device, replace_all):
+        return reason
+    if dtype == torch.float32 and not (k_major or replace_all):
+        return "our TF32 kernels are slower than PyTorch's, except on x @ weight.T"
+    return None
+
+
+def why_keep_pytorch_scaled(
+    a_dtype: torch.dtype, b_dtype: torch.dtype, device: torch.device, *, replace_all: bool = False
+) -> str | None:
+    """As `why_keep_pytorch`, for the operands of `scaled_gemm`.
+
+    `mixed_gemm` needs no such question: it runs wherever `gemm` does on its 16-bit operand.
+    """
+    names = (_name(a_dtype), _name(b_dtype))
+    if (pair := _SCALED_PAIRS.get(names)) is None:
+        return f"no kernel multiplies {names[0]} by {names[1]} with scales"
+
+    def serves(spec: KernelSpec) -> bool:
+        return spec.op == "scaled_gemm" and (spec.dtype_a, spec.dtype_b) == pair
+
+    return _why_keep(serves, f"scaled {' by '.join(dict.fromkeys(names))}", device, replace_all)
+
+
+def _name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def _why_keep(
+    serves: Callable[[KernelSpec], bool], name: str, device: torch.device, replace_all: bool
+) -> str | None:
     if device.type == "cpu":
         return None if replace_all else "on the CPU our ops run a slow reference"
     if device.type != "cuda":
@@ -38,14 +78,7 @@ def why_keep_pytorch(
         return str(error)
 
     gpu = devices.describe(torch.cuda.current_device() if device.index is None else device.index)
-    usable = [
-        spec
-        for spec in specs
-        if spec.op == "gemm"
-        and spec.operand.torch_name == name
-        and runs_on(spec.arch, gpu)
-        and (spec.dtype_a != "tf32" or allows_tf32())
-    ]
+    usable = [spec for spec in specs if serves(spec) and runs_on(spec.arch, gpu)]
     if not usable:
         return f"no {name} kernel is built for the {gpu.name}; {REBUILD}"
     if replace_all:
@@ -54,6 +87,4 @@ def why_keep_pytorch(
         return f"our kernels have not been measured on sm_{gpu.arch}"
     if not any(spec.uses_tma for spec in usable):
         return f"our {name} kernels are slower than PyTorch's"
-    if dtype == torch.float32 and not k_major:
-        return "our TF32 kernels are slower than PyTorch's, except on x @ weight.T"
     return None
