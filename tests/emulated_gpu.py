@@ -33,7 +33,8 @@ class EmulatedGpu(TorchDispatchMode):
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         kwargs = kwargs or {}
-        if op.namespace != "cutlass":
+        name = op.overloadpacket.__name__
+        if op.namespace != "cutlass" or name not in OPERATORS:
             return op(*args, **kwargs)
         values = {argument.name: argument.default_value for argument in op._schema.arguments}
         values |= dict(zip(values, args, strict=False)) | kwargs
@@ -43,7 +44,10 @@ class EmulatedGpu(TorchDispatchMode):
         # References are in FP64, and keep to the CPU.
         if args[0].dtype == torch.float64 and not call.options.kernel:
             return op(*args, **kwargs)
-        self.plans.append(dispatch._plan(OPERATORS[op.overloadpacket.__name__], call))
+        self.plans.append(dispatch._plan(OPERATORS[name], call))
+        # This kernel's own code is run on the host by its tests, and gives the reference's bits.
+        if name.startswith("_quantize"):
+            return op(*args, **kwargs)
         # The emulator differentiates, which a thread inside the dispatcher cannot.
         with ThreadPoolExecutor(1) as thread:
             results = thread.submit(self.run, self.plans[-1], tensors, values).result()

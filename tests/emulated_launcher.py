@@ -8,7 +8,7 @@ import pytest
 import torch
 from emulator import run_step
 
-from torch_cutlass.catalog import abi
+from torch_cutlass.catalog import abi, support_abi
 from torch_cutlass.catalog.manifest import Manifest
 from torch_cutlass.codegen.build import build_launcher
 from torch_cutlass.planner.gpus import GPUS
@@ -19,7 +19,8 @@ from torch_cutlass.runtime.settings import forget_plans
 
 GPU = GPUS["H100"]
 SPECS = {spec.name: spec for spec in Manifest(archs=[GPU.arch])}
-STRUCTS = {kind.KIND: kind for kind in (abi.GemmArgs, abi.FinishArgs, abi.CopyArgs, abi.ClearArgs)}
+KINDS = (abi.GemmArgs, abi.FinishArgs, abi.CopyArgs, abi.ClearArgs, support_abi.ExpandArgs)
+STRUCTS = {kind.KIND: kind for kind in KINDS}
 Entry = CFUNCTYPE(c_int, c_void_p)
 _libraries = []
 _numbers = count()

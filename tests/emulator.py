@@ -4,20 +4,20 @@ It knows what each kernel needs and which fields it ignores, and shares no code 
 """
 
 import ctypes
-from dataclasses import dataclass
 from functools import partial
 
 import torch
 import torch.nn.functional as F
+from emulated_memory import TORCH_DTYPES, Memory, check_layout, element_bytes, extent
+from emulated_narrow import mixed_product, run_expand, scaled_product
 
-from torch_cutlass.catalog import abi
+from torch_cutlass.catalog import abi, support_abi
 from torch_cutlass.catalog.dtypes import BY_TORCH_NAME, DTYPES
 from torch_cutlass.catalog.epilogues import OPERATIONS, STRIP_ROWS
 from torch_cutlass.planner.views import View
 
-TORCH_DTYPES = {dtype.code: getattr(torch, dtype.torch_name) for dtype in DTYPES.values()}
 WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-OPERATION_NAMES = {operation.code: name for name, operation in OPERATIONS.items()}
+OPERATION_NAMES = {op.code: name for name, op in OPERATIONS.items() if not op.is_quantized}
 ACTIVATIONS = (torch.clone, F.relu, F.gelu, partial(F.gelu, approximate="tanh"), F.silu)
 F32 = DTYPES["f32"].code
 GUARD_BYTES = 256
@@ -25,59 +25,8 @@ GUARD_BYTES = 256
 POISON = 0xFF
 
 
-@dataclass
-class Memory:
-    # The start and end of each known buffer. None trusts every address.
-    bounds: list | None = None
-
-    def tensor(self, address, dtype, shape, strides):
-        assert address, "a null pointer"
-        assert address % dtype.itemsize == 0
-        assert min(shape) > 0
-        assert min(strides) >= 0
-        size = extent(shape, strides) * dtype.itemsize
-        if self.bounds is not None:
-            assert any(start <= address and address + size <= end for start, end in self.bounds)
-        flat = torch.frombuffer((ctypes.c_char * size).from_address(address), dtype=dtype)
-        return flat.as_strided(shape, strides)
-
-    def matrix(self, matrix, shape):
-        strides = (matrix.batch_stride, matrix.row_stride, matrix.column_stride)
-        return self.tensor(matrix.data, TORCH_DTYPES[matrix.dtype], shape, strides)
-
-    def read(self, matrix, shape):
-        return self.matrix(matrix, shape).to(torch.float64, copy=True)
-
-    def write(self, matrix, values):
-        target = self.matrix(matrix, values.shape)
-        target.copy_(values if target.is_floating_point() else values.long())
-
-
-def extent(shape, strides):
-    """Elements from the first to the last."""
-    last = sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
-    return last + 1 if all(shape) else 0
-
-
 def derivative(activation, x):
     return torch.func.vjp(activation, x)[1](torch.ones_like(x))[0]
-
-
-def element_bytes(matrix):
-    return TORCH_DTYPES[matrix.dtype].itemsize
-
-
-def check_layout(matrix, shape, major="r", *, tma=False, rows_may_repeat=False):
-    unit, leading, length = matrix.column_stride, matrix.row_stride, shape[2]
-    if major == "c":
-        unit, leading, length = leading, unit, shape[1]
-    assert unit == 1
-    assert leading >= length or (rows_may_repeat and leading == 0)
-    if tma:
-        assert matrix.data % 16 == 0
-        for stride in (leading, matrix.batch_stride):
-            assert stride * element_bytes(matrix) % 16 == 0
-            assert stride * element_bytes(matrix) < 1 << 40
 
 
 def run_epilogue(memory, epilogue, operation, product, product_up):
@@ -112,14 +61,14 @@ def add_addends(memory, epilogue, total, *, has_bias=True):
 def check_dsl_epilogue(spec, args, shape):
     epilogue = args.epilogue
     assert epilogue.operation == OPERATIONS[spec.op].code
-    narrow = spec.operand.code
-    dtypes = (narrow, F32) if spec.op == "gemm" else (narrow,)
+    narrow, operation = DTYPES[spec.dtype_out].code, OPERATION_NAMES[epilogue.operation]
+    dtypes = (narrow, F32) if operation == "gemm" else (narrow,)
     inputs, outputs = {
         "gemm": (["c"], ["out", "pre"]),
         "gated_gemm": ([], ["out", "pre", "pre_up"]),
         "activation_grad": (["pre"], ["out"]),
         "gate_grad": (["pre", "pre_up"], ["out", "out_up"]),
-    }[spec.op]
+    }[operation]
     inputs, outputs = (
         [getattr(epilogue, role) for role in roles if getattr(epilogue, role).data]
         for roles in (inputs, outputs)
@@ -146,7 +95,8 @@ def run_dsl(memory, spec, args, products):
         counter.fill_(1)
         memory.tensor(args.schedule.partials, torch.float32, (1,), (1,)).fill_(torch.nan)
     alpha = epilogue.alpha if spec.op == "gemm" else 1
-    out = run_epilogue(memory, epilogue, spec.op, alpha * products[0], products[-1])
+    operation = OPERATION_NAMES[epilogue.operation]
+    out = run_epilogue(memory, epilogue, operation, alpha * products[0], products[-1])
     if spec.op == "activation_grad" and epilogue.strip_sums.data:
         assert epilogue.strip_sums.dtype == F32
         assert epilogue.strip_sums.column_stride == 1
@@ -157,6 +107,7 @@ def run_dsl(memory, spec, args, products):
 def run_cutlass(memory, spec, args, product):
     epilogue, shape = args.epilogue, product.shape
     assert not args.header.dependent_launch
+    assert spec.op == "gemm" or not epilogue.activation
     code = DTYPES[spec.dtype_out].code
     assert epilogue.out.dtype == code
     check_layout(epilogue.out, shape, tma=spec.uses_tma)
@@ -181,14 +132,23 @@ def run_gemm(memory, spec, args):
     assert 0 < args.k < 1 << 31
     assert args.schedule.workers > 0
 
-    def operand(matrix, shape, major):
-        assert matrix.dtype == spec.operand.code
+    def operand(matrix, dtype, shape, major):
+        assert matrix.dtype == DTYPES[dtype].code
         check_layout(matrix, shape, major, tma=spec.uses_tma)
         return memory.read(matrix, shape)
 
-    a = operand(args.a, (args.batch, args.m, args.k), spec.layout[0])
-    weights = (args.b, args.b_up) if spec.op == "gated_gemm" else (args.b,)
-    products = [a @ operand(b, (args.batch, args.k, args.n), spec.layout[1]) for b in weights]
+    def weight(b):
+        return operand(b, spec.dtype_b, (args.batch, args.k, args.n), spec.layout[1])
+
+    a = operand(args.a, spec.dtype_a, (args.batch, args.m, args.k), spec.layout[0])
+    if spec.op == "mixed_gemm":
+        products = [mixed_product(memory, spec, args, a)]
+    elif spec.op == "scaled_gemm":
+        products = [scaled_product(memory, spec, args, a, weight(args.b))]
+    else:
+        assert not any(bytes(args.scales))
+        weights = (args.b, args.b_up) if spec.op == "gated_gemm" else (args.b,)
+        products = [a @ weight(b) for b in weights]
     if spec.family == "dsl":
         run_dsl(memory, spec, args, products)
     else:
@@ -228,6 +188,7 @@ def run_step(entry, spec, arguments, bounds=None):
         "copy": (abi.CopyArgs, run_copy),
         "finish": (abi.FinishArgs, run_finish),
         "clear": (abi.ClearArgs, run_clear),
+        "expand": (support_abi.ExpandArgs, run_expand),
     }.get(entry, (abi.GemmArgs, lambda memory, args: run_gemm(memory, spec, args)))
     header = arguments.header
     assert (header.version, header.kind) == (abi.VERSION, kind.KIND)
