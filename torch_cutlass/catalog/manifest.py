@@ -59,9 +59,10 @@ class Manifest:
         )
 
     def _space(self, arch: int) -> Iterator[KernelSpec]:
-        if arch == 90:
-            is_default = self.level == "default"
-            yield from shipped_sm90() if is_default else enumerate_sm90(Level.parse(self.level))
+        if arch == 90 and self.level == "default":
+            yield from shipped_sm90()
+        elif arch == 90:
+            yield from enumerate_sm90(Level.parse(self.level), self.ops)
         yield from enumerate_sm80_style(arch)
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from .architectures import ARCHITECTURES
-from .dtypes import FP8_TYPES, HALF_TYPES, RESULT_TYPES, SCALED_PAIRS, WEIGHT_TYPES
+from .dtypes import DTYPES, FP8_TYPES, HALF_TYPES, RESULT_TYPES, SCALED_PAIRS, WEIGHT_TYPES
 from .epilogues import OPERATIONS
 from .geometry import (
     GROUP_THREADS,
@@ -14,7 +14,7 @@ from .geometry import (
     geometry,
 )
 from .layouts import LAYOUTS
-from .narrow import BLOCKWISE, GROUPWISE, SCALE_BLOCK, WEIGHT_GROUPS
+from .narrow import BLOCKWISE, GROUPWISE, SCALE_BLOCK, WEIGHT_GROUPS, packed_block_k
 from .spec import FAMILIES, HOPPER_SCHEDULES, SM80_SCHEDULES, KernelSpec
 
 WGMMA_TYPES = (*HALF_TYPES, "tf32", "s8", "u8")
@@ -27,6 +27,8 @@ WARP_INSTRUCTIONS: dict[tuple[str, str], dict[tuple[int, int, int], int]] = {
 }
 # CUTLASS's own staging and barriers, which it takes off shared memory before it counts stages.
 CUTLASS_EPILOGUE_BYTES = 34 * 1024
+# What a math thread of CUTLASS's has for its sums and its fragments of operands and scales.
+CUTLASS_REGISTERS = 208
 
 # A rule is a pair: whether it holds, and the reason if it does not. Rules are lazy and ordered,
 # so each may assume those before it.
@@ -35,16 +37,28 @@ Rules = Iterator[tuple[bool, str]]
 
 def why_illegal(spec: KernelSpec) -> str | None:
     """The first rule that `spec` breaks, or None."""
-    return next((reason for holds, reason in _rules(spec) if not holds), None)
+    return why_illegal_kind(spec) or why_illegal_blocking(spec)
 
 
-def _rules(spec: KernelSpec) -> Rules:
+def why_illegal_kind(spec: KernelSpec) -> str | None:
+    """By the rules that no other tile, cluster or count of stages would satisfy."""
+    return _first_broken(_kind(spec))
+
+
+def why_illegal_blocking(spec: KernelSpec) -> str | None:
+    """By the other rules, for a spec of a legal kind."""
+    return _first_broken(_hopper(spec) if spec.uses_tma else _sm80_style(spec))
+
+
+def _first_broken(rules: Rules) -> str | None:
+    return next((reason for holds, reason in rules if not holds), None)
+
+
+def _kind(spec: KernelSpec) -> Rules:
     yield from _vocabulary(spec)
-    if not spec.uses_tma:
-        yield from _sm80_style(spec)
-        return
-    yield from _hopper(spec)
-    yield from _dsl(spec) if spec.family == "dsl" else _cutlass_hopper(spec)
+    if spec.uses_tma:
+        yield from _hopper_kind(spec)
+        yield from _dsl_kind(spec) if spec.family == "dsl" else _cutlass_kind(spec)
 
 
 def _vocabulary(spec: KernelSpec) -> Rules:
@@ -97,7 +111,7 @@ def _mixed_types(spec: KernelSpec) -> Rules:
     yield not spec.fast_accum, "16-bit operands are always summed in FP32"
 
 
-def _hopper(spec: KernelSpec) -> Rules:
+def _hopper_kind(spec: KernelSpec) -> Rules:
     yield spec.arch == 90, "WGMMA exists on sm_90a alone"
     types = (*WGMMA_TYPES, *FP8_TYPES)
     yield spec.dtype_a in types, f"WGMMA multiplies {list(types)}"
@@ -106,37 +120,77 @@ def _hopper(spec: KernelSpec) -> Rules:
         "a Hopper kernel's tile implies its warp tile, instruction and alignment",
     )
     yield spec.dtype_a in HALF_TYPES or spec.layout == "rc", "WGMMA transposes 16-bit operands only"
+
+
+def _hopper(spec: KernelSpec) -> Rules:
     yield spec.tile[1] <= 256, "WGMMA is at most 256 columns wide"
     yield spec.tile[0] <= 256, "a TMA box has at most 256 rows"
     yield spec.tile[2] * spec.operand.bytes % 128 == 0, "tile K must fill a 128-byte swizzle"
     yield spec.cluster[2] == 1, "a cluster's extent in K is chosen at run time, or is 1"
     yield spec.cluster_size in (1, 2, 4, 8), "a portable cluster has 1, 2, 4 or 8 blocks"
     yield spec.stages is None or spec.stages >= 2, "a pipeline needs two stages"
+    yield from _dsl(spec) if spec.family == "dsl" else _cutlass_hopper(spec)
+
+
+def _cutlass_kind(spec: KernelSpec) -> Rules:
+    yield spec.schedule != "decode", "only the dsl family has the decode schedule"
+    if spec.scale_block is None:
+        return
+    yield spec.dtype_a != "s8", "CUTLASS's blockwise main loop multiplies FP8 only"
+    yield (
+        spec.op != "mixed_gemm" or spec.scale_block[2] % packed_block_k(spec.dtype_b) == 0,
+        "CUTLASS reads a packed block out of order, so a group must hold whole blocks",
+    )
 
 
 def _cutlass_hopper(spec: KernelSpec) -> Rules:
     tile_m, tile_n, tile_k = spec.tile
-    yield spec.schedule != "decode", "only the dsl family has the decode schedule"
+    # The weights of a mixed-width product are WGMMA's rows.
+    rows, columns = (tile_n, tile_m) if spec.op == "mixed_gemm" else (tile_m, tile_n)
     groups = 2 if spec.schedule == "cooperative" else 1
-    yield tile_m % (groups * WGMMA_ROWS) == 0, "each warp group takes a multiple of 64 rows"
-    yield tile_m != 192, "CUTLASS's epilogue needs a tile M that is a power of two"
-    yield tile_n % 32 == 0, "CUTLASS's TMA epilogue stores 32 columns at a time"
-    yield tile_m * tile_n // (groups * GROUP_THREADS) <= 208, "the accumulators would spill"
+    yield rows % (groups * WGMMA_ROWS) == 0, "each warp group takes a multiple of 64 rows"
+    yield rows != 192, "CUTLASS's epilogue needs a count of rows that is a power of two"
+    yield columns % 32 == 0, "CUTLASS's TMA epilogue stores 32 columns at a time"
+    yield from _cutlass_scales(spec)
+    registers = rows * columns // (groups * GROUP_THREADS) * (2 if spec.promotes else 1)
+    if spec.op == "mixed_gemm":
+        registers += rows * tile_k // (2 * groups * GROUP_THREADS)
+    elif spec.scale_block == GROUPWISE:
+        registers += columns // 4
+    yield registers <= CUTLASS_REGISTERS, "the accumulators would spill"
     yield (
         tile_m % (8 * spec.cluster[1]) == 0 and tile_n % (8 * spec.cluster[0]) == 0,
         "each block of a cluster loads whole 8-row swizzle groups",
     )
-    stage_bytes = (tile_m + tile_n) * tile_k * spec.operand.bytes
+    stage_bytes = (tile_m * spec.operand.bits + tile_n * DTYPES[spec.dtype_b].bits) * tile_k // 8
     room = ARCHITECTURES[spec.arch].smem_bytes - CUTLASS_EPILOGUE_BYTES
     yield (spec.stages or 2) * stage_bytes <= room, "the stages do not fit in shared memory"
 
 
-def _dsl(spec: KernelSpec) -> Rules:
+def _cutlass_scales(spec: KernelSpec) -> Rules:
+    _, tile_n, tile_k = spec.tile
+    # With a deeper tile it compiles, but never promotes.
+    yield not spec.promotes or tile_k == SCALE_BLOCK, "CUTLASS promotes sums for a tile K of 128"
+    if spec.scale_block is None:
+        return
+    yield spec.stages is None, "CUTLASS counts the stages of a main loop with scales itself"
+    yield spec.scale_block[2] % tile_k == 0, "a stage of CUTLASS's holds the scales of one group"
+    yield (
+        spec.scale_block != BLOCKWISE or tile_n == SCALE_BLOCK,
+        "CUTLASS stays within blockwise scales only if a tile is one block wide",
+    )
+
+
+def _dsl_kind(spec: KernelSpec) -> Rules:
     is_scaled = spec.op == "scaled_gemm"
     yield is_scaled or spec.dtype_a in HALF_TYPES, "the dsl family multiplies 16-bit operands"
     yield spec.dtype_out in HALF_TYPES, "a dsl kernel takes FP32 output as a run-time argument"
     if spec.op == "mixed_gemm":
         yield spec.schedule == "decode", "WGMMA takes only its rows from registers"
+
+
+def _dsl(spec: KernelSpec) -> Rules:
+    if spec.op == "mixed_gemm":
         yield spec.tile[2] % SCALE_BLOCK == 0, "tile K must hold whole groups and packed blocks"
     shape = geometry(spec)
     if spec.promotes:

@@ -1,16 +1,17 @@
 """The SM90 enumerator: instruction shapes x tile multipliers x clusters x schedules."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from itertools import product
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import filterfalse, product
 from typing import TypeVar
 
-from .dtypes import DTYPES, RESULT_TYPES
+from .dtypes import HALF_TYPES, RESULT_TYPES, SCALED_PAIRS, WEIGHT_TYPES
 from .epilogues import OPERATIONS
 from .geometry import WGMMA_ROWS, geometry
 from .layouts import LAYOUTS
-from .rules import WGMMA_TYPES, why_illegal
-from .spec import FAMILIES, HOPPER_SCHEDULES, KernelSpec
+from .narrow import BLOCKWISE, GROUPWISE, SCALE_BLOCK, WEIGHT_GROUPS
+from .rules import WGMMA_TYPES, why_illegal_blocking, why_illegal_kind
+from .spec import FAMILIES, HOPPER_SCHEDULES, KernelSpec, Shape
 
 T = TypeVar("T")
 
@@ -27,6 +28,8 @@ INSTRUCTION_WIDTHS = (
 # Instructions in a tile along its 64-row axis, and along K.
 TILE_MULTIPLIERS = (((2, 4),), ((1, 4),), ((4, 4), (3, 4)), ((1, 8), (2, 8)), ((3, 8), (4, 8)))
 CLUSTERS = (((1, 1), (2, 1)), ((1, 2),), ((2, 2),), ((4, 1), (1, 4)), ((4, 2), (2, 4)))
+# Fewer stages cannot hide the latency of a load.
+LEAST_STAGES = 3
 
 
 @dataclass(frozen=True)
@@ -56,30 +59,57 @@ def why_pruned(spec: KernelSpec) -> str | None:
     """Why a legal kernel is not worth building, or None."""
     if spec.cluster_size > 4:
         return "clusters of 8 leave SMs idle"
-    if spec.family == "dsl" and geometry(spec).stages < 3:
+    if spec.family == "dsl" and geometry(spec).stages < LEAST_STAGES:
         return "two stages cannot hide the latency of a load"
     if spec.schedule != "decode" and spec.tile[1] < 32:
         return "so narrow a tile reloads `a` for almost no work"
     return None
 
 
-def enumerate_sm90(level: Level) -> Iterator[KernelSpec]:
-    shapes = list(
-        product(
-            _up_to(INSTRUCTION_WIDTHS, level.instructions),
-            _up_to(TILE_MULTIPLIERS, level.multipliers),
-            _up_to(CLUSTERS, level.clusters),
-        )
-    )
-    kinds = product(OPERATIONS, FAMILIES, WGMMA_TYPES, LAYOUTS, HOPPER_SCHEDULES)
-    for op, family, dtype, layout, schedule in kinds:
-        instruction_k = 256 // DTYPES[dtype].bits
-        for dtype_out, (width, (times_m, times_k), cluster) in product(RESULT_TYPES[dtype], shapes):
-            rows, depth = WGMMA_ROWS * times_m, instruction_k * times_k
-            # A decode kernel swaps its operands: the tokens are the instruction's width.
-            tile = (width, rows, depth) if schedule == "decode" else (rows, width, depth)
-            spec = KernelSpec(
-                op, family, 90, dtype, dtype, dtype_out, layout, tile, schedule, (*cluster, 1)
-            )
-            if why_illegal(spec) is None and not (level.prune and why_pruned(spec)):
-                yield spec
+def enumerate_sm90(level: Level, ops: Collection[str] = OPERATIONS) -> Iterator[KernelSpec]:
+    kinds = (kind for op in OPERATIONS if op in ops for kind in _kinds(op))
+    widths = _up_to(INSTRUCTION_WIDTHS, level.instructions)
+    multipliers = _up_to(TILE_MULTIPLIERS, level.multipliers)
+    clusters = _up_to(CLUSTERS, level.clusters)
+
+    def is_wanted(spec: KernelSpec) -> bool:
+        return why_illegal_blocking(spec) is None and not (level.prune and why_pruned(spec))
+
+    for kind in filterfalse(why_illegal_kind, kinds):
+        tiled = (_tiled(kind, width, *times) for width, times in product(widths, multipliers))
+        # No cluster mends a tile, so most of the space is never looked at.
+        for spec in filter(is_wanted, tiled):
+            yield from filter(is_wanted, (replace(spec, cluster=(m, n, 1)) for m, n in clusters))
+
+
+def _kinds(op: str) -> Iterator[KernelSpec]:
+    """Specs of `op` that lack only a tile. The rules refuse many of them."""
+    operands: Sequence[tuple[str, ...]] = [(dtype, dtype) for dtype in WGMMA_TYPES]
+    scalings: list[tuple[Shape | None, bool]] = [(None, False)]
+    if op == "scaled_gemm":
+        operands = SCALED_PAIRS
+        scalings += [(None, True), (BLOCKWISE, False), (GROUPWISE, False)]
+    elif op == "mixed_gemm":
+        operands = list(product(HALF_TYPES, WEIGHT_TYPES))
+        scalings = [((1, 1, group), False) for group in WEIGHT_GROUPS]
+    for family, (a, b), layout, schedule in product(FAMILIES, operands, LAYOUTS, HOPPER_SCHEDULES):
+        results = (*HALF_TYPES, "f32") if OPERATIONS[op].is_quantized else RESULT_TYPES[a]
+        for out, (scale_block, fast_accum) in product(results, scalings):
+            kind = KernelSpec(op, family, 90, a, b, out, layout, (1, 1, 1), schedule)
+            yield replace(kind, scale_block=scale_block, fast_accum=fast_accum)
+
+
+def _tiled(kind: KernelSpec, width: int, times_m: int, times_k: int) -> KernelSpec:
+    is_mixed = kind.op == "mixed_gemm"
+    step_k = 256 // kind.operand.bits
+    if is_mixed and kind.scale_block:
+        # Four steps make the least tile: one group for CUTLASS, and the largest group for us.
+        step_k = (kind.scale_block[2] if kind.family == "cutlass" else SCALE_BLOCK) // 4
+    rows, depth = WGMMA_ROWS * times_m, step_k * times_k
+    # These kernels swap their operands: the tokens are the instruction's width.
+    tile = (width, rows, depth) if is_mixed or kind.schedule == "decode" else (rows, width, depth)
+    spec = replace(kind, tile=tile)
+    if is_mixed and kind.family == "dsl" and geometry(spec).stages < LEAST_STAGES:
+        # Half an SM holds too few of these deep tiles, so the block takes more.
+        return replace(spec, stages=LEAST_STAGES + 1)
+    return spec
