@@ -17,10 +17,17 @@ def torch_dtype(name: str) -> torch.dtype:
 
 def random_tensor(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
     """Zeros would draw less power than a model's data, and so run at higher clocks."""
-    tensor = torch.empty(shape, dtype=dtype, device=device)
-    if dtype.is_floating_point:
+    return randomise(torch.empty(shape, dtype=dtype, device=device))
+
+
+def randomise(tensor: Tensor) -> Tensor:
+    if not tensor.is_floating_point():
+        limits = torch.iinfo(tensor.dtype)
+        return tensor.random_(limits.min, limits.max + 1)
+    if tensor.itemsize > 1:
         return tensor.normal_()
-    return tensor.random_(torch.iinfo(dtype).min, torch.iinfo(dtype).max + 1)
+    # PyTorch draws no FP8.
+    return tensor.copy_(torch.randn_like(tensor, dtype=torch.bfloat16))
 
 
 def random_matrix(

@@ -106,7 +106,7 @@ def operands(trial: Trial, spec: KernelSpec, device: torch.device) -> dict[str, 
     for name, values in _values(trial, _factor_range(spec.dtype_a)).items():
         if _is_factor(name):
             order = spec.layout[0 if name == "a" else 1]
-            tensors[name] = _laid_out(values.to(dtype), order, spec.operand_alignment, device)
+            tensors[name] = laid_out(values.to(dtype), order, spec.operand_alignment, device)
         else:
             tensors[name] = values.to(addend_dtype).to(device)
     return tensors
@@ -152,10 +152,10 @@ def _exact(trial: Trial, factor_range: tuple[int, int]) -> list[Tensor]:
     return trial(doubles, is_reference=True)
 
 
-def _laid_out(values: Tensor, order: str, alignment: int, device: torch.device) -> Tensor:
+def laid_out(values: Tensor, order: str, alignment: int, device: torch.device) -> Tensor:
     """The gaps that align the rows hold poison, which shows in the result if it is read."""
     if order == "c":
-        return _laid_out(values.mT, "r", alignment, device).mT
+        return laid_out(values.mT, "r", alignment, device).mT
     columns = values.shape[-1]
     padded = values.new_empty(*values.shape[:-1], columns + -columns % alignment)
     poison(padded)[..., :columns] = values

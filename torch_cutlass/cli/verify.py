@@ -1,7 +1,7 @@
 """Run every built kernel on this GPU against an exact reference."""
 
 from argparse import ArgumentParser, Namespace
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import groupby
 
@@ -18,7 +18,8 @@ from ..runtime.options import options
 from ..runtime.packs import kernels
 from .choices import choices_of
 from .console import CommandError, counted, current_gpu, positive_integer
-from .operands import tf32_allowed
+from .narrow_trials import narrow_trials_of
+from .operands import randomise, tf32_allowed
 from .selection import add_filters
 from .trials import Trial, expected, operands, poison, trials_of
 
@@ -61,7 +62,7 @@ def verify(
     """Each kernel, and what it got wrong."""
     for _, group in groupby(sorted(specs, key=_kind), key=_kind):
         alike = list(group)
-        cases = [_Case(trial, alike[0], device, repeat) for trial in trials_of(alike[0])]
+        cases = list(_cases(alike[0], device, repeat))
         for spec in alike:
             with options(kernel=spec.name), tf32_allowed(spec.dtype_a == "tf32"), torch.no_grad():
                 try:
@@ -82,21 +83,23 @@ def _check_context(spec: KernelSpec, device: torch.device) -> None:
 
 def _kind(spec: KernelSpec) -> tuple[object, ...]:
     """Kernels of one kind share their trials and operands."""
-    types = (spec.dtype_a, spec.dtype_out, spec.layout, spec.operand_alignment)
-    return spec.family, spec.op, spec.schedule == "decode", *types
+    types = (spec.dtype_a, spec.dtype_b, spec.dtype_out, spec.layout, spec.operand_alignment)
+    scaling = (spec.scale_block or (), spec.fast_accum)
+    return spec.family, spec.op, spec.schedule == "decode", *types, *scaling
 
 
 class _Case:
     """A trial with its tensors on the device."""
 
-    def __init__(self, trial: Trial, spec: KernelSpec, device: torch.device, repeat: int) -> None:
+    def __init__(
+        self, trial: Trial, make: Callable[[], dict[str, Tensor]], exact: list[Tensor], repeat: int
+    ) -> None:
         self.trial, self.repeat = trial, repeat
-        self.integers = operands(trial, spec, device)
-        self.expected = expected(trial, spec, device)
+        self.integers, self.expected = make(), exact
         # Sums of integers come out the same in any order, so they cannot show a varying one.
-        self.noise = operands(trial, spec, device) if repeat > 1 else {}
+        self.noise = make() if repeat > 1 else {}
         for tensor in filter(Tensor.is_floating_point, self.noise.values()):
-            tensor.normal_()
+            randomise(tensor)
 
     def count_faults(self) -> Tensor:
         """Under every schedule that the planner could choose for the forced kernel."""
@@ -124,6 +127,17 @@ class _Case:
         for result in results:
             poison(result)
         return sum(counts[1:], counts[0])
+
+
+def _cases(spec: KernelSpec, device: torch.device, repeat: int) -> Iterator[_Case]:
+    if OPERATIONS[spec.op].is_quantized:
+        for narrow in narrow_trials_of(spec):
+            make = partial(narrow.operands, spec, device)
+            yield _Case(narrow, make, narrow.expected(spec, device), repeat)
+        return
+    for trial in trials_of(spec):
+        make = partial(operands, trial, spec, device)
+        yield _Case(trial, make, expected(trial, spec, device), repeat)
 
 
 def _faults(cases: Sequence[_Case]) -> list[str]:

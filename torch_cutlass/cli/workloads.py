@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 
 from ..planner.planning import tuning_key
-from ..planner.problem import Options, Problem
+from ..planner.problem import Options, Problem, Scales
+from ..planner.views import View
 from ..runtime.dispatch import PlannedCall, record_plans
 from ..runtime.options import current_options, options
 from .console import CommandError
@@ -27,6 +28,8 @@ TENSORS = {
     "activation_grad": ("a", "b", "pre"),
     "gate_grad": ("a", "b", "pre", "pre_up"),
 }
+# Of a raw op: its tensors in order, and its other arguments by name.
+Arguments = tuple[list[View | None], dict[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -76,16 +79,36 @@ def from_calls(calls: Sequence[PlannedCall], device: torch.device) -> Iterator[W
 
 
 def _repeat(op: str, problem: Problem, given: Options, device: torch.device) -> Workload:
+    if problem.scales:
+        views, scalars = _quantized_arguments(problem, problem.scales)
+    else:
+        views, scalars = _arguments(problem)
+    tensors = [view and random_view(view, device) for view in views]
+    # A linear layer's problem has its weight transposed already.
+    return Workload("gemm" if op == "linear" else op, tensors, given, scalars)
+
+
+def _quantized_arguments(problem: Problem, scales: Scales) -> Arguments:
+    a, b, bias = problem.a, problem.b, problem.bias
+    if problem.operation == "mixed_grad":
+        return [a, b, scales.b, scales.zeros], {"k": problem.weight_k}
+    if problem.operation == "mixed_gemm":
+        return [a, b, scales.b, scales.zeros, bias], {}
+    return [a, b, scales.a, scales.b, bias], {
+        "activation": problem.activation,
+        "out_dtype": torch_dtype(problem.out_dtype.name),
+        "fast_accum": problem.fast_accum,
+    }
+
+
+def _arguments(problem: Problem) -> Arguments:
     names = TENSORS[problem.operation]
     scalars: dict[str, Any] = {"activation": problem.activation}
     if problem.out:
         names, scalars = ("out", "a", "b"), {"beta": float(problem.c is not None)}
     elif problem.operation == "gemm":
         scalars["out_dtype"] = torch_dtype(problem.out_dtype.name)
-    views = (getattr(problem, name) for name in names)
-    tensors = [view and random_view(view, device) for view in views]
-    # A linear layer's problem has its weight transposed already.
-    return Workload("gemm" if op == "linear" else op, tensors, given, scalars)
+    return [getattr(problem, name) for name in names], scalars
 
 
 def record_script(script: Path, arguments: Sequence[str]) -> list[PlannedCall]:
