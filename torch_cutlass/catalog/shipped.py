@@ -82,6 +82,17 @@ QUANTIZED_ROWS = (
     _mixed("8x128x128 16x128x128 32x128x128 64x128x128 128x128x128:5", INT4, (1, 1, 128)),
 )
 
+_cutlass = partial(Row, "cutlass", "scaled_gemm", "rc")
+
+# One of each main loop, with bf16 results: they are slow to compile.
+CUTLASS_QUANTIZED_ROWS = (
+    _cutlass("cooperative", "128x128/2x1", E4M3[:1]),
+    _cutlass("cooperative", "128x256/2x1", E4M3[:1], fast_accum=True),
+    _cutlass("cooperative", "128x128/1x2", E4M3[:1], BLOCKWISE),
+    _cutlass("pingpong", "128x128/2x1", INT8[:1]),
+    Row("cutlass", "mixed_gemm", "rc", "cooperative", "64x128x128", INT4[:1], (1, 1, 128)),
+)
+
 
 def _sizes(text: str) -> list[int]:
     return [int(size) for size in text.split("x")]
@@ -112,5 +123,5 @@ def expand(row: Row) -> Iterator[KernelSpec]:
 
 
 def shipped_sm90() -> Iterator[KernelSpec]:
-    for row in (*ROWS, *QUANTIZED_ROWS):
+    for row in (*ROWS, *QUANTIZED_ROWS, *CUTLASS_QUANTIZED_ROWS):
         yield from expand(row)

@@ -17,21 +17,31 @@ def _shape(sizes: Shape | None) -> str:
 
 
 def header_of(spec: KernelSpec) -> str:
-    return "kernels/sm90_gemm.cuh" if spec.uses_tma else "kernels/sm80_gemm.cuh"
+    return f"kernels/sm90_{spec.op}.cuh" if spec.uses_tma else "kernels/sm80_gemm.cuh"
+
+
+def _template(spec: KernelSpec) -> tuple[str, list[str]]:
+    """Its name, and the arguments that come before the blocking."""
+    a, b, out = (DTYPES[name].cpp for name in (spec.dtype_a, spec.dtype_b, spec.dtype_out))
+    accumulator = spec.accumulator.cpp
+    if spec.op == "gemm":
+        layouts = [CPP_LAYOUTS[letter] for letter in spec.layout]
+        return "Sm90Gemm" if spec.uses_tma else "Sm80Gemm", [a, *layouts, out, accumulator]
+    if spec.scale_block is None:
+        return "Sm90ScaledGemm", [a, b, out, accumulator, str(spec.fast_accum).lower()]
+    _, block_n, block_k = map(str, spec.scale_block)
+    if spec.op == "scaled_gemm":
+        return "Sm90BlockwiseGemm", [a, b, out, block_n, block_k]
+    return "Sm90MixedGemm", [a, b, block_k]
 
 
 def _instance(spec: KernelSpec) -> str:
     if spec.uses_tma:
-        template, shape, tag = "Sm90Gemm", [spec.cluster], spec.schedule.capitalize()
+        shape, tag = [spec.cluster], spec.schedule.capitalize()
     else:
-        template, tag = "Sm80Gemm", {"simt": "Simt", "tensorop": "TensorOp"}[spec.schedule]
+        tag = {"simt": "Simt", "tensorop": "TensorOp"}[spec.schedule]
         shape = [sizes for sizes in (spec.warp_tile, spec.instruction) if sizes]
-    types = [
-        spec.operand.cpp,
-        *(CPP_LAYOUTS[letter] for letter in spec.layout),
-        DTYPES[spec.dtype_out].cpp,
-        spec.accumulator.cpp,
-    ]
+    template, types = _template(spec)
     blocking = [*map(_shape, [spec.tile, *shape]), f"tc::{tag}", str(spec.stages or 0)]
     return (
         f"TC_CUTLASS_INSTANCE(\n    {spec.name},\n"
@@ -40,8 +50,9 @@ def _instance(spec: KernelSpec) -> str:
 
 
 def cutlass_source(specs: Sequence[KernelSpec]) -> str:
-    """One translation unit, for specs that share a header."""
-    return "\n".join([f'#include "{header_of(specs[0])}"\n', *map(_instance, specs)])
+    """One translation unit, for specs of one style: Hopper's or SM80's."""
+    includes = "".join(f'#include "{header}"\n' for header in sorted(set(map(header_of, specs))))
+    return "\n".join([includes, *map(_instance, specs)])
 
 
 def registry_source(specs: Sequence[KernelSpec]) -> str:
