@@ -392,7 +392,8 @@ def test_a_converted_model_is_freed_without_the_garbage_collector():
     ("arguments", "error", "message"),
     [
         ({"model": {}}, TypeError, "convert: model is a dict, but must be a torch.nn.Module"),
-        ({"precision": "fp8"}, ValueError, "convert: precision is 'fp8', but must be None"),
+        ({"precision": "fp4"}, ValueError, "'fp4', but must be None or one of 'fp8', 'fp8_block'"),
+        ({"exclude": "a"}, TypeError, "convert: exclude is 'a', but must be a list"),
         ({"replace_all": "no"}, TypeError, "convert: replace_all is 'no', but must be True or"),
     ],
 )

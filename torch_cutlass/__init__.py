@@ -2,7 +2,7 @@
 
 from . import nn
 from .compiler import compile_report
-from .nn import conversion_report, convert
+from .nn import conversion_report, convert, load_quantized
 from .ops.gated_gemm import gated_gemm
 from .ops.gemm import gemm
 from .ops.gemm_in_place import gemm_
@@ -31,6 +31,7 @@ __all__ = [
     "kernels",
     "linear",
     "load_pack",
+    "load_quantized",
     "mixed_gemm",
     "nn",
     "options",

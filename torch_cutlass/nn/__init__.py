@@ -1,8 +1,22 @@
 """Modules that run on our kernels, and `convert`, which makes other modules do so."""
 
+from .checkpoints import load_quantized
 from .conversion import convert
+from .float8_inference import Float8InferenceLinear
+from .float8_linear import Float8Linear
+from .int4_linear import Int4Linear
 from .linear import Linear
 from .mlp import MLP, GatedMLP
 from .report import conversion_report
 
-__all__ = ["MLP", "GatedMLP", "Linear", "conversion_report", "convert"]
+__all__ = [
+    "MLP",
+    "Float8InferenceLinear",
+    "Float8Linear",
+    "GatedMLP",
+    "Int4Linear",
+    "Linear",
+    "conversion_report",
+    "convert",
+    "load_quantized",
+]

@@ -32,12 +32,12 @@ def why_keep(x: Tensor, replace_all: bool, k_major: bool) -> str | None:
     if not dtype.is_floating_point:
         return "our layers take real floating-point tensors"
     if torch._C._is_any_autocast_enabled() and dtype != torch.float64:
-        dtype = _autocast_dtype(device.type) or dtype
+        dtype = autocast_dtype(device.type) or dtype
     # A backward pass multiplies in the other layouts too.
     return _policy(dtype, device, replace_all, k_major and not torch.is_grad_enabled())
 
 
-def _autocast_dtype(device_type: str) -> torch.dtype | None:
+def autocast_dtype(device_type: str) -> torch.dtype | None:
     if device_type in ("cuda", "cpu") and torch.is_autocast_enabled(device_type):
         return torch.get_autocast_dtype(device_type)
     return None

@@ -21,21 +21,25 @@ def original_class(module: nn.Module) -> type:
 
 
 @cache
-def converted_class(original: type, fused: tuple[str, ...]) -> type[nn.Module]:
-    """A block's class if `fused` names some of its methods, and otherwise a layer's."""
+def converted_class(original: type, fused: tuple[str, ...], form: type | None) -> type[nn.Module]:
+    """A block's class if `fused` names some of its methods, and otherwise a layer's.
+
+    `form` is the base that gives a layer its `forward`, if not the usual one of its kind.
+    """
 
     def reduce(module: nn.Module, protocol: int) -> tuple[object, ...]:
         """Pickle cannot find this class by its name, but it can make it again."""
-        return _blank, (original, fused), module.__getstate__()
+        return _blank, (original, fused, form), module.__getstate__()
 
-    kinds = [] if fused else [v for k, v in layer_kinds().items() if issubclass(original, k)]
+    usual = [] if fused else [v for k, v in layer_kinds().items() if issubclass(original, k)]
+    kinds = usual if form is None else [form]
     members = {name: _fused_method(original, name) for name in fused}
     members |= {_ORIGINAL: original, "__reduce_ex__": reduce}
     return type(original.__name__, (*kinds, original), {**members, "__module__": __name__})
 
 
-def _blank(original: type, fused: tuple[str, ...]) -> nn.Module:
-    return object.__new__(converted_class(original, fused))
+def _blank(original: type, fused: tuple[str, ...], form: type | None = None) -> nn.Module:
+    return object.__new__(converted_class(original, fused, form))
 
 
 def _fused_method(original: type, name: str) -> Callable[..., Any]:

@@ -1,6 +1,6 @@
 """`convert`, which makes an existing model use our kernels."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import TypeVar
 
 from torch import fx, nn
@@ -8,40 +8,57 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.utils import parametrize
 
 from .classes import converted_class, original_class
+from .float8_linear import Float8Conv1D, Float8Layer, Float8Linear
+from .frozen import FrozenLinear
 from .fusion import Chain
 from .layers import ConvertedLayer, layer_kinds
 from .linear import Linear
 from .patterns import prove
+from .precisions import PRECISIONS, lower_precision
 
 Model = TypeVar("Model", bound=nn.Module)
 
 
-def convert(model: Model, precision: str | None = None, *, replace_all: bool = False) -> Model:
+def convert(
+    model: Model,
+    precision: str | None = None,
+    *,
+    replace_all: bool = False,
+    exclude: Collection[str] = (),
+) -> Model:
     """Make the linear layers and feed-forward blocks of `model` use our kernels, and return it.
 
     The modules change in place, and keep their parameters, hooks and attributes. On each call they
     leave to PyTorch what we have no kernel for or run slower. `conversion_report` lists the result.
 
     Args:
-        precision: must be None, which keeps the model's own dtypes.
+        precision: None keeps the model's own dtypes. "fp8" and "fp8_block" train in FP8, with row
+            or block scales. "fp8_inference" and "fp8_block_inference" hold the weights in FP8. FP8
+            layers run our ops on any device. The output head and small layers stay as they were.
         replace_all: use our ops wherever they work, even where they are slower, as on the CPU.
+        exclude: globs of the names of layers that do not take `precision`.
     """
     check_model("convert", model)
-    if precision is not None:
-        raise ValueError(
-            f"convert: precision is {precision!r}, but must be None: there are no FP8 layers yet"
-        )
+    if precision not in (None, *PRECISIONS):
+        known = ", ".join(map(repr, PRECISIONS))
+        raise ValueError(f"convert: precision is {precision!r}, but must be None or one of {known}")
     if not isinstance(replace_all, bool):
         raise TypeError(f"convert: replace_all is {replace_all!r}, but must be True or False")
+    if isinstance(exclude, str):
+        raise TypeError(f"convert: exclude is {exclude!r}, but must be a list of such globs")
+    if precision is not None:
+        found = linear_layers(model, ours_too=True)
+        layers = [(name, x) for name, x, reason in found if reason is None]
+        lower_precision(model, layers, PRECISIONS[precision], exclude, any_size=replace_all)
     for _, layer, reason in linear_layers(model):
         if reason is None:
             if not isinstance(layer, ConvertedLayer):
-                layer.__class__ = converted_class(original_class(layer), ())
+                layer.__class__ = converted_class(original_class(layer), (), None)
             vars(layer)["cutlass_replace_all"] = replace_all
     for block in model.modules():
         chains = {name: c for name, c in fusions_of(block).items() if isinstance(c, Chain)}
         if chains:
-            block.__class__ = converted_class(original_class(block), tuple(chains))
+            block.__class__ = converted_class(original_class(block), tuple(chains), None)
             vars(block)["cutlass_chains"] = chains
     return model
 
@@ -53,19 +70,26 @@ def check_model(function: str, model: object) -> None:
         )
 
 
-def linear_layers(model: nn.Module) -> Iterator[tuple[str, nn.Module, str | None]]:
-    """Each linear layer with its name, and the reason if it cannot be converted."""
+def linear_layers(
+    model: nn.Module, ours_too: bool = False
+) -> Iterator[tuple[str, nn.Module, str | None]]:
+    """Each linear layer with its name, and the reason if it cannot be converted.
+
+    `ours_too` adds those that always run our ops, if they have a high-precision weight.
+    """
     kinds = layer_kinds()
     uncalled = {m.out_proj for m in model.modules() if isinstance(m, nn.MultiheadAttention)}
     for name, layer in model.named_modules():
         kind = next((kind for kind in kinds if isinstance(layer, kind)), None)
-        if kind is None or isinstance(layer, Linear):
+        is_ours = isinstance(layer, Linear | Float8Layer)
+        if kind is None or isinstance(layer, FrozenLinear) or (is_ours and not ours_too):
             continue
+        forwards = (Linear.forward, Float8Linear.forward, Float8Conv1D.forward, kind.forward)
         if layer in uncalled:
             yield name, layer, "MultiheadAttention reads its weight without calling it"
         elif isinstance(layer, ConvertedLayer):
             yield name, layer, None
-        elif type(layer).forward is not kind.forward or "forward" in vars(layer):
+        elif type(layer).forward not in forwards or "forward" in vars(layer):
             yield name, layer, "it has a forward of its own"
         else:
             yield name, layer, _why_class_must_stay(layer)

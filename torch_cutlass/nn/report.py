@@ -10,15 +10,18 @@ from torch import nn
 
 from .choice import is_dense, why_keep
 from .conversion import check_model, fusions_of, linear_layers
+from .float8_inference import Float8InferenceLinear
+from .float8_linear import Float8Layer
 from .fusion import Chain, Fusion
 from .layers import ConvertedLayer
+from .precisions import WHY_HIGH_PRECISION
 
 
 class Entry(NamedTuple):
     # A layer, or a block's method.
     name: str
-    outcome: Literal["replaced", "fused", "left"]
-    # The layer's class, the fused formula, or the reason.
+    outcome: Literal["replaced", "fused", "left", "fp8", "kept"]
+    # The layer's class, the fused formula, the FP8 recipe, or the reason.
     detail: str
 
 
@@ -46,6 +49,7 @@ def conversion_report(model: nn.Module) -> ConversionReport:
     check_model("conversion_report", model)
     entries = [_layer_entry(*layer) for layer in linear_layers(model)]
     for name, block in model.named_modules():
+        entries += _precision_entries(name, block)
         entries += _block_entries(name, block)
     return ConversionReport(tuple(entries))
 
@@ -62,6 +66,14 @@ def _why_pytorch_runs(layer: nn.Module) -> str | None:
     if not is_dense(weight):
         return "its weight is not a plain dense tensor"
     return why_keep(weight, layer.cutlass_replace_all, layer.k_major)
+
+
+def _precision_entries(name: str, layer: nn.Module) -> Iterator[Entry]:
+    if isinstance(layer, Float8Layer | Float8InferenceLinear):
+        use = "training" if isinstance(layer, Float8Layer) else "inference"
+        yield Entry(name, "fp8", f"{use}, with {layer.recipe} scales")
+    elif reason := vars(layer).get(WHY_HIGH_PRECISION):
+        yield Entry(name, "kept", f"in high precision, as {reason}")
 
 
 def _block_entries(name: str, block: nn.Module) -> Iterator[Entry]:

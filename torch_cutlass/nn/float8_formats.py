@@ -1,0 +1,67 @@
+"""Reads the tensors that FP8 checkpoints hold for one layer."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..catalog.narrow import SCALE_BLOCK
+from .float8_products import FP8
+
+# What checkpoints mostly call each recipe's scales, and we always do. Both multiply.
+SCALE_NAMES = {"row": "weight_scale", "block": "weight_scale_inv"}
+INPUT_SCALE_NAMES = ("input_scale", "activation_scale")
+
+
+def is_float8(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() and tensor.itemsize == 1
+
+
+def scale_shape(recipe: str, n: int, k: int) -> tuple[int, int]:
+    return (n, 1) if recipe == "row" else (-(-n // SCALE_BLOCK), -(-k // SCALE_BLOCK))
+
+
+def take_weight_scale(
+    state_dict: dict[str, Any], prefix: str, n: int, k: int
+) -> tuple[str, Tensor] | None:
+    """Removes the scales of an (n, k) weight. Returns their recipe, and them in its shape."""
+    key = next((prefix + x for x in SCALE_NAMES.values() if prefix + x in state_dict), None)
+    weight = state_dict.get(f"{prefix}weight")
+    if weight is not None and (key or is_float8(weight)) and weight.dtype != FP8:
+        raise RuntimeError(f"{prefix}weight is {weight.dtype}, but an FP8 layer's must be {FP8}")
+    if key is None:
+        return None
+    scale = _in_fp32(key, state_dict.pop(key))
+    blocks = scale_shape("block", n, k)
+    is_row = scale.numel() == 1 or scale.shape in ((n,), (n, 1))
+    if scale.shape == blocks and (key.endswith(SCALE_NAMES["block"]) or not is_row):
+        return "block", scale
+    if not is_row:
+        raise RuntimeError(
+            f"{key} has shape {tuple(scale.shape)}, but for a weight of shape {(n, k)} it must "
+            f"hold one value, one for each of {n} rows, or {blocks} for blocks of 128 x 128"
+        )
+    return "row", scale.reshape(-1, 1).expand(n, 1).contiguous()
+
+
+def take_input_scale(state_dict: dict[str, Any], prefix: str) -> Tensor | None:
+    key = next((prefix + x for x in INPUT_SCALE_NAMES if prefix + x in state_dict), None)
+    if key is None:
+        return None
+    scale = _in_fp32(key, state_dict.pop(key))
+    if scale.numel() != 1:
+        raise RuntimeError(f"{key} has shape {tuple(scale.shape)}, but must hold one value")
+    return scale.reshape(1)
+
+
+def dequantized(weight: Tensor, recipe: str, scale: Tensor) -> Tensor:
+    if recipe == "block":
+        n, k = weight.shape
+        scale = scale.repeat_interleave(SCALE_BLOCK, 0).repeat_interleave(SCALE_BLOCK, 1)[:n, :k]
+    return weight.float() * scale
+
+
+def _in_fp32(key: str, scale: Tensor) -> Tensor:
+    if not scale.is_floating_point():
+        raise RuntimeError(f"{key} is {scale.dtype}, but must be floating-point")
+    return scale.detach().to(torch.float32)

@@ -1,0 +1,87 @@
+"""The linear layers that train in FP8."""
+
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from .float8_formats import dequantized, is_float8, take_input_scale, take_weight_scale
+from .float8_inference import Float8InferenceLinear
+from .float8_products import check_recipe, float8_linear
+from .frozen import check_input
+
+
+class Float8Layer(torch.nn.Module):
+    """Goes before a layer's own class among the bases of its FP8 form."""
+
+    weight: Tensor
+    bias: Any
+    recipe: str
+    fast_accum: bool = False
+    # Whether the weight is (out_features, in_features).
+    k_major: ClassVar[bool]
+
+    def multiply(self, x: Tensor) -> Tensor:
+        weight = self.weight  # Once, as a parametrization computes it anew on each read.
+        check_input("Float8Linear", x, weight.shape[1 if self.k_major else 0])
+        return float8_linear(x, weight, self.bias, self.recipe, self.fast_accum, self.k_major)
+
+    def for_inference(self) -> Float8InferenceLinear:
+        """A layer that gives the same results from a weight that it holds in FP8."""
+        layer = Float8InferenceLinear.from_linear(
+            self, recipe=self.recipe, fast_accum=self.fast_accum
+        )
+        return layer.train(self.training)
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, recipe={self.recipe!r}, fast_accum={self.fast_accum}"
+
+
+class Float8Conv1D(Float8Layer):
+    k_major = False
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.multiply(x)
+
+
+class Float8Linear(Float8Layer, torch.nn.Linear):
+    """`torch.nn.Linear`, with its forward product and both backward ones in FP8.
+
+    The weight and its gradient keep their dtype. `load_state_dict` also takes an FP8 checkpoint,
+    and widens it; `for_inference` and `Float8InferenceLinear` hold the weight in FP8.
+
+    Args:
+        recipe: "row" scales each operand's rows along the sum. "block" scales 1 x 128 values of
+            activations and gradients, and 128 x 128 of the weight.
+        fast_accum: lets the "row" recipe's forward product sum in the tensor cores' own precision.
+    """
+
+    k_major = True
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        recipe: str = "row",
+        fast_accum: bool = False,
+    ) -> None:
+        check_recipe("Float8Linear", recipe)
+        super().__init__(in_features, out_features, bias, device, dtype)
+        self.recipe, self.fast_accum = recipe, fast_accum
+
+    def forward(self, input: Tensor) -> Tensor:
+        return self.multiply(input)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        key = f"{prefix}weight"
+        if key in state_dict and is_float8(weight := state_dict[key]):
+            found = take_weight_scale(state_dict, prefix, *weight.shape)
+            if found is None:
+                raise RuntimeError(f"{key} is FP8, but has no weight_scale or weight_scale_inv")
+            state_dict[key] = dequantized(weight, *found).to(self.weight.dtype)
+            take_input_scale(state_dict, prefix)  # Training finds its own.
+        super()._load_from_state_dict(state_dict, prefix, *rest)
