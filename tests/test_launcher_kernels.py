@@ -4,9 +4,11 @@ from ctypes import CDLL
 from pathlib import Path
 
 import pytest
+from narrow_kernels import NarrowKernels
 from support_kernels import SupportKernels
 
 from torch_cutlass.codegen.toolchain import CSRC, host_compiler, nvcc, run
+from torch_cutlass.planner.plan import LAUNCHER_ENTRIES
 
 # A misaligned vector access is an error on a GPU, so it traps here too.
 HOST_FLAGS = "-fPIC,-fno-strict-aliasing,-fsanitize=alignment,-fsanitize-undefined-trap-on-error"
@@ -15,7 +17,7 @@ HOST_FLAGS = "-fPIC,-fno-strict-aliasing,-fsanitize=alignment,-fsanitize-undefin
 @pytest.fixture(scope="module")
 def host_library(tmp_path_factory):
     folder = tmp_path_factory.mktemp("host_cuda")
-    includes = (f'#include "launcher/{name}.cu"\n' for name in ("copy", "finish", "clear"))
+    includes = (f'#include "launcher/{name}.cu"\n' for name in LAUNCHER_ENTRIES)
     (folder / "kernels.cpp").write_text("".join(includes))
     search = (f"-I{Path(__file__).with_name('host_cuda')}", f"-I{CSRC}")
     flags = ("-std=c++17", "-shared", "-cudart=none", "-cudadevrt=none", f"-Xcompiler={HOST_FLAGS}")
@@ -24,7 +26,7 @@ def host_library(tmp_path_factory):
     return CDLL(str(folder / "kernels.so"))
 
 
-class TestOnTheHost(SupportKernels):
+class TestOnTheHost(SupportKernels, NarrowKernels):
     device = "cpu"
 
     @pytest.fixture(autouse=True)

@@ -48,6 +48,14 @@ __global__ void __launch_bounds__(Work::kThreads, kThreadsPerSm / Work::kThreads
 }
 
 template <class Work>
+__global__ void __launch_bounds__(Work::kMostThreads, Work::kBlocksPerSm)
+    blocks_kernel(const __grid_constant__ Work work, int64_t) {
+  __shared__ typename Work::Shared shared;
+  wait_for_previous_kernel();
+  work(blockIdx.x, threadIdx.x, shared);
+}
+
+template <class Work>
 int launch(void (*kernel)(Work, int64_t), const TcHeader& header, int64_t blocks, int threads,
            const Work& work, int64_t count) {
   if (count == 0) return TC_SUCCESS;
@@ -72,6 +80,22 @@ __device__ __forceinline__ void store_aligned(void* address, uint4 vector) {
                : "memory");
 }
 
+__device__ __forceinline__ void store_aligned(void* address, uint2 vector) {
+  asm volatile("st.global.v2.b32 [%0], {%1, %2};" ::"l"(__cvta_generic_to_global(address)),
+               "r"(vector.x), "r"(vector.y)
+               : "memory");
+}
+
+// For what is read for the last time: the caches give it up first.
+__device__ __forceinline__ uint4 load_last(const void* address) {
+  uint4 vector;
+  asm volatile("ld.global.cs.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(vector.x), "=r"(vector.y), "=r"(vector.z), "=r"(vector.w)
+               : "l"(__cvta_generic_to_global(address))
+               : "memory");
+  return vector;
+}
+
 // Calls `work(item)` for each item, a thread to each.
 template <class Work>
 int launch_items(const TcHeader& header, const Work& work, int64_t items) {
@@ -84,6 +108,14 @@ int launch_items(const TcHeader& header, const Work& work, int64_t items) {
 template <class Work>
 int launch_tiles(const TcHeader& header, const Work& work, int64_t tiles) {
   return detail::launch(detail::tiles_kernel<Work>, header, tiles, Work::kThreads, work, tiles);
+}
+
+// Calls `work(block, thread, shared)`, which may wait at barriers and reduce across its warp.
+template <class Work>
+int launch_blocks(const TcHeader& header, const Work& work, int64_t blocks,
+                  int threads = Work::kMostThreads) {
+  if (blocks > INT32_MAX) return TC_REFUSED;
+  return detail::launch(detail::blocks_kernel<Work>, header, blocks, threads, work, blocks);
 }
 
 }  // namespace tc

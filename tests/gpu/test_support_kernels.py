@@ -2,13 +2,14 @@
 
 import pytest
 import torch
+from narrow_kernels import NarrowKernels
 from support_kernels import SupportKernels
 
 from torch_cutlass.runtime.devices import describe
 from torch_cutlass.runtime.launcher import installed_launcher
 
 
-class TestOnTheGpu(SupportKernels):
+class TestOnTheGpu(SupportKernels, NarrowKernels):
     device = "cuda"
 
     @pytest.fixture(autouse=True)

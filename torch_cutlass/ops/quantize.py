@@ -97,7 +97,7 @@ def _check(
     return results
 
 
-def _reference(
+def reference(
     x: Tensor, dtype: torch.dtype, block_rows: int, block_columns: int, *, transposed: bool
 ) -> list[Tensor]:
     wide = x.detach().float()
@@ -134,7 +134,7 @@ for _op, _transposed in ((QUANTIZE_ONCE, False), (QUANTIZE_BOTH, True)):
     implement(
         _op,
         partial(_check, transposed=_transposed),
-        partial(_reference, transposed=_transposed),
+        partial(reference, transposed=_transposed),
         partial(_problem, transposed=_transposed),
     )
     torch.library.impl(_op.name(), "Autograd", torch.library.fallthrough_kernel)

@@ -3,17 +3,54 @@
 
 #include <cuda_runtime.h>
 
+#include <algorithm>
+#include <cmath>
 #include <cstring>
 
 #include "abi.h"
+#include "launcher/fibers.h"
+
+#undef __noinline__
+#define __noinline__
 
 inline uint32_t __funnelshift_r(uint32_t low, uint32_t high, uint32_t shift) {
   return (uint64_t{high} << 32 | low) >> shift % 32;
 }
 
+inline uint32_t __byte_perm(uint32_t low, uint32_t high, uint32_t selectors) {
+  uint32_t word = 0;
+  for (int i = 0; i < 4; ++i) {
+    word |= ((uint64_t{high} << 32 | low) >> (selectors >> 4 * i & 7) * 8 & 0xff) << 8 * i;
+  }
+  return word;
+}
+
+inline int __float2int_rn(float x) { return std::isnan(x) ? 0 : std::lrint(x); }
+
+inline void atomicMax(uint32_t* word, uint32_t x) { *word = std::max(*word, x); }
+
+inline void __syncthreads() { tc::Fibers::get().meet(0, tc::Fibers::kMostThreads); }
+
+inline uint32_t __reduce_max_sync(uint32_t, uint32_t x) { return tc::Fibers::get().meet(x, 32); }
+
 namespace tc {
 
 inline void store_aligned(void* address, uint4 vector) { *static_cast<uint4*>(address) = vector; }
+
+inline void store_aligned(void* address, uint2 vector) { *static_cast<uint2*>(address) = vector; }
+
+inline uint4 load_last(const void* address) { return *static_cast<const uint4*>(address); }
+
+template <class Work>
+int launch_blocks(const TcHeader&, const Work& work, int64_t blocks,
+                  int threads = Work::kMostThreads) {
+  for (int64_t block = 0; block < blocks; ++block) {
+    typename Work::Shared shared;
+    std::memset(&shared, 0xff, sizeof shared);
+    Fibers::get().run(threads, [&](int thread) { work(block, thread, shared); });
+  }
+  return TC_SUCCESS;
+}
 
 template <class Work>
 int launch_items(const TcHeader&, const Work& work, int64_t items) {

@@ -1,0 +1,117 @@
+// Quantizes a tile for the straight result, the transposed one, or both, from one read of it.
+#pragma once
+
+#include "launcher/rounding.cuh"
+#include "launcher/tile_maxima.cuh"
+
+namespace tc {
+
+template <class T, TcDType kType>
+struct QuantizeTiles {
+  static constexpr int kMostThreads = kTileThreads;
+  static constexpr int kBlocksPerSm = 8 / sizeof(T);
+
+  struct Shared {
+    // For each result, the reciprocal of each line's scale.
+    alignas(uint4) float factors[2][kTileEdge];
+    union {
+      LineMaxima maxima[2];
+      // Swizzled: half a warp writes to columns that are a strip's length apart.
+      uint2 columns[kTileEdge][kPatchesAcross];
+    };
+  };
+
+  TileWalk walk;
+
+  __device__ void operator()(unsigned block, unsigned thread, Shared& shared) const {
+    const TcQuantized &straight = walk.args.straight, &transposed = walk.args.transposed;
+    const TilePlace tile = walk.locate(block);
+    const Seat seat(thread);
+    Patch<T> patch;
+    patch.template load<true>(walk.args.source, tile, seat);
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const TcQuantized& result = walk.result(i);
+      if (result.scales.data && !result.maxima) shared.maxima[i].add(patch, seat, result.sharing);
+    }
+    __syncthreads();
+    find_scale(tile, thread / kTileEdge, thread % kTileEdge, shared);
+    __syncthreads();
+
+    uint2 strips[kStripLength];
+    if (transposed.scales.data) {
+      round<true>(patch, seat, transposed.sharing, shared.factors[1], strips);
+#pragma unroll
+      for (int i = 0; i < kStripLength; ++i) {
+        shared.columns[seat.across * kStripLength + i][seat.down ^ seat.across] = strips[i];
+      }
+    }
+    if (straight.scales.data) {
+      round<false>(patch, seat, straight.sharing, shared.factors[0], strips);
+      store(strips, straight.values, straight.values.row_stride, tile, seat,
+            strip_lengths(seat, tile.rows, tile.columns));
+    }
+    if (transposed.scales.data) {
+      __syncthreads();
+#pragma unroll
+      for (int i = 0; i < kStripLength; ++i) {
+        strips[i] = shared.columns[seat.down * kStripLength + i][seat.down ^ seat.across];
+      }
+      store(strips, transposed.values, transposed.values.column_stride, tile, seat,
+            strip_lengths(seat, tile.columns, tile.rows));
+    }
+  }
+
+ private:
+  __device__ __forceinline__ void find_scale(const TilePlace& tile, unsigned index, unsigned number,
+                                             Shared& shared) const {
+    const TcQuantized& result = walk.result(index);
+    if (result.scales.data == nullptr) return;
+    const Line line(tile, number, result.sharing);
+    const auto* maxima = static_cast<const Magnitude*>(result.maxima);
+    Magnitude maximum = 0;
+    if (line.is_inside) maximum = maxima ? maxima[line.word] : shared.maxima[index].of_line(number);
+    const float scale = scale_for<kType>(maximum);
+    shared.factors[index][number] = 1 / scale;
+    if (maxima ? line.leads_matrix : line.leads_tile) {
+      const TcMatrix& scales = result.scales;
+      static_cast<float*>(scales.data)[line.row * scales.row_stride +
+                                       line.column * scales.column_stride] = scale;
+    }
+  }
+
+  // The patch's rows as bytes, or its columns: in registers a transpose is free.
+  template <bool kTransposes>
+  static __device__ __forceinline__ void round(const Patch<T>& patch, Seat seat, int sharing,
+                                               const float* of_line,
+                                               uint2 (&strips)[kStripLength]) {
+    const auto round_with = [&](unsigned first_patch, auto line_of) {
+      float factors[kStripLength];
+      memcpy(factors, __builtin_assume_aligned(of_line + first_patch * kStripLength, 16),
+             sizeof factors);
+#pragma unroll
+      for (int i = 0; i < kStripLength; ++i) {
+        strips[i] = rounded_strip<kType>([&](int j) {
+          const int row = kTransposes ? j : i, column = kTransposes ? i : j;
+          return patch.rows[row][column] * factors[line_of(row, column)];
+        });
+      }
+    };
+    if (sharing == TC_TILE_COLUMN) {
+      round_with(seat.across, [](int, int column) { return column; });
+    } else {
+      round_with(seat.down, [](int row, int) { return row; });
+    }
+  }
+
+  template <class Length>
+  static __device__ __forceinline__ void store(const uint2 (&strips)[kStripLength],
+                                               const TcMatrix& values, int64_t step,
+                                               const TilePlace& tile, Seat seat, Length length) {
+    uint8_t* corner = static_cast<uint8_t*>(values.data) + tile.first_row() * values.row_stride +
+                      tile.first_column() * values.column_stride;
+    store_strips(strips, corner + (seat.down * step + seat.across) * kStripLength, step, length);
+  }
+};
+
+}  // namespace tc
