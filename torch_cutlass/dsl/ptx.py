@@ -106,6 +106,11 @@ def select(condition: Value, if_true: Value, if_false: Value) -> Value:
     return type(if_true)(cutlass.select_(condition, if_true, type(if_true)(if_false)))
 
 
+def pinned(value: Value) -> Value:
+    """An integer that the compiler keeps in a register, where it would compute it again."""
+    return cute.arch.shuffle_sync(value, cute.arch.lane_idx())
+
+
 def as_float(word: Value) -> Value:
     return _pure("mov.b32 {$w0}, {$r0};", Float32, word)
 
