@@ -231,6 +231,10 @@ def _dsl_decode(spec: KernelSpec) -> Rules:
     tokens, weights, _ = spec.tile
     shape = geometry(spec)
     yield not spec.op.endswith("_grad"), "decoding has no backward pass"
+    yield (
+        spec.scale_block != BLOCKWISE,
+        "a thread has two columns of `b`, so GROUPWISE costs no more",
+    )
     yield spec.cluster_size == 1, "a decode kernel's cluster is its K split, chosen at run time"
     yield LAYOUTS[spec.layout].a_is_k_major, "a decode kernel's tokens are row-major"
     yield shape.out_columns in (32, 64, 128, 256), "a row of the result must divide the threads"

@@ -31,6 +31,22 @@ UNEVEN_SLOWDOWN = 0.2
 
 
 @dataclass(frozen=True)
+class NarrowCosts:
+    """Cycles that the warp groups spend on narrow operands. They are 0 for 16-bit ones."""
+
+    piece: float = 150
+    promoted: float = 2
+    scaled_singly: float = 3
+    expanded: float = 5
+
+    def step(self, d: Demand) -> float:
+        """Bound by one group's chain of work, or by the units that all the groups share."""
+        work = self.scaled_singly * d.scaled_singly + self.expanded * d.expanded
+        chain = d.group_cycles + self.piece * d.pieces + self.promoted * d.promoted + work
+        return _soft_maximum(10, chain / d.overlap, d.groups * (d.group_cycles + 0.7 * work))
+
+
+@dataclass(frozen=True)
 class PersistentCosts:
     """Cycles for each unit of a Demand, or factors. The formula also takes arrays."""
 
@@ -65,7 +81,10 @@ class PersistentCosts:
         l2 = d.l2_reads + self.straddle * d.straddles + self.outside * d.outside
         smem = self.smem_read * d.smem_reads + self.smem_write * d.smem_writes
         bounds = (self.mma * d.mma_cycles, smem, self.l2_read * l2, self.latency / d.stages)
-        busiest = d.steps * _soft_maximum(10, *bounds) + self.tile_change * d.tile_changes
+        busiest = (
+            d.steps * _soft_maximum(10, *bounds, NarrowCosts().step(d))
+            + self.tile_change * d.tile_changes
+        )
         dram = d.dram_seconds * CYCLES_PER_SECOND
         padding = self.outside_dram * d.outside / d.smem_writes
         memory = dram * (self.dram + self.uneven_dram * d.unevenness + padding)
@@ -121,7 +140,11 @@ class DecodeCosts:
     def seconds(self, d: Demand) -> float:
         l2 = d.l2_reads + self.straddle * d.straddles + self.outside * d.outside
         step = _soft_maximum(
-            10, self.smem_read * d.smem_reads, self.l2_read * l2, self.latency / d.stages
+            10,
+            self.smem_read * d.smem_reads,
+            self.l2_read * l2,
+            self.latency / d.stages,
+            NarrowCosts().step(d),
         )
         busiest = (
             d.steps * step * (1 + self.crowding * d.crowding) + self.tile_change * d.tile_changes

@@ -5,8 +5,10 @@ from functools import cache
 from math import ceil
 from typing import NamedTuple
 
+from ..catalog.dtypes import DTYPES
 from ..catalog.epilogues import OPERATIONS
-from ..catalog.geometry import WGMMA_ROWS, Geometry, geometry
+from ..catalog.geometry import GROUP_THREADS, WGMMA_ROWS, Geometry, geometry
+from ..catalog.narrow import GROUPWISE
 from ..catalog.spec import KernelSpec
 from .gpus import Gpu
 from .matrices import LINE_BYTES, ceil_div
@@ -35,6 +37,16 @@ class Demand(NamedTuple):
     # Lines outside the matrices. TMA is slower to fill these with zeros than to read real ones.
     outside: float
     stages: float
+    # What narrow operands add to a step. A warp group does these one after another: its share
+    # of the MMAs, its waits for them, and the values that each thread works on in between.
+    group_cycles: float
+    pieces: float
+    promoted: float
+    scaled_singly: float
+    expanded: float
+    # Warp groups on the SM that fill each other's waits, in a block and as blocks.
+    groups: float
+    overlap: float
     # The block with the most to do.
     steps: float
     tile_changes: float
@@ -68,9 +80,14 @@ def demand(spec: KernelSpec, work: Workload, schedule: Schedule, gpu: Gpu) -> De
     grid, shape = tile_grid(spec, work), _shape(spec)
     (tile_m, tile_n, tile_k), (cluster_m, cluster_n, _) = spec.tile, spec.cluster
     is_decode, parts = spec.schedule == "decode", schedule.cluster_split
-    lines = tile_k * spec.operand.bytes / LINE_BYTES
-    a_inside = lines * work.m / (grid.tiles_m * cluster_m)
-    b_inside = lines * work.n * OPERATIONS[spec.op].products / (grid.tiles_n * cluster_n)
+    a_lines, b_lines = (tile_k * size / LINE_BYTES for size in _element_bytes(spec))
+    column_lines, row_lines = (a_lines, b_lines) if is_decode else (b_lines, a_lines)
+    width = shape.promoted_columns or shape.mma_columns
+    mma_cycles = tile_m * tile_n * a_lines * LINE_BYTES / MMA_RATE
+    is_mixed = spec.op == "mixed_gemm"
+    promoted = spec.promotes * shape.accumulators * a_lines
+    a_inside = a_lines * work.m / (grid.tiles_m * cluster_m)
+    b_inside = b_lines * work.n * OPERATIONS[spec.op].products / (grid.tiles_n * cluster_n)
     a_reads, b_reads = a_inside / cluster_n, b_inside / cluster_m
 
     split_tiles = grid.tiles - schedule.whole_tiles if schedule.sharers else 0
@@ -88,13 +105,20 @@ def demand(spec: KernelSpec, work: Workload, schedule: Schedule, gpu: Gpu) -> De
     starts_late = 2 * waves > shape.resident_blocks
     exposed_tiles, exposed_chunks = _exposed_epilogues(spec, work, grid, tiles, parts)
     return Demand(
-        mma_cycles=tile_m * tile_n * lines * LINE_BYTES / MMA_RATE,
-        smem_reads=lines * tile_m * tile_n * (1 / WGMMA_ROWS + 1 / shape.mma_columns),
-        smem_writes=lines * (tile_m + tile_n),
+        mma_cycles=mma_cycles,
+        smem_reads=tile_m * tile_n * (column_lines / WGMMA_ROWS + row_lines / width),
+        smem_writes=shape.stage_bytes / LINE_BYTES,
         l2_reads=a_reads + b_reads,
         straddles=a_reads * work.straddling[0] + b_reads * work.straddling[1],
-        outside=lines * (tile_m + tile_n) - a_inside - b_inside,
+        outside=shape.stage_bytes / LINE_BYTES - a_inside - b_inside,
         stages=shape.stages * min(shape.resident_blocks, tiles),
+        group_cycles=(spec.promotes or is_mixed) * mma_cycles / shape.math_groups,
+        pieces=promoted / (width / 2) + is_mixed,
+        promoted=promoted,
+        scaled_singly=promoted * (spec.scale_block == GROUPWISE),
+        expanded=is_mixed * shape.mma_rows * tile_k / GROUP_THREADS,
+        groups=shape.math_groups,
+        overlap=min(shape.resident_blocks, tiles),
         steps=steps,
         tile_changes=(tiles - 1) * (spec.schedule != "pingpong"),
         tile_elements=min(tile_m, work.m) * tile_n if is_decode else tile_m * tile_n,
@@ -114,6 +138,10 @@ def demand(spec: KernelSpec, work: Workload, schedule: Schedule, gpu: Gpu) -> De
         shares_unevenly=split_tiles > 0 and schedule.sharers % split_tiles != 0,
         partial_seconds=4 * schedule.sharers * spec.cluster_size * tile_m * tile_n / gpu.bandwidth,
     )
+
+
+def _element_bytes(spec: KernelSpec) -> tuple[float, float]:
+    return spec.operand.bits / 8, DTYPES[spec.dtype_b].bits / 8
 
 
 @cache
@@ -150,9 +178,10 @@ def _dram_bytes(
     spec: KernelSpec, work: Workload, schedule: Schedule, grid: Grid, gpu: Gpu
 ) -> float:
     """Each group of tiles streams one operand, and each wave the other unless it stays cached."""
-    a_bytes, b_bytes = (size * work.k * spec.operand.bytes for size in (work.m, work.n))
+    a_size, b_size = _element_bytes(spec)
+    a_bytes, b_bytes = work.m * work.k * a_size, work.n * work.k * b_size
     b_bytes *= OPERATIONS[spec.op].products
-    streamed, panel = map(float, (a_bytes, b_bytes) if schedule.along_m else (b_bytes, a_bytes))
+    streamed, panel = (a_bytes, b_bytes) if schedule.along_m else (b_bytes, a_bytes)
     breadth = grid.tiles_n if schedule.along_m else grid.tiles_m
     groups, cached = ceil_div(breadth, schedule.group), L2_SHARE * gpu.l2_bytes
     waves = grid.tiles / work.batch / schedule.workers
