@@ -35,6 +35,16 @@ def shape_of(tensor: Tensor) -> tuple[int, ...]:
     return tuple(tensor.shape)
 
 
+def known(condition: bool | torch.SymBool) -> bool:
+    """Whether `condition` always holds. A choice made for speed must not guard a compiled graph."""
+    if isinstance(condition, bool):
+        return condition
+    # Slow to import, but already loaded wherever sizes are symbolic.
+    from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+    return statically_known_true(condition)
+
+
 @dataclass(frozen=True)
 class Checks:
     """Raises errors in the name of one op."""

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ..planner.views import TMA_ALIGNMENT_BYTES
+from .checks import known
 from .library import TensorOp
 from .realign import REALIGN
 
@@ -17,18 +18,8 @@ def form_of(operand: Tensor) -> Form:
     return operand.shape, operand.stride()
 
 
-def _known(condition: bool | torch.SymBool) -> bool:
-    """Whether `condition` always holds. A choice made for speed must not guard a compiled graph."""
-    if isinstance(condition, bool):
-        return condition
-    # Slow to import, but already loaded wherever sizes are symbolic.
-    from torch.fx.experimental.symbolic_shapes import statically_known_true
-
-    return statically_known_true(condition)
-
-
 def _is_column_major(strides: tuple[int, ...]) -> bool:
-    return len(strides) > 1 and _known(strides[-2] == 1) and not _known(strides[-1] == 1)
+    return len(strides) > 1 and known(strides[-2] == 1) and not known(strides[-1] == 1)
 
 
 def shared_operand(grad: Tensor, readers: int) -> Tensor:
@@ -37,8 +28,8 @@ def shared_operand(grad: Tensor, readers: int) -> Tensor:
         return grad
     strides = grad.stride()
     pitch = strides[-1] if _is_column_major(strides) else strides[-2]
-    is_expanded = any(_known(stride == 0) for stride in strides[-2:])
-    is_unaligned = grad.itemsize == 2 and _known(pitch * 2 % TMA_ALIGNMENT_BYTES != 0)
+    is_expanded = any(known(stride == 0) for stride in strides[-2:])
+    is_unaligned = grad.itemsize == 2 and known(pitch * 2 % TMA_ALIGNMENT_BYTES != 0)
     return REALIGN(grad) if is_expanded or is_unaligned else grad
 
 

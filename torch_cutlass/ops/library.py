@@ -16,7 +16,6 @@ Kernel = TypeVar("Kernel", bound=Callable[..., Any])
 TensorOp: TypeAlias = "OpOverload[..., Tensor]"
 
 _LIBRARY = torch.library.Library("cutlass", "FRAGMENT")
-_TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout)
 
 
 class Result(NamedTuple):
@@ -32,8 +31,12 @@ class Result(NamedTuple):
         return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=device)
 
 
-def declare(schema: str) -> OpOverload:
-    _LIBRARY.define(schema, tags=_TAGS)
+def declare(schema: str, *, copies_other_layouts: bool = False) -> OpOverload:
+    """An op that `copies_other_layouts` has Inductor keep the order of its arguments' strides."""
+    layout = (
+        torch.Tag.needs_fixed_stride_order if copies_other_layouts else torch.Tag.flexible_layout
+    )
+    _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag, layout))
     op: OpOverload = getattr(torch.ops.cutlass, schema.partition("(")[0]).default
     return op
 

@@ -19,10 +19,12 @@ from .pack_weight import unpack_weight
 
 MIXED_GEMM: TensorOp = declare(
     "mixed_gemm(Tensor a, Tensor weight, Tensor scales, Tensor? zeros=None, Tensor? bias=None)"
-    " -> Tensor"
+    " -> Tensor",
+    copies_other_layouts=True,
 )
 MIXED_GRAD: TensorOp = declare(
-    "_mixed_grad(Tensor grad, Tensor weight, Tensor scales, Tensor? zeros, int k) -> Tensor"
+    "_mixed_grad(Tensor grad, Tensor weight, Tensor scales, Tensor? zeros, int k) -> Tensor",
+    copies_other_layouts=True,
 )
 
 

@@ -1,15 +1,13 @@
 """The parts that the checks of the quantized ops are made of."""
 
-from collections.abc import Collection, Iterable, Mapping
-from functools import reduce
-from operator import and_, or_
+from collections.abc import Collection, Mapping
 
 import torch
 from torch import Tensor
 
 from ..catalog.dtypes import HALF_TYPES, SCALED_PAIRS, WEIGHT_TYPES
 from ..catalog.narrow import PACKED_BLOCK_BYTES, WEIGHT_GROUPS, packed_block_k
-from .checks import Checks, either, shape_of, torch_dtype
+from .checks import Checks, either, known, shape_of, torch_dtype
 
 HALF_DTYPES = tuple(map(torch_dtype, HALF_TYPES))
 FLOAT_DTYPES = (*HALF_DTYPES, torch.float32)
@@ -27,17 +25,6 @@ _UNSUPPORTED_FORMATS = {
 
 def blocks_in(size: int, block: int) -> int:
     return (size + block - 1) // block
-
-
-def _any(conditions: Iterable[bool]) -> bool:
-    """Unlike `any`, it guards a compiled graph on the outcome, not on the condition that held."""
-    return reduce(or_, conditions, False)
-
-
-def _has_shape(tensor: Tensor, shape: tuple[int, ...]) -> bool:
-    if tensor.dim() != len(shape):
-        return False
-    return reduce(and_, (own == size for own, size in zip(tensor.shape, shape, strict=True)), True)
 
 
 class NarrowChecks(Checks):
@@ -65,7 +52,8 @@ class NarrowChecks(Checks):
         if scale.dtype == torch.float8_e4m3fn:
             self.fail(f"{name} is {scale.dtype}, but must be torch.float32; NVFP4 is not supported")
         self.dtype(name, scale.dtype, [torch.float32])
-        if not _any(_has_shape(scale, x) for x in ((1,) * scale.dim(), *recipes.values())):
+        # One comparison at a time: sympy takes minutes to simplify them all as one guard.
+        if not (known(scale.numel() == 1) or shape_of(scale) in recipes.values()):
             shapes = " or ".join(f"{shape} for each {part}" for part, shape in recipes.items())
             self.fail(
                 f"{name} has shape {shape_of(scale)}, but for an operand of shape "
@@ -89,8 +77,8 @@ class NarrowChecks(Checks):
         """Checks the scales of a `(k, n)` weight, and the shape of its zero points."""
         self.dtype("scales", scales.dtype, FLOAT_DTYPES)
         groups = scales.shape[0] if scales.dim() else 0
-        divides_k = _any((groups == 1, *(groups * size == k for size in WEIGHT_GROUPS)))
-        if not (divides_k and _has_shape(scales, (groups, n))):
+        divides_k = groups == 1 or any(groups * size == k for size in WEIGHT_GROUPS)
+        if not (divides_k and shape_of(scales) == (groups, n)):
             shapes = [f"{(k // x, n)} for groups of {x}" for x in WEIGHT_GROUPS if k % x == 0]
             self.fail(
                 f"scales has shape {shape_of(scales)}, but for K = {k} and N = {n} it must be "

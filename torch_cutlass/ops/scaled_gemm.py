@@ -19,7 +19,8 @@ from .no_gradient import refuse_gradients
 SCALED_GEMM: TensorOp = declare(
     "scaled_gemm(Tensor a, Tensor b, Tensor scale_a, Tensor scale_b, Tensor? bias=None, "
     "Tensor? global_scale=None, *, str? activation=None, ScalarType? out_dtype=None, "
-    "bool fast_accum=False) -> Tensor"
+    "bool fast_accum=False) -> Tensor",
+    copies_other_layouts=True,
 )
 
 
