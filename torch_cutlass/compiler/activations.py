@@ -6,6 +6,7 @@ from torch.fx import Node
 
 from ..ops.gated_gemm import GATED_GEMM, GATED_GEMM_SAVING
 from ..ops.gemm import GEMM, GEMM_SAVING
+from ..ops.scaled_gemm import SCALED_GEMM
 from .cone import Cone, Match
 from .nodes import (
     CONVERT,
@@ -31,7 +32,10 @@ def fuse_activation(product: Product, cone: Cone) -> None:
     if reason := _why_unfused(cone, match, escaping):
         product.unfused.append(f"{match.activation}: {reason}")
         return
-    op = GEMM_SAVING if escaping else GEMM
+    if escaping and node.target is SCALED_GEMM:
+        product.unfused.append(f"{match.activation}: its input is used elsewhere too")
+        return
+    op = SCALED_GEMM if node.target is SCALED_GEMM else GEMM_SAVING if escaping else GEMM
     call = insert(node, op, *node.args, **node.kwargs, activation=match.activation)
     _substitute(cone, match, call, [product], match.activation)
 

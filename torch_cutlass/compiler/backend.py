@@ -12,7 +12,8 @@ from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_file
 from torch.fx import Graph, GraphModule
 from torch.utils._pytree import tree_leaves
 
-from ..runtime.policy import why_keep_pytorch
+from ..ops.narrow_checks import SCALED_DTYPES
+from ..runtime.policy import why_keep_pytorch, why_keep_pytorch_scaled
 from .preparation import prepare
 from .products import OPERAND_DTYPES
 from .rewrite import rewrite
@@ -57,12 +58,18 @@ def _verdicts(module: GraphModule, settings: Settings) -> list[str | None]:
     """Everything that the policy may say of this graph."""
     values = tree_leaves([node.meta.get("example_value") for node in module.graph.nodes])
     devices = {value.device for value in values if isinstance(value, torch.Tensor)}
-    return [
-        why_keep_pytorch(dtype, device, replace_all=settings.replace_all, k_major=k_major)
-        for device in sorted(devices, key=str)
-        for dtype in OPERAND_DTYPES
-        for k_major in (False, True)
-    ]
+    verdicts = []
+    for device in sorted(devices, key=str):
+        verdicts += [
+            why_keep_pytorch(dtype, device, replace_all=settings.replace_all, k_major=k_major)
+            for dtype in OPERAND_DTYPES
+            for k_major in (False, True)
+        ]
+        verdicts += [
+            why_keep_pytorch_scaled(*dtypes, device, replace_all=settings.replace_all)
+            for dtypes in SCALED_DTYPES
+        ]
+    return verdicts
 
 
 class _Backend:

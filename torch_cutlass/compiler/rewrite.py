@@ -7,6 +7,7 @@ from collections.abc import Container, Iterator, Sequence
 
 from torch.fx import Graph, Node
 
+from ..ops.gemm import GEMM
 from .activations import fuse_activation, fuse_gate
 from .addends import fuse_addends
 from .alignment import align_operands
@@ -15,6 +16,8 @@ from .gradients import fuse_gradient
 from .nodes import dependents
 from .products import Product, describe, has_epilogues, pytorch_products, take, why_left
 from .report import Outcome, record
+from .scaled import SCALED_PRODUCTS, take_scaled
+from .scaling import fuse_scaling
 from .settings import Settings
 
 
@@ -24,10 +27,14 @@ def rewrite(graph: Graph, settings: Settings) -> None:
     descriptions: dict[Product, str] = {}
     for node in list(pytorch_products(graph)):
         description = describe(node)
-        if reason := why_left(node, settings):
-            record(Outcome(direction, description, reason))
+        if node.target in SCALED_PRODUCTS:
+            taken = take_scaled(node, settings)
         else:
-            descriptions[take(node)] = description
+            taken = why_left(node, settings) or take(node)
+        if isinstance(taken, str):
+            record(Outcome(direction, description, taken))
+        else:
+            descriptions[taken] = description
 
     products = list(descriptions)
     _fuse(products, dependents(tangents), settings)
@@ -37,12 +44,16 @@ def rewrite(graph: Graph, settings: Settings) -> None:
 
 
 def _fuse(products: Sequence[Product], gradients: Container[Node], settings: Settings) -> None:
-    by_node = {product.node: product for product in products}
     for product in products:
+        fuse_scaling(product, settings)
+    every = {product.node: product for product in products}
+    # Of the fusions below, `scaled_gemm` has only the activation.
+    by_node = {node: product for node, product in every.items() if node.target is GEMM}
+    for product in by_node.values():
         fuse_addends(product, by_node, settings)
 
     def candidates(fusion: str) -> Iterator[tuple[Product, Cone]]:
-        for node, product in by_node.items():
+        for node, product in (every if fusion == "activation" else by_node).items():
             if product.node is node and settings.allows(fusion) and has_epilogues(node, settings):
                 yield product, Cone(node)
 

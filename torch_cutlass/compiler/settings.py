@@ -7,7 +7,7 @@ from typing import Any
 from torch._inductor import config
 
 PREFIX = "cutlass."
-FUSIONS = ("bias", "residual", "sum", "activation", "gate", "gradient")
+FUSIONS = ("bias", "residual", "sum", "activation", "gate", "gradient", "scale")
 
 
 @dataclass(frozen=True)
