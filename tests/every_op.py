@@ -6,9 +6,10 @@ from functools import partial
 
 import torch
 import torch.nn.functional as F
-from cases import normal
+from cases import integers, normal, wide
+from narrow_cases import Scaled, Weight, times_scale
 
-import torch_cutlass  # noqa: F401
+from torch_cutlass import unpack_weight
 
 ops = torch.ops.cutlass
 
@@ -108,6 +109,68 @@ VECTORS = [
     Sample("linear", [A, (4,), (3,)], lambda x, weight, bias: x @ weight + bias),
     Sample("gated_gemm", [(4,), B, B], lambda *tensors: _gated_saving(*tensors)[0]),
 ]
+
+
+@dataclass(frozen=True)
+class QuantizedSample(Sample):
+    """Its inputs have dtypes of their own, and `theirs` is exact, in FP64."""
+
+    make: Callable = None
+
+    def inputs(self, device="cpu"):
+        return self.make(device)
+
+
+def _scaled(case):
+    return QuantizedSample(
+        "scaled_gemm",
+        [(case.m, case.n, case.k), case.recipes],
+        lambda *tensors: case.product(*tensors[:4]) + wide(tensors[4]),
+        {"out_dtype": torch.float32},
+        lambda device: [*case.tensors(device), integers(case.n, device=device)],
+    )
+
+
+def _mixed(weight):
+    def dense(packed, scales, zeros):
+        q, block = wide(unpack_weight(packed, weight.k)), (weight.group, 1)
+        centered = q - times_scale(torch.ones_like(q), wide(zeros), block)
+        return times_scale(centered, wide(scales), block)
+
+    def inputs(width, device):
+        return [integers(2, 3, width, device=device), *weight.make(device)[0]]
+
+    yield QuantizedSample(
+        "mixed_gemm",
+        [(weight.k, weight.n)],
+        lambda a, *others: wide(a) @ dense(*others[:3]) + wide(others[3]),
+        make=lambda device: [*inputs(weight.k, device), integers(weight.n, device=device)],
+    )
+    yield QuantizedSample(
+        "_mixed_grad",
+        [(weight.k, weight.n)],
+        lambda grad, *packed: wide(grad) @ dense(*packed).T,
+        {"k": weight.k},
+        partial(inputs, weight.n),
+    )
+
+
+# Of each op, one whose blocks two ranks can share evenly, and one whose blocks they cannot.
+QUANTIZED = [
+    _scaled(Scaled(6, 256, 256, ("block", "block"), (torch.int8, torch.int8))),
+    _scaled(Scaled(5, 200, 200, ("tensor", "block"), (torch.int8, torch.int8))),
+    *_mixed(Weight(256, 6, 64, zeros="whole")),
+    *_mixed(Weight(96, 5, None, zeros="whole")),
+]
+# The others have tests of their own.
+WITHOUT_SAMPLES = {
+    "gemm_",
+    "pack_weight",
+    "quantize",
+    "_quantize",
+    "_quantize_both",
+    "_no_gradient",
+}
 
 
 def loss_of(function):

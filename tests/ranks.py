@@ -11,7 +11,8 @@ from itertools import product
 import torch
 import torch.distributed as dist
 from cases import Calls, assert_exact, integers, normal, wide
-from every_op import SAMPLES, VARIANTS, VECTORS, results_and_loss_gradients
+from every_op import QUANTIZED, SAMPLES, VARIANTS, VECTORS, results_and_loss_gradients
+from narrow_cases import Scaled, Weight
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
@@ -20,7 +21,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
-from torch_cutlass import gemm, gemm_, linear, nn
+from torch_cutlass import gemm, gemm_, linear, mixed_gemm, nn, scaled_gemm
 
 
 def spread(mesh, x, *placements):
@@ -57,6 +58,53 @@ def every_op_with_any_one_axis_sharded(mesh):
                 placed = [spread(mesh, x, Replicate()) for x in inputs]
                 placed[index] = spread(mesh, x, Shard(axis))
                 assert_close(whole(sample.ours(*placed)), expected, msg=f"{sample} {index} {axis}")
+
+
+def quantized_ops_with_any_one_axis_sharded(mesh):
+    for sample in QUANTIZED:
+        inputs = sample.inputs(mesh.device_type)
+        (expected,) = sample.theirs(*inputs)
+        for index, x in enumerate(inputs):
+            for axis in range(x.dim()):
+                placed = [spread(mesh, x, Replicate()) for x in inputs]
+                placed[index] = spread(mesh, x, Shard(axis))
+                (out,) = whole(sample.ours(*placed))
+                # Each rank rounds its own part of a sum.
+                rounding = torch.finfo(out.dtype).eps * expected.abs().max().item()
+                assert_close(wide(out), expected, rtol=0, atol=rounding)
+
+
+def shards_of_whole_blocks_need_no_communication(mesh):
+    device, everywhere = mesh.device_type, Replicate()
+    case = Scaled(6, 256, 256, ("block", "block"))
+    scaled, x = case.tensors(device), integers(6, 256, dtype=torch.float16, device=device)
+    packed, dense = Weight(256, 6, 64, zeros="whole").make(device, x.dtype)
+    for a, b, weight, result in [
+        (Shard(0), everywhere, everywhere, Shard(0)),
+        (everywhere, Shard(1), Shard(0), Shard(1)),
+        (Shard(1), Shard(0), Shard(1), Partial()),
+    ]:
+        # Gloo has no FP8, so these are cut up by hand.
+        scaled_shards = [
+            DTensor.from_local(
+                each
+                if place.is_replicate()
+                else each.chunk(mesh.size(), place.dim)[mesh.get_rank()],
+                mesh,
+                [place],
+            )
+            for each, place in zip(scaled, (a, b, a, b), strict=True)
+        ]
+        mixed_shards = [spread(mesh, *p) for p in zip((x, *packed), (a, weight, b, b), strict=True)]
+        leaf = mixed_shards[0].requires_grad_()
+        with CommDebugMode() as communication:
+            outs = scaled_gemm(*scaled_shards, out_dtype=torch.float32), mixed_gemm(*mixed_shards)
+        assert communication.get_total_counts() == 0
+        assert mesh.size() == 1 or [out.placements for out in outs] == [(result,)] * 2
+        assert_exact(outs[0].full_tensor(), case.product(*scaled))
+        assert_exact(outs[1].full_tensor(), wide(x) @ wide(dense))
+        (grad,) = torch.autograd.grad(outs[1].full_tensor().sum(), leaf)
+        assert_exact(grad.full_tensor(), wide(dense).sum(1).expand(6, 256))
 
 
 def gradients_with_a_sharded_batch_or_sequence(mesh):
@@ -242,6 +290,8 @@ def fsdp2_in_mixed_precision(mesh):
 
 SCENARIOS = [
     every_op_with_any_one_axis_sharded,
+    quantized_ops_with_any_one_axis_sharded,
+    shards_of_whole_blocks_need_no_communication,
     gradients_with_a_sharded_batch_or_sequence,
     matching_shards_need_no_communication,
     a_partial_sum_gets_its_addends_once_and_no_activation,

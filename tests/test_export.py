@@ -3,8 +3,8 @@
 import pytest
 import torch
 import torch._inductor.config
-from cases import normal, run_python
-from every_op import SAMPLES
+from cases import assert_exact, normal, run_python
+from every_op import QUANTIZED, SAMPLES
 from torch.export import Dim
 from torch.testing import assert_close
 
@@ -17,8 +17,12 @@ QUICK_BUILD = {
 
 
 class EveryOp(torch.nn.Module):
+    def __init__(self, samples=SAMPLES):
+        super().__init__()
+        self.calls = [sample.ours for sample in samples]
+
     def forward(self, inputs):
-        return [sample.ours(*tensors) for sample, tensors in zip(SAMPLES, inputs, strict=True)]
+        return [call(*tensors) for call, tensors in zip(self.calls, inputs, strict=True)]
 
 
 class Model(torch.nn.Module):
@@ -53,6 +57,13 @@ def test_every_op_is_saved_and_loaded(device, tmp_path):
     program = _saved_and_loaded(torch.export.export(EveryOp(), (examples,)), tmp_path)
     expected = [sample.theirs(*xs) for sample, xs in zip(SAMPLES, inputs, strict=True)]
     assert_close(program.module()(inputs), expected)
+
+
+def test_every_quantized_op_is_saved_and_loaded(device, tmp_path):
+    examples, inputs = ([sample.inputs(device) for sample in QUANTIZED] for _ in range(2))
+    program = _saved_and_loaded(torch.export.export(EveryOp(QUANTIZED), (examples,)), tmp_path)
+    for sample, xs, (out,) in zip(QUANTIZED, inputs, program.module()(inputs), strict=True):
+        assert_exact(out, *sample.theirs(*xs))
 
 
 @pytest.mark.parametrize("decomposes", [False, True])
