@@ -24,11 +24,12 @@ from .models import measure_models
 from .overheads import OVERHEADS
 from .results import Report, Result, format_row, format_summary, heading
 from .rows import ROWS, Row
-from .suites import SHAPES_FILE, SUITES, suite_shapes
+from .suites import GROUPS, SHAPES_FILE, SUITES, suite_shapes
 
 NAMES = [*SUITES, *OVERHEADS]
 CHOICES = (
     f"all or some of {', '.join(NAMES)}; "
+    f"the groups {', '.join(GROUPS)}; "
     f"and, with transformers, {MODELS} or some of {', '.join(ROWS)}"
 )
 
@@ -69,9 +70,9 @@ def _run(arguments: Namespace) -> int:
 
 def _selection(words: Sequence[str]) -> tuple[list[str], dict[str, Row]]:
     """The suites to run, and the rows of the suite of whole models."""
-    if unknown := [word for word in words if word not in {"all", *NAMES, MODELS, *ROWS}]:
+    meanings = {"all": NAMES} | GROUPS | {row: [MODELS] for row in ROWS}
+    if unknown := [word for word in words if word not in {*NAMES, MODELS, *meanings}]:
         raise CommandError(f"the suites are {CHOICES}, not {', '.join(unknown)}")
-    meanings = {"all": NAMES} | {row: [MODELS] for row in ROWS}
     names = dict.fromkeys(name for word in words for name in meanings.get(word, [word]))
     return list(names), {name: row for name, row in ROWS.items() if {name, MODELS} & set(words)}
 

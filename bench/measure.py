@@ -9,12 +9,15 @@ from torch_cutlass.cli.operands import tf32_allowed
 from torch_cutlass.cli.timing import Timer
 from torch_cutlass.runtime.dispatch import record_plans
 
+from .cases import Case
 from .results import Result
-from .suites import SUITES, Case
+from .suites import SUITES
 
 # How far two right results can lie apart, over the largest element. In bf16 that is two units in
 # the last place; in the wider types, the rounding of long sums in different orders decides.
 AGREEMENT = {"bf16": 2**-6, "tf32": 2**-9, "f32": 2**-15, "f64": 2**-44, "s8": 0}
+# Sums that stay in the tensor cores lose bits at each step, and e5m2 keeps only three of a value.
+AGREEMENT |= {"fast_accum": 2**-4, "rounded to fp8": 2**-3, "exact": 0}
 
 
 def measure_suite(
@@ -34,6 +37,8 @@ def measure_suite(
 
 
 def measure(suite: str, label: str, case: Case, rounds: int) -> Result:
+    if case.refusal:
+        return Result(suite, label, refusal=case.refusal)
     with tf32_allowed(case.dtype == "tf32"):
         with record_plans() as records:
             fault = disagreement(case)
@@ -41,17 +46,20 @@ def measure(suite: str, label: str, case: Case, rounds: int) -> Result:
         if fault:
             return Result(suite, label, kernels=kernels, fault=fault)
         timer = Timer(case.operands)
-        graphs = [timer.capture(contender) for contender in (case.ours, case.theirs)]
+        their_timer = Timer(case.their_operands) if case.their_operands else timer
+        graphs = [timer.capture(case.ours), their_timer.capture(case.theirs)]
         ours, theirs = timer.seconds_per_call(graphs, rounds)
     return Result(suite, label, ours, theirs, case.flops, kernels)
 
 
 def disagreement(case: Case) -> str | None:
-    outputs = (contender(*case.operands) for contender in (case.ours, case.theirs))
+    outputs = case.ours(*case.operands), case.expected()
     ours, theirs = ([output] if isinstance(output, Tensor) else output for output in outputs)
     for index, (got, wanted) in enumerate(zip(ours, theirs, strict=True)):
         if (got.shape, got.dtype) != (wanted.shape, wanted.dtype):
             return f"output {index} is {got.dtype} {list(got.shape)}, unlike PyTorch's"
+        if got.itemsize == 1:
+            got, wanted = got.float(), wanted.float()
         difference, largest = ((got - wanted).abs_().max().item(), wanted.abs().max().item())
         if not difference <= AGREEMENT[case.dtype] * largest:
             return (

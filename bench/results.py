@@ -25,6 +25,8 @@ class Result:
     torch_peak_bytes: int | None = None
     compile_seconds: float | None = None
     torch_compile_seconds: float | None = None
+    # Why the other side cannot run the case, which is then left out.
+    refusal: str | None = None
 
     @property
     def speedup(self) -> float | None:
@@ -84,6 +86,8 @@ def heading(suite: str) -> str:
 
 def format_row(result: Result) -> str:
     kernels = _costs(result) or " ".join(result.kernels)
+    if result.refusal:
+        return f"{result.case:<34}left out: {result.refusal}"
     if result.seconds is None:
         return f"{result.case:<34}FAILED: {result.fault}  {kernels}".rstrip()
     return ROW.format(
@@ -112,6 +116,8 @@ def _costs(result: Result) -> str:
 def format_summary(results: Sequence[Result]) -> str:
     summary = summarize(results)
     parts = [f"{summary['failed']} FAILED"] if summary["failed"] else []
+    if refused := sum(result.refusal is not None for result in results):
+        parts.append(f"{refused} left out")
     if summary["worst"]:
         parts.append(f"geometric mean {summary['geometric_mean']:.3f}")
         parts.append(f"worst {summary['worst']:.3f} ({summary['worst_case']})")

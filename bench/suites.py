@@ -1,7 +1,7 @@
 """What each suite compares."""
 
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -15,18 +15,10 @@ from torch_cutlass.cli.operands import random_matrix, random_tensor, torch_dtype
 from torch_cutlass.cli.shapes import Shape, read_shapes
 from torch_cutlass.cli.timing import Contender
 
+from . import deepgemm, narrow
+from .cases import BF16, Case, call_module, compiled, forward_and_backward
+
 SHAPES_FILE = Path(__file__).with_name("shapes.json")
-BF16 = torch.bfloat16
-
-
-@dataclass(frozen=True)
-class Case:
-    label: str
-    operands: Sequence[Tensor]
-    ours: Contender
-    theirs: Contender
-    flops: int
-    dtype: str = "bf16"
 
 
 def _product(
@@ -87,29 +79,12 @@ def _gated_mlp(x: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> Tensor:
     return F.linear(_swiglu(x, gate, up), down)
 
 
-def _compiled(function: Contender) -> Contender:
-    # Past its limit of shapes for one function, Dynamo would stop compiling.
-    torch.compiler.reset()
-    return torch.compile(function, dynamic=False, fullgraph=True)
-
-
 def fused(m: int, n: int, k: int, device: torch.device) -> Iterator[Case]:
     x, bias = random_tensor((m, k), BF16, device), random_tensor((n,), BF16, device)
     gate, up = (random_tensor((n, k), BF16, device) / k**0.5 for _ in range(2))
     ours = partial(torch_cutlass.linear, activation="gelu")
-    yield Case("bias + GELU", (x, up, bias), ours, _compiled(_linear_gelu), 2 * m * n * k)
-    yield Case("SwiGLU", (x, gate, up), _our_swiglu, _compiled(_swiglu), 4 * m * n * k)
-
-
-def _call_module(module: torch.nn.Module, x: Tensor, *parameters: Tensor) -> Tensor:
-    names = [name for name, _ in module.named_parameters()]
-    return torch.func.functional_call(module, dict(zip(names, parameters, strict=True)), (x,))
-
-
-def _forward_and_backward(layer: Contender, grad: Tensor, *inputs: Tensor) -> list[Tensor]:
-    leaves = [tensor.detach().requires_grad_() for tensor in inputs]
-    out = layer(*leaves)
-    return [out.detach(), *torch.autograd.grad(out, leaves, grad)]
+    yield Case("bias + GELU", (x, up, bias), ours, compiled(_linear_gelu), 2 * m * n * k)
+    yield Case("SwiGLU", (x, gate, up), _our_swiglu, compiled(_swiglu), 4 * m * n * k)
 
 
 def mlp(m: int, n: int, k: int, device: torch.device) -> Iterator[Case]:
@@ -123,8 +98,8 @@ def mlp(m: int, n: int, k: int, device: torch.device) -> Iterator[Case]:
         yield Case(
             label,
             (grad, x, *(parameter.detach() for parameter in module.parameters())),
-            partial(_forward_and_backward, partial(_call_module, module)),
-            partial(_forward_and_backward, _compiled(function)),
+            partial(forward_and_backward, partial(call_module, module)),
+            partial(forward_and_backward, compiled(function)),
             6 * matrices * m * n * k,
         )
 
@@ -136,8 +111,33 @@ class Suite:
     # Takes the sizes, then the device.
     cases: Callable[..., Iterator[Case]]
     columns: str = "M N K"
+    # Of the entry's shapes, it takes those whose first size is in this range.
+    rows: range = range(1, 1 << 63)
 
 
+_SCALED = {
+    "fp8_tensor": partial(narrow.fp8, "tensor", False),
+    "fp8_tensor_fast": partial(narrow.fp8, "tensor", True),
+    "fp8_row": partial(narrow.fp8, "row", False),
+    "fp8_row_fast": partial(narrow.fp8, "row", True),
+    "fp8_block": partial(narrow.fp8, "block", False),
+    "deepgemm": deepgemm.block_scales,
+    "int8_row": narrow.int8,
+}
+_NARROW = {
+    **{
+        f"{name}_{size}": Suite(f"quantized_{size}", cases)
+        for name, cases in _SCALED.items()
+        for size in ("large", "small")
+    },
+    "int4_decode": Suite("int4", narrow.int4, rows=range(1, 17)),
+    "int4_batch": Suite("int4", narrow.int4, rows=range(17, 257)),
+    "int4_prefill": Suite("int4", narrow.int4, rows=range(257, 1 << 63)),
+    "float8_linear_row": Suite("float8_linear", partial(narrow.float8_linear, "row")),
+    "float8_linear_block": Suite("float8_linear", partial(narrow.float8_linear, "block")),
+    "quantize": Suite("quantize", partial(narrow.quantize, narrow.ONE_PASS), "M N"),
+    "quantize_two_pass": Suite("quantize", partial(narrow.quantize, narrow.TWO_PASSES), "M N"),
+}
 SUITES = {
     "train": Suite("train", training),
     "prefill": Suite("prefill", forward),
@@ -148,6 +148,16 @@ SUITES = {
     "mlp": Suite("fused", mlp),
     "int8": Suite("quantized_large", int8),
     "precision": Suite("precision", precision),
+    **_NARROW,
+}
+# Words that stand for several suites.
+GROUPS = {
+    "narrow": list(_NARROW),
+    **{name: [f"{name}_large", f"{name}_small"] for name in _SCALED},
+    **{
+        entry: [name for name, suite in _NARROW.items() if suite.entry == entry]
+        for entry in ("quantized_large", "quantized_small", "int4", "float8_linear")
+    },
 }
 
 
@@ -158,7 +168,7 @@ def suite_shapes(name: str, path: Path) -> list[tuple[int, ...]]:
         is_sizes = isinstance(row, list) and all(type(size) is int and size > 0 for size in row)
         if not is_sizes or len(row) != len(suite.columns.split()):
             raise ValueError(f"{path}: {name} takes `{suite.columns}`, all positive, not {row}")
-    return [tuple(row) for row in rows]
+    return [tuple(row) for row in rows if row[0] in suite.rows]
 
 
 def _json_rows(path: Path, entry: str) -> list[list[int]]:

@@ -26,7 +26,7 @@ class Timer:
 @pytest.fixture(autouse=True)
 def small_shapes(monkeypatch, tmp_path):
     monkeypatch.setattr(measure, "Timer", Timer)
-    monkeypatch.setattr(suites, "_compiled", lambda function: function)
+    monkeypatch.setattr(torch, "compile", lambda function, **settings: function)
     monkeypatch.setattr(command, "current_gpu", lambda name: CPU)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "No GPU")
     monkeypatch.chdir(tmp_path)

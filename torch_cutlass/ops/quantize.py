@@ -121,7 +121,7 @@ def _pair(x: Tensor, dtype: torch.dtype, block: tuple[int, int]) -> tuple[Tensor
     else:
         values = values.round().masked_fill(is_lost, 0)
     values = values.reshape(down * rows, across * columns)[:m, :n]
-    return values, scales.masked_fill(is_lost, torch.nan).view(down, across)
+    return values.to(dtype), scales.masked_fill(is_lost, torch.nan).view(down, across)
 
 
 def _problem(

@@ -1,0 +1,59 @@
+"""One comparison, and the parts that several suites build theirs from."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from torch_cutlass.cli.timing import Contender
+
+BF16 = torch.bfloat16
+
+
+@dataclass(frozen=True)
+class Case:
+    label: str
+    operands: Sequence[Tensor]
+    ours: Contender
+    theirs: Contender
+    flops: int | None
+    # Names how closely the results must agree.
+    dtype: str = "bf16"
+    # If they are not ours. Each side then has enough copies of its own to keep the L2 cold.
+    their_operands: Sequence[Tensor] = ()
+    # Gives the right result from our operands, where the other side does other work.
+    reference: Contender | None = None
+    # Why the other side cannot run this case.
+    refusal: str | None = None
+
+    def expected(self) -> object:
+        if self.reference:
+            return self.reference(*self.operands)
+        return self.theirs(*(self.their_operands or self.operands))
+
+
+def refusal_of(name: str, contender: Contender, *operands: Tensor) -> str | None:
+    try:
+        contender(*operands)
+    except (RuntimeError, ValueError) as error:
+        cause = str(error).partition("\n")[0]
+        return f"{name} refuses it: {cause:.100}"
+    return None
+
+
+def compiled(function: Contender) -> Contender:
+    # Past its limit of shapes for one function, Dynamo would stop compiling.
+    torch.compiler.reset()
+    return torch.compile(function, dynamic=False, fullgraph=True)
+
+
+def call_module(module: torch.nn.Module, x: Tensor, *parameters: Tensor) -> Tensor:
+    names = [name for name, _ in module.named_parameters()]
+    return torch.func.functional_call(module, dict(zip(names, parameters, strict=True)), (x,))
+
+
+def forward_and_backward(layer: Contender, grad: Tensor, *inputs: Tensor) -> list[Tensor]:
+    leaves = [tensor.detach().requires_grad_() for tensor in inputs]
+    out = layer(*leaves)
+    return [out.detach(), *torch.autograd.grad(out, leaves, grad)]

@@ -1,0 +1,112 @@
+"""The cases for FP8, int8 and int4."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import torch_cutlass
+from torch_cutlass.catalog.narrow import SCALE_BLOCK
+from torch_cutlass.cli.operands import random_matrix, random_tensor
+from torch_cutlass.ops.quantize import reference as quantize_reference
+from torch_cutlass.planner.matrices import ceil_div
+
+from .cases import BF16, Case, call_module, compiled, forward_and_backward, refusal_of
+
+E4M3 = torch.float8_e4m3fn
+INT4_GROUP = 128
+
+# A block of `quantize`, and whether the transposed pair is made too.
+Form = tuple[tuple[int, int], bool]
+_TILED = ((1, SCALE_BLOCK), (SCALE_BLOCK, 1), (SCALE_BLOCK, SCALE_BLOCK))
+ONE_PASS = [((1, -1), False), *((block, both) for both in (False, True) for block in _TILED)]
+TWO_PASSES = [((1, -1), True), ((-1, 1), False), ((-1, -1), False), ((-1, -1), True)]
+
+
+def scaled_operands(
+    recipe: str, dtype: torch.dtype, m: int, n: int, k: int, device: torch.device
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """`a`, `b` and their scales, in the only layouts that `torch._scaled_mm` takes."""
+    k_blocks = ceil_div(k, SCALE_BLOCK)
+    shapes = {
+        "tensor": ((), ()),
+        "row": ((m, 1), (1, n)),
+        "block": ((k_blocks, m), (ceil_div(n, SCALE_BLOCK), k_blocks)),
+    }
+    scales = [torch.rand(shape, device=device) + 0.5 for shape in shapes[recipe]]
+    scale_a, scale_b = (scale.T if recipe == "block" else scale for scale in scales)
+    a, b = random_matrix(m, k, "r", dtype, device), random_matrix(k, n, "c", dtype, device)
+    return a, b, scale_a, scale_b
+
+
+def fp8(
+    recipe: str, fast_accum: bool, m: int, n: int, k: int, device: torch.device
+) -> Iterator[Case]:
+    operands = scaled_operands(recipe, E4M3, m, n, k, device)
+    ours = partial(torch_cutlass.scaled_gemm, fast_accum=fast_accum)
+    theirs = partial(torch._scaled_mm, out_dtype=BF16, use_fast_accum=fast_accum)
+    agreement = "fast_accum" if fast_accum else "bf16"
+    refusal = refusal_of("torch._scaled_mm", theirs, *operands)
+    yield Case(recipe, operands, ours, theirs, 2 * m * n * k, agreement, refusal=refusal)
+
+
+def _scaled_int_mm(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor) -> Tensor:
+    return (torch._int_mm(a, b) * scale_a * scale_b).to(BF16)
+
+
+def int8(m: int, n: int, k: int, device: torch.device) -> Iterator[Case]:
+    operands = scaled_operands("row", torch.int8, m, n, k, device)
+    refusal = refusal_of("torch._int_mm", torch._int_mm, *operands[:2])
+    theirs = compiled(_scaled_int_mm)
+    yield Case("row", operands, torch_cutlass.scaled_gemm, theirs, 2 * m * n * k, refusal=refusal)
+
+
+def int4(m: int, n: int, k: int, device: torch.device) -> Iterator[Case]:
+    """With zero points, beside the same weight in bf16."""
+    groups = k // INT4_GROUP if k % INT4_GROUP == 0 else 1
+    q = torch.randint(16, (n, groups, k // groups), dtype=torch.uint8, device=device)
+    zeros = torch.randint(6, 10, (groups, n), device=device).to(BF16)
+    scales = ((torch.rand(groups, n, device=device) + 0.5) / k**0.5).to(BF16)
+    dense = q.to(BF16).sub_(zeros.T[..., None]).mul_(scales.T[..., None]).view(n, k)
+    x = random_tensor((m, k), BF16, device)
+    operands = (x, *torch_cutlass.pack_weight(q.view(n, k).T, scales, zeros))
+    ours = torch_cutlass.mixed_gemm
+    yield Case("int4", operands, ours, F.linear, 2 * m * n * k, their_operands=(x, dense))
+
+
+def float8_linear(recipe: str, m: int, n: int, k: int, device: torch.device) -> Iterator[Case]:
+    """Each step quantizes the input, the weight and the gradient."""
+    layer = torch_cutlass.nn.Float8Linear(
+        k, n, bias=False, recipe=recipe, device=device, dtype=BF16
+    )
+    grad, x = (random_tensor((m, width), BF16, device) for width in (n, k))
+    yield Case(
+        recipe,
+        (grad, x, layer.weight.detach()),
+        partial(forward_and_backward, partial(call_module, layer)),
+        partial(forward_and_backward, F.linear),
+        6 * m * n * k,
+        "rounded to fp8",
+    )
+
+
+def quantize(forms: Sequence[Form], m: int, n: int, device: torch.device) -> Iterator[Case]:
+    """Beside a kernel that streams as many bytes as the input and the results hold together."""
+    x = random_tensor((m, n), BF16, device)
+    for block, transposed in forms:
+        ours = partial(torch_cutlass.quantize, dtype=E4M3, block=block, transposed=transposed)
+        moved = x.nbytes + sum(result.nbytes for result in ours(x.to("meta")))
+        copied = random_tensor((moved // (2 * torch.float32.itemsize),), torch.float32, device)
+        rows, columns = block
+        reference = partial(
+            quantize_reference,
+            dtype=E4M3,
+            block_rows=rows,
+            block_columns=columns,
+            transposed=transposed,
+        )
+        label = f"{block}{' and T' if transposed else ''}"
+        # In a graph `clone` is a memcpy node, which need not run at a kernel's speed.
+        yield Case(label, (x,), ours, torch.neg, None, "exact", (copied,), reference)
