@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -14,14 +15,15 @@ from dataclasses import replace
 
 import pytest
 
-from torch_cutlass.catalog.manifest import DEFAULT_PACKS, PACKS, Manifest
-from torch_cutlass.codegen import build, cache, jobs, toolchain
+from torch_cutlass.catalog.manifest import PACKS, Manifest
+from torch_cutlass.codegen import build, cache, emit, jobs, toolchain
 from torch_cutlass.codegen.jobs import GIB, Job
 from torch_cutlass.codegen.objects import Objects
 from torch_cutlass.codegen.toolchain import CSRC, PACKAGE, BuildError, host_compiler, run
 
 SOURCE = '#include "abi.h"\nTC_EXPORT int tc_answer() { return 41 + TC_ABI_VERSION; }\n'
 ANSWER = 42
+E4M3_TO_BF16 = "cutlass::float_e4m3_t, cutlass::float_e4m3_t, cutlass::bfloat16_t"
 # Starts without the package's `__init__`, and so without torch.
 BUILDER = f"""
 import sys, types
@@ -179,7 +181,7 @@ def test_targets_are_otherwise_the_visible_gpus_or_hopper(monkeypatch, visible, 
 
 @pytest.mark.parametrize(
     ("setting", "packs"),
-    [("", DEFAULT_PACKS), ("all", PACKS), ("None", ()), ("gemm,", ("gemm",))],
+    [("", ("gemm", "quantized")), ("all", PACKS), ("None", ()), ("quantized,", ("quantized",))],
 )
 def test_packs_come_from_the_environment(monkeypatch, setting, packs):
     monkeypatch.setenv("TORCH_CUTLASS_PACKS", setting)
@@ -209,6 +211,38 @@ def test_a_pack_needs_legal_kernels(tmp_path):
     illegal = replace(next(iter(Manifest())), cluster=(3, 1, 1))
     with pytest.raises(BuildError, match=f"{illegal.name} is illegal: a portable cluster"):
         build.build_pack([illegal], tmp_path / "illegal.pack.so")
+
+
+def test_the_packs_divide_the_shipped_kernels():
+    packed = [spec.name for ops in PACKS.values() for spec in Manifest(ops=ops)]
+    assert sorted(packed) == sorted(spec.name for spec in Manifest())
+
+
+@pytest.mark.parametrize(
+    ("glob", "start"),
+    [
+        ("*scaled*_e4m3_*cooperative", f"Sm90ScaledGemm<{E4M3_TO_BF16}, float, false,"),
+        ("*_fast", f"Sm90ScaledGemm<{E4M3_TO_BF16}, float, true,"),
+        ("*_b1x128x128", f"Sm90BlockwiseGemm<{E4M3_TO_BF16}, 128, 128,"),
+        ("*scaled*_s8_*", "Sm90ScaledGemm<int8_t, int8_t, cutlass::bfloat16_t, int32_t, false,"),
+        ("*mixed*", "Sm90MixedGemm<cutlass::bfloat16_t, cutlass::uint4b_t, 128,"),
+    ],
+)
+def test_a_quantized_instance_names_its_template(glob, start):
+    [spec] = Manifest(include=[f"cutlass_{glob}"])
+    assert f"tc::{start}" in emit.cutlass_source([spec])
+
+
+def test_each_file_of_instances_includes_their_templates(monkeypatch):
+    sources = []
+    monkeypatch.setattr(Objects, "add_cuda", lambda _, label, source, *rest: sources.append(source))
+    specs = list(Manifest(include=["cutlass_*"]))
+    Objects().add_kernels(specs)
+    assert "".join(sources).count("TC_CUTLASS_INSTANCE") == len(specs)
+    for source in sources:
+        [header] = re.findall(r'#include "(.+)"', source)
+        defined = re.findall(r"^struct (Sm\w+)", (CSRC / header).read_text(), re.MULTILINE)
+        assert set(re.findall(r"tc::(Sm\w+)<", source)) == set(defined)
 
 
 def test_a_wheel_is_for_one_platform_and_any_python_and_carries_the_cpp(tmp_path):

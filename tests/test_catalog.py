@@ -5,17 +5,19 @@ import re
 import subprocess
 import sys
 from dataclasses import replace
+from itertools import product
 
 import pytest
 
 from torch_cutlass.catalog import abi
 from torch_cutlass.catalog.architectures import ARCHITECTURES, dotted
-from torch_cutlass.catalog.dtypes import DTYPES
+from torch_cutlass.catalog.dtypes import DTYPES, FP8_TYPES, HALF_TYPES, SCALED_PAIRS, WEIGHT_TYPES
 from torch_cutlass.catalog.epilogues import ACTIVATIONS, OPERATIONS
 from torch_cutlass.catalog.manifest import FORMAT_VERSION, Manifest, dump_specs, load_specs
+from torch_cutlass.catalog.narrow import BLOCKWISE, GROUPWISE, WEIGHT_GROUPS
 from torch_cutlass.catalog.rules import why_illegal
-from torch_cutlass.catalog.sm90 import Level, why_pruned
-from torch_cutlass.catalog.spec import KernelSpec
+from torch_cutlass.catalog.sm90 import Level, enumerate_sm90, why_pruned
+from torch_cutlass.catalog.spec import FAMILIES, KernelSpec
 from torch_cutlass.codegen.toolchain import CSRC, PACKAGE, host_compiler, run
 
 DSL = KernelSpec("gemm", "dsl", 90, "bf16", "bf16", "bf16", "rc", (128, 256, 64), "cooperative")
@@ -29,6 +31,17 @@ SM80 = KernelSpec(
     alignment=1,
 )
 SM80_SUFFIX = "s2_w64x32x32_i16x8x16_align1"
+FP8 = KernelSpec(
+    *("scaled_gemm", "cutlass", 90, "e4m3", "e5m2", "bf16", "rc", (128, 128, 128), "cooperative")
+)
+INT8 = replace(FP8, dtype_a="s8", dtype_b="s8")
+BLOCKS = replace(FP8, scale_block=BLOCKWISE)
+MIXED = KernelSpec(
+    *("mixed_gemm", "cutlass", 90, "f16", "u4", "f16", "rc", (32, 128, 128), "cooperative"),
+    scale_block=(1, 1, 128),
+)
+DSL_MIXED = replace(MIXED, family="dsl", schedule="decode")
+FP8_NAME = "cutlass_sm90_scaled_gemm_e4m3_e5m2_bf16_rc_128x128x128_1x1x1_cooperative"
 
 
 def typed(operand, result):
@@ -45,6 +58,10 @@ def names(**selection):
         (DSL, "dsl_sm90_gemm_bf16_rc_128x256x64_1x1x1_cooperative"),
         (replace(HOPPER, stages=3), "cutlass_sm90_gemm_bf16_rc_128x256x64_2x1x1_cooperative_s3"),
         (SM80, f"cutlass_sm80_gemm_f16_f16_f32_cr_128x128x32_1x1x1_tensorop_{SM80_SUFFIX}"),
+        (FP8, FP8_NAME),
+        (replace(FP8, fast_accum=True), f"{FP8_NAME}_fast"),
+        (BLOCKS, f"{FP8_NAME}_b1x128x128"),
+        (DSL_MIXED, "dsl_sm90_mixed_gemm_f16_u4_f16_rc_32x128x128_1x1x1_decode_b1x1x128"),
     ],
 )
 def test_a_name_spells_the_spec(spec, name):
@@ -127,6 +144,33 @@ ILLEGAL = [
     (DECODE, {"cluster": (2, 1, 1)}, "cluster is its K split"),
     (DECODE, {"layout": "cc"}, "tokens are row-major"),
     (DECODE, {"tile": (128, 256, 64), "stages": 2}, "partial sums must fit"),
+    (DSL, {"fast_accum": True}, "has no scales and no FP8"),
+    (FP8, {"dtype_b": "s8"}, "both FP8 or both s8"),
+    (INT8, {"dtype_out": "s32"}, "the result must be one of"),
+    (FP8, {"scale_block": (1, 1, 32)}, "scale_block must be one of"),
+    (INT8, {"fast_accum": True}, "fast_accum is for FP8"),
+    (BLOCKS, {"fast_accum": True}, "scales do not change along K"),
+    (FP8, {"layout": "rr"}, "transposes 16-bit operands only"),
+    (FP8, {"schedule": "simt"}, "plain products only"),
+    (FP8, {"tile": (128, 256, 128)}, "would spill"),
+    (FP8, {"tile": (128, 192, 128), "scale_block": GROUPWISE}, "would spill"),
+    (FP8, {"tile": (128, 128, 256)}, "promotes sums for a tile K of 128"),
+    (INT8, {"scale_block": GROUPWISE}, "multiplies FP8 only"),
+    (BLOCKS, {"stages": 4}, "counts the stages"),
+    (BLOCKS, {"tile": (128, 64, 128)}, "one block wide"),
+    (BLOCKS, {"tile": (128, 256, 128)}, "one block wide"),
+    (MIXED, typed("e4m3", "f16"), "dtype_a must be one of"),
+    (MIXED, {"dtype_b": "u8"}, "the weight must be one of"),
+    (MIXED, {"dtype_out": "f32"}, "the type of `a`"),
+    (MIXED, {"scale_block": None}, "scale_block must be one of"),
+    (MIXED, {"layout": "rr"}, "a packed weight runs along K"),
+    (MIXED, {"fast_accum": True}, "always summed in FP32"),
+    (MIXED, {"scale_block": (1, 1, 64), "tile": (32, 128, 64)}, "must hold whole blocks"),
+    (MIXED, {"tile": (32, 128, 256)}, "the scales of one group"),
+    (MIXED, {"tile": (128, 32, 128)}, "multiple of 64 rows"),
+    (MIXED, {"tile": (192, 256, 128)}, "would spill"),
+    (DSL_MIXED, {"schedule": "cooperative"}, "only its rows from registers"),
+    (DSL_MIXED, {"tile": (32, 128, 64)}, "whole groups and packed blocks"),
     (SM80, {"family": "dsl"}, "belong to the cutlass family"),
     (SM80, {"cluster": (2, 1, 1)}, "no clusters"),
     (SM80, {"warp_tile": None}, "needs warp_tile"),
@@ -174,6 +218,48 @@ def test_a_higher_level_adds_kernels(lower, higher):
     assert set(names(level=lower)) < set(names(level=higher))
 
 
+def kinds(family, op):
+    specs = (spec for spec in Manifest(ops=[op], level="0") if spec.family == family)
+    return {(spec.dtype_a, spec.dtype_b, spec.scale_block, spec.fast_accum) for spec in specs}
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_lowest_level_has_every_kind_of_scaled_kernel(family):
+    fp8 = list(product(FP8_TYPES, repeat=2))
+    in_blocks = product(SCALED_PAIRS if family == "dsl" else fp8, (BLOCKWISE, GROUPWISE))
+    assert kinds(family, "scaled_gemm") == {
+        *((*pair, None, False) for pair in SCALED_PAIRS),
+        *((*pair, None, True) for pair in fp8),
+        *((*pair, block, False) for pair, block in in_blocks),
+    }
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_lowest_level_has_every_kind_of_mixed_kernel(family):
+    # CUTLASS's groups hold whole packed blocks.
+    assert kinds(family, "mixed_gemm") == {
+        (half, weight, (1, 1, group), False)
+        for half, weight, group in product(HALF_TYPES, WEIGHT_TYPES, WEIGHT_GROUPS)
+        if family == "dsl" or group >= (128 if weight == "u4" else 64)
+    }
+
+
+def test_an_operation_is_enumerated_without_the_others():
+    first = next(enumerate_sm90(Level.parse("max"), ["mixed_gemm"]))
+    assert first.op == "mixed_gemm"
+
+
+def test_each_cutlass_main_loop_ships():
+    specs = list(Manifest(ops=["scaled_gemm", "mixed_gemm"], include=["cutlass_*"]))
+    assert {(spec.dtype_b, spec.scale_block, spec.fast_accum) for spec in specs} == {
+        ("e4m3", None, False),
+        ("e4m3", None, True),
+        ("e4m3", BLOCKWISE, False),
+        ("s8", None, False),
+        ("u4", (1, 1, 128), False),
+    }
+
+
 @pytest.mark.parametrize(
     ("selection", "message"),
     [
@@ -219,7 +305,8 @@ def test_python_and_c_agree_on_the_abi(tmp_path):
     }
     facts = [f"TC_ABI_VERSION == {abi.VERSION}", f"TC_MAX_COPY_RANK == {abi.MAX_COPY_RANK}"]
     facts += [f"TC_{dtype.storage.name.upper()} == {dtype.code}" for dtype in DTYPES.values()]
-    facts += [f"TC_{name.upper()} == {op.code}" for name, op in OPERATIONS.items()]
+    for name, op in OPERATIONS.items():
+        facts.append(f"TC_{'GEMM' if op.is_quantized else name.upper()} == {op.code}")
     facts += [f"TC_{(name or 'identity').upper()} == {code}" for name, code in ACTIVATIONS.items()]
     for name, struct in structs.items():
         facts.append(f"sizeof(Tc{name}) == {ctypes.sizeof(struct)}")

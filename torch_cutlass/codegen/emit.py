@@ -50,9 +50,8 @@ def _instance(spec: KernelSpec) -> str:
 
 
 def cutlass_source(specs: Sequence[KernelSpec]) -> str:
-    """One translation unit, for specs of one style: Hopper's or SM80's."""
-    includes = "".join(f'#include "{header}"\n' for header in sorted(set(map(header_of, specs))))
-    return "\n".join([includes, *map(_instance, specs)])
+    """One translation unit, for specs that share a header."""
+    return "\n".join([f'#include "{header_of(specs[0])}"\n', *map(_instance, specs)])
 
 
 def registry_source(specs: Sequence[KernelSpec]) -> str:

@@ -33,9 +33,14 @@ NVCC_FLAGS = (
     "-Xcompiler=-fPIC,-fvisibility=hidden,-fno-strict-aliasing",
 )
 # Parsing CUTLASS's headers costs as much as an instance, and starting the DSL as much as a kernel.
-HOPPER_INSTANCES_PER_FILE = 6
-SM80_INSTANCES_PER_FILE = 12
 DSL_KERNELS_PER_PROCESS = 12
+# By header: the most instances in a file, and nvcc's GiB for the file and for each instance.
+CUTLASS_BATCHING = {
+    "kernels/sm80_gemm.cuh": (12, 1.0, 0.15),
+    "kernels/sm90_gemm.cuh": (6, 2.8, 0.65),
+    "kernels/sm90_scaled_gemm.cuh": (5, 2.8, 0.85),
+    "kernels/sm90_mixed_gemm.cuh": (2, 2.8, 2.0),
+}
 
 
 @dataclass
@@ -70,17 +75,17 @@ class Objects:
         for spec in specs:
             if reason := why_illegal(spec):
                 raise BuildError(f"{spec.name} is illegal: {reason}")
-        groups: dict[tuple[str, int, bool], list[KernelSpec]] = defaultdict(list)
+        groups: dict[tuple[int, str | None], list[KernelSpec]] = defaultdict(list)
         for spec in specs:
-            groups[spec.family, spec.arch, spec.uses_tma].append(spec)
-        for (family, arch, uses_tma), group in groups.items():
-            if family == "dsl":
+            groups[spec.arch, None if spec.family == "dsl" else emit.header_of(spec)].append(spec)
+        for (arch, header), group in groups.items():
+            if header is None:
                 self._add_dsl(group, arch)
                 continue
-            size = HOPPER_INSTANCES_PER_FILE if uses_tma else SM80_INSTANCES_PER_FILE
+            size, file_gib, instance_gib = CUTLASS_BATCHING[header]
             for batch in _batches(group, size):
-                memory = (2.8 + 0.65 * len(batch)) if uses_tma else (1 + 0.15 * len(batch))
-                self.add_cuda(_label(batch), emit.cutlass_source(batch), [arch], int(memory * GIB))
+                memory = int((file_gib + instance_gib * len(batch)) * GIB)
+                self.add_cuda(_label(batch), emit.cutlass_source(batch), [arch], memory)
 
     def make(self) -> list[Path]:
         run_jobs(self.jobs)
