@@ -10,6 +10,7 @@ import torch_cutlass
 from torch_cutlass.catalog.manifest import LAUNCHER_FILE, Manifest
 from torch_cutlass.catalog.spec import KernelSpec
 from torch_cutlass.cli import build, main
+from torch_cutlass.codegen.build import build_default
 from torch_cutlass.codegen.toolchain import PACKAGE
 
 
@@ -103,6 +104,15 @@ def built(monkeypatch, tmp_path):
 def test_build_without_a_selection_is_the_default_build(capsys, built, flags, folder):
     printed(capsys, f"build {flags}")
     assert list(built) == [f"{folder}/default"]
+
+
+@pytest.mark.parametrize(("arch", "packs"), [("9.0a", ["gemm", "quantized"]), ("8.0", ["gemm"])])
+def test_a_default_build_has_the_packs_that_serve_its_gpus(arch, packs, tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", arch)
+    monkeypatch.delenv("TORCH_CUTLASS_PACKS", raising=False)
+    monkeypatch.setattr("torch_cutlass.codegen.build.build_launcher", lambda folder: None)
+    monkeypatch.setattr("torch_cutlass.codegen.build.build_pack", lambda specs, path: path.name)
+    assert build_default(tmp_path)[1:] == [f"{name}.pack.so" for name in packs]
 
 
 def test_each_selection_gets_a_pack_of_its_own(capsys, built):

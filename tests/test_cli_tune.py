@@ -3,6 +3,7 @@ import sys
 import pytest
 import torch
 from emulated_gpu import CPU, EmulatedGpu
+from narrow_plan_cases import mixed, scaled
 
 import torch_cutlass
 from torch_cutlass.catalog.manifest import Manifest
@@ -15,6 +16,7 @@ from torch_cutlass.runtime.options import current_options
 
 SPECS = [
     *Manifest(include=["cutlass_*_bf16_rc_*", "*_tf32_*"]),
+    *Manifest(include=["dsl_*_e4m3_e4m3_*", "dsl_*_bf16_u4_*", "dsl_*_gemm_bf16_rr_128x128*"]),
     *Manifest(level="0", include=["dsl_*_gemm_bf16_rc_128x128x64_1x1x1_cooperative"]),
 ]
 SCRIPT = """
@@ -120,3 +122,23 @@ def test_a_recorded_call_is_repeated_as_the_same_problem(gpu):
     products = [call for call in calls if call.plan.spec]
     assert keys(repeats) == keys(products)
     assert len({call.problem.operation for call in products}) == 4
+
+
+def test_recorded_quantized_calls_are_tuned(gpu):
+    calls = [
+        scaled(24, 136, 256, ("tensor", "tensor"), bias=torch.half, fast_accum=True),
+        scaled(24, 136, 256, ("block", "block"), activation="relu", out_dtype=torch.half),
+        mixed((2, 3), 48, 256, 128, zeros=True, bias=True),
+        mixed((6,), 48, 256, 64, backward=True),
+    ]
+
+    def run_all():
+        with record_plans() as recorded:
+            torch_cutlass.quantize(torch.ones(4, 4), torch.int8, None)
+            for call in calls:
+                getattr(torch.ops.cutlass, call.op)(**call.arguments)
+        return recorded
+
+    winners = [tune.race(workload, 2) for workload in from_calls(run_all(), CPU)]
+    with tuning.applied({winner.key: winner.choice for winner in winners}):
+        assert [call.plan.is_tuned for call in run_all()] == [False, *[True] * len(calls)]

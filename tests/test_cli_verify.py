@@ -1,16 +1,19 @@
 from itertools import count
 
+import emulated_narrow
 import pytest
 from emulated_gpu import CPU, EmulatedGpu
 from emulator import run_plan
 
-from torch_cutlass.catalog.manifest import Manifest
-from torch_cutlass.cli import main, trials, verify
+from torch_cutlass.catalog.manifest import PACKS, Manifest
+from torch_cutlass.cli import main, narrow_trials, trials, verify
 from torch_cutlass.cli.trials import Size, Sizes
 from torch_cutlass.planner.gpus import GPUS
 
 SMALL = Sizes(Size(40, 48, 24), Size(9, 11, 13), Size(5, 16, 8, (3,)), Size(3, 8, 520))
+SMALL_NARROW = Sizes(Size(40, 48, 24), Size(9, 11, 13), Size(5, 130, 130), Size(3, 8, 520))
 SHIPPED = list(Manifest())
+NARROW = list(Manifest(ops=PACKS["quantized"]))
 DSL = next(spec for spec in SHIPPED if (spec.family, spec.op) == ("dsl", "gemm"))
 
 
@@ -18,7 +21,11 @@ DSL = next(spec for spec in SHIPPED if (spec.family, spec.op) == ("dsl", "gemm")
 def gpu(monkeypatch):
     monkeypatch.setattr(trials, "LARGE", SMALL)
     monkeypatch.setattr(trials, "DECODE", SMALL)
-    one_of_each_kind = {verify._kind(spec): spec for spec in reversed(SHIPPED)}
+    monkeypatch.setattr(narrow_trials, "LARGE", SMALL_NARROW)
+    monkeypatch.setattr(narrow_trials, "DECODE", SMALL_NARROW)
+    # The pairs and results left out differ from the others only in a dtype.
+    rare = ["*_e5m2_e*", "*_e5m2_bf16*", "*scaled*_f16_rc*", "*_f16_[us]?_*", "*_f16_e4m3_*"]
+    one_of_each_kind = {verify._kind(spec): spec for spec in reversed([*Manifest(exclude=rare)])}
     with EmulatedGpu(monkeypatch, list(one_of_each_kind.values()), verify) as gpu:
         yield gpu
 
@@ -30,7 +37,9 @@ def test_right_kernels_pass_and_read_their_operands_in_place(gpu, capsys):
     assert set(lines) == {f"ok {name}" for name in names}
     assert summary == f"H100: {len(names)} kernels passed, 0 failed"
     assert {plan.kernel for plan in gpu.plans} == names
-    assert not {"a", "b", "b_gate", "b_up"} & {name for plan in gpu.plans for name in plan.copies}
+    # CUTLASS's mixed-width kernels always take a reordered `a`.
+    plans = [plan for plan in gpu.plans if (plan.family, plan.spec.op) != ("cutlass", "mixed_gemm")]
+    assert not {"a", "b", "b_gate", "b_up", "weight"} & {x for plan in plans for x in plan.copies}
 
 
 def test_one_wrong_element_fails_its_kernel_alone(gpu, capsys):
@@ -49,17 +58,37 @@ def test_one_wrong_element_fails_its_kernel_alone(gpu, capsys):
     ]
 
 
-def test_repeats_find_a_varying_order_of_sums(gpu, capsys):
+@pytest.mark.parametrize(
+    ("include", "field"),
+    [
+        ("dsl*_e4m3_e4m3_bf16*decode*", "k_shift"),
+        ("dsl*_s8_s8_bf16*decode*", "n_shift"),
+        ("dsl*_bf16_u4_*b1x1x32", "k_shift"),
+    ],
+)
+def test_a_kernel_that_reads_the_wrong_scale_fails(gpu, capsys, monkeypatch, include, field):
+    def misread(memory, matrix, shape, row_shift, column_shift):
+        shifts = (row_shift + (field == "k_shift"), column_shift * (1 + (field == "n_shift")))
+        return right(memory, matrix, shape, *shifts)
+
+    right = emulated_narrow.per_element
+    monkeypatch.setattr(emulated_narrow, "per_element", misread)
+    assert main(["verify", "--include", include]) == 1
+    assert "-major scales of " in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("include", [DSL.name, "dsl*_e4m3_e4m3_bf16*fast", "dsl*bf16_u4*x128"])
+def test_repeats_find_a_varying_order_of_sums(gpu, capsys, include):
     runs = count()
 
     def run(*arguments):
-        # As with a real reduction, sums of integers come out the same all the same.
-        return [x + x.frac() * (next(runs) % 5) for x in run_plan(*arguments)]
+        # As with a real reduction, sums of integers, or of quarters, come out the same regardless.
+        return [x + (4 * x).frac() * (next(runs) % 5) for x in run_plan(*arguments)]
 
-    assert main(["verify", "--include", DSL.name, "--repeat", "3"]) == 0
+    assert main(["verify", "--include", include, "--repeat", "3"]) == 0
     gpu.run = run
-    assert main(["verify", "--include", DSL.name]) == 0
-    assert main(["verify", "--include", DSL.name, "--repeat", "3"]) == 1
+    assert main(["verify", "--include", include]) == 0
+    assert main(["verify", "--include", include, "--repeat", "3"]) == 1
     assert "changed between runs" in capsys.readouterr().out
 
 
@@ -70,7 +99,8 @@ def test_an_empty_selection_is_no_success(gpu, capsys):
 
 def test_the_sizes_are_ragged_and_span_waves_for_every_shipped_tile():
     for spec in SHIPPED:
-        size = next(trials.trials_of(spec)).size
+        trials_of = narrow_trials.narrow_trials_of if spec in NARROW else trials.trials_of
+        size = next(trials_of(spec)).size
         tile_m, tile_n, _ = spec.tile
         assert -(-size.m // tile_m) * -(-size.n // tile_n) > GPUS["H100"].sms, spec.name
         assert size.m % tile_m, spec.name

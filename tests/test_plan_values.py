@@ -9,10 +9,11 @@ from hypothesis import HealthCheck, assume, given, settings
 from hypothesis import strategies as st
 from plan_cases import A100, ACTIVATIONS, H100, SHIPPED, Case, integers, kernel
 
-from torch_cutlass.catalog.epilogues import OPERATIONS
+from torch_cutlass.catalog.manifest import PACKS
 from torch_cutlass.planner.planning import candidate_plans, make_plan
 from torch_cutlass.planner.problem import Options, Realignment
 
+OPERATIONS = PACKS["gemm"]
 HALVES = (torch.bfloat16, torch.float16)
 DTYPES = (*HALVES, torch.float32, torch.float64, torch.int8, torch.uint8)
 SIZES = st.sampled_from([8, 16, 1, 2, 3, 5, 17, 24] * 3 + [1, 0])
@@ -142,7 +143,7 @@ def test_every_mix_of_addends_and_result_types(gpu, family):
 
 
 def test_every_shipped_kernel_can_be_forced_on_ragged_sizes():
-    for spec in SHIPPED:
+    for spec in (spec for spec in SHIPPED if spec.op in OPERATIONS):
         dtype, out_dtype = (getattr(torch, d.torch_name) for d in (spec.operand, spec.accumulator))
         shapes = {
             "a": (19, 37),
