@@ -67,7 +67,9 @@ def build_default(folder: Path) -> list[Path]:
     if not names:
         return []
     archs = target_archs()
-    packs = [build_pack(Manifest(archs, PACKS[name]), folder / pack_file(name)) for name in names]
+    wanted = {folder / pack_file(name): list(Manifest(archs, PACKS[name])) for name in names}
+    # Not every pack has kernels for every architecture.
+    packs = [build_pack(specs, path) for path, specs in wanted.items() if specs]
     return [build_launcher(folder), *packs]
 
 
