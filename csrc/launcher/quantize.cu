@@ -5,9 +5,9 @@
 
 namespace tc {
 
-template <class T, TcDType kType>
+template <class T>
 int quantize_as(const TcQuantizeArgs& args) {
-  if (args.straight.sharing == TC_WHOLE_ROW) return QuantizeRows<T, kType>::launch(args);
+  if (args.straight.sharing == TC_WHOLE_ROW) return QuantizeRows<T>::launch(args);
   // Each pass starts where the one before has ended, the source's producer too: that is in L2.
   TileWalk walk{args, /*is_backward=*/true};
   if (args.straight.maxima || args.transposed.maxima) {
@@ -16,18 +16,19 @@ int quantize_as(const TcQuantizeArgs& args) {
     }
     walk.is_backward = false;
   }
-  return launch_blocks(args.header, QuantizeTiles<T, kType>{walk}, walk.count());
+  return launch_blocks(args.header, QuantizeTiles<T>{walk}, walk.count());
 }
 
 static int quantize(const TcQuantizeArgs& args) {
-  const int dtype = (args.straight.scales.data ? args.straight : args.transposed).values.dtype;
+  for (const TcQuantized& result : {args.straight, args.transposed}) {
+    const int dtype = result.values.dtype;
+    if (result.scales.data && dtype != TC_E4M3 && dtype != TC_E5M2 && dtype != TC_S8) {
+      return TC_REFUSED;
+    }
+  }
   int status = TC_REFUSED;
-  with_type<float>(args.source.dtype, [&](auto type) {
-    using T = decltype(type);
-    if (dtype == TC_E4M3) status = quantize_as<T, TC_E4M3>(args);
-    if (dtype == TC_E5M2) status = quantize_as<T, TC_E5M2>(args);
-    if (dtype == TC_S8) status = quantize_as<T, TC_S8>(args);
-  });
+  with_type<float>(args.source.dtype,
+                   [&](auto type) { status = quantize_as<decltype(type)>(args); });
   return status;
 }
 

@@ -8,7 +8,7 @@
 
 namespace tc {
 
-template <class T, TcDType kType>
+template <class T>
 struct QuantizeRows {
   static constexpr int kWarp = 32;
   static constexpr int kMostThreads = 1024;
@@ -54,16 +54,14 @@ struct QuantizeRows {
     const int lane = thread % kWarp;
     if (lane == 0) shared.of_warp[thread / kWarp] = of_warp;
     __syncthreads();
+    const int dtype = result.values.dtype;
     const Magnitude of_other = lane * kWarp < threads ? shared.of_warp[lane] : 0;
-    const float scale = scale_for<kType>(__reduce_max_sync(~0u, of_other)), factor = 1 / scale;
+    const float scale = scale_for(dtype, __reduce_max_sync(~0u, of_other)), factor = 1 / scale;
     auto* scales = static_cast<float*>(result.scales.data);
     if (thread == 0) scales[row * result.scales.row_stride] = scale;
 
     uint2 bytes[kStrips];
-#pragma unroll
-    for (int i = 0; i < kStrips; ++i) {
-      bytes[i] = rounded_strip<kType>([&](int j) { return strips[i][j] * factor; });
-    }
+    round_strips(bytes, dtype, [&](int i, int j) { return strips[i][j] * factor; });
     auto* values = static_cast<uint8_t*>(result.values.data);
     store_strips(bytes, values + row * result.values.row_stride + column, step, length);
   }

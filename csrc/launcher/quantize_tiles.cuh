@@ -6,7 +6,7 @@
 
 namespace tc {
 
-template <class T, TcDType kType>
+template <class T>
 struct QuantizeTiles {
   static constexpr int kMostThreads = kTileThreads;
   static constexpr int kBlocksPerSm = 8 / sizeof(T);
@@ -40,14 +40,14 @@ struct QuantizeTiles {
 
     uint2 strips[kStripLength];
     if (transposed.scales.data) {
-      round<true>(patch, seat, transposed.sharing, shared.factors[1], strips);
+      round<true>(patch, seat, transposed, shared.factors[1], strips);
 #pragma unroll
       for (int i = 0; i < kStripLength; ++i) {
         shared.columns[seat.across * kStripLength + i][seat.down ^ seat.across] = strips[i];
       }
     }
     if (straight.scales.data) {
-      round<false>(patch, seat, straight.sharing, shared.factors[0], strips);
+      round<false>(patch, seat, straight, shared.factors[0], strips);
       store(strips, straight.values, straight.values.row_stride, tile, seat,
             strip_lengths(seat, tile.rows, tile.columns));
     }
@@ -71,7 +71,7 @@ struct QuantizeTiles {
     const auto* maxima = static_cast<const Magnitude*>(result.maxima);
     Magnitude maximum = 0;
     if (line.is_inside) maximum = maxima ? maxima[line.word] : shared.maxima[index].of_line(number);
-    const float scale = scale_for<kType>(maximum);
+    const float scale = scale_for(result.values.dtype, maximum);
     shared.factors[index][number] = 1 / scale;
     if (maxima ? line.leads_matrix : line.leads_tile) {
       const TcMatrix& scales = result.scales;
@@ -82,22 +82,19 @@ struct QuantizeTiles {
 
   // The patch's rows as bytes, or its columns: in registers a transpose is free.
   template <bool kTransposes>
-  static __device__ __forceinline__ void round(const Patch<T>& patch, Seat seat, int sharing,
-                                               const float* of_line,
+  static __device__ __forceinline__ void round(const Patch<T>& patch, Seat seat,
+                                               const TcQuantized& result, const float* of_line,
                                                uint2 (&strips)[kStripLength]) {
     const auto round_with = [&](unsigned first_patch, auto line_of) {
       float factors[kStripLength];
       memcpy(factors, __builtin_assume_aligned(of_line + first_patch * kStripLength, 16),
              sizeof factors);
-#pragma unroll
-      for (int i = 0; i < kStripLength; ++i) {
-        strips[i] = rounded_strip<kType>([&](int j) {
-          const int row = kTransposes ? j : i, column = kTransposes ? i : j;
-          return patch.rows[row][column] * factors[line_of(row, column)];
-        });
-      }
+      round_strips(strips, result.values.dtype, [&](int i, int j) {
+        const int row = kTransposes ? j : i, column = kTransposes ? i : j;
+        return patch.rows[row][column] * factors[line_of(row, column)];
+      });
     };
-    if (sharing == TC_TILE_COLUMN) {
+    if (result.sharing == TC_TILE_COLUMN) {
       round_with(seat.across, [](int, int column) { return column; });
     } else {
       round_with(seat.down, [](int row, int) { return row; });

@@ -11,46 +11,64 @@
 namespace tc {
 
 // NaN if a block holds an infinity or a NaN. Otherwise its reciprocal is finite.
-template <TcDType kType>
-__device__ __forceinline__ float scale_for(Magnitude maximum) {
-  constexpr float kLargest = kType == TC_E4M3 ? 448 : kType == TC_E5M2 ? 57344 : 127;
+__device__ __forceinline__ float scale_for(int dtype, Magnitude maximum) {
+  const float largest = dtype == TC_E4M3 ? 448 : dtype == TC_E5M2 ? 57344 : 127;
   constexpr Magnitude kInfinity = 0x7f800000, kNan = 0x7fc00000;
   if (maximum >= kInfinity) return bit_cast<float>(kNan);
-  const float scale = bit_cast<float>(maximum) / kLargest;
+  const float scale = bit_cast<float>(maximum) / largest;
   return scale > FLT_MIN ? scale : FLT_MIN;
 }
 
-// Before sm_89, a conversion to FP8 is a long routine.
-#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 890
-#define TC_CONVERSION __noinline__
-#else
-#define TC_CONVERSION __forceinline__
-#endif
+#if __CUDA_ARCH__ >= 890
+// Written as one statement, the second conversion also joins the halves.
+#define TC_ROUND_FOUR(type, word, x)                  \
+  asm("{ .reg .b16 low, high;"                        \
+      "cvt.rn.satfinite." type "x2.f32 low, %2, %1;"  \
+      "cvt.rn.satfinite." type "x2.f32 high, %4, %3;" \
+      "mov.b32 %0, {low, high}; }"                    \
+      : "=r"(word)                                    \
+      : "f"(x.x), "f"(x.y), "f"(x.z), "f"(x.w))
 
-template <__nv_fp8_interpretation_t kFormat>
-__device__ TC_CONVERSION uint32_t fp8_pair(float low, float high) {
-  return __nv_cvt_float2_to_fp8x2({low, high}, __NV_SATFINITE, kFormat);
+__device__ __forceinline__ uint32_t fp8_word(int dtype, float4 x) {
+  uint32_t word;
+  if (dtype == TC_E4M3) {
+    TC_ROUND_FOUR("e4m3", word, x);
+  } else {
+    TC_ROUND_FOUR("e5m2", word, x);
+  }
+  return word;
 }
+#else
+// With no instruction for it, this is a long routine.
+static __device__ __noinline__ uint32_t fp8_word(int dtype, float4 x) {
+  return dtype == TC_E4M3 ? __nv_fp8x4_e4m3(x).__x : __nv_fp8x4_e5m2(x).__x;
+}
+#endif
 
 // To nearest, ties to even. NaN gives 0 in int8, and a scaled value is never out of its range.
 template <TcDType kType>
-__device__ __forceinline__ uint32_t rounded_pair(float low, float high) {
-  if constexpr (kType == TC_S8) {
-    return __byte_perm(__float2int_rn(low), __float2int_rn(high), 0x40);
-  } else {
-    return fp8_pair<kType == TC_E4M3 ? __NV_E4M3 : __NV_E5M2>(low, high);
-  }
+__device__ __forceinline__ uint32_t rounded_word(float4 x) {
+  if constexpr (kType != TC_S8) return fp8_word(kType, x);
+  return __byte_perm(__byte_perm(__float2int_rn(x.x), __float2int_rn(x.y), 0x40),
+                     __byte_perm(__float2int_rn(x.z), __float2int_rn(x.w), 0x40), 0x5410);
 }
 
-// The bytes of `value(0)` to `value(7)`.
-template <TcDType kType, class Value>
-__device__ __forceinline__ uint2 rounded_strip(Value value) {
-  uint32_t pairs[kStripLength / 2];
+// Byte j of strip i is `value(i, j)`. A kernel for each type would only take longer to compile.
+template <int kCount, class Value>
+__device__ __forceinline__ void round_strips(uint2 (&strips)[kCount], int dtype, Value value) {
+  const auto round_to = [&](auto type) {
 #pragma unroll
-  for (int i = 0; i < kStripLength / 2; ++i) {
-    pairs[i] = rounded_pair<kType>(value(2 * i), value(2 * i + 1));
-  }
-  return {__byte_perm(pairs[0], pairs[1], 0x5410), __byte_perm(pairs[2], pairs[3], 0x5410)};
+    for (int i = 0; i < kCount; ++i) {
+      const auto word = [&](int j) {
+        const float4 x{value(i, j), value(i, j + 1), value(i, j + 2), value(i, j + 3)};
+        return rounded_word<decltype(type)::value>(x);
+      };
+      strips[i] = {word(0), word(4)};
+    }
+  };
+  if (dtype == TC_E4M3) return round_to(std::integral_constant<TcDType, TC_E4M3>{});
+  if (dtype == TC_E5M2) return round_to(std::integral_constant<TcDType, TC_E5M2>{});
+  round_to(std::integral_constant<TcDType, TC_S8>{});
 }
 
 }  // namespace tc

@@ -29,7 +29,7 @@ struct TcQuantizeArgs {
   int64_t m, n;
   TcMatrix source;
   TcQuantized straight;    // Its values have a column stride of 1.
-  TcQuantized transposed;  // Its values have a row stride of 1, and the same type.
+  TcQuantized transposed;  // Its values have a row stride of 1.
 };
 
 // A packed weight as 16-bit values. `out` has a row stride of 1, and columns that are aligned and
