@@ -83,7 +83,7 @@ def _repeat(op: str, problem: Problem, given: Options, device: torch.device) -> 
         views, scalars = _quantized_arguments(problem, problem.scales)
     else:
         views, scalars = _arguments(problem)
-    tensors = [view and random_view(view, device) for view in views]
+    tensors = [random_view(view, device) if view else None for view in views]
     # A linear layer's problem has its weight transposed already.
     return Workload("gemm" if op == "linear" else op, tensors, given, scalars)
 
