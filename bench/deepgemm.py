@@ -8,7 +8,6 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from importlib import import_module
-from importlib.util import find_spec
 from multiprocessing import get_context
 from types import ModuleType
 
@@ -37,10 +36,11 @@ def _multiply(
 def block_scales(m: int, n: int, k: int, device: torch.device) -> Iterator[Case]:
     """At its best: specialised for N and K, with dependent launch, and no scales to lay out."""
     ours, flops = torch_cutlass.scaled_gemm, 2 * m * n * k
-    if not find_spec(PACKAGE):
-        yield Case("block", (), ours, ours, flops, refusal=f"{PACKAGE} is not installed")
+    try:
+        library = import_module(PACKAGE)
+    except (ImportError, RuntimeError) as error:
+        yield Case("block", (), ours, ours, flops, refusal=f"cannot import {PACKAGE}: {error}")
         return
-    library = import_module(PACKAGE)
     library.set_pdl(True)
     padded = round_up(m, DTYPES["f32"].tma_alignment)
     a, b, scale_a, scale_b = scaled_operands("block", E4M3, padded, n, k, device)

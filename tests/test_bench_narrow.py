@@ -1,7 +1,6 @@
 """The suites for narrow types, on CPU tensors."""
 
 import sys
-from importlib.machinery import ModuleSpec
 from types import SimpleNamespace
 
 import pytest
@@ -48,8 +47,7 @@ def deep_gemm_nt(a, b, out, compiled_dims):
 def hopper_libraries(monkeypatch, tmp_path):
     (tmp_path / "narrow.json").write_text(SHAPES)
     monkeypatch.setattr(torch, "_scaled_mm", scaled_mm)
-    library = SimpleNamespace(fp8_gemm_nt=deep_gemm_nt, set_pdl=bool)
-    library.__spec__ = ModuleSpec("deep_gemm", None)
+    library = SimpleNamespace(fp8_gemm_nt=deep_gemm_nt, set_pdl=bool, __spec__=None)
     monkeypatch.setitem(sys.modules, "deep_gemm", library)
 
 
@@ -72,7 +70,7 @@ def test_each_suite_agrees_and_a_refused_shape_is_left_out(tmp_path, capsys):
 def test_a_missing_deepgemm_is_no_failure(monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "deep_gemm", None)
     assert bench("deepgemm --shapes narrow.json") == 0
-    assert "left out: deep_gemm is not installed" in capsys.readouterr().out
+    assert "left out: cannot import deep_gemm" in capsys.readouterr().out
 
 
 def test_a_packed_weight_is_timed_on_copies_of_its_own(monkeypatch):

@@ -11,8 +11,10 @@ import torch.nn.functional as F
 from emulated_launcher import launcher_fixture  # noqa: F401
 
 from torch_cutlass import options
+from torch_cutlass.planner.problem import Realignment
 from torch_cutlass.runtime import launcher as launcher_module
-from torch_cutlass.runtime.dispatch import record_plans
+from torch_cutlass.runtime.dispatch import install, record_plans
+from torch_cutlass.runtime.operators import Operator
 from torch_cutlass.runtime.settings import forget_plans
 
 # An exception in an emulated kernel cannot pass through C.
@@ -302,3 +304,19 @@ def test_dynamo_leaves_the_planner_alone(launcher, planned):
 
     torch.compile(lambda x: eagerly(x + 1), backend=backend)(torch.ones(3, 5))
     assert (len(graphs), len(planned)) == (1, 1)
+
+
+def test_ints_and_bools_reach_the_planner_and_the_key(launcher):
+    library, seen = torch.library.Library("whole_numbers", "DEF"), []
+    library.define("f(Tensor x, int count, bool flag, int? extra=None) -> Tensor")
+    op = torch.ops.whole_numbers.f.default
+
+    def problem(x, **others):
+        seen.append(tuple(others.values()))
+        return Realignment(x)
+
+    install(Operator(op._schema, lambda **arguments: None, problem), launcher, "CPU")
+    calls = [(-1, True, None), (-1, False, None), (1 << 40, False, None), (-1, True, 0)]
+    for arguments in calls * 2:
+        op(torch.ones(2, 3), *arguments)
+    assert repr(seen) == repr(calls)

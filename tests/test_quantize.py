@@ -8,7 +8,7 @@ from emulated_launcher import launcher_fixture  # noqa: F401
 from narrow_kernels import SOURCES, TARGETS, bits, uneven
 from torch._dynamo.testing import CompileCounterWithBackend
 
-from torch_cutlass import quantize
+from torch_cutlass import explain, quantize
 from torch_cutlass.ops.quantize import LARGEST
 from torch_cutlass.runtime.dispatch import record_plans
 
@@ -121,6 +121,25 @@ def test_one_graph_serves_every_m(device, block, transposed, sizes):
 def test_bad_input_is_named(device, shape, source, dtype, block, transposed, cause):
     with pytest.raises(RuntimeError, match=f"cutlass.quantize: .*{cause}"):
         quantize(torch.ones(shape, dtype=source, device=device), dtype, block, transposed)
+
+
+@pytest.mark.parametrize(
+    ("shape", "block", "transposed", "takes_two_passes"),
+    [
+        ((2, 4096, 8192), (1, -1), False, False),
+        ((8192, 8192), (1, 128), True, False),
+        ((8192, 8192), (128, 128), True, False),
+        ((8, 4096), None, False, False),
+        ((128, 4096), (-1, 1), False, False),
+        ((8192, 8192), (1, -1), True, True),
+        ((8192, 8192), None, False, True),
+    ],
+)
+def test_explain_shows_a_second_pass(shape, block, transposed, takes_two_passes):
+    x = torch.empty(shape, dtype=torch.bfloat16, device="meta")
+    plan = explain("quantize", x, E4M3, block, transposed, gpu="H100")
+    assert [step.entry for step in plan.steps] == ["clear"] * takes_two_passes + ["quantize"]
+    assert ("maxima" in str(plan)) == takes_two_passes
 
 
 def test_the_launcher_plans_for_each_block_and_dtype(launcher):

@@ -1,6 +1,7 @@
 """`quantize`: 8-bit values and their scales, as `scaled_gemm` takes them."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from math import prod
 from typing import Literal, overload
@@ -12,6 +13,7 @@ from torch import Tensor
 from ..catalog.dtypes import DType
 from ..planner.quantizing import BLOCKS, ROW_BLOCK, WHOLE, Quantization, scale_shape
 from ..planner.views import View
+from ..runtime.operators import OPERATORS, Operator
 from .checks import Checks
 from .library import Result, declare, implement, kernel
 
@@ -63,24 +65,32 @@ def quantize(
 def _composed(
     x: Tensor, dtype: torch.dtype, block: Block, transposed: bool = False
 ) -> list[Tensor]:
+    extents = _extents(block)
+    matrix = _as_matrix(x, extents, transposed)
+    results = (QUANTIZE_BOTH if transposed else QUANTIZE_ONCE)(matrix, dtype, *extents)
+    if matrix is x:
+        return list(results)
+    return [result.view(*x.shape[:-1], result.shape[1]) for result in results]
+
+
+def _as_matrix(x: Tensor, block: tuple[int, ...], transposed: bool) -> Tensor:
+    """Leading axes become rows, where that keeps the meaning of the block."""
+    if x.dim() in (0, 2) or transposed or block[0] != 1:
+        return x
+    return x.reshape(prod(x.shape[:-1]), x.shape[-1])
+
+
+def _extents(block: Block) -> tuple[int, int]:
     extents = (WHOLE, WHOLE) if block is None else tuple(block)
-    _check_block(extents)
-    if x.dim() in (0, 2) or transposed or extents[0] != 1:
-        return list((QUANTIZE_BOTH if transposed else QUANTIZE_ONCE)(x, dtype, *extents))
-    *leading, n = x.shape
-    results = QUANTIZE_ONCE(x.reshape(prod(leading), n), dtype, *extents)
-    return [result.view(*leading, result.shape[1]) for result in results]
-
-
-def _check_block(block: tuple[int, ...]) -> None:
-    if block not in BLOCKS:
-        _CHECKS.fail(f"block is {block}, but must be None or one of {BLOCKS[1:]}")
+    if extents not in BLOCKS:
+        _CHECKS.fail(f"block is {extents}, but must be None or one of {BLOCKS[1:]}")
+    return extents[0], extents[1]
 
 
 def _check(
     x: Tensor, dtype: torch.dtype, block_rows: int, block_columns: int, *, transposed: bool
 ) -> list[Result]:
-    _check_block(block := (block_rows, block_columns))
+    block = _extents((block_rows, block_columns))
     if x.dtype not in SOURCE_DTYPES:
         _CHECKS.fail(f"x is {x.dtype}, but must be one of {SOURCE_DTYPES}")
     if dtype not in LARGEST:
@@ -129,6 +139,21 @@ def _problem(
 ) -> Quantization:
     return Quantization(x, dtype, (block_rows, block_columns), transposed)
 
+
+def _check_call(x: Tensor, dtype: torch.dtype, block: Block, transposed: bool) -> None:
+    extents = _extents(block)
+    _check(_as_matrix(x, extents, transposed), dtype, *extents, transposed=transposed)
+
+
+def _call_problem(x: View, dtype: DType, block: Block, transposed: bool) -> Quantization:
+    extents = _extents(block)
+    matrix = _as_matrix(torch.empty_strided(x.shape, x.strides, device="meta"), extents, transposed)
+    source = replace(x, shape=tuple(matrix.shape), strides=matrix.stride())
+    return Quantization(source, dtype, extents, transposed)
+
+
+# For `explain`.
+OPERATORS["quantize"] = Operator(QUANTIZE._schema, _check_call, _call_problem)
 
 for _op, _transposed in ((QUANTIZE_ONCE, False), (QUANTIZE_BOTH, True)):
     implement(

@@ -69,10 +69,10 @@ def scale_shape(shape: tuple[int, ...], block: tuple[int, ...]) -> tuple[int, ..
 def plan_quantization(problem: Quantization, overlap: bool) -> Plan:
     shape = problem.source.shape
     results = _buffers("result", shape, problem)
-    pairs = {"straight": _pair(*results, problem.block)}
+    pairs = {"straight": _pair(results, problem.block)}
     if problem.transposed:
         results += _buffers("result_t", shape[::-1], problem)
-        pairs["transposed"] = _pair(*results[2:], problem.block).transposed()
+        pairs["transposed"] = _pair(results[2:], problem.block).transposed()
 
     source = _matrix(problem.source)
     if _is_column_major(source):
@@ -116,9 +116,9 @@ def _matrix(view: View) -> Matrix:
     return grouped(view, (), view.shape[:1], view.shape[1:])
 
 
-def _pair(values: Buffer, scales: Buffer, block: tuple[int, ...]) -> _Pair:
-    views = (View(each.name, each.dtype, each.shape, each.strides) for each in (values, scales))
-    return _Pair(*map(_matrix, views), block=block)
+def _pair(buffers: tuple[Buffer, ...], block: tuple[int, ...]) -> _Pair:
+    values, scales = (_matrix(View(b.name, b.dtype, b.shape, b.strides)) for b in buffers)
+    return _Pair(values, scales, block)
 
 
 def _is_column_major(source: Matrix) -> bool:
