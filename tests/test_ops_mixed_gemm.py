@@ -190,7 +190,7 @@ def test_each_value_lies_where_the_manual_says(dtype, bits):
 
 
 @pytest.mark.parametrize("n", [64, 77])
-def test_packed_scales_and_zeros_are_read_with_no_copy(n):
+def test_packed_scales_and_zeros_have_the_layout_that_kernels_read(n):
     q = small(256, n, dtype=torch.uint8, low=0, high=15)
     scales = powers_of_two(n, 2, dtype=torch.bfloat16).T.requires_grad_()
     zeros = LAYOUTS["strided"](small(2, n, dtype=torch.int64, low=0, high=15))
@@ -198,4 +198,12 @@ def test_packed_scales_and_zeros_are_read_with_no_copy(n):
     for ours, given in zip(packed[1:], (scales, zeros), strict=True):
         assert (ours.dtype, ours.requires_grad) == (torch.bfloat16, False)
         assert_exact(ours, wide(given))
+        assert (ours.stride(), ours.data_ptr() % 4) == ((n + n % 2, 1), 0)
+        assert ours.untyped_storage().nbytes() == 2 * 2 * (n + n % 2)
+
+
+def test_a_packed_weight_is_read_with_no_copy():
+    (_, scales, zeros), _ = Weight(256, 64, zeros="whole").make("cpu")
+    q = small(64, 256, dtype=torch.uint8, low=0, high=15).T
+    packed = pack_weight(q, LAYOUTS["columns"](scales), LAYOUTS["unaligned"](zeros.float()))
     assert not explain("mixed_gemm", integers(8, 256), *packed, gpu="H100").copies

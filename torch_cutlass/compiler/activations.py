@@ -32,10 +32,11 @@ def fuse_activation(product: Product, cone: Cone) -> None:
     if reason := _why_unfused(cone, match, escaping):
         product.unfused.append(f"{match.activation}: {reason}")
         return
-    if escaping and node.target is SCALED_GEMM:
+    is_scaled = node.target is SCALED_GEMM
+    if escaping and is_scaled:
         product.unfused.append(f"{match.activation}: its input is used elsewhere too")
         return
-    op = SCALED_GEMM if node.target is SCALED_GEMM else GEMM_SAVING if escaping else GEMM
+    op = SCALED_GEMM if is_scaled else GEMM_SAVING if escaping else GEMM
     call = insert(node, op, *node.args, **node.kwargs, activation=match.activation)
     _substitute(cone, match, call, [product], match.activation)
 

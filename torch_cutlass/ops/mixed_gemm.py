@@ -91,7 +91,7 @@ def _expanded(
 ) -> Tensor:
     """The `(K, N)` matrix that the kernels multiply by: values of `dtype`, held in FP32."""
     groups = scales.shape[0]
-    q = unpack_weight(weight, k).float().unflatten(0, (groups, k // max(groups, 1)))
+    q = torch.unflatten(unpack_weight(weight, k).float(), 0, (groups, k // max(groups, 1)))
     default_zero = DEFAULT_ZEROS.get(WEIGHT_DTYPES[weight.dtype], 0)
     centered = q - (default_zero if zeros is None else zeros.to(dtype).unsqueeze(1))
     return (centered * scales.to(dtype).unsqueeze(1)).flatten(0, 1).to(dtype).float()

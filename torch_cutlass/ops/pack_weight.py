@@ -47,7 +47,7 @@ def unpack_weight(weight: Tensor, k: int) -> Tensor:
     values, per_half = weight.view(torch.uint8), _values_per_half(weight.dtype)
     if weight.dtype == torch.uint8:
         values = torch.stack((values & 0xF, values >> 4), -1).flatten(2)
-    values = values.unflatten(2, (_LANES, _WORDS_PER_LANE, _HALVES, per_half))
+    values = torch.unflatten(values, 2, (_LANES, _WORDS_PER_LANE, _HALVES, per_half))
     return values.permute(0, 1, 3, 5, 2, 4).flatten(1)[:, :k].T.view(weight.dtype)
 
 
@@ -60,7 +60,7 @@ def _packed_columns(q: Tensor) -> Tensor:
     """The bytes of these columns of a weight."""
     block_k, per_half = packed_block_k(WEIGHT_DTYPES[q.dtype]), _values_per_half(q.dtype)
     values = functional.pad(q.view(torch.uint8).T, (0, -q.shape[0] % block_k))
-    values = values.unflatten(1, (-1, _WORDS_PER_LANE, per_half, _LANES, _HALVES))
+    values = torch.unflatten(values, 1, (-1, _WORDS_PER_LANE, per_half, _LANES, _HALVES))
     values = values.permute(0, 1, 4, 2, 5, 3).flatten(2)
     return values[..., ::2] | values[..., 1::2] << 4 if q.dtype == torch.uint8 else values
 
