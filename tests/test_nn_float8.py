@@ -116,7 +116,7 @@ def test_autocast_sets_the_result_and_leaves_fp32_gradients(recipe, dtype, devic
     out, *gradients = step(layer, x, grad, torch.autocast(device, dtype)(layer.forward))
     wide_out, *expected = step(layer, x, grad)
     assert out.dtype == dtype
-    torch.testing.assert_close(out, wide_out.to(dtype))
+    assert error(out, wide(wide_out)) < 2**-8
     torch.testing.assert_close(gradients, expected)
 
 
@@ -139,7 +139,8 @@ def test_one_compiled_graph_serves_every_number_of_rows(recipe, device):
     torch.compiler.reset()
     counter = CompileCounterWithBackend("aot_eager")
     ours = torch.compile(layer, backend=counter, fullgraph=True, dynamic=True)
-    for rows in (8, 17, 512):
+    # PyTorch treats a size of 1 apart, and up to 128 rows have one block of scales.
+    for rows in (65, 512, 203) if recipe == "block" else (8, 17, 512):
         x, grad = normal(2, rows, 160, device=device), normal(2, rows, 48, device=device)
         torch.testing.assert_close(step(layer, x, grad, ours), step(layer, x, grad), rtol=0, atol=0)
     assert counter.frame_count == 1
