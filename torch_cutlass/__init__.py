@@ -10,8 +10,8 @@ from .ops.linear import linear
 from .ops.machinery import MATMUL_OPS
 from .ops.mixed_gemm import mixed_gemm
 from .ops.pack_weight import pack_weight, unpack_weight
-from .ops.scaled_gemm import scaled_gemm
 from .ops.quantize import quantize
+from .ops.scaled_gemm import scaled_gemm
 from .runtime.explain import explain
 from .runtime.options import options
 from .runtime.packs import kernels, load_pack
@@ -35,8 +35,8 @@ __all__ = [
     "mixed_gemm",
     "nn",
     "options",
-    "quantize",
     "pack_weight",
+    "quantize",
     "scaled_gemm",
     "unpack_weight",
 ]

@@ -10,6 +10,7 @@ from math import gcd
 from .architectures import ARCHITECTURES
 from .dtypes import DTYPES
 from .epilogues import OPERATIONS, STRIP_ROWS
+from .narrow import BLOCKWISE, SCALE_BLOCK
 from .spec import KernelSpec
 
 WARP_THREADS = 32
@@ -18,6 +19,8 @@ GROUP_THREADS = GROUP_WARPS * WARP_THREADS
 WGMMA_ROWS = 64
 BARRIER_BYTES = 1024
 MAX_STAGES = 12
+# Half of these are filled at once, while the stages may still use others.
+TABLE_STEPS = 32
 # What a math thread needs beside its accumulators: addresses, loop state and epilogue values.
 SPARE_REGISTERS = 32
 # Keeps a decode kernel's transposed partial sums free of bank conflicts.
@@ -41,10 +44,11 @@ class Geometry:
     threads: int
     # Chunks of a tile whose epilogue can wait for the next tile's main loop.
     held_chunks: int = 0
-    # Of a stage's scales, which lie apart from its operands.
+    # Of a stage's block scales, which lie apart from its operands.
     scale_bytes: int = 0
     # Columns of one WGMMA whose sums are then added to the accumulators. 0 if it adds to those.
     promoted_columns: int = 0
+    table_bytes: int = 0
 
     @property
     def math_warps(self) -> int:
@@ -98,7 +102,7 @@ class Geometry:
     @property
     def smem_bytes(self) -> int:
         stages = self.stages * (self.stage_bytes + self.scale_bytes)
-        return stages + self.math_warps * self.staging_bytes + BARRIER_BYTES
+        return stages + self.math_warps * self.staging_bytes + BARRIER_BYTES + self.table_bytes
 
 
 @dataclass(frozen=True)
@@ -126,19 +130,27 @@ def scale_tiles(spec: KernelSpec) -> dict[str, ScaleTile]:
     depth = tile_k // block_k
     if spec.op == "mixed_gemm":
         return dict.fromkeys(("b", "zeros"), ScaleTile(tile_n // 2, 2, depth))
+    of_a = {"a": ScaleTile(tile_m, 1, depth)}
+    return of_a if block_n > 1 else {**of_a, "b": ScaleTile(tile_n, 1, depth)}
+
+
+def scale_table(spec: KernelSpec) -> ScaleTile | None:
+    """A ring for the few scales of square blocks, which is filled for many K steps at once."""
+    if spec.scale_block != BLOCKWISE:
+        return None
     # A tile may start inside a block, so it takes a scale for each run that no block's edge cuts.
-    run = gcd(block_n, tile_n)
-    return {"a": ScaleTile(tile_m, 1, depth), "b": ScaleTile(tile_n // run, run, depth)}
+    run = gcd(SCALE_BLOCK, spec.tile[1])
+    return ScaleTile(1 << (spec.tile[1] // run - 1).bit_length(), run, TABLE_STEPS)
 
 
 @cache
 def geometry(spec: KernelSpec) -> Geometry:
     tile_m, tile_n, tile_k = spec.tile
     stage_bytes = (tile_m * spec.operand.bits + tile_n * DTYPES[spec.dtype_b].bits) * tile_k // 8
-    scale_bytes = sum(tile.bytes for tile in scale_tiles(spec).values())
-    scale_bytes += -scale_bytes % 16
+    scale_bytes = sum(tile.bytes for tile in scale_tiles(spec).values()) if spec.scale_block else 0
     out_columns = tile_n // OPERATIONS[spec.op].products
-    room = ARCHITECTURES[spec.arch].smem_bytes - BARRIER_BYTES
+    table_bytes = table.bytes if (table := scale_table(spec)) else 0
+    room = ARCHITECTURES[spec.arch].smem_bytes - BARRIER_BYTES - table_bytes
 
     def stages_in(space: int) -> int:
         return spec.stages or min(MAX_STAGES, space // (stage_bytes + scale_bytes))
@@ -159,9 +171,8 @@ def geometry(spec: KernelSpec) -> Geometry:
         left = (room - stages * (stage_bytes + scale_bytes)) // warps
         staging = next((size for size in (8192, 4096) if size <= left), 2048)
         threads = (groups + 1) * GROUP_THREADS
-    shape = Geometry(
-        groups, rows, columns, out_columns, stages, stage_bytes, staging, threads, 0, scale_bytes
-    )
+    shape = Geometry(groups, rows, columns, out_columns, stages, stage_bytes, staging, threads)
+    shape = replace(shape, scale_bytes=scale_bytes, table_bytes=table_bytes)
     if spec.promotes:
         whole = replace(shape, promoted_columns=columns)
         fits = whole.sum_registers + SPARE_REGISTERS <= shape.math_registers

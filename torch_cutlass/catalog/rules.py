@@ -193,6 +193,10 @@ def _dsl(spec: KernelSpec) -> Rules:
     if spec.op == "mixed_gemm":
         yield spec.tile[2] % SCALE_BLOCK == 0, "tile K must hold whole groups and packed blocks"
     shape = geometry(spec)
+    yield (
+        spec.scale_block != BLOCKWISE or spec.tile[2] == SCALE_BLOCK,
+        "a K step takes one row of the table of scales",
+    )
     if spec.promotes:
         yield (
             shape.promoted_columns % 16 == 0 or spec.schedule == "decode",

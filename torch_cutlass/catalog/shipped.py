@@ -62,6 +62,7 @@ ROWS = (
 )
 
 ALL_SCALED = tuple((*pair, out) for pair in SCALED_PAIRS for out in HALF_TYPES)
+FP8 = tuple(types for types in ALL_SCALED if types[0] != "s8")
 E4M3 = tuple(("e4m3", "e4m3", out) for out in HALF_TYPES)
 INT8 = tuple(("s8", "s8", out) for out in HALF_TYPES)
 ALL_MIXED = tuple((half, weight, half) for weight in WEIGHT_TYPES for half in HALF_TYPES)
@@ -71,15 +72,24 @@ _scaled = partial(Row, "dsl", "scaled_gemm", "rc")
 _mixed = partial(Row, "dsl", "mixed_gemm", "rc", "decode")
 
 QUANTIZED_ROWS = (
-    # Groupwise kernels serve every recipe, so the rarer types have only those.
-    _scaled("cooperative", "128x128/2x1", ALL_SCALED, GROUPWISE),
-    _scaled("decode", "32x64", ALL_SCALED, GROUPWISE),
-    _scaled("decode", "8x64 8x128 32x128", E4M3 + INT8, GROUPWISE),
-    _scaled("cooperative", "128x256/2x1 128x128 128x64/1x2", E4M3, BLOCKWISE),
-    _scaled("cooperative", "128x256/2x1 128x128 128x64/1x2", E4M3 + INT8),
-    _scaled("cooperative", "128x256/2x1 128x128", E4M3, fast_accum=True),
-    _mixed("16x128x128 64x128x128", ALL_MIXED, (1, 1, 32)),
-    _mixed("8x128x128 16x128x128 32x128x128 64x128x128 128x128x128:5", INT4, (1, 1, 128)),
+    # Groupwise kernels serve every recipe. The rarest types have little else.
+    _scaled("cooperative", "128x128", ALL_SCALED, GROUPWISE),
+    _scaled("cooperative", "256x128/1x2:3", E4M3, GROUPWISE),
+    _scaled("decode", "8x64 32x64", ALL_SCALED, GROUPWISE),
+    _scaled("decode", "8x128 16x64 16x128 32x128", E4M3 + INT8, GROUPWISE),
+    # With a stage less, a whole tile of results fits in shared memory on its way out.
+    _scaled("cooperative", "128x256/2x1:3", FP8, BLOCKWISE),
+    _scaled("cooperative", "128x192/2x1:4 128x128 128x112 128x64/1x2 64x128", E4M3, BLOCKWISE),
+    _scaled("cooperative", "128x256/2x1 128x128", ALL_SCALED),
+    _scaled("cooperative", "128x192/2x1 128x96 128x64/1x2 64x128 64x64", E4M3 + INT8),
+    _scaled("cooperative", "128x112", E4M3),
+    _scaled("pingpong", "128x192/2x1", INT8),
+    _scaled("cooperative", "128x256/2x1 128x128 128x64/1x2", E4M3, fast_accum=True),
+    _scaled("pingpong", "128x192/2x1", E4M3, fast_accum=True),
+    _mixed("16x64x128 16x128x128 64x128x128 128x128x128:4", ALL_MIXED, (1, 1, 32)),
+    _mixed("8x128x256", INT4, (1, 1, 32)),
+    _mixed("8x64x256 8x128x256 16x64x256 16x128x256 32x128x256", INT4, (1, 1, 128)),
+    _mixed("32x64x128 64x128x128 64x256x128:6 128x128x128:5", INT4, (1, 1, 128)),
 )
 
 _cutlass = partial(Row, "cutlass", "scaled_gemm", "rc")

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 import cutlass
-from cutlass import Boolean, Float32, Int32, cute
+from cutlass import Boolean, Float32, Int32, Int64, cute
 
 from .flow import Value
 
@@ -158,18 +158,32 @@ def load_words(space: str, address: Value) -> list[Value]:
     return list(_effect(code, address, outputs=[Int32] * 4))
 
 
-def copy_word(target: Value, source: Value) -> None:
+def step_address(address: Value, index: Value, stride_bytes: Value) -> Value:
+    """One instruction, where 64-bit arithmetic would take six. Both factors are unsigned."""
+    code = "mad.wide.u32 {$w0}, {$r0}, {$r1}, {$r2};"
+    return _pure(code, Int64, Int32(index), Int32(stride_bytes), address)
+
+
+def copy_word(target: Value, source: Value, only_if: Value = None) -> None:
     """From global to shared memory, in the background."""
-    _effect("cp.async.ca.shared.global [{$r0}], [{$r1}], 4;", target, source)
+    _effect("cp.async.ca.shared.global [{$r0}], [{$r1}], 4;", target, source, only_if=only_if)
 
 
-def arrive_after_copies(barrier: Value) -> None:
-    """One arrival for each lane."""
-    _effect("cp.async.mbarrier.arrive.noinc.shared.b64 [{$r0}];", barrier)
+def hold_for_copies(barrier: Value) -> None:
+    """Keeps the barrier's phase open until this lane's words have landed."""
+    _effect("cp.async.mbarrier.arrive.shared.b64 [{$r0}];", barrier)
 
 
 def wait_for_copies() -> None:
     _effect("cp.async.wait_all;")
+
+
+def copy_bytes(target: Value, source: Value, count: Value, barrier: Value) -> None:
+    """Multiples of 16 bytes from global to shared memory, by TMA. A whole warp calls it."""
+    expect = "mbarrier.expect_tx.shared.b64 [{$r3}], {$r2}; "
+    copy = "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes "
+    with cute.arch.elect_one():
+        _effect(expect + copy + "[{$r0}], [{$r1}], {$r2}, [{$r3}];", target, source, count, barrier)
 
 
 def store_vector(space: str, address: Value, values: Sequence[Value]) -> None:
@@ -196,6 +210,11 @@ def load_matrices(address: Value) -> list[Value]:
 def store_matrices(address: Value, words: Sequence[Value]) -> None:
     code = f"stmatrix.sync.aligned.m8n8.x4.shared.b16 [{{$r0}}], {_vector('r', 4, 1)};"
     _effect(code, address, *words)
+
+
+def pass_barrier(barrier: Value, threads: int, *, waits: bool) -> None:
+    """One of the block's sixteen named barriers."""
+    _effect(f"bar.{'sync' if waits else 'arrive'} {{$r0}}, {threads};", Int32(barrier))
 
 
 def in_block(address: Value, rank: Value) -> Value:

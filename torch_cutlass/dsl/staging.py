@@ -101,17 +101,22 @@ class Outbox:
     ) -> None:
         """A whole strip by TMA, with as few instructions between its stores as can be."""
         shape, (column, row, batch) = self._shape, at
-        for start in range(0, shape.out_columns, shape.wide_columns):
-            left = min(shape.wide_columns, shape.out_columns - start)
-            width, tensor_map = (
-                (left, wide) if left == shape.wide_columns else (shape.chunk_columns, narrow)
-            )
-            buffer = self._free_buffer()
-            pieces = {start + i: buffer + 2 * STRIP_ROWS * i for i in range(0, left, width)}
-            for first, piece in pieces.items():
-                Fragments(width).store_words(piece, words[first // 4 :])
+        room = shape.staging_bytes // 2 // (2 * STRIP_ROWS)
+        for start in range(0, shape.out_columns, room):
+            stop = min(start + room, shape.out_columns)
+            middle = stop - (stop - start) % shape.wide_columns
+            pieces = [
+                (i, shape.wide_columns, wide) for i in range(start, middle, shape.wide_columns)
+            ]
+            pieces += [
+                (i, shape.chunk_columns, narrow) for i in range(middle, stop, shape.chunk_columns)
+            ]
+            buffer = self._free_buffer() - 2 * STRIP_ROWS * start
+            for first, width, _ in pieces:
+                Fragments(width).store_words(buffer + 2 * STRIP_ROWS * first, words[first // 4 :])
             ptx.hand_to_tma()
-            for first, piece in pieces.items():
+            for first, width, tensor_map in pieces:
+                piece = buffer + 2 * STRIP_ROWS * first
                 piece_box(width).store(tensor_map, (column + first, row, batch), piece)
             cute.arch.cp_async_bulk_commit_group()
 

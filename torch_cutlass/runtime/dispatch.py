@@ -30,9 +30,7 @@ class PlannedCall(NamedTuple):
 _recordings: dict[object, list[PlannedCall]] = {}
 
 
-def register(
-    name: str, check: Callable[..., object], problem: Callable[..., AnyProblem]
-) -> None:
+def register(name: str, check: Callable[..., object], problem: Callable[..., AnyProblem]) -> None:
     """Install the CUDA kernel of `torch.ops.cutlass.<name>`, which is already defined.
 
     Both functions take the schema's arguments by name. `check` gets meta tensors, and raises on

@@ -26,9 +26,8 @@ from ..quads import QUAD, finish_quad
 from ..scheduler import ceil_div, least
 from ..tma import Coordinates
 from .consumers import make_consumer
-from .mainloop import Pipeline, Producer, prefetch_descriptors
+from .mainloop import Loader, Pipeline, Producer, prefetch_descriptors
 from .operands import operand_maps, operands_of
-from .scales import ScaleLoader
 
 MATH_BARRIER = 1
 # Of a block's weights: about what memory can deliver while the previous kernel ends.
@@ -75,8 +74,9 @@ class Block:
                 self._load()
             if self._shape.scale_bytes:
                 with when(~is_producer):
-                    loader = ScaleLoader(self._pipeline, self._args)
-                    loader.load(self._origin, self._first_step, self._steps)
+                    cute.arch.griddepcontrol_wait()
+                    loader = Loader(self._pipeline, self._args)
+                    loader.load_scales(self._origin, self._first_step, self._steps)
                     loader.close()
         with multiplies:
             self._multiply()
@@ -94,7 +94,9 @@ class Block:
             cute.arch.cluster_wait()
 
     def _load(self) -> None:
-        producer = Producer(self._pipeline, self._maps, is_b_read_once=self._tiles_m == 1)
+        producer = Producer(
+            self._pipeline, self._args, self._maps, is_b_read_once=self._tiles_m == 1
+        )
         early_steps = least(self._steps, PREFETCH_BYTES // operands_of(self._spec)[1].bytes)
         producer.wait_for_previous_kernel(self._origin, self._first_step, early_steps)
         producer.load(self._origin, self._first_step, self._steps)

@@ -1,19 +1,21 @@
 """The pipeline between the warp that loads with TMA and the warp groups that multiply."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from cutlass import Float32, Int32, Int64, cute
 from cutlass.cute.nvgpu import cpasync, warpgroup
 
-from ...catalog.epilogues import STRIP_ROWS
-from ...catalog.geometry import BARRIER_BYTES, MAX_STAGES, WARP_THREADS, geometry
+from ...catalog.epilogues import OPERATIONS, STRIP_ROWS
+from ...catalog.geometry import BARRIER_BYTES, MAX_STAGES, geometry
 from ...catalog.spec import KernelSpec
 from .. import ptx
 from ..arguments import Record
 from ..flow import Registers, Value, Variable, loop, when
 from ..tma import EVICT_FIRST, EVICT_NORMAL, TensorMap
 from .operands import operands_of
+from .scales import ScaleCopier
 from .wgmma import Wgmma
 
 PIPELINE_BARRIER_BYTES = 2 * 8 * MAX_STAGES
@@ -21,7 +23,11 @@ PIPELINE_BARRIER_BYTES = 2 * 8 * MAX_STAGES
 
 @dataclass(frozen=True)
 class Pipeline:
-    """A ring of stages, each a tile of `a` and one of `b` with a full and an empty barrier."""
+    """A ring of stages, each a tile of `a` and one of `b` with a full and an empty barrier.
+
+    Block scales have room beside each stage. Other scales take a stage of their own, after the last
+    K step of a tile, and so cost no memory.
+    """
 
     spec: KernelSpec
     address: Value
@@ -32,7 +38,7 @@ class Pipeline:
     def init(self, consumer_warps: int) -> None:
         """By one warp."""
         shape = geometry(self.spec)
-        ptx.init_barriers(self.full(0), shape.stages, 1 + WARP_THREADS * bool(shape.scale_bytes))
+        ptx.init_barriers(self.full(0), shape.stages, arrivals=2 if shape.scale_bytes else 1)
         ptx.init_barriers(self.empty(0), shape.stages, consumer_warps * self.spec.cluster_size)
 
     def full(self, stage: Value) -> Value:
@@ -45,24 +51,37 @@ class Pipeline:
         start = self.address + stage * geometry(self.spec).stage_bytes
         return start, start + operands_of(self.spec)[0].bytes
 
+    @property
+    def has_scale_step(self) -> bool:
+        return OPERATIONS[self.spec.op].is_quantized and not self.spec.scale_block
+
     def scales(self, stage: Value) -> Value:
+        if self.has_scale_step:
+            return self.tiles(stage)[0]
         return self.barriers + BARRIER_BYTES + stage * geometry(self.spec).scale_bytes
+
+    @property
+    def table(self) -> Value:
+        return self.scales(geometry(self.spec).stages)
 
 
 class Cursor:
     def __init__(self, stages: int, parity: int) -> None:
         self._stages, self.stage, self.parity = stages, Variable(), Variable(parity)
+        self.count = Variable()
 
     @property
     def previous(self) -> Value:
         return ptx.select(self.stage.value == 0, Int32(self._stages), self.stage.value) - 1
 
     def advance(self) -> None:
+        self.count.value += 1
         wraps = self.stage.value == self._stages - 1
         self.parity.value ^= Int32(wraps)
         self.stage.value = ptx.select(wraps, Int32(0), self.stage.value + 1)
 
     def skip(self, steps: Value) -> None:
+        self.count.value += steps
         laps = (self.stage.value + steps) // self._stages
         self.parity.value ^= laps & 1
         self.stage.value += steps - laps * self._stages
@@ -74,23 +93,52 @@ def prefetch_descriptors(maps: Sequence[Sequence[TensorMap]]) -> None:
             cpasync.prefetch_descriptor(tensor_map.atom)
 
 
-class Producer:
-    """One warp. `position` is its block's place among its peers, along M and along N."""
+class Loader:
+    """One warp that fills stages."""
+
+    def __init__(self, pipeline: Pipeline, args: Record) -> None:
+        self._pipeline, self._spec, self._args = pipeline, pipeline.spec, args
+        # A fresh barrier counts as having finished an odd phase: every stage starts empty.
+        self._cursor = Cursor(geometry(self._spec).stages, parity=1)
+
+    def load_scales(self, origin: Sequence[Value], first_step: Value, steps: Value) -> None:
+        pipeline, stop = self._pipeline, first_step + steps
+        copier = ScaleCopier(self._spec, self._args, origin)
+        with loop(first_step, stop) as step, self._empty_stage() as stage:
+            full, count = pipeline.full(stage), self._cursor.count.value
+            copier.fill_stage(step, pipeline.scales(stage), full)
+            copier.fill_table(step, step == first_step, stop, count, pipeline.table, full)
+            cute.arch.sync_warp()
+            ptx.arrive(full, only_if=cute.arch.lane_idx() == 0)
+
+    def close(self) -> None:
+        if OPERATIONS[self._spec.op].is_quantized:
+            ptx.wait_for_copies()
+
+    @contextmanager
+    def _empty_stage(self) -> Iterator[Value]:
+        stage = self._cursor.stage.value
+        ptx.wait(self._pipeline.empty(stage), self._cursor.parity.value)
+        yield stage
+        self._cursor.advance()
+
+
+class Producer(Loader):
+    """Loads the operands. `position` is its block's place among its peers, along M and along N."""
 
     def __init__(
         self,
         pipeline: Pipeline,
+        args: Record,
         maps: Sequence[Sequence[TensorMap]],
         is_b_read_once: Value,
         position: tuple[Value, Value] = (0, 0),
     ) -> None:
-        self._pipeline, self._maps = pipeline, maps
+        super().__init__(pipeline, args)
+        self._maps = maps
         # Weights that stream through must not push the activations out of L2.
         self._policies = (None, ptx.select(is_b_read_once, Int64(EVICT_FIRST), EVICT_NORMAL))
-        self._spec = spec = pipeline.spec
-        # A fresh barrier counts as having finished an odd phase: every stage starts empty.
-        self._cursor = Cursor(geometry(spec).stages, parity=1)
-        (cluster_m, cluster_n, _), (row, column) = spec.cluster, position
+        (cluster_m, cluster_n, _), (row, column) = self._spec.cluster, position
         self._peers = (column, row)
         self._receivers = (
             sum(1 << (cluster_m * index) for index in range(cluster_n))
@@ -100,9 +148,7 @@ class Producer:
 
     def load(self, origin: Sequence[Value], first_step: Value, steps: Value) -> None:
         """`origin` is the tile's first row, first column and batch."""
-        with loop(first_step, first_step + steps) as step:
-            stage = self._cursor.stage.value
-            ptx.wait(self._pipeline.empty(stage), self._cursor.parity.value)
+        with loop(first_step, first_step + steps) as step, self._empty_stage() as stage:
             full = self._pipeline.full(stage)
             ptx.expect_bytes(full, geometry(self._spec).stage_bytes)
             for side, operand in enumerate(operands_of(self._spec)):
@@ -114,7 +160,8 @@ class Producer:
                     operand.box.load(
                         source, at, address, full, self._receivers[side], self._policies[side]
                     )
-            self._cursor.advance()
+        if self._pipeline.has_scale_step:
+            self.load_scales(origin, 0, 1)
 
     def wait_for_previous_kernel(
         self, origin: Sequence[Value], first_step: Value, steps: Value
@@ -130,11 +177,11 @@ class Producer:
     def close(self) -> None:
         # Not earlier, so that the next kernel's prefetch falls where memory would otherwise idle.
         cute.arch.griddepcontrol_launch_dependents()
+        super().close()
         if self._spec.cluster_size > 1:
             # Outlive the last arrivals from the cluster's other blocks.
-            with loop(0, geometry(self._spec).stages):
-                ptx.wait(self._pipeline.empty(self._cursor.stage.value), self._cursor.parity.value)
-                self._cursor.advance()
+            with loop(0, geometry(self._spec).stages), self._empty_stage():
+                pass
 
 
 class Consumer:
@@ -168,12 +215,16 @@ class Consumer:
         self._release_previous()
 
     def skip(self, steps: Value) -> None:
-        self._cursor.skip(steps)
+        """Past another group's tile, if that has any steps."""
+        self._cursor.skip(steps + Int32(steps > 0) if self._pipeline.has_scale_step else steps)
+
+    def close(self) -> None:
+        """After its last tile."""
 
     def _release_previous(self) -> None:
         blocks = self._pipeline.spec.cluster_size
         empty = self._pipeline.empty(self._cursor.previous)
-        if self._shape.scale_bytes:
+        if OPERATIONS[self._pipeline.spec.op].is_quantized:
             # One lane answers for the loads of all.
             cute.arch.sync_warp()
         lane = cute.arch.lane_idx()

@@ -22,13 +22,13 @@ from .consumers import make_consumer
 from .mainloop import (
     PIPELINE_BARRIER_BYTES,
     Consumer,
+    Loader,
     Pacer,
     Pipeline,
     Producer,
     prefetch_descriptors,
 )
 from .operands import operand_maps
-from .scales import ScaleLoader
 
 # TMA works in order, so more would hold up the first real loads.
 PREFETCH_STEPS = 2
@@ -127,7 +127,9 @@ class Block:
     def _load(self) -> None:
         # Two tiles along M run side by side, and so read `b` as one.
         is_b_read_once = self._raster.tiles_m * self._spec.cluster[0] <= 2
-        producer = Producer(self._pipeline, self._operand_maps, is_b_read_once, self._position)
+        producer = Producer(
+            self._pipeline, self._args, self._operand_maps, is_b_read_once, self._position
+        )
         with loop(0, self._itinerary.length) as index:
             segment = self._itinerary.segment(index)
             origin = self._origin(segment.tile)
@@ -138,10 +140,11 @@ class Block:
         producer.close()
 
     def _load_scales(self) -> None:
-        loader = ScaleLoader(self._pipeline, self._args)
+        loader = Loader(self._pipeline, self._args)
+        cute.arch.griddepcontrol_wait()
         with loop(0, self._itinerary.length) as index:
             segment = self._itinerary.segment(index)
-            loader.load(self._origin(segment.tile), segment.first_step, segment.steps)
+            loader.load_scales(self._origin(segment.tile), segment.first_step, segment.steps)
         loader.close()
 
     def _multiply(self) -> None:
@@ -189,6 +192,7 @@ class Block:
                     with when(is_complete.value):
                         epilogue.request_inputs()
             epilogue.end(is_complete.value, itinerary.segment(index + 1).steps)
+        consumer.close()
         epilogue.close()
 
     def _finish_held(self, consumer: Consumer, epilogue: Epilogue, tile_steps: Value) -> Value:

@@ -1,63 +1,24 @@
 """Consumers of 8-bit operands. They leave scaled FP32 sums, so the epilogue is that of `gemm`."""
 
-from collections.abc import Sequence
-from functools import cache, reduce
 from itertools import product, starmap
 from typing import NamedTuple
 
-from cutlass import Float32, Int32, cute
+from cutlass import Float32, Int32
 from cutlass.cute.nvgpu import warpgroup
 
-from ...catalog.geometry import WGMMA_ROWS, scale_tiles
-from ...catalog.narrow import SCALE_BLOCK
+from ...catalog.geometry import GROUP_THREADS, WGMMA_ROWS, scale_table
+from ...catalog.narrow import BLOCKWISE, SCALE_BLOCK
 from .. import ptx
 from ..arguments import Record
-from ..flow import Registers, Value, branches
+from ..flow import Registers, Value, branches, when
+from .factors import Factors, column_runs, held_columns, single_columns
 from .mainloop import Consumer, Pipeline
 from .operands import MMA_K_BYTES
-from .scales import scale_offset
+from .scales import scale_offset, table_offset
 
 BLOCK_SLICES = SCALE_BLOCK // MMA_K_BYTES
-
-
-class Factors:
-    """What one block of K multiplies a thread's sums by. Each is loaded and computed once.
-
-    `rows` is the address of the scale of its first row. Those of the columns lie `pitch` apart.
-    """
-
-    def __init__(self, rows: Value, columns: Value, pitch: int) -> None:
-        self._pitch = pitch
-        self._of_row = cache(lambda row: _load(rows + 4 * row)[0])
-        if pitch == 1:
-            pair = columns + 8 * (cute.arch.lane_idx() & 3)
-            self._of_columns = cache(lambda start: _load(pair + 4 * start, 2))
-        else:
-            self._of_columns = cache(lambda start: _load(columns + 4 * start))
-        self._product = cache(lambda *place: ptx.multiply(*self._scales(*place)))
-
-    def preload(self, row: int, column: int, width: int) -> None:
-        for below in (0, 8):
-            self._of_row(row + below)
-        for start in range(column, column + width, 8):
-            self._of_columns(start // self._pitch)
-
-    def of(self, row: int, column: int, index: int) -> Value:
-        """For a sum of the piece that starts at this row and column."""
-        return self._product(*self._place(row, column, index))
-
-    def apply(self, value: Value, row: int, column: int, index: int) -> Value:
-        if self._pitch > 1:
-            return ptx.multiply(value, self.of(row, column, index))
-        # The assembler would compute all products of scales first, and spill them.
-        return reduce(ptx.multiply, self._scales(*self._place(row, column, index)), value)
-
-    def _place(self, row: int, column: int, index: int) -> tuple[int, int, int]:
-        start = (column + index // 4 * 8) // self._pitch
-        return row + index % 4 // 2 * 8, start, index % 2 * (self._pitch == 1)
-
-    def _scales(self, row: int, start: int, odd: int) -> tuple[Value, Value]:
-        return self._of_row(row), self._of_columns(start)[odd]
+# The named barriers on which two warp groups wait for their turn.
+TURN_BARRIERS = 2
 
 
 class ScaledConsumer(Consumer):
@@ -69,40 +30,40 @@ class ScaledConsumer(Consumer):
         if is_integer or shape.promoted_columns:
             count = shape.sum_registers - shape.accumulators or shape.accumulators
             self._sums = Registers(Int32 if is_integer else Float32, count)
-        self._scale_names = ("a", "b")[:: self._order]
+        self._row_scales, self._column_scales = ("a", "b")[:: self._order]
         self._row_offset = ptx.pinned(4 * self._lane_row())
+        self._strips = range(0, shape.mma_rows, WGMMA_ROWS)
 
     def finish(self) -> None:
-        warpgroup.wait_group(0)
-        self._scale(self._sums)
-        self._release_previous()
+        super().finish()
+        self.accumulators.write([Float32(value) for value in self._sums.read()])
+        self._scale()
 
-    def _scale(self, sums: Registers) -> None:
-        """By scales that came with the last step."""
-        shape, scales = self._shape, self._args.scales
-        self.accumulators.write([Float32(value) for value in sums.read()])
+    def _scale(self) -> None:
+        """Takes the step that brings the scales."""
+        width, scales, stage = self._shape.mma_columns, self._args.scales, self._cursor.stage.value
+        self._await_stage()
+        rows = self._scales(stage, self._row_scales) + self._row_offset
+        columns = self._scales(stage, self._column_scales)
         stride = (scales.b.column_stride, scales.a.row_stride)[self._order < 0]
-        for arm, pitch in zip(branches(stride == 0), (shape.mma_columns, 1), strict=True):
+        kinds = column_runs(columns, width), single_columns(columns)
+        for arm, kind in zip(branches(stride == 0), kinds, strict=True):
             with arm:
-                factors = self._factors(self._cursor.previous, 0, pitch)
-                for column, row in product(range(0, shape.mma_columns, 8), self._strips):
+                factors = Factors(rows, kind)
+                for column, row in product(range(0, width, 8), self._strips):
                     first = self._index(row, column)
                     values = enumerate(self.accumulators.read(first, 4))
                     scaled = [factors.apply(x, row, column, index) for index, x in values]
                     self.accumulators.write(scaled, first)
-
-    @property
-    def _strips(self) -> range:
-        return range(0, self._shape.mma_rows, WGMMA_ROWS)
+        self._cursor.advance()
+        self._release_previous()
 
     def _index(self, row: int, column: int) -> int:
         """Of the first accumulator of a piece."""
         return (row // WGMMA_ROWS * self._shape.mma_columns + column) // 2
 
-    def _factors(self, stage: Value, block: int, pitch: int) -> Factors:
-        spec, scales = self._pipeline.spec, self._pipeline.scales(stage)
-        rows, columns = (scales + scale_offset(spec, name, block) for name in self._scale_names)
-        return Factors(rows + self._row_offset, columns, pitch)
+    def _scales(self, stage: Value, name: str, block: int = 0) -> Value:
+        return self._pipeline.scales(stage) + scale_offset(self._pipeline.spec, name, block)
 
 
 class Piece(NamedTuple):
@@ -120,6 +81,23 @@ class PromotingConsumer(ScaledConsumer):
     gap short, a step leaves its last piece running, and the next step promotes it.
     """
 
+    def __init__(self, pipeline: Pipeline, args: Record, first_row: Value) -> None:
+        super().__init__(pipeline, args, first_row)
+        spec, shape = pipeline.spec, self._shape
+        blocks = range(spec.tile[2] // SCALE_BLOCK)
+        columns = range(0, shape.mma_columns, shape.promoted_columns)
+        self._pieces = list(starmap(Piece, product(blocks, self._strips, columns)))
+        self._held_scales = Registers(Float32, shape.mma_columns // 4)
+        # Groups whose instructions interleave promote together. Turns pay only in this mode.
+        self._takes_turns = (
+            spec.scale_block == BLOCKWISE
+            and spec.schedule == "cooperative"
+            and shape.math_groups == 2
+        )
+        self._group = first_row // shape.mma_rows
+        with when(self._group == 1):
+            self._end_turn()
+
     def start(self) -> None:
         self._await_stage()
         self.accumulators.write([0.0] * len(self.accumulators))
@@ -127,61 +105,70 @@ class PromotingConsumer(ScaledConsumer):
 
     def step(self) -> None:
         self._await_stage()
-        factors = self._await_piece(self._pieces[-1], self._cursor.previous)
-        self._release_previous()
-        self._promote(self._pieces[-1], factors)
+        self._promote(self._pieces[-1])
         self._multiply_pieces()
 
     def finish(self) -> None:
-        last = self._pieces[-1]
-        self._promote(last, self._await_piece(last, self._cursor.previous))
-        if not self._pipeline.spec.scale_block:
-            self._scale(self.accumulators)
-        self._release_previous()
+        self._promote(self._pieces[-1])
+        if self._pipeline.has_scale_step:
+            self._scale()
 
-    @property
-    def _pieces(self) -> list[Piece]:
-        shape = self._shape
-        blocks = range(self._pipeline.spec.tile[2] // SCALE_BLOCK)
-        columns = range(0, shape.mma_columns, shape.promoted_columns)
-        return list(starmap(Piece, product(blocks, self._strips, columns)))
+    def close(self) -> None:
+        with when(self._group == 0):
+            self._await_turn()
+
+    def _await_turn(self) -> None:
+        if self._takes_turns:
+            ptx.pass_barrier(TURN_BARRIERS + self._group, 2 * GROUP_THREADS, waits=True)
+
+    def _end_turn(self) -> None:
+        if self._takes_turns:
+            ptx.pass_barrier(TURN_BARRIERS + 1 - self._group, 2 * GROUP_THREADS, waits=False)
 
     def _multiply_pieces(self) -> None:
         wgmma = self._wgmma(self._shape.promoted_columns)
         for before, (block, row, column) in zip([None, *self._pieces], self._pieces, strict=False):
             if before:
-                if self._pipeline.spec.scale_block:
-                    # This returns at once. Without it the assembler moves the loads of the scales
-                    # between a piece's instructions, where they stall the tensor cores.
-                    self._await_stage()
-                self._promote(before, self._await_piece(before, self._cursor.stage.value))
+                self._promote(before)
             operands = wgmma.rows(self._first_row + row, WGMMA_ROWS), wgmma.columns(column)
             k_slices = range(block * BLOCK_SLICES, (block + 1) * BLOCK_SLICES)
+            self._await_turn()
             wgmma.issue(self._sums, *operands, accumulate=False, k_slices=k_slices)
+            self._end_turn()
         self._cursor.advance()
 
-    def _await_piece(self, piece: Piece, stage: Value) -> Factors | None:
-        factors = None
-        if self._pipeline.spec.scale_block:
-            pitch = scale_tiles(self._pipeline.spec)[self._scale_names[1]].pitch
-            factors = self._factors(stage, piece.block, pitch)
-            factors.preload(piece.row, piece.column, self._shape.promoted_columns)
+    def _promote(self, piece: Piece) -> None:
+        """The cursor has moved on if this is a stage's last piece."""
+        is_last = piece == self._pieces[-1]
+        factors = self._factors(piece, is_last) if self._pipeline.spec.scale_block else None
         warpgroup.wait_group(0)
-        return factors
-
-    def _promote(self, piece: Piece, factors: Factors | None) -> None:
+        if is_last:
+            self._release_previous()
         first = self._index(piece.row, piece.column)
         totals = self.accumulators.read(first, len(self._sums))
         for index, value in enumerate(map(Float32, self._sums.read())):
             if factors:
-                factor = factors.of(piece.row, piece.column, index)
+                factor = factors.product(piece.row, piece.column, index)
                 totals[index] = ptx.fma(value, factor, totals[index])
             else:
                 totals[index] = ptx.add(value, totals[index])
         self.accumulators.write(totals, first)
 
-
-def _load(address: Value, count: int = 1) -> Sequence[Value]:
-    if count > 1:
-        return ptx.load_floats("shared", address, count)
-    return [ptx.as_float(ptx.load("shared", address))]
+    def _factors(self, piece: Piece, is_previous: bool) -> Factors:
+        """Loaded while the piece is still running."""
+        cursor, width = self._cursor, self._shape.promoted_columns
+        stage = cursor.previous if is_previous else cursor.stage.value
+        if table := scale_table(self._pipeline.spec):
+            row = table_offset(table, cursor.count.value - int(is_previous))
+            columns = column_runs(self._pipeline.table + row, table.pitch)
+        else:
+            # Shared memory is the bottleneck, so all strips use what the first has loaded.
+            if piece.row == 0:
+                load = single_columns(self._scales(stage, self._column_scales, piece.block))
+                for column in range(piece.column, piece.column + width, 8):
+                    self._held_scales.write(load(column), column // 4)
+            columns = held_columns(self._held_scales)
+        rows = self._scales(stage, self._row_scales, piece.block) + self._row_offset
+        factors = Factors(rows, columns)
+        factors.preload(piece.row, piece.column, len(self._sums))
+        return factors

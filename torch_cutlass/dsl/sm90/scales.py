@@ -1,15 +1,18 @@
-"""Brings scales into the pipeline's stages. TMA could not: they come in any strides."""
+"""Brings scales, which come in any strides, into the pipeline."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from cutlass import Int32, Int64, cute
 
-from ...catalog.geometry import WARP_THREADS, geometry, scale_tiles
+from ...catalog.geometry import WARP_THREADS, ScaleTile, scale_table, scale_tiles
+from ...catalog.narrow import SCALE_BLOCK
 from ...catalog.spec import KernelSpec
 from .. import ptx
 from ..arguments import Record, is_present
-from ..flow import Value, loop, when
-from .mainloop import Cursor, Pipeline
+from ..flow import Value, branches, when
+
+BULK_ALIGNMENT = 16
 
 
 def scale_offset(spec: KernelSpec, name: str, block: int) -> int:
@@ -19,51 +22,106 @@ def scale_offset(spec: KernelSpec, name: str, block: int) -> int:
     return sum(tile.bytes for tile in before) + 4 * block * tiles[name].extent
 
 
-class ScaleLoader:
-    """One warp, which walks the ring as the Producer does, and shares its barriers."""
+def table_offset(table: ScaleTile, count: Value) -> Value:
+    return 4 * table.extent * (count & (table.depth - 1))
 
-    def __init__(self, pipeline: Pipeline, args: Record) -> None:
-        self._pipeline, self._spec, self._args = pipeline, pipeline.spec, args
-        self._cursor = Cursor(geometry(self._spec).stages, parity=1)
-        cute.arch.griddepcontrol_wait()
 
-    def load(self, origin: Sequence[Value], first_step: Value, steps: Value) -> None:
-        """Scales that cannot change along K come with the last step only."""
-        with loop(first_step, first_step + steps) as step:
-            stage = self._cursor.stage.value
-            ptx.wait(self._pipeline.empty(stage), self._cursor.parity.value)
-            with when(bool(self._spec.scale_block) or step == first_step + steps - 1):
-                for name in scale_tiles(self._spec):
-                    with when(name != "zeros" or is_present(self._args.scales.zeros)):
-                        self._copy(name, origin, step, self._pipeline.scales(stage))
-            ptx.arrive_after_copies(self._pipeline.full(stage))
-            self._cursor.advance()
+@dataclass(frozen=True)
+class _Vectors:
+    """A block's scales for each row of `a`, or column of `b`, of a tile. Strides count bytes."""
 
-    def close(self) -> None:
-        ptx.wait_for_copies()
+    tile: ScaleTile
+    element_bytes: int
+    data: Value
+    first: Value
+    size: Value
+    shift: Value
+    stride: Value
+    k_stride: Value
 
-    def _copy(self, name: str, origin: Sequence[Value], step: Value, scales: Value) -> None:
-        """Past an edge the last scale repeats. It meets zeros, or a result that is not stored."""
-        spec, args, lane = self._spec, self._args, cute.arch.lane_idx()
-        tile, matrix = scale_tiles(spec)[name], getattr(args.scales, name)
+    @classmethod
+    def of(
+        cls, spec: KernelSpec, args: Record, name: str, tile: ScaleTile, origin: Sequence[Value]
+    ) -> "_Vectors":
+        matrix, unit = getattr(args.scales, name), 2 if spec.op == "mixed_gemm" else 4
+        strides = [Int32(stride) * unit for stride in (matrix.row_stride, matrix.column_stride)]
         if name == "a":
-            first, size, shift = origin[0], args.m, 0
-            stride, k_stride = matrix.row_stride, matrix.column_stride
+            axis = (origin[0], Int32(args.m), 0, *strides)
         else:
-            first, size, shift = origin[1], args.n, args.scales.n_shift
-            stride, k_stride = matrix.column_stride, matrix.row_stride
-        element_bytes = 4
-        if spec.op == "mixed_gemm":
-            element_bytes, stride, shift = 2, 1, 0
-        last = (Int32(size) - 1) & -(4 // element_bytes)
-        for block in range(tile.depth):
-            start = Int64(origin[2]) * matrix.batch_stride
-            if spec.scale_block:
-                k = ptx.minimum(step * spec.tile[2] + block * spec.scale_block[2], args.k - 1)
-                start += Int64(k >> args.scales.k_shift) * k_stride
-            source = matrix.data + start * element_bytes
-            target = scales + scale_offset(spec, name, block) + 4 * lane
-            for word in range(0, tile.extent, WARP_THREADS):
-                index = ptx.minimum(first + (word + lane) * tile.pitch, last) >> shift
-                with when(word + WARP_THREADS <= tile.extent or word + lane < tile.extent):
-                    ptx.copy_word(target + 4 * word, source + Int64(index) * stride * element_bytes)
+            axis = (origin[1], Int32(args.n), args.scales.n_shift, *strides[::-1])
+        data = matrix.data + Int64(origin[2]) * matrix.batch_stride * unit
+        return cls(tile, unit, data, *axis)
+
+    def of_block(self, k: Value, args: Record) -> Value:
+        """Their address. Past K the last block's scales meet zeros."""
+        block = ptx.minimum(k, args.k - 1) >> args.scales.k_shift
+        return ptx.step_address(self.data, block, self.k_stride)
+
+    def word(self, source: Value, index: Value) -> Value:
+        """Its address. Past the edge the last scale repeats."""
+        last = (self.size - 1) & -(4 // self.element_bytes)
+        place = ptx.minimum(self.first + index * self.tile.pitch, last)
+        return ptx.step_address(source, place >> self.shift, self.stride)
+
+    @property
+    def is_dense(self) -> Value:
+        ends = Int32(self.data) | self.k_stride | self.size * self.element_bytes
+        is_aligned = (ends & (BULK_ALIGNMENT - 1)) == 0
+        return is_aligned & (self.stride == self.element_bytes) & (self.shift == 0)
+
+    def copy_in_bulk(self, source: Value, target: Value, barrier: Value) -> None:
+        """What stays unwritten belongs to results that are not stored."""
+        unit = self.element_bytes
+        first = ptx.minimum(self.first, self.size - BULK_ALIGNMENT // unit)
+        count = ptx.minimum(self.size - first, self.tile.extent * self.tile.pitch) * unit
+        ptx.copy_bytes(target, ptx.step_address(source, first, unit), count, barrier)
+
+    def copy_by_words(self, source: Value, target: Value) -> None:
+        extent, lane = self.tile.extent, cute.arch.lane_idx()
+        for first in range(0, extent, WARP_THREADS):
+            is_used = None if first + WARP_THREADS <= extent else first + lane < extent
+            ptx.copy_word(target + 4 * (first + lane), self.word(source, first + lane), is_used)
+
+
+@dataclass(frozen=True)
+class ScaleCopier:
+    """For one tile, by one warp. Each copy of words holds WGMMA up for some 30 cycles."""
+
+    spec: KernelSpec
+    args: Record
+    origin: Sequence[Value]
+
+    def fill_stage(self, step: Value, area: Value, full: Value) -> None:
+        spec, args = self.spec, self.args
+        for name, tile in scale_tiles(spec).items():
+            vectors = _Vectors.of(spec, args, name, tile, self.origin)
+            starts = (
+                step * spec.tile[2] + i * spec.tile[2] // tile.depth for i in range(tile.depth)
+            )
+            sources = [vectors.of_block(k, args) for k in starts]
+            copies = [(s, area + scale_offset(spec, name, i)) for i, s in enumerate(sources)]
+            with when(name != "zeros" or is_present(args.scales.zeros)):
+                dense, strided = branches(vectors.is_dense)
+                with dense:
+                    for source, target in copies:
+                        vectors.copy_in_bulk(source, target, full)
+                with strided:
+                    for source, target in copies:
+                        vectors.copy_by_words(source, target)
+                    ptx.hold_for_copies(full)
+
+    def fill_table(
+        self, step: Value, is_first: Value, stop: Value, count: Value, table: Value, full: Value
+    ) -> None:
+        """`count` numbers the steps of all tiles, and so gives each its row of the table."""
+        if not (tile := scale_table(self.spec)):
+            return
+        at_once, lane = min(tile.depth // 2, WARP_THREADS // tile.extent), cute.arch.lane_idx()
+        done = count & (at_once - 1)
+        with when(is_first | (done == 0)):
+            vectors = _Vectors.of(self.spec, self.args, "b", tile, self.origin)
+            ahead, run = lane >> (tile.extent.bit_length() - 1), lane & (tile.extent - 1)
+            source = vectors.word(vectors.of_block((step + ahead) * SCALE_BLOCK, self.args), run)
+            target = table + table_offset(tile, count + ahead) + 4 * run
+            ptx.copy_word(target, source, (done + ahead < at_once) & (step + ahead < stop))
+            ptx.hold_for_copies(full)
