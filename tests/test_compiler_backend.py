@@ -168,6 +168,16 @@ def test_a_misaligned_gradient_is_realigned_once_for_both_products():
     assert [calls(graph)["store_aligned"] for graph in graphs] == [0, 1]
 
 
+@pytest.mark.parametrize("dynamic_rows", [False, True])
+def test_the_bias_gradient_of_a_misaligned_layer_is_a_product(dynamic_rows):
+    arguments = [x.detach().bfloat16().requires_grad_() for x in head_arguments("cpu")]
+    if dynamic_rows:
+        torch._dynamo.mark_dynamic(arguments[0], 0)
+    with interpreted() as graphs:
+        assert_as_accurate(compiled(head), head, *arguments)
+    assert (calls(graphs[1])["gemm"], calls(graphs[1])["sum"]) == (3, 0)
+
+
 def test_inductor_writes_a_misaligned_operand_with_padded_rows():
     with config.patch({"cpp.vec_isa_ok": False, "fx_graph_cache": False}):
         code, *_ = get_code(compiled(lambda x, w: x.sin() @ w), normal(24, 101), normal(101, 16))

@@ -12,9 +12,10 @@ from torch._inductor.virtualized import V
 from torch.fx import Node
 
 from ..catalog.dtypes import BY_TORCH_NAME
+from ..ops.gemm import GEMM
 from ..planner.routes import padded_length
 from ..planner.views import TMA_ALIGNMENT_BYTES
-from .nodes import aten, equal, erase_unused, insert, is_in_memory, source, value
+from .nodes import aten, equal, erase_unused, insert, is_in_memory, replace, source, value
 from .products import Product
 
 
@@ -60,12 +61,27 @@ def align_operands(products: Iterable[Product]) -> None:
         for user in list(matrix.users):
             if user.target is aten.sum.dim_IntList:  # A bias gradient needs no second copy.
                 user.replace_input_with(matrix, aligned)
+                _sum_by_product(user, aligned)
         for call, index, operand in calls:
             if operand is matrix:
                 call.update_arg(index, aligned)
             else:
                 call.update_arg(index, insert(call, aten.permute.default, aligned, operand.args[1]))
                 erase_unused(operand)
+
+
+def _sum_by_product(total: Node, matrix: Node) -> None:
+    """Inductor does not vectorise a sum of misaligned rows, and a row of ones times them does."""
+    tensor, result = value(matrix), value(total)
+    is_half = tensor.dtype in (torch.bfloat16, torch.float16) and result.dtype == tensor.dtype
+    if not is_half or tensor.ndim != 2 or total.args[1] != [0]:
+        return
+    rows: Any = tensor.shape[0]
+    if not isinstance(rows, int):
+        rows = insert(total, aten.sym_size.int, matrix, 0)
+    shape = [1, rows] if result.ndim == 2 else [rows]
+    ones = insert(total, aten.full.default, shape, 1, dtype=tensor.dtype, device=tensor.device)
+    replace(total, insert(total, GEMM, ones, matrix))
 
 
 def _has_misaligned_rows(matrix: Tensor) -> bool:
