@@ -4,6 +4,8 @@ python -m bench.costs measure fit.jsonl --seed 1 --shapes 400
 python -m bench.costs fit fit.jsonl
 python -m bench.costs measure held-out.jsonl --seed 2
 python -m bench.costs check held-out.jsonl
+
+With --narrow the products are scaled and mixed-width ones, and only their own costs are fitted.
 """
 
 import json
@@ -16,27 +18,35 @@ from dataclasses import asdict, astuple, dataclass
 from itertools import islice
 from pathlib import Path
 from statistics import mean, median
+from typing import Any
 
 import numpy as np
 import torch
 
 from torch_cutlass.catalog.manifest import Manifest
+from torch_cutlass.catalog.narrow import SCALE_BLOCK
 from torch_cutlass.cli.console import Parser, current_gpu, positive_integer, run_command
 from torch_cutlass.cli.shapes import Shape
 from torch_cutlass.cli.timing import Timer
 from torch_cutlass.cli.tune import capture_candidates, heat_and_final
+from torch_cutlass.cli.workloads import Workload as Call
 from torch_cutlass.cli.workloads import from_shapes
-from torch_cutlass.planner.cost import COSTS, Costs, elementwise_seconds
+from torch_cutlass.planner.cost import COSTS, NARROW_COSTS, elementwise_seconds
 from torch_cutlass.planner.demands import Demand, demand
+from torch_cutlass.planner.expansion import FEW_ROWS
 from torch_cutlass.planner.gpus import Gpu
-from torch_cutlass.planner.matrices import LINE_BYTES
+from torch_cutlass.planner.matrices import LINE_BYTES, round_up
 from torch_cutlass.planner.schedules import Schedule, Workload
 from torch_cutlass.runtime.devices import describe
+from torch_cutlass.runtime.options import current_options
+
+from .narrow import E4M3, int4_operands, scaled_operands
 
 MOST_MULTIPLIES = 1.5e11
 # Rounds, and the seconds of a turn.
 HEAT, FINAL = (2, 0.001), (9, 0.001)
 FINALISTS = 3
+NARROW_KINDS = ("row", "row", "fast", "block", "block", "int8", "int4", "int4")
 # How quickly a candidate stops mattering to the fit as it falls behind the best.
 FOCUS = 4
 # Only differences within a shape decide a choice, so most of a shape's common error is forgiven.
@@ -86,18 +96,40 @@ def random_shapes(seed: int) -> Iterator[Shape]:
             yield Shape(k, n, m, layout=layout) if layout == "cr" else Shape(m, n, k, layout=layout)
 
 
+def narrow_calls(seed: int, device: torch.device) -> Iterator[tuple[Shape, Call]]:
+    rng = random.Random(seed)
+    for shape in random_shapes(seed):
+        kind = rng.choice(NARROW_KINDS)
+        m, n, k = shape.m, shape.n, round_up(shape.k, SCALE_BLOCK)
+        if shape.layout != "rc" or (kind == "int4" and m > FEW_ROWS):
+            continue
+        if kind == "int4":
+            call = Call("mixed_gemm", int4_operands(m, n, k, device)[0], current_options())
+        else:
+            dtype = torch.int8 if kind == "int8" else E4M3
+            tensors = scaled_operands("block" if kind == "block" else "row", dtype, m, n, k, device)
+            call = Call("scaled_gemm", tensors, current_options(), {"fast_accum": kind == "fast"})
+        yield Shape(m, n, k), call
+
+
+def _calls(arguments: Namespace, device: torch.device) -> Iterator[tuple[Shape, Call]]:
+    if arguments.narrow:
+        return islice(narrow_calls(arguments.seed, device), arguments.shapes)
+    shapes = list(islice(random_shapes(arguments.seed), arguments.shapes))
+    return zip(shapes, from_shapes(shapes, device), strict=True)
+
+
 def measure(arguments: Namespace) -> int:
     device = current_gpu("measuring")
     gpu = describe(device.index)
-    shapes = list(islice(random_shapes(arguments.seed), arguments.shapes))
     with arguments.files[0].open("a") as file:
-        for shape, workload in zip(shapes, from_shapes(shapes, device), strict=True):
+        for shape, workload in _calls(arguments, device):
             timer = Timer(workload.operands)
             _, graphs = capture_candidates(workload, timer, arguments.candidates)
             heat, final = heat_and_final(timer, graphs, FINALISTS, HEAT, FINAL)
             timings = [(choice.kernel, choice.schedule, time) for choice, time in heat.items()]
             slowdown = next(iter(final.values())) / min(final.values())
-            a, b = (max(x.stride()) * x.itemsize % LINE_BYTES != 0 for x in workload.operands)
+            a, b = (max(x.stride()) * x.itemsize % LINE_BYTES != 0 for x in workload.operands[:2])
             work = Workload(1, shape.m, shape.n, shape.k, epilogue_bytes=2, straddling=(a, b))
             print(Sample(gpu, work, timings, slowdown).to_json(), file=file, flush=True)
             del timer, graphs
@@ -119,7 +151,7 @@ def check(arguments: Namespace) -> int:
     return 0
 
 
-def fitted(samples: Sequence[Sample]) -> list[Costs]:
+def fitted(samples: Sequence[Sample], narrow: bool = False) -> list[Any]:
     """Both kernels' coefficients at once, since they compete for the same shapes."""
     from scipy.optimize import least_squares
 
@@ -141,16 +173,18 @@ def fitted(samples: Sequence[Sample]) -> list[Costs]:
     np.minimum.at(best, owners, measured)
     weights = (best[owners] / measured) ** FOCUS
     weights /= np.bincount(owners, weights)[owners]
-    start = np.log([value for costs in COSTS for value in astuple(costs)])
+    free = (NARROW_COSTS,) if narrow else COSTS
+    start = np.log([value for costs in free for value in astuple(costs)])
 
-    def costs_of(values: Iterable[float]) -> list[Costs]:
+    def costs_of(values: Iterable[float]) -> list[Any]:
         left = iter(values)
-        return [type(costs)(*islice(left, len(astuple(costs)))) for costs in COSTS]
+        return [type(costs)(*islice(left, len(astuple(costs)))) for costs in free]
 
     def residuals(logs: np.ndarray) -> np.ndarray:
-        estimates = clears.copy()
-        for kind, costs in enumerate(costs_of(np.exp(logs))):
-            estimates[is_decode == kind] += costs.seconds(demands[kind])
+        estimates, tried = clears.copy(), costs_of(np.exp(logs))
+        for kind, costs in enumerate(COSTS if narrow else tried):
+            narrow_costs = tried[0] if narrow else NARROW_COSTS
+            estimates[is_decode == kind] += costs.seconds(demands[kind], narrow_costs)
         errors = np.log(estimates / measured)
         errors -= FORGIVEN * np.bincount(owners, errors * weights)[owners]
         return np.concatenate([errors * np.sqrt(10 * weights), INERTIA * (logs - start)])
@@ -164,7 +198,7 @@ def _clear_seconds(sample: Sample, schedule: Schedule) -> float:
 
 
 def fit(arguments: Namespace) -> int:
-    for costs in fitted(read_samples(arguments.files)):
+    for costs in fitted(read_samples(arguments.files), arguments.narrow):
         print(type(costs).__name__)
         for name, value in asdict(costs).items():
             print(f"    {name}: float = {value:g}")
@@ -179,6 +213,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--seed", type=int, default=0, help="of the random shapes")
     parser.add_argument("--shapes", type=positive_integer, default=200)
     parser.add_argument("--candidates", type=positive_integer, default=32, help="for each shape")
+    parser.add_argument("--narrow", action="store_true", help="FP8, int8 and int4")
     return run_command(parser, argv, lambda arguments: actions[arguments.action](arguments))
 
 

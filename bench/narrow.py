@@ -63,16 +63,20 @@ def int8(m: int, n: int, k: int, device: torch.device) -> Iterator[Case]:
     yield Case("row", operands, torch_cutlass.scaled_gemm, theirs, 2 * m * n * k, refusal=refusal)
 
 
-def int4(m: int, n: int, k: int, device: torch.device) -> Iterator[Case]:
-    """With zero points, beside the same weight in bf16."""
+def int4_operands(m: int, n: int, k: int, device: torch.device) -> tuple[Sequence[Tensor], Tensor]:
+    """With zero points, and the same weight in bf16."""
     groups = k // INT4_GROUP if k % INT4_GROUP == 0 else 1
     q = torch.randint(16, (n, groups, k // groups), dtype=torch.uint8, device=device)
     zeros = torch.randint(6, 10, (groups, n), device=device).to(BF16)
     scales = ((torch.rand(groups, n, device=device) + 0.5) / k**0.5).to(BF16)
     dense = q.to(BF16).sub_(zeros.T[..., None]).mul_(scales.T[..., None]).view(n, k)
     x = random_tensor((m, k), BF16, device)
-    operands = (x, *torch_cutlass.pack_weight(q.view(n, k).T, scales, zeros))
-    ours = torch_cutlass.mixed_gemm
+    return (x, *torch_cutlass.pack_weight(q.view(n, k).T, scales, zeros)), dense
+
+
+def int4(m: int, n: int, k: int, device: torch.device) -> Iterator[Case]:
+    operands, dense = int4_operands(m, n, k, device)
+    x, ours = operands[0], torch_cutlass.mixed_gemm
     yield Case("int4", operands, ours, F.linear, 2 * m * n * k, their_operands=(x, dense))
 
 

@@ -4,6 +4,7 @@ from dataclasses import replace
 from itertools import islice
 
 import pytest
+import torch
 from emulated_gpu import EmulatedGpu
 
 from bench import costs
@@ -42,6 +43,12 @@ def test_the_check_compares_the_pick_with_the_best(monkeypatch, tmp_path, capsys
     assert [len(sample.timings) for sample in costs.read_samples([samples])] == [5, 5]
     assert costs.main(["check", str(samples)]) == 0
     assert "On 2 shapes the pick is slower than the best by 10.0%" in capsys.readouterr().out
+
+
+def test_narrow_calls_cover_both_ops_at_their_stated_sizes():
+    calls = list(islice(costs.narrow_calls(0, torch.device("meta")), 30))
+    assert {call.op for _, call in calls} == {"scaled_gemm", "mixed_gemm"}
+    assert all(call(*call.operands).shape == (shape.m, shape.n) for shape, call in calls)
 
 
 def test_a_fit_finds_the_coefficient_that_made_the_timings():

@@ -32,18 +32,39 @@ UNEVEN_SLOWDOWN = 0.2
 
 @dataclass(frozen=True)
 class NarrowCosts:
-    """Cycles that the warp groups spend on narrow operands. They are 0 for 16-bit ones."""
+    """Cycles that the warp groups spend on narrow operands. None apply to 16-bit ones."""
 
     piece: float = 150
-    promoted: float = 2
+    promoted: float = 1.5
+    scaled_in_blocks: float = 0.5
     scaled_singly: float = 3
-    expanded: float = 5
+    expanded: float = 4
+    shared_mma: float = 1.2
+    shared_piece: float = 20
+    shared_work: float = 0.7
+    tile_element: float = 0.03
 
     def step(self, d: Demand) -> float:
         """Bound by one group's chain of work, or by the units that all the groups share."""
-        work = self.scaled_singly * d.scaled_singly + self.expanded * d.expanded
+        work = (
+            self.scaled_in_blocks * d.scaled_in_blocks
+            + self.scaled_singly * d.scaled_singly
+            + self.expanded * d.expanded
+        )
         chain = d.group_cycles + self.piece * d.pieces + self.promoted * d.promoted + work
-        return _soft_maximum(10, chain / d.overlap, d.groups * (d.group_cycles + 0.7 * work))
+        shared = (
+            self.shared_mma * d.group_cycles
+            + self.shared_piece * d.pieces
+            + self.shared_work * work
+        )
+        return _soft_maximum(10, chain / d.overlap, d.groups * shared)
+
+    def tiles(self, d: Demand) -> float:
+        """Beyond what a 16-bit kernel takes for the epilogues that it cannot hide."""
+        return self.tile_element * d.tile_elements * d.exposed_tiles * (d.promoted > 0)
+
+
+NARROW_COSTS = NarrowCosts()
 
 
 @dataclass(frozen=True)
@@ -77,13 +98,12 @@ class PersistentCosts:
     uneven_sharing: float = 30.3
     partials: float = 0.18
 
-    def seconds(self, d: Demand) -> float:
+    def seconds(self, d: Demand, narrow: NarrowCosts = NARROW_COSTS) -> float:
         l2 = d.l2_reads + self.straddle * d.straddles + self.outside * d.outside
         smem = self.smem_read * d.smem_reads + self.smem_write * d.smem_writes
         bounds = (self.mma * d.mma_cycles, smem, self.l2_read * l2, self.latency / d.stages)
         busiest = (
-            d.steps * _soft_maximum(10, *bounds, NarrowCosts().step(d))
-            + self.tile_change * d.tile_changes
+            d.steps * _soft_maximum(10, *bounds, narrow.step(d)) + self.tile_change * d.tile_changes
         )
         dram = d.dram_seconds * CYCLES_PER_SECOND
         padding = self.outside_dram * d.outside / d.smem_writes
@@ -100,6 +120,7 @@ class PersistentCosts:
         epilogue = (
             self.exposed_element * d.tile_elements * d.exposed_tiles
             + CHUNK_CYCLES * d.exposed_chunks
+            + narrow.tiles(d)
         )
         in_cluster = self.part * d.parts * (d.parts > 1) + self.sent_element * d.tile_elements * (
             1 - 1 / d.parts
@@ -137,14 +158,14 @@ class DecodeCosts:
     part: float = 195
     element: float = 0.149
 
-    def seconds(self, d: Demand) -> float:
+    def seconds(self, d: Demand, narrow: NarrowCosts = NARROW_COSTS) -> float:
         l2 = d.l2_reads + self.straddle * d.straddles + self.outside * d.outside
         step = _soft_maximum(
             10,
             self.smem_read * d.smem_reads,
             self.l2_read * l2,
             self.latency / d.stages,
-            NarrowCosts().step(d),
+            narrow.step(d),
         )
         busiest = (
             d.steps * step * (1 + self.crowding * d.crowding) + self.tile_change * d.tile_changes

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ..catalog.dtypes import DTYPES
 from ..catalog.epilogues import OPERATIONS
 from ..catalog.geometry import GROUP_THREADS, WGMMA_ROWS, Geometry, geometry
-from ..catalog.narrow import GROUPWISE
+from ..catalog.narrow import BLOCKWISE, GROUPWISE
 from ..catalog.spec import KernelSpec
 from .gpus import Gpu
 from .matrices import LINE_BYTES, ceil_div
@@ -42,6 +42,7 @@ class Demand(NamedTuple):
     group_cycles: float
     pieces: float
     promoted: float
+    scaled_in_blocks: float
     scaled_singly: float
     expanded: float
     # Warp groups on the SM that fill each other's waits, in a block and as blocks.
@@ -115,6 +116,7 @@ def demand(spec: KernelSpec, work: Workload, schedule: Schedule, gpu: Gpu) -> De
         group_cycles=(spec.promotes or is_mixed) * mma_cycles / shape.math_groups,
         pieces=promoted / (width / 2) + is_mixed,
         promoted=promoted,
+        scaled_in_blocks=promoted * (spec.scale_block == BLOCKWISE),
         scaled_singly=promoted * (spec.scale_block == GROUPWISE),
         expanded=is_mixed * shape.mma_rows * tile_k / GROUP_THREADS,
         groups=shape.math_groups,

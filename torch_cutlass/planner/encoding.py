@@ -30,7 +30,7 @@ def overlaps_launches(gpu: Gpu, options: Options) -> bool:
     return gpu.arch >= 90 and options.sm_margin == 0
 
 
-class _Writer:
+class Writer:
     """Fills in one struct, and notes the fields that each call must fill in."""
 
     def __init__(self, kind: Any, dependent_launch: bool, **fields: Any) -> None:
@@ -82,7 +82,7 @@ class _Writer:
 def gemm_steps(gemm: Gemm, spec: KernelSpec, schedule: Schedule, overlap: bool) -> Iterator[Step]:
     work = gemm.workload
     sizes = {"batch": work.batch, "m": work.m, "n": work.n, "k": work.k}
-    writer = _Writer(abi.GemmArgs, overlap and spec.family == "dsl", **sizes)
+    writer = Writer(abi.GemmArgs, overlap and spec.family == "dsl", **sizes)
     for role, matrix in gemm.operands.items():
         writer.matrix(writer.arguments, role, matrix, spec.layout[role != "a"])
     writer.epilogue(gemm.epilogue)
@@ -96,7 +96,7 @@ def gemm_steps(gemm: Gemm, spec: KernelSpec, schedule: Schedule, overlap: bool) 
         writer.relocate(part, "partials", PARTIALS)
     if schedule.counter_words:
         writer.relocate(part, "counters", COUNTERS)
-        clear = _Writer(abi.ClearArgs, overlap, count=schedule.counter_words)
+        clear = Writer(abi.ClearArgs, overlap, count=schedule.counter_words)
         clear.relocate(clear.arguments, "words", COUNTERS)
         yield clear.step(CLEAR)
     yield writer.step(spec.name)
@@ -104,7 +104,7 @@ def gemm_steps(gemm: Gemm, spec: KernelSpec, schedule: Schedule, overlap: bool) 
 
 def expand_step(expand: Expand, overlap: bool) -> Step:
     _, k, n = expand.out.shape
-    writer = _Writer(support_abi.ExpandArgs, overlap, k=k, n=n)
+    writer = Writer(support_abi.ExpandArgs, overlap, k=k, n=n)
     writer.matrix(writer.arguments, "weight", expand.weight, "c")
     writer.scales(expand.scaling)
     writer.matrix(writer.arguments, "out", expand.out, "c")
@@ -114,7 +114,7 @@ def expand_step(expand: Expand, overlap: bool) -> Step:
 def finish_step(finish: Finish, overlap: bool) -> Step:
     batch, m, n = finish.epilogue.shape
     terms = {"terms": finish.terms, "term_stride": finish.term_stride}
-    writer = _Writer(abi.FinishArgs, overlap, batch=batch, m=m, n=n, **terms)
+    writer = Writer(abi.FinishArgs, overlap, batch=batch, m=m, n=n, **terms)
     # The product's type sets the arithmetic, even where it has no terms.
     accumulator = DTYPES[finish.epilogue.outputs["out"].dtype.accumulator]
     writer.arguments.product.dtype = accumulator.code
@@ -131,7 +131,7 @@ def copy_steps(copy: Copy, overlap: bool) -> Iterator[Step]:
     outer, inner = axes[: -abi.MAX_COPY_RANK], axes[-abi.MAX_COPY_RANK :]
     size = source.dtype.bytes
     for index in product(*(range(extent) for extent, _, _ in outer)):
-        writer = _Writer(abi.CopyArgs, overlap, element_bytes=size, rank=len(inner))
+        writer = Writer(abi.CopyArgs, overlap, element_bytes=size, rank=len(inner))
         arguments = writer.arguments
         arguments.sizes[: len(inner)] = [axis[0] for axis in inner]
         for column, (field, matrix) in enumerate({"source": source, "target": target}.items(), 1):

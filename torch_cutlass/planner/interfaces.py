@@ -23,7 +23,8 @@ TMA_BROADCAST_LOAD = Need("r", TMA_ALIGNMENT_BYTES, rows_may_repeat=True)
 TMA_STORE = Need("r", TMA_ALIGNMENT_BYTES, whole_rows=True)
 VECTOR = Need("r", rows_may_repeat=True, elements_may_repeat=True)
 # 16-bit scales, of which one load takes two columns.
-SCALE_PAIRS = Need("r", 4, rows_may_repeat=True, whole_rows=True)
+SCALE_PAIRS = Need("r", 4, rows_may_repeat=True, whole_rows=True, short_strides=True)
+SCALES = Need(short_strides=True)
 
 
 @dataclass(frozen=True)
@@ -105,4 +106,6 @@ def interface(spec: KernelSpec) -> Interface:
         return replace(kernel, takes_packed_order=is_cutlass)
     if spec.op == "scaled_gemm" and is_cutlass and spec.scale_block is None:
         return replace(kernel, scale_a=replace(VECTOR, major="c"), scale_b=VECTOR)
+    if spec.op == "scaled_gemm" and not is_cutlass:
+        return replace(kernel, scale_a=SCALES, scale_b=SCALES)
     return kernel

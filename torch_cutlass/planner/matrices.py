@@ -125,6 +125,8 @@ class Need:
     whole_rows: bool = False
     # Whether the stride that must be 1 may also be 0.
     elements_may_repeat: bool = False
+    # Whether the strides of rows and columns, in bytes, must fit 32 bits.
+    short_strides: bool = False
 
     @property
     def outer(self) -> int:
@@ -132,6 +134,8 @@ class Need:
         return COLUMNS if self.major == "c" else ROWS
 
     def accepts(self, matrix: Matrix) -> bool:
+        if self.short_strides and max(matrix.strides[ROWS:]) * matrix.dtype.bytes >= 1 << 32:
+            return False
         if not matrix.is_regular or self.major is None:
             return matrix.is_regular
         inner, outer = ROWS + COLUMNS - self.outer, self.outer

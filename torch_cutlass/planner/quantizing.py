@@ -6,7 +6,7 @@ from math import prod
 from ..catalog import abi, support_abi
 from ..catalog.dtypes import DTYPES, DType
 from ..catalog.narrow import SCALE_BLOCK
-from .encoding import _Writer
+from .encoding import Writer
 from .matrices import Matrix, grouped
 from .plan import CLEAR, QUANTIZE, Buffer, Plan
 from .views import View, packed_strides
@@ -97,7 +97,7 @@ def plan_quantization(problem: Quantization, overlap: bool) -> Plan:
             words += prod(pair.scales.shape)
     if not words:
         return Plan(results, (), (writer.step(QUANTIZE),))
-    clear = _Writer(abi.ClearArgs, overlap, count=words)
+    clear = Writer(abi.ClearArgs, overlap, count=words)
     clear.relocate(clear.arguments, "words", MAXIMA)
     maxima = Buffer(MAXIMA, DTYPES["s32"], (words,), (1,))
     return Plan(results, (maxima,), (clear.step(CLEAR), writer.step(QUANTIZE)))
@@ -142,9 +142,9 @@ def _as_whole_rows(source: Matrix, pairs: dict[str, _Pair]) -> tuple[Matrix, _Pa
     return (source, pair) if fits else None
 
 
-def _writer(source: Matrix, pairs: dict[str, _Pair], overlap: bool) -> _Writer:
+def _writer(source: Matrix, pairs: dict[str, _Pair], overlap: bool) -> Writer:
     _, m, n = source.shape
-    writer = _Writer(support_abi.QuantizeArgs, overlap, m=m, n=n)
+    writer = Writer(support_abi.QuantizeArgs, overlap, m=m, n=n)
     writer.matrix(writer.arguments, "source", source)
     for role, pair in pairs.items():
         part = getattr(writer.arguments, role)

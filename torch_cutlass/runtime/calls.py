@@ -12,6 +12,7 @@ from ..planner.views import TMA_ALIGNMENT_BYTES
 from .options import numbered_options
 
 _LETTERS = {"Tensor": "T", "float": "F", "int": "I", "bool": "B", "str": "S", "ScalarType": "D"}
+_WHOLE_TYPES = {"I": int, "B": bool}
 # The stable ABI's numbers. The dispatcher sends a call with any other device elsewhere.
 _DEVICE_TYPES = {0: "cpu", 1: "cuda"}
 
@@ -84,10 +85,8 @@ def read_call(
         if letters[name] == "F":
             next(words)  # Its class.
             return value
-        if letters[name] == "I":
-            return next(words)
-        if letters[name] == "B":
-            return bool(next(words))
+        if letters[name] in _WHOLE_TYPES:
+            return _WHOLE_TYPES[letters[name]](next(words))
         if letters[name] == "S":
             return bytes(islice(words, next(words))).decode()
         if letters[name] == "D":
