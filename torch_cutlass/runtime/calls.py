@@ -97,13 +97,18 @@ def read_call(
         return Operand(device, dtype, shape, strides, misalignment)
 
     arguments = {name: read_argument(name, x) for name, x in zip(names, floats, strict=True)}
+    distances = _read_distances(words, letters)
+    options_number, allow_tf32, _generation = words
+    return Call(arguments, distances, numbered_options(options_number, bool(allow_tf32)))
+
+
+def _read_distances(words: Iterator[int], letters: Mapping[str, str]) -> dict[tuple[str, str], int]:
     distances = {}
-    for pair in ((a, b) for a in names if letters[a] == "M" for b in names if b != a):
+    for pair in ((a, b) for a in letters if letters[a] == "M" for b in letters if b != a):
         spans_meet, distance = islice(words, 2)
         if spans_meet:
             distances[pair] = distance
-    options_number, allow_tf32, _generation = words
-    return Call(arguments, distances, numbered_options(options_number, bool(allow_tf32)))
+    return distances
 
 
 def _read_device(words: Iterator[int]) -> torch.device:
