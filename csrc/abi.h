@@ -18,8 +18,11 @@ enum TcKind {
   TC_KIND_CLEAR,
   TC_KIND_QUANTIZE,
   TC_KIND_EXPAND,
+  TC_KIND_ROUTE,
+  TC_KIND_TAKE,
+  TC_KIND_COMBINE,
 };
-enum TcDType { TC_BF16 = 1, TC_F16, TC_F32, TC_F64, TC_S8, TC_U8, TC_S32, TC_E4M3, TC_E5M2 };
+enum TcDType { TC_BF16 = 1, TC_F16, TC_F32, TC_F64, TC_S8, TC_U8, TC_S32, TC_E4M3, TC_E5M2, TC_S64 };
 enum TcOperation { TC_GEMM, TC_GATED_GEMM, TC_ACTIVATION_GRAD, TC_GATE_GRAD };
 enum TcActivation { TC_IDENTITY, TC_RELU, TC_GELU, TC_GELU_TANH, TC_SILU };
 // An entry returns one of these, or a positive cudaError_t.
@@ -90,6 +93,26 @@ struct TcScales {
   int32_t n_shift;
 };
 
+// An entry of a routing table. Rows or K from `start` up to `end` belong to `group`.
+// Entry 0 only counts the others, in `group`. Those are the groups that are not empty:
+//   ragged M  in order, each repeated for every tile that its rows take, from entry `first` + 1 on
+//   ragged K  once each, the longest first
+struct TcGroupEntry {
+  int32_t group, start, end, first;
+};
+
+// In a grouped product `batch` counts the groups, and the ragged size is that of all together.
+// A matrix that the ragged axis runs through has a batch stride of 0.
+struct TcGroups {
+  TcGroupEntry* table;
+  // If present, row i of the product takes row index[0, i] of `a`, which has `source_rows`.
+  // An index outside those gives a row of zeros.
+  TcMatrix index;
+  int64_t source_rows;
+  // For CUTLASS's kernels, which keep each group's arguments and descriptors there.
+  void* workspace;
+};
+
 struct TcGemmArgs {
   static constexpr TcKind kKind = TC_KIND_GEMM;
   TcHeader header;
@@ -98,6 +121,7 @@ struct TcGemmArgs {
   TcEpilogue epilogue;
   TcSchedule schedule;
   TcScales scales;
+  TcGroups groups;
 };
 
 // The epilogue on its own, for kernels that cannot fuse it. The product is the sum of `terms`

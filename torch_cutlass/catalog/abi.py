@@ -4,6 +4,8 @@ from ctypes import Structure, c_double, c_int32, c_int64, c_uint32, c_void_p
 
 VERSION = 1
 MAX_COPY_RANK = 16
+MAX_GROUPS = 1024
+GROUP_ENTRY_BYTES = 16
 
 
 class Header(Structure):
@@ -70,6 +72,15 @@ class Scales(Structure):
     )
 
 
+class Groups(Structure):
+    _fields_ = (
+        ("table", c_void_p),
+        ("index", Matrix),
+        ("source_rows", c_int64),
+        ("workspace", c_void_p),
+    )
+
+
 class GemmArgs(Structure):
     KIND = 1
     _fields_ = (
@@ -84,6 +95,7 @@ class GemmArgs(Structure):
         ("epilogue", Epilogue),
         ("schedule", Schedule),
         ("scales", Scales),
+        ("groups", Groups),
     )
 
 

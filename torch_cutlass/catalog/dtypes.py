@@ -46,6 +46,7 @@ DTYPES: dict[str, DType] = {
         DType("s32", 32, "int32_t", "int32", "s32", 7),
         DType("e4m3", 8, "cutlass::float_e4m3_t", "float8_e4m3fn", "f32", 8),
         DType("e5m2", 8, "cutlass::float_e5m2_t", "float8_e5m2", "f32", 9),
+        DType("s64", 64, "int64_t", "int64", "s32", 10),
         DType("u4", 4, "cutlass::uint4b_t", "uint8", "s32", 6),
     )
 }

@@ -1,6 +1,6 @@
 """What a kernel does with its product: the operations and the activations."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
@@ -11,6 +11,7 @@ class Operation:
     products: int
     # Whether the operands are narrow, and come with scales.
     is_quantized: bool = False
+    is_grouped: bool = False
 
     @property
     def is_linear(self) -> bool:
@@ -25,6 +26,11 @@ OPERATIONS: dict[str, Operation] = {
     "gate_grad": Operation(3, 1),  # product * up * act'(gate), and product * act(gate)
     "scaled_gemm": Operation(0, 1, is_quantized=True),  # act(product + bias)
     "mixed_gemm": Operation(0, 1, is_quantized=True),  # product + bias
+}
+GROUPED = "grouped_"
+OPERATIONS |= {
+    GROUPED + name: replace(OPERATIONS[name], is_grouped=True)
+    for name in ("gemm", "gated_gemm", "gate_grad", "scaled_gemm")
 }
 
 # Equal to TcActivation in csrc/abi.h.

@@ -128,7 +128,7 @@ def scale_tiles(spec: KernelSpec) -> dict[str, ScaleTile]:
     tile_m, tile_n, tile_k = spec.tile
     _, block_n, block_k = spec.scale_block or (1, 1, tile_k)
     depth = tile_k // block_k
-    if spec.op == "mixed_gemm":
+    if spec.dense_op == "mixed_gemm":
         return dict.fromkeys(("b", "zeros"), ScaleTile(tile_n // 2, 2, depth))
     of_a = {"a": ScaleTile(tile_m, 1, depth)}
     return of_a if block_n > 1 else {**of_a, "b": ScaleTile(tile_n, 1, depth)}
@@ -167,7 +167,7 @@ def geometry(spec: KernelSpec) -> Geometry:
         rows, columns = tile_m if is_pingpong else tile_m // groups, tile_n
         warps = groups * GROUP_WARPS
         # An operation that always reads inputs needs room for them beside its outputs.
-        stages = stages_in(room - warps * (4096 if spec.op.endswith("_grad") else 2048))
+        stages = stages_in(room - warps * (4096 if spec.dense_op.endswith("_grad") else 2048))
         left = (room - stages * (stage_bytes + scale_bytes)) // warps
         staging = next((size for size in (8192, 4096) if size <= left), 2048)
         threads = (groups + 1) * GROUP_THREADS
@@ -181,7 +181,7 @@ def geometry(spec: KernelSpec) -> Geometry:
     if spec.schedule != "cooperative" or not shape.chunks:
         return shape
     # What a thread needs to finish a held chunk, beside the accumulators and the held words.
-    finishing = (56 if spec.op.endswith("_grad") else 48) + (8 if rows > WGMMA_ROWS else 0)
+    finishing = (56 if spec.dense_op.endswith("_grad") else 48) + (8 if rows > WGMMA_ROWS else 0)
     free = max(0, shape.math_registers - shape.accumulators - finishing)
     chunk_words = max(1, shape.accumulators // shape.chunks // 2)
     return replace(shape, held_chunks=min(shape.chunks, free // chunk_words))

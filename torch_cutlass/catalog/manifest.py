@@ -15,10 +15,15 @@ from .spec import KernelSpec
 FORMAT_VERSION = 1
 # The operations in each pack.
 PACKS: dict[str, tuple[str, ...]] = {
-    "gemm": tuple(name for name, op in OPERATIONS.items() if not op.is_quantized),
-    "quantized": tuple(name for name, op in OPERATIONS.items() if op.is_quantized),
+    "gemm": tuple(
+        name for name, op in OPERATIONS.items() if not (op.is_quantized or op.is_grouped)
+    ),
+    "quantized": tuple(
+        name for name, op in OPERATIONS.items() if op.is_quantized and not op.is_grouped
+    ),
+    "grouped": tuple(name for name, op in OPERATIONS.items() if op.is_grouped),
 }
-DEFAULT_PACKS = ("gemm", "quantized")
+DEFAULT_PACKS = ("gemm", "quantized", "grouped")
 LAUNCHER_FILE = "launcher.so"
 
 

@@ -76,8 +76,24 @@ def _vocabulary(spec: KernelSpec) -> Rules:
     sizes = [size for shape in shapes for size in shape]
     sizes += [size for size in (spec.stages, spec.alignment) if size is not None]
     yield all(type(size) is int and size > 0 for size in sizes), "sizes must be positive integers"
-    yield from {"scaled_gemm": _scaled_types, "mixed_gemm": _mixed_types}.get(spec.op, _types)(spec)
-    yield spec.uses_tma or spec.op == "gemm", "SM80-style kernels compute plain products only"
+    yield from {"scaled_gemm": _scaled_types, "mixed_gemm": _mixed_types}.get(
+        spec.dense_op, _types
+    )(spec)
+    yield spec.uses_tma or spec.dense_op == "gemm", "SM80-style kernels compute plain products only"
+    yield from _grouped(spec)
+
+
+def _grouped(spec: KernelSpec) -> Rules:
+    yield spec.uses_tma or not spec.ragged, "SM80-style kernels take no groups"
+    if spec.ragged:
+        is_known = spec.dense_op == "scaled_gemm" or spec.dtype_a in HALF_TYPES
+        yield is_known, "groups are for 16-bit and scaled operands"
+    if spec.ragged == "k":
+        yield spec.layout == "cr", "a ragged K must be the outer axis of both operands"
+        yield spec.dense_op == "gemm", "a ragged K is for plain products"
+    if spec.gathers:
+        is_able = spec.family == "dsl" and spec.ragged == "m" and spec.dtype_a in HALF_TYPES
+        yield is_able, "only our 16-bit kernels for a ragged M gather"
 
 
 def _types(spec: KernelSpec) -> Rules:
@@ -85,8 +101,14 @@ def _types(spec: KernelSpec) -> Rules:
     yield spec.dtype_b == spec.dtype_a, "both operands must have one type"
     results = RESULT_TYPES[spec.dtype_a]
     yield spec.dtype_out in results, f"the result must be one of {list(results)}"
-    yield spec.op == "gemm" or spec.family == "dsl", "only the dsl family has fused operations"
-    yield spec.scale_block is None and not spec.fast_accum, f"{spec.op} has no scales and no FP8"
+    yield (
+        spec.dense_op == "gemm" or spec.family == "dsl",
+        "only the dsl family has fused operations",
+    )
+    yield (
+        spec.scale_block is None and not spec.fast_accum,
+        f"{spec.dense_op} has no scales and no FP8",
+    )
 
 
 def _scaled_types(spec: KernelSpec) -> Rules:
@@ -138,7 +160,7 @@ def _cutlass_kind(spec: KernelSpec) -> Rules:
         return
     yield spec.dtype_a != "s8", "CUTLASS's blockwise main loop multiplies FP8 only"
     yield (
-        spec.op != "mixed_gemm" or spec.scale_block[2] % packed_block_k(spec.dtype_b) == 0,
+        spec.dense_op != "mixed_gemm" or spec.scale_block[2] % packed_block_k(spec.dtype_b) == 0,
         "CUTLASS reads a packed block out of order, so a group must hold whole blocks",
     )
 
@@ -146,14 +168,14 @@ def _cutlass_kind(spec: KernelSpec) -> Rules:
 def _cutlass_hopper(spec: KernelSpec) -> Rules:
     tile_m, tile_n, tile_k = spec.tile
     # The weights of a mixed-width product are WGMMA's rows.
-    rows, columns = (tile_n, tile_m) if spec.op == "mixed_gemm" else (tile_m, tile_n)
+    rows, columns = (tile_n, tile_m) if spec.dense_op == "mixed_gemm" else (tile_m, tile_n)
     groups = 2 if spec.schedule == "cooperative" else 1
     yield rows % (groups * WGMMA_ROWS) == 0, "each warp group takes a multiple of 64 rows"
     yield rows != 192, "CUTLASS's epilogue needs a count of rows that is a power of two"
     yield columns % 32 == 0, "CUTLASS's TMA epilogue stores 32 columns at a time"
     yield from _cutlass_scales(spec)
     registers = rows * columns // (groups * GROUP_THREADS) * (2 if spec.promotes else 1)
-    if spec.op == "mixed_gemm":
+    if spec.dense_op == "mixed_gemm":
         registers += rows * tile_k // (2 * groups * GROUP_THREADS)
     elif spec.scale_block == GROUPWISE:
         registers += columns // 4
@@ -182,15 +204,15 @@ def _cutlass_scales(spec: KernelSpec) -> Rules:
 
 
 def _dsl_kind(spec: KernelSpec) -> Rules:
-    is_scaled = spec.op == "scaled_gemm"
+    is_scaled = spec.dense_op == "scaled_gemm"
     yield is_scaled or spec.dtype_a in HALF_TYPES, "the dsl family multiplies 16-bit operands"
     yield spec.dtype_out in HALF_TYPES, "a dsl kernel takes FP32 output as a run-time argument"
-    if spec.op == "mixed_gemm":
+    if spec.dense_op == "mixed_gemm":
         yield spec.schedule == "decode", "WGMMA takes only its rows from registers"
 
 
 def _dsl(spec: KernelSpec) -> Rules:
-    if spec.op == "mixed_gemm":
+    if spec.dense_op == "mixed_gemm":
         yield spec.tile[2] % SCALE_BLOCK == 0, "tile K must hold whole groups and packed blocks"
     shape = geometry(spec)
     yield (
@@ -217,6 +239,7 @@ def _dsl(spec: KernelSpec) -> Rules:
         shape.smem_bytes <= ARCHITECTURES[spec.arch].smem_bytes,
         "the stages do not fit in shared memory",
     )
+    yield not spec.gathers or spec.cluster[1] == 1, "gathered rows cannot be multicast"
     yield from _dsl_decode(spec) if spec.schedule == "decode" else _dsl_persistent(spec)
 
 
@@ -234,7 +257,7 @@ def _dsl_persistent(spec: KernelSpec) -> Rules:
 def _dsl_decode(spec: KernelSpec) -> Rules:
     tokens, weights, _ = spec.tile
     shape = geometry(spec)
-    yield not spec.op.endswith("_grad"), "decoding has no backward pass"
+    yield not spec.dense_op.endswith("_grad"), "decoding has no backward pass"
     yield (
         spec.scale_block != BLOCKWISE,
         "a thread has two columns of `b`, so GROUPWISE costs no more",

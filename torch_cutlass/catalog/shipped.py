@@ -28,6 +28,7 @@ class Row:
     dtypes: tuple[str | Types, ...] = HALF_TYPES
     scale_block: Shape | None = None
     fast_accum: bool = False
+    gathers: bool = False
 
 
 NARROW_AND_TF32 = ("tf32", "s8", "u8")
@@ -103,6 +104,26 @@ CUTLASS_QUANTIZED_ROWS = (
     Row("cutlass", "mixed_gemm", "rc", "cooperative", "64x128x128", INT4[:1], (1, 1, 128)),
 )
 
+_grouped = partial(Row, "dsl", "grouped_gemm")
+_grouped_gate = partial(Row, "dsl", "grouped_gated_gemm")
+_grouped_scaled = partial(Row, "dsl", "grouped_scaled_gemm", "rc")
+
+# Clusters lie along N, since a taller tile would waste more of each group's last rows.
+GROUPED_ROWS = (
+    _grouped("rc rr cr", "cooperative", "128x256/1x2 128x128"),
+    _grouped("rc rr", "pingpong", "128x192/1x2"),
+    _grouped("rc rr", "cooperative", "128x256", gathers=True),
+    _grouped("rc rr", "decode", "8x128 32x128", gathers=True),
+    _grouped_gate("rc rr", "cooperative", "128x256/1x2"),
+    _grouped_gate("rc rr", "cooperative", "128x256", gathers=True),
+    _grouped_gate("rc rr", "decode", "8x128 32x128", gathers=True),
+    Row("dsl", "grouped_gate_grad", "rc rr", "cooperative", "128x256/1x2"),
+    _grouped_scaled("cooperative", "128x128", FP8, GROUPWISE),
+    _grouped_scaled("cooperative", "128x256/1x2:3", E4M3, BLOCKWISE),
+    _grouped_scaled("cooperative", "128x256/1x2", E4M3),
+    _grouped_scaled("decode", "8x128 32x128", E4M3, GROUPWISE),
+)
+
 
 def _sizes(text: str) -> list[int]:
     return [int(size) for size in text.split("x")]
@@ -129,9 +150,10 @@ def expand(row: Row) -> Iterator[KernelSpec]:
             stages=int(stages) if stages else None,
             scale_block=row.scale_block,
             fast_accum=row.fast_accum,
+            gathers=row.gathers,
         )
 
 
 def shipped_sm90() -> Iterator[KernelSpec]:
-    for row in (*ROWS, *QUANTIZED_ROWS, *CUTLASS_QUANTIZED_ROWS):
+    for row in (*ROWS, *QUANTIZED_ROWS, *CUTLASS_QUANTIZED_ROWS, *GROUPED_ROWS):
         yield from expand(row)

@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import Any
 
 from .dtypes import DTYPES, FP8_TYPES, DType
+from .epilogues import GROUPED
 
 Shape = tuple[int, int, int]
 
@@ -46,6 +47,8 @@ class KernelSpec:
     scale_block: Shape | None = None
     # Whether FP8 sums stay in the tensor cores, which keep about 14 of their bits.
     fast_accum: bool = False
+    # Whether a grouped kernel can take the rows of `a` through an index.
+    gathers: bool = False
 
     @cached_property
     def name(self) -> str:
@@ -65,6 +68,7 @@ class KernelSpec:
             self.alignment and f"align{self.alignment}",
             self.scale_block and f"b{_joined(self.scale_block)}",
             self.fast_accum and "fast",
+            self.gathers and "gather",
         ]
         return "_".join(part for part in parts if isinstance(part, str))
 
@@ -81,10 +85,22 @@ class KernelSpec:
         return DTYPES[self.operand.accumulator]
 
     @property
+    def dense_op(self) -> str:
+        """What a grouped kernel does for each group."""
+        return self.op.removeprefix(GROUPED)
+
+    @property
+    def ragged(self) -> str | None:
+        """The axis that the groups cut. TMA can start anywhere along `a`'s outer axis only."""
+        if not self.op.startswith(GROUPED):
+            return None
+        return "m" if self.layout[0] == "r" else "k"
+
+    @property
     def promotes(self) -> bool:
         """Whether the sums of each block of K are added up outside the tensor cores."""
         is_accurate_fp8 = self.dtype_a in FP8_TYPES and not self.fast_accum
-        return self.op == "scaled_gemm" and (is_accurate_fp8 or self.scale_block is not None)
+        return self.dense_op == "scaled_gemm" and (is_accurate_fp8 or self.scale_block is not None)
 
     @property
     def uses_tma(self) -> bool:

@@ -45,8 +45,10 @@ def epilogue_maps(spec: KernelSpec, args: Record) -> dict[str, TensorMap]:
     """On the host."""
     shape, fields = geometry(spec), args.epilogue
     maps = {
-        name: piece_map(shape.chunk_columns, args, getattr(fields, name), name in OUTPUTS[spec.op])
-        for name in INPUTS[spec.op] + OUTPUTS[spec.op]
+        name: piece_map(
+            shape.chunk_columns, args, getattr(fields, name), name in OUTPUTS[spec.dense_op]
+        )
+        for name in INPUTS[spec.dense_op] + OUTPUTS[spec.dense_op]
     }
     if OPERATIONS[spec.op].is_linear:
         maps["wide"] = piece_map(shape.wide_columns, args, fields.out, store=True)
@@ -81,8 +83,8 @@ class Epilogue:
         # The previous tile's chunks from here on are held.
         self.first_held = Variable(shape.chunks)
 
-        pieces = len(INPUTS[spec.op]) * shape.chunks
-        if spec.op == "gemm":
+        pieces = len(INPUTS[spec.dense_op]) * shape.chunks
+        if spec.dense_op == "gemm":
             pieces = Int32(is_present(fields.c)) * halves(fields.c) * shape.chunks
         self._inbox = Inbox(shape, staging, barriers, pieces, self._visit_input)
         self._outbox = Outbox(shape, args, staging, halved=Boolean(pieces > 0))
@@ -94,7 +96,7 @@ class Epilogue:
             self._load_bias()
 
     def request_inputs(self) -> None:
-        if INPUTS[self._spec.op]:
+        if INPUTS[self._spec.dense_op]:
             self._inbox.open()
 
     def end(self, is_complete: Value, next_steps: Value) -> None:
@@ -154,13 +156,13 @@ class Epilogue:
         return Target(getattr(self._fields, name), self._maps[name])
 
     def _visit_input(self, index: Value, action: Callable[[TensorMap, Coordinates], None]) -> None:
-        if self._spec.op == "gemm":
+        if self._spec.dense_op == "gemm":
             wide = Int32(is_wide(self._fields.c))
             column, row, batch = self._place(index >> wide)
             column = (column << wide) + (index & wide) * self._shape.chunk_columns
             action(self._maps["c"], (column, row, batch))
             return
-        names = INPUTS[self._spec.op]
+        names = INPUTS[self._spec.dense_op]
         at = self._place(index >> (len(names) - 1))
         for name in cases(index & (len(names) - 1), enumerate(names)):
             action(self._maps[name], at)
@@ -210,7 +212,7 @@ class Epilogue:
         if not self._is_linear:
             _at_once(self._finish_words(chunk, ptx.pack(self._spec.dtype_out, values.read())))
             return
-        if "c" in INPUTS[self._spec.op]:
+        if "c" in INPUTS[self._spec.dense_op]:
             with when(is_present(self._fields.c)):
                 self._add_c(chunk, values)
         wide, narrow = branches(is_wide(self._fields.out))
@@ -234,7 +236,7 @@ class Epilogue:
     def _finish_words(self, chunk: Value, words: Sequence[Value]) -> Iterator[None]:
         count = self._chunk_values // 2
         products = [words[start : start + count] for start in range(0, len(words), count)]
-        if not self._spec.op.endswith("_grad"):
+        if not self._spec.dense_op.endswith("_grad"):
             return self._finish_forward(
                 chunk, self._spec.dtype_out, products, self._outbox.send_words
             )
@@ -247,17 +249,17 @@ class Epilogue:
         products: Sequence[Sequence[Value]],
         send: Callable[[Target, Coordinates, Sequence[Value]], None],
     ) -> Iterator[None]:
-        for name, product in zip(OUTPUTS[self._spec.op][1:], products, strict=False):
+        for name, product in zip(OUTPUTS[self._spec.dense_op][1:], products, strict=False):
             with when(is_present(getattr(self._fields, name))):
                 send(self._target(name), self._place(chunk), product)
         yield
-        (result,) = evaluate(self._spec.op, self._fields.activation, dtype, products)
+        (result,) = evaluate(self._spec.dense_op, self._fields.activation, dtype, products)
         yield
         send(self._target("out"), self._place(chunk), result)
         yield
 
     def _finish_backward(self, chunk: Value, product: Sequence[Value]) -> Iterator[None]:
-        op, inputs = self._spec.op, len(INPUTS[self._spec.op])
+        op, inputs = self._spec.dense_op, len(INPUTS[self._spec.dense_op])
         saved = [self._inbox.take_words(chunk * inputs + index) for index in range(inputs)]
         yield
         results = evaluate(op, self._fields.activation, self._spec.dtype_out, [product, *saved])

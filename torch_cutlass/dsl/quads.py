@@ -23,7 +23,7 @@ def finish_quad(
     spec: KernelSpec, args: Record, at: Coordinates, products: Sequence[Sequence[Value]]
 ) -> None:
     if not OPERATIONS[spec.op].is_linear:
-        _finish(spec.op, spec.dtype_out, args, at, products)
+        _finish(spec.dense_op, spec.dtype_out, args, at, products)
         return
     fields, values = args.epilogue, Registers(Float32, QUAD)
     values.write(products[0])
@@ -32,13 +32,13 @@ def finish_quad(
         values.write(
             [ptx.fma(x, fields.alpha, b) for x, b in zip(values.read(), biases, strict=True)]
         )
-    if "c" in INPUTS[spec.op]:
+    if "c" in INPUTS[spec.dense_op]:
         with when(is_present(fields.c)):
             pairs = zip(values.read(), _load(spec.dtype_out, args, fields.c, at), strict=True)
             values.write([ptx.fma(c, fields.beta, x) for x, c in pairs])
     for arm, dtype in zip(branches(is_wide(fields.out)), ("f32", spec.dtype_out), strict=True):
         with arm:
-            _finish(spec.op, dtype, args, at, [values.read()])
+            _finish(spec.dense_op, dtype, args, at, [values.read()])
 
 
 def _finish(

@@ -32,6 +32,25 @@ class Scales:
 
 
 @dataclass(frozen=True)
+class Groups:
+    """How a grouped product is cut. Plain batches need none.
+
+    ragged   a           b           result      bias
+    "m"      (rows, K)   (G, K, N)   (M, N)      (G, N)
+    "n"      (G, M, K)   (K, N)      (M, N)
+    "k"      (M, K)      (K, N)      (G, M, N)   (G, N)
+
+    With a ragged M, the scales of `b` have a leading axis of G or 1.
+    """
+
+    ragged: str
+    # int32 (G,): where each group ends.
+    offs: View
+    # int32 or int64 (M,): the row of `a` that each row of a ragged M takes.
+    index: View | None = None
+
+
+@dataclass(frozen=True)
 class Problem:
     """One of the catalog's operations on checked arguments. `a @ b` follows `torch.matmul`.
 
@@ -69,6 +88,10 @@ class Problem:
     fast_accum: bool = False
     # The K of a packed weight, which its blocks only bound.
     weight_k: int | None = None
+    # For gemm, gated_gemm, gate_grad and scaled_gemm.
+    groups: Groups | None = None
+    # Whether the two results of gate_grad are one, with the columns of both side by side.
+    joins_results: bool = False
 
     @property
     def is_mixed(self) -> bool:

@@ -11,5 +11,5 @@ _KINDS = {"scaled_gemm": ScaledConsumer, "mixed_gemm": ExpandingConsumer}
 
 def make_consumer(pipeline: Pipeline, args: Record, first_row: Value) -> Consumer:
     spec = pipeline.spec
-    kind = PromotingConsumer if spec.promotes else _KINDS.get(spec.op, Consumer)
+    kind = PromotingConsumer if spec.promotes else _KINDS.get(spec.dense_op, Consumer)
     return kind(pipeline, args, first_row)

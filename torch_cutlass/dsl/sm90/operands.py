@@ -113,7 +113,7 @@ def operand_maps(spec: KernelSpec, args: Record) -> list[list[TensorMap]]:
     a, b = operands_of(spec)
     a_strides = (args.a.row_stride, args.a.column_stride, args.a.batch_stride)
     b_depth = args.k
-    if spec.op == "mixed_gemm":
+    if spec.dense_op == "mixed_gemm":
         b_depth = ceil_div(args.k, packed_block_k(spec.dtype_b)) * PACKED_BLOCK_BYTES
     return [
         [a.tensor_map(args.a.data, (args.m, args.k, args.batch), a_strides)],

@@ -43,7 +43,7 @@ class _Vectors:
     def of(
         cls, spec: KernelSpec, args: Record, name: str, tile: ScaleTile, origin: Sequence[Value]
     ) -> "_Vectors":
-        matrix, unit = getattr(args.scales, name), 2 if spec.op == "mixed_gemm" else 4
+        matrix, unit = getattr(args.scales, name), 2 if spec.dense_op == "mixed_gemm" else 4
         strides = [Int32(stride) * unit for stride in (matrix.row_stride, matrix.column_stride)]
         if name == "a":
             axis = (origin[0], Int32(args.m), 0, *strides)
