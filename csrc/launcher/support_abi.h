@@ -1,4 +1,4 @@
-// The arguments of the launcher's kernels for narrow types. No pack depends on them.
+// The arguments of the launcher's kernels for narrow types and groups. No pack depends on them.
 // torch_cutlass/catalog/support_abi.py mirrors this file.
 #pragma once
 
@@ -41,4 +41,41 @@ struct TcExpandArgs {
   TcMatrix weight;
   TcScales scales;
   TcMatrix out;
+};
+
+// Makes the table of a grouped product, and zeroes the part of its outputs that no tile writes.
+// Each end in `offs` counts as at least the one before it, or 0, and at most `extent`.
+struct TcRouteArgs {
+  static constexpr TcKind kKind = TC_KIND_ROUTE;
+  TcHeader header;
+  TcMatrix offs;  // One row of int32.
+  int64_t groups, extent;
+  int64_t tile_rows;    // 0 for a ragged K.
+  TcGroupEntry* table;  // Aligned to 16 bytes.
+  // Of each output: one matrix for a ragged M, and one for each group for a ragged K.
+  int64_t m, n;
+  TcMatrix zeroed[3];  // With a column stride of 1.
+};
+
+// out[i] = source[index[0, i]] * weights[0, i], or zeros where `source` has no such row.
+// Indices are int32 or int64. Weights are FP32 or of the rows' type, which must then be a float.
+struct TcTakeArgs {
+  static constexpr TcKind kKind = TC_KIND_TAKE;
+  TcHeader header;
+  int64_t m, n, source_rows;
+  TcMatrix source, index, weights, out;
+  // If present, dots[0, i] is the dot product of source[index[0, i]] and partners[i].
+  TcMatrix partners, dots;
+};
+
+// out[i] = the sum, in order of j, of source[positions[i, j]] * weights[i, j], without the terms
+// whose row `source` lacks. The types are as in TcTakeArgs.
+struct TcCombineArgs {
+  static constexpr TcKind kKind = TC_KIND_COMBINE;
+  TcHeader header;
+  int64_t m, n, source_rows;
+  int64_t terms;  // The columns of `positions`.
+  TcMatrix source, positions, weights, out;
+  // If present, row i has only the terms from bounds[0, i] up to bounds[0, i + 1].
+  TcMatrix bounds;
 };

@@ -40,3 +40,50 @@ class ExpandArgs(Structure):
         ("scales", Scales),
         ("out", Matrix),
     )
+
+
+class RouteArgs(Structure):
+    KIND = 7
+    _fields_ = (
+        ("header", Header),
+        ("offs", Matrix),
+        ("groups", c_int64),
+        ("extent", c_int64),
+        ("tile_rows", c_int64),
+        ("table", c_void_p),
+        ("m", c_int64),
+        ("n", c_int64),
+        ("zeroed", Matrix * 3),
+    )
+
+
+class TakeArgs(Structure):
+    KIND = 8
+    _fields_ = (
+        ("header", Header),
+        ("m", c_int64),
+        ("n", c_int64),
+        ("source_rows", c_int64),
+        ("source", Matrix),
+        ("index", Matrix),
+        ("weights", Matrix),
+        ("out", Matrix),
+        ("partners", Matrix),
+        ("dots", Matrix),
+    )
+
+
+class CombineArgs(Structure):
+    KIND = 9
+    _fields_ = (
+        ("header", Header),
+        ("m", c_int64),
+        ("n", c_int64),
+        ("source_rows", c_int64),
+        ("terms", c_int64),
+        ("source", Matrix),
+        ("positions", Matrix),
+        ("weights", Matrix),
+        ("out", Matrix),
+        ("bounds", Matrix),
+    )

@@ -13,6 +13,7 @@ from . import (
     pack_weight,
     quantize,
     realign,
+    rows,
     scaled_gemm,
     summed_gemm,
 )
@@ -30,6 +31,7 @@ __all__ = [
     "pack_weight",
     "quantize",
     "realign",
+    "rows",
     "scaled_gemm",
     "summed_gemm",
 ]

@@ -10,7 +10,8 @@ from ..catalog.spec import KernelSpec
 
 # Entries that the launcher itself exports.
 COPY, FINISH, CLEAR, QUANTIZE, EXPAND = "copy", "finish", "clear", "quantize", "expand"
-LAUNCHER_ENTRIES = (COPY, FINISH, CLEAR, QUANTIZE, EXPAND)
+ROUTE, TAKE, COMBINE = "route", "take", "combine"
+LAUNCHER_ENTRIES = (COPY, FINISH, CLEAR, QUANTIZE, EXPAND, ROUTE, TAKE, COMBINE)
 LOSERS_SHOWN = 3
 
 

@@ -23,12 +23,13 @@ from .plan import Buffer, Plan, PlanError, Step
 from .problem import Options, Problem, Realignment
 from .quantizing import Quantization, plan_quantization
 from .routes import Route
+from .rows import RowProblem, plan_rows
 from .scaling import SCALE_FIELDS
 from .support import admit, check_options, why_second_choice
 from .tasks import Task, normalise
 from .views import TMA_ALIGNMENT_BYTES, View, packed_strides
 
-AnyProblem = Problem | Realignment | Quantization
+AnyProblem = Problem | Realignment | Quantization | RowProblem
 __all__ = ["AnyProblem", "Choice", "candidate_plans", "make_plan", "tuning_key"]
 
 NO_SCHEDULE = "it has no schedule for these sizes and options"
@@ -49,6 +50,8 @@ def make_plan(
         return _realign(problem.source, overlap)
     if isinstance(problem, Quantization):
         return plan_quantization(problem, overlap)
+    if isinstance(problem, RowProblem):
+        return plan_rows(problem, overlap)
     check_options(problem.operation, specs, gpu, options)
     task = normalise(problem, options)
     if not task.multiplies:

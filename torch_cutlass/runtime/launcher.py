@@ -33,7 +33,7 @@ from .settings import SETTINGS
 from .tracing import hidden_from_dynamo
 
 # Equal to kProtocolVersion in csrc/launcher/ops.cpp.
-PROTOCOL_VERSION = 2
+PROTOCOL_VERSION = 3
 # For each op. A plan with its key takes about 2 KB.
 CACHED_PLANS = 4096
 
