@@ -6,6 +6,7 @@ from .nn import conversion_report, convert, load_quantized
 from .ops.gated_gemm import gated_gemm
 from .ops.gemm import gemm
 from .ops.gemm_in_place import gemm_
+from .ops.grouped_gemm import grouped_gemm
 from .ops.linear import linear
 from .ops.machinery import MATMUL_OPS
 from .ops.mixed_gemm import mixed_gemm
@@ -28,6 +29,7 @@ __all__ = [
     "gated_gemm",
     "gemm",
     "gemm_",
+    "grouped_gemm",
     "kernels",
     "linear",
     "load_pack",

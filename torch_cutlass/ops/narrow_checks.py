@@ -46,7 +46,7 @@ class NarrowChecks(Checks):
             self.fail(f"a is {a.dtype} and b is {b.dtype}, but both must be FP8 or both int8")
 
     def scale(
-        self, name: str, scale: Tensor, operand: Tensor, recipes: Mapping[str, tuple[int, int]]
+        self, name: str, scale: Tensor, operand: Tensor, recipes: Mapping[str, tuple[int, ...]]
     ) -> None:
         """`recipes` has the shape of the scales for each part of `operand` that may share one."""
         if scale.dtype == torch.float8_e4m3fn:

@@ -102,7 +102,7 @@ def check_scaled_gemm(
     return [Result((m, n), dtype)]
 
 
-def _dequantized(q: Tensor, scale: Tensor) -> Tensor:
+def dequantized(q: Tensor, scale: Tensor) -> Tensor:
     if scale.numel() == 1:
         return q.double() * scale.reshape(())
     for axis, size in enumerate(q.shape):
@@ -121,13 +121,24 @@ def _reference(
     **_unused: object,
 ) -> list[Tensor]:
     """In FP64, which holds each product of a value and its scale exactly."""
-    pre = _dequantized(a, scale_a) @ _dequantized(b, scale_b)
+    pre = dequantized(a, scale_a) @ dequantized(b, scale_b)
     return [ACTIVATIONS[activation].forward(pre if bias is None else pre + bias)]
 
 
 def _as_matrix(scale: View) -> View:
     is_one_value = all(size == 1 for size in scale.shape)
     return replace(scale, shape=(1, 1), strides=(0, 0)) if is_one_value else scale
+
+
+def scales_of(scale_a: View, scale_b: View, n: int) -> Scales:
+    """Takes scales with both axes, of which `scale_b` may have one for the groups in front."""
+    changes_along_k = scale_a.shape[1] > 1 or scale_b.shape[-2] > 1
+    return Scales(
+        scale_a,
+        scale_b,
+        block_k=SCALE_BLOCK if changes_along_k else None,
+        block_n=SCALE_BLOCK if 1 < scale_b.shape[-1] < n else 1,
+    )
 
 
 def _problem(
@@ -141,14 +152,7 @@ def _problem(
     out_dtype: DType | None,
     fast_accum: bool,
 ) -> Problem:
-    scale_a, scale_b = _as_matrix(scale_a), _as_matrix(scale_b)
-    changes_along_k = scale_a.shape[1] > 1 or scale_b.shape[0] > 1
-    scales = Scales(
-        scale_a,
-        scale_b,
-        block_k=SCALE_BLOCK if changes_along_k else None,
-        block_n=SCALE_BLOCK if 1 < scale_b.shape[1] < b.shape[1] else 1,
-    )
+    scales = scales_of(_as_matrix(scale_a), _as_matrix(scale_b), b.shape[1])
     return Problem(
         "scaled_gemm",
         a,
@@ -157,7 +161,7 @@ def _problem(
         bias=bias,
         activation=activation,
         scales=scales,
-        fast_accum=fast_accum and not changes_along_k and not a.dtype.is_integer,
+        fast_accum=fast_accum and scales.block_k is None and not a.dtype.is_integer,
     )
 
 

@@ -1,0 +1,52 @@
+"""What the grouped ops ask of the planner."""
+
+from dataclasses import replace
+
+from ..catalog.dtypes import DTYPES, DType
+from ..planner.problem import Groups, Problem
+from ..planner.views import View
+from .arithmetic import default_result
+from .grouped_checks import ragged_axis
+from .scaled_gemm import scales_of
+
+
+def groups_of(a: View, b: View, offs: View | None, index: View | None = None) -> Groups | None:
+    ragged = ragged_axis(a, b)
+    return None if ragged is None or offs is None else Groups(ragged, offs, index)
+
+
+def problem(
+    a: View,
+    b: View,
+    offs: View | None,
+    bias: View | None,
+    index: View | None,
+    scale_a: View | None,
+    scale_b: View | None,
+    b_up: View | None,
+    activation: str | None,
+    out_dtype: DType | None,
+) -> Problem:
+    dtype = out_dtype or (default_result(a) if scale_a is None else DTYPES["bf16"])
+    groups = groups_of(a, b, offs, index)
+    product = Problem("gemm", a, b, dtype, bias=bias, activation=activation, groups=groups)
+    if scale_a is not None and scale_b is not None:
+        scales = scales_of(_with_rank(scale_a, 2), _with_rank(scale_b, 3), b.shape[2])
+        return replace(product, operation="scaled_gemm", scales=scales)
+    if b_up is not None:
+        return replace(product, operation="gated_gemm", b_up=b_up, activation=activation or "silu")
+    if groups is None and bias is not None:  # Unlike a bias, `c` may differ from batch to batch.
+        return replace(product, bias=None, c=_with_rank(bias, 3))
+    return product
+
+
+def _with_rank(view: View, rank: int) -> View:
+    """Puts the axes that it lacks after its first."""
+    if all(size == 1 for size in view.shape):
+        return replace(view, shape=rank * (1,), strides=rank * (0,))
+    missing = rank - len(view.shape)
+    return replace(
+        view,
+        shape=(view.shape[0], *missing * (1,), *view.shape[1:]),
+        strides=(view.strides[0], *missing * (0,), *view.strides[1:]),
+    )

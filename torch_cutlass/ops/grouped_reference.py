@@ -1,0 +1,71 @@
+"""The grouped ops on the CPU: a loop over the groups."""
+
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+
+from .activations import ACTIVATIONS
+from .arithmetic import widened
+from .grouped_checks import ragged_axis
+from .scaled_gemm import dequantized
+
+
+def group_slices(offs: Tensor, extent: int) -> list[slice]:
+    """Each end is held between the one before it and the extent."""
+    ends = torch.cat([offs.new_zeros(1), offs]).cummax(0).values.clamp(max=extent)
+    return [slice(start, end) for start, end in pairwise(ends.tolist())]
+
+
+def grouped_product(a: Tensor, b: Tensor, offs: Tensor | None, bias: Tensor | None) -> Tensor:
+    """Of operands that are wide already."""
+    form = ragged_axis(a, b)
+    if offs is None:
+        total = a @ b
+    elif form == "n":
+        return grouped_product(b.mT, a.mT, offs, None).mT
+    elif form == "k":
+        total = a.new_zeros(len(offs), len(a), b.shape[1])
+        for group, part in enumerate(group_slices(offs, len(b))):
+            total[group] = a[:, part] @ b[part]
+    else:
+        total = a.new_zeros(len(a), b.shape[2])
+        for group, part in enumerate(group_slices(offs, len(a))):
+            total[part] = a[part] @ b[group] + (0 if bias is None else bias[group])
+        return total
+    return total if bias is None else total + bias.unsqueeze(1)
+
+
+def reference(
+    a: Tensor,
+    b: Tensor,
+    offs: Tensor | None,
+    bias: Tensor | None,
+    index: Tensor | None,
+    scale_a: Tensor | None,
+    scale_b: Tensor | None,
+    b_up: Tensor | None,
+    activation: str | None,
+    out_dtype: object,
+) -> list[Tensor]:
+    """Returns the result, and then the pre-activation or the two products."""
+    if scale_a is not None and scale_b is not None:
+        a = dequantized(a, scale_a.unsqueeze(1) if scale_a.dim() == 1 else scale_a)
+        b = dequantized(b, scale_b[:, None] if scale_b.dim() == 2 else _with_three_axes(scale_b))
+    a = widened(a if index is None else _taken(a, index))
+    pre = grouped_product(a, widened(b), offs, bias)
+    if b_up is None:
+        return [ACTIVATIONS[activation].forward(pre), pre]
+    up = grouped_product(a, widened(b_up), offs, None)
+    return [ACTIVATIONS[activation or "silu"].forward(pre) * up, pre, up]
+
+
+def _with_three_axes(scale: Tensor) -> Tensor:
+    return scale if scale.dim() == 3 else scale.reshape(-1, 1, 1)
+
+
+def _taken(a: Tensor, index: Tensor) -> Tensor:
+    rows = a.new_zeros(len(index), a.shape[1])
+    is_valid = (index >= 0) & (index < len(a))
+    rows[is_valid] = a[index[is_valid]]
+    return rows
