@@ -49,6 +49,8 @@ class Geometry:
     # Columns of one WGMMA whose sums are then added to the accumulators. 0 if it adds to those.
     promoted_columns: int = 0
     table_bytes: int = 0
+    # Warps beside the one that drives TMA: they load block scales, or gather rows.
+    helper_warps: int = 0
 
     @property
     def math_warps(self) -> int:
@@ -64,11 +66,11 @@ class Geometry:
 
     @property
     def math_registers(self) -> int:
-        return 160 if self.math_groups == 3 else 240
+        return 160 if self.math_groups == 3 else 240 - 8 * (self.helper_warps > 1)
 
     @property
     def load_registers(self) -> int:
-        return 32 if self.math_groups == 3 else 24
+        return 32 if self.math_groups == 3 else 24 + 16 * (self.helper_warps > 1)
 
     @property
     def chunk_columns(self) -> int:
@@ -130,8 +132,13 @@ def scale_tiles(spec: KernelSpec) -> dict[str, ScaleTile]:
     depth = tile_k // block_k
     if spec.dense_op == "mixed_gemm":
         return dict.fromkeys(("b", "zeros"), ScaleTile(tile_n // 2, 2, depth))
-    of_a = {"a": ScaleTile(tile_m, 1, depth)}
+    of_a = {"a": ScaleTile(tile_m + scale_slack(spec), 1, depth)}
     return of_a if block_n > 1 else {**of_a, "b": ScaleTile(tile_n, 1, depth)}
+
+
+def scale_slack(spec: KernelSpec) -> int:
+    """A group's rows start anywhere, so their scales are copied from the last multiple of this."""
+    return 4 if spec.ragged and spec.scale_block and spec.schedule != "decode" else 0
 
 
 def scale_table(spec: KernelSpec) -> ScaleTile | None:
@@ -152,6 +159,10 @@ def geometry(spec: KernelSpec) -> Geometry:
     table_bytes = table.bytes if (table := scale_table(spec)) else 0
     room = ARCHITECTURES[spec.arch].smem_bytes - BARRIER_BYTES - table_bytes
 
+    helpers = int(scale_bytes > 0)
+    if spec.gathers:
+        helpers = 1 if spec.schedule == "decode" else GROUP_WARPS - 1
+
     def stages_in(space: int) -> int:
         return spec.stages or min(MAX_STAGES, space // (stage_bytes + scale_bytes))
 
@@ -160,7 +171,7 @@ def geometry(spec: KernelSpec) -> Geometry:
         rows, columns, staging = tile_n // groups, tile_m, 0
         # Half of the SM, so that the next kernel's blocks can start while these still run.
         stages = stages_in(room // 2 - BARRIER_BYTES)
-        threads = groups * GROUP_THREADS + (2 if scale_bytes else 1) * WARP_THREADS
+        threads = groups * GROUP_THREADS + (1 + helpers) * WARP_THREADS
     else:
         is_pingpong = spec.schedule == "pingpong"
         groups = 2 if is_pingpong else {WGMMA_ROWS: 1, 3 * WGMMA_ROWS: 3}.get(tile_m, 2)
@@ -172,7 +183,7 @@ def geometry(spec: KernelSpec) -> Geometry:
         staging = next((size for size in (8192, 4096) if size <= left), 2048)
         threads = (groups + 1) * GROUP_THREADS
     shape = Geometry(groups, rows, columns, out_columns, stages, stage_bytes, staging, threads)
-    shape = replace(shape, scale_bytes=scale_bytes, table_bytes=table_bytes)
+    shape = replace(shape, scale_bytes=scale_bytes, table_bytes=table_bytes, helper_warps=helpers)
     if spec.promotes:
         whole = replace(shape, promoted_columns=columns)
         fits = whole.sum_registers + SPARE_REGISTERS <= shape.math_registers

@@ -6,6 +6,7 @@ so that activations, loads and stores all run under that tile's MMAs.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 
 from cutlass import Boolean, Float32, Int32, Int64, cute
 
@@ -16,6 +17,7 @@ from . import ptx
 from .activations import evaluate
 from .arguments import Record, address_of, halves, is_plain, is_present, is_wide
 from .flow import Registers, Value, Variable, branches, cases, loop, when
+from .groups import Origin, slid_to
 from .scheduler import ceil_div
 from .staging import Inbox, Outbox, Target, piece_map
 from .tma import Coordinates, TensorMap
@@ -44,14 +46,15 @@ PHASES = 3
 def epilogue_maps(spec: KernelSpec, args: Record) -> dict[str, TensorMap]:
     """On the host."""
     shape, fields = geometry(spec), args.epilogue
+    map_of = partial(piece_map, has_ragged_rows=spec.ragged == "m")
     maps = {
-        name: piece_map(
+        name: map_of(
             shape.chunk_columns, args, getattr(fields, name), name in OUTPUTS[spec.dense_op]
         )
         for name in INPUTS[spec.dense_op] + OUTPUTS[spec.dense_op]
     }
     if OPERATIONS[spec.op].is_linear:
-        maps["wide"] = piece_map(shape.wide_columns, args, fields.out, store=True)
+        maps["wide"] = map_of(shape.wide_columns, args, fields.out, store=True)
     return maps
 
 
@@ -78,6 +81,7 @@ class Epilogue:
         self._chunk_values = shape.chunk_columns // 2
         self._strip_chunks = shape.out_columns // shape.chunk_columns
         self._held = Registers(Int32, max(1, shape.held_chunks * self._held_words))
+        # The warp's first column and row, then its batch, or else the end of its group's rows.
         self._origin = Registers(Int32, 3)
         self._bias = Registers(Int32, ceil_div(shape.out_columns, WARP_THREADS))
         # The previous tile's chunks from here on are held.
@@ -87,13 +91,15 @@ class Epilogue:
         if spec.dense_op == "gemm":
             pieces = Int32(is_present(fields.c)) * halves(fields.c) * shape.chunks
         self._inbox = Inbox(shape, staging, barriers, pieces, self._visit_input)
-        self._outbox = Outbox(shape, args, staging, halved=Boolean(pieces > 0))
+        is_aligned = bool(spec.ragged) or args.schedule.tma_stores != 0
+        self._outbox = Outbox(shape, args, staging, Boolean(pieces > 0), is_aligned)
 
-    def begin(self, origin: Coordinates) -> None:
-        """Turn to a new tile, given this warp's first column, first row and batch in it."""
-        self._origin.write(origin)
+    def begin(self, origin: Origin, first_row: Value) -> None:
+        """Turn to a new tile, given this warp's first row in it."""
+        last = origin.end if self._spec.ragged == "m" else origin.batch
+        self._origin.write((origin.column, origin.row + first_row, last))
         if self._is_linear:
-            self._load_bias()
+            self._load_bias(origin.batch if self._spec.ragged else 0)
 
     def request_inputs(self) -> None:
         if INPUTS[self._spec.dense_op]:
@@ -146,11 +152,14 @@ class Epilogue:
         return [v for start in starts for v in self._accumulators.read(start, self._chunk_values)]
 
     def _place(self, chunk: Value) -> Coordinates:
-        column, row, batch = self._origin.read()
+        column, row, last = self._origin.read()
         strips = range(1, self._shape.mma_rows // WGMMA_ROWS)
         strip = sum(Int32(chunk >= index * self._strip_chunks) for index in strips)
         column += (chunk - strip * self._strip_chunks) * self._shape.chunk_columns
-        return column, row + strip * WGMMA_ROWS, batch
+        row += strip * WGMMA_ROWS
+        if self._spec.ragged == "m":
+            return column, *slid_to(row, last, STRIP_ROWS)
+        return column, row, last
 
     def _target(self, name: str) -> Target:
         return Target(getattr(self._fields, name), self._maps[name])
@@ -167,7 +176,7 @@ class Epilogue:
         for name in cases(index & (len(names) - 1), enumerate(names)):
             action(self._maps[name], at)
 
-    def _load_bias(self) -> None:
+    def _load_bias(self, group: Value) -> None:
         """One column to a lane. Nothing looks at the words yet, so the loads do not stall."""
         bias = self._fields.bias
         first = self._origin.read()[0] + cute.arch.lane_idx()
@@ -177,7 +186,8 @@ class Epilogue:
                 with arm:
                     for index in range(len(self._bias)):
                         column = Int64(first + index * WARP_THREADS)
-                        address = bias.data + column * bias.column_stride * (bits // 8)
+                        offset = Int64(group) * bias.batch_stride + column * bias.column_stride
+                        address = bias.data + offset * (bits // 8)
                         word = ptx.load("global", address, bits, only_if=column < self._args.n)
                         self._bias.write([word], index)
         with absent:

@@ -153,9 +153,9 @@ def load_floats(space: str, address: Value, count: int, only_if: Value = None) -
     return list(_effect(code, address, outputs=[Float32] * count, only_if=only_if))
 
 
-def load_words(space: str, address: Value) -> list[Value]:
+def load_words(space: str, address: Value, only_if: Value = None) -> list[Value]:
     code = f"ld.{space}.v4.b32 {_vector('w', 4)}, [{{$r0}}];"
-    return list(_effect(code, address, outputs=[Int32] * 4))
+    return list(_effect(code, address, outputs=[Int32] * 4, only_if=only_if))
 
 
 def step_address(address: Value, index: Value, stride_bytes: Value) -> Value:
@@ -167,6 +167,15 @@ def step_address(address: Value, index: Value, stride_bytes: Value) -> Value:
 def copy_word(target: Value, source: Value, only_if: Value = None) -> None:
     """From global to shared memory, in the background."""
     _effect("cp.async.ca.shared.global [{$r0}], [{$r1}], 4;", target, source, only_if=only_if)
+
+
+def copy_row_part(target: Value, first: Value, row: Value, stride: Value, rows: Value) -> None:
+    """Likewise 16 bytes from `first + row * stride`, or zeros unless `row` is below `rows`."""
+    _effect(
+        "{ .reg .pred p; .reg .b64 at; setp.ge.u32 p, {$r2}, {$r4}; "
+        "mad.wide.u32 at, {$r2}, {$r3}, {$r1}; cp.async.cg.shared.global [{$r0}], [at], 16, p; }",
+        *(target, first, row, stride, rows),
+    )
 
 
 def hold_for_copies(barrier: Value) -> None:

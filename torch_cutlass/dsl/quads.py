@@ -28,7 +28,7 @@ def finish_quad(
     fields, values = args.epilogue, Registers(Float32, QUAD)
     values.write(products[0])
     with when(is_present(fields.bias) | (fields.alpha != 1)):
-        biases = _load(spec.dtype_out, args, fields.bias, (at[0], 0, 0))
+        biases = _load(spec.dtype_out, args, fields.bias, (at[0], 0, at[2] if spec.ragged else 0))
         values.write(
             [ptx.fma(x, fields.alpha, b) for x, b in zip(values.read(), biases, strict=True)]
         )

@@ -17,6 +17,7 @@ from ..catalog.geometry import WARP_THREADS, Geometry
 from . import ptx
 from .arguments import Record, halves
 from .flow import Value, Variable, branches, loop, when
+from .groups import sliding_map
 from .tma import Box, Coordinates, TensorMap, swizzled
 
 # Barriers that each warp has for its inputs.
@@ -27,11 +28,16 @@ def piece_box(columns: int) -> Box:
     return Box(columns, STRIP_ROWS)
 
 
-def piece_map(columns: int, args: Record, matrix: Record, store: bool) -> TensorMap:
+def piece_map(
+    columns: int, args: Record, matrix: Record, store: bool, has_ragged_rows: bool
+) -> TensorMap:
     """On the host."""
     units = Int64(halves(matrix))
     sizes = (args.n * units, args.m, args.batch)
     strides = (matrix.row_stride * units, matrix.batch_stride * units)
+    if has_ragged_rows:
+        slid = sliding_map(matrix.data, sizes[:2], strides[0], 2, STRIP_ROWS)
+        return piece_box(columns).tensor_map(*slid, store)
     return piece_box(columns).tensor_map(matrix.data, sizes, strides, store)
 
 
@@ -74,11 +80,13 @@ class Fragments:
 class Outbox:
     """Two buffers that take turns on the way to global memory."""
 
-    def __init__(self, shape: Geometry, args: Record, address: Value, halved: Value) -> None:
+    def __init__(
+        self, shape: Geometry, args: Record, address: Value, halved: Value, is_aligned: Value
+    ) -> None:
         """If `halved`, an Inbox has the upper half of the warp's memory."""
         self._shape, self._args, self._address, self._halved = shape, args, address, halved
         self._box, self._fragments = piece_box(shape.chunk_columns), Fragments(shape.chunk_columns)
-        self._turn = Variable()
+        self._is_aligned, self._turn = is_aligned, Variable()
 
     def send_words(self, target: Target, at: Coordinates, words: Sequence[Value]) -> None:
         piece = self._free_buffer()
@@ -135,7 +143,7 @@ class Outbox:
         return self._address + self._turn.value
 
     def _send(self, target: Target, at: Coordinates, piece: Value, units: int) -> None:
-        aligned, unaligned = branches(self._args.schedule.tma_stores != 0)
+        aligned, unaligned = branches(self._is_aligned)
         with aligned:
             ptx.hand_to_tma()
             self._box.store(target.tensor_map, at, piece)

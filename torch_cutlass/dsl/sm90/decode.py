@@ -22,11 +22,13 @@ from ...catalog.spec import KernelSpec
 from .. import ptx
 from ..arguments import Record, address_of, cluster_parts, is_plain, is_present
 from ..flow import Registers, Value, branches, loop, when
+from ..groups import Origin, Routing
 from ..quads import QUAD, finish_quad
-from ..scheduler import ceil_div, least
+from ..scheduler import Raster, ceil_div, least
 from ..tma import Coordinates
 from .consumers import make_consumer
-from .mainloop import Loader, Pipeline, Producer, prefetch_descriptors
+from .helper import Helper
+from .mainloop import Pipeline, Producer, prefetch_descriptors
 from .operands import operand_maps, operands_of
 
 MATH_BARRIER = 1
@@ -47,20 +49,29 @@ class Block:
         barriers = self._memory + self._shape.stages * self._shape.stage_bytes
         self._pipeline = Pipeline(spec, self._memory, barriers)
 
-        # Tiles that share weights are neighbours, so that they run together.
-        tile, self._rank = cute.arch.cluster_idx()[0], cute.arch.block_idx_in_cluster()
-        self._tiles_m = ceil_div(Int32(args.m), spec.tile[0])
-        tiles_n = ceil_div(Int32(args.n), self._shape.out_columns)
-        weights = tile // self._tiles_m
-        batch = weights // tiles_n
-        row = (tile - weights * self._tiles_m) * spec.tile[0]
-        self._origin = (row, (weights - batch * tiles_n) * self._shape.out_columns, batch)
-
+        self._tile, self._rank = cute.arch.cluster_idx()[0], cute.arch.block_idx_in_cluster()
         self._splits, k_steps = cluster_parts(args), ceil_div(Int32(args.k), spec.tile[2])
         self._first_step = self._rank * k_steps // self._splits
         self._steps = (self._rank + 1) * k_steps // self._splits - self._first_step
 
     def run(self) -> None:
+        """Tiles that share weights are neighbours, so that they run together."""
+        args, tokens, columns = self._args, self._spec.tile[0], self._shape.out_columns
+        tiles_m, tiles_n = ceil_div(Int32(args.m), tokens), ceil_div(Int32(args.n), columns)
+        if not self._spec.ragged:
+            weights = self._tile // tiles_m
+            batch = weights // tiles_n
+            row, column = (self._tile - weights * tiles_m) * tokens, weights - batch * tiles_n
+            self._compute(Origin(row, column * columns, batch, 0, Int32(args.m)))
+            return
+        cute.arch.griddepcontrol_wait()
+        routing = Routing("m", args.groups.table, Raster(tiles_m, tiles_n, 1, 1), tokens)
+        with when(self._tile < routing.tiles):
+            (group, start, end, _), along_m, along_n = routing.place(self._tile)
+            self._compute(Origin(start + along_m * tokens, along_n * columns, group, start, end))
+
+    def _compute(self, origin: Origin) -> None:
+        self._origin = origin
         is_producer = self._warp == self._shape.math_warps
         with when(is_producer):
             prefetch_descriptors(self._maps)
@@ -72,11 +83,11 @@ class Block:
         with loads:
             with when(is_producer):
                 self._load()
-            if self._shape.scale_bytes:
+            if self._shape.helper_warps:
                 with when(~is_producer):
                     cute.arch.griddepcontrol_wait()
-                    loader = Loader(self._pipeline, self._args)
-                    loader.load_scales(self._origin, self._first_step, self._steps)
+                    loader = Helper(self._pipeline, self._args)
+                    loader.help(origin, self._first_step, self._steps, 0)
                     loader.close()
         with multiplies:
             self._multiply()
@@ -94,11 +105,11 @@ class Block:
             cute.arch.cluster_wait()
 
     def _load(self) -> None:
-        producer = Producer(
-            self._pipeline, self._args, self._maps, is_b_read_once=self._tiles_m == 1
-        )
-        early_steps = least(self._steps, PREFETCH_BYTES // operands_of(self._spec)[1].bytes)
-        producer.wait_for_previous_kernel(self._origin, self._first_step, early_steps)
+        is_b_read_once = self._origin.end - self._origin.start <= self._spec.tile[0]
+        producer = Producer(self._pipeline, self._args, self._maps, is_b_read_once)
+        if not self._spec.ragged:
+            early_steps = least(self._steps, PREFETCH_BYTES // operands_of(self._spec)[1].bytes)
+            producer.wait_for_previous_kernel(self._origin, self._first_step, early_steps)
         producer.load(self._origin, self._first_step, self._steps)
         producer.close()
 
@@ -143,9 +154,9 @@ class Block:
 
     def _quads(self) -> Iterator[tuple[Coordinates, list[Sequence[Value]]]]:
         """A run-time loop over this thread's share of the tile."""
-        shape, (row, column, batch) = self._shape, self._origin
+        shape, (row, column, batch, _, end) = self._shape, self._origin
         row_quads = shape.out_columns // QUAD
-        quads = least(Int32(self._args.m) - row, self._spec.tile[0]) * row_quads
+        quads = least(end - row, self._spec.tile[0]) * row_quads
         first = self._rank * shape.threads + self._thread
         with loop(first, quads, self._splits * shape.threads) as quad:
             token, weight = quad >> (row_quads.bit_length() - 1), (quad & (row_quads - 1)) * QUAD

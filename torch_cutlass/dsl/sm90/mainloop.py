@@ -12,7 +12,8 @@ from ...catalog.geometry import BARRIER_BYTES, MAX_STAGES, geometry
 from ...catalog.spec import KernelSpec
 from .. import ptx
 from ..arguments import Record
-from ..flow import Registers, Value, Variable, loop, when
+from ..flow import Registers, Value, Variable, branches, loop, when
+from ..groups import Origin, slid_to
 from ..tma import EVICT_FIRST, EVICT_NORMAL, TensorMap
 from .operands import operands_of
 from .scales import ScaleCopier
@@ -38,7 +39,7 @@ class Pipeline:
     def init(self, consumer_warps: int) -> None:
         """By one warp."""
         shape = geometry(self.spec)
-        ptx.init_barriers(self.full(0), shape.stages, arrivals=2 if shape.scale_bytes else 1)
+        ptx.init_barriers(self.full(0), shape.stages, arrivals=1 + shape.helper_warps)
         ptx.init_barriers(self.empty(0), shape.stages, consumer_warps * self.spec.cluster_size)
 
     def full(self, stage: Value) -> Value:
@@ -101,19 +102,22 @@ class Loader:
         # A fresh barrier counts as having finished an odd phase: every stage starts empty.
         self._cursor = Cursor(geometry(self._spec).stages, parity=1)
 
-    def load_scales(self, origin: Sequence[Value], first_step: Value, steps: Value) -> None:
+    def load_scales(self, origin: Origin, first_step: Value, steps: Value) -> None:
         pipeline, stop = self._pipeline, first_step + steps
         copier = ScaleCopier(self._spec, self._args, origin)
         with loop(first_step, stop) as step, self._empty_stage() as stage:
             full, count = pipeline.full(stage), self._cursor.count.value
             copier.fill_stage(step, pipeline.scales(stage), full)
             copier.fill_table(step, step == first_step, stop, count, pipeline.table, full)
-            cute.arch.sync_warp()
-            ptx.arrive(full, only_if=cute.arch.lane_idx() == 0)
+            self._hand_over(stage)
 
     def close(self) -> None:
-        if OPERATIONS[self._spec.op].is_quantized:
+        if OPERATIONS[self._spec.op].is_quantized or self._spec.gathers:
             ptx.wait_for_copies()
+
+    def _hand_over(self, stage: Value) -> None:
+        cute.arch.sync_warp()
+        ptx.arrive(self._pipeline.full(stage), only_if=cute.arch.lane_idx() == 0)
 
     @contextmanager
     def _empty_stage(self) -> Iterator[Value]:
@@ -146,13 +150,16 @@ class Producer(Loader):
             ((1 << cluster_m) - 1) << (pipeline.first_peer + cluster_m * column),
         )
 
-    def load(self, origin: Sequence[Value], first_step: Value, steps: Value) -> None:
-        """`origin` is the tile's first row, first column and batch."""
+    def load(self, origin: Origin, first_step: Value, steps: Value) -> None:
+        operands = list(enumerate(operands_of(self._spec)))[self._spec.gathers :]
         with loop(first_step, first_step + steps) as step, self._empty_stage() as stage:
             full = self._pipeline.full(stage)
-            ptx.expect_bytes(full, geometry(self._spec).stage_bytes)
-            for side, operand in enumerate(operands_of(self._spec)):
-                corner = (origin[side], step * operand.depth, origin[2])
+            ptx.expect_bytes(full, sum(operand.bytes for _, operand in operands))
+            for side, operand in operands:
+                k, batch = step * operand.depth, origin.batch
+                if operand.is_ragged:
+                    k, batch = slid_to(origin.start + k, origin.end, operand.depth)
+                corner = (origin[side], k, batch)
                 for source, at, offset in operand.boxes(
                     self._maps[side], corner, self._peers[side]
                 ):
@@ -163,9 +170,7 @@ class Producer(Loader):
         if self._pipeline.has_scale_step:
             self.load_scales(origin, 0, 1)
 
-    def wait_for_previous_kernel(
-        self, origin: Sequence[Value], first_step: Value, steps: Value
-    ) -> None:
+    def wait_for_previous_kernel(self, origin: Origin, first_step: Value, steps: Value) -> None:
         """Meanwhile bring `steps` of `b` into L2, which is safe even if that kernel writes it."""
         operand = operands_of(self._spec)[1]
         with loop(first_step, first_step + steps) as step:
@@ -198,6 +203,14 @@ class Consumer:
         self.accumulators = Registers(Float32, self._shape.accumulators)
         # Where WGMMA leaves its sums.
         self._sums = self.accumulators
+        self._rows_left = Variable(self._shape.mma_rows)
+
+    def turn_to_group(self, first_row: Value) -> None:
+        """Before a tile starts, if its scales are copied from before its first row."""
+
+    def limit_rows(self, rows: Value) -> None:
+        """After its start: how many of the tile's rows are the group's. Others need no MMAs."""
+        self._rows_left.value = cute.arch.make_warp_uniform(rows - self._first_row)
 
     def start(self) -> None:
         """A tile's first K step."""
@@ -236,13 +249,24 @@ class Consumer:
 
     def _await_stage(self) -> None:
         ptx.wait(self._pipeline.full(self._cursor.stage.value), self._cursor.parity.value)
+        if self._pipeline.spec.gathers:
+            cute.arch.fence_proxy("async.shared", space="cta")
 
     def _multiply(self, accumulate: bool) -> None:
-        shape = self._shape
+        shape, spec = self._shape, self._pipeline.spec
         wgmma = self._wgmma(shape.mma_columns)
         rows, columns = wgmma.rows(self._first_row, shape.mma_rows), wgmma.columns(0)
         self._await_stage()
-        wgmma.issue(self._sums, rows, columns, accumulate)
+        may_skip = accumulate and spec.ragged == "m" and spec.schedule == "cooperative"
+        if not may_skip:
+            wgmma.issue(self._sums, rows, columns, accumulate)
+            return
+        busy, idle = branches(self._rows_left.value > 0)
+        with busy:
+            wgmma.issue(self._sums, rows, columns, accumulate)
+        with idle:
+            # No newer batch stands in for the first step's, whose stage is released next.
+            warpgroup.wait_group(0)
 
     def _wgmma(self, columns: int) -> Wgmma:
         """On the current stage."""

@@ -14,6 +14,7 @@ from ...catalog.spec import KernelSpec
 from .. import ptx
 from ..arguments import Record
 from ..flow import Value
+from ..groups import sliding_map
 from ..scheduler import ceil_div
 from ..tma import Box, Coordinates, TensorMap, shared_tensor
 
@@ -37,6 +38,8 @@ class Operand:
     sources: int
     # Blocks of the cluster that need this tile. Each loads a slice of every block for all of them.
     peers: int
+    # Whether groups cut K.
+    is_ragged: bool
 
     @property
     def element_bytes(self) -> int:
@@ -61,6 +64,9 @@ class Operand:
         """On the host. Both are given along M or N, along K, and for the batch."""
         inner, outer = (1, 0) if self.is_k_major else (0, 1)
         ordered = (sizes[inner], sizes[outer], sizes[2])
+        if self.is_ragged:
+            slid = sliding_map(data, ordered[:2], strides[outer], self.element_bytes, self.depth)
+            return self.box.tensor_map(*slid)
         return self.box.tensor_map(data, ordered, (strides[outer], strides[2]))
 
     def boxes(
@@ -101,10 +107,13 @@ class Operand:
 def operands_of(spec: KernelSpec) -> tuple[Operand, Operand]:
     tile_m, tile_n, tile_k = spec.tile
     layout, weights = LAYOUTS[spec.layout], OPERATIONS[spec.op].products
+    is_ragged = spec.ragged == "k"
     b_depth = tile_k * DTYPES[spec.dtype_b].bits // DTYPES[spec.dtype_b].storage.bits
     return (
-        Operand(spec.dtype_a, tile_m, tile_k, layout.a_is_k_major, 1, spec.cluster[1]),
-        Operand(spec.dtype_b, tile_n, b_depth, layout.b_is_k_major, weights, spec.cluster[0]),
+        Operand(spec.dtype_a, tile_m, tile_k, layout.a_is_k_major, 1, spec.cluster[1], is_ragged),
+        Operand(
+            spec.dtype_b, tile_n, b_depth, layout.b_is_k_major, weights, spec.cluster[0], is_ragged
+        ),
     )
 
 

@@ -4,25 +4,27 @@ In the cooperative schedule the groups share each tile's rows. In the pingpong s
 take whole tiles in turn, so that one multiplies while the other stores.
 """
 
+from dataclasses import replace
 from typing import Any
 
 from cutlass import Boolean, Int32, cute
 
 from ...catalog.epilogues import STRIP_ROWS
-from ...catalog.geometry import GROUP_WARPS, geometry
+from ...catalog.geometry import GROUP_WARPS, geometry, scale_slack
 from ...catalog.spec import KernelSpec
 from .. import ptx
 from ..arguments import Record
 from ..epilogue import PHASES, Epilogue, epilogue_maps
 from ..flow import Value, Variable, branches, loop, when
+from ..groups import Origin, Routing
 from ..partials import gather_in_cluster, gather_in_workspace
-from ..scheduler import Division, Itinerary, Raster, ceil_div, choose, least
+from ..scheduler import Division, Itinerary, Raster, Segment, ceil_div, choose, least
 from ..staging import MAX_INPUT_SLOTS
 from .consumers import make_consumer
+from .helper import Helper
 from .mainloop import (
     PIPELINE_BARRIER_BYTES,
     Consumer,
-    Loader,
     Pacer,
     Pipeline,
     Producer,
@@ -71,7 +73,7 @@ class Block:
         tiles_n = ceil_div(Int32(args.n), shape.out_columns * cluster_n)
         self._raster = Raster(tiles_m, tiles_n, schedule.along_m, schedule.group)
         # A cluster that splits K has one tile, and its parts are that tile's workers.
-        self._parts = parts = schedule.cluster_split
+        self._parts = parts = 1 if spec.ragged else schedule.cluster_split
         self._worker, self._first_tile = (
             choose(parts > 1, self._part, cluster),
             cluster * (parts > 1),
@@ -91,9 +93,10 @@ class Block:
             cute.arch.setmaxregister_decrease(self._shape.load_registers)
             with when(self._warp == self._shape.math_warps):
                 self._load()
-            if self._shape.scale_bytes:
-                with when(self._warp == self._shape.math_warps + 1):
-                    self._load_scales()
+            if helpers := self._shape.helper_warps:
+                helper = self._warp - self._shape.math_warps - 1
+                with when((helper >= 0) & (helper < helpers)):
+                    self._help(helper)
         with multiplies:
             cute.arch.setmaxregister_increase(self._shape.math_registers)
             self._multiply()
@@ -113,16 +116,35 @@ class Block:
         cute.arch.sync_threads()
         if self._spec.cluster_size > 1:
             cute.arch.cluster_arrive_relaxed()
+        if ragged := self._spec.ragged:
+            cute.arch.griddepcontrol_wait()
+            rows = self._spec.tile[0] * self._spec.cluster[0]
+            self._routing = Routing(ragged, self._args.groups.table, self._raster, rows)
+            tiles = self._routing.tiles
+            self._division = replace(self._division, tiles=tiles, whole_tiles=tiles, sharers=0)
         self._itinerary = Itinerary(self._division, self._worker)
         if self._spec.cluster_size > 1:
             cute.arch.cluster_wait()
 
-    def _origin(self, tile: Value) -> tuple[Value, Value, Value]:
-        """This block's first row, first column and batch in its cluster's tile."""
-        batch, along_m, along_n = self._raster.place(self._first_tile + tile)
-        row = (along_m * self._spec.cluster[0] + self._position[0]) * self._spec.tile[0]
-        column = (along_n * self._spec.cluster[1] + self._position[1]) * self._shape.out_columns
-        return row, column, batch
+    def _segment(self, index: Value) -> Segment:
+        segment = self._itinerary.segment(index)
+        if self._spec.ragged != "k":
+            return segment
+        entry = self._routing.entry(segment.tile, only_if=segment.steps > 0)
+        depth = self._spec.tile[2]
+        steps = (entry.end - entry.start + depth - 1) >> _log2(depth)
+        return replace(segment, steps=cute.arch.make_warp_uniform(steps))
+
+    def _origin(self, tile: Value) -> Origin:
+        """Of this block's part of its cluster's tile."""
+        spec, start, end = self._spec, None, None
+        if spec.ragged:
+            (batch, start, end, _), along_m, along_n = self._routing.place(tile)
+        else:
+            batch, along_m, along_n = self._raster.place(self._first_tile + tile)
+        row = (along_m * spec.cluster[0] + self._position[0]) * spec.tile[0]
+        column = (along_n * spec.cluster[1] + self._position[1]) * self._shape.out_columns
+        return Origin(row + start if spec.ragged == "m" else row, column, batch, start, end)
 
     def _load(self) -> None:
         # Two tiles along M run side by side, and so read `b` as one.
@@ -131,25 +153,25 @@ class Block:
             self._pipeline, self._args, self._operand_maps, is_b_read_once, self._position
         )
         with loop(0, self._itinerary.length) as index:
-            segment = self._itinerary.segment(index)
+            segment = self._segment(index)
             origin = self._origin(segment.tile)
-            with when(index == 0):
+            with when(not self._spec.ragged and index == 0):
                 early_steps = least(segment.steps, PREFETCH_STEPS)
                 producer.wait_for_previous_kernel(origin, segment.first_step, early_steps)
             producer.load(origin, segment.first_step, segment.steps)
         producer.close()
 
-    def _load_scales(self) -> None:
-        loader = Loader(self._pipeline, self._args)
+    def _help(self, helper: Value) -> None:
+        loader = Helper(self._pipeline, self._args)
         cute.arch.griddepcontrol_wait()
         with loop(0, self._itinerary.length) as index:
-            segment = self._itinerary.segment(index)
-            loader.load_scales(self._origin(segment.tile), segment.first_step, segment.steps)
+            segment = self._segment(index)
+            loader.help(self._origin(segment.tile), segment.first_step, segment.steps, helper)
         loader.close()
 
     def _multiply(self) -> None:
         shape, warp, itinerary = self._shape, self._warp, self._itinerary
-        group = warp >> 2
+        group, ragged = warp >> 2, self._spec.ragged
         first_row = 0 if self._is_pingpong else group * shape.mma_rows
         consumer = make_consumer(self._pipeline, self._args, first_row)
         epilogue = Epilogue(
@@ -162,36 +184,41 @@ class Block:
         )
         cute.arch.griddepcontrol_wait()
         if self._is_pingpong:
-            consumer.skip(group * self._division.k_steps)
+            consumer.skip(group * self._segment(Int32(0)).steps)
 
         first, stride = (group, 2) if self._is_pingpong else (0, 1)
         with loop(first, itinerary.length, stride) as index:
-            segment = itinerary.segment(index)
-            is_whole = segment.steps == self._division.k_steps
+            segment = self._segment(index)
+            is_whole = Boolean(bool(ragged) or segment.steps == self._division.k_steps)
             if self._is_pingpong:
                 ptx.wait(self._turns + 8 * group, ((index >> 1) ^ group ^ 1) & 1)
+            if scale_slack(self._spec):
+                consumer.turn_to_group(self._routing.entry(segment.tile).start)
             consumer.start()
+            if ragged == "m":
+                origin = self._origin(segment.tile)
+                consumer.limit_rows(origin.end - origin.row)
             done = 1 + self._finish_held(consumer, epilogue, segment.steps)
 
-            row, column, batch = self._origin(segment.tile)
-            epilogue.begin((column, row + first_row + (warp & 3) * STRIP_ROWS, batch))
+            epilogue.begin(self._origin(segment.tile), first_row + (warp & 3) * STRIP_ROWS)
             with when(is_whole):
                 epilogue.request_inputs()
             with loop(done, segment.steps):
                 consumer.step()
             if self._is_pingpong:
                 ptx.arrive(self._turns + 8 * (group ^ 1), only_if=cute.arch.lane_idx() == 0)
+            next_steps = self._segment(index + 1).steps
             consumer.finish()
 
             is_complete = Variable(True, Boolean)
             if self._is_pingpong:
-                consumer.skip(segment.steps)
-            else:
+                consumer.skip(next_steps)
+            elif not ragged:
                 with when(~is_whole):
                     is_complete.value = self._gather(consumer, segment.tile)
                     with when(is_complete.value):
                         epilogue.request_inputs()
-            epilogue.end(is_complete.value, itinerary.segment(index + 1).steps)
+            epilogue.end(is_complete.value, next_steps)
         consumer.close()
         epilogue.close()
 

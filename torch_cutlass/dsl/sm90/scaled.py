@@ -6,11 +6,11 @@ from typing import NamedTuple
 from cutlass import Float32, Int32
 from cutlass.cute.nvgpu import warpgroup
 
-from ...catalog.geometry import GROUP_THREADS, WGMMA_ROWS, scale_table
+from ...catalog.geometry import GROUP_THREADS, WGMMA_ROWS, scale_slack, scale_table
 from ...catalog.narrow import BLOCKWISE, SCALE_BLOCK
 from .. import ptx
 from ..arguments import Record
-from ..flow import Registers, Value, branches, when
+from ..flow import Registers, Value, Variable, branches, when
 from .factors import Factors, column_runs, held_columns, single_columns
 from .mainloop import Consumer, Pipeline
 from .operands import MMA_K_BYTES
@@ -31,8 +31,12 @@ class ScaledConsumer(Consumer):
             count = shape.sum_registers - shape.accumulators or shape.accumulators
             self._sums = Registers(Int32 if is_integer else Float32, count)
         self._row_scales, self._column_scales = ("a", "b")[:: self._order]
-        self._row_offset = ptx.pinned(4 * self._lane_row())
+        self._row_offset = Variable(ptx.pinned(4 * self._lane_row()))
         self._strips = range(0, shape.mma_rows, WGMMA_ROWS)
+
+    def turn_to_group(self, first_row: Value) -> None:
+        skipped = first_row & (scale_slack(self._pipeline.spec) - 1)
+        self._row_offset.value = ptx.pinned(4 * (self._lane_row() + skipped))
 
     def finish(self) -> None:
         super().finish()
@@ -43,7 +47,7 @@ class ScaledConsumer(Consumer):
         """Takes the step that brings the scales."""
         width, scales, stage = self._shape.mma_columns, self._args.scales, self._cursor.stage.value
         self._await_stage()
-        rows = self._scales(stage, self._row_scales) + self._row_offset
+        rows = self._scales(stage, self._row_scales) + self._row_offset.value
         columns = self._scales(stage, self._column_scales)
         stride = (scales.b.column_stride, scales.a.row_stride)[self._order < 0]
         kinds = column_runs(columns, width), single_columns(columns)
@@ -168,7 +172,7 @@ class PromotingConsumer(ScaledConsumer):
                 for column in range(piece.column, piece.column + width, 8):
                     self._held_scales.write(load(column), column // 4)
             columns = held_columns(self._held_scales)
-        rows = self._scales(stage, self._row_scales, piece.block) + self._row_offset
+        rows = self._scales(stage, self._row_scales, piece.block) + self._row_offset.value
         factors = Factors(rows, columns)
         factors.preload(piece.row, piece.column, len(self._sums))
         return factors

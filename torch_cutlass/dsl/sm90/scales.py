@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from cutlass import Int32, Int64, cute
 
-from ...catalog.geometry import WARP_THREADS, ScaleTile, scale_table, scale_tiles
+from ...catalog.geometry import WARP_THREADS, ScaleTile, scale_slack, scale_table, scale_tiles
 from ...catalog.narrow import SCALE_BLOCK
 from ...catalog.spec import KernelSpec
 from .. import ptx
@@ -46,7 +46,8 @@ class _Vectors:
         matrix, unit = getattr(args.scales, name), 2 if spec.dense_op == "mixed_gemm" else 4
         strides = [Int32(stride) * unit for stride in (matrix.row_stride, matrix.column_stride)]
         if name == "a":
-            axis = (origin[0], Int32(args.m), 0, *strides)
+            first = origin[0] & -(scale_slack(spec) or 1)
+            axis = (first, Int32(args.m), 0, *strides)
         else:
             axis = (origin[1], Int32(args.n), args.scales.n_shift, *strides[::-1])
         data = matrix.data + Int64(origin[2]) * matrix.batch_stride * unit
@@ -65,7 +66,7 @@ class _Vectors:
 
     @property
     def is_dense(self) -> Value:
-        ends = Int32(self.data) | self.k_stride | self.size * self.element_bytes
+        ends = Int32(self.data) | self.k_stride | (self.first | self.size) * self.element_bytes
         is_aligned = (ends & (BULK_ALIGNMENT - 1)) == 0
         return is_aligned & (self.stride == self.element_bytes) & (self.shift == 0)
 
