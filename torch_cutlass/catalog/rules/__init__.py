@@ -1,0 +1,36 @@
+"""Which specs can be compiled and run. Every rule says why it refuses."""
+
+from ..spec import KernelSpec
+from .hopper import WGMMA_TYPES, hopper_blocking, hopper_kind
+from .operations import vocabulary
+from .rule import Rules, first_broken
+from .sm80 import WARP_INSTRUCTIONS, sm80_style
+
+__all__ = [
+    "WARP_INSTRUCTIONS",
+    "WGMMA_TYPES",
+    "why_illegal",
+    "why_illegal_blocking",
+    "why_illegal_kind",
+]
+
+
+def why_illegal(spec: KernelSpec) -> str | None:
+    """The first rule that `spec` breaks, or None."""
+    return why_illegal_kind(spec) or why_illegal_blocking(spec)
+
+
+def why_illegal_kind(spec: KernelSpec) -> str | None:
+    """By the rules that no other tile, cluster or count of stages would satisfy."""
+    return first_broken(_kind(spec))
+
+
+def why_illegal_blocking(spec: KernelSpec) -> str | None:
+    """By the other rules, for a spec of a legal kind."""
+    return first_broken(hopper_blocking(spec) if spec.uses_tma else sm80_style(spec))
+
+
+def _kind(spec: KernelSpec) -> Rules:
+    yield from vocabulary(spec)
+    if spec.uses_tma:
+        yield from hopper_kind(spec)

@@ -1,0 +1,63 @@
+"""The limits of CUTLASS's Hopper templates."""
+
+from ..architectures import ARCHITECTURES
+from ..dtypes import DTYPES
+from ..geometry import GROUP_THREADS, WGMMA_ROWS
+from ..narrow import BLOCKWISE, GROUPWISE, SCALE_BLOCK, packed_block_k
+from ..spec import KernelSpec
+from .rule import Rules
+
+# CUTLASS's own staging and barriers, which it takes off shared memory before it counts stages.
+CUTLASS_EPILOGUE_BYTES = 34 * 1024
+# What a math thread of CUTLASS's has for its sums and its fragments of operands and scales.
+CUTLASS_REGISTERS = 208
+
+
+def cutlass_kind(spec: KernelSpec) -> Rules:
+    yield spec.schedule != "decode", "only the dsl family has the decode schedule"
+    yield not spec.ragged or spec.dense_op == "gemm", "only the dsl family scales groups"
+    if spec.scale_block is None:
+        return
+    yield spec.dtype_a != "s8", "CUTLASS's blockwise main loop multiplies FP8 only"
+    yield (
+        spec.dense_op != "mixed_gemm" or spec.scale_block[2] % packed_block_k(spec.dtype_b) == 0,
+        "CUTLASS reads a packed block out of order, so a group must hold whole blocks",
+    )
+
+
+def cutlass_blocking(spec: KernelSpec) -> Rules:
+    tile_m, tile_n, tile_k = spec.tile
+    # The weights of a mixed-width product are WGMMA's rows.
+    rows, columns = (tile_n, tile_m) if spec.dense_op == "mixed_gemm" else (tile_m, tile_n)
+    groups = 2 if spec.schedule == "cooperative" else 1
+    yield rows % (groups * WGMMA_ROWS) == 0, "each warp group takes a multiple of 64 rows"
+    yield rows != 192, "CUTLASS's epilogue needs a count of rows that is a power of two"
+    yield columns % 32 == 0, "CUTLASS's TMA epilogue stores 32 columns at a time"
+    yield from _cutlass_scales(spec)
+    registers = rows * columns // (groups * GROUP_THREADS) * (2 if spec.promotes else 1)
+    if spec.dense_op == "mixed_gemm":
+        registers += rows * tile_k // (2 * groups * GROUP_THREADS)
+    elif spec.scale_block == GROUPWISE:
+        registers += columns // 4
+    yield registers <= CUTLASS_REGISTERS, "the accumulators would spill"
+    yield (
+        tile_m % (8 * spec.cluster[1]) == 0 and tile_n % (8 * spec.cluster[0]) == 0,
+        "each block of a cluster loads whole 8-row swizzle groups",
+    )
+    stage_bytes = (tile_m * spec.operand.bits + tile_n * DTYPES[spec.dtype_b].bits) * tile_k // 8
+    room = ARCHITECTURES[spec.arch].smem_bytes - CUTLASS_EPILOGUE_BYTES
+    yield (spec.stages or 2) * stage_bytes <= room, "the stages do not fit in shared memory"
+
+
+def _cutlass_scales(spec: KernelSpec) -> Rules:
+    _, tile_n, tile_k = spec.tile
+    # With a deeper tile it compiles, but never promotes.
+    yield not spec.promotes or tile_k == SCALE_BLOCK, "CUTLASS promotes sums for a tile K of 128"
+    if spec.scale_block is None:
+        return
+    yield spec.stages is None, "CUTLASS counts the stages of a main loop with scales itself"
+    yield spec.scale_block[2] % tile_k == 0, "a stage of CUTLASS's holds the scales of one group"
+    yield (
+        spec.scale_block != BLOCKWISE or tile_n == SCALE_BLOCK,
+        "CUTLASS stays within blockwise scales only if a tile is one block wide",
+    )

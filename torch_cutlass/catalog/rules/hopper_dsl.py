@@ -1,0 +1,77 @@
+"""The limits of our own Hopper kernels."""
+
+from ..architectures import ARCHITECTURES
+from ..dtypes import HALF_TYPES
+from ..geometry import MAX_STAGES, PARTIAL_PADDING, SPARE_REGISTERS, WGMMA_ROWS, geometry
+from ..layouts import LAYOUTS
+from ..narrow import BLOCKWISE, SCALE_BLOCK
+from ..spec import KernelSpec
+from .rule import Rules
+
+
+def dsl_kind(spec: KernelSpec) -> Rules:
+    is_scaled = spec.dense_op == "scaled_gemm"
+    yield is_scaled or spec.dtype_a in HALF_TYPES, "the dsl family multiplies 16-bit operands"
+    yield spec.dtype_out in HALF_TYPES, "a dsl kernel takes FP32 output as a run-time argument"
+    if spec.dense_op == "mixed_gemm":
+        yield spec.schedule == "decode", "WGMMA takes only its rows from registers"
+
+
+def dsl_blocking(spec: KernelSpec) -> Rules:
+    if spec.dense_op == "mixed_gemm":
+        yield spec.tile[2] % SCALE_BLOCK == 0, "tile K must hold whole groups and packed blocks"
+    shape = geometry(spec)
+    yield (
+        spec.scale_block != BLOCKWISE or spec.tile[2] == SCALE_BLOCK,
+        "a K step takes one row of the table of scales",
+    )
+    if spec.promotes:
+        yield (
+            shape.promoted_columns % 16 == 0 or spec.schedule == "decode",
+            ("the sums are promoted in pieces of a multiple of 16 columns"),
+        )
+    yield (
+        spec.dtype_a != "s8" or shape.mma_columns % 16 == 0 or shape.mma_columns < 32,
+        ("an integer WGMMA is 8, 24 or a multiple of 16 columns wide"),
+    )
+    yield shape.mma_rows % WGMMA_ROWS == 0, "each warp group takes a multiple of 64 rows"
+    yield shape.mma_columns % 8 == 0, "WGMMA's width is a multiple of 8"
+    yield (
+        shape.sum_registers + SPARE_REGISTERS <= shape.math_registers,
+        "the accumulators would spill",
+    )
+    yield 2 <= shape.stages <= MAX_STAGES, f"a pipeline has 2 to {MAX_STAGES} stages"
+    yield (
+        shape.smem_bytes <= ARCHITECTURES[spec.arch].smem_bytes,
+        "the stages do not fit in shared memory",
+    )
+    yield not spec.gathers or spec.cluster[1] == 1, "gathered rows cannot be multicast"
+    yield from _dsl_decode(spec) if spec.schedule == "decode" else _dsl_persistent(spec)
+
+
+def _dsl_persistent(spec: KernelSpec) -> Rules:
+    columns = geometry(spec).out_columns
+    yield columns % 16 == 0, "stmatrix stores 16 columns at a time"
+    layout = LAYOUTS[spec.layout]
+    yield (
+        (not layout.a_is_k_major or spec.tile[0] % (8 * spec.cluster[1]) == 0)
+        and (not layout.b_is_k_major or columns % (8 * spec.cluster[0]) == 0),
+        "each block of a cluster loads whole 8-row swizzle groups",
+    )
+
+
+def _dsl_decode(spec: KernelSpec) -> Rules:
+    tokens, weights, _ = spec.tile
+    shape = geometry(spec)
+    yield not spec.dense_op.endswith("_grad"), "decoding has no backward pass"
+    yield (
+        spec.scale_block != BLOCKWISE,
+        "a thread has two columns of `b`, so GROUPWISE costs no more",
+    )
+    yield spec.cluster_size == 1, "a decode kernel's cluster is its K split, chosen at run time"
+    yield LAYOUTS[spec.layout].a_is_k_major, "a decode kernel's tokens are row-major"
+    yield shape.out_columns in (32, 64, 128, 256), "a row of the result must divide the threads"
+    yield (
+        tokens * (weights + PARTIAL_PADDING) * 4 <= shape.stages * shape.stage_bytes,
+        "the partial sums must fit in the drained pipeline",
+    )

@@ -1,0 +1,81 @@
+"""Whether a spec's words are known, and its types, scales and groups suit its operation."""
+
+from ..architectures import ARCHITECTURES
+from ..dtypes import FP8_TYPES, HALF_TYPES, RESULT_TYPES, SCALED_PAIRS, WEIGHT_TYPES
+from ..epilogues import OPERATIONS
+from ..layouts import LAYOUTS
+from ..narrow import BLOCKWISE, GROUPWISE, WEIGHT_GROUPS
+from ..spec import FAMILIES, HOPPER_SCHEDULES, SM80_SCHEDULES, KernelSpec
+from .rule import Rules
+
+
+def vocabulary(spec: KernelSpec) -> Rules:
+    for field, known in (
+        ("op", OPERATIONS),
+        ("family", FAMILIES),
+        ("arch", ARCHITECTURES),
+        ("layout", LAYOUTS),
+        ("schedule", HOPPER_SCHEDULES + SM80_SCHEDULES),
+    ):
+        yield getattr(spec, field) in known, f"{field} must be one of {list(known)}"
+    optional = (spec.warp_tile, spec.instruction, spec.scale_block)
+    shapes = [spec.tile, spec.cluster, *(shape for shape in optional if shape is not None)]
+    yield all(len(shape) == 3 for shape in shapes), "shapes have three sizes: M, N and K"
+    sizes = [size for shape in shapes for size in shape]
+    sizes += [size for size in (spec.stages, spec.alignment) if size is not None]
+    yield all(type(size) is int and size > 0 for size in sizes), "sizes must be positive integers"
+    yield from {"scaled_gemm": _scaled_types, "mixed_gemm": _mixed_types}.get(
+        spec.dense_op, _types
+    )(spec)
+    yield spec.uses_tma or spec.dense_op == "gemm", "SM80-style kernels compute plain products only"
+    yield from _grouped(spec)
+
+
+def _grouped(spec: KernelSpec) -> Rules:
+    yield spec.uses_tma or not spec.ragged, "SM80-style kernels take no groups"
+    if spec.ragged:
+        is_known = spec.dense_op == "scaled_gemm" or spec.dtype_a in HALF_TYPES
+        yield is_known, "groups are for 16-bit and scaled operands"
+    if spec.ragged == "k":
+        yield spec.layout == "cr", "a ragged K must be the outer axis of both operands"
+        yield spec.dense_op == "gemm", "a ragged K is for plain products"
+    if spec.gathers:
+        is_able = spec.family == "dsl" and spec.ragged == "m" and spec.dtype_a in HALF_TYPES
+        yield is_able, "only our 16-bit kernels for a ragged M gather"
+
+
+def _types(spec: KernelSpec) -> Rules:
+    yield spec.dtype_a in RESULT_TYPES, f"dtype_a must be one of {list(RESULT_TYPES)}"
+    yield spec.dtype_b == spec.dtype_a, "both operands must have one type"
+    results = RESULT_TYPES[spec.dtype_a]
+    yield spec.dtype_out in results, f"the result must be one of {list(results)}"
+    yield (
+        spec.dense_op == "gemm" or spec.family == "dsl",
+        "only the dsl family has fused operations",
+    )
+    yield (
+        spec.scale_block is None and not spec.fast_accum,
+        f"{spec.dense_op} has no scales and no FP8",
+    )
+
+
+def _scaled_types(spec: KernelSpec) -> Rules:
+    yield (spec.dtype_a, spec.dtype_b) in SCALED_PAIRS, "the operands must be both FP8 or both s8"
+    results = (*HALF_TYPES, "f32")
+    yield spec.dtype_out in results, f"the result must be one of {list(results)}"
+    blocks = (None, BLOCKWISE, GROUPWISE)
+    yield spec.scale_block in blocks, f"scale_block must be one of {list(blocks)}"
+    yield (
+        not spec.fast_accum or (spec.dtype_a in FP8_TYPES and spec.scale_block is None),
+        "fast_accum is for FP8 whose scales do not change along K",
+    )
+
+
+def _mixed_types(spec: KernelSpec) -> Rules:
+    yield spec.dtype_a in HALF_TYPES, f"dtype_a must be one of {list(HALF_TYPES)}"
+    yield spec.dtype_b in WEIGHT_TYPES, f"the weight must be one of {list(WEIGHT_TYPES)}"
+    yield spec.dtype_out == spec.dtype_a, "the result has the type of `a`"
+    blocks = [(1, 1, group) for group in WEIGHT_GROUPS]
+    yield spec.scale_block in blocks, f"scale_block must be one of {blocks}"
+    yield spec.layout == "rc", "a packed weight runs along K"
+    yield not spec.fast_accum, "16-bit operands are always summed in FP32"
