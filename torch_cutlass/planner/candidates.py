@@ -110,7 +110,7 @@ class Search:
         task, dtype = self._task, spec.accumulator
         if spec.family == "dsl" or spec.dtype_out != dtype.name or self._options.batch_invariant:
             return []
-        if task.scaling:
+        if task.scaling or task.grouping:
             return []
         batch, m, n = task.shape
         fitting = self._gpu.sms // (ceil_div(m, spec.tile[0]) * ceil_div(n, spec.tile[1]))

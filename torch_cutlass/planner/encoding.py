@@ -11,15 +11,18 @@ from ..catalog.dtypes import DTYPES
 from ..catalog.epilogues import ACTIVATIONS, OPERATIONS
 from ..catalog.spec import KernelSpec
 from .gpus import Gpu
+from .grouping import TABLE
 from .interfaces import Interface, interface
-from .launches import Copy, Epilogue, Expand, Finish, Gemm
-from .matrices import Axes, Matrix
-from .plan import CLEAR, COPY, EXPAND, FINISH, Relocation, Step
+from .launches import Copy, Epilogue, Expand, Finish, Gemm, Routing, Take
+from .matrices import ROWS, Axes, Matrix
+from .plan import CLEAR, COPY, EXPAND, FINISH, ROUTE, TAKE, Relocation, Step
 from .problem import Options
 from .scaling import SCALE_FIELDS, Scaling
 from .schedules import Schedule
 
-PARTIALS, COUNTERS = "partials", "counters"
+PARTIALS, COUNTERS, GROUP_ARRAYS = "partials", "counters", "group_arrays"
+# What a grouped kernel of CUTLASS's keeps there: TMA descriptors, and pointers, sizes and strides.
+BLOCK_ARRAY_BYTES, GROUP_ARRAY_BYTES = 512, 128
 
 # The size, the source's stride and the target's stride.
 CopyAxis = tuple[int, int, int]
@@ -28,6 +31,12 @@ CopyAxis = tuple[int, int, int]
 def overlaps_launches(gpu: Gpu, options: Options) -> bool:
     """A kernel that starts early would wait on the SMs that a margin is meant to leave free."""
     return gpu.arch >= 90 and options.sm_margin == 0
+
+
+def group_array_bytes(spec: KernelSpec, schedule: Schedule, groups: int) -> int:
+    if not (spec.ragged and spec.family == "cutlass"):
+        return 0
+    return BLOCK_ARRAY_BYTES * schedule.workers * spec.cluster_size + GROUP_ARRAY_BYTES * groups
 
 
 class Writer:
@@ -47,11 +56,14 @@ class Writer:
 
     def matrix(self, parent: Structure, role: str, matrix: Matrix, major: str = "r") -> None:
         part = getattr(parent, role)
+        self.place(part, matrix, major)
+        if role == "bias":
+            part.row_stride = 0
+
+    def place(self, part: Structure, matrix: Matrix, major: str = "r") -> None:
         part.data = matrix.offset * matrix.dtype.bytes
         part.batch_stride, part.row_stride, part.column_stride = matrix.strides_as(major)
         part.dtype = matrix.dtype.code
-        if role == "bias":
-            part.row_stride = 0
         self.relocate(part, "data", matrix.buffer)
 
     def scales(self, scaling: Scaling, kernel: Interface | None = None) -> None:
@@ -81,13 +93,21 @@ class Writer:
 
 def gemm_steps(gemm: Gemm, spec: KernelSpec, schedule: Schedule, overlap: bool) -> Iterator[Step]:
     work = gemm.workload
-    sizes = {"batch": work.batch, "m": work.m, "n": work.n, "k": work.k}
+    sizes = {"batch": work.groups or work.batch, "m": work.m, "n": work.n, "k": work.k}
     writer = Writer(abi.GemmArgs, overlap and spec.family == "dsl", **sizes)
     for role, matrix in gemm.operands.items():
         writer.matrix(writer.arguments, role, matrix, spec.layout[role != "a"])
     writer.epilogue(gemm.epilogue)
     if gemm.scaling:
         writer.scales(gemm.scaling, interface(spec))
+    if gemm.grouping:
+        groups = writer.arguments.groups
+        writer.relocate(groups, "table", TABLE)
+        groups.source_rows = gemm.operands["a"].shape[ROWS]
+        if group_array_bytes(spec, schedule, work.groups):
+            writer.relocate(groups, "workspace", GROUP_ARRAYS)
+        if gemm.grouping.index:
+            writer.matrix(groups, "index", gemm.grouping.index)
     part = writer.arguments.schedule
     for field in ("workers", "along_m", "group", "whole_tiles", "sharers", "cluster_split"):
         setattr(part, field, getattr(schedule, field))
@@ -100,6 +120,26 @@ def gemm_steps(gemm: Gemm, spec: KernelSpec, schedule: Schedule, overlap: bool) 
         clear.relocate(clear.arguments, "words", COUNTERS)
         yield clear.step(CLEAR)
     yield writer.step(spec.name)
+
+
+def route_step(routing: Routing, overlap: bool) -> Step:
+    sizes = {"extent": routing.extent, "tile_rows": routing.tile_rows}
+    writer = Writer(support_abi.RouteArgs, overlap, groups=routing.grouping.count, **sizes)
+    arguments = writer.arguments
+    writer.matrix(arguments, "offs", routing.grouping.offs)
+    writer.relocate(arguments, "table", TABLE)
+    for part, matrix in zip(arguments.zeroed, routing.zeroed, strict=False):
+        _, arguments.m, arguments.n = matrix.shape
+        writer.place(part, matrix)
+    return writer.step(ROUTE)
+
+
+def take_step(take: Take, overlap: bool) -> Step:
+    _, m, n = take.out.shape
+    writer = Writer(support_abi.TakeArgs, overlap, m=m, n=n, source_rows=take.source.shape[ROWS])
+    for role in ("source", "index", "out"):
+        writer.matrix(writer.arguments, role, getattr(take, role))
+    return writer.step(TAKE)
 
 
 def expand_step(expand: Expand, overlap: bool) -> Step:

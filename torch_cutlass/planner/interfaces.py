@@ -8,6 +8,7 @@ from ..catalog.epilogues import OPERATIONS
 from ..catalog.spec import KernelSpec
 from .matrices import Need
 from .scaling import SCALE_FIELDS
+from .schedules import tile_rows
 from .views import TMA_ALIGNMENT_BYTES
 
 # Kernels index with 32 bits, and a tile may reach past the last row.
@@ -25,6 +26,7 @@ VECTOR = Need("r", rows_may_repeat=True, elements_may_repeat=True)
 # 16-bit scales, of which one load takes two columns.
 SCALE_PAIRS = Need("r", 4, rows_may_repeat=True, whole_rows=True, short_strides=True)
 SCALES = Need(short_strides=True)
+GATHERED = Need("r", TMA_ALIGNMENT_BYTES, whole_rows=True, short_strides=True)
 
 
 @dataclass(frozen=True)
@@ -52,9 +54,14 @@ class Interface:
     scale_dtype: DType = DTYPES["f32"]
     # Whether K must run through `a` in the order in which a packed weight stores it.
     takes_packed_order: bool = False
+    # The rows that an entry of its routing table stands for, if M is ragged.
+    tile_rows: int = 0
+    gathers: bool = False
 
     def need(self, role: str) -> Need:
         """Of an operand, or an input of the epilogue."""
+        if role == "a" and self.gathers:
+            return GATHERED
         if role in ("a", "b", "b_up"):
             return Need(self.layout[role != "a"], self.operand_alignment_bytes)
         if role in SCALE_FIELDS:
@@ -85,10 +92,13 @@ def interface(spec: KernelSpec) -> Interface:
         c, bias, output = UNIT_COLUMNS, None, Need("r")
         columns = min(MAX_EXTENT, MAX_GRID_EXTENT * SM80_SWIZZLE * spec.tile[1])
         limits = (MAX_GRID_EXTENT, MAX_EXTENT, columns)
+    if spec.ragged:
+        # `route` zeroes whole rows.
+        output = Need("r") if spec.schedule == "decode" else TMA_STORE
     if spec.family == "dsl" and OPERATIONS[spec.op].is_linear:
         results += (DTYPES["f32"],)
     kernel = Interface(
-        operation=spec.op,
+        operation=spec.dense_op,
         layout=spec.layout,
         operand_alignment_bytes=spec.operand_alignment * spec.operand.bytes,
         results=results,
@@ -98,14 +108,16 @@ def interface(spec: KernelSpec) -> Interface:
         saved=TMA_LOAD,
         output=output,
         limits=limits,
+        tile_rows=tile_rows(spec) if spec.ragged == "m" else 0,
+        gathers=spec.gathers,
     )
     is_cutlass = spec.family == "cutlass"
     if spec.op == "mixed_gemm":
         need = TMA_BROADCAST_LOAD if is_cutlass else SCALE_PAIRS
         kernel = replace(kernel, scale_b=need, scale_dtype=spec.operand)
         return replace(kernel, takes_packed_order=is_cutlass)
-    if spec.op == "scaled_gemm" and is_cutlass and spec.scale_block is None:
+    if spec.dense_op == "scaled_gemm" and is_cutlass and spec.scale_block is None:
         return replace(kernel, scale_a=replace(VECTOR, major="c"), scale_b=VECTOR)
-    if spec.op == "scaled_gemm" and not is_cutlass:
+    if spec.dense_op == "scaled_gemm" and not is_cutlass:
         return replace(kernel, scale_a=SCALES, scale_b=SCALES)
     return kernel

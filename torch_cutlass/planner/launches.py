@@ -7,6 +7,7 @@ from itertools import product
 from math import prod
 
 from ..catalog.epilogues import STRIP_ROWS
+from .grouping import Grouping
 from .interfaces import TMA_STORE
 from .matrices import BATCH, COLUMNS, ROWS, Matrix, ceil_div
 from .scaling import Scaling
@@ -58,6 +59,8 @@ class Gemm:
     scaling: Scaling | None = None
     # Whether the kernel stores with TMA even where a row ends off 16 bytes, into its padding.
     spills: bool = False
+    # It has an index only if the kernel gathers.
+    grouping: Grouping | None = None
 
     @cached_property
     def tma_stores(self) -> bool:
@@ -69,9 +72,12 @@ class Gemm:
         k = self.operands["a"].shape[COLUMNS]
         epilogue = self.epilogue
         straddling = (self.operands["a"].straddles_lines, self.operands["b"].straddles_lines)
-        return Workload(
+        work = Workload(
             batch, m, n, k, epilogue.element_bytes, epilogue.activation, self.tma_stores, straddling
         )
+        if self.grouping:
+            return replace(work, groups=self.grouping.count, gathers=bool(self.grouping.index))
+        return work
 
     def within(self, window: Window) -> "Gemm":
         batch, rows, columns = window
@@ -128,7 +134,35 @@ class Expand:
         return prod(self.weight.shape) + prod(self.out.shape) * self.out.dtype.bytes
 
 
-Launch = Gemm | Finish | Copy | Expand
+@dataclass(frozen=True)
+class Routing:
+    """Makes the routing table, and zeroes the parts of these outputs that no group covers."""
+
+    grouping: Grouping
+    extent: int
+    tile_rows: int
+    zeroed: tuple[Matrix, ...]
+
+    @property
+    def bytes_moved(self) -> int:
+        """Most routings leave nothing to zero."""
+        return self.grouping.count * self.grouping.offs.dtype.bytes
+
+
+@dataclass(frozen=True)
+class Take:
+    """Row i of `out` is row index[i] of `source`, or zero if there is none."""
+
+    source: Matrix
+    index: Matrix
+    out: Matrix
+
+    @property
+    def bytes_moved(self) -> int:
+        return 2 * prod(self.out.shape) * self.out.dtype.bytes
+
+
+Launch = Gemm | Finish | Copy | Expand | Routing | Take
 
 
 def split(launch: Gemm | Finish, limits: Sequence[int]) -> Iterator[Launch]:

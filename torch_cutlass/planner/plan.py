@@ -51,6 +51,8 @@ class Step:
         arguments = self.arguments
         if self.entry == COPY:
             sizes = arguments.sizes[: arguments.rank]
+        elif self.entry == ROUTE:
+            sizes = [arguments.groups]
         else:
             names = ("count", "batch", "m", "n", "k")
             sizes = [getattr(arguments, name) for name in names if hasattr(arguments, name)]

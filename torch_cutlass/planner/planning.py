@@ -9,15 +9,19 @@ from ..catalog.spec import KernelSpec
 from .candidates import Candidate, Choice, Search
 from .encoding import (
     COUNTERS,
+    GROUP_ARRAYS,
     PARTIALS,
     copy_steps,
     expand_step,
     finish_step,
     gemm_steps,
+    group_array_bytes,
     overlaps_launches,
+    route_step,
+    take_step,
 )
 from .gpus import Gpu
-from .launches import Copy, Expand, Finish
+from .launches import Copy, Expand, Finish, Routing, Take
 from .matrices import Matrix, Need, grouped, round_up
 from .plan import Buffer, Plan, PlanError, Step
 from .problem import Options, Problem, Realignment
@@ -52,7 +56,7 @@ def make_plan(
         return plan_quantization(problem, overlap)
     if isinstance(problem, RowProblem):
         return plan_rows(problem, overlap)
-    check_options(problem.operation, specs, gpu, options)
+    check_options(problem.name, specs, gpu, options)
     task = normalise(problem, options)
     if not task.multiplies:
         return _encode(task, Route(task, None), None, overlap)
@@ -74,7 +78,7 @@ def candidate_plans(
     problem: Problem, specs: Sequence[KernelSpec], gpu: Gpu, options: Options
 ) -> Iterator[tuple[Choice, Plan]]:
     """Best estimate first. Empty if there is nothing to multiply."""
-    check_options(problem.operation, specs, gpu, options)
+    check_options(problem.name, specs, gpu, options)
     task = normalise(problem, options)
     ranked = _rank(task, specs, gpu, options)[0] if task.multiplies else []
     overlap = overlaps_launches(gpu, options)
@@ -90,10 +94,12 @@ def _key(task: Task, options: Options) -> str:
     problem = task.problem
     matrices = {**task.operands, **task.inputs, **task.outputs}
     words = [
-        problem.operation,
+        problem.kernel_op,
         "x".join(map(str, (*task.shape, task.k))),
         *(f"{role}={m.dtype.name}:{_layout_word(m)}" for role, m in matrices.items()),
         *_scale_words(task),
+        task.grouping and f"ragged_{task.grouping.ragged}={task.grouping.count}",
+        "index" if task.grouping and task.grouping.index else None,
         "fast_accum" if problem.fast_accum else None,
         problem.activation,
         "sums_rows" if problem.sums_rows else None,
@@ -146,7 +152,7 @@ def _rank(
     if not ranked:
         who = f"kernel {options.kernel} cannot" if options.kernel else "no kernel can"
         raise PlanError(
-            f"{task.problem.operation}: {who} run {'x'.join(map(str, (*task.shape, task.k)))} with "
+            f"{task.problem.name}: {who} run {'x'.join(map(str, (*task.shape, task.k)))} with "
             f"sm_margin={options.sm_margin} and batch_invariant={options.batch_invariant}; "
             "relax those, or make smaller calls"
         )
@@ -162,6 +168,10 @@ def _encode(task: Task, route: Route, candidate: Candidate | None, overlap: bool
             steps.append(finish_step(launch, overlap))
         elif isinstance(launch, Expand):
             steps.append(expand_step(launch, overlap))
+        elif isinstance(launch, Routing):
+            steps.append(route_step(launch, overlap))
+        elif isinstance(launch, Take):
+            steps.append(take_step(launch, overlap))
         elif candidate:
             schedule = candidate.schedules[launch.workload]
             steps += gemm_steps(launch, candidate.spec, schedule, overlap)
@@ -170,7 +180,10 @@ def _encode(task: Task, route: Route, candidate: Candidate | None, overlap: bool
     schedules = candidate.schedules.values() if candidate else ()
     floats = max((schedule.partial_floats for schedule in schedules), default=0)
     words = max((schedule.counter_words for schedule in schedules), default=0)
-    shared = ((PARTIALS, "f32", floats), (COUNTERS, "s32", words))
+    arrays = 0
+    if candidate and task.grouping:
+        arrays = max(group_array_bytes(candidate.spec, s, task.grouping.count) for s in schedules)
+    shared = ((PARTIALS, "f32", floats), (COUNTERS, "s32", words), (GROUP_ARRAYS, "u8", arrays))
     workspace = [Buffer(name, DTYPES[dtype], (size,), (1,)) for name, dtype, size in shared if size]
     return Plan(
         results=task.results,

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from ..catalog.dtypes import DTYPES, DType
+from ..catalog.epilogues import GROUPED
 from .views import View
 
 
@@ -22,11 +23,11 @@ class Scales:
 
     @property
     def varies_along_k(self) -> bool:
-        return self.b.shape[0] > 1 or (self.a is not None and self.a.shape[1] > 1)
+        return self.b.shape[-2] > 1 or (self.a is not None and self.a.shape[1] > 1)
 
     def shares(self, columns: int, depth: int | None) -> bool:
         """Whether one scale covers each block of so many columns and so much of K, or all of it."""
-        across = self.b.shape[1] <= 1 or self.block_n % columns == 0
+        across = self.b.shape[-1] <= 1 or self.block_n % columns == 0
         along = not self.varies_along_k or bool(depth and self.block_k and not self.block_k % depth)
         return across and along
 
@@ -92,6 +93,16 @@ class Problem:
     groups: Groups | None = None
     # Whether the two results of gate_grad are one, with the columns of both side by side.
     joins_results: bool = False
+
+    @property
+    def kernel_op(self) -> str:
+        """The `op` of the kernels that do all of it."""
+        return GROUPED + self.operation if self.groups else self.operation
+
+    @property
+    def name(self) -> str:
+        """For errors. One op poses every grouped problem."""
+        return GROUPED + "gemm" if self.groups else self.operation
 
     @property
     def is_mixed(self) -> bool:

@@ -4,14 +4,16 @@ from collections.abc import Sequence
 from dataclasses import replace
 from math import prod
 
+from ..catalog.abi import GROUP_ENTRY_BYTES
 from ..catalog.dtypes import DTYPES, DType
 from ..catalog.epilogues import STRIP_ROWS
 from .expansion import in_packed_order, slice_columns, sliced
+from .grouping import TABLE, Grouping, most_entries
 from .interfaces import ANY_STRIDES, MAX_EXTENT, TMA_STORE, Interface
-from .launches import Copy, Epilogue, Finish, Gemm, Launch, split
+from .launches import Copy, Epilogue, Finish, Gemm, Launch, Routing, Take, split
 from .matrices import BATCH, COLUMNS, LINE_BYTES, ROWS, Matrix, Need, ceil_div, merged, round_up
 from .plan import Buffer
-from .tasks import Matrices, Task
+from .tasks import ZEROS, Matrices, Task
 from .views import TMA_ALIGNMENT_BYTES, packed_strides
 
 # From here on, starting each row on a cache line wastes at most an eighth of a buffer.
@@ -41,10 +43,15 @@ class Route:
         self._write_backs: list[Copy] = []
         self._expands = task.problem.is_mixed and kernel is not None and kernel.operation == "gemm"
 
+        if task.operands["a"].buffer == ZEROS:
+            self._zero(self._allocate(ZEROS, DTYPES["f32"], (1, 1, 1)))
+        if kernel and task.grouping:
+            self._prepare_groups(kernel, task.grouping)
+
         summands = task.outputs["out"]
         if kernel is None:
             if all(task.shape):
-                self._finish(task.inputs, {}, terms=0)
+                self._without_product()
         elif kernel.fuses_all and kernel.operation in (task.operation, task.problem.operation):
             summands = self._fused(kernel) or summands
         elif k_chunk:
@@ -54,6 +61,42 @@ class Route:
         self.launches += self._write_backs
         if task.sums:
             self._sum_rows(summands.folded(), task.sums)
+
+    def _without_product(self) -> None:
+        task = self._task
+        if task.grouping and task.grouping.ragged == "m":
+            for output in task.outputs.values():
+                self._zero(output)
+        else:
+            self._finish(task.inputs, {}, terms=0)
+
+    def _prepare_groups(self, kernel: Interface, grouping: Grouping) -> None:
+        """Makes room for the table, and takes the rows of an index that the kernel cannot."""
+        task, index = self._task, grouping.index
+        entries = most_entries(grouping.ragged, grouping.count, task.shape[ROWS], kernel.tile_rows)
+        self.workspace.append(
+            Buffer(TABLE, DTYPES["u8"], ((1 + entries) * GROUP_ENTRY_BYTES,), (1,))
+        )
+        if index is None or (kernel.gathers and kernel.need("a").accepts(task.operands["a"])):
+            return
+        operands = {**task.operands, "a": self._take("a", task.operands["a"], index)}
+        if scaling := task.scaling:
+            scale_a = self._take("scale_a", scaling.matrices["scale_a"], index)
+            scaling = replace(scaling, matrices={**scaling.matrices, "scale_a": scale_a})
+        grouping = replace(grouping, index=None)
+        self._task = replace(task, operands=operands, scaling=scaling, grouping=grouping)
+
+    def _take(self, role: str, matrix: Matrix, index: Matrix) -> Matrix:
+        rows, columns = index.shape[COLUMNS], matrix.shape[COLUMNS]
+        is_scale = role != "a"
+        # A bad index needs no scale of its own: its row of `a` is zero.
+        if is_scale and matrix.repeats(ROWS):
+            return matrix.with_axis(ROWS, rows, 0)
+        source = matrix.window(COLUMNS, 0, 1) if is_scale and matrix.repeats(COLUMNS) else matrix
+        taken = self._allocate(f"{role}_taken", matrix.dtype, (1, rows, source.shape[COLUMNS]))
+        self.launches.append(Take(source, index, taken))
+        self.copies.append(matrix.buffer)
+        return taken.with_axis(COLUMNS, columns, taken.strides[COLUMNS])
 
     def _fused(self, kernel: Interface) -> Matrix | None:
         """The kernel does it all. Returns the sums of its strips of rows, if they are wanted."""
@@ -79,7 +122,8 @@ class Route:
         task, problem = self._task, self._problem
         dtype, out = kernel.results[-1], task.outputs["out"]
         fitting = [role for role in ("c", "bias") if role in task.inputs]
-        fitting = [role for role in fitting if task.inputs[role].dtype == dtype]
+        # A finish does not know the group of a row, so a bias of another type is widened instead.
+        fitting = [role for role in fitting if task.grouping or task.inputs[role].dtype == dtype]
         fused = fitting if kernel.bias else fitting[:1]
         left = {role: matrix for role, matrix in task.inputs.items() if role not in fused}
 
@@ -102,7 +146,10 @@ class Route:
             epilogue = Epilogue(addends, {"out": products[role]}, scalars=scalars)
             self._gemm(kernel, {"a": operands["a"], "b": operands[weight]}, epilogue)
         if not is_complete:
-            self._finish(left, products, terms=1)
+            outputs = self._finish(left, products, terms=1)
+            # Zero rows of a product stay zero, unless they meet a saved NaN.
+            if task.grouping and "pre" in left:
+                self._route(kernel, task.grouping, outputs)
 
     def _chunked(self, kernel: Interface, chunk: int) -> None:
         """Each chunk of K gives one term of the product, and a finish adds them in order."""
@@ -135,9 +182,29 @@ class Route:
             return
         if scaling:
             scaling = replace(scaling, matrices=self._read(scaling.matrices, kernel))
-        self.launches += split(replace(gemm, scaling=scaling), kernel.limits)
+        gemm = replace(gemm, scaling=scaling, grouping=task.grouping)
+        if task.grouping is None:
+            self.launches += split(gemm, kernel.limits)
+            return
+        if task.grouping.ragged == "k" and epilogue.inputs:
+            # An empty group has no tiles, but its result has a bias.
+            self.launches.append(Finish(epilogue))
+            self._route(kernel, task.grouping, {})
+        else:
+            self._route(kernel, task.grouping, epilogue.outputs)
+        self.launches.append(gemm)
 
-    def _finish(self, inputs: Matrices, products: Matrices, terms: int, stride: int = 0) -> None:
+    def _route(self, kernel: Interface, grouping: Grouping, zeroed: Matrices) -> None:
+        extent = self._task.shape[ROWS] if grouping.ragged == "m" else self._task.k
+        self.launches.append(Routing(grouping, extent, kernel.tile_rows, tuple(zeroed.values())))
+
+    def _zero(self, matrix: Matrix) -> None:
+        self.launches += split(Finish(Epilogue({}, {"out": matrix})), [MAX_EXTENT] * 3)
+
+    def _finish(
+        self, inputs: Matrices, products: Matrices, terms: int, stride: int = 0
+    ) -> Matrices:
+        """Returns what it writes."""
         epilogue = Epilogue(
             self._read(inputs, None),
             self._write(ANY_STRIDES),
@@ -146,6 +213,7 @@ class Route:
             self._scalars("beta"),
         )
         self.launches += split(Finish(epilogue, products, terms, stride), [MAX_EXTENT] * 3)
+        return epilogue.outputs
 
     def _sum_rows(self, summands: Matrix, sums: Matrix) -> None:
         terms, stride = summands.shape[ROWS], summands.strides[ROWS]

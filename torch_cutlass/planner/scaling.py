@@ -23,18 +23,18 @@ class Scaling:
     block_n: int
 
     @classmethod
-    def of(cls, scales: Scales, m: int, n: int, k: int) -> "Scaling":
+    def of(cls, scales: Scales, m: int, n: int, k: int, groups: int = 1) -> "Scaling":
         # One block for all of K is many with a stride of 0, which is how kernels take it.
         block_k = scales.block_k if scales.block_k and scales.varies_along_k else SCALE_BLOCK
         depth, width = ceil_div(k, block_k), ceil_div(n, scales.block_n)
         views = {
-            "scale_a": (scales.a, m, depth),
-            "scale_b": (scales.b, depth, width),
-            "zeros": (scales.zeros, depth, width),
+            "scale_a": (scales.a, 1, m, depth),
+            "scale_b": (scales.b, groups, depth, width),
+            "zeros": (scales.zeros, groups, depth, width),
         }
         matrices = {
-            role: grouped(view, (), (rows,), (columns,))
-            for role, (view, rows, columns) in views.items()
+            role: grouped(view, (batch,), (rows,), (columns,))
+            for role, (view, batch, rows, columns) in views.items()
             if view
         }
         return cls(matrices, block_k, scales.block_n)

@@ -9,6 +9,7 @@ from ..catalog.geometry import MAX_CLUSTER, WARP_THREADS, geometry
 from ..catalog.narrow import SCALE_BLOCK
 from ..catalog.spec import KernelSpec
 from .gpus import Gpu
+from .grouping import expected_tiles, filled_groups, most_entries
 from .matrices import ceil_div, round_up
 from .problem import Options
 
@@ -42,6 +43,10 @@ class Workload:
     tma_stores: bool = True
     # Whether the rows of `a`, and of `b`, start off the boundaries of cache lines.
     straddling: tuple[bool, bool] = (False, False)
+    # With groups, `m` is that of all together and `batch` is 1, or `k` is and `batch` counts them.
+    groups: int = 0
+    # Whether the rows of `a` come through an index.
+    gathers: bool = False
 
 
 @dataclass(frozen=True)
@@ -69,10 +74,24 @@ class Grid(NamedTuple):
 
 
 def tile_grid(spec: KernelSpec, work: Workload) -> Grid:
+    """With groups, what to expect: `tiles_m` is of all ragged rows, `k_steps` of one ragged K."""
     columns = geometry(spec).out_columns if spec.family == "dsl" else spec.tile[1]
-    tiles_m = ceil_div(work.m, spec.tile[0] * spec.cluster[0])
+    tiles_m, k_steps = ceil_div(work.m, tile_rows(spec)), ceil_div(work.k, spec.tile[2])
     tiles_n = ceil_div(work.n, columns * spec.cluster[1])
-    return Grid(work.batch * tiles_m * tiles_n, tiles_m, tiles_n, ceil_div(work.k, spec.tile[2]))
+    if spec.ragged == "m":
+        of_each = expected_tiles(work.groups, work.m, tile_rows(spec))
+        tiles_m = min(round(filled_groups(work.groups, work.m) * of_each), _entries(spec, work))
+    elif spec.ragged == "k":
+        k_steps = round(expected_tiles(work.groups, work.k, spec.tile[2]))
+    return Grid(work.batch * tiles_m * tiles_n, tiles_m, tiles_n, k_steps)
+
+
+def tile_rows(spec: KernelSpec) -> int:
+    return spec.tile[0] * spec.cluster[0]
+
+
+def _entries(spec: KernelSpec, work: Workload) -> int:
+    return most_entries("m", work.groups, work.m, tile_rows(spec))
 
 
 def schedules(spec: KernelSpec, work: Workload, gpu: Gpu, options: Options) -> Iterator[Schedule]:
@@ -83,23 +102,27 @@ def schedules(spec: KernelSpec, work: Workload, gpu: Gpu, options: Options) -> I
         return
     along_m, group = _raster(spec, work, grid)
     sms = gpu.sms - options.sm_margin
+    # A launch must have room for the worst routing.
+    most = _entries(spec, work) * grid.tiles_n if spec.ragged == "m" else grid.tiles
     for split in _cluster_splits(spec, work, grid, gpu, options):
         blocks = spec.cluster_size * split
-        if grid.tiles * blocks > MAX_BLOCKS or not gpu.holds(blocks):
+        if most * blocks > MAX_BLOCKS or not gpu.holds(blocks):
             continue
         if split > 1 or spec.schedule == "decode":
             # These blocks are not persistent, so only their number can keep SMs free.
-            if not options.sm_margin or grid.tiles * blocks <= sms:
-                yield Schedule(grid.tiles, along_m, group, cluster_split=split)
+            if not options.sm_margin or most * blocks <= sms:
+                yield Schedule(most, along_m, group, cluster_split=split)
         elif spec.cluster_size <= sms:
             workers = gpu.workers(spec.cluster_size, options.sm_margin)
-            whole = Schedule(min(workers, grid.tiles), along_m, group, grid.tiles)
+            whole = Schedule(min(workers, most), along_m, group, grid.tiles)
             yield whole
             if _can_split(spec) and not options.batch_invariant:
                 yield from _shared_last_wave(spec, grid, workers, whole)
 
 
 def _can_split(spec: KernelSpec) -> bool:
+    if spec.ragged:
+        return spec.schedule == "decode"
     return spec.family == "dsl" and spec.schedule != "pingpong"
 
 
@@ -120,7 +143,7 @@ def _cluster_splits(
 def _invariant_split(spec: KernelSpec, work: Workload, gpu: Gpu, options: Options) -> int:
     """The split is all that sets the order of a sum, so neither M nor the batch may enter it."""
     # A margin needs persistent blocks, which cannot split in a cluster.
-    if spec.family != "dsl" or spec.op.endswith("_grad") or options.sm_margin:
+    if spec.family != "dsl" or spec.op.endswith("_grad") or options.sm_margin or spec.ragged:
         return 1
     columns, split = work.n * OPERATIONS[spec.op].products, 1
     while split < MAX_CLUSTER and columns * split < INVARIANT_COLUMNS:
@@ -160,11 +183,13 @@ def _shared_last_wave(
 
 
 def _raster(spec: KernelSpec, work: Workload, grid: Grid) -> tuple[bool, int]:
+    if spec.family == "cutlass" and spec.ragged:
+        return work.m // (work.groups if spec.ragged == "m" else 1) < work.n, 1
     if spec.family == "cutlass":
         # CUTLASS pads both axes of the grid to a multiple of its group, which may so be narrow.
         sizes = (size for size in (8, 4, 2, 1) if grid.tiles_m % size == grid.tiles_n % size == 0)
         return work.m < work.n, next(sizes)
-    along_m = work.n <= work.m
+    along_m = work.n <= (work.m // work.groups if spec.ragged == "m" else work.m)
     breadth = grid.tiles_n if along_m else grid.tiles_m
     wanted = max(1, GROUP_WIDTH // (spec.tile[along_m] * spec.cluster[along_m]))
     return along_m, ceil_div(breadth, ceil_div(breadth, wanted))

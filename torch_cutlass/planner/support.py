@@ -9,10 +9,10 @@ from ..catalog.narrow import BLOCKWISE, MAX_INTEGER_K, packed_block_k
 from ..catalog.spec import FAMILIES, KernelSpec
 from .expansion import FEW_ROWS, expanded_major
 from .gpus import Gpu
-from .interfaces import interface
+from .interfaces import GATHERED, MAX_EXTENT, interface
 from .matrices import ROWS
 from .plan import PlanError
-from .problem import Options, Problem, Scales
+from .problem import Groups, Options, Problem, Scales
 from .tasks import Task
 
 # CUTLASS rounds K up to whole tiles in 32 bits.
@@ -33,8 +33,12 @@ def why_unsupported(spec: KernelSpec, problem: Problem, gpu: Gpu, options: Optio
     if spec.operand.torch_name != dtype.torch_name:
         return f"it multiplies {spec.operand.torch_name}, not {dtype.torch_name}"
     # A plain kernel serves any epilogue with a finish, and a packed weight once it is expanded.
-    if spec.op != problem.operation and (spec.op != "gemm" or problem.operation == "scaled_gemm"):
-        return f"it computes {spec.op}, not {problem.operation}"
+    is_plain = spec.dense_op == "gemm" and problem.operation != "scaled_gemm"
+    is_able = spec.dense_op == problem.operation or is_plain
+    if not is_able or bool(spec.ragged) != bool(problem.groups):
+        return f"it computes {spec.op}, not {problem.kernel_op}"
+    if problem.groups and (reason := _why_not_these_groups(spec, problem, problem.groups)):
+        return reason
     if problem.scales and (reason := _why_not_these_scales(spec, problem, problem.scales)):
         return reason
     if spec.dtype_a == "tf32" and not options.allow_tf32:
@@ -48,6 +52,15 @@ def why_unsupported(spec: KernelSpec, problem: Problem, gpu: Gpu, options: Optio
         return f"options ask for the {options.family} family"
     if options.kernel not in (None, spec.name):
         return "options ask for another kernel"
+    return None
+
+
+def _why_not_these_groups(spec: KernelSpec, problem: Problem, groups: Groups) -> str | None:
+    if (spec.ragged == "k") != (groups.ragged == "k"):
+        return f"it takes a ragged {'K' if spec.ragged == 'k' else 'M or N'}"
+    k, step = problem.a.shape[-1], spec.operand.tma_alignment
+    if spec.gathers and (k % step or 0 in problem.a.shape):
+        return f"it gathers 16 bytes at a time, so K must be a positive multiple of {step}"
     return None
 
 
@@ -73,7 +86,7 @@ def _why_not_these_scales(spec: KernelSpec, problem: Problem, scales: Scales) ->
 
 
 def _why_not_cutlass(spec: KernelSpec, problem: Problem, scales: Scales) -> str | None:
-    if spec.op == "scaled_gemm":
+    if spec.dense_op == "scaled_gemm":
         takes_columns = spec.scale_block != BLOCKWISE
         return "it needs a scale for each column" if takes_columns and scales.block_n > 1 else None
     if scales.zeros:
@@ -84,6 +97,9 @@ def _why_not_cutlass(spec: KernelSpec, problem: Problem, scales: Scales) -> str 
 
 def why_second_choice(spec: KernelSpec, task: Task) -> str | None:
     """Why the kernel should run the task only if no other can."""
+    if task.grouping and task.grouping.index and not spec.gathers:
+        can_gather = GATHERED.accepts(task.operands["a"])
+        return "it needs the indexed rows copied, which others gather" if can_gather else None
     if task.problem.operation != "mixed_gemm":
         return None
     if task.shape[ROWS] <= FEW_ROWS:
@@ -112,11 +128,7 @@ def admit(
 ) -> tuple[list[KernelSpec], dict[str, str]]:
     """The kernels that may run the task, at least one, and the reason against each other."""
     problem = task.problem
-    if task.k > MAX_K:
-        raise PlanError(
-            f"{problem.operation}: K must be at most {MAX_K}, not {task.k}; "
-            "add up the products of slices of the operands"
-        )
+    _check_extents(task)
     admitted, rejected = [], {}
     for spec in specs:
         if reason := why_unsupported(spec, problem, gpu, options):
@@ -125,9 +137,9 @@ def admit(
             admitted.append(spec)
     if options.kernel in rejected:
         reason = rejected[options.kernel]
-        raise PlanError(f"{problem.operation}: kernel {options.kernel} cannot run: {reason}")
+        raise PlanError(f"{problem.name}: kernel {options.kernel} cannot run: {reason}")
     if not admitted:
-        raise PlanError(f"{problem.operation}: {_what_is_missing(problem, gpu, options)}")
+        raise PlanError(f"{problem.name}: {_what_is_missing(problem, gpu, options)}")
     if options.sm_margin and any(spec.uses_tma for spec in admitted):
         rejected |= {s.name: "it cannot leave SMs free" for s in admitted if not s.uses_tma}
         admitted = [spec for spec in admitted if spec.uses_tma]
@@ -141,6 +153,22 @@ def admit(
     return admitted, rejected
 
 
+def _check_extents(task: Task) -> None:
+    _, m, n = task.shape
+    rows = max(m, task.operands["a"].shape[ROWS])
+    # No grouped product is cut into several launches, and an FP32 element counts as two columns.
+    if task.grouping and max(rows, 2 * n, task.k) >= MAX_EXTENT:
+        raise PlanError(
+            f"{task.problem.name}: the rows and K must be below {MAX_EXTENT}, and the columns "
+            f"below half that, not {rows}, {task.k} and {n}; make smaller calls"
+        )
+    if task.k > MAX_K:
+        raise PlanError(
+            f"{task.problem.name}: K must be at most {MAX_K}, not {task.k}; "
+            "add up the products of slices of the operands"
+        )
+
+
 def _arithmetic(spec: KernelSpec, task: Task, options: Options) -> tuple[bool | str, ...]:
     """Equal for kernels that give the same bits, and least for the best. M plays no part."""
     problem = task.problem
@@ -149,7 +177,7 @@ def _arithmetic(spec: KernelSpec, task: Task, options: Options) -> tuple[bool | 
     rank = (
         not spec.uses_tma,
         spec.family != "dsl",
-        spec.op != operation,
+        spec.dense_op != operation,
         spec.dtype_out != problem.out_dtype.name,
         # Only kernels that apply the scales of each block serve every M alike.
         spec.scale_block is None,
@@ -178,7 +206,7 @@ def _what_is_missing(problem: Problem, gpu: Gpu, options: Options) -> str:
     if problem.scales and problem.scales.a:
         types += f", with scales of shapes {problem.scales.a.shape} and {problem.scales.b.shape},"
     if can_be_built(options):
-        only = f" --op {problem.operation}" if problem.operation == "scaled_gemm" else ""
+        only = f" --op {problem.name}" if problem.name in ("scaled_gemm", "grouped_gemm") else ""
         return (
             f"no {family}kernel for {types} is built for {device}; "
             f"run `torch-cutlass build --arch {arch}{only}`"
@@ -186,6 +214,8 @@ def _what_is_missing(problem: Problem, gpu: Gpu, options: Options) -> str:
     missing = f"there is no {family}kernel for {types} on {device}"
     if can_be_built(Options(allow_tf32=options.allow_tf32)):
         return f"{missing}; leave the family option unset"
+    if problem.groups:
+        return f"{missing}; use an sm_90 GPU, or call gemm for each group"
     if problem.operation == "scaled_gemm":
         return f"{missing}; use an sm_90 GPU, or gemm on operands converted to bfloat16"
     return missing

@@ -5,15 +5,19 @@ from dataclasses import dataclass, replace
 from itertools import zip_longest
 from math import prod
 
-from ..catalog.dtypes import DType
-from .matrices import BATCH, COLUMNS, Matrix, Need, grouped
+from ..catalog.dtypes import DTYPES, DType
+from .grouping import Grouping
+from .matrices import BATCH, COLUMNS, ROWS, Matrix, Need, grouped
 from .plan import Buffer
-from .problem import Options, Problem, Scales
+from .problem import Groups, Options, Problem, Scales
 from .scaling import Scaling
 from .views import View, packed_strides
 
 # Matrices go by the name of their field in TcGemmArgs or TcEpilogue.
 Matrices = Mapping[str, Matrix]
+
+# The workspace that stands for both operands, and their scales, where only a bias is left.
+ZEROS = "zeros_"
 
 
 @dataclass(frozen=True)
@@ -28,6 +32,8 @@ class Task:
     sums: Matrix | None
     scaling: Scaling | None = None
     is_batch_invariant: bool = False
+    # If set, the matrices that its axis runs through are one each, and the others one a group.
+    grouping: Grouping | None = None
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -49,11 +55,13 @@ class Task:
 
     @property
     def multiplies(self) -> bool:
-        return all(self.shape) and self.k > 0
+        return all(all(x.shape) for x in (*self.operands.values(), self.outputs["out"]))
 
 
 def normalise(problem: Problem, options: Options) -> Task:
     scales = problem.scales
+    if problem.groups:
+        return _in_groups(problem, problem.groups)
     task = _quantized(problem, scales) if scales else _fold(_batch_of_matrices(problem))
     # Swapping the operands would change the order of a row's arithmetic.
     return replace(task, is_batch_invariant=True) if options.batch_invariant else _orient(task)
@@ -115,6 +123,76 @@ def _quantized(problem: Problem, scales: Scales) -> Task:
         sums=None,
         scaling=Scaling.of(scales, prod(rows), n, k),
     )
+
+
+def _in_groups(problem: Problem, groups: Groups) -> Task:
+    a, b, (count,) = problem.a, problem.b, groups.offs.shape
+    m, n = (groups.index.shape[0] if groups.index else a.shape[-2]), b.shape[-1]
+    shape = (count, m, n) if groups.ragged == "k" else (m, n)
+    written, results = _fresh_outputs(problem, shape)
+    saved = {"pre": problem.pre, "pre_up": problem.pre_up}
+    operands = {"a": a, "b": b, "b_up": problem.b_up}
+    if groups.ragged == "n":
+        operands = {"a": b, "b": a}
+
+    def matrices(views: Mapping[str, View | None]) -> dict[str, Matrix]:
+        given = {role: view for role, view in views.items() if view}
+        if groups.ragged == "n":
+            given = {role: view.transposed() for role, view in given.items()}
+        return {r: grouped(v, v.shape[:-2], v.shape[-2:-1], v.shape[-1:]) for r, v in given.items()}
+
+    inputs = matrices(saved)
+    if bias := problem.bias:
+        inputs["bias"] = grouped(bias, (count,), (), (n,)).with_axis(ROWS, m, 0)
+    offs = grouped(groups.offs, (), (), (count,))
+    index = groups.index and grouped(groups.index, (), (), (m,))
+    scaling = problem.scales and Scaling.of(problem.scales, a.shape[0], n, a.shape[1], count)
+    grouping = Grouping("k" if groups.ragged == "k" else "m", count, offs, index)
+    task = Task(
+        problem,
+        matrices(operands),
+        inputs,
+        matrices(written),
+        results,
+        None,
+        scaling,
+        False,
+        grouping,
+    )
+    is_bias_alone = bias and groups.ragged == "m" and count and m and n and not task.multiplies
+    return _with_zero_operands(task, grouping) if is_bias_alone else task
+
+
+def _with_zero_operands(task: Task, grouping: Grouping) -> Task:
+    """Only a grouped kernel knows which bias a row takes, so it gets one step of K to multiply."""
+    _, m, n = task.shape
+
+    def zero(dtype: DType) -> View:
+        return View(ZEROS, dtype, (1, 1), (0, 0))
+
+    operands = {
+        "a": grouped(zero(task.dtype), (), (m,), ()),
+        "b": grouped(zero(task.problem.b.dtype), (grouping.count,), (), (n,)),
+    }
+    scales = Scales(zero(DTYPES["f32"]), zero(DTYPES["f32"]))
+    scaling = task.scaling and Scaling.of(scales, m, n, 1, grouping.count)
+    return replace(task, operands=operands, scaling=scaling, grouping=replace(grouping, index=None))
+
+
+def _fresh_outputs(
+    problem: Problem, shape: tuple[int, ...]
+) -> tuple[dict[str, View], tuple[Buffer, ...]]:
+    """Each output, and the results that hold them."""
+    roles, dtype, n = _output_roles(problem), problem.out_dtype, shape[-1]
+    if problem.joins_results:
+        joined = (*shape[:-1], len(roles) * n)
+        whole = Buffer("result_out", dtype, joined, packed_strides(joined))
+        parts = {
+            r: View(whole.name, dtype, shape, whole.strides, i * n) for i, r in enumerate(roles)
+        }
+        return parts, (whole,)
+    views = {role: View(f"result_{role}", dtype, shape, packed_strides(shape)) for role in roles}
+    return views, tuple(Buffer(x.buffer, dtype, shape, x.strides) for x in views.values())
 
 
 def _output_roles(problem: Problem) -> tuple[str, ...]:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 
 from ..catalog.architectures import ARCHITECTURES
-from ..catalog.dtypes import DTYPES, RESULT_TYPES, SCALED_PAIRS
+from ..catalog.dtypes import DTYPES, FP8_TYPES, HALF_TYPES, RESULT_TYPES, SCALED_PAIRS
 from ..catalog.spec import KernelSpec
 from ..planner.support import runs_on
 from . import devices, packs
@@ -14,6 +14,7 @@ from .libraries import REBUILD, LibraryError
 from .options import allows_tf32
 
 _OPERAND_TYPES = frozenset(DTYPES[name].torch_name for name in RESULT_TYPES)
+_GROUPED_TYPES = frozenset(DTYPES[name].torch_name for name in (*HALF_TYPES, *FP8_TYPES))
 _SCALED_PAIRS = {(DTYPES[a].torch_name, DTYPES[b].torch_name): (a, b) for a, b in SCALED_PAIRS}
 
 
@@ -58,6 +59,20 @@ def why_keep_pytorch_scaled(
         return spec.op == "scaled_gemm" and (spec.dtype_a, spec.dtype_b) == pair
 
     return _why_keep(serves, f"scaled {' by '.join(dict.fromkeys(names))}", device, replace_all)
+
+
+def why_keep_pytorch_grouped(
+    dtype: torch.dtype, device: torch.device, *, replace_all: bool = False
+) -> str | None:
+    """As `why_keep_pytorch`, for `grouped_gemm` with an `a` of this type."""
+    name = _name(dtype)
+    if name not in _GROUPED_TYPES:
+        return f"no grouped kernel multiplies {name}"
+
+    def serves(spec: KernelSpec) -> bool:
+        return spec.ragged is not None and spec.operand.torch_name == name
+
+    return _why_keep(serves, f"grouped {name}", device, replace_all)
 
 
 def _name(dtype: torch.dtype) -> str:
