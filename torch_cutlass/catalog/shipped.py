@@ -122,6 +122,7 @@ GROUPED_ROWS = (
     _grouped_scaled("cooperative", "128x256/1x2:3", E4M3, BLOCKWISE),
     _grouped_scaled("cooperative", "128x256/1x2", E4M3),
     _grouped_scaled("decode", "8x128 32x128", E4M3, GROUPWISE),
+    Row("cutlass", "grouped_gemm", "rc rr cr", "cooperative", "128x256/1x2", ("bf16",)),
 )
 
 

@@ -24,9 +24,10 @@ def _template(spec: KernelSpec) -> tuple[str, list[str]]:
     """Its name, and the arguments that come before the blocking."""
     a, b, out = (DTYPES[name].cpp for name in (spec.dtype_a, spec.dtype_b, spec.dtype_out))
     accumulator = spec.accumulator.cpp
-    if spec.op == "gemm":
+    if spec.dense_op == "gemm":
         layouts = [CPP_LAYOUTS[letter] for letter in spec.layout]
-        return "Sm90Gemm" if spec.uses_tma else "Sm80Gemm", [a, *layouts, out, accumulator]
+        hopper = "Sm90GroupedGemm" if spec.ragged else "Sm90Gemm"
+        return hopper if spec.uses_tma else "Sm80Gemm", [a, *layouts, out, accumulator]
     if spec.scale_block is None:
         return "Sm90ScaledGemm", [a, b, out, accumulator, str(spec.fast_accum).lower()]
     _, block_n, block_k = map(str, spec.scale_block)

@@ -40,6 +40,7 @@ CUTLASS_BATCHING = {
     "kernels/sm90_gemm.cuh": (6, 2.8, 0.65),
     "kernels/sm90_scaled_gemm.cuh": (5, 2.8, 0.85),
     "kernels/sm90_mixed_gemm.cuh": (2, 2.8, 2.0),
+    "kernels/sm90_grouped_gemm.cuh": (4, 2.8, 0.85),
 }
 
 
