@@ -88,7 +88,7 @@ def below_autograd(op: OpOverload, keyset: DispatchKeySet, *args: Any, **kwargs:
 def primals(ctx: Context) -> Iterator[list[Tensor]]:
     """The tensors saved for `jvp`, whose work inside this block outer transforms can see."""
     with forward_ad._set_fwd_grad_enabled(True):
-        yield [forward_ad.unpack_dual(saved).primal for saved in ctx.saved_tensors]
+        yield [x if x is None else forward_ad.unpack_dual(x).primal for x in ctx.saved_tensors]
 
 
 def plus(left: Tensor | None, right: Tensor | None) -> Tensor | None:

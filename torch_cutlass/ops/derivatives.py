@@ -18,7 +18,7 @@ def form_of(operand: Tensor) -> Form:
     return operand.shape, operand.stride()
 
 
-def _is_column_major(strides: tuple[int, ...]) -> bool:
+def is_column_major(strides: tuple[int, ...]) -> bool:
     return len(strides) > 1 and known(strides[-2] == 1) and not known(strides[-1] == 1)
 
 
@@ -27,7 +27,7 @@ def shared_operand(grad: Tensor, readers: int) -> Tensor:
     if readers < 2 or grad.dim() < 2:
         return grad
     strides = grad.stride()
-    pitch = strides[-1] if _is_column_major(strides) else strides[-2]
+    pitch = strides[-1] if is_column_major(strides) else strides[-2]
     is_expanded = any(known(stride == 0) for stride in strides[-2:])
     is_unaligned = grad.itemsize == 2 and known(pitch * 2 % TMA_ALIGNMENT_BYTES != 0)
     return REALIGN(grad) if is_expanded or is_unaligned else grad
@@ -102,7 +102,7 @@ def _product_in_form(
         left, right = batches_folded(left, right, (1,) * (rank - len(shape)) + shape[:-2])
     if onto is not None and onto.dim() > 2:  # Drops the folded axes.
         onto = onto.view(*(size for size in shape[:-2] if size != 1), *shape[-2:])
-    if _is_column_major(strides):
+    if is_column_major(strides):
         product = gemm(right.mT, left.mT, None, None if onto is None else onto.mT, alpha=alpha).mT
     else:
         product = gemm(left, right, None, onto, alpha=alpha)

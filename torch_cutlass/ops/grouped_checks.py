@@ -88,12 +88,12 @@ class GroupedChecks(NarrowChecks):
         return out_dtype or default_dtype
 
     def scales(self, a: Tensor, b: Tensor, scale_a: Tensor | None, scale_b: Tensor | None) -> None:
-        for name, operand, scale in (("a", a, scale_a), ("b", b, scale_b)):
+        for name, operand in (("a", a), ("b", b)):
             if operand.dtype not in FP8_DTYPES:
                 self.fail(f"{name} is {operand.dtype}, but scales go with two FP8 operands")
-            if scale is None:
-                self.fail(f"scale_{name} is None, but FP8 operands need scale_a and scale_b")
-        assert scale_a is not None and scale_b is not None
+        if scale_a is None or scale_b is None:
+            missing = "scale_a" if scale_a is None else "scale_b"
+            self.fail(f"{missing} is None, but FP8 operands need scale_a and scale_b")
         rows, (groups, k, n) = a.shape[0], b.shape
         k_blocks, n_blocks = blocks_in(k, SCALE_BLOCK), blocks_in(n, SCALE_BLOCK)
         by_row = (rows,) if scale_a.dim() == 1 else (rows, 1)

@@ -11,10 +11,13 @@ from ..planner.problem import Problem
 from ..planner.views import View
 from .activations import gate_backward
 from .arithmetic import widened
+from .autograd import differentiate
 from .grouped_checks import GroupedChecks, ragged_axis
+from .grouped_gemm import grouped_gemm
 from .grouped_problem import groups_of
-from .grouped_reference import group_slices, grouped_product
+from .grouped_reference import grouped_product
 from .library import Result, TensorOp, declare, implement
+from .machinery import describe_grouped
 
 GROUPED_GATE_GRAD: TensorOp = declare(
     "_grouped_gate_grad(Tensor grad, Tensor b, Tensor offs, Tensor gate, Tensor up, *, "
@@ -41,9 +44,30 @@ def _reference(
     grad: Tensor, b: Tensor, offs: Tensor, gate: Tensor, up: Tensor, activation: str
 ) -> list[Tensor]:
     product = grouped_product(widened(grad), widened(b), offs, None)
-    joined = torch.cat(gate_backward(product, widened(gate), widened(up), activation), 1)
-    joined[max((part.stop for part in group_slices(offs, len(grad))), default=0) :] = 0
-    return [joined]
+    return [_through_gate(product, offs, widened(gate), widened(up), activation)]
+
+
+def _composed(
+    _keyset: object,
+    grad: Tensor,
+    b: Tensor,
+    offs: Tensor,
+    gate: Tensor,
+    up: Tensor,
+    *,
+    activation: str,
+) -> Tensor:
+    _check(grad, b, offs, gate, up, activation)
+    return _through_gate(grouped_gemm(grad, b, offs), offs, gate, up, activation)
+
+
+def _through_gate(
+    product: Tensor, offs: Tensor, gate: Tensor, up: Tensor, activation: str
+) -> Tensor:
+    last_end = torch.cat([offs, offs.new_zeros(1)]).amax()
+    in_group = offs.new_ones(product.shape[0], 1).cumsum(0) <= last_end
+    gate, up = (torch.where(in_group, saved, 0) for saved in (gate, up))
+    return torch.cat(gate_backward(product, gate, up, activation), 1)
 
 
 def _problem(grad: View, b: View, offs: View, gate: View, up: View, activation: str) -> Problem:
@@ -61,3 +85,5 @@ def _problem(grad: View, b: View, offs: View, gate: View, up: View, activation: 
 
 
 implement(GROUPED_GATE_GRAD, _check, _reference, _problem)
+differentiate(GROUPED_GATE_GRAD, _composed)
+describe_grouped(GROUPED_GATE_GRAD)

@@ -1,16 +1,23 @@
 """`grouped_gemm`, and two ops that also return what its backward pass needs."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C import DispatchKeySet
+from torch._ops import OpOverload
 
 from ..planner.problem import Problem
+from .autograd import differentiate, recorder
 from .grouped_checks import GroupedChecks, check_grouped_gemm
+from .grouped_derivatives import Call, GroupedGemm
 from .grouped_problem import problem
 from .grouped_reference import reference
 from .library import Result, TensorOp, declare, implement
+from .machinery import describe_grouped
+from .no_gradient import refusal
 
 _ARGUMENTS = (
     "Tensor a, Tensor b, Tensor? offs, Tensor? bias=None, Tensor? index=None, "
@@ -71,7 +78,7 @@ def grouped_gemm(
 
 
 def _check_saving(**arguments: Any) -> list[Result]:
-    if arguments["b_up"] is not None or arguments["scale_a"] is not None:
+    if any(arguments[name] is not None for name in ("b_up", "scale_a", "scale_b")):
         GroupedChecks("_grouped_gemm_saving").fail(
             "b_up and scales must be None; _grouped_gated_gemm_saving takes b_up"
         )
@@ -88,6 +95,44 @@ def _saving_problem(**arguments: Any) -> Problem:
     return replace(problem(**arguments), saves_pre=True)
 
 
+_record_node = recorder(GroupedGemm)
+_record_scaled = refusal(GROUPED_GEMM, "detach it, or train with 16-bit operands")
+
+
+def _record(
+    op: OpOverload,
+    keyset: DispatchKeySet,
+    a: Tensor,
+    b: Tensor,
+    offs: Tensor | None,
+    bias: Tensor | None = None,
+    index: Tensor | None = None,
+    scale_a: Tensor | None = None,
+    scale_b: Tensor | None = None,
+    b_up: Tensor | None = None,
+    *,
+    activation: str | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> Any:
+    if scale_a is not None or scale_b is not None:
+        tensors = a, b, offs, bias, index, scale_a, scale_b, b_up
+        if op is not GROUPED_GEMM:  # Its check raises.
+            return op.redispatch(keyset, *tensors)
+        return _record_scaled(keyset, *tensors, activation=activation, out_dtype=out_dtype)
+    saving = op
+    if b_up is not None:
+        activation = activation or "silu"
+    if op is GROUPED_GEMM and activation is not None:
+        saving = GROUPED_GEMM_SAVING if b_up is None else GROUPED_GATED_GEMM_SAVING
+    results = _record_node(
+        Call(saving, keyset, activation, out_dtype), offs, index, bias, a, b, b_up
+    )
+    return results if saving is op else results[0]
+
+
 implement(GROUPED_GEMM, check_grouped_gemm, lambda **arguments: reference(**arguments)[:1], problem)
 implement(GROUPED_GEMM_SAVING, _check_saving, reference, _saving_problem)
 implement(GROUPED_GATED_GEMM_SAVING, _check_gated_saving, reference, _saving_problem)
+for _op in (GROUPED_GEMM, GROUPED_GEMM_SAVING, GROUPED_GATED_GEMM_SAVING):
+    differentiate(_op, partial(_record, _op))
+    describe_grouped(_op)

@@ -1,6 +1,6 @@
 """Arguments that have no derivative. Asking for one raises, where autograd would give zeros."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -88,10 +88,11 @@ class NoGradient(torch.autograd.Function):
 _record = recorder(NoGradient)
 
 
-def refuse_gradients(op: OpOverload, advice: str) -> None:
-    """For an op with one result, whose positional arguments are all tensors."""
+def refusal(op: OpOverload, advice: str) -> Callable[..., Any]:
+    """Records a call of an op with one result, whose positional arguments are all tensors."""
     constants = Constants(op._opname, [x.name for x in op._schema.arguments], advice)
-    differentiate(
-        op,
-        lambda keyset, *tensors, **keywords: _record((constants, op, keyset, keywords), *tensors),
-    )
+    return lambda keyset, *xs, **keywords: _record((constants, op, keyset, keywords), *xs)
+
+
+def refuse_gradients(op: OpOverload, advice: str) -> None:
+    differentiate(op, refusal(op, advice))

@@ -10,11 +10,19 @@ from ..library import kernel
 from .autocast import follow_autocast
 from .axes import Axes
 from .flops import count_flops
+from .grouped import describe_grouped
 from .imports import after_import
 from .recomputation import MATMUL_OPS
-from .vmap import batch, sample_by_sample
+from .vmap import batch, batch_by_sample, sample_by_sample
 
-__all__ = ["MATMUL_OPS", "describe", "implement_composite", "sample_by_sample"]
+__all__ = [
+    "MATMUL_OPS",
+    "batch_by_sample",
+    "describe",
+    "describe_grouped",
+    "implement_composite",
+    "sample_by_sample",
+]
 
 
 def describe(
@@ -40,15 +48,15 @@ def describe(
     if axes.factors and autocast:
         follow_autocast(op, axes.addends, axes.quantized)
     if axes.factors:
-        after_import("torch.utils.flop_counter", partial(count_flops, axes))
+        after_import("torch.utils.flop_counter", partial(count_flops, op, axes.products))
         MATMUL_OPS.append(op)
 
 
-def implement_composite(op: OpOverload, function: Callable[..., Any]) -> None:
+def implement_composite(op: OpOverload, function: Callable[..., Any], *kept: str) -> None:
     """Makes `op` a `function` of described ops, from which it takes their rules."""
     for key in ("CompositeImplicitAutograd", "FuncTorchBatched"):
         kernel(op, key)(function)
-    follow_autocast(op)
+    follow_autocast(op, kept=kept)
 
 
 def _shard(axes: Axes) -> None:

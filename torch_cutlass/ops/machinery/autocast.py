@@ -16,10 +16,14 @@ _casts: dict[tuple[OpOverload, str], _Cast] = {}
 
 
 def follow_autocast(
-    op: OpOverload, addends: Collection[str] = (), kept: Collection[str] = ()
+    op: OpOverload,
+    addends: Collection[str] = (),
+    kept: Collection[str] = (),
+    unless: str | None = None,
 ) -> None:
+    """A call that has the argument named `unless` is left as it is."""
     for device_type in _KEYS:
-        _follow_on(op, addends, kept, device_type)
+        _follow_on(op, addends, kept, unless, device_type)
 
 
 def as_autocast_would(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
@@ -31,13 +35,20 @@ def as_autocast_would(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, A
 
 
 def _follow_on(
-    op: OpOverload, addends: Collection[str], kept: Collection[str], device_type: str
+    op: OpOverload,
+    addends: Collection[str],
+    kept: Collection[str],
+    unless: str | None,
+    device_type: str,
 ) -> None:
     key = _KEYS[device_type]
     keyset = DispatchKeySet(key)
     roles = [(x.is_write or x.name in kept, x.name in addends) for x in op._schema.arguments]
+    exempting = [i for i, x in enumerate(op._schema.arguments) if x.name == unless]
 
     def cast(args: tuple[Any, ...], out_dtype: torch.dtype | None) -> list[Any]:
+        if exempting and exempting[0] < len(args) and args[exempting[0]] is not None:
+            return list(args)
         dtype = torch.get_autocast_dtype(device_type)
         # What is added to a wider result keeps its precision.
         return [

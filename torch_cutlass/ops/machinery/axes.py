@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from math import prod
 from typing import Any, NamedTuple
 
 from torch._ops import OpOverload
@@ -66,6 +67,10 @@ class Axes:
             for name, pattern in self.operands.items()
             if name not in self.scales and not set(pattern.letters) <= set(self.product.letters)
         ]
+
+    def products(self, arguments: Mapping[str, Any]) -> int:
+        """How many multiplications a call makes."""
+        return prod(self.label(arguments).sizes.values()) * (len(self.factors) - 1)
 
     def label(self, arguments: Mapping[str, Any]) -> LabelledCall:
         """Takes arguments that pass the op's check. Of a tensor it needs only the `shape`."""

@@ -1,17 +1,18 @@
 """The ops' counts for `FlopCounterMode`. As for PyTorch's ops, only the products count."""
 
-from math import prod
+from collections.abc import Callable, Mapping
 from typing import Any
 
+from torch._ops import OpOverload
+
 from ..library import by_name
-from .axes import Axes
 
 
-def count_flops(axes: Axes) -> None:
+def count_flops(op: OpOverload, products: Callable[[Mapping[str, Any]], int]) -> None:
+    """`products` counts the multiplications of a call, from its arguments by name."""
     from torch.utils.flop_counter import register_flop_formula  # It imports Triton.
 
     def flops(*args: Any, out_val: object = None, **kwargs: Any) -> int:
-        sizes = axes.label(by_name(axes.op, args, kwargs)).sizes
-        return 2 * prod(sizes.values()) * (len(axes.factors) - 1)
+        return 2 * products(by_name(op, args, kwargs))
 
-    register_flop_formula(axes.op.overloadpacket, get_raw=True)(flops)
+    register_flop_formula(op.overloadpacket, get_raw=True)(flops)

@@ -1,8 +1,10 @@
 """The DTensor rule of every op: each mesh axis may split any one of the op's axes."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
+from torch._ops import OpOverload
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 from torch.distributed.tensor._op_schema import OpSchema, OpStrategy, RuntimeSchemaInfo
 from torch.distributed.tensor._ops.utils import expand_to_full_mesh_op_strategy
@@ -13,24 +15,34 @@ from .axes import Axes, Label, LabelledCall, Labels
 
 
 def shard(axes: Axes) -> None:
+    # The tensors come first, and any other positional argument counts too.
+    register_choices(axes.op, partial(_choices, axes), first_static=len(axes.operands))
+
+
+def register_choices(
+    op: OpOverload,
+    choices: Callable[[Mapping[str, Any], int], Iterator[list[Placement]]],
+    first_static: int,
+) -> None:
+    """`choices` may depend on the positional arguments from `first_static` on."""
+
     def strategy(schema: OpSchema) -> OpStrategy:
-        arguments = by_name(axes.op, schema.args_schema, schema.kwargs_schema)
+        arguments = by_name(op, schema.args_schema, schema.kwargs_schema)
         mesh = schema.get_mesh_from_args()
         return expand_to_full_mesh_op_strategy(
             mesh,
             schema,
-            [list(placements) for placements in _choices(axes, arguments, mesh.size())],
-            input_index=len(axes.results),
-            inplace_op=bool(axes.written),
+            [list(placements) for placements in choices(arguments, mesh.size())],
+            input_index=len(op._schema.returns),
+            inplace_op=op._schema.is_mutable,
         )
 
     # DTensor caches its choice by these keywords. `register_sharding` would name only integers,
     # and so reuse a partial sum for a call with an activation.
-    keywords = [x.name for x in axes.op._schema.arguments if x.kwarg_only]
+    keywords = [x.name for x in op._schema.arguments if x.kwarg_only]
     keywords = [name for name in keywords if name not in ("alpha", "beta")]
-    # The tensors come first, and any other positional argument counts too.
-    cached_by = RuntimeSchemaInfo(len(axes.operands), keywords or None)
-    DTensor._op_dispatcher.sharding_propagator.register_op_strategy(axes.op, strategy, cached_by)
+    cached_by = RuntimeSchemaInfo(first_static, keywords or None)
+    DTensor._op_dispatcher.sharding_propagator.register_op_strategy(op, strategy, cached_by)
 
 
 def _choices(axes: Axes, arguments: Mapping[str, Any], ranks: int) -> Iterator[list[Placement]]:

@@ -47,7 +47,13 @@ def batch(axes: Axes, general: Callable[..., Any] | None) -> None:
         return _call_once(axes, arguments, _carriers(axes, mapped), next(iter(mapped.values())))
 
 
-def sample_by_sample(op: OpOverload, **arguments: Any) -> Tensor:
+def batch_by_sample(op: OpOverload) -> None:
+    @kernel(op, "FuncTorchBatched")
+    def on_batched(*args: Any, **kwargs: Any) -> Any:
+        return sample_by_sample(op, **by_name(op, args, kwargs))
+
+
+def sample_by_sample(op: OpOverload, **arguments: Any) -> Any:
     """The general form of an op whose kernels have no batch axis: one call for each sample."""
     level = current_level()
     unwrapped = {
@@ -55,11 +61,15 @@ def sample_by_sample(op: OpOverload, **arguments: Any) -> Tensor:
     }
     with _next_level():
         mapped = {name: x.unbind(axis) for name, (x, axis) in unwrapped.items() if axis is not None}
+        if not mapped:  # They are mapped by an outer vmap.
+            return op(**arguments)
         samples = [dict(zip(mapped, xs, strict=True)) for xs in zip(*mapped.values(), strict=True)]
         if not samples:
             Checks(op._opname).fail(f"vmap maps {' and '.join(mapped)} over no samples")
-        results = torch.stack([op(**arguments | sample) for sample in samples])
-    return _add_batch_dim(results, 0, level)
+        outcomes = [op(**arguments | sample) for sample in samples]
+        by_result = [outcomes] if isinstance(outcomes[0], Tensor) else zip(*outcomes, strict=True)
+        results = [torch.stack(each) for each in by_result]
+    return returned([_add_batch_dim(result, 0, level) for result in results])
 
 
 def _next_level() -> AbstractContextManager[object]:

@@ -1,0 +1,68 @@
+"""The rules of the grouped ops, whose axes depend on the ranks of their operands."""
+
+from collections.abc import Iterator, Mapping
+from functools import partial
+from math import prod
+from typing import Any
+
+from torch._ops import OpOverload
+
+from ..grouped_checks import ragged_axis
+from .autocast import follow_autocast
+from .flops import count_flops
+from .imports import after_import
+from .recomputation import MATMUL_OPS
+from .vmap import batch_by_sample
+
+# The last axes of each argument that may be split. An operand of rank 2 has no "g".
+_LETTERS = {"a": "gmk", "b": "gkn", "b_up": "gkn", "bias": "gn"}
+
+
+def describe_grouped(op: OpOverload) -> None:
+    """As `describe`, for an op whose first three arguments are the operands and `offs`."""
+    batch_by_sample(op)
+    follow_autocast(op, addends=["bias"], unless="scale_a")
+    after_import("torch.utils.flop_counter", partial(count_flops, op, _products))
+    after_import("torch.distributed.tensor", partial(_shard, op))
+    MATMUL_OPS.append(op)
+
+
+def _products(arguments: Mapping[str, Any]) -> int:
+    """Counts the whole ragged axis, since the host does not know where the last group ends."""
+    a, b, offs, *_ = arguments.values()
+    index = arguments.get("index")
+    rows = prod(a.shape[:-1]) if offs is None else a.shape[-2] if index is None else index.shape[0]
+    count: int = rows * prod(b.shape[-2:])
+    return count if arguments.get("b_up") is None else 2 * count
+
+
+def _shard(op: OpOverload) -> None:
+    from .sharding import register_choices  # It imports DTensor, which is slow.
+
+    register_choices(op, partial(_choices, op), first_static=0)
+
+
+def _choices(op: OpOverload, arguments: Mapping[str, Any], _ranks: int) -> Iterator[list[Any]]:
+    """Every rank has all of `offs`, so neither the ragged axis nor its groups can be split."""
+    from torch.distributed.tensor import Partial, Replicate, Shard
+
+    results = len(op._schema.returns)
+    tensors = {name: x for name, x in arguments.items() if hasattr(x, "shape")}
+    yield [Replicate()] * (results + len(tensors))
+    if "scale_a" in tensors or "gate" in tensors:
+        return
+    ragged = ragged_axis(tensors["a"], tensors["b"])
+    product = "mn" if ragged in ("m", "n") else "gmn"
+    axes = {name: _LETTERS.get(name, "")[-len(x.shape) :] for name, x in tensors.items()}
+    is_linear = arguments["activation"] is None and "b_up" not in tensors
+    for letter in "gmnk" if ragged is None else "mnk".replace(ragged, ""):
+        placements = {
+            name: Shard(own.index(letter)) if letter in own else Replicate()
+            for name, own in axes.items()
+        }
+        if letter != "k":
+            yield [*results * [Shard(product.index(letter))], *placements.values()]
+        elif is_linear:
+            if "bias" in placements:  # DTensor divides it among the ranks, so it counts once.
+                placements["bias"] = Partial()
+            yield [*results * [Partial()], *placements.values()]
