@@ -181,7 +181,13 @@ def test_targets_are_otherwise_the_visible_gpus_or_hopper(monkeypatch, visible, 
 
 @pytest.mark.parametrize(
     ("setting", "packs"),
-    [("", ("gemm", "quantized")), ("all", PACKS), ("None", ()), ("quantized,", ("quantized",))],
+    [
+        ("", ("gemm", "quantized", "grouped")),
+        ("all", PACKS),
+        ("None", ()),
+        ("quantized,", ("quantized",)),
+        ("grouped", ("grouped",)),
+    ],
 )
 def test_packs_come_from_the_environment(monkeypatch, setting, packs):
     monkeypatch.setenv("TORCH_CUTLASS_PACKS", setting)
@@ -226,9 +232,10 @@ def test_the_packs_divide_the_shipped_kernels():
         ("*_b1x128x128", f"Sm90BlockwiseGemm<{E4M3_TO_BF16}, 128, 128,"),
         ("*scaled*_s8_*", "Sm90ScaledGemm<int8_t, int8_t, cutlass::bfloat16_t, int32_t, false,"),
         ("*mixed*", "Sm90MixedGemm<cutlass::bfloat16_t, cutlass::uint4b_t, 128,"),
+        ("*grouped*_cr_*", "Sm90GroupedGemm<cutlass::bfloat16_t, cutlass::layout::ColumnMajor,"),
     ],
 )
-def test_a_quantized_instance_names_its_template(glob, start):
+def test_an_instance_names_its_template(glob, start):
     [spec] = Manifest(include=[f"cutlass_{glob}"])
     assert f"tc::{start}" in emit.cutlass_source([spec])
 

@@ -12,7 +12,7 @@ import pytest
 from torch_cutlass.catalog import abi
 from torch_cutlass.catalog.architectures import ARCHITECTURES, dotted
 from torch_cutlass.catalog.dtypes import DTYPES, FP8_TYPES, HALF_TYPES, SCALED_PAIRS, WEIGHT_TYPES
-from torch_cutlass.catalog.epilogues import ACTIVATIONS, OPERATIONS
+from torch_cutlass.catalog.epilogues import ACTIVATIONS, GROUPED, OPERATIONS
 from torch_cutlass.catalog.manifest import FORMAT_VERSION, Manifest, dump_specs, load_specs
 from torch_cutlass.catalog.narrow import BLOCKWISE, GROUPWISE, WEIGHT_GROUPS
 from torch_cutlass.catalog.rules import why_illegal
@@ -41,6 +41,10 @@ MIXED = KernelSpec(
     scale_block=(1, 1, 128),
 )
 DSL_MIXED = replace(MIXED, family="dsl", schedule="decode")
+GROUPS = replace(DSL, op="grouped_gemm")
+GATHERS = replace(GROUPS, gathers=True)
+CUTLASS_GROUPS = replace(HOPPER, op="grouped_gemm", layout="cr")
+FP8_GROUPS = replace(FP8, op="grouped_scaled_gemm", family="dsl")
 FP8_NAME = "cutlass_sm90_scaled_gemm_e4m3_e5m2_bf16_rc_128x128x128_1x1x1_cooperative"
 
 
@@ -62,6 +66,8 @@ def names(**selection):
         (replace(FP8, fast_accum=True), f"{FP8_NAME}_fast"),
         (BLOCKS, f"{FP8_NAME}_b1x128x128"),
         (DSL_MIXED, "dsl_sm90_mixed_gemm_f16_u4_f16_rc_32x128x128_1x1x1_decode_b1x1x128"),
+        (GATHERS, "dsl_sm90_grouped_gemm_bf16_rc_128x256x64_1x1x1_cooperative_gather"),
+        (CUTLASS_GROUPS, "cutlass_sm90_grouped_gemm_bf16_cr_128x256x64_2x1x1_cooperative"),
     ],
 )
 def test_a_name_spells_the_spec(spec, name):
@@ -171,6 +177,19 @@ ILLEGAL = [
     (MIXED, {"tile": (192, 256, 128)}, "would spill"),
     (DSL_MIXED, {"schedule": "cooperative"}, "only its rows from registers"),
     (DSL_MIXED, {"tile": (32, 128, 64)}, "whole groups and packed blocks"),
+    (SM80, {"op": "grouped_gemm"}, "take no groups"),
+    (CUTLASS_GROUPS, {**typed("s8", "s32"), "layout": "rc"}, "16-bit and scaled operands"),
+    (CUTLASS_GROUPS, {"layout": "cc"}, "outer axis of both operands"),
+    (GROUPS, {"op": "grouped_gated_gemm", "layout": "cr"}, "ragged K is for plain products"),
+    (CUTLASS_GROUPS, {"op": "grouped_gate_grad"}, "only the dsl family has fused"),
+    (FP8_GROUPS, {"family": "cutlass"}, "only the dsl family scales groups"),
+    *(
+        (spec, {"gathers": True}, "only our 16-bit kernels for a ragged M")
+        for spec in (DSL, FP8_GROUPS, replace(CUTLASS_GROUPS, layout="rc"))
+    ),
+    (GATHERS, {"layout": "cr"}, "only our 16-bit kernels for a ragged M"),
+    (GATHERS, {"cluster": (1, 2, 1)}, "cannot be multicast"),
+    (GATHERS, {"tile": (128, 128, 128)}, "128 bytes of each row"),
     (SM80, {"family": "dsl"}, "belong to the cutlass family"),
     (SM80, {"cluster": (2, 1, 1)}, "no clusters"),
     (SM80, {"warp_tile": None}, "needs warp_tile"),
@@ -196,6 +215,7 @@ def test_each_rule_gives_its_reason(spec, changes, reason):
         ({"cluster": (4, 2, 1)}, "leave SMs idle"),
         ({"stages": 2}, "cannot hide the latency"),
         ({"tile": (128, 16, 64)}, "so narrow a tile"),
+        ({"op": "grouped_gate_grad", "gathers": True}, "in their groups' order already"),
     ],
 )
 def test_pruning_gives_its_reason(changes, reason):
@@ -223,11 +243,13 @@ def kinds(family, op):
     return {(spec.dtype_a, spec.dtype_b, spec.scale_block, spec.fast_accum) for spec in specs}
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_the_lowest_level_has_every_kind_of_scaled_kernel(family):
+@pytest.mark.parametrize(
+    ("family", "op"), [*product(FAMILIES, ["scaled_gemm"]), ("dsl", "grouped_scaled_gemm")]
+)
+def test_the_lowest_level_has_every_kind_of_scaled_kernel(family, op):
     fp8 = list(product(FP8_TYPES, repeat=2))
     in_blocks = product(SCALED_PAIRS if family == "dsl" else fp8, (BLOCKWISE, GROUPWISE))
-    assert kinds(family, "scaled_gemm") == {
+    assert kinds(family, op) == {
         *((*pair, None, False) for pair in SCALED_PAIRS),
         *((*pair, None, True) for pair in fp8),
         *((*pair, block, False) for pair, block in in_blocks),
@@ -244,9 +266,26 @@ def test_the_lowest_level_has_every_kind_of_mixed_kernel(family):
     }
 
 
-def test_an_operation_is_enumerated_without_the_others():
-    first = next(enumerate_sm90(Level.parse("max"), ["mixed_gemm"]))
-    assert first.op == "mixed_gemm"
+@pytest.mark.parametrize("dtype", HALF_TYPES)
+def test_the_lowest_level_has_every_kind_of_grouped_kernel(dtype):
+    specs = (spec for spec in Manifest(level="0") if spec.ragged and spec.dtype_a == dtype)
+    ragged_m, persistent, either = ("rc", "rr"), ("cooperative", "pingpong"), (False, True)
+    forward = ("grouped_gemm", "grouped_gated_gemm")
+    assert {(s.family, s.op, s.layout, s.schedule, s.gathers) for s in specs} == {
+        *product(FAMILIES, ["grouped_gemm"], (*ragged_m, "cr"), persistent, [False]),
+        *product(["dsl"], forward, ragged_m, (*persistent, "decode"), either),
+        *product(["dsl"], ["grouped_gate_grad"], ragged_m, persistent, [False]),
+    }
+
+
+@pytest.mark.parametrize("op", ["mixed_gemm", "grouped_gemm"])
+def test_an_operation_is_enumerated_without_the_others(op):
+    assert next(enumerate_sm90(Level.parse("max"), [op])).op == op
+
+
+def test_cutlass_ships_a_grouped_kernel_for_the_product_and_each_gradient():
+    specs = Manifest(ops=["grouped_gemm"], include=["cutlass_*"])
+    assert {spec.layout: spec.ragged for spec in specs} == {"rc": "m", "rr": "m", "cr": "k"}
 
 
 def test_each_cutlass_main_loop_ships():
@@ -300,13 +339,15 @@ def c_type(field_type):
 
 def test_python_and_c_agree_on_the_abi(tmp_path):
     header = (CSRC / "abi.h").read_text()
-    structs = {
-        name: getattr(abi, name) for name in re.findall(r"^struct Tc(\w+)", header, re.MULTILINE)
-    }
+    declared = re.findall(r"^struct Tc(\w+)", header, re.MULTILINE)
+    # Only kernels read and write a routing table's entries: Python needs just their size.
+    structs = {name: getattr(abi, name) for name in declared if name != "GroupEntry"}
     facts = [f"TC_ABI_VERSION == {abi.VERSION}", f"TC_MAX_COPY_RANK == {abi.MAX_COPY_RANK}"]
+    facts.append(f"sizeof(TcGroupEntry) == {abi.GROUP_ENTRY_BYTES}")
     facts += [f"TC_{dtype.storage.name.upper()} == {dtype.code}" for dtype in DTYPES.values()]
     for name, op in OPERATIONS.items():
-        facts.append(f"TC_{'GEMM' if op.is_quantized else name.upper()} == {op.code}")
+        epilogue = "gemm" if op.is_quantized else name.removeprefix(GROUPED)
+        facts.append(f"TC_{epilogue.upper()} == {op.code}")
     facts += [f"TC_{(name or 'identity').upper()} == {code}" for name, code in ACTIVATIONS.items()]
     for name, struct in structs.items():
         facts.append(f"sizeof(Tc{name}) == {ctypes.sizeof(struct)}")

@@ -6,7 +6,7 @@ from itertools import filterfalse, product
 from typing import TypeVar
 
 from .dtypes import HALF_TYPES, RESULT_TYPES, SCALED_PAIRS, WEIGHT_TYPES
-from .epilogues import OPERATIONS
+from .epilogues import GROUPED, OPERATIONS
 from .geometry import WGMMA_ROWS, geometry
 from .layouts import LAYOUTS
 from .narrow import BLOCKWISE, GROUPWISE, SCALE_BLOCK, WEIGHT_GROUPS
@@ -63,6 +63,8 @@ def why_pruned(spec: KernelSpec) -> str | None:
         return "two stages cannot hide the latency of a load"
     if spec.schedule != "decode" and spec.tile[1] < 32:
         return "so narrow a tile reloads `a` for almost no work"
+    if spec.gathers and spec.dense_op.endswith("_grad"):
+        return "a gradient's rows are in their groups' order already"
     return None
 
 
@@ -86,17 +88,18 @@ def _kinds(op: str) -> Iterator[KernelSpec]:
     """Specs of `op` that lack only a tile. The rules refuse many of them."""
     operands: Sequence[tuple[str, ...]] = [(dtype, dtype) for dtype in WGMMA_TYPES]
     scalings: list[tuple[Shape | None, bool]] = [(None, False)]
-    if op == "scaled_gemm":
+    if op.removeprefix(GROUPED) == "scaled_gemm":
         operands = SCALED_PAIRS
         scalings += [(None, True), (BLOCKWISE, False), (GROUPWISE, False)]
     elif op == "mixed_gemm":
         operands = list(product(HALF_TYPES, WEIGHT_TYPES))
         scalings = [((1, 1, group), False) for group in WEIGHT_GROUPS]
+    gatherings = (False, True) if OPERATIONS[op].is_grouped else (False,)
     for family, (a, b), layout, schedule in product(FAMILIES, operands, LAYOUTS, HOPPER_SCHEDULES):
         results = (*HALF_TYPES, "f32") if OPERATIONS[op].is_quantized else RESULT_TYPES[a]
-        for out, (scale_block, fast_accum) in product(results, scalings):
+        for out, (scale_block, fast_accum), gathers in product(results, scalings, gatherings):
             kind = KernelSpec(op, family, 90, a, b, out, layout, (1, 1, 1), schedule)
-            yield replace(kind, scale_block=scale_block, fast_accum=fast_accum)
+            yield replace(kind, scale_block=scale_block, fast_accum=fast_accum, gathers=gathers)
 
 
 def _tiled(kind: KernelSpec, width: int, times_m: int, times_k: int) -> KernelSpec:

@@ -45,7 +45,9 @@ def dsl_blocking(spec: KernelSpec) -> Rules:
         shape.smem_bytes <= ARCHITECTURES[spec.arch].smem_bytes,
         "the stages do not fit in shared memory",
     )
-    yield not spec.gathers or spec.cluster[1] == 1, "gathered rows cannot be multicast"
+    if spec.gathers:
+        yield spec.cluster[1] == 1, "gathered rows cannot be multicast"
+        yield spec.tile[2] * spec.operand.bytes == 128, "a K step gathers 128 bytes of each row"
     yield from _dsl_decode(spec) if spec.schedule == "decode" else _dsl_persistent(spec)
 
 
