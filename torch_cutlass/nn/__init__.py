@@ -2,6 +2,7 @@
 
 from .checkpoints import load_quantized
 from .conversion import convert
+from .experts import Experts
 from .float8_inference import Float8InferenceLinear
 from .float8_linear import Float8Linear
 from .int4_linear import Int4Linear
@@ -11,6 +12,7 @@ from .report import conversion_report
 
 __all__ = [
     "MLP",
+    "Experts",
     "Float8InferenceLinear",
     "Float8Linear",
     "GatedMLP",

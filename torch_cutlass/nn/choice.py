@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..runtime.options import allows_tf32
-from ..runtime.policy import why_keep_pytorch
+from ..runtime.policy import why_keep_pytorch, why_keep_pytorch_grouped
 from ..runtime.settings import SETTINGS
 
 # Any other subclass, such as a quantized weight, knows PyTorch's linear layer but not ours.
@@ -28,13 +28,23 @@ def _is_known(kind: type) -> bool:
 
 def why_keep(x: Tensor, replace_all: bool, k_major: bool) -> str | None:
     """Why PyTorch should multiply `x` by a weight, or None. `k_major` is the weight's layout."""
-    dtype, device = x.dtype, x.device
-    if not dtype.is_floating_point:
+    if not x.dtype.is_floating_point:
         return "our layers take real floating-point tensors"
-    if torch._C._is_any_autocast_enabled() and dtype != torch.float64:
-        dtype = autocast_dtype(device.type) or dtype
     # A backward pass multiplies in the other layouts too.
-    return _policy(dtype, device, replace_all, k_major and not torch.is_grad_enabled())
+    return _policy(multiplied_as(x), x.device, replace_all, k_major and not torch.is_grad_enabled())
+
+
+def why_keep_grouped(x: Tensor, replace_all: bool) -> str | None:
+    """Why PyTorch should multiply the rows of `x` by their experts' weights, or None."""
+    return _grouped_policy(multiplied_as(x), x.device, replace_all)
+
+
+def multiplied_as(x: Tensor) -> torch.dtype:
+    """The dtype that autocast, if it is on, gives an operand."""
+    dtype = x.dtype
+    if torch._C._is_any_autocast_enabled() and dtype.is_floating_point and dtype != torch.float64:
+        return autocast_dtype(x.device.type) or dtype
+    return dtype
 
 
 def autocast_dtype(device_type: str) -> torch.dtype | None:
@@ -50,8 +60,13 @@ def _policy(
     return _remembered(dtype, device, replace_all, k_major, (SETTINGS.generation, tf32))
 
 
+def _grouped_policy(dtype: torch.dtype, device: torch.device, replace_all: bool) -> str | None:
+    return _remembered_grouped(dtype, device, replace_all, SETTINGS.generation)
+
+
 # What `torch.compiler.assume_constant_result` does, without a second spent importing Dynamo.
 vars(_policy)["_dynamo_marked_constant"] = True
+vars(_grouped_policy)["_dynamo_marked_constant"] = True
 
 
 @cache
@@ -60,3 +75,10 @@ def _remembered(
 ) -> str | None:
     """`_state` holds all else that the answer depends on."""
     return why_keep_pytorch(dtype, device, replace_all=replace_all, k_major=k_major)
+
+
+@cache
+def _remembered_grouped(
+    dtype: torch.dtype, device: torch.device, replace_all: bool, _state: object
+) -> str | None:
+    return why_keep_pytorch_grouped(dtype, device, replace_all=replace_all)

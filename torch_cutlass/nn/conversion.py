@@ -8,9 +8,10 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.utils import parametrize
 
 from .classes import converted_class, original_class
+from .declared_experts import ConvertedExperts, declared_experts, prove_experts
 from .float8_linear import Float8Conv1D, Float8Layer, Float8Linear
 from .frozen import FrozenLinear
-from .fusion import Chain
+from .fusion import Activation, Chain
 from .layers import ConvertedLayer, layer_kinds
 from .linear import Linear
 from .patterns import prove
@@ -26,15 +27,17 @@ def convert(
     replace_all: bool = False,
     exclude: Collection[str] = (),
 ) -> Model:
-    """Make the linear layers and feed-forward blocks of `model` use our kernels, and return it.
+    """Make the linear layers, feed-forward blocks and experts of `model` use our kernels.
 
-    The modules change in place, and keep their parameters, hooks and attributes. On each call they
-    leave to PyTorch what we have no kernel for or run slower. `conversion_report` lists the result.
+    Returns `model`. Its modules change in place, and keep their parameters, hooks and attributes.
+    On each call they leave to PyTorch what we have no kernel for or run slower. `conversion_report`
+    lists the result.
 
     Args:
         precision: None keeps the model's own dtypes. "fp8" and "fp8_block" train in FP8, with row
             or block scales. "fp8_inference" and "fp8_block_inference" hold the weights in FP8. FP8
-            layers run our ops on any device. The output head and small layers stay as they were.
+            layers run our ops on any device. The output head, experts, their routers and small
+            layers keep their precision.
         replace_all: use our ops wherever they work, even where they are slower, as on the CPU.
         exclude: globs of the names of layers that do not take `precision`.
     """
@@ -60,6 +63,10 @@ def convert(
         if chains:
             block.__class__ = converted_class(original_class(block), tuple(chains), None)
             vars(block)["cutlass_chains"] = chains
+    for _, experts, outcome in experts_of(model):
+        if isinstance(outcome, Activation):
+            experts.__class__ = converted_class(original_class(experts), (), ConvertedExperts)
+            vars(experts).update(cutlass_activation=outcome, cutlass_replace_all=replace_all)
     return model
 
 
@@ -101,6 +108,13 @@ def fusions_of(block: nn.Module) -> dict[str, Chain | str]:
     if outcomes and (reason := _why_class_must_stay(block)):
         return dict.fromkeys(outcomes, f"cannot be replaced, as {reason}")
     return outcomes
+
+
+def experts_of(model: nn.Module) -> Iterator[tuple[str, nn.Module, Activation | str]]:
+    """Each module of Hugging Face's experts, with its activation or why it cannot be converted."""
+    for name, experts in declared_experts(model):
+        outcome = _why_class_must_stay(experts) or prove_experts(experts, original_class(experts))
+        yield name, experts, outcome
 
 
 def _why_class_must_stay(module: nn.Module) -> str | None:

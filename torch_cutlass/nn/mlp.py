@@ -15,7 +15,7 @@ def _is_plain(layer: torch.nn.Module) -> bool:
     return type(layer) is Linear and layer.activation is None and only_runs_forward(layer)
 
 
-def _check_activation(module: str, activation: str, weight: Tensor) -> None:
+def check_activation(module: str, activation: str, weight: Tensor) -> None:
     checks = Checks(f"nn.{module}")
     if activation is None:
         checks.fail("activation is None, but must be named; without one, use nn.Linear layers")
@@ -42,7 +42,7 @@ class MLP(torch.nn.Module):
         out_features = in_features if out_features is None else out_features
         self.up_proj = Linear(in_features, hidden_features, bias, device, dtype)
         self.down_proj = Linear(hidden_features, out_features, bias, device, dtype)
-        _check_activation("MLP", activation, self.up_proj.weight)
+        check_activation("MLP", activation, self.up_proj.weight)
         self.activation = activation
 
     def forward(self, x: Tensor) -> Tensor:
@@ -78,7 +78,7 @@ class GatedMLP(torch.nn.Module):
         self.gate_proj = Linear(in_features, hidden_features, False, device, dtype)
         self.up_proj = Linear(in_features, hidden_features, False, device, dtype)
         self.down_proj = Linear(hidden_features, out_features, False, device, dtype)
-        _check_activation("GatedMLP", activation, self.up_proj.weight)
+        check_activation("GatedMLP", activation, self.up_proj.weight)
         self.activation = activation
 
     def forward(self, x: Tensor) -> Tensor:

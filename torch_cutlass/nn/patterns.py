@@ -114,14 +114,19 @@ def _match_activated(block: nn.Module, node: Any) -> tuple[Fusion, fx.Node] | No
     return None
 
 
+def attribute_activation(block: nn.Module, name: str) -> Activation | None:
+    """The activation of ours that `block.name(x)` computes."""
+    function = getattr(block, name, None)
+    if not _has_usual_call(function):
+        return None
+    identity = type(function) if isinstance(function, nn.Module) else function
+    found = identify_activation(function)
+    return found and Activation(found[0], name, identity, tuple(found[1].items()))
+
+
 def _activation(block: nn.Module, node: Any) -> Activation | None:
     if node.op == "call_module":
-        function = getattr(block, node.target, None)
-        if not (_is_call(node) and _has_usual_call(function)):
-            return None
-        identity = type(function) if isinstance(function, nn.Module) else function
-        found = identify_activation(function)
-        return found and Activation(found[0], node.target, identity, tuple(found[1].items()))
+        return attribute_activation(block, node.target) if _is_call(node) else None
     function = vars(torch).get(node.target) if node.op == "call_method" else node.target
     if function is None or len(node.args) > 1:
         return None

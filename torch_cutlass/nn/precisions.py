@@ -1,6 +1,6 @@
 """`convert`'s FP8 precisions: which layers take them, and how."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
@@ -8,6 +8,8 @@ from torch import nn
 
 from .choice import is_dense
 from .classes import converted_class, original_class
+from .declared_experts import declared_experts
+from .experts import Experts
 from .float8_inference import Float8InferenceLinear
 from .float8_linear import Float8Conv1D, Float8Layer, Float8Linear
 from .frozen import is_wide
@@ -39,7 +41,12 @@ def lower_precision(
     exclude: Collection[str],
     any_size: bool,
 ) -> None:
-    sensitive = _sensitive_layers(model)
+    stacked = [x for x in model.modules() if isinstance(x, Experts)]
+    stacked += [experts for _, experts in declared_experts(model)]
+    for experts in stacked:
+        vars(experts)[WHY_HIGH_PRECISION] = "stacked experts have no FP8 form"
+    routers = dict.fromkeys(_routers(model, stacked), "it may be a router")
+    sensitive = routers | _sensitive_layers(model)
     for name, layer in layers:
         is_excluded = any(fnmatchcase(name, pattern) for pattern in exclude)
         reason = "it is excluded" if is_excluded else sensitive.get(layer)
@@ -62,6 +69,21 @@ def call_narrow_layers(model: nn.Module) -> None:
             block.activation_relu_or_gelu = 0
         elif isinstance(block, nn.TransformerEncoder):
             block.use_nested_tensor = False
+
+
+def _routers(model: nn.Module, stacked: Collection[nn.Module]) -> Iterator[nn.Module]:
+    """The layers beside experts with an output for each. Rounding would change their choices."""
+    for block in model.modules():
+        for name, experts in block.named_children():
+            if experts in stacked:
+                count = getattr(experts, "num_experts", None)
+            elif name == "experts" and isinstance(experts, nn.ModuleList | nn.ModuleDict):
+                count = len(experts)
+            else:
+                continue
+            for sibling in (x for x in block.children() if x is not experts):
+                layers = (x for x in sibling.modules() if isinstance(x, nn.Linear))
+                yield from (layer for layer in layers if layer.out_features == count)
 
 
 def _sensitive_layers(model: nn.Module) -> dict[nn.Module, str]:

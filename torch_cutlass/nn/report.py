@@ -9,19 +9,20 @@ from typing import Literal, NamedTuple
 from torch import nn
 
 from .choice import is_dense, why_keep
-from .conversion import check_model, fusions_of, linear_layers
+from .conversion import check_model, experts_of, fusions_of, linear_layers
+from .declared_experts import ConvertedExperts
 from .float8_inference import Float8InferenceLinear
 from .float8_linear import Float8Layer
-from .fusion import Chain, Fusion
+from .fusion import Activation, Chain, Fusion
 from .layers import ConvertedLayer
 from .precisions import WHY_HIGH_PRECISION
 
 
 class Entry(NamedTuple):
-    # A layer, or a block's method.
+    # A layer, a module of experts, or a block's method.
     name: str
     outcome: Literal["replaced", "fused", "left", "fp8", "kept"]
-    # The layer's class, the fused formula, the FP8 recipe, or the reason.
+    # The module's class, the fused formula, the FP8 recipe, or the reason.
     detail: str
 
 
@@ -48,6 +49,7 @@ def conversion_report(model: nn.Module) -> ConversionReport:
     """What a call of `model` would run now, given its dtype and device, autocast and grad mode."""
     check_model("conversion_report", model)
     entries = [_layer_entry(*layer) for layer in linear_layers(model)]
+    entries += [_experts_entry(*experts) for experts in experts_of(model)]
     for name, block in model.named_modules():
         entries += _precision_entries(name, block)
         entries += _block_entries(name, block)
@@ -66,6 +68,17 @@ def _why_pytorch_runs(layer: nn.Module) -> str | None:
     if not is_dense(weight):
         return "its weight is not a plain dense tensor"
     return why_keep(weight, layer.cutlass_replace_all, layer.k_major)
+
+
+def _experts_entry(name: str, experts: nn.Module, outcome: Activation | str) -> Entry:
+    if isinstance(outcome, str):
+        return Entry(name, "left", outcome)
+    if not isinstance(experts, ConvertedExperts):
+        return Entry(name, "left", "it has not been converted")
+    gate_up, down = experts.gate_up_proj, experts.down_proj
+    if reason := experts.why_pytorch_runs(gate_up, gate_up, down):
+        return Entry(name, "left", reason)
+    return Entry(name, "replaced", type(experts).__name__)
 
 
 def _precision_entries(name: str, layer: nn.Module) -> Iterator[Entry]:

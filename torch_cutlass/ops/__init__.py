@@ -2,6 +2,7 @@
 
 from . import (
     activation_grad,
+    experts,
     gate_grad,
     gated_gemm,
     gated_mlp,
@@ -22,6 +23,7 @@ from . import (
 
 __all__ = [
     "activation_grad",
+    "experts",
     "gate_grad",
     "gated_gemm",
     "gated_mlp",
