@@ -2,11 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 
+from torch._ops import OpOverload
 from torch.fx import Node
 
 from ..ops.gated_gemm import GATED_GEMM, GATED_GEMM_SAVING
 from ..ops.gemm import GEMM, GEMM_SAVING
-from ..ops.scaled_gemm import SCALED_GEMM
+from ..ops.grouped_gemm import GROUPED_GATED_GEMM_SAVING, GROUPED_GEMM, GROUPED_GEMM_SAVING
 from .cone import Cone, Match
 from .nodes import (
     CONVERT,
@@ -23,6 +24,9 @@ from .nodes import (
 )
 from .products import Product
 
+# The op that also returns the activation's input. Products of 8-bit operands have none.
+_SAVING: dict[object, OpOverload] = {GEMM: GEMM_SAVING, GROUPED_GEMM: GROUPED_GEMM_SAVING}
+
 
 def fuse_activation(product: Product, cone: Cone) -> None:
     node = product.node
@@ -32,11 +36,11 @@ def fuse_activation(product: Product, cone: Cone) -> None:
     if reason := _why_unfused(cone, match, escaping):
         product.unfused.append(f"{match.activation}: {reason}")
         return
-    is_scaled = node.target is SCALED_GEMM
-    if escaping and is_scaled:
+    if escaping and value(product.operands[0]).itemsize == 1:
         product.unfused.append(f"{match.activation}: its input is used elsewhere too")
         return
-    op = SCALED_GEMM if is_scaled else GEMM_SAVING if escaping else GEMM
+    op = _SAVING[node.target] if escaping else node.target
+    assert callable(op)
     call = insert(node, op, *node.args, **node.kwargs, activation=match.activation)
     _substitute(cone, match, call, [product], match.activation)
 
@@ -53,8 +57,13 @@ def fuse_gate(gate: Product, cone: Cone, products: Mapping[Node, Product]) -> No
     if reason := _why_unfused(cone, match, escaping):
         gate.unfused.append(f"{name}: {reason}")
         return
-    op = GATED_GEMM_SAVING if escaping else GATED_GEMM
-    call = insert(gate.node, op, *gate.operands, up.operands[1], activation=match.activation)
+    if gate.node.target is GROUPED_GEMM:
+        op = GROUPED_GATED_GEMM_SAVING if escaping else GROUPED_GEMM
+        arguments = (*gate.node.args, None, None, None, None, up.operands[1])
+    else:
+        op = GATED_GEMM_SAVING if escaping else GATED_GEMM
+        arguments = (*gate.operands, up.operands[1])
+    call = insert(gate.node, op, *arguments, activation=match.activation)
     _substitute(cone, match, call, [gate, up], name)
 
 
@@ -78,7 +87,11 @@ def _substitute(
 
 
 def _can_pair(gate: Product, up: Product) -> bool:
-    if not (gate.is_bare and up.is_bare):
+    are_grouped_alike = (
+        gate.node.target is up.node.target is GROUPED_GEMM
+        and gate.node.args[2:] == up.node.args[2:]
+    )
+    if not (are_grouped_alike or (gate.is_bare and up.is_bare)):
         return False
     (a, b_gate), (a_up, b_up) = gate.operands, up.operands
     return (

@@ -14,6 +14,7 @@ from ..ops.gemm import GEMM
 from ..planner.views import TMA_ALIGNMENT_BYTES
 from .addends import addition_to
 from .cone import Cone
+from .grouped import may_be_gated, why_grouped_left
 from .nodes import (
     RESHAPES,
     aten,
@@ -43,6 +44,9 @@ def prepare(graph: Graph, settings: Settings, pads: bool) -> None:
         if settings.allows("gradient"):
             _mask_from_operand(node)
         if node.target is aten.mm.default and settings.allows("gate"):
+            _split_gate(node)
+    for node in filter(may_be_gated, products):
+        if settings.allows("gate") and not why_grouped_left(node, settings):
             _split_gate(node)
 
 
@@ -92,10 +96,11 @@ def _split_gate(product: Node) -> None:
     halves = _halves(whole, width)
     if columns * value(product).itemsize % (2 * TMA_ALIGNMENT_BYTES) or not _is_gate(halves):
         return
-    a, b = product.args
+    a, b, *others = product.args
+    assert callable(product.target)
     for half, start in halves.items():
-        weight = insert(product, aten.slice.Tensor, b, 1, start, start + width)
-        part = insert(product, aten.mm.default, a, weight)
+        weight = insert(product, aten.slice.Tensor, b, -1, start, start + width)
+        part = insert(product, product.target, a, weight, *others, **product.kwargs)
         if whole is not product:
             sizes = whole.args[1]
             assert isinstance(sizes, list)

@@ -29,7 +29,7 @@ _OTHERS = ("_scaled_mm", "_scaled_mm_v2", "_grouped_mm", "_scaled_grouped_mm", "
 
 @dataclass(eq=False)
 class Product:
-    """A call of `gemm` or `scaled_gemm` that was PyTorch's product, and notes for the report."""
+    """A call of an op of ours that was PyTorch's product, and notes for the report."""
 
     node: Node
     fused: list[str] = field(default_factory=list)

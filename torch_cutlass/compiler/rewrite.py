@@ -3,7 +3,7 @@
 It runs after the partitioner, so what is saved and what is recomputed stay Inductor's choice.
 """
 
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 
 from torch.fx import Graph, Node
 
@@ -13,6 +13,7 @@ from .addends import fuse_addends
 from .alignment import align_operands
 from .cone import Cone
 from .gradients import fuse_gradient
+from .grouped import GROUPED_PRODUCTS, may_be_gated, take_grouped, why_grouped_left
 from .nodes import dependents
 from .products import Product, describe, has_epilogues, pytorch_products, take, why_left
 from .report import Outcome, record
@@ -29,6 +30,8 @@ def rewrite(graph: Graph, settings: Settings) -> None:
         description = describe(node)
         if node.target in SCALED_PRODUCTS:
             taken = take_scaled(node, settings)
+        elif node.target in GROUPED_PRODUCTS:
+            taken = why_grouped_left(node, settings) or take_grouped(node)
         else:
             taken = why_left(node, settings) or take(node)
         if isinstance(taken, str):
@@ -47,22 +50,23 @@ def _fuse(products: Sequence[Product], gradients: Container[Node], settings: Set
     for product in products:
         fuse_scaling(product, settings)
     every = {product.node: product for product in products}
-    # Of the fusions below, `scaled_gemm` has only the activation.
+    # Of the fusions below, `scaled_gemm` has only the activation, and `grouped_gemm` the gate too.
     by_node = {node: product for node, product in every.items() if node.target is GEMM}
+    gates = by_node | {node: product for node, product in every.items() if may_be_gated(node)}
     for product in by_node.values():
         fuse_addends(product, by_node, settings)
 
-    def candidates(fusion: str) -> Iterator[tuple[Product, Cone]]:
-        for node, product in (every if fusion == "activation" else by_node).items():
+    def candidates(fusion: str, among: Mapping[Node, Product]) -> Iterator[tuple[Product, Cone]]:
+        for node, product in among.items():
             if product.node is node and settings.allows(fusion) and has_epilogues(node, settings):
                 yield product, Cone(node)
 
     # Gradients go first: where a forward pass is recomputed, they share its intermediate values.
-    for product, cone in candidates("gradient"):
+    for product, cone in candidates("gradient", by_node):
         # In a gate's formulas, a recomputed product could pass for the gradient.
         if product.node in gradients:
             fuse_gradient(product, cone)
-    for product, cone in candidates("gate"):
-        fuse_gate(product, cone, by_node)
-    for product, cone in candidates("activation"):
+    for product, cone in candidates("gate", gates):
+        fuse_gate(product, cone, gates)
+    for product, cone in candidates("activation", every):
         fuse_activation(product, cone)

@@ -1,0 +1,55 @@
+"""Turns PyTorch's grouped products into `grouped_gemm`."""
+
+from typing import Any
+
+from torch.fx import Node, map_arg
+
+from ..ops.grouped_checks import check_grouped_gemm, ragged_axis
+from ..ops.grouped_gemm import GROUPED_GEMM
+from ..ops.library import by_name
+from ..ops.realign import REALIGN
+from ..runtime.policy import why_keep_pytorch_grouped
+from .nodes import aten, insert, is_contiguous, is_elementwise, replace, value
+from .products import Product
+from .settings import Settings
+
+GROUPED_PRODUCTS = (aten._grouped_mm.default, aten._scaled_grouped_mm.default)
+
+
+def why_grouped_left(node: Node, settings: Settings) -> str | None:
+    fakes: Any = map_arg(_arguments(node), value)
+    a = fakes[0]
+    if reason := why_keep_pytorch_grouped(a.dtype, a.device, replace_all=settings.replace_all):
+        return reason
+    try:
+        check_grouped_gemm(*fakes, out_dtype=value(node).dtype)
+    except RuntimeError as error:
+        return str(error).removeprefix("cutlass.")
+    return None
+
+
+def take_grouped(node: Node) -> Product:
+    """Replaces the node. Its results past the last group were undefined, and become zero."""
+    result = call = insert(node, GROUPED_GEMM, *_arguments(node), out_dtype=value(node).dtype)
+    # PyTorch pads its result's rows to 16 bytes, and a reader may count on those strides.
+    if not is_contiguous(value(node)) and not all(map(is_elementwise, node.users)):
+        result = insert(node, REALIGN, call)
+    replace(node, result)
+    return Product(call)
+
+
+def may_be_gated(node: Node) -> bool:
+    """Whether it is a grouped product, PyTorch's or ours, that could take a `b_up`."""
+    is_ours = node.target is GROUPED_GEMM and len(node.args) == 3
+    if not (is_ours or node.target is aten._grouped_mm.default):
+        return False
+    fakes: Any = map_arg(node.args[:2], value)
+    return ragged_axis(*fakes) in ("m", None)
+
+
+def _arguments(node: Node) -> tuple[Node | None, ...]:
+    """Those of `grouped_gemm`. Neither of PyTorch's ops accepts a bias or a `scale_result`."""
+    is_scaled = node.target is GROUPED_PRODUCTS[1]
+    given = by_name(GROUPED_PRODUCTS[is_scaled], node.args, node.kwargs)
+    scales = (None, None, given["scale_a"], given["scale_b"]) if is_scaled else ()
+    return given["self"], given["mat2"], given["offs"], *scales
