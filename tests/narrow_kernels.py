@@ -56,27 +56,36 @@ class NarrowKernels:
         bands = (memory[:GUARD_BYTES], memory[-GUARD_BYTES:])
         return tensor, lambda: torch.cat(bands).cpu().eq(UNWRITTEN).all()
 
-    def check_quantize(self, x, dtype, block, transposed, launches=None):
-        expected = torch_cutlass.quantize(x, dtype, block, transposed)
+    def moved(self, x):
+        """On the device, with the same strides and alignment."""
         storage = torch.empty(0, dtype=x.dtype).set_(x.untyped_storage()).to(self.device)
-        x = storage.as_strided(x.shape, x.stride(), x.storage_offset())
-        source = View("x", catalogued(x.dtype), tuple(x.shape), x.stride(), 0, x.data_ptr() % 16)
-        plan = plan_quantization(Quantization(source, catalogued(dtype), block, transposed), False)
-        assert launches in (None, len(plan.steps))
-        tensors, guards = {"x": x}, {}
+        return storage.as_strided(x.shape, x.stride(), x.storage_offset())
+
+    def run_plan(self, plan, arguments):
+        tensors, guards = dict(arguments), []
         for each in (*plan.results, *plan.workspace):
             layout = (getattr(torch, each.dtype.torch_name), each.shape, each.strides)
-            tensors[each.name], guards[each.name] = self.guarded(*layout)
+            tensors[each.name], is_intact = self.guarded(*layout)
+            guards.append(is_intact)
         for step in plan.steps:
             for each in step.relocations:
                 address = tensors[each.source].data_ptr()
                 c_int64.from_buffer(step.arguments, each.position).value += address
             assert self.status(step.entry, step.arguments) == 0
+        assert all(is_intact() for is_intact in guards), plan
+        return [tensors[each.name] for each in plan.results]
+
+    def check_quantize(self, x, dtype, block, transposed, launches=None):
+        expected = torch_cutlass.quantize(x, dtype, block, transposed)
+        x = self.moved(x)
+        source = View("x", catalogued(x.dtype), tuple(x.shape), x.stride(), 0, x.data_ptr() % 16)
+        plan = plan_quantization(Quantization(source, catalogued(dtype), block, transposed), False)
+        assert launches in (None, len(plan.steps))
+        results = self.run_plan(plan, {"x": x})
         case = (x.dtype, x.shape, x.stride(), dtype, block, transposed)
-        for buffer, wanted in zip(plan.results, expected, strict=True):
+        for buffer, result, wanted in zip(plan.results, results, expected, strict=True):
             assert buffer.strides == wanted.stride(), (buffer.name, case)
-            assert torch.equal(bits(tensors[buffer.name]), bits(wanted)), (buffer.name, case)
-        assert all(is_intact() for is_intact in guards.values()), case
+            assert torch.equal(bits(result), bits(wanted)), (buffer.name, case)
 
     @pytest.mark.parametrize("block", BLOCKS, ids=str)
     def test_quantizes_any_shape(self, block):

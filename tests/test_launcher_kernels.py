@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 from narrow_kernels import NarrowKernels
+from row_kernels import RowKernels
 from support_kernels import SupportKernels
 
 from torch_cutlass.codegen.toolchain import CSRC, host_compiler, nvcc, run
@@ -26,7 +27,7 @@ def host_library(tmp_path_factory):
     return CDLL(str(folder / "kernels.so"))
 
 
-class TestOnTheHost(SupportKernels, NarrowKernels):
+class TestOnTheHost(SupportKernels, NarrowKernels, RowKernels):
     device = "cpu"
 
     @pytest.fixture(autouse=True)

@@ -5,9 +5,17 @@
 
 #include <cstdint>
 
+#include "abi.h"
+
 namespace tc {
 
 __host__ __device__ constexpr int64_t ceil_div(int64_t x, int64_t y) { return (x + y - 1) / y; }
+
+__host__ __device__ constexpr int element_bytes(int dtype) {
+  if (dtype == TC_BF16 || dtype == TC_F16) return 2;
+  if (dtype == TC_F32 || dtype == TC_S32) return 4;
+  return dtype == TC_F64 || dtype == TC_S64 ? 8 : 1;
+}
 
 // Takes the fastest coordinate, of `size` values, off a flat index.
 __device__ __forceinline__ int64_t peel(int64_t& index, int64_t size) {

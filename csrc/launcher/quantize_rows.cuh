@@ -5,12 +5,12 @@
 
 #include "launcher/rounding.cuh"
 #include "launcher/support_abi.h"
+#include "launcher/warps.cuh"
 
 namespace tc {
 
 template <class T>
 struct QuantizeRows {
-  static constexpr int kWarp = 32;
   static constexpr int kMostThreads = 1024;
   static constexpr int kBlocksPerSm = 1;
   // Of each thread: 32 registers.

@@ -80,26 +80,28 @@ struct Run {
 
   __device__ __forceinline__ void store(const TcMatrix& matrix, const Place& place) const {
     if (matrix.data == nullptr) return;
-    with_type<Value>(matrix.dtype, [&](auto type) {
-      using T = decltype(type);
-      T elements[kLength];
+    with_type<Value>(matrix.dtype, [&](auto type) { store_as<decltype(type)>(matrix, place); });
+  }
+
+  template <class T>
+  __device__ __forceinline__ void store_as(const TcMatrix& matrix, const Place& place) const {
+    T elements[kLength];
 #pragma unroll
-      for (int i = 0; i < kLength; ++i) elements[i] = static_cast<T>(values[i]);
-      T* first = place.in<T>(matrix);
-      if (is_packed(matrix, place, first)) {
-        uint4 vectors[kVectors<T>];
-        memcpy(vectors, elements, sizeof elements);
+    for (int i = 0; i < kLength; ++i) elements[i] = static_cast<T>(values[i]);
+    T* first = place.in<T>(matrix);
+    if (is_packed(matrix, place, first)) {
+      uint4 vectors[kVectors<T>];
+      memcpy(vectors, elements, sizeof elements);
 #pragma unroll
-        for (int v = 0; v < kVectors<T>; ++v) {
-          store_aligned(reinterpret_cast<uint4*>(first) + v, vectors[v]);
-        }
-        return;
+      for (int v = 0; v < kVectors<T>; ++v) {
+        store_aligned(reinterpret_cast<uint4*>(first) + v, vectors[v]);
       }
+      return;
+    }
 #pragma unroll
-      for (int i = 0; i < kLength; ++i) {
-        if (i < place.columns_left) first[i * matrix.column_stride] = elements[i];
-      }
-    });
+    for (int i = 0; i < kLength; ++i) {
+      if (i < place.columns_left) first[i * matrix.column_stride] = elements[i];
+    }
   }
 
   template <class T>

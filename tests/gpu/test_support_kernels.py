@@ -3,13 +3,14 @@
 import pytest
 import torch
 from narrow_kernels import NarrowKernels
+from row_kernels import RowKernels
 from support_kernels import SupportKernels
 
 from torch_cutlass.runtime.devices import describe
 from torch_cutlass.runtime.launcher import installed_launcher
 
 
-class TestOnTheGpu(SupportKernels, NarrowKernels):
+class TestOnTheGpu(SupportKernels, NarrowKernels, RowKernels):
     device = "cuda"
 
     @pytest.fixture(autouse=True)
@@ -30,6 +31,22 @@ class TestOnTheGpu(SupportKernels, NarrowKernels):
             self.copy(padded, transposed)
             self.finish(transposed[None], bias=one, out=x)
         assert torch.equal(x, start + 100)
+
+    def test_routes_more_than_a_grid_takes_at_once(self):
+        self.check_zeroing([70_000, 70_000, 300_001], 400_000, 2, 400_000, 8)
+        self.check_zeroing([i // 2 * 3 for i in range(128)], 200, 0, 96, 1024)
+
+    @pytest.mark.exclusive
+    def test_moves_rows_past_two_to_the_31(self):
+        rows, ops = 2**19 + 8, torch.ops.cutlass
+        x = torch.randint(-8, 9, (5, 4096), device="cuda").bfloat16()
+        index = torch.arange(rows, device="cuda") % 5
+        last = torch.arange(rows - 5, rows, device="cuda")
+        for weights in (None, torch.ones(rows, device="cuda")):
+            taken = ops._take_rows(x, index, weights)
+            assert torch.equal(ops._combine_rows(taken, last[:, None]), x[index[-5:]])
+            assert torch.equal(ops._take_rows(taken, last), x[index[-5:]])
+            del taken
 
     @pytest.mark.exclusive
     @pytest.mark.parametrize("transposed", [False, True])

@@ -216,13 +216,13 @@ implement(
     TAKE_ROWS,
     _check_take,
     lambda **arguments: [_weighted(_plain_take, **arguments)],
-    lambda x, **others: Taking(x, **others),
+    lambda x, index, weights: Taking(source=x, index=index, weights=weights),
 )
 implement(
     COMBINE_ROWS,
     _check_combine,
     lambda **arguments: [_combined(_plain_take, **arguments)],
-    lambda x, **others: Combining(x, **others),
+    lambda x, positions, weights: Combining(source=x, positions=positions, weights=weights),
 )
 implement(
     COMBINE_ROWS_GRAD,

@@ -6,7 +6,7 @@ from ..catalog import support_abi
 from ..catalog.dtypes import DTYPES, DType
 from .encoding import Writer
 from .matrices import grouped
-from .plan import COMBINE, TAKE, Buffer, Plan, Step
+from .plan import COMBINE, TAKE, Buffer, Plan, PlanError, Step
 from .views import View, packed_strides
 
 
@@ -34,6 +34,12 @@ RowProblem = Taking | Combining
 
 
 def plan_rows(problem: RowProblem, overlap: bool) -> Plan:
+    computes = isinstance(problem, Combining) or problem.weights
+    if computes and problem.source.dtype.name == "f64":
+        raise PlanError(
+            f"{problem.source.buffer} is float64, but on a GPU rows are weighted and summed in "
+            "FP32; use bfloat16, float16 or float32"
+        )
     if isinstance(problem, Taking):
         return _plan_taking(problem, overlap)
     return _plan_combining(problem, overlap)
@@ -43,7 +49,7 @@ def _plan_taking(problem: Taking, overlap: bool) -> Plan:
     (source_rows, n), (m,) = problem.source.shape, problem.index.shape
     results = {"out": _result("out", problem.source.dtype, (m, n))}
     if problem.partners:
-        results["dots"] = _result("dots", DTYPES[problem.source.dtype.accumulator], (m,))
+        results["dots"] = _result("dots", DTYPES["f32"], (m,))
     writer = Writer(support_abi.TakeArgs, overlap, m=m, n=n, source_rows=source_rows)
     return _plan(TAKE, writer, problem, results)
 

@@ -56,6 +56,7 @@ class Fibers {
     if (has_come(end[-1]) && std::all_of(first, end, has_come)) {
       for (Fiber* each = first; each < end; ++each) value = std::max(value, each->value);
       for (Fiber* each = first; each < end; ++each) {
+        each->brought = each->value;
         each->value = value;
         each->waits_for = 0;
         each->is_ready = true;
@@ -66,12 +67,17 @@ class Fibers {
     return own.value;
   }
 
+  int lane() const { return current_ % 32; }
+
+  // The value that a lane of this warp came to the last meeting with.
+  uint32_t brought(int lane) const { return fibers_[current_ / 32 * 32 + lane].brought; }
+
  private:
   struct Fiber {
     ucontext_t context;
     bool is_ready;
     int waits_for;
-    uint32_t value;
+    uint32_t value, brought;
     char stack[32 << 10];
   };
 

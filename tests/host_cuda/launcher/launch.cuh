@@ -33,6 +33,25 @@ inline void __syncthreads() { tc::Fibers::get().meet(0, tc::Fibers::kMostThreads
 
 inline uint32_t __reduce_max_sync(uint32_t, uint32_t x) { return tc::Fibers::get().meet(x, 32); }
 
+inline uint32_t __reduce_add_sync(uint32_t, uint32_t x) {
+  tc::Fibers::get().meet(x, 32);
+  uint32_t sum = 0;
+  for (int lane = 0; lane < 32; ++lane) sum += tc::Fibers::get().brought(lane);
+  return sum;
+}
+
+inline uint32_t __shfl_up_sync(uint32_t, uint32_t x, int distance) {
+  tc::Fibers& fibers = tc::Fibers::get();
+  fibers.meet(x, 32);
+  return fibers.lane() < distance ? x : fibers.brought(fibers.lane() - distance);
+}
+
+inline float __shfl_xor_sync(uint32_t, float x, int distance) {
+  tc::Fibers& fibers = tc::Fibers::get();
+  fibers.meet(__builtin_bit_cast(uint32_t, x), 32);
+  return __builtin_bit_cast(float, fibers.brought(fibers.lane() ^ distance));
+}
+
 namespace tc {
 
 inline void store_aligned(void* address, uint4 vector) { *static_cast<uint4*>(address) = vector; }
