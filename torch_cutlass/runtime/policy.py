@@ -66,7 +66,7 @@ def why_keep_pytorch_grouped(
 ) -> str | None:
     """As `why_keep_pytorch`, for `grouped_gemm` with an `a` of this type."""
     name = _name(dtype)
-    if name not in _GROUPED_TYPES:
+    if name not in _GROUPED_TYPES and not (device.type == "cpu" and dtype.is_floating_point):
         return f"no grouped kernel multiplies {name}"
 
     def serves(spec: KernelSpec) -> bool:
