@@ -63,11 +63,15 @@ def convert(
         if chains:
             block.__class__ = converted_class(original_class(block), tuple(chains), None)
             vars(block)["cutlass_chains"] = chains
+    _convert_experts(model, replace_all)
+    return model
+
+
+def _convert_experts(model: nn.Module, replace_all: bool) -> None:
     for _, experts, outcome in experts_of(model):
         if isinstance(outcome, Activation):
             experts.__class__ = converted_class(original_class(experts), (), ConvertedExperts)
             vars(experts).update(cutlass_activation=outcome, cutlass_replace_all=replace_all)
-    return model
 
 
 def check_model(function: str, model: object) -> None:

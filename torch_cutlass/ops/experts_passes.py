@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from .autograd import Context, Gradients, single_level_apply
-from .checks import known
+from .derivatives import form_of
+from .grouped_derivatives import product_in_form
 from .grouped_gate_grad import GROUPED_GATE_GRAD
 from .grouped_gemm import GROUPED_GATED_GEMM_SAVING, GROUPED_GEMM
 from .library import TensorOp
@@ -24,13 +25,6 @@ def gated(
     width = gate_up.shape[1] // 2
     gate, up = gate_up.mT.split([width, width], 2)
     return op(tokens, gate, offs, None, sources, b_up=up, activation=activation)
-
-
-def _weight_gradient(grad: Tensor, x: Tensor, offs: Tensor, weight: Tensor) -> Tensor:
-    """Of each group's `x @ weight.T`, in the layout that autograd keeps without a copy."""
-    if known(weight.stride(1) == 1):
-        return GROUPED_GEMM(x.t(), grad, offs).mT
-    return GROUPED_GEMM(grad.t(), x, offs)
 
 
 class ExpertRows(torch.autograd.Function):
@@ -74,10 +68,12 @@ class ExpertRows(torch.autograd.Function):
             if needs_tokens:
                 grad_tokens = COMBINE_ROWS(GROUPED_GEMM(joined, gate_up, offs), positions)
             if needs_gate_up:
-                grad_gate_up = _weight_gradient(joined, TAKE_ROWS(tokens, sources), offs, gate_up)
+                grad_gate_up = product_in_form(
+                    joined.t(), TAKE_ROWS(tokens, sources), offs, form_of(gate_up)
+                )
             del joined
         if needs_down:
-            grad_down = _weight_gradient(grad, hidden, offs, down)
+            grad_down = product_in_form(grad.t(), hidden, offs, form_of(down))
         return grad_tokens, grad_gate_up, grad_down, None, None
 
 
