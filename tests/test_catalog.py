@@ -354,7 +354,8 @@ def test_python_and_c_agree_on_the_abi(tmp_path):
         facts += [f"Tc{name}::kKind == {struct.KIND}"] if name.endswith("Args") else []
         for field, field_type in struct._fields_:
             facts.append(f"offsetof(Tc{name}, {field}) == {getattr(struct, field).offset}")
-            facts.append(f"std::is_same_v<decltype(Tc{name}::{field}), {c_type(field_type)}>")
+            in_c = "TcGroupEntry*" if (name, field) == ("Groups", "table") else c_type(field_type)
+            facts.append(f"std::is_same_v<decltype(Tc{name}::{field}), {in_c}>")
     lines = ["#include <cstddef>", "#include <type_traits>", '#include "abi.h"']
     source = tmp_path / "facts.cpp"
     source.write_text("\n".join(lines + [f'static_assert({fact}, "{fact}");' for fact in facts]))
