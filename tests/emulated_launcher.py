@@ -20,6 +20,7 @@ from torch_cutlass.runtime.settings import forget_plans
 GPU = GPUS["H100"]
 SPECS = {spec.name: spec for spec in Manifest(archs=[GPU.arch])}
 KINDS = (abi.GemmArgs, abi.FinishArgs, abi.CopyArgs, abi.ClearArgs, support_abi.ExpandArgs)
+KINDS += (support_abi.RouteArgs, support_abi.TakeArgs, support_abi.CombineArgs)
 STRUCTS = {kind.KIND: kind for kind in KINDS}
 Entry = CFUNCTYPE(c_int, c_void_p)
 _libraries = []

@@ -4,10 +4,12 @@ It knows what each kernel needs and which fields it ignores, and shares no code 
 """
 
 import ctypes
+from dataclasses import replace
 from functools import partial
 
 import torch
 import torch.nn.functional as F
+from emulated_groups import plain_launches, run_combine, run_route, run_take
 from emulated_memory import TORCH_DTYPES, Memory, check_layout, element_bytes, extent
 from emulated_narrow import mixed_product, run_expand, scaled_product
 
@@ -17,7 +19,9 @@ from torch_cutlass.catalog.epilogues import OPERATIONS, STRIP_ROWS
 from torch_cutlass.planner.views import View
 
 WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-OPERATION_NAMES = {op.code: name for name, op in OPERATIONS.items() if not op.is_quantized}
+OPERATION_NAMES = {
+    op.code: name for name, op in OPERATIONS.items() if not (op.is_quantized or op.is_grouped)
+}
 ACTIVATIONS = (torch.clone, F.relu, F.gelu, partial(F.gelu, approximate="tanh"), F.silu)
 F32 = DTYPES["f32"].code
 GUARD_BYTES = 256
@@ -51,7 +55,7 @@ def run_epilogue(memory, epilogue, operation, product, product_up):
 
 def add_addends(memory, epilogue, total, *, has_bias=True):
     if has_bias and epilogue.bias.data:
-        assert epilogue.bias.batch_stride == epilogue.bias.row_stride == 0
+        assert epilogue.bias.row_stride == 0
         total = total + memory.read(epilogue.bias, total.shape)
     if epilogue.c.data:
         total = total + epilogue.beta * memory.read(epilogue.c, total.shape)
@@ -128,6 +132,13 @@ def run_cutlass(memory, spec, args, product):
 
 
 def run_gemm(memory, spec, args):
+    if spec.ragged:
+        plain = replace(spec, op=spec.dense_op, gathers=False)
+        for part in plain_launches(memory, spec, args):
+            run_gemm(memory, plain, part)
+        return
+    assert not any(bytes(args.groups))
+    assert args.epilogue.bias.batch_stride == 0
     assert 0 < min(args.batch, args.m, args.n) <= max(args.batch, args.m, args.n) <= 1 << 30
     assert 0 < args.k < 1 << 31
     assert args.schedule.workers > 0
@@ -189,6 +200,9 @@ def run_step(entry, spec, arguments, bounds=None):
         "finish": (abi.FinishArgs, run_finish),
         "clear": (abi.ClearArgs, run_clear),
         "expand": (support_abi.ExpandArgs, run_expand),
+        "route": (support_abi.RouteArgs, run_route),
+        "take": (support_abi.TakeArgs, run_take),
+        "combine": (support_abi.CombineArgs, run_combine),
     }.get(entry, (abi.GemmArgs, lambda memory, args: run_gemm(memory, spec, args)))
     header = arguments.header
     assert (header.version, header.kind) == (abi.VERSION, kind.KIND)

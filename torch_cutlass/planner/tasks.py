@@ -145,8 +145,9 @@ def _in_groups(problem: Problem, groups: Groups) -> Task:
     if bias := problem.bias:
         inputs["bias"] = grouped(bias, (count,), (), (n,)).with_axis(ROWS, m, 0)
     offs = grouped(groups.offs, (), (), (count,))
-    index = groups.index and grouped(groups.index, (), (), (m,))
-    scaling = problem.scales and Scaling.of(problem.scales, a.shape[0], n, a.shape[1], count)
+    index = grouped(groups.index, (), (), (m,)) if groups.index else None
+    scales = problem.scales
+    scaling = Scaling.of(scales, a.shape[0], n, a.shape[1], count) if scales else None
     grouping = Grouping("k" if groups.ragged == "k" else "m", count, offs, index)
     task = Task(
         problem,
