@@ -23,6 +23,11 @@ SAMPLE = {
             "dsl_sm90_gated_gemm_bf16_rc_128x256x64_2x1x1_cooperative",
             "dsl_sm90_activation_grad_bf16_rr_128x256x64_2x1x1_cooperative",
             "dsl_sm90_gate_grad_bf16_rr_128x256x64_2x1x1_cooperative",
+            "dsl_sm90_scaled_gemm_e4m3_e4m3_bf16_rc_128x256x128_2x1x1_cooperative",
+            "dsl_sm90_scaled_gemm_e4m3_e4m3_bf16_rc_128x256x128_2x1x1_cooperative_s3_b1x128x128",
+            "dsl_sm90_scaled_gemm_s8_s8_f16_rc_128x256x128_2x1x1_cooperative",
+            "dsl_sm90_scaled_gemm_e5m2_e4m3_f16_rc_32x64x128_1x1x1_decode_b1x1x128",
+            "dsl_sm90_mixed_gemm_bf16_u4_bf16_rc_16x128x256_1x1x1_decode_b1x1x128",
         ]
     )
 }
@@ -53,17 +58,21 @@ def sass_of(path, folder):
 
 
 def test_the_sample_is_shipped():
-    assert len(SAMPLE) == 9
+    assert len(SAMPLE) == 14
 
 
 @pytest.mark.parametrize("name", SAMPLE)
 def test_a_kernel_uses_wgmma_and_tma_and_spills_nothing(name, objects, tmp_path):
     spec, sass = SAMPLE[name], sass_of(objects[name], tmp_path)
     columns = spec.tile[spec.schedule != "decode"]
-    assert set(re.findall(r"HGMMA\.(\w+)", sass)) == {f"64x{columns}x16"}
+    columns = min(columns, 128) if spec.promotes else columns
+    unit, depth = {"s8": ("I", 32), "bf16": ("H", 16), "f16": ("H", 16)}.get(
+        spec.dtype_a, ("Q", 32)
+    )
+    assert set(re.findall(r"(\w)GMMA\.(\w+)", sass)) == {(unit, f"64x{columns}x{depth}")}
     assert "UTMALDG" in sass
     assert ("UTMASTG" in sass) == (spec.schedule != "decode")
     assert (".MULTICAST" in sass) == (spec.cluster_size > 1)
     assert re.findall(r"\b(?:STL|LDL|HMMA)\b", sass) == []
     # Where it cannot keep MMAs in flight, the assembler waits after each.
-    assert sass.count("WARPGROUP.DEPBAR") <= sass.count("HGMMA") // 2
+    assert sass.count("WARPGROUP.DEPBAR") <= sass.count("GMMA") // 2
