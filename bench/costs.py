@@ -31,7 +31,7 @@ from torch_cutlass.cli.timing import Timer
 from torch_cutlass.cli.tune import capture_candidates, heat_and_final
 from torch_cutlass.cli.workloads import Workload as Call
 from torch_cutlass.cli.workloads import from_shapes
-from torch_cutlass.planner.cost import COSTS, NARROW_COSTS, elementwise_seconds
+from torch_cutlass.planner.cost import COSTS, NARROW_COSTS, NARROW_DECODE_COSTS, elementwise_seconds
 from torch_cutlass.planner.demands import Demand, demand
 from torch_cutlass.planner.expansion import FEW_ROWS
 from torch_cutlass.planner.gpus import Gpu
@@ -173,7 +173,7 @@ def fitted(samples: Sequence[Sample], narrow: bool = False) -> list[Any]:
     np.minimum.at(best, owners, measured)
     weights = (best[owners] / measured) ** FOCUS
     weights /= np.bincount(owners, weights)[owners]
-    free = (NARROW_COSTS,) if narrow else COSTS
+    free = (NARROW_COSTS, NARROW_DECODE_COSTS) if narrow else COSTS
     start = np.log([value for costs in free for value in astuple(costs)])
 
     def costs_of(values: Iterable[float]) -> list[Any]:
@@ -182,7 +182,7 @@ def fitted(samples: Sequence[Sample], narrow: bool = False) -> list[Any]:
 
     def residuals(logs: np.ndarray) -> np.ndarray:
         estimates, tried = clears.copy(), costs_of(np.exp(logs))
-        for kind, costs in enumerate(COSTS if narrow else tried):
+        for kind, costs in enumerate((COSTS[0], tried[1]) if narrow else tried):
             narrow_costs = tried[0] if narrow else NARROW_COSTS
             estimates[is_decode == kind] += costs.seconds(demands[kind], narrow_costs)
         errors = np.log(estimates / measured)

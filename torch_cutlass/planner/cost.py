@@ -7,6 +7,7 @@ and after the main loop. `python -m bench.costs` measures, fits and checks the c
 
 from dataclasses import dataclass
 
+from ..catalog.epilogues import OPERATIONS
 from ..catalog.spec import KernelSpec
 from .demands import Demand, demand
 from .gpus import Gpu
@@ -39,9 +40,9 @@ class NarrowCosts:
     scaled_in_blocks: float = 0.5
     scaled_singly: float = 3
     expanded: float = 4
+    chain_work: float = 1.3
     shared_mma: float = 1.2
     shared_piece: float = 20
-    shared_work: float = 0.7
     tile_element: float = 0.03
 
     def step(self, d: Demand) -> float:
@@ -51,13 +52,9 @@ class NarrowCosts:
             + self.scaled_singly * d.scaled_singly
             + self.expanded * d.expanded
         )
-        chain = d.group_cycles + self.piece * d.pieces + self.promoted * d.promoted + work
-        shared = (
-            self.shared_mma * d.group_cycles
-            + self.shared_piece * d.pieces
-            + self.shared_work * work
-        )
-        return _soft_maximum(10, chain / d.overlap, d.groups * shared)
+        chain = d.group_cycles + self.piece * d.pieces + self.promoted * d.promoted
+        shared = self.shared_mma * d.group_cycles + self.shared_piece * d.pieces + work
+        return _soft_maximum(10, (chain + self.chain_work * work) / d.overlap, d.groups * shared)
 
     def tiles(self, d: Demand) -> float:
         """Beyond what a 16-bit kernel takes for the epilogues that it cannot hide."""
@@ -181,11 +178,16 @@ class DecodeCosts:
 
 Costs = PersistentCosts | DecodeCosts
 COSTS: tuple[Costs, Costs] = (PersistentCosts(), DecodeCosts())
+# Narrow weights come in shorter rows and with scales, and keep the math warps busier.
+NARROW_DECODE_COSTS = DecodeCosts()
 
 
 def gemm_seconds(spec: KernelSpec, work: Workload, schedule: Schedule, gpu: Gpu) -> float:
     if spec.uses_tma:
-        return COSTS[spec.schedule == "decode"].seconds(demand(spec, work, schedule, gpu))
+        is_decode = spec.schedule == "decode"
+        is_narrow = OPERATIONS[spec.op].is_quantized
+        costs = NARROW_DECODE_COSTS if is_decode and is_narrow else COSTS[is_decode]
+        return costs.seconds(demand(spec, work, schedule, gpu))
     waves = ceil_div(schedule.workers, gpu.sms)
     multiplies = waves * spec.tile[0] * spec.tile[1] * work.k
     return (SM80_START_CYCLES + multiplies * SM80_CYCLES[spec.operand.bytes]) / CYCLES_PER_SECOND
