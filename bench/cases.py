@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from torch_cutlass.cli.operands import random_tensor
 from torch_cutlass.cli.timing import Contender
 
 BF16 = torch.bfloat16
@@ -26,6 +27,7 @@ class Case:
     reference: Contender | None = None
     # Why the other side cannot run this case.
     refusal: str | None = None
+    compares_memory: bool = False
 
     def expected(self) -> object:
         if self.reference:
@@ -48,9 +50,16 @@ def compiled(function: Contender) -> Contender:
     return torch.compile(function, dynamic=False, fullgraph=True)
 
 
-def call_module(module: torch.nn.Module, x: Tensor, *parameters: Tensor) -> Tensor:
+def copy_moving(moved_bytes: int, device: torch.device) -> Tensor:
+    """For `torch.neg`. In a graph `clone` is a memcpy node, which need not run as a kernel does."""
+    return random_tensor((moved_bytes // (2 * torch.float32.itemsize),), torch.float32, device)
+
+
+def call_module(module: torch.nn.Module, *tensors: Tensor) -> Tensor:
+    """Takes the module's inputs, then its parameters."""
     names = [name for name, _ in module.named_parameters()]
-    return torch.func.functional_call(module, dict(zip(names, parameters, strict=True)), (x,))
+    inputs, parameters = tensors[: -len(names)], tensors[-len(names) :]
+    return torch.func.functional_call(module, dict(zip(names, parameters, strict=True)), inputs)
 
 
 def forward_and_backward(layer: Contender, grad: Tensor, *inputs: Tensor) -> list[Tensor]:

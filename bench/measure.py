@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from torch_cutlass.cli.operands import tf32_allowed
-from torch_cutlass.cli.timing import Timer
+from torch_cutlass.cli.timing import Contender, Timer
 from torch_cutlass.runtime.dispatch import record_plans
 
 from .cases import Case
@@ -23,16 +23,21 @@ AGREEMENT |= {"fast_accum": 2**-4, "rounded to fp8": 2**-3, "exact": 0}
 def measure_suite(
     name: str, shapes: Sequence[tuple[int, ...]], device: torch.device, rounds: int
 ) -> Iterator[Result]:
+    # A failure costs one case, or one shape. A crash ends the run, at the next line that uses CUDA.
     for sizes in shapes:
-        for case in SUITES[name].cases(*sizes, device):
-            label = f"{'x'.join(map(str, sizes))} {case.label}"
-            try:
-                result = measure(name, label, case, rounds)
-            except RuntimeError as error:
-                # A refusal costs one case. A crash ends the run, at the next line that uses CUDA.
-                result = Result(name, label, fault=str(error))
-            yield result
-            # A dead graph's memory serves no later graph until it has gone back to the driver.
+        shape = "x".join(map(str, sizes))
+        try:
+            for case in SUITES[name].cases(*sizes, device):
+                label = f"{shape} {case.label}"
+                try:
+                    result = measure(name, label, case, rounds)
+                except Exception as error:
+                    result = Result(name, label, fault=str(error) or repr(error))
+                yield result
+                # A dead graph's memory serves no later graph until it has gone back to the driver.
+                torch.cuda.empty_cache()
+        except Exception as error:
+            yield Result(name, shape, fault=str(error) or repr(error))
             torch.cuda.empty_cache()
 
 
@@ -45,11 +50,26 @@ def measure(suite: str, label: str, case: Case, rounds: int) -> Result:
         kernels = tuple(dict.fromkeys(r.plan.kernel for r in records if r.plan.kernel))
         if fault:
             return Result(suite, label, kernels=kernels, fault=fault)
+        peaks = {}
+        if case.compares_memory:
+            sides = {"peak_bytes": case.ours, "torch_peak_bytes": case.theirs}
+            peaks = {field: peak_bytes(side, case.operands) for field, side in sides.items()}
         timer = Timer(case.operands)
         their_timer = Timer(case.their_operands) if case.their_operands else timer
         graphs = [timer.capture(case.ours), their_timer.capture(case.theirs)]
         ours, theirs = timer.seconds_per_call(graphs, rounds)
-    return Result(suite, label, ours, theirs, case.flops, kernels)
+    return Result(suite, label, ours, theirs, case.flops, kernels, **peaks)
+
+
+def peak_bytes(contender: Contender, operands: Sequence[Tensor]) -> int | None:
+    """Of a call that is not the first, with its operands and its results."""
+    device = operands[0].device
+    if device.type != "cuda":
+        return None
+    unrelated = torch.cuda.memory_allocated(device) - sum(tensor.nbytes for tensor in operands)
+    torch.cuda.reset_peak_memory_stats(device)
+    contender(*operands)
+    return torch.cuda.max_memory_allocated(device) - unrelated
 
 
 def disagreement(case: Case) -> str | None:

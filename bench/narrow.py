@@ -13,7 +13,7 @@ from torch_cutlass.cli.operands import random_matrix, random_tensor
 from torch_cutlass.ops.quantize import reference as quantize_reference
 from torch_cutlass.planner.matrices import ceil_div
 
-from .cases import BF16, Case, call_module, compiled, forward_and_backward, refusal_of
+from .cases import BF16, Case, call_module, compiled, copy_moving, forward_and_backward, refusal_of
 
 E4M3 = torch.float8_e4m3fn
 INT4_GROUP = 128
@@ -102,7 +102,7 @@ def quantize(forms: Sequence[Form], m: int, n: int, device: torch.device) -> Ite
     for block, transposed in forms:
         ours = partial(torch_cutlass.quantize, dtype=E4M3, block=block, transposed=transposed)
         moved = x.nbytes + sum(result.nbytes for result in ours(x.to("meta")))
-        copied = random_tensor((moved // (2 * torch.float32.itemsize),), torch.float32, device)
+        copied = copy_moving(moved, device)
         rows, columns = block
         reference = partial(
             quantize_reference,
@@ -112,5 +112,4 @@ def quantize(forms: Sequence[Form], m: int, n: int, device: torch.device) -> Ite
             transposed=transposed,
         )
         label = f"{block}{' and T' if transposed else ''}"
-        # In a graph `clone` is a memcpy node, which need not run at a kernel's speed.
         yield Case(label, (x,), ours, torch.neg, None, "exact", (copied,), reference)

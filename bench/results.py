@@ -7,7 +7,7 @@ from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
 
-ROW = "{:<34}{:>11}{:>11}{:>10}{:>9}  {}"
+ROW = "{:<36}{:>11}{:>11}{:>10}{:>9}  {}"
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class Result:
     kernels: Sequence[str] = ()
     # Why the case was not timed.
     fault: str | None = None
-    # Of whole models.
+    # Of whole models and layers.
     peak_bytes: int | None = None
     torch_peak_bytes: int | None = None
     compile_seconds: float | None = None
@@ -87,9 +87,9 @@ def heading(suite: str) -> str:
 def format_row(result: Result) -> str:
     kernels = _costs(result) or " ".join(result.kernels)
     if result.refusal:
-        return f"{result.case:<34}left out: {result.refusal}"
+        return f"{result.case:<36}left out: {result.refusal}"
     if result.seconds is None:
-        return f"{result.case:<34}FAILED: {result.fault}  {kernels}".rstrip()
+        return f"{result.case:<36}FAILED: {result.fault}  {kernels}".rstrip()
     return ROW.format(
         result.case,
         f"{result.seconds * 1e6:.1f}",

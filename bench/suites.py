@@ -15,7 +15,7 @@ from torch_cutlass.cli.operands import random_matrix, random_tensor, torch_dtype
 from torch_cutlass.cli.shapes import Shape, read_shapes
 from torch_cutlass.cli.timing import Contender
 
-from . import deepgemm, narrow
+from . import deepgemm, experts, narrow
 from .cases import BF16, Case, call_module, compiled, forward_and_backward
 
 SHAPES_FILE = Path(__file__).with_name("shapes.json")
@@ -138,6 +138,15 @@ _NARROW = {
     "quantize": Suite("quantize", partial(narrow.quantize, narrow.ONE_PASS), "M N"),
     "quantize_two_pass": Suite("quantize", partial(narrow.quantize, narrow.TWO_PASSES), "M N"),
 }
+_GROUPED, _LAYER = "groups rows N K", "tokens experts top hidden intermediate"
+_MOE = {
+    "experts": Suite("experts", experts.training, _GROUPED),
+    "experts_decode": Suite("experts_decode", experts.decode, _GROUPED),
+    "experts_deepgemm": Suite("experts", deepgemm.grouped_block_scales, _GROUPED),
+    "experts_rows": Suite("experts_layer", experts.rows, _LAYER),
+    "experts_layer": Suite("experts_layer", partial(experts.layer, True), _LAYER),
+    "experts_layer_indexed": Suite("experts_layer", partial(experts.layer, False), _LAYER),
+}
 SUITES = {
     "train": Suite("train", training),
     "prefill": Suite("prefill", forward),
@@ -149,10 +158,12 @@ SUITES = {
     "int8": Suite("quantized_large", int8),
     "precision": Suite("precision", precision),
     **_NARROW,
+    **_MOE,
 }
 # Words that stand for several suites.
 GROUPS = {
     "narrow": list(_NARROW),
+    "moe": list(_MOE),
     **{name: [f"{name}_large", f"{name}_small"] for name in _SCALED},
     **{
         entry: [name for name, suite in _NARROW.items() if suite.entry == entry]
