@@ -11,6 +11,7 @@ from ..catalog.geometry import GROUP_THREADS, WGMMA_ROWS, Geometry, geometry
 from ..catalog.narrow import BLOCKWISE, GROUPWISE
 from ..catalog.spec import KernelSpec
 from .gpus import Gpu
+from .grouping import filled_groups
 from .matrices import LINE_BYTES, ceil_div
 from .schedules import Grid, Schedule, Workload, tile_grid
 
@@ -88,12 +89,15 @@ def demand(spec: KernelSpec, work: Workload, schedule: Schedule, gpu: Gpu) -> De
     is_mixed = spec.op == "mixed_gemm"
     promoted = spec.promotes * shape.accumulators * a_lines
     a_inside = a_lines * work.m / (grid.tiles_m * cluster_m)
+    if spec.ragged == "m":
+        # The next group's rows are loaded in place of missing ones.
+        a_inside = a_lines * tile_m
     b_inside = b_lines * work.n * OPERATIONS[spec.op].products / (grid.tiles_n * cluster_n)
     a_reads, b_reads = a_inside / cluster_n, b_inside / cluster_m
 
     split_tiles = grid.tiles - schedule.whole_tiles if schedule.sharers else 0
     shared_steps = ceil_div(split_tiles * grid.k_steps, schedule.sharers or 1)
-    blocks = schedule.workers * spec.cluster_size * parts
+    blocks = (grid.tiles if is_decode else schedule.workers) * spec.cluster_size * parts
     resident = gpu.workers(spec.cluster_size * parts)
     if is_decode or parts > 1:
         tiles = ceil_div(grid.tiles, resident)
@@ -102,7 +106,7 @@ def demand(spec: KernelSpec, work: Workload, schedule: Schedule, gpu: Gpu) -> De
         tiles = ceil_div(schedule.whole_tiles, schedule.workers)
         steps = tiles * grid.k_steps + shared_steps
         tiles += split_tiles > 0
-    waves = schedule.workers / resident
+    waves = (grid.tiles if is_decode else schedule.workers) / resident
     starts_late = 2 * waves > shape.resident_blocks
     exposed_tiles, exposed_chunks = _exposed_epilogues(spec, work, grid, tiles, parts)
     return Demand(
@@ -183,6 +187,11 @@ def _dram_bytes(
     a_size, b_size = _element_bytes(spec)
     a_bytes, b_bytes = work.m * work.k * a_size, work.n * work.k * b_size
     b_bytes *= OPERATIONS[spec.op].products
+    results = work.batch * work.m * work.n * work.epilogue_bytes
+    if spec.ragged:
+        # A group's operands stay cached.
+        weights = filled_groups(work.groups, work.m) if spec.ragged == "m" else 1
+        return a_bytes + weights * b_bytes + results
     streamed, panel = (a_bytes, b_bytes) if schedule.along_m else (b_bytes, a_bytes)
     breadth = grid.tiles_n if schedule.along_m else grid.tiles_m
     groups, cached = ceil_div(breadth, schedule.group), L2_SHARE * gpu.l2_bytes
@@ -190,4 +199,4 @@ def _dram_bytes(
     if spec.schedule != "decode" and waves > 1:
         streamed *= min(groups, waves) if streamed > cached else 1
         panel *= max(1, waves / groups) if panel / groups > cached else 1
-    return work.batch * (streamed + panel + work.m * work.n * work.epilogue_bytes)
+    return work.batch * (streamed + panel) + results
