@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import torch_cutlass
-from torch_cutlass.catalog.manifest import LAUNCHER_FILE, Manifest
+from torch_cutlass.catalog.manifest import LAUNCHER_FILE, PACKS, Manifest
 from torch_cutlass.catalog.spec import KernelSpec
 from torch_cutlass.cli import build, main
 from torch_cutlass.codegen.build import build_default
@@ -33,6 +33,7 @@ def printed(capsys, command):
     [
         ("", Manifest()),
         ("--arch 80 --arch 120", Manifest([80, 120])),
+        ("--op grouped_gemm", Manifest(ops=PACKS["grouped"])),
         ("--op gated_gemm --level 1", Manifest(ops=["gated_gemm"], level="1")),
         (
             "--include *_s8_* --include *_f64_* --exclude *_rr_*",

@@ -3,7 +3,8 @@ import sys
 import pytest
 import torch
 from emulated_gpu import CPU, EmulatedGpu
-from narrow_plan_cases import mixed, scaled
+from grouped_plan_cases import gate_grad, ragged_k, ragged_m, ragged_n
+from narrow_plan_cases import Call, mixed, scaled
 
 import torch_cutlass
 from torch_cutlass.catalog.manifest import Manifest
@@ -18,6 +19,7 @@ SPECS = [
     *Manifest(include=["cutlass_*_bf16_rc_*", "*_tf32_*"]),
     *Manifest(include=["dsl_*_e4m3_e4m3_*", "dsl_*_bf16_u4_*", "dsl_*_gemm_bf16_rr_128x128*"]),
     *Manifest(level="0", include=["dsl_*_gemm_bf16_rc_128x128x64_1x1x1_cooperative"]),
+    *Manifest(include=["dsl_*_grouped_*_bf16_*"]),
 ]
 SCRIPT = """
 import sys, torch, torch_cutlass
@@ -124,8 +126,27 @@ def test_a_recorded_call_is_repeated_as_the_same_problem(gpu):
     assert len({call.problem.operation for call in products}) == 4
 
 
-def test_recorded_quantized_calls_are_tuned(gpu):
+def test_a_grouped_call_is_timed_on_an_uneven_routing_of_all_its_rows(gpu):
+    call = ragged_m([0] * 8, 400, 16, 16, index=(torch.int64, 50))
+    with record_plans() as calls:
+        torch_cutlass.grouped_gemm(**call.arguments)
+    [workload] = from_calls(calls, CPU)
+    _, _, offs, index = workload.operands
+    lengths = offs.diff()
+    assert offs[-1] == 400
+    assert 0 <= 2 * lengths.min() < lengths.max()
+    assert index.bincount().tolist() == [8] * 50
+
+
+def test_recorded_quantized_and_grouped_calls_are_tuned(gpu):
+    ends, operand = [3, 3, 20], torch.ones(3, 16, 16).bfloat16()
+    batches = {"a": operand, "b": operand, "offs": None}
     calls = [
+        ragged_m(ends, 24, 16, 32, index=(torch.int32, 5), gate=True, saves=True),
+        ragged_m(ends, 24, 136, 256, recipe=("block", "block"), bias=True),
+        *(make(ends, 24, 24, 24) for make in (ragged_n, ragged_k, gate_grad)),
+        Call("grouped_gemm", {**batches, "bias": operand[:, 0]}),
+        Call("_grouped_gated_gemm_saving", {**batches, "b_up": operand}),
         scaled(24, 136, 256, ("tensor", "tensor"), bias=torch.half, fast_accum=True),
         scaled(24, 136, 256, ("block", "block"), activation="relu", out_dtype=torch.half),
         mixed((2, 3), 48, 256, 128, zeros=True, bias=True),

@@ -1,17 +1,28 @@
+from functools import partial
 from itertools import count
 
+import emulated_groups
 import emulated_narrow
 import pytest
 from emulated_gpu import CPU, EmulatedGpu
 from emulator import run_plan
 
 from torch_cutlass.catalog.manifest import PACKS, Manifest
-from torch_cutlass.cli import main, narrow_trials, trials, verify
+from torch_cutlass.cli import grouped_trials, main, narrow_trials, trials, verify
+from torch_cutlass.cli.grouped_trials import Routed, Routings
 from torch_cutlass.cli.trials import Size, Sizes
 from torch_cutlass.planner.gpus import GPUS
 
 SMALL = Sizes(Size(40, 48, 24), Size(9, 11, 13), Size(5, 16, 8, (3,)), Size(3, 8, 520))
 SMALL_NARROW = Sizes(Size(40, 48, 24), Size(9, 11, 13), Size(5, 130, 130), Size(3, 8, 520))
+SMALL_ROUTINGS = Routings(
+    Routed((0, 1, 30), Size(40, 48, 24)),
+    Routed((-5, 8, -1, 99), Size(9, 11, 13)),
+    Routed((3, 0, 1), Size(5, 136, 144)),
+    Routed((1, 0, 2), Size(4, 8, 16)),
+    Routed((2,), Size(3, 8, 264)),
+    Routed((0,), Size(4, 8, 16)),
+)
 SHIPPED = list(Manifest())
 NARROW = list(Manifest(ops=PACKS["quantized"]))
 DSL = next(spec for spec in SHIPPED if (spec.family, spec.op) == ("dsl", "gemm"))
@@ -23,8 +34,10 @@ def gpu(monkeypatch):
     monkeypatch.setattr(trials, "DECODE", SMALL)
     monkeypatch.setattr(narrow_trials, "LARGE", SMALL_NARROW)
     monkeypatch.setattr(narrow_trials, "DECODE", SMALL_NARROW)
+    monkeypatch.setattr(grouped_trials, "ROUTINGS", SMALL_ROUTINGS)
     # The pairs and results left out differ from the others only in a dtype.
     rare = ["*_e5m2_e*", "*_e5m2_bf16*", "*scaled*_f16_rc*", "*_f16_[us]?_*", "*_f16_e4m3_*"]
+    rare += ["*grouped*_f16_*"]
     one_of_each_kind = {verify._kind(spec): spec for spec in reversed([*Manifest(exclude=rare)])}
     with EmulatedGpu(monkeypatch, list(one_of_each_kind.values()), verify) as gpu:
         yield gpu
@@ -39,6 +52,8 @@ def test_right_kernels_pass_and_read_their_operands_in_place(gpu, capsys):
     assert {plan.kernel for plan in gpu.plans} == names
     # CUTLASS's mixed-width kernels always take a reordered `a`.
     plans = [plan for plan in gpu.plans if (plan.family, plan.spec.op) != ("cutlass", "mixed_gemm")]
+    # No FP8 kernel gathers.
+    plans = [plan for plan in plans if "take" not in (step.entry for step in plan.steps)]
     assert not {"a", "b", "b_gate", "b_up", "weight"} & {x for plan in plans for x in plan.copies}
 
 
@@ -77,6 +92,20 @@ def test_a_kernel_that_reads_the_wrong_scale_fails(gpu, capsys, monkeypatch, inc
     assert "-major scales of " in capsys.readouterr().out
 
 
+@pytest.mark.parametrize(
+    ("name", "fault"),
+    [
+        ("rows_at", lambda right, *arguments: right(*arguments[:-1], arguments[-1].int())),
+        ("narrowed", lambda right, spec, args, group, *span: right(spec, args, 0, *span)),
+    ],
+    ids=["half of an index", "the first group's weights"],
+)
+def test_a_grouped_kernel_that_misreads_fails(gpu, capsys, monkeypatch, name, fault):
+    monkeypatch.setattr(emulated_groups, name, partial(fault, getattr(emulated_groups, name)))
+    assert main(["verify", "--include", "*grouped_gemm_bf16_rc*decode*"]) == 1
+    assert "groups along M: " in capsys.readouterr().out
+
+
 @pytest.mark.parametrize("include", [DSL.name, "dsl*_e4m3_e4m3_bf16*fast", "dsl*bf16_u4*x128"])
 def test_repeats_find_a_varying_order_of_sums(gpu, capsys, include):
     runs = count()
@@ -98,13 +127,21 @@ def test_an_empty_selection_is_no_success(gpu, capsys):
 
 
 def test_the_sizes_are_ragged_and_span_waves_for_every_shipped_tile():
-    for spec in SHIPPED:
+    for spec in (spec for spec in SHIPPED if not spec.ragged):
         trials_of = narrow_trials.narrow_trials_of if spec in NARROW else trials.trials_of
         size = next(trials_of(spec)).size
         tile_m, tile_n, _ = spec.tile
         assert -(-size.m // tile_m) * -(-size.n // tile_n) > GPUS["H100"].sms, spec.name
         assert size.m % tile_m, spec.name
         assert size.n % tile_n, spec.name
+
+
+def test_the_routings_span_waves_for_every_shipped_tile():
+    for spec in (spec for spec in SHIPPED if spec.ragged):
+        trial = next(grouped_trials.grouped_trials_of(spec))
+        rows = [trial.size.m if spec.ragged == "k" else x for x in trial.lengths if x]
+        tiles = sum(-(-x // spec.tile[0]) for x in rows) * -(-trial.size.n // spec.tile[1])
+        assert tiles > GPUS["H100"].sms, spec.name
 
 
 @pytest.mark.parametrize("sizes", [trials.LARGE, trials.DECODE])

@@ -79,7 +79,7 @@ def narrow_trials_of(spec: KernelSpec) -> Iterator[NarrowTrial]:
     return _scaled(spec, sizes) if spec.op == "scaled_gemm" else _mixed(spec, sizes)
 
 
-def _recipes(spec: KernelSpec) -> list[tuple[Block, Block]]:
+def recipes_of(spec: KernelSpec) -> list[tuple[Block, Block]]:
     """Those that the kernel serves, with the finest last."""
     of_a, of_b = [WHOLE, (1, 0)], [WHOLE]
     if spec.scale_block != BLOCKWISE:
@@ -94,7 +94,7 @@ def _recipes(spec: KernelSpec) -> list[tuple[Block, Block]]:
 
 
 def _scaled(spec: KernelSpec, sizes: Sizes) -> Iterator[NarrowTrial]:
-    *coarser, finest = _recipes(spec)
+    *coarser, finest = recipes_of(spec)
     tensors = ("a", "b", "scale_a", "scale_b")
     fast = (("fast_accum", True),) if spec.fast_accum else ()
 

@@ -9,6 +9,9 @@ from torch import Tensor
 from ..catalog.dtypes import DTYPES
 from ..planner.views import View
 
+# The standard deviation of the logarithm of a group's share of the rows.
+ROUTING_SPREAD = 0.5
+
 
 def torch_dtype(name: str) -> torch.dtype:
     dtype: torch.dtype = getattr(torch, DTYPES[name].torch_name)
@@ -46,6 +49,19 @@ def random_view(view: View, device: torch.device) -> Tensor:
     last = sum((size - 1) * stride for size, stride in axes)
     storage = random_tensor((offset + last + 1,), torch_dtype(view.dtype.name), device)
     return storage.as_strided(view.shape, view.strides, offset)
+
+
+def random_offs(groups: int, extent: int, device: torch.device) -> Tensor:
+    """As a trained router's: every row has a group, and the busiest get a few times their share."""
+    generator = torch.Generator().manual_seed(0)
+    shares = (ROUTING_SPREAD * torch.randn(groups, generator=generator)).exp()
+    picks = torch.multinomial(shares, extent, replacement=True, generator=generator)
+    return picks.bincount(minlength=groups).cumsum(0, dtype=torch.int32).to(device)
+
+
+def random_index(length: int, rows: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Takes each row about as often as any other."""
+    return (torch.randperm(length) % max(rows, 1)).to(device, dtype)
 
 
 @contextmanager

@@ -4,7 +4,7 @@ from argparse import ArgumentParser, Namespace
 
 from ..catalog.architectures import ARCHITECTURES
 from ..catalog.epilogues import OPERATIONS
-from ..catalog.manifest import Manifest
+from ..catalog.manifest import PACKS, Manifest
 from ..catalog.spec import KernelSpec
 from ..codegen.toolchain import target_archs
 from .console import CommandError
@@ -47,10 +47,16 @@ def has_selection(arguments: Namespace) -> bool:
     return any(flags) or arguments.level != "default"
 
 
+def selected_ops(arguments: Namespace) -> tuple[str, ...]:
+    """The op `grouped_gemm` runs the kernels of every grouped operation."""
+    ops = tuple(arguments.op or OPERATIONS)
+    return (*ops, *PACKS["grouped"]) if "grouped_gemm" in ops else ops
+
+
 def selected_specs(arguments: Namespace) -> list[KernelSpec]:
     manifest = Manifest(
         arguments.arch or target_archs(),
-        arguments.op or tuple(OPERATIONS),
+        selected_ops(arguments),
         arguments.level,
         arguments.include,
         arguments.exclude,

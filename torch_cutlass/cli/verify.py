@@ -18,9 +18,10 @@ from ..runtime.options import options
 from ..runtime.packs import kernels
 from .choices import choices_of
 from .console import CommandError, counted, current_gpu, positive_integer
+from .grouped_trials import grouped_trials_of
 from .narrow_trials import narrow_trials_of
 from .operands import randomise, tf32_allowed
-from .selection import add_filters
+from .selection import add_filters, selected_ops
 from .trials import Trial, expected, operands, poison, trials_of
 
 
@@ -40,7 +41,7 @@ def run(arguments: Namespace) -> int:
     device = current_gpu("verify")
     gpu = describe(device.index)
     wanted = Manifest(
-        ops=arguments.op or tuple(OPERATIONS), include=arguments.include, exclude=arguments.exclude
+        ops=selected_ops(arguments), include=arguments.include, exclude=arguments.exclude
     )
     specs = [spec for spec in kernels() if runs_on(spec.arch, gpu) and wanted.selects(spec)]
     if not specs:
@@ -85,7 +86,7 @@ def _kind(spec: KernelSpec) -> tuple[object, ...]:
     """Kernels of one kind share their trials and operands."""
     types = (spec.dtype_a, spec.dtype_b, spec.dtype_out, spec.layout, spec.operand_alignment)
     scaling = (spec.scale_block or (), spec.fast_accum)
-    return spec.family, spec.op, spec.schedule == "decode", *types, *scaling
+    return spec.family, spec.op, spec.schedule == "decode", spec.gathers, *types, *scaling
 
 
 class _Case:
@@ -130,10 +131,10 @@ class _Case:
 
 
 def _cases(spec: KernelSpec, device: torch.device, repeat: int) -> Iterator[_Case]:
-    if OPERATIONS[spec.op].is_quantized:
-        for narrow in narrow_trials_of(spec):
-            make = partial(narrow.operands, spec, device)
-            yield _Case(narrow, make, narrow.expected(spec, device), repeat)
+    if spec.ragged or OPERATIONS[spec.op].is_quantized:
+        for each in grouped_trials_of(spec) if spec.ragged else narrow_trials_of(spec):
+            make = partial(each.operands, spec, device)
+            yield _Case(each, make, each.expected(spec, device), repeat)
         return
     for trial in trials_of(spec):
         make = partial(operands, trial, spec, device)

@@ -13,12 +13,19 @@ import torch
 from torch import Tensor
 
 from ..planner.planning import tuning_key
-from ..planner.problem import Options, Problem, Scales
+from ..planner.problem import Groups, Options, Problem, Scales
 from ..planner.views import View
 from ..runtime.dispatch import PlannedCall, record_plans
 from ..runtime.options import current_options, options
 from .console import CommandError
-from .operands import random_matrix, random_view, tf32_allowed, torch_dtype
+from .operands import (
+    random_index,
+    random_matrix,
+    random_offs,
+    random_view,
+    tf32_allowed,
+    torch_dtype,
+)
 from .shapes import Shape
 
 # The fields of a Problem that hold each operation's tensors, in the order of its raw ops.
@@ -27,6 +34,14 @@ TENSORS = {
     "gated_gemm": ("a", "b", "b_up"),
     "activation_grad": ("a", "b", "pre"),
     "gate_grad": ("a", "b", "pre", "pre_up"),
+}
+# The ops that take a problem's tensors as they are, where the op that posed it does not.
+POSED_ALIKE = {
+    ("linear", "gemm"): "gemm",
+    ("grouped_gemm", "gemm"): "gemm",
+    ("grouped_gemm", "gated_gemm"): "gated_gemm",
+    ("_grouped_gemm_saving", "gemm"): "_gemm_saving",
+    ("_grouped_gated_gemm_saving", "gated_gemm"): "_gated_gemm_saving",
 }
 # Of a raw op: its tensors in order, and its other arguments by name.
 Arguments = tuple[list[View | None], dict[str, Any]]
@@ -79,13 +94,34 @@ def from_calls(calls: Sequence[PlannedCall], device: torch.device) -> Iterator[W
 
 
 def _repeat(op: str, problem: Problem, given: Options, device: torch.device) -> Workload:
+    if problem.groups:
+        return _repeat_grouped(op, problem, problem.groups, given, device)
     if problem.scales:
         views, scalars = _quantized_arguments(problem, problem.scales)
     else:
         views, scalars = _arguments(problem)
     tensors = [random_view(view, device) if view else None for view in views]
-    # A linear layer's problem has its weight transposed already.
-    return Workload("gemm" if op == "linear" else op, tensors, given, scalars)
+    return Workload(POSED_ALIKE.get((op, problem.operation), op), tensors, given, scalars)
+
+
+def _repeat_grouped(
+    op: str, problem: Problem, groups: Groups, given: Options, device: torch.device
+) -> Workload:
+    a, b, scales = problem.a, problem.b, problem.scales
+    rows = groups.index.shape[0] if groups.index else a.shape[0]
+    extent = {"m": rows, "n": b.shape[-1], "k": a.shape[-1]}[groups.ragged]
+    scalars: dict[str, Any] = {"activation": problem.activation}
+    if problem.operation == "gate_grad":
+        views = [a, b, None, problem.pre, problem.pre_up]
+    else:
+        scale_a, scale_b = (scales.a, scales.b) if scales else (None, None)
+        views = [a, b, None, problem.bias, None, scale_a, scale_b, problem.b_up]
+        scalars["out_dtype"] = torch_dtype(problem.out_dtype.name)
+    tensors = [random_view(view, device) if view else None for view in views]
+    tensors[2] = random_offs(groups.offs.shape[0], extent, device)
+    if groups.index:
+        tensors[4] = random_index(rows, a.shape[0], torch_dtype(groups.index.dtype.name), device)
+    return Workload(op, tensors, given, scalars)
 
 
 def _quantized_arguments(problem: Problem, scales: Scales) -> Arguments:
