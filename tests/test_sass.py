@@ -28,6 +28,8 @@ SAMPLE = {
             "dsl_sm90_scaled_gemm_s8_s8_f16_rc_128x256x128_2x1x1_cooperative",
             "dsl_sm90_scaled_gemm_e5m2_e4m3_f16_rc_32x64x128_1x1x1_decode_b1x1x128",
             "dsl_sm90_mixed_gemm_bf16_u4_bf16_rc_16x128x256_1x1x1_decode_b1x1x128",
+            "dsl_sm90_grouped_gemm_bf16_cr_128x256x64_1x2x1_cooperative",
+            "dsl_sm90_grouped_gated_gemm_bf16_rc_128x256x64_1x1x1_cooperative_gather",
         ]
     )
 }
@@ -58,7 +60,7 @@ def sass_of(path, folder):
 
 
 def test_the_sample_is_shipped():
-    assert len(SAMPLE) == 14
+    assert len(SAMPLE) == 16
 
 
 @pytest.mark.parametrize("name", SAMPLE)
