@@ -1,12 +1,13 @@
 """A call of every op, beside the same function in PyTorch's own ops."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import torch
 import torch.nn.functional as F
 from cases import integers, normal, wide
+from grouped_op_cases import Grouped, looped, of_floats
 from narrow_cases import Scaled, Weight, times_scale
 
 from torch_cutlass import unpack_weight
@@ -162,6 +163,76 @@ QUANTIZED = [
     *_mixed(Weight(256, 6, 64, zeros="whole")),
     *_mixed(Weight(96, 5, None, zeros="whole")),
 ]
+
+
+@dataclass(frozen=True)
+class GroupedSample:
+    """In FP64, which only the CPU multiplies in groups. Functions take tensors by name."""
+
+    op: str
+    case: Grouped
+    in_pytorch: Callable = None
+    # Turns the case's tensors into the op's.
+    adapt: Callable = dict
+
+    def __str__(self):
+        return "-".join([self.op, self.case.form, *self.case.extras.split()])
+
+    def tensors(self, dtype=torch.float64):
+        return self.adapt(replace(self.case, dtype=dtype).tensors("cpu", normal))
+
+    def ours(self, **tensors):
+        return _as_tuple(getattr(ops, self.op)(**tensors, activation=self.case.activation))
+
+    def theirs(self, **tensors):
+        return _as_tuple((self.in_pytorch or self.case.theirs)(**tensors))
+
+    def of_floats(self, dtype=torch.float64):
+        """Both functions, of the floating-point tensors by position, and those tensors."""
+        tensors = self.tensors(dtype)
+        return of_floats(self.ours, tensors)[0], *of_floats(self.theirs, tensors)
+
+
+def _grouped_saving(**tensors):
+    pre = looped(**tensors)
+    return F.gelu(pre), pre
+
+
+def _grouped_gated_saving(a, b, offs, b_up):
+    gate, up = looped(a, b, offs), looped(a, b_up, offs)
+    return F.silu(gate) * up, gate, up
+
+
+def _grouped_gate_grad(grad, b, offs, gate, up):
+    product = looped(grad, b, offs)
+    return torch.cat([product * up * _silu_slope(gate), product * F.silu(gate)], 1)
+
+
+def _with_gate_and_up(tensors):
+    a, b, offs = tensors.values()
+    gate, up = (normal(len(a), b.shape[2], dtype=a.dtype) for _ in range(2))
+    return {"grad": a, "b": b, "offs": offs, "gate": gate, "up": up}
+
+
+_small = partial(Grouped, sizes=(2, 0, 3), spare=1, m=2, n=3, k=4)
+GROUPED = [
+    GroupedSample("grouped_gemm", _small("m", extras="bias index")),
+    GroupedSample("grouped_gemm", _small("m", extras="gate index", activation="gelu_tanh")),
+    GroupedSample("grouped_gemm", _small("n", activation="silu")),
+    GroupedSample("grouped_gemm", _small("k", extras="bias", layouts=("columns", "rows"))),
+    GroupedSample("grouped_gemm", _small("g", extras="bias")),
+    GroupedSample(
+        "_grouped_gemm_saving", _small(extras="bias", activation="gelu"), _grouped_saving
+    ),
+    GroupedSample(
+        "_grouped_gated_gemm_saving",
+        _small(extras="gate", activation="silu"),
+        _grouped_gated_saving,
+    ),
+    GroupedSample(
+        "_grouped_gate_grad", _small(activation="silu"), _grouped_gate_grad, _with_gate_and_up
+    ),
+]
 # The others have tests of their own.
 WITHOUT_SAMPLES = {
     "gemm_",
@@ -170,6 +241,13 @@ WITHOUT_SAMPLES = {
     "_quantize",
     "_quantize_both",
     "_no_gradient",
+    "_take_rows",
+    "_sum_rows",
+    "_sum_segments",
+    "_combine_rows",
+    "_combine_rows_grad",
+    "_sort_by_expert",
+    "_experts",
 }
 
 

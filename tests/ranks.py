@@ -11,7 +11,8 @@ from itertools import product
 import torch
 import torch.distributed as dist
 from cases import Calls, assert_exact, integers, normal, wide
-from every_op import QUANTIZED, SAMPLES, VARIANTS, VECTORS, results_and_loss_gradients
+from every_op import GROUPED, QUANTIZED, SAMPLES, VARIANTS, VECTORS, results_and_loss_gradients
+from grouped_op_cases import of_floats
 from narrow_cases import Scaled, Weight
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
@@ -72,6 +73,21 @@ def quantized_ops_with_any_one_axis_sharded(mesh):
                 # Each rank rounds its own part of a sum.
                 rounding = torch.finfo(out.dtype).eps * expected.abs().max().item()
                 assert_close(wide(out), expected, rtol=0, atol=rounding)
+
+
+def grouped_ops_with_any_one_axis_sharded(mesh):
+    """Groups are multiplied in FP64 only on the CPU."""
+    for sample in GROUPED if mesh.device_type == "cpu" else ():
+        tensors = {name: x for name, x in sample.tensors().items() if x is not None}
+        theirs = of_floats(sample.theirs, {"offs": None} | tensors)
+        expected = results_and_loss_gradients(*theirs)
+        for name, x in tensors.items():
+            for axis in range(x.dim()):
+                placed = {name: spread(mesh, x, Replicate()) for name, x in tensors.items()}
+                placed[name] = spread(mesh, x, Shard(axis))
+                ours, floats = of_floats(sample.ours, {"offs": None} | placed)
+                actual = whole(results_and_loss_gradients(ours, floats))
+                assert_close(actual, expected, msg=f"{sample} {name} {axis}")
 
 
 def shards_of_whole_blocks_need_no_communication(mesh):
@@ -291,6 +307,7 @@ def fsdp2_in_mixed_precision(mesh):
 SCENARIOS = [
     every_op_with_any_one_axis_sharded,
     quantized_ops_with_any_one_axis_sharded,
+    grouped_ops_with_any_one_axis_sharded,
     shards_of_whole_blocks_need_no_communication,
     gradients_with_a_sharded_batch_or_sequence,
     matching_shards_need_no_communication,

@@ -5,7 +5,7 @@ from itertools import product
 import pytest
 import torch
 from cases import HALF_DTYPES, Calls, assert_exact, integers, normal, wide
-from every_op import QUANTIZED, SAMPLES, VARIANTS, VECTORS, WITHOUT_SAMPLES, loss_of, ops
+from every_op import GROUPED, QUANTIZED, SAMPLES, VARIANTS, VECTORS, WITHOUT_SAMPLES, loss_of, ops
 from torch.func import functional_call, grad, hessian, jacfwd, jacrev, jvp, vmap
 from torch.testing import assert_close
 
@@ -32,7 +32,7 @@ def stacked(sample, in_dims, device, size=3):
 
 def test_every_op_has_a_sample():
     defined = {name for name in torch._C._dispatch_get_all_op_names() if "cutlass::" in name}
-    sampled = {sample.op for sample in (*SAMPLES, *QUANTIZED)}
+    sampled = {sample.op for sample in (*SAMPLES, *QUANTIZED, *GROUPED)}
     assert defined == {f"cutlass::{name}" for name in sampled | WITHOUT_SAMPLES}
 
 

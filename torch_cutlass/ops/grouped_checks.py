@@ -61,7 +61,9 @@ class GroupedChecks(NarrowChecks):
             self.fail(f"offs has shape {shape_of(offs)}, but must be a vector, (G,)")
         for name, operand in (("a", a), ("b", b)):
             if operand.dim() == 3:
-                self.exact_shape("offs", offs, operand.shape[:1], f"an end for each of {name}")
+                self.exact_shape(
+                    "offs", offs, operand.shape[:1], f"an end for each matrix of {name}"
+                )
         if offs.shape[0] > MAX_GROUPS:
             self.fail(
                 f"offs has {offs.shape[0]} groups, but one call takes at most {MAX_GROUPS}; "

@@ -12,6 +12,7 @@ from ..planner.rows import Combining, Taking
 from .autograd import Context, Gradients, below_autograd, differentiate, primals, recorder
 from .checks import Checks, either, shape_of
 from .library import Result, TensorOp, common_device, declare, implement, kernel
+from .machinery import describe_whole
 
 # Row i is x[index[i]] * weights[i]
 TAKE_ROWS: TensorOp = declare("_take_rows(Tensor x, Tensor index, Tensor? weights=None) -> Tensor")
@@ -236,6 +237,7 @@ implement(
     _summed_segments,
     lambda x, positions, bounds: Combining(x, positions, bounds=bounds),
 )
+describe_whole(TAKE_ROWS, SUM_ROWS, COMBINE_ROWS, COMBINE_ROWS_GRAD)
 differentiate(TAKE_ROWS, _differentiable_take)
 differentiate(SUM_ROWS, recorder(SumRows))
 differentiate(COMBINE_ROWS, _differentiable_combine)

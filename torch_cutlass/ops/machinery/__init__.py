@@ -10,16 +10,16 @@ from ..library import kernel
 from .autocast import follow_autocast
 from .axes import Axes
 from .flops import count_flops
-from .grouped import describe_grouped
+from .grouped import describe_grouped, describe_whole
 from .imports import after_import
 from .recomputation import MATMUL_OPS
-from .vmap import batch, batch_by_sample, sample_by_sample
+from .vmap import batch, sample_by_sample
 
 __all__ = [
     "MATMUL_OPS",
-    "batch_by_sample",
     "describe",
     "describe_grouped",
+    "describe_whole",
     "implement_composite",
     "sample_by_sample",
 ]

@@ -1,6 +1,6 @@
 """The rules of the grouped ops, whose axes depend on the ranks of their operands."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from math import prod
 from typing import Any
@@ -23,8 +23,15 @@ def describe_grouped(op: OpOverload) -> None:
     batch_by_sample(op)
     follow_autocast(op, addends=["bias"], unless="scale_a")
     after_import("torch.utils.flop_counter", partial(count_flops, op, _products))
-    after_import("torch.distributed.tensor", partial(_shard, op))
+    after_import("torch.distributed.tensor", partial(_shard, op, _splits))
     MATMUL_OPS.append(op)
+
+
+def describe_whole(*ops: OpOverload) -> None:
+    """For ops that multiply nothing: vmap calls them for each sample, and DTensor replicates."""
+    for op in ops:
+        batch_by_sample(op)
+        after_import("torch.distributed.tensor", partial(_shard, op, lambda *_: ()))
 
 
 def _products(arguments: Mapping[str, Any]) -> int:
@@ -36,25 +43,32 @@ def _products(arguments: Mapping[str, Any]) -> int:
     return count if arguments.get("b_up") is None else 2 * count
 
 
-def _shard(op: OpOverload) -> None:
-    from .sharding import register_choices  # It imports DTensor, which is slow.
+def _shard(op: OpOverload, splits: Callable[..., Iterable[list[Any]]]) -> None:
+    from torch.distributed.tensor import Replicate  # Slow to import.
 
-    register_choices(op, partial(_choices, op), first_static=0)
+    from .sharding import register_choices
+
+    def choices(arguments: Mapping[str, Any], _ranks: int) -> Iterator[list[Any]]:
+        results = len(op._schema.returns)
+        tensors = {name: x for name, x in arguments.items() if hasattr(x, "shape")}
+        yield [Replicate()] * (results + len(tensors))
+        yield from splits(tensors, arguments.get("activation"), results)
+
+    register_choices(op, choices, first_static=0)
 
 
-def _choices(op: OpOverload, arguments: Mapping[str, Any], _ranks: int) -> Iterator[list[Any]]:
+def _splits(
+    tensors: Mapping[str, Any], activation: str | None, results: int
+) -> Iterator[list[Any]]:
     """Every rank has all of `offs`, so neither the ragged axis nor its groups can be split."""
     from torch.distributed.tensor import Partial, Replicate, Shard
 
-    results = len(op._schema.returns)
-    tensors = {name: x for name, x in arguments.items() if hasattr(x, "shape")}
-    yield [Replicate()] * (results + len(tensors))
     if "scale_a" in tensors or "gate" in tensors:
         return
     ragged = ragged_axis(tensors["a"], tensors["b"])
     product = "mn" if ragged in ("m", "n") else "gmn"
     axes = {name: _LETTERS.get(name, "")[-len(x.shape) :] for name, x in tensors.items()}
-    is_linear = arguments["activation"] is None and "b_up" not in tensors
+    is_linear = activation is None and "b_up" not in tensors
     for letter in "gmnk" if ragged is None else "mnk".replace(ragged, ""):
         placements = {
             name: Shard(own.index(letter)) if letter in own else Replicate()

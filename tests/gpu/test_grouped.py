@@ -1,0 +1,249 @@
+"""`grouped_gemm` where only a GPU can go wrong: ordering, memory, bits and size."""
+
+import re
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
+
+import pytest
+import torch
+from cases import LAYOUTS, assert_exact, integers, normal, wide
+from grouped_op_cases import (
+    Grouped,
+    ScaledGrouped,
+    ends_of,
+    exact_case,
+    looped,
+    widened,
+    with_gradients,
+)
+from torch.autograd import DeviceType
+
+from torch_cutlass import grouped_gemm, options
+
+DECODE = {"sizes": (2, 0, 0, 1, 5, 0, 9, 1), "spare": 3, "n": 264, "k": 1024}
+# More tiles than an H100 has SMs.
+LARGE = {
+    "sizes": (1500, 0, 1, 127, 2049, 700, 0, 3000),
+    "spare": 300,
+    "m": 520,
+    "n": 1032,
+    "k": 520,
+}
+TRAINED = [
+    exact_case("m", "bias index"),
+    exact_case("m", "gate index", **DECODE, dtype=torch.float16),
+    exact_case("m", "bias", n=93, k=67),
+    exact_case("n", ""),
+    exact_case("k", "bias", layouts=("columns", "rows")),
+]
+PAST_32_BITS = (1 << 21) + 72  # Times 1,024.
+
+
+def stall():
+    """Keeps the stream busy for tens of milliseconds, so that launches queue up behind it."""
+    torch.cuda._sleep(50_000_000)
+
+
+class EveryForm:
+    """Exact calls with their gradients, whose routing can be changed in place."""
+
+    def __init__(self, spare=12):
+        self.cases = [replace(case, spare=spare) for case in TRAINED]
+        self.tensors = [case.tensors("cuda") for case in self.cases]
+        self.scaled = ScaledGrouped(spare=spare, extras="index")
+        self.narrow = self.scaled.tensors("cuda")
+
+    def run(self):
+        trained = zip(self.cases, self.tensors, strict=True)
+        results = [x for case, tensors in trained for x in with_gradients(case.ours, tensors)]
+        return [*results, grouped_gemm(**self.narrow)]
+
+    def reroute(self):
+        for tensors in (*self.tensors, self.narrow):
+            tensors["offs"].copy_(tensors["offs"][-1] + 1 - tensors["offs"].flip(0) // 2)
+            tensors["offs"][0].floor_divide_(3)
+            if "index" in tensors:
+                tensors["index"].copy_(tensors["index"].roll(1))
+
+    def assert_right(self, results):
+        trained = zip(self.cases, map(widened, self.tensors), strict=True)
+        expected = [x for case, tensors in trained for x in with_gradients(case.theirs, tensors)]
+        for ours, exact in zip(
+            results, [*expected, self.scaled.theirs(**self.narrow)], strict=True
+        ):
+            assert_exact(ours, exact.cpu())
+
+
+@pytest.mark.parametrize(
+    ("form", "extras"), [("m", "bias"), ("m", "bias index"), ("m", "gate"), ("n", ""), ("k", "")]
+)
+def test_many_waves_of_tiles_are_exact(form, extras):
+    for b_layout in ("rows", "columns"):
+        case = exact_case(form, extras, **LARGE, layouts=("rows", b_layout), dtype=torch.float16)
+        case.assert_right(case.tensors("cuda"))
+
+
+def test_many_waves_of_fp8_tiles_are_exact():
+    for recipes in [("row", "row"), ("block", "block"), ("block", "group")]:
+        case = ScaledGrouped(recipes, LARGE["sizes"], n=1040, k=528)
+        tensors = case.tensors("cuda")
+        assert_exact(grouped_gemm(**tensors), case.theirs(**tensors))
+
+
+def test_a_replayed_graph_reads_a_new_routing_and_harms_nothing():
+    # Other sizes than any other test's, so that the capture plans them.
+    forms, graph = EveryForm(spare=13), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        results = forms.run()
+    larger = EveryForm(spare=500)
+    larger_results = larger.run()
+    for _ in range(2):
+        forms.reroute()
+        graph.replay()
+        forms.assert_right(results)
+    larger.assert_right(larger_results)
+
+
+def test_calls_wait_their_turn_on_side_streams_of_new_threads():
+    def work(forms):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            stall()
+            forms.reroute()
+            results = forms.run()
+            torch.cuda.current_stream().synchronize()
+        return results
+
+    problems = [EveryForm() for _ in range(4)]
+    problems[0].run()  # Planning and loading would outlast the stall.
+    torch.cuda.synchronize()
+    with ThreadPoolExecutor(len(problems)) as pool:
+        for forms, results in zip(problems, list(pool.map(work, problems)), strict=True):
+            forms.assert_right(results)
+
+
+def test_the_host_never_waits_and_only_our_gemms_run():
+    forms = EveryForm()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        results = forms.run()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    forms.assert_right(results)
+    with torch.profiler.profile() as profile:
+        forms.run()
+        torch.cuda.synchronize()
+    names = {event.name for event in profile.events() if event.device_type == DeviceType.CUDA}
+    gemms = [x for x in names if re.search("gemm|gemv|cublas|nvjet|xmma|splitk", x, re.IGNORECASE)]
+    assert gemms
+    assert [name for name in gemms if not re.search("dsl_sm90|cutlass_sm90", name)] == []
+    assert not [name for name in names if "DtoH" in name]
+
+
+@pytest.mark.parametrize("fields", [{}, DECODE], ids=["tiles", "decode"])
+def test_a_launch_sees_what_the_one_before_wrote(fields, each_family):
+    """Each product reads the result of the last, and `offs` from the kernel just before it."""
+    case = replace(Grouped(**fields), n=256, k=256)
+    x, weights, offs = case.tensors("cuda", normal).values()
+    weights /= 16
+    routings = torch.randint(len(x), (200, len(offs)), device="cuda").sort().values.int()
+    routings[:, -1] = len(x)
+
+    def chain(after_each_call):
+        out, results = x, []
+        for ends in routings:
+            torch.add(ends, 0, out=offs)
+            after_each_call()
+            out = grouped_gemm(grouped_gemm(out, weights, offs), weights.mT, offs)
+            results += [out, grouped_gemm(out.T, x, offs)[:, :8].clone()]
+            after_each_call()
+            out = out if len(results) % 16 else x
+        return results
+
+    expected = chain(torch.cuda.synchronize)
+    stall()
+    assert all(map(torch.equal, chain(lambda: None), expected))
+    assert expected[-1].isfinite().all()
+    assert not torch.equal(expected[0], expected[16])
+
+
+@pytest.mark.parametrize("case", TRAINED, ids=str)
+def test_bad_offs_and_index_touch_nothing_outside(case):
+    """Operands lie among NaN, and what the calls allocate among blocks that must not change."""
+    tensors = {name: LAYOUTS["window"](x) for name, x in case.tensors("cuda").items()}
+    tensors["offs"][::2] = torch.tensor([3, -(1 << 31), (1 << 31) - 1, 0])[
+        : (len(case.sizes) + 1) // 2
+    ]
+    if "index" in tensors:
+        tensors["index"][::3] *= -(1 << 40)
+        tensors["index"][1::3] += len(tensors["a"])
+    sizes = [512 << shift for shift in range(10) for _ in range(8)]
+    blocks = [torch.full((size,), 0xFF, dtype=torch.uint8, device="cuda") for size in sizes]
+    del blocks[::2]
+    case.assert_right(tensors)
+    assert (torch.cat(blocks) == 0xFF).all()
+
+
+@pytest.mark.parametrize("fields", [DECODE | {"k": 8192}, LARGE], ids=["decode", "large"])
+def test_a_hundred_runs_agree(fields):
+    case = Grouped(**fields, extras="bias index", activation="gelu")
+    tensors = case.tensors("cuda", normal)
+    tensors["index"] //= 8  # Many gradients meet in each row.
+    run = partial(with_gradients, case.ours, tensors)
+    first = run()
+    assert all(all(map(torch.equal, run(), first)) for _ in range(100))
+
+
+@pytest.mark.parametrize(("n", "k"), [(512, 2048), (203, 1152)], ids=["aligned", "ragged"])
+def test_a_row_depends_on_nothing_but_its_expert(n, k):
+    x, bias = normal(2048, k, device="cuda"), normal(4, n, device="cuda")
+    b, b_up = (normal(4, n, k, device="cuda", scale=0.03).mT for _ in range(2))
+    q, q_b = (y.to(torch.float8_e4m3fn) for y in (x, b * 32))
+    scale_a = torch.rand(2048, k // 128, device="cuda") + 0.5
+    scale_b = torch.rand(4, k // 128, -(-n // 128), device="cuda") + 0.5
+    places = torch.arange(2048, device="cuda")
+    layers = [
+        lambda rows, offs: grouped_gemm(x[rows], b, offs, bias, activation="gelu"),
+        lambda rows, offs: grouped_gemm(x, b, offs, index=places[rows], out_dtype=torch.float32),
+        lambda rows, offs: grouped_gemm(x, b, offs, index=places[rows], b_up=b_up),
+        lambda rows, offs: grouped_gemm(q[rows], q_b, offs, None, None, scale_a[rows], scale_b),
+    ]
+    offs = ends_of((700, 0, 3, 1345), "cuda")
+    with options(batch_invariant=True):
+        for number, layer in enumerate(layers):
+            whole = layer(slice(None), offs)
+            for m in (1, 8, 17, 65, 129, 1000):
+                for start in (0, 699, 2048 - m):
+                    rows = slice(start, start + m)
+                    part = layer(rows, (offs - start).clamp(0, m))
+                    assert torch.equal(part, whole[rows]), (number, m, start)
+
+
+@pytest.mark.exclusive
+@pytest.mark.parametrize(("k", "n"), [(1024, 136), (16, 1024)], ids=["a", "out"])
+def test_rows_past_32_bits(k, n):
+    m = PAST_32_BITS + 128
+    a, b = integers(m, k, device="cuda"), integers(3, n, k, device="cuda").mT
+    offs, last_ends = ends_of((m - 150, 100, 40), "cuda"), [50, 150, 190]
+    expected = looped(wide(a[-200:]), wide(b), last_ends)
+    out = grouped_gemm(a, b, offs)
+    assert_exact(out[-200:], expected)
+    weight_grads = looped(wide(a[-200:]).T, wide(out[-200:]), last_ends)
+    assert_exact(grouped_gemm(a.T, out, offs)[1:], weight_grads[1:])
+    index = torch.arange(m - 200, m, dtype=torch.int32, device="cuda")
+    assert_exact(grouped_gemm(a, b, offs - (m - 200), index=index), expected)
+
+
+@pytest.mark.exclusive
+def test_weights_and_their_gradients_past_32_bits():
+    groups, n, k = 1024, 2056, 1024
+    weights = integers(groups, n, k, device="cuda")
+    for rows in (4, 2000):
+        a = integers(rows + 3, k, device="cuda")
+        offs = ends_of((3, *(groups - 2) * (0,), rows), "cuda")
+        out = grouped_gemm(a, weights.mT, offs)
+        assert_exact(out[3:], (a[3:].double() @ weights[-1].double().T).cpu())
+    del weights
+    grads = grouped_gemm(out.sign().T, a, offs)
+    assert_exact(grads[-1], (out[3:].sign().double().T @ a[3:].double()).cpu())
+    assert not grads[-2].any()
