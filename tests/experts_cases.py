@@ -9,7 +9,7 @@ from torch_cutlass import nn
 
 
 def layer(experts=5, width=24, inner=16, activation="silu", dtype=torch.float64, device="cpu"):
-    return nn.Experts(experts, width, inner, activation, device, dtype)
+    return nn.Experts(experts, width, inner, activation, dtype=dtype).to(device)
 
 
 def routed(module, *leading, k=2):

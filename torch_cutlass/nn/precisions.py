@@ -41,7 +41,7 @@ def lower_precision(
     exclude: Collection[str],
     any_size: bool,
 ) -> None:
-    stacked = [x for x in model.modules() if isinstance(x, Experts)]
+    stacked: list[nn.Module] = [x for x in model.modules() if isinstance(x, Experts)]
     stacked += [experts for _, experts in declared_experts(model)]
     for experts in stacked:
         vars(experts)[WHY_HIGH_PRECISION] = "stacked experts have no FP8 form"
