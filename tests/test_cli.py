@@ -107,7 +107,9 @@ def test_build_without_a_selection_is_the_default_build(capsys, built, flags, fo
     assert list(built) == [f"{folder}/default"]
 
 
-@pytest.mark.parametrize(("arch", "packs"), [("9.0a", ["gemm", "quantized"]), ("8.0", ["gemm"])])
+@pytest.mark.parametrize(
+    ("arch", "packs"), [("9.0a", ["gemm", "quantized", "grouped"]), ("8.0", ["gemm"])]
+)
 def test_a_default_build_has_the_packs_that_serve_its_gpus(arch, packs, tmp_path, monkeypatch):
     monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", arch)
     monkeypatch.delenv("TORCH_CUTLASS_PACKS", raising=False)
