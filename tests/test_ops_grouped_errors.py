@@ -6,7 +6,7 @@ import pytest
 import torch
 from narrow_cases import E4M3
 
-from torch_cutlass import grouped_gemm
+from torch_cutlass import explain, grouped_gemm
 
 BF16, FP16, FP32, INT32 = torch.bfloat16, torch.float16, torch.float32, torch.int32
 
@@ -57,6 +57,13 @@ def test_bad_input_is_refused_by_name(device):
             }
             with pytest.raises(RuntimeError, match=f"cutlass.grouped_gemm: .*{re.escape(message)}"):
                 grouped_gemm(**arguments)
+
+
+def test_only_the_cpu_takes_ragged_fp32():
+    a, b, offs = torch.ones(8, 16), torch.ones(1, 16, 24), torch.tensor([8], dtype=INT32)
+    assert torch.equal(grouped_gemm(a, b, offs), a @ b[0])
+    with pytest.raises(RuntimeError, match="float32, but on a GPU ragged operands must be"):
+        explain("grouped_gemm", a, b, offs, gpu="H100")
 
 
 def test_offs_are_on_the_operands_device():

@@ -24,15 +24,24 @@ from narrow_cases import A_BLOCKS, B_BLOCKS, E4M3, E5M2, RESULT_DTYPES
 from torch_cutlass import grouped_gemm
 
 ops = torch.ops.cutlass
-DECODE = {"sizes": (2, 0, 0, 1, 5, 0, 9, 1), "spare": 3, "n": 264, "k": 520}
+DECODE = {"sizes": (2, 0, 0, 1, 5, 0, 9, 1), "spare": 3, "n": 136, "k": 264}
 INT32 = torch.iinfo(torch.int32)
 
 
 @pytest.mark.parametrize("form", FORMS)
 def test_every_fusion_is_exact_in_each_family(form, family_device):
-    for extras, b_layout in product(EXTRAS[form], ("rows", "columns")):
+    # Only the DSL's grouped kernels write FP32.
+    narrow = [extras for extras in EXTRAS[form] if "wide" not in extras]
+    for extras, b_layout in product(narrow, ("rows", "columns")):
         case = exact_case(form, extras, layouts=("rows", b_layout))
         case.assert_right(case.tensors(family_device))
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_result_in_fp32(form, device):
+    for extras in EXTRAS[form][:2]:
+        case = exact_case(form, f"{extras} wide", sizes=(9, 0, 130))
+        case.assert_right(case.tensors(device))
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -90,7 +99,7 @@ def test_an_empty_group_and_rows_in_no_group_get_zeros(family_device):
 
 @pytest.mark.parametrize("form", "mnk")
 def test_bad_offs_are_held_between_the_last_end_and_the_extent(form, family_device):
-    case = exact_case(form, EXTRAS[form][1], sizes=(50, 50, 50, 50), spare=0)
+    case = exact_case(form, "" if form == "n" else "bias", sizes=(50, 50, 50, 50), spare=0)
     tensors = case.tensors(family_device)
     for ends in ([150, 20, 160, 0], [-5, 30, 900, 40], [INT32.min, 9, INT32.max, -1], [-1] * 4):
         tensors["offs"] = torch.tensor(ends, dtype=torch.int32, device=family_device)

@@ -6,13 +6,21 @@ from ..catalog.dtypes import DTYPES, DType
 from ..planner.problem import Groups, Problem
 from ..planner.views import View
 from .arithmetic import default_result
+from .checks import Checks
 from .grouped_checks import ragged_axis
 from .scaled_gemm import scales_of
 
 
 def groups_of(a: View, b: View, offs: View | None, index: View | None = None) -> Groups | None:
     ragged = ragged_axis(a, b)
-    return None if ragged is None or offs is None else Groups(ragged, offs, index)
+    if ragged is None or offs is None:
+        return None
+    if a.dtype.bits > 16:
+        Checks("grouped_gemm").fail(
+            f"a is torch.{a.dtype.torch_name}, but on a GPU ragged operands must be "
+            "torch.bfloat16, torch.float16 or FP8; cast them, or use autocast"
+        )
+    return Groups(ragged, offs, index)
 
 
 def problem(
