@@ -176,6 +176,14 @@ def narrowed(spec, args, group, start, end):
     return part
 
 
+def check_zero_fill(memory, spec, args):
+    """TMA reads the first 128 KiB of a map that spans them, and these have a tile of rows more."""
+    operands = ((args.a, args.m, args.a.column_stride), (args.b, args.n, args.b.row_stride))
+    for matrix, width, stride in operands:
+        if 2 * ((args.k + spec.tile[2] - 2) * stride + width) >= 1 << 17:
+            memory.tensor(matrix.data, torch.uint8, (1 << 17,), (1,))
+
+
 def plain_launches(memory, spec, args):
     """Each must be run before the next is asked for."""
     assert 0 < args.batch <= 1024
@@ -183,6 +191,8 @@ def plain_launches(memory, spec, args):
     assert spec.gathers or not args.groups.index.data
     assert not args.epilogue.strip_sums.data
     check_layout(args.b, (args.batch, args.k, args.n), spec.layout[1], tma=True)
+    if spec.ragged == "k" and spec.family == "dsl":
+        check_zero_fill(memory, spec, args)
     is_persistent = spec.schedule != "decode"
     for output in outputs_of(spec, args) if is_persistent else ():
         check_layout(output, (args.batch, args.m, args.n), tma=True)

@@ -52,6 +52,12 @@ def test_the_usual_calls_are_a_route_and_a_product(call):
     assert [buffer.name for buffer in plan.workspace] == ["table"]
 
 
+@pytest.mark.parametrize(("rows", "copies"), [(4, ("b",)), (31, ("b",)), (32, ())])
+def test_a_ragged_k_is_copied_where_tma_would_read_past_a_small_operand(rows, copies):
+    call = experts(a=meta(rows, 64).T, b=meta(rows, 2048))
+    assert call.plan(family="dsl").copies == copies
+
+
 def test_few_rows_an_expert_take_the_decode_kernel():
     assert experts(64).plan().spec.schedule == "decode"
     assert experts(65536).plan().spec.schedule != "decode"

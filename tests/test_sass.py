@@ -24,7 +24,7 @@ SAMPLE = {
             "dsl_sm90_activation_grad_bf16_rr_128x256x64_2x1x1_cooperative",
             "dsl_sm90_gate_grad_bf16_rr_128x256x64_2x1x1_cooperative",
             "dsl_sm90_scaled_gemm_e4m3_e4m3_bf16_rc_128x256x128_2x1x1_cooperative",
-            "dsl_sm90_scaled_gemm_e4m3_e4m3_bf16_rc_128x256x128_2x1x1_cooperative_s3_b1x128x128",
+            "dsl_sm90_scaled_gemm_e4m3_e4m3_bf16_rc_256x128x128_1x2x1_cooperative_s3_b1x128x128",
             "dsl_sm90_scaled_gemm_s8_s8_f16_rc_128x256x128_2x1x1_cooperative",
             "dsl_sm90_scaled_gemm_e5m2_e4m3_f16_rc_32x64x128_1x1x1_decode_b1x1x128",
             "dsl_sm90_mixed_gemm_bf16_u4_bf16_rc_16x128x256_1x1x1_decode_b1x1x128",

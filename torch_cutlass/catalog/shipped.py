@@ -79,7 +79,7 @@ QUANTIZED_ROWS = (
     _scaled("decode", "8x64 32x64", ALL_SCALED, GROUPWISE),
     _scaled("decode", "8x128 16x64 16x128 32x128", E4M3 + INT8, GROUPWISE),
     # With a stage less, a whole tile of results fits in shared memory on its way out.
-    _scaled("cooperative", "128x256/2x1:3", FP8, BLOCKWISE),
+    _scaled("cooperative", "256x128/1x2:3", FP8, BLOCKWISE),
     _scaled("cooperative", "128x192/2x1:4 128x128 128x112 128x64/1x2 64x128", E4M3, BLOCKWISE),
     _scaled("cooperative", "128x256/2x1 128x128", ALL_SCALED),
     _scaled("cooperative", "128x192/2x1 128x96 128x64/1x2 64x128 64x64", E4M3 + INT8),
@@ -112,10 +112,10 @@ _grouped_scaled = partial(Row, "dsl", "grouped_scaled_gemm", "rc")
 GROUPED_ROWS = (
     _grouped("rc rr cr", "cooperative", "128x256/1x2 128x128"),
     _grouped("rc rr", "pingpong", "128x192/1x2"),
-    _grouped("rc rr", "cooperative", "128x256", gathers=True),
+    _grouped("rc rr", "cooperative", "128x256 128x256/2x1", gathers=True),
     _grouped("rc rr", "decode", "8x128 32x128", gathers=True),
     _grouped_gate("rc rr", "cooperative", "128x256/1x2"),
-    _grouped_gate("rc rr", "cooperative", "128x256", gathers=True),
+    _grouped_gate("rc rr", "cooperative", "128x256 128x256/2x1", gathers=True),
     _grouped_gate("rc rr", "decode", "8x128 32x128", gathers=True),
     Row("dsl", "grouped_gate_grad", "rc rr", "cooperative", "128x256/1x2"),
     _grouped_scaled("cooperative", "128x128", FP8, GROUPWISE),

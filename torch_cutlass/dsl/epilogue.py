@@ -17,9 +17,9 @@ from . import ptx
 from .activations import evaluate
 from .arguments import Record, address_of, halves, is_plain, is_present, is_wide
 from .flow import Registers, Value, Variable, branches, cases, loop, when
-from .groups import Origin, slid_to
+from .groups import Origin
 from .scheduler import ceil_div
-from .staging import Inbox, Outbox, Target, piece_map
+from .staging import STRIP_WINDOW, Inbox, Outbox, Target, piece_map
 from .tma import Coordinates, TensorMap
 
 # The matrices of TcEpilogue that each operation reads and writes through TMA.
@@ -151,14 +151,14 @@ class Epilogue:
         starts = (first + half * self._shape.out_columns // 2 for half in range(self._products))
         return [v for start in starts for v in self._accumulators.read(start, self._chunk_values)]
 
-    def _place(self, chunk: Value) -> Coordinates:
+    def _place(self, chunk: Value, stores: bool = True) -> Coordinates:
         column, row, last = self._origin.read()
         strips = range(1, self._shape.mma_rows // WGMMA_ROWS)
         strip = sum(Int32(chunk >= index * self._strip_chunks) for index in strips)
         column += (chunk - strip * self._strip_chunks) * self._shape.chunk_columns
         row += strip * WGMMA_ROWS
         if self._spec.ragged == "m":
-            return column, *slid_to(row, last, STRIP_ROWS)
+            return column, *(STRIP_WINDOW.at(row, last) if stores else (row, 0))
         return column, row, last
 
     def _target(self, name: str) -> Target:
@@ -167,12 +167,12 @@ class Epilogue:
     def _visit_input(self, index: Value, action: Callable[[TensorMap, Coordinates], None]) -> None:
         if self._spec.dense_op == "gemm":
             wide = Int32(is_wide(self._fields.c))
-            column, row, batch = self._place(index >> wide)
+            column, row, batch = self._place(index >> wide, stores=False)
             column = (column << wide) + (index & wide) * self._shape.chunk_columns
             action(self._maps["c"], (column, row, batch))
             return
         names = INPUTS[self._spec.dense_op]
-        at = self._place(index >> (len(names) - 1))
+        at = self._place(index >> (len(names) - 1), stores=False)
         for name in cases(index & (len(names) - 1), enumerate(names)):
             action(self._maps[name], at)
 

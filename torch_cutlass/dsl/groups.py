@@ -1,6 +1,6 @@
 """Finds a grouped product's tiles in the routing table, and keeps TMA within a group."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from cutlass import Int64
@@ -56,19 +56,31 @@ class Routing:
         return entry, *raster.place(tile)[1:]
 
 
-# A tensor map has one size for each axis, so it cannot stop at the end of each group. But it can
-# have two axes that both step by one row: a short one of `window` rows, and one that slides it so
-# that it ends where the group does. Past that, loads give zeros and stores do nothing.
+@dataclass(frozen=True)
+class Window:
+    """Keeps TMA's boxes of `rows` rows within a group.
 
+    A tensor map has one size for each axis, so it cannot stop at the end of every group. But it can
+    have two axes that both step by one row: a window as long as the box, and one that slides it.
+    Outside the window, loads give zeros and stores do nothing.
 
-def sliding_map(
-    data: Value, sizes: tuple[Value, Value], stride: Value, unit_bytes: int, window: int
-) -> tuple[Value, Coordinates, tuple[Value, Value]]:
-    """The address, sizes and strides of a map for `sizes[1]` rows that lie `stride` apart."""
-    return data - stride * (unit_bytes * window), (sizes[0], window, sizes[1] + 1), (stride, stride)
+    A store's coordinates cannot be negative, so its window ends where the group does, and its map
+    starts before the matrix. A load that gives zeros reads from its map's start, which must
+    therefore exist: its window starts with the group's rows, and the zeros come before them.
+    """
 
+    rows: int
+    stores: bool
 
-def slid_to(row: Value, end: Value, window: int) -> tuple[Value, Value]:
-    """The last two coordinates of the box that starts at `row`, in such a map."""
-    stop = ptx.minimum(row + window, end)
-    return window + row - stop, stop
+    def map_of(
+        self, data: Value, width: Value, height: Value, stride: Value
+    ) -> tuple[Value, Coordinates, tuple[Value, Value]]:
+        """The address, sizes and strides, in 16-bit units, of a matrix's tensor map."""
+        spare = self.rows * self.stores
+        return data - 2 * spare * stride, (width, self.rows, height + self.stores), (stride, stride)
+
+    def at(self, row: Value, end: Value) -> tuple[Value, Value]:
+        """The last two coordinates of a box for the rows from `row` on."""
+        stop = ptx.minimum(row + self.rows, end)
+        missing = row + self.rows - stop
+        return (missing, stop) if self.stores else (-missing, row)

@@ -17,11 +17,12 @@ from ..catalog.geometry import WARP_THREADS, Geometry
 from . import ptx
 from .arguments import Record, halves
 from .flow import Value, Variable, branches, loop, when
-from .groups import sliding_map
+from .groups import Window
 from .tma import Box, Coordinates, TensorMap, swizzled
 
 # Barriers that each warp has for its inputs.
 MAX_INPUT_SLOTS = 4
+STRIP_WINDOW = Window(STRIP_ROWS, stores=True)
 
 
 def piece_box(columns: int) -> Box:
@@ -35,8 +36,8 @@ def piece_map(
     units = Int64(halves(matrix))
     sizes = (args.n * units, args.m, args.batch)
     strides = (matrix.row_stride * units, matrix.batch_stride * units)
-    if has_ragged_rows:
-        slid = sliding_map(matrix.data, sizes[:2], strides[0], 2, STRIP_ROWS)
+    if has_ragged_rows and store:
+        slid = STRIP_WINDOW.map_of(matrix.data, *sizes[:2], strides[0])
         return piece_box(columns).tensor_map(*slid, store)
     return piece_box(columns).tensor_map(matrix.data, sizes, strides, store)
 

@@ -57,13 +57,16 @@ class Interface:
     # The rows that an entry of its routing table stands for, if M is ragged.
     tile_rows: int = 0
     gathers: bool = False
+    spare_rows: int = 0
 
     def need(self, role: str) -> Need:
         """Of an operand, or an input of the epilogue."""
         if role == "a" and self.gathers:
             return GATHERED
         if role in ("a", "b", "b_up"):
-            return Need(self.layout[role != "a"], self.operand_alignment_bytes)
+            return Need(
+                self.layout[role != "a"], self.operand_alignment_bytes, spare_rows=self.spare_rows
+            )
         if role in SCALE_FIELDS:
             return self.scale_a if role == "scale_a" else self.scale_b
         return {"c": self.c, "bias": self.bias or self.c}.get(role, self.saved)
@@ -110,6 +113,7 @@ def interface(spec: KernelSpec) -> Interface:
         limits=limits,
         tile_rows=tile_rows(spec) if spec.ragged == "m" else 0,
         gathers=spec.gathers,
+        spare_rows=spec.tile[2] if spec.ragged == "k" and spec.family == "dsl" else 0,
     )
     is_cutlass = spec.family == "cutlass"
     if spec.op == "mixed_gemm":

@@ -12,6 +12,8 @@ from .views import TMA_ALIGNMENT_BYTES, View
 LINE_BYTES = 128
 BATCH, ROWS, COLUMNS = range(3)
 MAX_TMA_STRIDE_BYTES = 1 << 40
+# If a tensor map spans this much, TMA reads anywhere in that range while it fills a box with zeros.
+TMA_FILL_SPAN_BYTES = 128 * 1024
 
 # Pairs of size and stride, outermost first.
 Axes = tuple[tuple[int, int], ...]
@@ -127,6 +129,8 @@ class Need:
     elements_may_repeat: bool = False
     # Whether the strides of rows and columns, in bytes, must fit 32 bits.
     short_strides: bool = False
+    # Rows past the last that the kernel's tensor map spans, though it loads none of them.
+    spare_rows: int = 0
 
     @property
     def outer(self) -> int:
@@ -150,6 +154,9 @@ class Need:
             return False
         steps = (leading * size, matrix.strides[BATCH] * size)
         if self.alignment_bytes == TMA_ALIGNMENT_BYTES and max(steps) >= MAX_TMA_STRIDE_BYTES:
+            return False
+        span = ((matrix.shape[outer] - 1) * leading + length) * size
+        if span < TMA_FILL_SPAN_BYTES <= span + self.spare_rows * leading * size:
             return False
         address = matrix.misalignment + matrix.offset * size
         end = length * size if self.whole_rows else 0

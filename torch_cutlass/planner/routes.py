@@ -250,7 +250,7 @@ class Route:
         source = matrix
         for group in repeated:
             source = source.window(group, 0, 1)
-        copy = self._allocate(name, dtype, source.shape, need.major)
+        copy = self._allocate(name, dtype, source.shape, need.major, need.spare_rows)
         if dtype == source.dtype:
             self.launches.append(Copy(source, copy))
         else:
@@ -271,13 +271,20 @@ class Route:
         return writable
 
     def _allocate(
-        self, name: str, dtype: DType, shape: Sequence[int], major: str | None = "r"
+        self,
+        name: str,
+        dtype: DType,
+        shape: Sequence[int],
+        major: str | None = "r",
+        spare_rows: int = 0,
     ) -> Matrix:
         """Fit for TMA, whose stores may spill into the padding of each row."""
         if major == "c":
             batch, rows, columns = shape
-            return self._allocate(name, dtype, (batch, columns, rows)).transposed()
+            return self._allocate(name, dtype, (batch, columns, rows), "r", spare_rows).transposed()
         padded = (*shape[:COLUMNS], padded_length(shape[COLUMNS], dtype))
-        self.workspace.append(Buffer(name, dtype, (prod(padded),), (1,)))
+        self.workspace.append(
+            Buffer(name, dtype, (prod(padded) + spare_rows * padded[COLUMNS],), (1,))
+        )
         axes = zip(shape, packed_strides(padded), strict=True)
         return Matrix(name, dtype, tuple(merged([axis]) for axis in axes))

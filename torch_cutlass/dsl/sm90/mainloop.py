@@ -13,7 +13,7 @@ from ...catalog.spec import KernelSpec
 from .. import ptx
 from ..arguments import Record
 from ..flow import Registers, Value, Variable, branches, loop, when
-from ..groups import Origin, slid_to
+from ..groups import Origin, Window
 from ..tma import EVICT_FIRST, EVICT_NORMAL, TensorMap
 from .operands import operands_of
 from .scales import ScaleCopier
@@ -158,7 +158,7 @@ class Producer(Loader):
             for side, operand in operands:
                 k, batch = step * operand.depth, origin.batch
                 if operand.is_ragged:
-                    k, batch = slid_to(origin.start + k, origin.end, operand.depth)
+                    k, batch = Window(operand.depth, stores=False).at(origin.start + k, origin.end)
                 corner = (origin[side], k, batch)
                 for source, at, offset in operand.boxes(
                     self._maps[side], corner, self._peers[side]

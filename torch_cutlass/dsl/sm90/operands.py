@@ -14,7 +14,7 @@ from ...catalog.spec import KernelSpec
 from .. import ptx
 from ..arguments import Record
 from ..flow import Value
-from ..groups import sliding_map
+from ..groups import Window
 from ..scheduler import ceil_div
 from ..tma import Box, Coordinates, TensorMap, shared_tensor
 
@@ -65,8 +65,8 @@ class Operand:
         inner, outer = (1, 0) if self.is_k_major else (0, 1)
         ordered = (sizes[inner], sizes[outer], sizes[2])
         if self.is_ragged:
-            slid = sliding_map(data, ordered[:2], strides[outer], self.element_bytes, self.depth)
-            return self.box.tensor_map(*slid)
+            window = Window(self.depth, stores=False)
+            return self.box.tensor_map(*window.map_of(data, *ordered[:2], strides[outer]))
         return self.box.tensor_map(data, ordered, (strides[outer], strides[2]))
 
     def boxes(
