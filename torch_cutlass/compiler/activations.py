@@ -25,7 +25,7 @@ from .nodes import (
 from .products import Product
 
 # The op that also returns the activation's input. Products of 8-bit operands have none.
-_SAVING: dict[object, OpOverload] = {GEMM: GEMM_SAVING, GROUPED_GEMM: GROUPED_GEMM_SAVING}
+_SAVING: dict[OpOverload, OpOverload] = {GEMM: GEMM_SAVING, GROUPED_GEMM: GROUPED_GEMM_SAVING}
 
 
 def fuse_activation(product: Product, cone: Cone) -> None:
@@ -39,8 +39,9 @@ def fuse_activation(product: Product, cone: Cone) -> None:
     if escaping and value(product.operands[0]).itemsize == 1:
         product.unfused.append(f"{match.activation}: its input is used elsewhere too")
         return
-    op = _SAVING[node.target] if escaping else node.target
-    assert callable(op)
+    plain = node.target
+    assert isinstance(plain, OpOverload)
+    op: OpOverload = _SAVING[plain] if escaping else plain
     call = insert(node, op, *node.args, **node.kwargs, activation=match.activation)
     _substitute(cone, match, call, [product], match.activation)
 

@@ -22,15 +22,15 @@ def why_grouped_left(node: Node, settings: Settings) -> str | None:
     if reason := why_keep_pytorch_grouped(a.dtype, a.device, replace_all=settings.replace_all):
         return reason
     try:
-        check_grouped_gemm(*fakes, out_dtype=value(node).dtype)
+        (result,) = check_grouped_gemm(*fakes)
     except RuntimeError as error:
         return str(error).removeprefix("cutlass.")
-    return None
+    return None if result.dtype == value(node).dtype else "the backend has no rule for an out_dtype"
 
 
 def take_grouped(node: Node) -> Product:
     """Replaces the node. Its results past the last group were undefined, and become zero."""
-    result = call = insert(node, GROUPED_GEMM, *_arguments(node), out_dtype=value(node).dtype)
+    result = call = insert(node, GROUPED_GEMM, *_arguments(node))
     # PyTorch pads its result's rows to 16 bytes, and a reader may count on those strides.
     if not is_contiguous(value(node)) and not all(map(is_elementwise, node.users)):
         result = insert(node, REALIGN, call)

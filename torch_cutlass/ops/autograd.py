@@ -85,7 +85,7 @@ def below_autograd(op: OpOverload, keyset: DispatchKeySet, *args: Any, **kwargs:
 
 
 @contextmanager
-def primals(ctx: Context) -> Iterator[list[Tensor]]:
+def primals(ctx: Context) -> Iterator[list[Any]]:
     """The tensors saved for `jvp`, whose work inside this block outer transforms can see."""
     with forward_ad._set_fwd_grad_enabled(True):
         yield [x if x is None else forward_ad.unpack_dual(x).primal for x in ctx.saved_tensors]

@@ -70,7 +70,7 @@ def _splits(
     axes = {name: _LETTERS.get(name, "")[-len(x.shape) :] for name, x in tensors.items()}
     is_linear = activation is None and "b_up" not in tensors
     for letter in "gmnk" if ragged is None else "mnk".replace(ragged, ""):
-        placements = {
+        placements: dict[str, Any] = {
             name: Shard(own.index(letter)) if letter in own else Replicate()
             for name, own in axes.items()
         }
