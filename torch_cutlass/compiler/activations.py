@@ -9,6 +9,7 @@ from ..ops.gated_gemm import GATED_GEMM, GATED_GEMM_SAVING
 from ..ops.gemm import GEMM, GEMM_SAVING
 from ..ops.grouped_gemm import GROUPED_GATED_GEMM_SAVING, GROUPED_GEMM, GROUPED_GEMM_SAVING
 from .cone import Cone, Match
+from .grouped import may_be_gated
 from .nodes import (
     CONVERT,
     RESHAPES,
@@ -39,9 +40,8 @@ def fuse_activation(product: Product, cone: Cone) -> None:
     if escaping and value(product.operands[0]).itemsize == 1:
         product.unfused.append(f"{match.activation}: its input is used elsewhere too")
         return
-    plain = node.target
-    assert isinstance(plain, OpOverload)
-    op: OpOverload = _SAVING[plain] if escaping else plain
+    assert isinstance(node.target, OpOverload)
+    op = _SAVING[node.target] if escaping else node.target
     call = insert(node, op, *node.args, **node.kwargs, activation=match.activation)
     _substitute(cone, match, call, [product], match.activation)
 
@@ -58,7 +58,7 @@ def fuse_gate(gate: Product, cone: Cone, products: Mapping[Node, Product]) -> No
     if reason := _why_unfused(cone, match, escaping):
         gate.unfused.append(f"{name}: {reason}")
         return
-    if gate.node.target is GROUPED_GEMM:
+    if may_be_gated(gate.node):
         op = GROUPED_GATED_GEMM_SAVING if escaping else GROUPED_GEMM
         arguments = (*gate.node.args, None, None, None, None, up.operands[1])
     else:
