@@ -247,3 +247,21 @@ def test_weights_and_their_gradients_past_32_bits():
     grads = grouped_gemm(out.sign().T, a, offs)
     assert_exact(grads[-1], (out[3:].sign().double().T @ a[3:].double()).cpu())
     assert not grads[-2].any()
+
+
+@pytest.mark.parametrize("rows", [8, 200])
+def test_tensors_at_the_start_of_an_allocation(rows):
+    """TMA must touch nothing before a tensor, where there may be no memory."""
+    offs = torch.tensor([3, rows], dtype=torch.int32, device="cuda")
+    with torch_cutlass.options(family="dsl"):
+        for width in (1 << 19, 3 << 18, 1 << 20):
+            torch.cuda.empty_cache()
+            x = torch.ones(rows, 8, dtype=torch.bfloat16, device="cuda")
+            weight = torch.ones(2, 8, width, dtype=torch.bfloat16, device="cuda")
+            with torch_cutlass.options(
+                kernel="dsl_sm90_grouped_gemm_bf16_rr_128x128x64_1x1x1_cooperative"
+            ):
+                out = grouped_gemm(x, weight, offs)
+            assert (out == 8).all()
+            sums = grouped_gemm(x.T, out, offs)
+            assert [part.unique().item() for part in sums] == [8 * 3, 8 * (rows - 3)]

@@ -9,7 +9,7 @@ from .dtypes import DTYPES, HALF_TYPES, RESULT_TYPES, SCALED_PAIRS, WEIGHT_TYPES
 from .narrow import BLOCKWISE, GROUPWISE
 from .spec import KernelSpec, Shape
 
-Types = tuple[str, str, str]
+Types = tuple[str, ...]
 
 
 @dataclass(frozen=True)

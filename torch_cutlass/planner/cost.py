@@ -35,15 +35,17 @@ UNEVEN_SLOWDOWN = 0.2
 class NarrowCosts:
     """Cycles that the warp groups spend on narrow operands. None apply to 16-bit ones."""
 
-    piece: float = 150
-    promoted: float = 1.5
-    scaled_in_blocks: float = 0.5
-    scaled_singly: float = 3
-    expanded: float = 4
-    chain_work: float = 1.3
-    shared_mma: float = 1.2
-    shared_piece: float = 20
-    tile_element: float = 0.03
+    piece: float = 80.9
+    promoted: float = 1.41
+    scaled_in_blocks: float = 0.28
+    scaled_singly: float = 3.06
+    expanded: float = 3.53
+    chain_work: float = 1.38
+    shared_mma: float = 0.784
+    shared_piece: float = 120
+    paired: float = 1.15
+    packed: float = 0.258
+    tile_element: float = 0.0352
 
     def step(self, d: Demand) -> float:
         """Bound by one group's chain of work, or by the units that all the groups share."""
@@ -54,6 +56,8 @@ class NarrowCosts:
         )
         chain = d.group_cycles + self.piece * d.pieces + self.promoted * d.promoted
         shared = self.shared_mma * d.group_cycles + self.shared_piece * d.pieces + work
+        # Blocks of a last wave, and clusters of over two, land on one SM while another idles.
+        shared *= 1 + self.paired * d.odd_wave + self.packed * d.crowding * (d.parts > 2)
         return _soft_maximum(10, (chain + self.chain_work * work) / d.overlap, d.groups * shared)
 
     def tiles(self, d: Demand) -> float:
@@ -179,7 +183,26 @@ class DecodeCosts:
 Costs = PersistentCosts | DecodeCosts
 COSTS: tuple[Costs, Costs] = (PersistentCosts(), DecodeCosts())
 # Narrow weights come in shorter rows and with scales, and keep the math warps busier.
-NARROW_DECODE_COSTS = DecodeCosts()
+NARROW_DECODE_COSTS = DecodeCosts(
+    straddle=0.632,
+    outside=1.55,
+    smem_read=1.87,
+    l2_read=1.16,
+    latency=2150,
+    crowding=0.0504,
+    tile_change=194,
+    dram=0.555,
+    uneven_dram=0.0832,
+    tail_dram=0.0489,
+    l2_traffic=3.01,
+    sharpness=3.11,
+    start=3140,
+    late_start=808,
+    uneven_start=65,
+    split=750,
+    part=175,
+    element=0.111,
+)
 
 
 def gemm_seconds(spec: KernelSpec, work: Workload, schedule: Schedule, gpu: Gpu) -> float:

@@ -49,6 +49,8 @@ class Demand(NamedTuple):
     # Warp groups on the SM that fill each other's waits, in a block and as blocks.
     groups: float
     overlap: float
+    # Of the busiest SM's blocks, the share that would fill its last wave.
+    odd_wave: float
     # The block with the most to do.
     steps: float
     tile_changes: float
@@ -125,6 +127,7 @@ def demand(spec: KernelSpec, work: Workload, schedule: Schedule, gpu: Gpu) -> De
         expanded=is_mixed * shape.mma_rows * tile_k / GROUP_THREADS,
         groups=shape.math_groups,
         overlap=tiles / ceil_div(tiles, shape.resident_blocks),
+        odd_wave=(tiles > 1) * (-tiles % shape.resident_blocks) / tiles,
         steps=steps,
         tile_changes=(tiles - 1) * (spec.schedule != "pingpong"),
         tile_elements=min(tile_m, work.m) * tile_n if is_decode else tile_m * tile_n,
