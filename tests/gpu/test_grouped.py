@@ -253,14 +253,12 @@ def test_weights_and_their_gradients_past_32_bits():
 def test_tensors_at_the_start_of_an_allocation(rows):
     """TMA must touch nothing before a tensor, where there may be no memory."""
     offs = torch.tensor([3, rows], dtype=torch.int32, device="cuda")
-    with torch_cutlass.options(family="dsl"):
+    with options(family="dsl"):
         for width in (1 << 19, 3 << 18, 1 << 20):
             torch.cuda.empty_cache()
             x = torch.ones(rows, 8, dtype=torch.bfloat16, device="cuda")
             weight = torch.ones(2, 8, width, dtype=torch.bfloat16, device="cuda")
-            with torch_cutlass.options(
-                kernel="dsl_sm90_grouped_gemm_bf16_rr_128x128x64_1x1x1_cooperative"
-            ):
+            with options(kernel="dsl_sm90_grouped_gemm_bf16_rr_128x128x64_1x1x1_cooperative"):
                 out = grouped_gemm(x, weight, offs)
             assert (out == 8).all()
             sums = grouped_gemm(x.T, out, offs)
