@@ -12,7 +12,7 @@ from ...catalog.geometry import BARRIER_BYTES, MAX_STAGES, geometry
 from ...catalog.spec import KernelSpec
 from .. import ptx
 from ..arguments import Record
-from ..flow import Registers, Value, Variable, branches, loop, when
+from ..flow import Registers, Value, Variable, loop, when
 from ..groups import Origin, Window
 from ..tma import EVICT_FIRST, EVICT_NORMAL, TensorMap
 from .operands import operands_of
@@ -203,14 +203,9 @@ class Consumer:
         self.accumulators = Registers(Float32, self._shape.accumulators)
         # Where WGMMA leaves its sums.
         self._sums = self.accumulators
-        self._rows_left = Variable(self._shape.mma_rows)
 
     def turn_to_group(self, first_row: Value) -> None:
         """Before a tile starts, if its scales are copied from before its first row."""
-
-    def limit_rows(self, rows: Value) -> None:
-        """After its start: how many of the tile's rows are the group's. Others need no MMAs."""
-        self._rows_left.value = cute.arch.make_warp_uniform(rows - self._first_row)
 
     def start(self) -> None:
         """A tile's first K step."""
@@ -253,20 +248,11 @@ class Consumer:
             cute.arch.fence_proxy("async.shared", space="cta")
 
     def _multiply(self, accumulate: bool) -> None:
-        shape, spec = self._shape, self._pipeline.spec
+        shape = self._shape
         wgmma = self._wgmma(shape.mma_columns)
         rows, columns = wgmma.rows(self._first_row, shape.mma_rows), wgmma.columns(0)
         self._await_stage()
-        may_skip = accumulate and spec.ragged == "m" and spec.schedule == "cooperative"
-        if not may_skip:
-            wgmma.issue(self._sums, rows, columns, accumulate)
-            return
-        busy, idle = branches(self._rows_left.value > 0)
-        with busy:
-            wgmma.issue(self._sums, rows, columns, accumulate)
-        with idle:
-            # No newer batch stands in for the first step's, whose stage is released next.
-            warpgroup.wait_group(0)
+        wgmma.issue(self._sums, rows, columns, accumulate)
 
     def _wgmma(self, columns: int) -> Wgmma:
         """On the current stage."""

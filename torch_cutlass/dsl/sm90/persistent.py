@@ -132,7 +132,7 @@ class Block:
             return segment
         entry = self._routing.entry(segment.tile, only_if=segment.steps > 0)
         depth = self._spec.tile[2]
-        steps = (entry.end - entry.start + depth - 1) >> _log2(depth)
+        steps = (entry.end - entry.start + depth - 1) // depth
         return replace(segment, steps=cute.arch.make_warp_uniform(steps))
 
     def _origin(self, tile: Value) -> Origin:
@@ -195,9 +195,6 @@ class Block:
             if scale_slack(self._spec):
                 consumer.turn_to_group(self._routing.entry(segment.tile).start)
             consumer.start()
-            if ragged == "m":
-                origin = self._origin(segment.tile)
-                consumer.limit_rows(origin.end - origin.row)
             done = 1 + self._finish_held(consumer, epilogue, segment.steps)
 
             epilogue.begin(self._origin(segment.tile), first_row + (warp & 3) * STRIP_ROWS)
