@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from cases import DTYPES, assert_exact, integers, wide
 
 from torch_cutlass import cli, explain, gemm, linear, nn, options
+from torch_cutlass.catalog.manifest import Manifest
 from torch_cutlass.runtime import packs
 from torch_cutlass.runtime.settings import forget_plans
 
@@ -37,8 +38,9 @@ def trace(tmp_path):
     return run
 
 
-def test_every_shipped_kernel_is_exact():
-    assert cli.main(["verify"]) == 0
+@pytest.mark.parametrize("kind", sorted({f"{spec.op}_{spec.dtype_a}" for spec in Manifest()}))
+def test_every_shipped_kernel_is_exact(kind):
+    assert cli.main(["verify", "--include", f"*_sm90_{kind}_*"]) == 0
 
 
 def test_a_training_step_runs_only_our_gemms(trace, each_family):
