@@ -198,8 +198,7 @@ def test_packed_scales_and_zeros_have_the_layout_that_kernels_read(n):
     for ours, given in zip(packed[1:], (scales, zeros), strict=True):
         assert (ours.dtype, ours.requires_grad) == (torch.bfloat16, False)
         assert_exact(ours, wide(given))
-        assert (ours.stride(), ours.data_ptr() % 4) == ((n + n % 2, 1), 0)
-        assert ours.untyped_storage().nbytes() == 2 * 2 * (n + n % 2)
+        assert (ours.stride(), ours.data_ptr() % 4) == ((n, 1), 0)
 
 
 def test_a_packed_weight_is_read_with_no_copy():

@@ -22,13 +22,12 @@ _CHECKS = NarrowChecks("pack_weight")
 # Packing makes a few temporaries of this many values, whatever the size of the weight.
 _SLICE_VALUES = 1 << 23
 _LANES, _WORDS_PER_LANE, _HALVES = 4, 4, 2
-_WORD_BYTES = 4
 
 
 def pack_weight(q: Tensor, scales: Tensor, zeros: Tensor | None = None) -> PackedWeight:
     """Returns `mixed_gemm`'s `(weight, scales, zeros)` for the weight `(q - zeros) * scales`.
 
-    The results are new tensors, with no gradient. On the GPU, checking `q` waits for it.
+    The results are new and contiguous, with no gradient. On the GPU, checking `q` waits for it.
 
     Args:
         q: `(K, N)` in any strides: uint8 that holds 0 to 15, int8, or FP8.
@@ -74,15 +73,10 @@ def _allocate(q: Tensor, scales: Tensor, zeros: Tensor | None = None) -> PackedW
     _CHECKS.weight_scales(scales, zeros, k, n)
     if zeros is not None and (zeros.is_complex() or zeros.dtype == torch.bool):
         _CHECKS.fail(f"zeros is {zeros.dtype}, but must hold integers or floats")
-
-    def rows_of_whole_words() -> Tensor:
-        """Kernels read 16-bit scales in pairs."""
-        per_word = _WORD_BYTES // scales.itemsize
-        return scales.new_zeros(scales.shape[0], blocks_in(n, per_word) * per_word)[:, :n]
-
     blocks = blocks_in(k, packed_block_k(WEIGHT_DTYPES[q.dtype]))
     weight = Result((n, blocks, PACKED_BLOCK_BYTES), q.dtype).allocate(device)
-    return weight, rows_of_whole_words(), None if zeros is None else rows_of_whole_words()
+    groups = Result(scales.shape, scales.dtype)
+    return weight, groups.allocate(device), None if zeros is None else groups.allocate(device)
 
 
 @kernel(PACK_WEIGHT, "CPU")
