@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from cases import assert_as_accurate, normal, wide
+from safetensors.torch import load, save
 from transformers.pytorch_utils import Conv1D
 from upstream_packers import SUPPORTED, saved
 
@@ -123,3 +124,19 @@ def test_fp32_inputs_are_rounded_to_16_bits(device):
 def test_bad_arguments_are_refused(call, message):
     with pytest.raises((ValueError, TypeError, RuntimeError), match=message):
         call()
+
+
+def test_an_odd_number_of_outputs_saves_as_safetensors():
+    layer = Int4Linear.from_linear(torch.nn.Linear(256, 33, dtype=torch.bfloat16))
+    new, x = Int4Linear(256, 33, dtype=torch.bfloat16), normal(3, 256)
+    new.load_state_dict(load(save(layer.state_dict())))
+    assert torch.equal(new(x), layer(x))
+
+
+def test_a_layer_on_the_meta_device_gives_one_to_load_into():
+    linear, x = torch.nn.Linear(256, 32, dtype=torch.bfloat16).eval(), normal(3, 256)
+    layer = Int4Linear.from_linear(linear, group_size=64)
+    empty = Int4Linear.from_linear(linear.to("meta"), group_size=64)
+    empty.load_state_dict(layer.state_dict(), assign=True)
+    assert torch.equal(empty(x), layer(x))
+    assert not layer.training

@@ -74,11 +74,11 @@ class Int4Linear(FrozenLinear):
         weight = weight_of(function, linear)
         if bits not in BITS:
             raise ValueError(f"{function}: bits is {bits!r}, but must be 4 or 8")
-        if not weight.isfinite().all():
+        if not (weight.is_meta or weight.isfinite().all()):
             raise ValueError(f"{function}: the weight holds an infinity or NaN")
         groups = count_groups(function, weight.shape[1], group_size)
         rounded = round_to_nearest(weight, bits, groups, zero_points)
-        return cls._holding(rounded, getattr(linear, "bias", None), None)
+        return cls._holding(rounded, getattr(linear, "bias", None), None).train(linear.training)
 
     @classmethod
     def from_gptq(
