@@ -121,3 +121,13 @@ def test_other_checkpoints_are_refused(kind, changes, message):
     state = {key: x for key, x in (checkpoint()[0] | changes).items() if x is not None}
     with pytest.raises(RuntimeError, match=message):
         kind(K, N).load_state_dict(state)
+
+
+@pytest.mark.parametrize("strict", [True, False])
+def test_a_weight_without_an_input_scale_drops_the_previous_one(strict):
+    state, x = checkpoint()[0], normal(9, K)
+    layer = loaded(state | {"input_scale": torch.tensor(1e-4)})
+    layer.load_state_dict({"bias": state["bias"]}, strict=False)
+    assert layer.input_scale is not None
+    layer.load_state_dict(state, strict=strict)
+    assert torch.equal(layer(x), loaded(state)(x))

@@ -68,7 +68,7 @@ class Float8InferenceLinear(FrozenLinear):
         layer.register_buffer("weight", values)
         layer.register_buffer(SCALE_NAMES[recipe], scales)
         layer.register_parameter("bias", copied_bias(getattr(linear, "bias", None), weight.dtype))
-        return layer
+        return layer.train(linear.training)
 
     def _use(self, recipe: str) -> None:
         self.recipe = recipe
@@ -108,11 +108,12 @@ class Float8InferenceLinear(FrozenLinear):
         elif key in state_dict and is_wide(state_dict[key]):
             pair = quantized(state_dict[key].detach(), RECIPES[self.recipe].weights)
             state_dict[key], state_dict[prefix + SCALE_NAMES[self.recipe]] = pair
-            self.input_scale = None
         if (input_scale := take_input_scale(state_dict, prefix)) is not None:
             if self.input_scale is None:
                 self.input_scale = self.weight.new_ones(1, dtype=torch.float32)
             state_dict[f"{prefix}input_scale"] = input_scale
+        elif key in state_dict:
+            self.input_scale = None  # It belonged to the previous weight.
         super()._load_from_state_dict(state_dict, prefix, *rest)
 
 

@@ -28,10 +28,9 @@ class Float8Layer(torch.nn.Module):
 
     def for_inference(self) -> Float8InferenceLinear:
         """A layer that gives the same results from a weight that it holds in FP8."""
-        layer = Float8InferenceLinear.from_linear(
+        return Float8InferenceLinear.from_linear(
             self, recipe=self.recipe, fast_accum=self.fast_accum
         )
-        return layer.train(self.training)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, recipe={self.recipe!r}, fast_accum={self.fast_accum}"
