@@ -158,3 +158,16 @@ def test_t5_keeps_the_layer_whose_dtype_it_casts_to():
     actual = convert(model, "fp8_inference")(tokens).last_hidden_state
     assert list(kept(model).values()) == ["its model keeps it in FP32"]
     assert (actual - expected).norm() < 0.1 * expected.norm()
+
+
+@pytest.mark.parametrize("container", [list, iter])
+def test_excluding_a_block_excludes_its_layers(container):
+    model = nn.ModuleDict({"text_out": mlp(), "text": mlp(), "vision": mlp()})
+    convert(model, "fp8_inference", exclude=container(["text", "vision.2"]))
+    assert conversion_report(model).names("kept") == ["text.0", "text.2", "vision.2"]
+
+
+@pytest.mark.parametrize("exclude", [None, [nn.Linear]], ids=str)
+def test_exclude_takes_only_names(exclude):
+    with pytest.raises(TypeError, match=r"convert: exclude is .* must be a list of globs"):
+        convert(mlp(), "fp8", exclude=exclude)

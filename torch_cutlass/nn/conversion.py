@@ -1,6 +1,6 @@
 """`convert`, which makes an existing model use our kernels."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterable, Iterator
 from typing import TypeVar
 
 from torch import fx, nn
@@ -25,7 +25,7 @@ def convert(
     precision: str | None = None,
     *,
     replace_all: bool = False,
-    exclude: Collection[str] = (),
+    exclude: Iterable[str] = (),
 ) -> Model:
     """Make the linear layers, feed-forward blocks and experts of `model` use our kernels.
 
@@ -36,10 +36,10 @@ def convert(
     Args:
         precision: None keeps the model's own dtypes. "fp8" and "fp8_block" train in FP8, with row
             or block scales. "fp8_inference" and "fp8_block_inference" hold the weights in FP8. FP8
-            layers run our ops on any device. The output head, experts, their routers and small
-            layers keep their precision.
+            layers always run our ops, which need Hopper or the CPU. The output head, experts,
+            their routers and small layers keep their precision.
         replace_all: use our ops wherever they work, even where they are slower, as on the CPU.
-        exclude: globs of the names of layers that do not take `precision`.
+        exclude: globs of the names of layers, or of blocks, that do not take `precision`.
     """
     check_model("convert", model)
     if precision not in (None, *PRECISIONS):
@@ -47,12 +47,13 @@ def convert(
         raise ValueError(f"convert: precision is {precision!r}, but must be None or one of {known}")
     if not isinstance(replace_all, bool):
         raise TypeError(f"convert: replace_all is {replace_all!r}, but must be True or False")
-    if isinstance(exclude, str):
-        raise TypeError(f"convert: exclude is {exclude!r}, but must be a list of such globs")
+    globs = None if isinstance(exclude, str) or not isinstance(exclude, Iterable) else list(exclude)
+    if globs is None or not all(isinstance(glob, str) for glob in globs):
+        raise TypeError(f"convert: exclude is {exclude!r}, but must be a list of globs of names")
     if precision is not None:
         found = linear_layers(model, ours_too=True)
         layers = [(name, x) for name, x, reason in found if reason is None]
-        lower_precision(model, layers, PRECISIONS[precision], exclude, any_size=replace_all)
+        lower_precision(model, layers, PRECISIONS[precision], globs, any_size=replace_all)
     for _, layer, reason in linear_layers(model):
         if reason is None:
             if not isinstance(layer, ConvertedLayer):

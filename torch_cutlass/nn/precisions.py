@@ -48,7 +48,7 @@ def lower_precision(
     routers = dict.fromkeys(_routers(model, stacked), "it may be a router")
     sensitive = routers | _sensitive_layers(model)
     for name, layer in layers:
-        is_excluded = any(fnmatchcase(name, pattern) for pattern in exclude)
+        is_excluded = any(fnmatchcase(name, x) or fnmatchcase(name, f"{x}.*") for x in exclude)
         reason = "it is excluded" if is_excluded else sensitive.get(layer)
         if reason := reason or _why_unfit(layer, any_size):
             vars(layer)[WHY_HIGH_PRECISION] = reason
