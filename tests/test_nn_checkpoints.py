@@ -194,3 +194,10 @@ def test_an_fp8_model_loads_even_into_fused_blocks(name, precision, config):
     load_quantized(model, source.state_dict(), config)
     expected = convert(source, replace_all=True)(TOKENS).logits
     assert torch.equal(model(TOKENS).logits, expected)
+
+
+def test_a_model_that_is_quantized_already_is_refused():
+    model, state = torch.nn.Sequential(torch.nn.Linear(128, 32)), under("0", saved("awq"))
+    load_quantized(model, state, AWQ)
+    with pytest.raises(ValueError, match="0 is quantized already; pass a model in high precision"):
+        load_quantized(model, state, AWQ)

@@ -40,11 +40,16 @@ def load_quantized(
     """
     check_model("load_quantized", model)
     scheme = read_config(quantization_config)
+    for name, module in model.named_modules():
+        if isinstance(module, FrozenLinear) and _holds_quantized(state_dict, name):
+            raise ValueError(
+                f"load_quantized: {name} is quantized already; pass a model in high precision, "
+                "or use load_state_dict for what a quantized model has saved"
+            )
     rest = {key: x for key, x in state_dict.items() if not key.endswith(_UNUSED)}
     layers: dict[nn.Module, nn.Module] = {}
     for name, layer, reason in linear_layers(model, ours_too=True):
-        weight = rest.get(f"{name}.weight")
-        if f"{name}.qweight" in rest or (weight is not None and is_float8(weight)):
+        if _holds_quantized(rest, name):
             keys = [key for key in _LAYER_KEYS[scheme.method] if f"{name}.{key}" in rest]
             tensors = {key: rest.pop(f"{name}.{key}") for key in keys}
             try:
@@ -63,6 +68,11 @@ def load_quantized(
         load()
     call_narrow_layers(model)
     return model
+
+
+def _holds_quantized(state_dict: Mapping[str, Tensor], layer: str) -> bool:
+    weight = state_dict.get(f"{layer}.weight")
+    return f"{layer}.qweight" in state_dict or (weight is not None and is_float8(weight))
 
 
 def _quantized_layer(
