@@ -152,3 +152,11 @@ def test_the_launcher_plans_for_each_block_and_dtype(launcher):
     assert [q.dtype for q, _ in results] == [dtype for dtype, _, _ in calls]
     assert [scale.stride() for _, scale in results] == [(1, 1), (300, 1), (1, 200), (1, 1)]
     assert launcher.launched == ["quantize", "clear", "quantize", "quantize", "quantize"]
+
+
+@pytest.mark.parametrize("leading", [(), (2, 3), (2, 0)])
+def test_one_scale_serves_a_tensor_of_any_shape(device, leading):
+    x = torch.randn(*leading, 200, device=device)
+    (q, scale), (flat, wanted) = quantize(x, E4M3, None), quantize(x.view(-1, 200), E4M3, None)
+    assert torch.equal(bits(q), bits(flat).view(x.shape))
+    assert torch.equal(scale, wanted)

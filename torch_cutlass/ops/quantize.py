@@ -52,7 +52,7 @@ def quantize(
     """`(q, scale)` such that `x` is about `q * scale`. Neither has a gradient.
 
     Args:
-        x: A bf16, fp16 or FP32 matrix. With blocks of one row it may have any leading axes.
+        x: A bf16, fp16 or FP32 matrix. With blocks of one row, or None, it may have leading axes.
         dtype: `torch.float8_e4m3fn`, `torch.float8_e5m2` or `torch.int8`.
         block: The rows and columns that share an FP32 scale, where -1 is all: `(1, -1)`,
             `(-1, 1)`, `(1, 128)`, `(128, 1)` or `(128, 128)`. None is the whole matrix.
@@ -70,12 +70,15 @@ def _composed(
     results = (QUANTIZE_BOTH if transposed else QUANTIZE_ONCE)(matrix, dtype, *extents)
     if matrix is x:
         return list(results)
-    return [result.view(*x.shape[:-1], result.shape[1]) for result in results]
+    q, scale = results
+    if extents[0] == 1:
+        scale = scale.view(*x.shape[:-1], scale.shape[1])
+    return [q.view(x.shape), scale]
 
 
 def _as_matrix(x: Tensor, block: tuple[int, ...], transposed: bool) -> Tensor:
     """Leading axes become rows, where that keeps the meaning of the block."""
-    if x.dim() in (0, 2) or transposed or block[0] != 1:
+    if x.dim() in (0, 2) or transposed or (block[0] != 1 and block != (WHOLE, WHOLE)):
         return x
     return x.reshape(prod(x.shape[:-1]), x.shape[-1])
 
@@ -98,7 +101,7 @@ def _check(
     if x.dim() != 2:
         _CHECKS.fail(
             f"x has shape {tuple(x.shape)}, but must be a matrix; leading axes need a block of "
-            "one row and transposed=False"
+            "one row or None, and transposed=False"
         )
     results = []
     for shape in (tuple(x.shape), tuple(x.shape)[::-1])[: 1 + transposed]:
