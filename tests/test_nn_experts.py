@@ -1,6 +1,7 @@
 """`nn.Experts` against loops over tokens and over experts."""
 
 import weakref
+from functools import partial
 from itertools import product
 
 import pytest
@@ -184,6 +185,21 @@ def test_second_derivatives_and_transforms_are_right():
     assert gradgradcheck(ours, inputs, fast_mode=True)
     assert_close(*(torch.func.jvp(f, inputs, inputs) for f in (ours, loop)))
     assert_close(*(torch.func.vjp(f, *inputs)[1](tokens) for f in (ours, loop)))
+
+
+def test_vmap_gives_each_samples_gradients_with_no_warning(capfd):
+    module = layer()
+    tokens, ids, weights = routed(module, 3, 4)
+    parameters = [x.detach() for x in module.parameters()]
+
+    def gradients(function, tokens, ids, weights):
+        return torch.func.vjp(function(ids), tokens, weights, *parameters)[1](tokens)
+
+    ours = torch.vmap(partial(gradients, partial(as_function, module)))(tokens, ids, weights)
+    for i in range(len(tokens)):
+        expected = gradients(token_by_token, tokens[i], ids[i], weights[i])
+        assert_close([x[i] for x in ours], expected)
+    assert "batching rule" not in capfd.readouterr().err
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)

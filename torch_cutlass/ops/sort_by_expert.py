@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .library import declare, kernel
+from .machinery import describe_whole
 
 _SORT_BY_EXPERT = declare(
     "_sort_by_expert(Tensor expert_ids, int experts)"
@@ -60,3 +61,6 @@ def _fake(expert_ids: Tensor, experts: int) -> tuple[Tensor, ...]:
         expert_ids.new_empty(x, dtype=torch.int32) for x in (rows, expert_ids.shape, (experts,))
     )
     return expert_ids.new_empty(rows, dtype=torch.int64), *narrow
+
+
+describe_whole(_SORT_BY_EXPERT)
