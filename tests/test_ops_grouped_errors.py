@@ -34,7 +34,7 @@ BAD = [
     ({"index": (INT32, 5, 1)}, "index has shape (5, 1), but must be a vector"),
     (RAGGED_K | {"index": (INT32, 5)}, "index is given with a ragged K"),
     ({"b_up": (BF16, 3, 16, 8)}, "b_up has shape (3, 16, 8), but must have b's, (3, 16, 24)"),
-    ({"b_up": GOOD["b"], "bias": (BF16, 3, 24)}, "b_up is given with a bias; make two calls"),
+    ({"b_up": GOOD["b"], "bias": (BF16, 3, 24)}, "with a bias, but can have no bias of its"),
     (RAGGED_K | {"b_up": RAGGED_K["b"]}, "b_up is given with a ragged K"),
     ({"activation": "swish"}, "activation is 'swish', but must be 'relu' or"),
     ({"out_dtype": FP16}, "out_dtype is torch.float16, but torch.bfloat16 operands give"),
@@ -44,7 +44,7 @@ BAD = [
     (FP8 | {"scale_b": (FP32, 1, 24)}, "(3, 24) for each column"),
     (FP8 | {"scale_b": (BF16, 3, 24)}, "scale_b is torch.bfloat16, but must be torch.float32"),
     (FP8 | {"b": (E4M3, 16, 24)}, "FP8 is given with a ragged K"),
-    (FP8 | {"b_up": FP8["b"]}, "b_up is given with FP8 operands"),
+    (FP8 | {"b_up": FP8["b"]}, "b_up is given with FP8 operands, but can have no scales of its"),
 ]
 
 

@@ -139,8 +139,11 @@ def check_grouped_gemm(
     if b_up is not None:
         checks.only_for("b_up", form, "m", None)
         if is_scaled or bias is not None:
-            other = "FP8 operands" if is_scaled else "a bias"
-            checks.fail(f"b_up is given with {other}; make two calls, and multiply their results")
+            other, own = ("FP8 operands", "scales") if is_scaled else ("a bias", "bias")
+            checks.fail(
+                f"b_up is given with {other}, but can have no {own} of its own; "
+                "make a call for b with the activation and one for b_up, and multiply their results"
+            )
         checks.operands(a=a, b_up=b_up)
         checks.exact_shape("b_up", b_up, b.shape, "b's")
     if bias is not None:
