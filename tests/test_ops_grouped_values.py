@@ -21,7 +21,7 @@ from grouped_op_cases import (
 )
 from narrow_cases import A_BLOCKS, B_BLOCKS, E4M3, E5M2, RESULT_DTYPES
 
-from torch_cutlass import grouped_gemm
+from torch_cutlass import grouped_gemm, quantize
 
 ops = torch.ops.cutlass
 DECODE = {"sizes": (2, 0, 0, 1, 5, 0, 9, 1), "spare": 3, "n": 136, "k": 264}
@@ -217,3 +217,17 @@ def test_fp8_scales_may_lack_their_axes_of_size_1(device):
     one = tensors["scale_b"][0, 0, 0]
     expected = case.theirs(**tensors | {"scale_b": one.expand_as(tensors["scale_b"])})
     assert_exact(grouped_gemm(**tensors | {"scale_b": one}), expected)
+
+
+def test_fp8_weights_are_quantized_as_one_matrix():
+    # FP8's largest value, so that each block's scale is a power of two and nothing is rounded.
+    tokens, weights = (integers(*x).sign() * 448 for x in ((40, 384), (3, 256, 384)))
+    sizes = 2.0 ** torch.randint(-2, 2, (3, 2, 1, 3, 1))
+    weights = (weights.reshape(3, 2, 128, 3, 128) * sizes).view(weights.shape)
+    offs, index = ends_of((20, 0, 30)), torch.randint(40, (60,))
+    a, scale_a = quantize(tokens, E4M3, (1, 128))
+    stacked = quantize(weights.flatten(0, 1), E4M3, (128, 128))
+    b, scale_b = (x.unflatten(0, (3, -1)).mT for x in stacked)
+    out = grouped_gemm(a, b, offs, None, index, scale_a, scale_b, out_dtype=torch.float32)
+    exact = looped(tokens.double(), weights.double().mT, offs, index=index)
+    assert_exact(out, exact)
