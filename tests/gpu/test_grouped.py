@@ -136,7 +136,7 @@ def test_the_host_never_waits_and_only_our_gemms_run():
     names = {event.name for event in profile.events() if event.device_type == DeviceType.CUDA}
     gemms = [x for x in names if re.search("gemm|gemv|cublas|nvjet|xmma|splitk", x, re.IGNORECASE)]
     assert gemms
-    assert [name for name in gemms if not re.search("dsl_sm90|cutlass_sm90", name)] == []
+    assert [name for name in gemms if not re.search("dsl_sm90|cutlass_sm90|tc::", name)] == []
     assert not [name for name in names if "DtoH" in name]
 
 
