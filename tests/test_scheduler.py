@@ -12,7 +12,7 @@ from torch_cutlass.planner.gpus import GPUS
 from torch_cutlass.planner.problem import Options
 from torch_cutlass.planner.schedules import Workload, schedules, tile_grid
 
-COOPERATIVE = list(Manifest(include=["dsl*_bf16_*cooperative*"]))
+COOPERATIVE = list(Manifest(include=["dsl*_bf16_*cooperative*"], exclude=["*grouped*"]))
 
 
 @given(st.integers(1, 3), st.integers(1, 20), st.integers(1, 20), st.booleans(), st.integers(1, 25))

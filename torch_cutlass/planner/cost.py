@@ -29,6 +29,8 @@ CUTLASS_START_CYCLES = 3000
 CUTLASS_SLOWDOWN = 0.02
 # Workers at different places in K lose a third of this on average, but erratically.
 UNEVEN_SLOWDOWN = 0.2
+# For each value that is promoted with a block's scale. From one tile timed with and without them.
+BLOCK_SCALE_CYCLES = 0.6
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,7 @@ class NarrowCosts:
     promoted: float = 1.41
     scaled_in_blocks: float = 0.28
     scaled_singly: float = 3.06
-    expanded: float = 3.53
+    expanded: float = 3.18
     chain_work: float = 1.38
     shared_mma: float = 0.784
     shared_piece: float = 120
@@ -60,9 +62,10 @@ class NarrowCosts:
         shared *= 1 + self.paired * d.odd_wave + self.packed * d.crowding * (d.parts > 2)
         return _soft_maximum(10, (chain + self.chain_work * work) / d.overlap, d.groups * shared)
 
-    def tiles(self, d: Demand) -> float:
-        """Beyond what a 16-bit kernel takes for the epilogues that it cannot hide."""
-        return self.tile_element * d.tile_elements * d.exposed_tiles * (d.promoted > 0)
+    def exposed(self, d: Demand) -> float:
+        """What nothing hides: longer epilogues than a 16-bit kernel's, and block scales."""
+        epilogues = self.tile_element * d.tile_elements * d.exposed_tiles * (d.promoted > 0)
+        return epilogues + BLOCK_SCALE_CYCLES * d.scaled_in_blocks * d.steps
 
 
 NARROW_COSTS = NarrowCosts()
@@ -121,7 +124,7 @@ class PersistentCosts:
         epilogue = (
             self.exposed_element * d.tile_elements * d.exposed_tiles
             + CHUNK_CYCLES * d.exposed_chunks
-            + narrow.tiles(d)
+            + narrow.exposed(d)
         )
         in_cluster = self.part * d.parts * (d.parts > 1) + self.sent_element * d.tile_elements * (
             1 - 1 / d.parts

@@ -23,6 +23,8 @@ L2_SHARE = 0.4
 CHUNK_ELEMENTS = 128 * 160
 # A warp group that both multiplies and finishes has this share of the time for finishing.
 HELD_SHARE = 0.6
+# Setting up a group's scale and zero point takes as long as expanding this many of its weights.
+GROUP_OVERHEAD = 14
 
 
 class Demand(NamedTuple):
@@ -124,7 +126,7 @@ def demand(spec: KernelSpec, work: Workload, schedule: Schedule, gpu: Gpu) -> De
         promoted=promoted,
         scaled_in_blocks=promoted * (spec.scale_block == BLOCKWISE),
         scaled_singly=promoted * (spec.scale_block == GROUPWISE),
-        expanded=is_mixed * shape.mma_rows * tile_k / GROUP_THREADS,
+        expanded=is_mixed * _expanded(spec),
         groups=shape.math_groups,
         overlap=tiles / ceil_div(tiles, shape.resident_blocks),
         odd_wave=(tiles > 1) * (-tiles % shape.resident_blocks) / tiles,
@@ -147,6 +149,13 @@ def demand(spec: KernelSpec, work: Workload, schedule: Schedule, gpu: Gpu) -> De
         shares_unevenly=split_tiles > 0 and schedule.sharers % split_tiles != 0,
         partial_seconds=4 * schedule.sharers * spec.cluster_size * tile_m * tile_n / gpu.bandwidth,
     )
+
+
+def _expanded(spec: KernelSpec) -> float:
+    """Weights for each thread and step, with its groups of them counted as more weights."""
+    rows = geometry(spec).mma_rows / GROUP_THREADS
+    group = spec.scale_block[2] if spec.scale_block else spec.tile[2]
+    return rows * spec.tile[2] * (1 + GROUP_OVERHEAD / group)
 
 
 def _element_bytes(spec: KernelSpec) -> tuple[float, float]:
