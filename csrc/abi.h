@@ -22,7 +22,20 @@ enum TcKind {
   TC_KIND_TAKE,
   TC_KIND_COMBINE,
 };
-enum TcDType { TC_BF16 = 1, TC_F16, TC_F32, TC_F64, TC_S8, TC_U8, TC_S32, TC_E4M3, TC_E5M2, TC_S64 };
+enum TcDType {
+  TC_BF16 = 1,
+  TC_F16,
+  TC_F32,
+  TC_F64,
+  TC_S8,
+  TC_U8,
+  TC_S32,
+  TC_E4M3,
+  TC_E5M2,
+  TC_S64,
+  TC_E8M0,
+  TC_E2M1X2,  // Two values of FP4 in a byte, the first in its low half. Sizes count the bytes.
+};
 enum TcOperation { TC_GEMM, TC_GATED_GEMM, TC_ACTIVATION_GRAD, TC_GATE_GRAD };
 enum TcActivation { TC_IDENTITY, TC_RELU, TC_GELU, TC_GELU_TANH, TC_SILU };
 // An entry returns one of these, or a positive cudaError_t.
@@ -67,7 +80,7 @@ struct TcEpilogue {
   TcMatrix strip_sums;
 };
 
-// How a Hopper kernel walks its tiles. Here a tile is what one cluster computes.
+// How a Hopper or Blackwell kernel walks its tiles. Here a tile is what one cluster computes.
 struct TcSchedule {
   int32_t workers;      // Clusters to launch.
   int32_t along_m;      // Whether a group of tiles spans N and sweeps along M.
@@ -80,13 +93,16 @@ struct TcSchedule {
   // If above 1, each tile has a cluster of its own, this many times as large, which splits its K.
   // `whole_tiles` and `sharers` then play no part.
   int32_t cluster_split;
-  int32_t reserved;
+  // Blackwell: `workers` counts the tiles, and running clusters take over those yet to start.
+  int32_t is_dynamic;
 };
 
 // What narrow operands mean. With i = k >> k_shift and j = n >> n_shift, they stand for
 //   a[m, k] * scales.a[m, i]   and   (b[k, n] - scales.zeros[i, j]) * scales.b[i, j].
 // A scale that is the same along an axis has a stride of 0 there. Beside a 16-bit `a`, `b` is a
 // packed weight, whose strides count bytes.
+// MX and NVFP4 scales, which are E8M0 or E4M3, lie in the atoms of catalog/microscaling.py with no
+// gaps. Only their addresses count.
 struct TcScales {
   TcMatrix a, b, zeros;
   int32_t k_shift;
@@ -122,6 +138,7 @@ struct TcGemmArgs {
   TcSchedule schedule;
   TcScales scales;
   TcGroups groups;
+  TcMatrix global_scale;  // If present, one FP32 factor of an NVFP4 product, before the bias.
 };
 
 // The epilogue on its own, for kernels that cannot fuse it. The product is the sum of `terms`

@@ -58,7 +58,7 @@ class Schedule(Structure):
         ("partials", c_void_p),
         ("counters", c_void_p),
         ("cluster_split", c_int32),
-        ("reserved", c_int32),
+        ("is_dynamic", c_int32),
     )
 
 
@@ -96,6 +96,7 @@ class GemmArgs(Structure):
         ("schedule", Schedule),
         ("scales", Scales),
         ("groups", Groups),
+        ("global_scale", Matrix),
     )
 
 

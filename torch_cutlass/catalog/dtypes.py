@@ -47,6 +47,9 @@ DTYPES: dict[str, DType] = {
         DType("e4m3", 8, "cutlass::float_e4m3_t", "float8_e4m3fn", "f32", 8),
         DType("e5m2", 8, "cutlass::float_e5m2_t", "float8_e5m2", "f32", 9),
         DType("s64", 64, "int64_t", "int64", "s32", 10),
+        DType("e8m0", 8, "cutlass::float_ue8m0_t", "float8_e8m0fnu", "f32", 11),
+        DType("e2m1x2", 8, "uint8_t", "float4_e2m1fn_x2", "f32", 12),
+        DType("e2m1", 4, "cutlass::float_e2m1_t", "float4_e2m1fn_x2", "f32", 12),
         DType("u4", 4, "cutlass::uint4b_t", "uint8", "s32", 6),
     )
 }
@@ -59,6 +62,8 @@ FP8_TYPES = ("e4m3", "e5m2")
 # The operands of `scaled_gemm`, and the weights of `mixed_gemm`.
 SCALED_PAIRS = (*product(FP8_TYPES, repeat=2), ("s8", "s8"))
 WEIGHT_TYPES = ("u4", "s8", *FP8_TYPES)
+# What `scaled_gemm` can round to. The 8-bit types saturate.
+SCALED_RESULTS = (*HALF_TYPES, "f32", *FP8_TYPES, "s8")
 
 # The result types of each operand type of `gemm`; the first is the default.
 RESULT_TYPES: dict[str, tuple[str, ...]] = {

@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 
 from .architectures import ARCHITECTURES
 from .epilogues import OPERATIONS
-from .shipped import shipped_sm90
+from .shipped import shipped_sm90, shipped_sm100
 from .sm80 import enumerate_sm80_style
 from .sm90 import Level, enumerate_sm90
 from .spec import KernelSpec
@@ -68,6 +68,8 @@ class Manifest:
             yield from shipped_sm90()
         elif arch == 90:
             yield from enumerate_sm90(Level.parse(self.level), self.ops)
+        elif arch == 100:
+            yield from shipped_sm100()
         yield from enumerate_sm80_style(arch)
 
 

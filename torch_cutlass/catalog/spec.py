@@ -13,6 +13,10 @@ FAMILIES = ("dsl", "cutlass")
 # Schedules that load with TMA and multiply with WGMMA, and those in the style of SM80.
 HOPPER_SCHEDULES = ("cooperative", "pingpong", "decode")
 SM80_SCHEDULES = ("tensorop", "simt")
+# Those that multiply with tcgen05, on one SM or on a pair. A pair's tile is that of both blocks.
+BLACKWELL_SCHEDULES = ("1sm", "2sm")
+# How CUTLASS's Blackwell kernels deal out tiles, if not in a fixed round.
+SCHEDULERS = ("dynamic", "streamk")
 
 
 def _joined(shape: tuple[int, ...]) -> str:
@@ -49,6 +53,14 @@ class KernelSpec:
     fast_accum: bool = False
     # Whether a grouped kernel can take the rows of `a` through an index.
     gathers: bool = False
+    # Of MX or NVFP4 scales. Others are FP32, or have the type of `a`.
+    scale_type: str | None = None
+    # These three are for CUTLASS's Blackwell kernels. Ours choose their scheduler at run time.
+    scheduler: str | None = None
+    # Whether `cluster` is only preferred: SMs that are left over take the least one.
+    dynamic_cluster: bool = False
+    # Whether it was compiled without the source operand, `c`.
+    no_source: bool = False
 
     @cached_property
     def name(self) -> str:
@@ -69,6 +81,10 @@ class KernelSpec:
             self.scale_block and f"b{_joined(self.scale_block)}",
             self.fast_accum and "fast",
             self.gathers and "gather",
+            self.scale_type,
+            self.scheduler,
+            self.dynamic_cluster and "anycluster",
+            self.no_source and "noc",
         ]
         return "_".join(part for part in parts if isinstance(part, str))
 
@@ -99,12 +115,31 @@ class KernelSpec:
     @property
     def promotes(self) -> bool:
         """Whether the sums of each block of K are added up outside the tensor cores."""
-        is_accurate_fp8 = self.dtype_a in FP8_TYPES and not self.fast_accum
-        return self.dense_op == "scaled_gemm" and (is_accurate_fp8 or self.scale_block is not None)
+        is_accurate_fp8 = self.dtype_a in FP8_TYPES and not (self.fast_accum or self.is_blackwell)
+        has_blocks = self.scale_block is not None and self.scale_type is None
+        return self.dense_op == "scaled_gemm" and (is_accurate_fp8 or has_blocks)
+
+    @property
+    def is_blackwell(self) -> bool:
+        return self.schedule in BLACKWELL_SCHEDULES
 
     @property
     def uses_tma(self) -> bool:
-        return self.schedule in HOPPER_SCHEDULES
+        return self.schedule in HOPPER_SCHEDULES or self.is_blackwell
+
+    @property
+    def mma_blocks(self) -> int:
+        """Blocks that compute one tile together. They are neighbours along M in their cluster."""
+        return 2 if self.schedule == "2sm" else 1
+
+    @property
+    def block_rows(self) -> int:
+        return self.tile[0] // self.mma_blocks
+
+    @property
+    def stored_k(self) -> int:
+        """The tile's K in the elements of a tensor, each of which holds two of FP4."""
+        return self.tile[2] * self.operand.bits // self.operand.storage.bits
 
     @property
     def cluster_size(self) -> int:
@@ -112,8 +147,8 @@ class KernelSpec:
 
     @property
     def operand_alignment(self) -> int:
-        """Elements that the operands' addresses and strides must be a multiple of."""
-        return self.alignment or self.operand.tma_alignment
+        """Stored elements that the operands' addresses and strides must be a multiple of."""
+        return self.alignment or self.operand.storage.tma_alignment
 
     def to_json(self) -> dict[str, Any]:
         return {"name": self.name, **asdict(self)}

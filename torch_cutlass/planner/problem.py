@@ -12,6 +12,7 @@ class Scales:
     """What the operands of a quantized operation stand for. TcScales has the formula.
 
     Each view has two axes: `a` along M and K, the others along K and N. An axis of size 1 repeats.
+    MX and NVFP4 scales, which their dtype tells apart, have any axes that list their atoms in order.
     """
 
     a: View | None
@@ -20,6 +21,13 @@ class Scales:
     # K, and columns of `b`, that share a scale: powers of two. None is all of K.
     block_k: int | None = None
     block_n: int = 1
+    # NVFP4's one FP32 factor.
+    global_scale: View | None = None
+
+    @property
+    def scale_type(self) -> str | None:
+        """As a KernelSpec's."""
+        return self.a.dtype.name if self.a and self.a.dtype.bits == 8 else None
 
     @property
     def varies_along_k(self) -> bool:

@@ -1,6 +1,7 @@
 """Which specs can be compiled and run. Every rule says why it refuses."""
 
 from ..spec import KernelSpec
+from .blackwell import blackwell_blocking, blackwell_kind
 from .hopper import WGMMA_TYPES, hopper_blocking, hopper_kind
 from .operations import vocabulary
 from .rule import Rules, first_broken
@@ -27,10 +28,14 @@ def why_illegal_kind(spec: KernelSpec) -> str | None:
 
 def why_illegal_blocking(spec: KernelSpec) -> str | None:
     """By the other rules, for a spec of a legal kind."""
+    if spec.is_blackwell:
+        return first_broken(blackwell_blocking(spec))
     return first_broken(hopper_blocking(spec) if spec.uses_tma else sm80_style(spec))
 
 
 def _kind(spec: KernelSpec) -> Rules:
     yield from vocabulary(spec)
-    if spec.uses_tma:
+    if spec.is_blackwell:
+        yield from blackwell_kind(spec)
+    elif spec.uses_tma:
         yield from hopper_kind(spec)

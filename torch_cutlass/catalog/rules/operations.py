@@ -1,11 +1,19 @@
 """Whether a spec's words are known, and its types, scales and groups suit its operation."""
 
 from ..architectures import ARCHITECTURES
-from ..dtypes import FP8_TYPES, HALF_TYPES, RESULT_TYPES, SCALED_PAIRS, WEIGHT_TYPES
+from ..dtypes import FP8_TYPES, HALF_TYPES, RESULT_TYPES, SCALED_PAIRS, SCALED_RESULTS, WEIGHT_TYPES
 from ..epilogues import OPERATIONS
 from ..layouts import LAYOUTS
+from ..microscaling import FORMATS, format_of
 from ..narrow import BLOCKWISE, GROUPWISE, WEIGHT_GROUPS
-from ..spec import FAMILIES, HOPPER_SCHEDULES, SM80_SCHEDULES, KernelSpec
+from ..spec import (
+    BLACKWELL_SCHEDULES,
+    FAMILIES,
+    HOPPER_SCHEDULES,
+    SCHEDULERS,
+    SM80_SCHEDULES,
+    KernelSpec,
+)
 from .rule import Rules
 
 
@@ -15,7 +23,8 @@ def vocabulary(spec: KernelSpec) -> Rules:
         ("family", FAMILIES),
         ("arch", ARCHITECTURES),
         ("layout", LAYOUTS),
-        ("schedule", HOPPER_SCHEDULES + SM80_SCHEDULES),
+        ("schedule", HOPPER_SCHEDULES + SM80_SCHEDULES + BLACKWELL_SCHEDULES),
+        ("scheduler", (None, *SCHEDULERS)),
     ):
         yield getattr(spec, field) in known, f"{field} must be one of {list(known)}"
     optional = (spec.warp_tile, spec.instruction, spec.scale_block)
@@ -29,6 +38,12 @@ def vocabulary(spec: KernelSpec) -> Rules:
     )(spec)
     yield spec.uses_tma or spec.dense_op == "gemm", "SM80-style kernels compute plain products only"
     yield from _grouped(spec)
+    yield spec.dense_op == "scaled_gemm" or not spec.scale_type, "only scaled_gemm has a scale_type"
+    yield (
+        (spec.is_blackwell and spec.family == "cutlass")
+        or not (spec.scheduler or spec.dynamic_cluster or spec.no_source),
+        "scheduler, dynamic_cluster and no_source are for CUTLASS's Blackwell kernels",
+    )
 
 
 def _grouped(spec: KernelSpec) -> Rules:
@@ -60,15 +75,30 @@ def _types(spec: KernelSpec) -> Rules:
 
 
 def _scaled_types(spec: KernelSpec) -> Rules:
-    yield (spec.dtype_a, spec.dtype_b) in SCALED_PAIRS, "the operands must be both FP8 or both s8"
-    results = (*HALF_TYPES, "f32")
+    results = SCALED_RESULTS if spec.is_blackwell else (*HALF_TYPES, "f32")
     yield spec.dtype_out in results, f"the result must be one of {list(results)}"
+    if spec.scale_type:
+        yield from _microscaled_types(spec)
+        return
+    yield (spec.dtype_a, spec.dtype_b) in SCALED_PAIRS, "the operands must be both FP8 or both s8"
     blocks = (None, BLOCKWISE, GROUPWISE)
     yield spec.scale_block in blocks, f"scale_block must be one of {list(blocks)}"
     yield (
         not spec.fast_accum or (spec.dtype_a in FP8_TYPES and spec.scale_block is None),
         "fast_accum is for FP8 whose scales do not change along K",
     )
+
+
+def _microscaled_types(spec: KernelSpec) -> Rules:
+    yield spec.is_blackwell, "only Blackwell's tensor cores apply MX and NVFP4 scales"
+    found = format_of(spec.dtype_a, spec.scale_type)
+    known = ", ".join(f"{'/'.join(f.elements)} with {f.scale_type}" for f in FORMATS)
+    if not (found and {spec.dtype_a, spec.dtype_b} <= set(found.elements)):
+        yield False, f"both operands and their scale_type must be one of {known}"
+        return
+    block = (1, 1, found.block)
+    yield spec.scale_block == block, f"the scale_block of {found.name} is {block}"
+    yield not spec.ragged, "a group's rows would start inside an atom of scales"
 
 
 def _mixed_types(spec: KernelSpec) -> Rules:

@@ -1,35 +1,12 @@
 """The Hopper kernels that a default build compiles."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import partial
-from itertools import product
 
-from .dtypes import DTYPES, HALF_TYPES, RESULT_TYPES, SCALED_PAIRS, WEIGHT_TYPES
-from .narrow import BLOCKWISE, GROUPWISE
-from .spec import KernelSpec, Shape
-
-Types = tuple[str, ...]
-
-
-@dataclass(frozen=True)
-class Row:
-    """Every listed tile in every listed layout.
-
-    A tile reads MxN[xK][/cluster M x cluster N][:stages]. K defaults to 128 bytes.
-    """
-
-    family: str
-    op: str
-    layouts: str
-    schedule: str
-    tiles: str
-    # Each is one type for both operands, or those of `a`, `b` and the result.
-    dtypes: tuple[str | Types, ...] = HALF_TYPES
-    scale_block: Shape | None = None
-    fast_accum: bool = False
-    gathers: bool = False
-
+from ..dtypes import HALF_TYPES, WEIGHT_TYPES
+from ..narrow import BLOCKWISE, GROUPWISE
+from ..spec import KernelSpec
+from .rows import ALL_SCALED, E4M3, FP8, INT8, Row, expand
 
 NARROW_AND_TF32 = ("tf32", "s8", "u8")
 
@@ -62,10 +39,6 @@ ROWS = (
     Row("dsl", "gate_grad", "rr", "cooperative", "128x256/2x1 128x128"),
 )
 
-ALL_SCALED = tuple((*pair, out) for pair in SCALED_PAIRS for out in HALF_TYPES)
-FP8 = tuple(types for types in ALL_SCALED if types[0] != "s8")
-E4M3 = tuple(("e4m3", "e4m3", out) for out in HALF_TYPES)
-INT8 = tuple(("s8", "s8", out) for out in HALF_TYPES)
 ALL_MIXED = tuple((half, weight, half) for weight in WEIGHT_TYPES for half in HALF_TYPES)
 INT4 = tuple((half, "u4", half) for half in HALF_TYPES)
 
@@ -125,35 +98,6 @@ GROUPED_ROWS = (
     _grouped_scaled("decode", "8x128 32x128", E4M3, GROUPWISE),
     Row("cutlass", "grouped_gemm", "rc rr cr", "cooperative", "128x256/1x2", ("bf16",)),
 )
-
-
-def _sizes(text: str) -> list[int]:
-    return [int(size) for size in text.split("x")]
-
-
-def expand(row: Row) -> Iterator[KernelSpec]:
-    for types, layout, entry in product(row.dtypes, row.layouts.split(), row.tiles.split()):
-        a, b, out = (types, types, RESULT_TYPES[types][0]) if isinstance(types, str) else types
-        shapes, _, stages = entry.partition(":")
-        tile, _, cluster = shapes.partition("/")
-        tile_m, tile_n, tile_k = [*_sizes(tile), 128 // DTYPES[a].bytes][:3]
-        cluster_m, cluster_n = _sizes(cluster or "1x1")
-        yield KernelSpec(
-            op=row.op,
-            family=row.family,
-            arch=90,
-            dtype_a=a,
-            dtype_b=b,
-            dtype_out=out,
-            layout=layout,
-            tile=(tile_m, tile_n, tile_k),
-            schedule=row.schedule,
-            cluster=(cluster_m, cluster_n, 1),
-            stages=int(stages) if stages else None,
-            scale_block=row.scale_block,
-            fast_accum=row.fast_accum,
-            gathers=row.gathers,
-        )
 
 
 def shipped_sm90() -> Iterator[KernelSpec]:

@@ -1,0 +1,5 @@
+"""CUTLASS's Blackwell kernels that a default build compiles."""
+
+from .rows import Row
+
+ROWS: tuple[Row, ...] = ()
