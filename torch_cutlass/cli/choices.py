@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 
 from ..planner.planning import Choice, candidate_plans, tuning_key
 from ..planner.problem import Problem
-from ..runtime import packs
+from ..runtime import packs, trust
 from ..runtime.dispatch import record_plans
 
 
@@ -13,5 +13,6 @@ def choices_of(call: Callable[[], object]) -> tuple[str, Iterator[Choice]]:
     with record_plans() as calls:
         call()
     problem, planned = next((c.problem, c) for c in calls if isinstance(c.problem, Problem))
-    plans = candidate_plans(problem, packs.kernels(), planned.gpu, planned.options)
+    specs = trust.trusted(packs.kernels(), planned.gpu, planned.options)
+    plans = candidate_plans(problem, specs, planned.gpu, planned.options)
     return tuning_key(problem, planned.options), (choice for choice, _ in plans)

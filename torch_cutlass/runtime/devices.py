@@ -1,7 +1,11 @@
 """Describes this machine's GPUs to the planner."""
 
+import re
+from contextlib import suppress
+from dataclasses import replace
 from functools import cache
 from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,10 +17,18 @@ from .libraries import LibraryError
 FIRST_ARCH_WITH_CLUSTERS = 90
 LARGEST_CLUSTER = 8
 _PROBE_THREADS = 128
+_DRIVER_FILE = Path("/proc/driver/nvidia/version")
 
 
 @cache
 def describe(index: int) -> Gpu:
+    gpu = identify(index)
+    has_clusters = gpu.arch >= FIRST_ARCH_WITH_CLUSTERS
+    return replace(gpu, resident_clusters=_resident_clusters(index)) if has_clusters else gpu
+
+
+def identify(index: int) -> Gpu:
+    """All that can be known without a context, of which a GPU may allow only one."""
     properties = torch.cuda.get_device_properties(index)
     arch = 10 * properties.major + properties.minor
     kilohertz = _attribute(index, "MEMORY_CLOCK_RATE")
@@ -27,8 +39,19 @@ def describe(index: int) -> Gpu:
         sms=properties.multi_processor_count,
         l2_bytes=properties.L2_cache_size,
         bandwidth=2 * 1000 * kilohertz * bus_bytes,  # Two transfers a cycle.
-        resident_clusters=_resident_clusters(index) if arch >= FIRST_ARCH_WITH_CLUSTERS else (),
     )
+
+
+def driver_versions() -> dict[str, str]:
+    """The driver's release and the CUDA version that it supports, as far as they can be found."""
+    versions = {}
+    with suppress(OSError):
+        if release := re.search(r"\d+(\.\d+)+", _DRIVER_FILE.read_text(errors="replace")):
+            versions["release"] = release[0]
+    with suppress(RuntimeError):
+        number = _call("cuDriverGetVersion")
+        versions["cuda"] = f"{number // 1000}.{number % 1000 // 10}"
+    return versions
 
 
 def _resident_clusters(index: int) -> tuple[int, ...]:

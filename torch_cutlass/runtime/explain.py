@@ -24,6 +24,7 @@ def explain(op_name: str, *args: Any, gpu: str | None = None, **kwargs: Any) -> 
     The plan has the `.kernel`, its `.family`, the operands that get `.copies`, and why each other
     kernel was `.rejected`. Tensors may be meta tensors. With the name of a `gpu`, such as "H100",
     it chooses among the kernels of a default build, and needs neither the GPU nor the build.
+    None of those then counts as verified.
     """
     if op_name not in OPERATORS:
         public = [name for name in OPERATORS if not name.startswith("_")]
@@ -32,7 +33,7 @@ def explain(op_name: str, *args: Any, gpu: str | None = None, **kwargs: Any) -> 
     arguments = _bind(operator, args, kwargs)
     problem = operator.pose(arguments)
     specs, description = _this_machine(arguments) if gpu is None else _named_gpu(gpu)
-    return operator.plan(problem, specs, description, current_options())
+    return operator.plan(problem, specs, description, current_options(), is_loaded=gpu is None)
 
 
 def _bind(operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from ..planner.plan import Plan
 from ..planner.planning import AnyProblem, make_plan, tuning_key
 from ..planner.problem import Options, Problem
 from ..planner.views import View
-from . import tuning
+from . import trust, tuning
 from .calls import Operand
 
 
@@ -43,12 +43,17 @@ class Operator:
         specs: Sequence[KernelSpec],
         gpu: Gpu,
         options: Options,
+        is_loaded: bool = True,
     ) -> Plan:
+        """Unless `is_loaded`, the kernels are those of a build that need not exist."""
         tuned = tuning.tuned_choices(gpu.name)
-        plan = make_plan(problem, specs, gpu, options, tuned)
+        if trust.has_run(gpu) or not isinstance(problem, Problem):
+            plan = make_plan(problem, specs, gpu, options, tuned)
+        else:
+            plan = trust.guarded_plan(problem, specs, gpu, options, tuned, is_loaded)
         if tuned and isinstance(problem, Problem) and not plan.is_tuned:
             key = tuning_key(problem, options)
-            if key in tuned:
+            if key in tuned and plan.rejected.get(tuned[key].kernel) not in trust.REASONS:
                 tuning.warn_stale(key, tuned[key])
         return plan
 

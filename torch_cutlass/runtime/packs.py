@@ -10,10 +10,11 @@ from ..catalog.spec import KernelSpec
 from .libraries import REBUILD, LibraryError, library_folder, open_library
 from .settings import forget_plans
 
-__all__ = ["kernels", "library_folder", "library_of", "load_pack"]
+__all__ = ["added_packs", "kernels", "library_folder", "library_of", "load_pack"]
 
 _Kernels = dict[str, tuple[KernelSpec, CDLL]]
 _added: _Kernels = {}
+_loads: list[tuple[str, CDLL]] = []
 
 
 def kernels() -> list[KernelSpec]:
@@ -23,10 +24,18 @@ def kernels() -> list[KernelSpec]:
 
 def load_pack(path: str | os.PathLike[str]) -> list[KernelSpec]:
     """Add a pack that was built elsewhere, and return its kernels. They replace their namesakes."""
-    pack = _read(Path(path).absolute())
+    file = Path(path).absolute()
+    pack = _read(file)
     _added.update(pack)
+    _loads.extend({(str(file), library) for _, library in pack.values()})
     forget_plans()
     return [spec for spec, _ in pack.values()]
+
+
+def added_packs() -> list[str]:
+    """The files from which `load_pack` has added kernels, in the order of loading."""
+    in_use = {library for _, library in _added.values()}
+    return [path for path, library in _loads if library in in_use]
 
 
 def library_of(kernel: str) -> CDLL:

@@ -4,14 +4,15 @@ from collections.abc import Callable
 
 import torch
 
-from ..catalog.architectures import ARCHITECTURES
 from ..catalog.dtypes import DTYPES, FP8_TYPES, HALF_TYPES, RESULT_TYPES, SCALED_PAIRS
 from ..catalog.spec import KernelSpec
+from ..planner.problem import Options
 from ..planner.support import runs_on
 from . import devices, packs
 from .launcher import installed_launcher
 from .libraries import REBUILD, LibraryError
 from .options import allows_tf32
+from .trust import VERIFY, has_run, trusted
 
 _OPERAND_TYPES = frozenset(DTYPES[name].torch_name for name in RESULT_TYPES)
 _GROUPED_TYPES = frozenset(DTYPES[name].torch_name for name in (*HALF_TYPES, *FP8_TYPES))
@@ -23,7 +24,7 @@ def why_keep_pytorch(
 ) -> str | None:
     """Why a product of such operands should stay with PyTorch, or None if it should be ours.
 
-    The answer changes with PyTorch's TF32 switch, and with `load_pack`.
+    The answer changes with PyTorch's TF32 switch, with `load_pack`, and with what is verified.
 
     Args:
         replace_all: speed is no reason; only that our ops could not run it is.
@@ -56,7 +57,8 @@ def why_keep_pytorch_scaled(
         return f"no kernel multiplies {names[0]} by {names[1]} with scales"
 
     def serves(spec: KernelSpec) -> bool:
-        return spec.op == "scaled_gemm" and (spec.dtype_a, spec.dtype_b) == pair
+        takes_fp32_scales = spec.op == "scaled_gemm" and spec.scale_type is None
+        return takes_fp32_scales and (spec.dtype_a, spec.dtype_b) == pair
 
     return _why_keep(serves, f"scaled {' by '.join(dict.fromkeys(names))}", device, replace_all)
 
@@ -97,8 +99,9 @@ def _why_keep(
     if not usable:
         return f"no {name} kernel is built for the {gpu.name}; {REBUILD}"
     if replace_all:
-        return None
-    if not any(ARCHITECTURES[spec.arch].has_run for spec in usable):
+        is_trusted = bool(trusted(usable, gpu, Options()))
+        return None if is_trusted else f"no {name} kernel has passed {VERIFY} on the {gpu.name}"
+    if not has_run(gpu):
         return f"our kernels have not been measured on sm_{gpu.arch}"
     if not any(spec.uses_tma for spec in usable):
         return f"our {name} kernels are slower than PyTorch's"

@@ -1,0 +1,113 @@
+"""Which kernels dispatch may use on an architecture where they have never run."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from ..catalog.architectures import ARCHITECTURES
+from ..catalog.spec import KernelSpec
+from ..planner.gpus import Gpu
+from ..planner.plan import Plan, PlanError
+from ..planner.planning import Choice, make_plan
+from ..planner.problem import Options, Problem
+from ..planner.support import runs_on
+from .notices import warn_once
+from .verdicts import verdicts_on
+
+VERIFY = "`torch-cutlass verify`"
+UNVERIFIED = f"it is compiled, never run, and has not passed {VERIFY} on this GPU model"
+FAILED = f"it failed {VERIFY} on this GPU model"
+REASONS = (UNVERIFIED, FAILED)
+
+
+class NeverRunWarning(UserWarning):
+    """The kernels for this GPU's architecture have been compiled, but never run."""
+
+
+def has_run(gpu: Gpu) -> bool:
+    return gpu.arch in ARCHITECTURES and ARCHITECTURES[gpu.arch].has_run
+
+
+def verdicts_for(specs: Sequence[KernelSpec], gpu: Gpu) -> dict[str, bool | None]:
+    """Whether each loaded kernel for this GPU passed, by name. None if it has not been tried."""
+    runnable = [spec for spec in specs if runs_on(spec.arch, gpu)]
+    found = verdicts_on(runnable, gpu.name)
+    return {spec.name: found.get(spec.name) for spec in runnable}
+
+
+def withheld(
+    specs: Sequence[KernelSpec], verdicts: Mapping[str, bool | None], options: Options
+) -> dict[str, str]:
+    """The reason against each kernel that dispatch must leave out."""
+    if options.kernel:
+        return {}
+    reasons = {}
+    for spec in specs:
+        if (passed := verdicts.get(spec.name)) is False:
+            reasons[spec.name] = FAILED
+        elif not passed and spec.family == "dsl" and options.family is None:
+            reasons[spec.name] = UNVERIFIED
+    return reasons
+
+
+def trusted(specs: Sequence[KernelSpec], gpu: Gpu, options: Options) -> Sequence[KernelSpec]:
+    """Those of the loaded kernels that dispatch chooses among."""
+    if has_run(gpu):
+        return specs
+    reasons = withheld(specs, verdicts_for(specs, gpu), options)
+    return [spec for spec in specs if spec.name not in reasons]
+
+
+def guarded_plan(
+    problem: Problem,
+    specs: Sequence[KernelSpec],
+    gpu: Gpu,
+    options: Options,
+    tuned: Mapping[str, Choice],
+    is_loaded: bool,
+) -> Plan:
+    """As `make_plan`, without the withheld kernels. Only loaded ones can have been verified."""
+    verdicts = verdicts_for(specs, gpu) if is_loaded else {}
+    # The planner has a better reason against a kernel for another GPU.
+    reasons = withheld([spec for spec in specs if runs_on(spec.arch, gpu)], verdicts, options)
+    try:
+        plan = make_plan(problem, [s for s in specs if s.name not in reasons], gpu, options, tuned)
+    except PlanError:
+        if not reasons:
+            raise
+        raise _refusal(problem, specs, gpu, options, reasons) from None
+    if None in verdicts.values():
+        warn_once(_notice(gpu), NeverRunWarning)
+    return replace(plan, rejected={**plan.rejected, **reasons}) if plan.spec else plan
+
+
+def _notice(gpu: Gpu) -> str:
+    return (
+        f"torch_cutlass: the kernels for the {gpu.name} (sm_{gpu.arch}) were compiled, never run, "
+        f"so dispatch defaults to the cutlass family. {VERIFY} checks each kernel on this GPU "
+        "against exact results: dsl kernels that pass join dispatch, and any that fail leave it."
+    )
+
+
+def _refusal(
+    problem: Problem,
+    specs: Sequence[KernelSpec],
+    gpu: Gpu,
+    options: Options,
+    reasons: Mapping[str, str],
+) -> PlanError:
+    """Why no trusted kernel can run the problem."""
+    try:
+        make_plan(problem, [s for s in specs if reasons.get(s.name) != FAILED], gpu, options)
+    except PlanError:
+        try:
+            kernel = make_plan(problem, specs, gpu, options).kernel
+        except PlanError as error:
+            return error
+        return PlanError(
+            f"{problem.name}: every kernel that could run this failed {VERIFY} on the {gpu.name}; "
+            f"run that again after a rebuild, or force one with options(kernel={kernel!r})"
+        )
+    return PlanError(
+        f"{problem.name}: on the {gpu.name} only dsl kernels can run this, and they were compiled, "
+        f'never run; run {VERIFY}, or force them with options(family="dsl")'
+    )

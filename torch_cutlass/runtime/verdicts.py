@@ -1,0 +1,80 @@
+"""The record of what `torch-cutlass verify` found, for each GPU model, build and kernel."""
+
+from collections.abc import Iterable, Mapping
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from ..catalog.spec import KernelSpec
+from . import builds
+from .notices import warn_once
+from .settings import forget_plans
+from .stores import Store
+
+FORMAT_VERSION = 1
+
+# Whether each kernel passed, by its build and then by its name.
+Table = Mapping[str, Mapping[str, bool]]
+
+
+class RecordError(RuntimeError):
+    """The record cannot be read or written. The message says why."""
+
+
+class RecordWarning(UserWarning):
+    """The record is ignored, so no kernel counts as verified."""
+
+
+_STORE = Store(
+    "record of verified kernels",
+    "verified.json",
+    "TORCH_CUTLASS_VERIFIED",
+    FORMAT_VERSION,
+    RecordError,
+)
+
+
+def record_path() -> Path:
+    return _STORE.path()
+
+
+def verdicts_on(specs: Iterable[KernelSpec], gpu_name: str) -> dict[str, bool]:
+    """Whether each passed, by name, for those that were tried as they are built now."""
+    if not (table := _stored(record_path(), gpu_name)):
+        return {}
+    tried = {name for verdicts in table.values() for name in verdicts}
+    names = (spec.name for spec in specs if spec.name in tried)
+    found = {name: table.get(builds.build_of(name), {}).get(name) for name in names}
+    return {name: passed for name, passed in found.items() if passed is not None}
+
+
+def save(gpu_name: str, build: str, kernel: str, passed: bool) -> None:
+    """The latest verdict holds. Those on other builds stay, since installs share the file."""
+    path = record_path()
+    with _STORE.editing(path, gpu_name) as table:
+        _check(table, path)
+        table.setdefault(build, {})[kernel] = passed
+    _stored.cache_clear()
+    forget_plans()
+
+
+def read_table(path: Path, gpu_name: str) -> Table:
+    table: dict[str, Any] = _STORE.read(path)["gpus"].get(gpu_name, {})
+    _check(table, path)
+    return table
+
+
+def _check(table: Mapping[str, Any], path: Path) -> None:
+    for verdicts in table.values():
+        if not (isinstance(verdicts, dict) and all(type(x) is bool for x in verdicts.values())):
+            cause = "each build must map its kernels to true or false; mend or delete it"
+            raise _STORE.refusal(path, cause)
+
+
+@cache
+def _stored(path: Path, gpu_name: str) -> Table:
+    try:
+        return read_table(path, gpu_name)
+    except RecordError as error:
+        warn_once(f"no kernel counts as verified: {error}", RecordWarning)
+        return {}
