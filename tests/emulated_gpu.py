@@ -1,4 +1,4 @@
-"""Makes CPU tensors stand in for an H100's: calls are planned for it and run by the emulator."""
+"""Makes CPU tensors stand in for a GPU's: calls are planned for it and run by the emulator."""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -6,8 +6,9 @@ import torch
 from emulator import run_plan
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from torch_cutlass.cli.worker import Worker
 from torch_cutlass.planner.gpus import GPUS
-from torch_cutlass.runtime import devices, dispatch, packs
+from torch_cutlass.runtime import builds, devices, dispatch, packs
 from torch_cutlass.runtime.calls import Call, Operand
 from torch_cutlass.runtime.operators import OPERATORS
 from torch_cutlass.runtime.options import current_options
@@ -15,19 +16,30 @@ from torch_cutlass.runtime.options import current_options
 CPU = torch.device("cpu")
 
 
+def examine_here(batches, setup, time_limit, jobs):
+    """A child process would not see the emulator."""
+    worker = Worker(setup, tell=lambda step: None)
+    return (worker.examine(kernel) for batch in batches for kernel in batch)
+
+
 class EmulatedGpu(TorchDispatchMode):
-    def __init__(self, monkeypatch, specs, *commands):
+    def __init__(self, monkeypatch, specs, *commands, gpu="H100"):
         """`commands` are modules that ask for the GPU and for the kernels that are built."""
         super().__init__()
         self.plans = []
         # A test may swap this for a kernel with a fault.
         self.run = run_plan
+        # And this, as if it had rebuilt the packs.
+        self.build = "pack-launcher"
         stand_ins = {
             "current_gpu": lambda command: CPU,
-            "describe": lambda index: GPUS["H100"],
+            "describe": lambda index: GPUS[gpu],
+            "identify": lambda index: GPUS[gpu],
+            "build_of": lambda kernel: self.build,
+            "examine_in_children": examine_here,
             "kernels": lambda: list(specs),
         }
-        for module in (devices, packs, *commands):
+        for module in (builds, devices, packs, *commands):
             for name in stand_ins.keys() & vars(module).keys():
                 monkeypatch.setattr(module, name, stand_ins[name])
 

@@ -83,6 +83,11 @@ def test_info_names_what_is_missing(capsys, tmp_path, monkeypatch):
     assert "cut short" in facts["tuning"]
 
 
+def test_info_says_which_targets_have_never_run(capsys):
+    [line] = [line for line in printed(capsys, "info") if "sm_100a" in line.partition(":")[0]]
+    assert line.endswith(": compiled, never run")
+
+
 @pytest.fixture
 def built(monkeypatch, tmp_path):
     """What `build` would have compiled, by path."""
@@ -142,6 +147,9 @@ def test_each_selection_gets_a_pack_of_its_own(capsys, built):
         ("build --arch 80 --name gemm", 1, "must not replace"),
         ("build --name ../up", 1, "--name takes letters"),
         ("verify --repeat 0", 2, "--repeat: must be a positive integer"),
+        ("verify --time-limit 0", 2, "--time-limit: must be a positive number"),
+        ("verify --time-limit nan", 2, "--time-limit: must be a positive number"),
+        ("verify --jobs 0", 2, "--jobs: must be a positive integer"),
         ("verify", 1, "verify needs a GPU"),
         ("tune", 1, "needs a file of shapes, or --script"),
         ("tune absent.txt", 1, "absent.txt: No such file"),
@@ -162,8 +170,15 @@ def test_an_error_is_one_line(capsys, tmp_path, monkeypatch, built, command, sta
 
 @pytest.mark.gpu
 def test_verify_and_tune_run_on_the_gpu(capsys, tmp_path):
-    [summary] = printed(capsys, "verify --include *_f64_rc_* --repeat 2")
+    command = "verify --include *_f64_rc_* --repeat 2 --report report.json"
+    assert main(command.split()) == 0
+    [summary] = capsys.readouterr().out.splitlines()
     assert summary.endswith("1 kernel passed, 0 failed")
+    report = json.loads((tmp_path / "report.json").read_text())
+    [kernel] = report["kernels"].values()
+    assert (kernel["outcome"], len(kernel["build"].split("-"))) == ("passed", 2)
+    assert report["gpu"]["name"] == torch.cuda.get_device_name()
+    assert "cuda" in report["driver"]
     (tmp_path / "shapes.txt").write_text("256 2048 2048")
     printed(capsys, "tune shapes.txt --candidates 3")
     [entries] = json.loads((tmp_path / "tuning.json").read_text())["gpus"].values()

@@ -6,23 +6,13 @@ import emulated_narrow
 import pytest
 from emulated_gpu import CPU, EmulatedGpu
 from emulator import run_plan
+from small_trials import shrink_trials
 
 from torch_cutlass.catalog.manifest import PACKS, Manifest
 from torch_cutlass.cli import grouped_trials, main, narrow_trials, trials, verify
-from torch_cutlass.cli.grouped_trials import Routed, Routings
-from torch_cutlass.cli.trials import Size, Sizes
+from torch_cutlass.cli.examiner import kind_of
 from torch_cutlass.planner.gpus import GPUS
 
-SMALL = Sizes(Size(40, 48, 24), Size(9, 11, 13), Size(5, 16, 8, (3,)), Size(3, 8, 520))
-SMALL_NARROW = Sizes(Size(40, 48, 24), Size(9, 11, 13), Size(5, 130, 130), Size(3, 8, 520))
-SMALL_ROUTINGS = Routings(
-    Routed((0, 1, 30), Size(40, 48, 24)),
-    Routed((-5, 8, -1, 99), Size(9, 11, 13)),
-    Routed((3, 0, 1), Size(5, 136, 144)),
-    Routed((1, 0, 2), Size(4, 8, 16)),
-    Routed((2,), Size(3, 8, 264)),
-    Routed((0,), Size(4, 8, 16)),
-)
 SHIPPED = list(Manifest())
 NARROW = list(Manifest(ops=PACKS["quantized"]))
 DSL = next(spec for spec in SHIPPED if (spec.family, spec.op) == ("dsl", "gemm"))
@@ -30,15 +20,11 @@ DSL = next(spec for spec in SHIPPED if (spec.family, spec.op) == ("dsl", "gemm")
 
 @pytest.fixture
 def gpu(monkeypatch):
-    monkeypatch.setattr(trials, "LARGE", SMALL)
-    monkeypatch.setattr(trials, "DECODE", SMALL)
-    monkeypatch.setattr(narrow_trials, "LARGE", SMALL_NARROW)
-    monkeypatch.setattr(narrow_trials, "DECODE", SMALL_NARROW)
-    monkeypatch.setattr(grouped_trials, "ROUTINGS", SMALL_ROUTINGS)
+    shrink_trials(monkeypatch)
     # The pairs and results left out differ from the others only in a dtype.
     rare = ["*_e5m2_e*", "*_e5m2_bf16*", "*scaled*_f16_rc*", "*_f16_[us]?_*", "*_f16_e4m3_*"]
     rare += ["*grouped*_f16_*"]
-    one_of_each_kind = {verify._kind(spec): spec for spec in reversed([*Manifest(exclude=rare)])}
+    one_of_each_kind = {kind_of(spec): spec for spec in reversed([*Manifest(exclude=rare)])}
     with EmulatedGpu(monkeypatch, list(one_of_each_kind.values()), verify) as gpu:
         yield gpu
 

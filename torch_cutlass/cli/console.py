@@ -1,5 +1,6 @@
 """What every command shares: argument types, tables, and errors without tracebacks."""
 
+import math
 import os
 import signal
 import sys
@@ -25,6 +26,16 @@ def positive_integer(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise ArgumentTypeError(f"must be a positive integer, not {text!r}")
     return int(text)
+
+
+def positive_number(text: str) -> float:
+    try:
+        number = float(text)
+    except ValueError:
+        number = math.nan
+    if not 0 < number < math.inf:
+        raise ArgumentTypeError(f"must be a positive number, not {text!r}")
+    return number
 
 
 def current_gpu(command: str) -> torch.device:

@@ -13,7 +13,7 @@ from ..codegen import toolchain
 from ..codegen.cache import cache_folder
 from ..planner.gpus import MIB
 from ..planner.support import runs_on
-from ..runtime import tuning
+from ..runtime import trust, tuning, verdicts
 from ..runtime.devices import describe
 from ..runtime.launcher import installed_launcher
 from ..runtime.packs import kernels, library_folder
@@ -33,6 +33,7 @@ def run(arguments: Namespace) -> int:
         "launcher": lambda: installed_launcher() and "loaded",
         "kernels": _kernels,
         "targets": _targets,
+        "verified": _verified,
         "tuning": _tuning,
         "nvcc": lambda: _compiler(toolchain.nvcc()),
         "C++ compiler": lambda: _compiler(toolchain.host_compiler()),
@@ -74,9 +75,25 @@ def _kernels() -> str:
 def _targets() -> str:
     return "\n".join(
         f"{', '.join(names)}: {status}"
-        for has_run, status in ((True, "run on the GPU"), (False, "only compiled, never run"))
+        for has_run, status in ((True, "run on the GPU"), (False, "compiled, never run"))
         if (names := [f"sm_{a.target}" for a in ARCHITECTURES.values() if a.has_run == has_run])
     )
+
+
+def _verified() -> str:
+    lines = []
+    for gpu in {gpu.name: gpu for gpu in map(describe, range(torch.cuda.device_count()))}.values():
+        if not trust.has_run(gpu):
+            # Dispatch only warns of a damaged record.
+            verdicts.read_table(verdicts.record_path(), gpu.name)
+            counts = Counter(trust.verdicts_for(kernels(), gpu).values())
+            lines.append(
+                f"{gpu.name}: {counts[True]} of {counted(counts.total(), 'kernel')} passed, "
+                f"{counts[False]} failed" + (f"; run {trust.VERIFY}" if counts[None] else "")
+            )
+    if not lines:
+        return "no GPU here needs it"
+    return "\n".join([*lines, f"({verdicts.record_path()})"])
 
 
 def _tuning() -> str:

@@ -1,0 +1,24 @@
+"""Sizes for the trials of `verify` that the emulator gets through quickly."""
+
+from torch_cutlass.cli import grouped_trials, narrow_trials, trials
+from torch_cutlass.cli.grouped_trials import Routed, Routings
+from torch_cutlass.cli.trials import Size, Sizes
+
+SMALL = Sizes(Size(40, 48, 24), Size(9, 11, 13), Size(5, 16, 8, (3,)), Size(3, 8, 520))
+SMALL_NARROW = Sizes(Size(40, 48, 24), Size(9, 11, 13), Size(5, 130, 130), Size(3, 8, 520))
+SMALL_ROUTINGS = Routings(
+    Routed((0, 1, 30), Size(40, 48, 24)),
+    Routed((-5, 8, -1, 99), Size(9, 11, 13)),
+    Routed((3, 0, 1), Size(5, 136, 144)),
+    Routed((1, 0, 2), Size(4, 8, 16)),
+    Routed((2,), Size(3, 8, 264)),
+    Routed((0,), Size(4, 8, 16)),
+)
+
+
+def shrink_trials(monkeypatch):
+    monkeypatch.setattr(trials, "LARGE", SMALL)
+    monkeypatch.setattr(trials, "DECODE", SMALL)
+    monkeypatch.setattr(narrow_trials, "LARGE", SMALL_NARROW)
+    monkeypatch.setattr(narrow_trials, "DECODE", SMALL_NARROW)
+    monkeypatch.setattr(grouped_trials, "ROUTINGS", SMALL_ROUTINGS)

@@ -1,0 +1,43 @@
+"""A child of `verify` that does what each kernel's name says, and needs no PyTorch."""
+
+import os
+import signal
+import sys
+from contextlib import suppress
+from importlib import import_module
+from importlib.util import find_spec
+from multiprocessing.connection import Connection
+from types import ModuleType
+
+
+def _findings():
+    """The module alone: its packages take seconds to import."""
+    [folder] = find_spec("torch_cutlass").submodule_search_locations
+    for name, path in (("torch_cutlass", folder), ("torch_cutlass.cli", f"{folder}/cli")):
+        sys.modules[name] = ModuleType(name)
+        sys.modules[name].__path__ = [path]
+    return import_module("torch_cutlass.cli.findings")
+
+
+def serve(descriptor):
+    """It gives its process id as the build."""
+    findings, build = _findings(), str(os.getpid())
+    with Connection(descriptor) as parent, suppress(EOFError):
+        parent.recv()
+        while True:
+            kernel = parent.recv()
+            deed = kernel.split()[0]
+            if deed == "exits-early":
+                sys.exit(5)
+            parent.send(findings.Step(build, "the first trial"))
+            parent.send(findings.Step(build, "the second trial"))
+            if deed == "interrupts":
+                # As a terminal does.
+                os.kill(os.getpid(), signal.SIGINT)
+                os.kill(os.getppid(), signal.SIGINT)
+            if deed in ("hangs", "interrupts"):
+                signal.pause()
+            if deed == "dies":
+                os.kill(os.getpid(), signal.SIGKILL)
+            faults = {"failed": ["1 element wrong"], "crashed": ["illegal address"]}.get(deed, [])
+            parent.send(findings.Finding(kernel, build, findings.Outcome(deed), faults))

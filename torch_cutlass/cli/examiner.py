@@ -1,0 +1,124 @@
+"""Puts kernels through their trials, in this process."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from itertools import groupby
+
+import torch
+from torch import Tensor
+
+from ..catalog.epilogues import OPERATIONS
+from ..catalog.spec import KernelSpec
+from ..runtime import tuning
+from ..runtime.options import options
+from .choices import choices_of
+from .console import CommandError, counted
+from .grouped_trials import grouped_trials_of
+from .narrow_trials import narrow_trials_of
+from .operands import randomise, tf32_allowed
+from .trials import Trial, expected, operands, poison, trials_of
+
+# Hears of each step, when the GPU has finished the one before.
+Listener = Callable[[str], object]
+
+
+class CrashError(CommandError):
+    """A kernel has left this process unable to use the GPU."""
+
+    def __init__(self, kernel: str, cause: str) -> None:
+        super().__init__(f"{kernel} crashed: {cause}")
+        self.cause = cause
+
+
+def kind_of(spec: KernelSpec) -> tuple[object, ...]:
+    """Kernels of one kind share their trials and operands."""
+    types = (spec.dtype_a, spec.dtype_b, spec.dtype_out, spec.layout, spec.operand_alignment)
+    scaling = (spec.scale_block or (), spec.scale_type or "", spec.fast_accum)
+    shape = (spec.schedule == "decode", spec.is_blackwell, spec.gathers, spec.no_source)
+    return spec.family, spec.op, *shape, *types, *scaling
+
+
+def by_kind(specs: Sequence[KernelSpec]) -> list[list[KernelSpec]]:
+    return [list(alike) for _, alike in groupby(sorted(specs, key=kind_of), key=kind_of)]
+
+
+class Examiner:
+    """For the kernels of one kind."""
+
+    def __init__(self, spec: KernelSpec, device: torch.device, repeat: int) -> None:
+        self.kind, self._device = kind_of(spec), device
+        self._cases = list(_cases(spec, device, repeat))
+
+    def faults(self, spec: KernelSpec, listener: Listener = lambda step: None) -> list[str]:
+        """What the kernel got wrong."""
+        with options(kernel=spec.name), tf32_allowed(spec.dtype_a == "tf32"), torch.no_grad():
+            try:
+                return [fault for case in self._cases for fault in case.faults(listener)]
+            except RuntimeError as error:
+                self._check_context(spec)
+                return [str(error)]
+
+    def _check_context(self, spec: KernelSpec) -> None:
+        """After a crash every later kernel would fail too, and take the blame."""
+        try:
+            torch.get_device_module(self._device).synchronize(self._device)
+        except RuntimeError as error:
+            raise CrashError(spec.name, str(error).splitlines()[0]) from error
+
+
+class _Case:
+    """A trial with its tensors on the device."""
+
+    def __init__(
+        self, trial: Trial, make: Callable[[], dict[str, Tensor]], exact: list[Tensor], repeat: int
+    ) -> None:
+        self.trial, self.repeat = trial, repeat
+        self.integers, self.expected = make(), exact
+        # Sums of integers come out the same in any order, so they cannot show a varying one.
+        self.noise = make() if repeat > 1 else {}
+        for tensor in filter(Tensor.is_floating_point, self.noise.values()):
+            randomise(tensor)
+
+    def faults(self, listener: Listener) -> list[str]:
+        """Under every schedule that the planner could choose for the forced kernel."""
+        listener(str(self.trial))
+        key, choices = choices_of(partial(self.trial, self.integers))
+        wrong = changed = 0
+        for choice in choices:
+            with tuning.applied({key: choice}):
+                wrong += self._differences(self.integers, self.expected)
+                first = self.trial(self.noise) if self.repeat > 1 else []
+                for _ in range(self.repeat - 1):
+                    changed += self._differences(self.noise, first)
+                    listener(str(self.trial))
+            listener(str(self.trial))
+        return [
+            f"{self.trial}: {counted(count, 'element')} {what}"
+            for count, what in ((wrong, "wrong"), (changed, "changed between runs"))
+            if count
+        ]
+
+    def _differences(self, tensors: dict[str, Tensor], wanted: Sequence[Tensor]) -> int:
+        results = self.trial(tensors)
+        # PyTorch does little arithmetic on FP8.
+        pairs = (map(_widened, pair) for pair in zip(results, wanted, strict=True))
+        counts = [torch.count_nonzero(ours != right) for ours, right in pairs]
+        # The allocator hands this memory to the next run, which must not find its answer there.
+        for result in results:
+            poison(result)
+        return sum(map(int, counts))
+
+
+def _widened(x: Tensor) -> Tensor:
+    return x.float() if x.itemsize == 1 else x
+
+
+def _cases(spec: KernelSpec, device: torch.device, repeat: int) -> Iterator[_Case]:
+    if spec.ragged or OPERATIONS[spec.op].is_quantized:
+        for each in grouped_trials_of(spec) if spec.ragged else narrow_trials_of(spec):
+            make = partial(each.operands, spec, device)
+            yield _Case(each, make, each.expected(spec, device), repeat)
+        return
+    for trial in trials_of(spec):
+        make = partial(operands, trial, spec, device)
+        yield _Case(trial, make, expected(trial, spec, device), repeat)

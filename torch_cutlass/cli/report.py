@@ -1,0 +1,68 @@
+"""The report of `verify`, which a user can send to us: it names no person, machine or folder."""
+
+import json
+import platform
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from .. import __version__
+from ..planner.gpus import Gpu
+from ..runtime.devices import driver_versions
+from ..runtime.verdicts import record_path
+from .findings import Finding, Outcome
+
+FORMAT_VERSION = 1
+FILE_NAME = "verify-report.json"
+_FOLDERS = re.compile(r"(?<![\w.])~?/(?:[^\s/]+/)+")
+
+
+def default_report_path() -> Path:
+    return record_path().with_name(FILE_NAME)
+
+
+def write_report(
+    path: Path,
+    gpu: Gpu,
+    settings: Mapping[str, Any],
+    kernels: Sequence[str],
+    findings: Sequence[Finding],
+) -> None:
+    """Kernels that have no finding, since the run was cut short, are listed as untried."""
+    untried = {name: Finding(name, None, Outcome.UNTRIED) for name in kernels}
+    every = (untried | {finding.kernel: finding for finding in findings}).values()
+    document = {
+        "version": FORMAT_VERSION,
+        "versions": {
+            "torch_cutlass": __version__,
+            "torch": str(torch.__version__),
+            "cuda": torch.version.cuda,
+            "python": platform.python_version(),
+        },
+        "processor": platform.machine(),
+        "gpu": {field: getattr(gpu, field) for field in ("name", "arch", "sms", "l2_bytes")},
+        "driver": driver_versions(),
+        "settings": settings,
+        "outcomes": Counter(finding.outcome.value for finding in every),
+        "kernels": {
+            finding.kernel: {
+                "build": finding.build,
+                "outcome": finding.outcome.value,
+                "faults": [_without_folders(fault) for fault in finding.faults],
+            }
+            for finding in every
+        },
+    }
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(json.dumps(document, indent=1) + "\n", encoding="utf-8")
+
+
+def _without_folders(text: str) -> str:
+    """Of each path, only the file's name stays."""
+    # The home folder goes first, as its name may have a space in it, or end the path.
+    home = str(Path.home())
+    return _FOLDERS.sub("", text.replace(home, "~") if home != "/" else text).replace("~/", "")
