@@ -18,7 +18,9 @@ from filelock import FileLock
 from torch._inductor.runtime.benchmarking import benchmarker
 
 import torch_cutlass
+from torch_cutlass.runtime.devices import identify
 from torch_cutlass.runtime.dispatch import record_plans
+from torch_cutlass.runtime.trust import has_run
 
 from .rows import Row
 from .workloads import Decoding, Training, build, model_class
@@ -98,10 +100,13 @@ class Side:
             torch_cutlass.convert(model, replace_all=self._replace_all)
         return (Decoding if self.row.decodes else Training)(self.row, model, forward)
 
-    @property
+    @cached_property
     def _replace_all(self) -> bool:
-        """A GPU gets the defaults, as users do. They would leave a dry run nothing of ours."""
-        return self.device.type == "cpu"
+        """A GPU gets the defaults, as users do.
+
+        They would leave nothing of ours to a dry run, or where our kernels have never run.
+        """
+        return self.device.type == "cpu" or not has_run(identify(self.device.index))
 
     def _compile(self, graph: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
         if self.ours:

@@ -1,15 +1,22 @@
 """Markers, the devices that value tests run on, and a clean slate for each test."""
 
+import os
 import sys
 from pathlib import Path
 
 import pytest
 import torch
+from capabilities import needs_kernel
+from filelock import FileLock
 
 import torch_cutlass
+from torch_cutlass import cli
+from torch_cutlass.runtime import devices, policy, trust
+from torch_cutlass.runtime.settings import forget_plans
 
 TESTS = Path(__file__).parent
 NEEDS_GPU = "needs a GPU"
+RECORD = "TORCH_CUTLASS_VERIFIED"
 
 # The problems are small, and threads that wait for a core make them many times slower.
 torch.set_num_threads(1)
@@ -47,6 +54,40 @@ def fresh_compiler_caches(tmp_path_factory):
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_record(tmp_path_factory):
+    """Keeps verdicts and reports out of the user's cache. Parallel workers share the record."""
+    folder = tmp_path_factory.getbasetemp()
+    folder = folder.parent if "PYTEST_XDIST_WORKER" in os.environ else folder
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv(RECORD, os.environ.get(RECORD) or str(folder / "verified.json"))
+        yield Path(os.environ[RECORD])
+
+
+@pytest.fixture(scope="session")
+def has_run(own_record):
+    """Whether our kernels have run on this architecture. If not, `verify` admits them first."""
+    if trust.has_run(devices.identify(torch.cuda.current_device())):
+        return True
+    with FileLock(f"{own_record}.tests.lock"):
+        if not own_record.exists():
+            cli.main(["verify"])
+    return False
+
+
+@pytest.fixture(autouse=True)
+def as_if_measured(request):
+    """`convert` and the backend leave a GPU that we have never run on to PyTorch, by default."""
+    if not request.node.get_closest_marker("gpu") or request.getfixturevalue("has_run"):
+        yield
+        return
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(policy, "has_run", lambda gpu: True)
+        forget_plans()
+        yield
+    forget_plans()
+
+
 @pytest.fixture(autouse=True)
 def clean_slate(request):
     """Seeds PyTorch, and fills free GPU memory with NaN so that an unwritten element shows."""
@@ -70,15 +111,21 @@ def device(request):
     return request.param
 
 
+def _forced(family):
+    if family == "dsl":
+        needs_kernel("our own kernels", family=family)
+    return torch_cutlass.options(family=family)
+
+
 @pytest.fixture(params=["cpu", *_on_gpu("dsl", "cutlass")])
 def family_device(request):
     """The CPU reference, then the GPU with each family forced. For 16-bit operands."""
     on_cpu = request.param == "cpu"
-    with torch_cutlass.options(family=None if on_cpu else request.param):
+    with _forced(None if on_cpu else request.param):
         yield "cpu" if on_cpu else "cuda"
 
 
 @pytest.fixture(params=_on_gpu("dsl", "cutlass"))
 def each_family(request):
-    with torch_cutlass.options(family=request.param):
+    with _forced(request.param):
         yield request.param

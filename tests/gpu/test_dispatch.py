@@ -7,14 +7,14 @@ import re
 import pytest
 import torch
 import torch.nn.functional as F
+from capabilities import OURS, built_kernels, default_kernels, needs_kernel, this_gpu
 from cases import DTYPES, assert_exact, integers, wide
 
-from torch_cutlass import cli, explain, gemm, linear, nn, options
-from torch_cutlass.catalog.manifest import Manifest
-from torch_cutlass.runtime import packs
+from torch_cutlass import explain, gemm, linear, nn, options
+from torch_cutlass.cli.verify import verify
+from torch_cutlass.runtime import packs, trust
 from torch_cutlass.runtime.settings import forget_plans
 
-OURS = re.compile("dsl_sm90|cutlass_sm90")
 ANY_GEMM = re.compile("gemm|gemv|cublas|nvjet|xmma|splitk", re.IGNORECASE)
 ATEN_PRODUCTS = {
     f"aten::{op}" for op in ("mm", "addmm", "bmm", "baddbmm", "mv", "matmul", "linear")
@@ -38,9 +38,20 @@ def trace(tmp_path):
     return run
 
 
-@pytest.mark.parametrize("kind", sorted({f"{spec.op}_{spec.dtype_a}" for spec in Manifest()}))
-def test_every_shipped_kernel_is_exact(kind):
-    assert cli.main(["verify", "--include", f"*_sm90_{kind}_*"]) == 0
+def kind_of(spec):
+    return f"{spec.op}_{spec.dtype_a}"
+
+
+@pytest.mark.parametrize("kind", sorted(set(map(kind_of, default_kernels()))))
+def test_every_shipped_kernel_is_exact(kind, has_run):
+    specs = [spec for spec in built_kernels() if kind_of(spec) == kind]
+    assert specs
+    if not has_run:
+        # `verify` has tried them in child processes. One that hung there would hang this one.
+        verdicts = trust.verdicts_for(specs, this_gpu())
+        assert [name for name, passed in verdicts.items() if passed is False] == []
+    device = torch.device("cuda", torch.cuda.current_device())
+    assert {spec.name: faults for spec, faults in verify(specs, device) if faults} == {}
 
 
 def test_a_training_step_runs_only_our_gemms(trace, each_family):
@@ -60,12 +71,13 @@ def test_a_training_step_runs_only_our_gemms(trace, each_family):
     kernels, ops = trace(step)
     gemms = {kernel["name"] for kernel in kernels if ANY_GEMM.search(kernel["name"])}
     assert gemms
-    assert [name for name in gemms if f"{each_family}_sm90" not in name] == []
+    assert [name for name in gemms if f"{each_family}_sm{this_gpu().arch}" not in name] == []
     assert not ops & ATEN_PRODUCTS
     assert all(parameter.grad.isfinite().all() for parameter in model.parameters())
 
 
 def test_one_shape_follows_each_change_of_options(trace):
+    needs_kernel("both families", family="dsl")
     a, b = (integers(264, 264, device="cuda") for _ in range(2))
     for family in ("dsl", "cutlass", "dsl"):
         with options(family=family):
@@ -97,6 +109,8 @@ def test_fp32_follows_pytorchs_tf32_switch():
 
 @pytest.mark.parametrize("margin", [1, 16, 100])
 def test_sm_margin_leaves_sms_free(margin, trace, each_family):
+    # The hardware deals out a dynamic scheduler's tiles, from a grid that has them all.
+    needs_kernel("a persistent kernel", family=each_family, uses_tma=True, scheduler=None)
     x, weight = integers(4096, 64, device="cuda"), integers(4096, 64, device="cuda")
     results = []
     with options(sm_margin=margin):

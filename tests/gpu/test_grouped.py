@@ -7,6 +7,7 @@ from functools import partial
 
 import pytest
 import torch
+from capabilities import OURS, needs_kernel
 from cases import LAYOUTS, assert_exact, integers, normal, wide
 from grouped_op_cases import (
     Grouped,
@@ -22,7 +23,7 @@ from torch.autograd import DeviceType
 from torch_cutlass import grouped_gemm, options
 
 DECODE = {"sizes": (2, 0, 0, 1, 5, 0, 9, 1), "spare": 3, "n": 264, "k": 1024}
-# More tiles than an H100 has SMs.
+# More tiles than a GPU has SMs.
 LARGE = {
     "sizes": (1500, 0, 1, 127, 2049, 700, 0, 3000),
     "spare": 300,
@@ -136,7 +137,7 @@ def test_the_host_never_waits_and_only_our_gemms_run():
     names = {event.name for event in profile.events() if event.device_type == DeviceType.CUDA}
     gemms = [x for x in names if re.search("gemm|gemv|cublas|nvjet|xmma|splitk", x, re.IGNORECASE)]
     assert gemms
-    assert [name for name in gemms if not re.search("dsl_sm90|cutlass_sm90|tc::", name)] == []
+    assert [name for name in gemms if not (OURS.search(name) or "tc::" in name)] == []
     assert not [name for name in names if "DtoH" in name]
 
 
@@ -253,12 +254,14 @@ def test_weights_and_their_gradients_past_32_bits():
 def test_tensors_at_the_start_of_an_allocation(rows):
     """TMA must touch nothing before a tensor, where there may be no memory."""
     offs = torch.tensor([3, rows], dtype=torch.int32, device="cuda")
+    persistent = {"cluster": (1, 1, 1), "gathers": False, "dtype_a": "bf16", "layout": "rr"}
+    spec = needs_kernel("our grouped kernel", family="dsl", op="grouped_gemm", **persistent)
     with options(family="dsl"):
         for width in (1 << 19, 3 << 18, 1 << 20):
             torch.cuda.empty_cache()
             x = torch.ones(rows, 8, dtype=torch.bfloat16, device="cuda")
             weight = torch.ones(2, 8, width, dtype=torch.bfloat16, device="cuda")
-            with options(kernel="dsl_sm90_grouped_gemm_bf16_rr_128x128x64_1x1x1_cooperative"):
+            with options(kernel=spec.name):
                 out = grouped_gemm(x, weight, offs)
             assert (out == 8).all()
             sums = grouped_gemm(x.T, out, offs)

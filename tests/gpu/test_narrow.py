@@ -5,6 +5,7 @@ from functools import partial
 
 import pytest
 import torch
+from capabilities import OURS, needs_kernel, this_gpu
 from cases import assert_exact, integers, normal, wide
 from narrow_cases import E4M3, Scaled, Weight, powers_of_two, scale_shape, small, times_scale
 from torch.autograd import DeviceType
@@ -54,6 +55,8 @@ def kernels_of(function):
 @pytest.mark.parametrize("recipes", RECIPES, ids="-".join)
 @pytest.mark.parametrize("m", [16, 512])
 def test_the_error_of_a_long_sum_is_at_most_twice_pytorchs(m, recipes, dtype):
+    if "block" in recipes and this_gpu().arch != 90:
+        pytest.skip("PyTorch takes FP32 block scales only on Hopper")
     case = Scaled(m, 512, 16384, recipes)
     tensors = random_tensors(case)
     exact = case.product(*tensors)
@@ -65,6 +68,7 @@ def test_the_error_of_a_long_sum_is_at_most_twice_pytorchs(m, recipes, dtype):
 
 
 def test_one_shape_follows_each_change_of_fast_accum():
+    needs_kernel("a kernel that sums FP8 in a second way", fast_accum=True)
     tensors = random_tensors(Scaled(2048, 2048, 4096))
     results, kernels = [], []
     for fast_accum in (False, True, False):
@@ -140,7 +144,7 @@ def test_only_our_gemms_run():
     names = kernels_of(lambda: [ops.run() for ops in problems])
     gemms = [x for x in names if re.search("gemm|gemv|cublas|nvjet|xmma|splitk", x, re.IGNORECASE)]
     assert gemms
-    assert [name for name in gemms if not re.search("dsl_sm90|cutlass_sm90", name)] == []
+    assert [name for name in gemms if not OURS.search(name)] == []
 
 
 @pytest.mark.parametrize("m", [8, 264])
@@ -218,6 +222,7 @@ def peak_bytes(function):
 
 
 def test_few_rows_never_expand_the_whole_weight():
+    needs_kernel("a kernel that reads packed weights", op="mixed_gemm")
     k, n = 8192, 14336
     packed, expanded_bytes = random_weight(k, n), 2 * k * n
     for m in (1, 64, 256):
