@@ -12,6 +12,7 @@ from torch_cutlass.catalog.epilogues import ACTIVATIONS, OPERATIONS
 
 WIDTHS = [torch.uint8, torch.int16, torch.int32, torch.int64]
 FLOATS = [torch.bfloat16, torch.float16, torch.float32, torch.float64]
+BYTES = [torch.float8_e4m3fn, torch.float8_e5m2, torch.int8]
 FUNCTIONS = {
     None: torch.clone,
     "relu": F.relu,
@@ -35,6 +36,14 @@ def span(shape, strides):
 def backpropagated(activation, gradient, pre):
     pre = pre.double().requires_grad_()
     return torch.autograd.grad(FUNCTIONS[activation](pre), pre, gradient.double())[0]
+
+
+def saturated(x, dtype):
+    """In FP64, the value that an 8-bit type takes for each of `x`."""
+    if not dtype.is_floating_point:
+        return x.double().nan_to_num(0).clamp(-128, 127).round()
+    largest = torch.finfo(dtype).max
+    return x.float().clamp(-largest, largest).to(dtype).double()
 
 
 def assert_rounded(actual, exact):
@@ -186,6 +195,29 @@ class SupportKernels:
         self.finish(ones[None], "activation_grad", activation, pre=pre, out=out)
         assert_rounded(out, backpropagated(activation, ones, pre))
 
+    @pytest.mark.parametrize("dtype", BYTES, ids=str)
+    def test_saturates_every_half_value(self, dtype):
+        values = torch.arange(-(2**15), 2**15).short().view(torch.float16).float()
+        values = torch.cat([values, values.nextafter(2 * values), values * 1e30]).view(1, -1, 64)
+        out = torch.zeros(values.shape, dtype=dtype, device=self.device)
+        self.finish(values.to(self.device)[None], out=out)
+        expected = saturated(values, dtype)
+        torch.testing.assert_close(out.cpu().double(), expected, rtol=0, atol=0, equal_nan=True)
+
+    @pytest.mark.parametrize("dtype", BYTES, ids=str)
+    @pytest.mark.parametrize("terms", [0, 2, 20])
+    def test_writes_bytes_with_any_strides(self, dtype, terms):
+        product = torch.randint(-300, 300, (terms, 2, 5, 37), device=self.device) / 4
+        bias = torch.arange(-18, 19, device=self.device).bfloat16().expand(2, 5, 37)
+        exact = (product.sum(0) + bias).relu().cpu()
+        for strides, offset in (((240, 48, 1), 0), ((200, 39, 1), 3), ((200, 1, 5), 0)):
+            memory = torch.ones(512, device=self.device).to(dtype)
+            out = memory.as_strided(exact.shape, strides, offset)
+            self.finish(product, "gemm", "relu", bias=bias, out=out)
+            expected = torch.ones(512, dtype=torch.float64)
+            expected.as_strided(exact.shape, strides, offset).copy_(saturated(exact, dtype))
+            assert torch.equal(memory.cpu().double(), expected), strides
+
     def test_finishes_in_place(self):
         out, c = (self.random(1, 6, 40, dtype=torch.float32) for _ in "oc")
         exact = out.double() + 2 * c.double()
@@ -230,6 +262,10 @@ class SupportKernels:
         single = torch.ones(1, 1, 8, device=self.device)
         whole = single.int()
         assert self.finish_status(single[None], out=whole) == REFUSED
+        narrow = single.to(torch.int8)
+        assert (
+            self.finish_status(single[None], "activation_grad", pre=single, out=narrow) == REFUSED
+        )
         assert self.finish_status(whole[None], activation="gelu", out=whole) == REFUSED
         assert self.status("copy", abi.CopyArgs(element_bytes=3, rank=2)) == REFUSED
         assert self.status("clear", abi.ClearArgs(), version=abi.VERSION + 1) == WRONG_ABI

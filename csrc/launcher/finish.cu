@@ -3,11 +3,33 @@
 
 #include "launcher/activations.cuh"
 #include "launcher/launch.cuh"
+#include "launcher/rounding.cuh"
 #include "launcher/runs.cuh"
 
 namespace tc {
 
 constexpr int kTermsInFlight = 4;
+
+// To the nearest finite value of an 8-bit type. NaN stays NaN, or gives 0 in int8.
+__device__ __forceinline__ void store_saturated(const Run<float>& run, const TcMatrix& matrix,
+                                                const Place& place) {
+  static_assert(Run<float>::kLength == kStripLength);
+  uint2 bytes[1];
+  round_strips(bytes, matrix.dtype, [&](int, int i) {
+    const float x = run.values[i];
+    return matrix.dtype != TC_S8 ? x : x < INT8_MIN ? INT8_MIN : x > INT8_MAX ? INT8_MAX : x;
+  });
+  uint8_t* first = place.in<uint8_t>(matrix);
+  if (matrix.column_stride == 1 && place.columns_left >= kStripLength &&
+      misalignment(first) % sizeof(uint2) == 0) {
+    return store_aligned(first, bytes[0]);
+  }
+#pragma unroll
+  for (int i = 0; i < kStripLength; ++i) {
+    const uint32_t word = i < 4 ? bytes[0].x : bytes[0].y;
+    if (i < place.columns_left) first[i * matrix.column_stride] = word >> i % 4 * 8;
+  }
+}
 
 // Reads all of a run's inputs before it writes, so an output may be one of the inputs.
 template <class Value>
@@ -25,6 +47,9 @@ __device__ __forceinline__ void forward(const TcEpilogue& epilogue, const Place&
 #pragma unroll
   for (int i = 0; i < out.kLength; ++i) {
     out.values[i] = activate(epilogue.activation, pre.values[i]) * (gated ? up.values[i] : 1);
+  }
+  if constexpr (std::is_same_v<Value, float>) {
+    if (is_rounded_type(epilogue.out.dtype)) return store_saturated(out, epilogue.out, place);
   }
   out.store(epilogue.out, place);
 }
@@ -126,11 +151,14 @@ int finish_as(const TcFinishArgs& args) {
   // With fewer, one thread's walk over the terms is no slower than a block's.
   constexpr int64_t kManyTerms = 8;
   const TcEpilogue& e = args.epilogue;
-  for (const TcMatrix& matrix : {args.product_up, e.bias, e.c, e.pre, e.pre_up, e.out, e.out_up}) {
+  const bool is_backward = e.operation == TC_ACTIVATION_GRAD || e.operation == TC_GATE_GRAD;
+  const bool saturates =
+      std::is_same_v<Value, float> && !is_backward && is_rounded_type(e.out.dtype);
+  const TcMatrix out = saturates ? TcMatrix{} : e.out;
+  for (const TcMatrix& matrix : {args.product_up, e.bias, e.c, e.pre, e.pre_up, out, e.out_up}) {
     if (matrix.data != nullptr && !computes_with<Value>(matrix)) return TC_REFUSED;
   }
   const int64_t rows = args.batch * args.m, runs = ceil_div(args.n, Run<Value>::kLength);
-  const bool is_backward = e.operation == TC_ACTIVATION_GRAD || e.operation == TC_GATE_GRAD;
   if constexpr (std::is_integral_v<Value>) {
     if (is_backward || e.activation > TC_RELU) return TC_REFUSED;
   } else if (is_backward) {

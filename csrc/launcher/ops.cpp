@@ -23,7 +23,7 @@ struct Settings {
 namespace {
 
 // Of all that the launcher and torch_cutlass/runtime agree on, apart from abi.h.
-constexpr int kProtocolVersion = 3;
+constexpr int kProtocolVersion = 4;
 constexpr size_t kMaxOps = 128;
 constexpr size_t kScratchBytes = 8192;
 

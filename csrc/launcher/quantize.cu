@@ -1,4 +1,5 @@
-// Turns a matrix into 8-bit values and their scales.
+// Turns a matrix into 8-bit or 4-bit values and their scales.
+#include "launcher/quantize_microscaled.cuh"
 #include "launcher/quantize_rows.cuh"
 #include "launcher/quantize_tiles.cuh"
 #include "launcher/runs.cuh"
@@ -10,6 +11,9 @@ int quantize_as(const TcQuantizeArgs& args) {
   if (args.straight.sharing == TC_WHOLE_ROW) return QuantizeRows<T>::launch(args);
   // Each pass starts where the one before has ended, the source's producer too: that is in L2.
   TileWalk walk{args, /*is_backward=*/true};
+  if ((args.straight.scales.data ? args.straight : args.transposed).scales.dtype != TC_F32) {
+    return launch_blocks(args.header, QuantizeMicroscaled<T>{walk}, walk.count());
+  }
   if (args.straight.maxima || args.transposed.maxima) {
     if (const int status = launch_blocks(args.header, FindMaxima<T>{walk}, walk.count())) {
       return status;
@@ -19,12 +23,15 @@ int quantize_as(const TcQuantizeArgs& args) {
   return launch_blocks(args.header, QuantizeTiles<T>{walk}, walk.count());
 }
 
+static bool is_a_format(const TcQuantized& result) {
+  const int values = result.values.dtype, scales = result.scales.dtype;
+  if (values == TC_E2M1X2) return scales == TC_E8M0 || scales == TC_E4M3;
+  return is_rounded_type(values) && (scales == TC_F32 || (scales == TC_E8M0 && values != TC_S8));
+}
+
 static int quantize(const TcQuantizeArgs& args) {
   for (const TcQuantized& result : {args.straight, args.transposed}) {
-    const int dtype = result.values.dtype;
-    if (result.scales.data && dtype != TC_E4M3 && dtype != TC_E5M2 && dtype != TC_S8) {
-      return TC_REFUSED;
-    }
+    if (result.scales.data && !is_a_format(result)) return TC_REFUSED;
   }
   int status = TC_REFUSED;
   with_type<float>(args.source.dtype,

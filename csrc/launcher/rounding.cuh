@@ -1,4 +1,4 @@
-// Scales, and the rounding to 8 bits. torch_cutlass/ops/quantize.py gives the same bits.
+// Scales, and the rounding to 8 bits. torch_cutlass/ops gives the same bits.
 #pragma once
 
 #include <cuda_fp8.h>
@@ -10,10 +10,15 @@
 
 namespace tc {
 
+constexpr Magnitude kInfinity = 0x7f800000, kNan = 0x7fc00000;
+
+__host__ __device__ constexpr bool is_rounded_type(int dtype) {
+  return dtype == TC_E4M3 || dtype == TC_E5M2 || dtype == TC_S8;
+}
+
 // NaN if a block holds an infinity or a NaN. Otherwise its reciprocal is finite.
 __device__ __forceinline__ float scale_for(int dtype, Magnitude maximum) {
   const float largest = dtype == TC_E4M3 ? 448 : dtype == TC_E5M2 ? 57344 : 127;
-  constexpr Magnitude kInfinity = 0x7f800000, kNan = 0x7fc00000;
   if (maximum >= kInfinity) return bit_cast<float>(kNan);
   const float scale = bit_cast<float>(maximum) / largest;
   return scale > FLT_MIN ? scale : FLT_MIN;

@@ -13,6 +13,8 @@ enum TcSharing {
 };
 
 // Both matrices have the source's axes. Absent if `scales` is.
+// E8M0 and E4M3 scales make it MX and NVFP4. They lie in the atoms of catalog/microscaling.py, so
+// only their address counts, and their blocks run along the axis in which `values` is contiguous.
 struct TcQuantized {
   TcMatrix values;
   TcMatrix scales;
@@ -30,6 +32,7 @@ struct TcQuantizeArgs {
   TcMatrix source;
   TcQuantized straight;    // Its values have a column stride of 1.
   TcQuantized transposed;  // Its values have a row stride of 1.
+  TcMatrix global_scale;   // If present, one FP32 factor of all NVFP4 scales.
 };
 
 // A packed weight as 16-bit values. `out` has a row stride of 1, and columns that are aligned and

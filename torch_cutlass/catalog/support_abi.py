@@ -27,6 +27,7 @@ class QuantizeArgs(Structure):
         ("source", Matrix),
         ("straight", Quantized),
         ("transposed", Quantized),
+        ("global_scale", Matrix),
     )
 
 

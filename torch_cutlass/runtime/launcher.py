@@ -33,7 +33,7 @@ from .settings import SETTINGS
 from .tracing import hidden_from_dynamo
 
 # Equal to kProtocolVersion in csrc/launcher/ops.cpp.
-PROTOCOL_VERSION = 3
+PROTOCOL_VERSION = 4
 # For each op. A plan with its key takes about 2 KB.
 CACHED_PLANS = 4096
 
@@ -113,7 +113,9 @@ class Launcher:
     def _fill(self, program: int, plan: Plan, names: Sequence[str]) -> None:
         buffers = (*plan.results, *plan.workspace)
         for buffer in buffers:
-            code = self.dtype_codes[getattr(torch, buffer.dtype.torch_name)]
+            dtype = getattr(torch, buffer.dtype.torch_name)
+            # PyTorch's deterministic mode fills new tensors, and raises if they are FP4.
+            code = self.dtype_codes[torch.uint8 if dtype == torch.float4_e2m1fn_x2 else dtype]
             shape, strides = _words(buffer.shape), _words(buffer.strides)
             self.library.tc_add_buffer(program, code, len(shape), shape, strides)
         sources = {name: i for i, name in enumerate([*names, *(b.name for b in buffers)])}
