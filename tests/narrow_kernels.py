@@ -24,7 +24,7 @@ def catalogued(dtype):
 
 
 def bits(x):
-    return x.cpu().view({1: torch.int8, 2: torch.int16, 4: torch.int32}[x.itemsize])
+    return x.view({1: torch.int8, 2: torch.int16, 4: torch.int32}[x.itemsize]).cpu()
 
 
 def uneven(m, n, dtype):
@@ -75,13 +75,19 @@ class NarrowKernels:
         assert all(is_intact() for is_intact in guards), plan
         return [tensors[each.name] for each in plan.results]
 
-    def check_quantize(self, x, dtype, block, transposed, launches=None):
-        expected = torch_cutlass.quantize(x, dtype, block, transposed)
-        x = self.moved(x)
-        source = View("x", catalogued(x.dtype), tuple(x.shape), x.stride(), 0, x.data_ptr() % 16)
-        plan = plan_quantization(Quantization(source, catalogued(dtype), block, transposed), False)
+    def check_quantize(self, x, dtype, block, transposed, launches=None, global_scale=None):
+        expected = torch_cutlass.quantize(x, dtype, block, transposed, global_scale)
+        given = {"x": x, "global_scale": global_scale}
+        tensors = {name: self.moved(each) for name, each in given.items() if each is not None}
+        views = {
+            name: View(name, catalogued(t.dtype), tuple(t.shape), t.stride(), 0, t.data_ptr() % 16)
+            for name, t in tensors.items()
+        }
+        factor = views.get("global_scale")
+        problem = Quantization(views["x"], catalogued(dtype), block, transposed, factor)
+        plan = plan_quantization(problem, False)
         assert launches in (None, len(plan.steps))
-        results = self.run_plan(plan, {"x": x})
+        results = self.run_plan(plan, tensors)
         case = (x.dtype, x.shape, x.stride(), dtype, block, transposed)
         for buffer, result, wanted in zip(plan.results, results, expected, strict=True):
             assert buffer.strides == wanted.stride(), (buffer.name, case)

@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from cases import assert_exact, integers, wide
 from compiling import REPLACE_ALL, calls, compiled, fusions, interpreted
+from microscaled_cases import E8M0, FP4
 from narrow_cases import E4M3, E5M2, Scaled, powers_of_two, small
 from torch._functorch.aot_autograd import make_boxed_func
 from torch._inductor.utils import get_code
@@ -113,13 +114,19 @@ def _ones(*shape, dtype=FP32):
 
 
 LEFT = {
-    "no kernel writes torch.float8_e4m3fn": lambda a, b: torch._scaled_mm(a, b, _ones(), _ones()),
+    "a result in torch.float8_e4m3fn": lambda a, b: torch._scaled_mm(a, b, _ones(), _ones()),
     "scale_result": lambda a, b: torch._scaled_mm(a, b, _ones(), _ones(), None, _ones(), BF16),
     "float8_e4m3fnuz": lambda a, b: torch._scaled_mm(
         a.view(torch.float8_e4m3fnuz), b, _ones(), _ones(), out_dtype=BF16
     ),
-    "MX scaling": lambda a, b: torch._scaled_mm(
-        a, b, *2 * [_ones(2048, dtype=torch.float8_e8m0fnu)], out_dtype=BF16
+    "MX and NVFP4 kernels": lambda a, b: torch._scaled_mm(
+        a, b, *2 * [_ones(2048, dtype=E8M0)], out_dtype=BF16
+    ),
+    "NVFP4 kernels have never run": lambda a, b: torch._scaled_mm(
+        a.view(FP4), b.view(FP4), *2 * [_ones(8192, dtype=E4M3)], out_dtype=BF16
+    ),
+    "never run on a GPU": lambda a, b: torch.ops.aten._scaled_mm_v2(
+        a, b, *2 * [[_ones(2048, dtype=E8M0)], [ScalingType.BlockWise1x32.value], [1]], None, BF16
     ),
     "scale_a has shape (2, 2)": lambda a, b: torch._scaled_mm(
         a, b, _ones(2, 2), _ones(2, 256), out_dtype=BF16

@@ -4,6 +4,7 @@ from ctypes import CDLL
 from pathlib import Path
 
 import pytest
+from microscaled_kernels import MicroscaledKernels
 from narrow_kernels import NarrowKernels
 from row_kernels import RowKernels
 from support_kernels import SupportKernels
@@ -27,7 +28,7 @@ def host_library(tmp_path_factory):
     return CDLL(str(folder / "kernels.so"))
 
 
-class TestOnTheHost(SupportKernels, NarrowKernels, RowKernels):
+class TestOnTheHost(SupportKernels, NarrowKernels, MicroscaledKernels, RowKernels):
     device = "cpu"
 
     @pytest.fixture(autouse=True)

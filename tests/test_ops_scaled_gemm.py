@@ -6,6 +6,7 @@ import pytest
 import torch
 from cases import ACTIVATIONS, LAYOUTS, assert_exact, integers, wide
 from narrow_cases import A_BLOCKS, B_BLOCKS, E4M3, E5M2, PAIRINGS, RESULT_DTYPES, Scaled
+from support_kernels import saturated
 
 from torch_cutlass import scaled_gemm
 from torch_cutlass.catalog.narrow import MAX_INTEGER_K
@@ -70,6 +71,42 @@ def test_each_tensor_may_have_any_layout(m, layout, device):
             assert_right(Scaled(m, 200, 272, recipes, layouts=tuple(layouts)), device)
         bias = LAYOUTS[layout](integers(200, device=device))
         assert_right(Scaled(m, 200, 272, recipes, (E5M2, E4M3), 4 * (layout,)), device, bias)
+
+
+BYTE_RESULTS = [((E4M3, E4M3), E4M3), ((E5M2, E4M3), E5M2), (INT8, torch.int8)]
+
+
+@pytest.mark.parametrize(("dtypes", "out_dtype"), BYTE_RESULTS, ids=str)
+@pytest.mark.parametrize("sizes", [(7, 136, 256), (200, 131, 272), (8, 136, 0)], ids=str)
+def test_an_8_bit_result_is_rounded_once(sizes, dtypes, out_dtype, device):
+    bias = integers(sizes[1], device=device)
+    for recipes in COMMON_RECIPES:
+        case = Scaled(*sizes, recipes, dtypes)
+        a, b, scale_a, scale_b = case.tensors(device)
+        tensors = a, b, scale_a * 9, scale_b
+        out = scaled_gemm(*tensors, bias, activation="relu", out_dtype=out_dtype)
+        assert (out.dtype, out.is_contiguous()) == (out_dtype, True)
+        expected = saturated((case.product(*tensors) + wide(bias)).relu(), out_dtype)
+        assert torch.equal(out.cpu().double(), expected)
+
+
+@pytest.mark.parametrize(("dtypes", "out_dtype"), BYTE_RESULTS, ids=str)
+def test_an_8_bit_result_saturates_and_ties_go_to_even(dtypes, out_dtype, device):
+    values = [torch.inf, -torch.inf, 1e9, -1e9, torch.nan, 2.5, 3.5, 17, 19, 18, 22]
+    expected = {
+        E4M3: [448, -448, 448, -448, torch.nan, 2.5, 3.5, 16, 20, 18, 22],
+        E5M2: [57344, -57344, 57344, -57344, torch.nan, 2.5, 3.5, 16, 20, 16, 24],
+        torch.int8: [127, -128, 127, -128, 0, 2, 4, 17, 19, 18, 22],
+    }[out_dtype]
+    a, b = (
+        torch.zeros(x, device=device).to(t)
+        for x, t in zip([(1, 16), (16, 11)], dtypes, strict=True)
+    )
+    one, bias = torch.ones((), device=device), torch.tensor(values, device=device)
+    out = scaled_gemm(a, b, one, one, bias, out_dtype=out_dtype).cpu().float()
+    torch.testing.assert_close(
+        out, torch.tensor([expected]).float(), rtol=0, atol=0, equal_nan=True
+    )
 
 
 @pytest.mark.parametrize("shape", [(), (1,), (1, 1), (1, 1, 1)], ids=str)

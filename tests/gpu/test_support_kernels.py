@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from microscaled_kernels import MicroscaledKernels
 from narrow_kernels import NarrowKernels
 from row_kernels import RowKernels
 from support_kernels import SupportKernels
@@ -10,7 +11,7 @@ from torch_cutlass.runtime.devices import describe
 from torch_cutlass.runtime.launcher import installed_launcher
 
 
-class TestOnTheGpu(SupportKernels, NarrowKernels, RowKernels):
+class TestOnTheGpu(SupportKernels, NarrowKernels, MicroscaledKernels, RowKernels):
     device = "cuda"
 
     @pytest.fixture(autouse=True)

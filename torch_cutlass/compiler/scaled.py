@@ -6,6 +6,7 @@ from torch.fx import Node, map_arg
 from torch.nn.functional import ScalingType
 
 from ..ops.library import by_name
+from ..ops.microscaling import MICROSCALE_DTYPES
 from ..ops.scaled_gemm import SCALED_GEMM, check_scaled_gemm
 from ..runtime.policy import why_keep_pytorch_scaled
 from .nodes import aten, erase_unused, insert, value
@@ -46,8 +47,11 @@ def take_scaled(node: Node, settings: Settings) -> Product | str:
 
 def _why_left(node: Node, given: dict[str, Any], settings: Settings) -> str | None:
     a, b = value(given["self"]), value(given["mat2"])
+    scales = given["scale_a"]
+    if value(scales if isinstance(scales, Node) else scales[0]).dtype in MICROSCALE_DTYPES:
+        return "our MX and NVFP4 kernels have never run on a GPU"
     if value(node).itemsize == 1:
-        return f"no kernel writes {value(node).dtype}"
+        return f"our kernels have not been measured with a result in {value(node).dtype}"
     if given.get("scale_result") is not None:
         return "no kernel takes a scale_result"
     return why_keep_pytorch_scaled(a.dtype, b.dtype, a.device, replace_all=settings.replace_all)

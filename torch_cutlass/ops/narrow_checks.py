@@ -6,8 +6,10 @@ import torch
 from torch import Tensor
 
 from ..catalog.dtypes import HALF_TYPES, SCALED_PAIRS, WEIGHT_TYPES
+from ..catalog.microscaling import ATOM_BYTES, Format
 from ..catalog.narrow import PACKED_BLOCK_BYTES, WEIGHT_GROUPS, packed_block_k
 from .checks import Checks, either, known, shape_of, torch_dtype
+from .microscaling import FORMAT_OF, FP4, MICROSCALE_DTYPES, values_per_element
 
 HALF_DTYPES = tuple(map(torch_dtype, HALF_TYPES))
 FLOAT_DTYPES = (*HALF_DTYPES, torch.float32)
@@ -15,11 +17,12 @@ SCALED_DTYPES = tuple((torch_dtype(a), torch_dtype(b)) for a, b in SCALED_PAIRS)
 # The catalog's type of the values that a weight of each dtype holds.
 WEIGHT_DTYPES = {torch_dtype(name): name for name in WEIGHT_TYPES}
 
-_UNSUPPORTED_FORMATS = {
-    torch.float8_e4m3fnuz: "ROCm's fnuz FP8",
-    torch.float8_e5m2fnuz: "ROCm's fnuz FP8",
-    torch.float8_e8m0fnu: "MX scaling",
-    torch.float4_e2m1fn_x2: "FP4 (NVFP4 and MXFP4)",
+_OPERAND_DTYPES = (*(left for left, _ in SCALED_DTYPES), FP4)
+_REMARKS = {
+    torch.float8_e4m3fnuz: "; ROCm's fnuz FP8 is not supported",
+    torch.float8_e5m2fnuz: "; ROCm's fnuz FP8 is not supported",
+    torch.float8_e8m0fnu: "; only the scales of scaled_gemm may be MX",
+    FP4: "; only the operands of scaled_gemm may be FP4",
 }
 
 
@@ -30,9 +33,7 @@ def blocks_in(size: int, block: int) -> int:
 class NarrowChecks(Checks):
     def dtype(self, name: str, dtype: torch.dtype, allowed: Collection[torch.dtype]) -> None:
         if dtype not in allowed:
-            unsupported = _UNSUPPORTED_FORMATS.get(dtype)
-            remark = f"; {unsupported} is not supported" if unsupported else ""
-            self.fail(f"{name} is {dtype}, but must be {either(allowed)}{remark}")
+            self.fail(f"{name} is {dtype}, but must be {either(allowed)}{_REMARKS.get(dtype, '')}")
 
     def matrix(self, name: str, tensor: Tensor, axes: str) -> None:
         if tensor.dim() != 2:
@@ -40,17 +41,55 @@ class NarrowChecks(Checks):
 
     def scaled_operands(self, a: Tensor, b: Tensor) -> None:
         for name, operand, axes in (("a", a, "(M, K)"), ("b", b, "(K, N)")):
-            self.dtype(name, operand.dtype, [left for left, _ in SCALED_DTYPES])
+            self.dtype(name, operand.dtype, _OPERAND_DTYPES)
             self.matrix(name, operand, axes)
-        if (a.dtype, b.dtype) not in SCALED_DTYPES:
-            self.fail(f"a is {a.dtype} and b is {b.dtype}, but both must be FP8 or both int8")
+        if (a.dtype, b.dtype) not in (*SCALED_DTYPES, (FP4, FP4)):
+            self.fail(
+                f"a is {a.dtype} and b is {b.dtype}, but both must be FP8 or both int8, or both FP4"
+            )
+
+    def scale_format(self, a: Tensor, scale_a: Tensor, scale_b: Tensor) -> Format | None:
+        """The MX or NVFP4 format that the dtypes name. None means that the scales must be FP32."""
+        if a.dtype != FP4 and not {scale_a.dtype, scale_b.dtype} & {*MICROSCALE_DTYPES}:
+            return None
+        if scale_a.dtype != scale_b.dtype or (a.dtype, scale_a.dtype) not in FORMAT_OF:
+            choices = [] if a.dtype == FP4 else [str(torch.float32)]
+            choices += [f"{key[1]} ({x.name})" for key, x in FORMAT_OF.items() if key[0] == a.dtype]
+            self.fail(
+                f"scale_a is {scale_a.dtype} and scale_b is {scale_b.dtype}, but with {a.dtype} "
+                f"operands both must be {' or '.join(choices)}"
+            )
+        return FORMAT_OF[a.dtype, scale_a.dtype]
+
+    def microscales(
+        self, name: str, scale: Tensor, operand: Tensor, k_axis: int, recipe: Format
+    ) -> None:
+        """As for PyTorch, only their number counts."""
+        k = operand.shape[k_axis] * values_per_element(operand.dtype)
+        down, along = recipe.atoms(operand.shape[1 - k_axis], k)
+        if scale.numel() != down * along * ATOM_BYTES:
+            self.fail(
+                f"{name} has shape {shape_of(scale)}, but for an {recipe.name} operand of shape "
+                f"{shape_of(operand)} it must have {down * along * ATOM_BYTES} elements, swizzled "
+                f"and padded as quantize(x, {operand.dtype}, (1, {recipe.block})) makes them"
+            )
+
+    def global_scale(self, global_scale: Tensor | None, recipe: Format | None) -> None:
+        if global_scale is None:
+            return
+        if not (recipe and recipe.name == "NVFP4"):
+            self.fail(
+                "global_scale belongs to NVFP4, which is FP4 with a torch.float8_e4m3fn scale for "
+                f"each 16 values; with {recipe.name if recipe else 'FP32'} scales it must be None"
+            )
+        self.dtype("global_scale", global_scale.dtype, [torch.float32])
+        if global_scale.numel() != 1:
+            self.fail(f"global_scale has shape {shape_of(global_scale)}, but must be one value")
 
     def scale(
         self, name: str, scale: Tensor, operand: Tensor, recipes: Mapping[str, tuple[int, ...]]
     ) -> None:
         """`recipes` has the shape of the scales for each part of `operand` that may share one."""
-        if scale.dtype == torch.float8_e4m3fn:
-            self.fail(f"{name} is {scale.dtype}, but must be torch.float32; NVFP4 is not supported")
         self.dtype(name, scale.dtype, [torch.float32])
         # One comparison at a time: sympy takes minutes to simplify them all as one guard.
         if not (known(scale.numel() == 1) or shape_of(scale) in recipes.values()):

@@ -1,4 +1,4 @@
-"""`quantize`: 8-bit values and their scales, as `scaled_gemm` takes them."""
+"""`quantize`: 8-bit or 4-bit values and their scales, as `scaled_gemm` takes them."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -11,69 +11,109 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..catalog.dtypes import DType
-from ..planner.quantizing import BLOCKS, ROW_BLOCK, WHOLE, Quantization, scale_shape
+from ..catalog.microscaling import Format
+from ..planner.quantizing import (
+    BLOCKS,
+    MICROSCALED_BLOCKS,
+    ROW_BLOCK,
+    WHOLE,
+    Quantization,
+    microscaled_shapes,
+    scale_shape,
+)
 from ..planner.views import View
 from ..runtime.operators import OPERATORS, Operator
-from .checks import Checks
+from .checks import either, torch_dtype
 from .library import Result, declare, implement, kernel
+from .microscaling import FORMAT_OF, FP4
+from .narrow_checks import NarrowChecks
+from .rounding import LARGEST, SMALLEST_SCALE, microscaled_pair
 
 QUANTIZE = declare(
-    "quantize(Tensor x, ScalarType dtype, int[]? block, bool transposed=False) -> Tensor[]"
+    "quantize(Tensor x, ScalarType dtype, int[]? block, bool transposed=False, "
+    "Tensor? global_scale=None) -> Tensor[]"
 )
-# The launcher takes no lists, so these do the work.
-_ARGUMENTS = "Tensor x, ScalarType dtype, int block_rows, int block_columns"
+# The launcher takes no lists, so these do the work. Like it, they give FP4 as uint8.
+_ARGUMENTS = (
+    "Tensor x, ScalarType dtype, int block_rows, int block_columns, Tensor? global_scale=None"
+)
 QUANTIZE_ONCE = declare(f"_quantize({_ARGUMENTS}) -> (Tensor, Tensor)")
 QUANTIZE_BOTH = declare(f"_quantize_both({_ARGUMENTS}) -> (Tensor, Tensor, Tensor, Tensor)")
 
 SOURCE_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
-LARGEST = {torch.float8_e4m3fn: 448.0, torch.float8_e5m2: 57344.0, torch.int8: 127.0}
-# Its reciprocal is finite.
-SMALLEST_SCALE = torch.finfo(torch.float32).smallest_normal
 
-_CHECKS = Checks("quantize")
+_FORMATS = {(dtype, (1, each.block)): each for (dtype, _), each in FORMAT_OF.items()}
+_ALL_BLOCKS = (*BLOCKS, *MICROSCALED_BLOCKS)
+_CHECKS = NarrowChecks("quantize")
 Block = Sequence[int] | None
 
 
 @overload
 def quantize(
-    x: Tensor, dtype: torch.dtype, block: Block, transposed: Literal[False] = False
+    x: Tensor,
+    dtype: torch.dtype,
+    block: Block,
+    transposed: Literal[False] = False,
+    global_scale: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]: ...
 @overload
 def quantize(
-    x: Tensor, dtype: torch.dtype, block: Block, transposed: Literal[True]
+    x: Tensor,
+    dtype: torch.dtype,
+    block: Block,
+    transposed: Literal[True],
+    global_scale: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]: ...
 @overload
 def quantize(
-    x: Tensor, dtype: torch.dtype, block: Block, transposed: bool
+    x: Tensor,
+    dtype: torch.dtype,
+    block: Block,
+    transposed: bool,
+    global_scale: Tensor | None = None,
 ) -> tuple[Tensor, ...]: ...
 def quantize(
-    x: Tensor, dtype: torch.dtype, block: Block, transposed: bool = False
+    x: Tensor,
+    dtype: torch.dtype,
+    block: Block,
+    transposed: bool = False,
+    global_scale: Tensor | None = None,
 ) -> tuple[Tensor, ...]:
     """`(q, scale)` such that `x` is about `q * scale`. Neither has a gradient.
 
     Args:
         x: A bf16, fp16 or FP32 matrix. With blocks of one row, or None, it may have leading axes.
-        dtype: `torch.float8_e4m3fn`, `torch.float8_e5m2` or `torch.int8`.
+        dtype: `torch.float8_e4m3fn`, `torch.float8_e5m2`, `torch.int8` or
+            `torch.float4_e2m1fn_x2`, which packs each two columns into one.
         block: The rows and columns that share an FP32 scale, where -1 is all: `(1, -1)`,
             `(-1, 1)`, `(1, 128)`, `(128, 1)` or `(128, 128)`. None is the whole matrix.
+            `(1, 32)` is MX, for FP8 or FP4, and `(1, 16)` is NVFP4: their scales are swizzled.
         transposed: Whether to add the pair that `x.T` would give.
+        global_scale: For NVFP4, one FP32 value: `x` is then about `q * scale * global_scale`.
     """
-    return tuple(QUANTIZE(x, dtype, block, transposed))
+    return tuple(QUANTIZE(x, dtype, block, transposed, global_scale))
 
 
 @kernel(QUANTIZE, "CompositeImplicitAutograd")
 def _composed(
-    x: Tensor, dtype: torch.dtype, block: Block, transposed: bool = False
+    x: Tensor,
+    dtype: torch.dtype,
+    block: Block,
+    transposed: bool = False,
+    global_scale: Tensor | None = None,
 ) -> list[Tensor]:
     extents = _extents(block)
     matrix = _as_matrix(x, extents, transposed)
-    results = (QUANTIZE_BOTH if transposed else QUANTIZE_ONCE)(matrix, dtype, *extents)
-    if matrix is x:
-        return list(results)
-    q, scale = results
-    if extents[0] == 1:
-        scale = scale.view(*x.shape[:-1], scale.shape[1])
-    return [q.view(x.shape), scale]
+    op = QUANTIZE_BOTH if transposed else QUANTIZE_ONCE
+    results = list(op(matrix, dtype, *extents, global_scale))
+    if matrix is not x:
+        q, scale = results
+        if extents[0] == 1 and extents not in MICROSCALED_BLOCKS:
+            scale = scale.view(*x.shape[:-1], scale.shape[1])
+        results = [q.view(*x.shape[:-1], q.shape[1]), scale]
+    if dtype == FP4:
+        results[::2] = [q.view(FP4) for q in results[::2]]
+    return results
 
 
 def _as_matrix(x: Tensor, block: tuple[int, ...], transposed: bool) -> Tensor:
@@ -85,13 +125,31 @@ def _as_matrix(x: Tensor, block: tuple[int, ...], transposed: bool) -> Tensor:
 
 def _extents(block: Block) -> tuple[int, int]:
     extents = (WHOLE, WHOLE) if block is None else tuple(block)
-    if extents not in BLOCKS:
-        _CHECKS.fail(f"block is {extents}, but must be None or one of {BLOCKS[1:]}")
+    if extents not in _ALL_BLOCKS:
+        _CHECKS.fail(f"block is {extents}, but must be None or one of {_ALL_BLOCKS[1:]}")
     return extents[0], extents[1]
 
 
+def _format(dtype: torch.dtype, block: tuple[int, int]) -> Format | None:
+    """None if the scales are FP32."""
+    recipe = _FORMATS.get((dtype, block))
+    if not recipe and block in MICROSCALED_BLOCKS:
+        allowed = either(each for each, its_block in _FORMATS if its_block == block)
+        _CHECKS.fail(f"dtype is {dtype}, but with block {block} it must be {allowed}")
+    if not recipe and dtype == FP4:
+        choices = (f"{key[1]} for {x.name}" for key, x in _FORMATS.items() if key[0] == FP4)
+        _CHECKS.fail(f"block is {block}, but with {dtype} it must be {' or '.join(choices)}")
+    return recipe
+
+
 def _check(
-    x: Tensor, dtype: torch.dtype, block_rows: int, block_columns: int, *, transposed: bool
+    x: Tensor,
+    dtype: torch.dtype,
+    block_rows: int,
+    block_columns: int,
+    global_scale: Tensor | None,
+    *,
+    transposed: bool,
 ) -> list[Result]:
     block = _extents((block_rows, block_columns))
     if x.dtype not in SOURCE_DTYPES:
@@ -103,19 +161,39 @@ def _check(
             f"x has shape {tuple(x.shape)}, but must be a matrix; leading axes need a block of "
             "one row or None, and transposed=False"
         )
-    results = []
-    for shape in (tuple(x.shape), tuple(x.shape)[::-1])[: 1 + transposed]:
-        strides = (1, torch.sym_max(1, shape[0])) if block == ROW_BLOCK else None
-        results += [Result(shape, dtype), Result(scale_shape(shape, block), torch.float32, strides)]
-    return results
+    recipe = _format(dtype, block)
+    _CHECKS.global_scale(global_scale, recipe)
+    shapes = (tuple(x.shape), tuple(x.shape)[::-1])[: 1 + transposed]
+    return [result for shape in shapes for result in _results(shape, dtype, block, recipe)]
+
+
+def _results(
+    shape: tuple[int, ...], dtype: torch.dtype, block: tuple[int, int], recipe: Format | None
+) -> tuple[Result, Result]:
+    if recipe:
+        values, scales = microscaled_shapes(shape, recipe)
+        stored = torch.uint8 if dtype == FP4 else dtype
+        return Result(values, stored), Result(scales, torch_dtype(recipe.scale_type))
+    strides = (1, torch.sym_max(1, shape[0])) if block == ROW_BLOCK else None
+    return Result(shape, dtype), Result(scale_shape(shape, block), torch.float32, strides)
 
 
 def reference(
-    x: Tensor, dtype: torch.dtype, block_rows: int, block_columns: int, *, transposed: bool
+    x: Tensor,
+    dtype: torch.dtype,
+    block_rows: int,
+    block_columns: int,
+    global_scale: Tensor | None = None,
+    *,
+    transposed: bool,
 ) -> list[Tensor]:
-    wide = x.detach().float()
+    wide, block = x.detach().float(), (block_rows, block_columns)
     sources = (wide, wide.T) if transposed else (wide,)
-    return [part for each in sources for part in _pair(each, dtype, (block_rows, block_columns))]
+    if recipe := _format(dtype, block):
+        pairs = [microscaled_pair(each, dtype, recipe, global_scale) for each in sources]
+    else:
+        pairs = [_pair(each, dtype, block) for each in sources]
+    return [part for pair in pairs for part in pair]
 
 
 def _pair(x: Tensor, dtype: torch.dtype, block: tuple[int, int]) -> tuple[Tensor, Tensor]:
@@ -138,21 +216,31 @@ def _pair(x: Tensor, dtype: torch.dtype, block: tuple[int, int]) -> tuple[Tensor
 
 
 def _problem(
-    x: View, dtype: DType, block_rows: int, block_columns: int, *, transposed: bool
+    x: View,
+    dtype: DType,
+    block_rows: int,
+    block_columns: int,
+    global_scale: View | None,
+    *,
+    transposed: bool,
 ) -> Quantization:
-    return Quantization(x, dtype, (block_rows, block_columns), transposed)
+    return Quantization(x, dtype, (block_rows, block_columns), transposed, global_scale)
 
 
-def _check_call(x: Tensor, dtype: torch.dtype, block: Block, transposed: bool) -> None:
+def _check_call(
+    x: Tensor, dtype: torch.dtype, block: Block, transposed: bool, global_scale: Tensor | None
+) -> None:
     extents = _extents(block)
-    _check(_as_matrix(x, extents, transposed), dtype, *extents, transposed=transposed)
+    _check(_as_matrix(x, extents, transposed), dtype, *extents, global_scale, transposed=transposed)
 
 
-def _call_problem(x: View, dtype: DType, block: Block, transposed: bool) -> Quantization:
+def _call_problem(
+    x: View, dtype: DType, block: Block, transposed: bool, global_scale: View | None
+) -> Quantization:
     extents = _extents(block)
     matrix = _as_matrix(torch.empty_strided(x.shape, x.strides, device="meta"), extents, transposed)
     source = replace(x, shape=tuple(matrix.shape), strides=matrix.stride())
-    return Quantization(source, dtype, extents, transposed)
+    return Quantization(source, dtype, extents, transposed, global_scale)
 
 
 # For `explain`.

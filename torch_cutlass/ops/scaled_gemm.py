@@ -1,4 +1,4 @@
-"""`scaled_gemm`: FP8 or int8 operands times their scales."""
+"""`scaled_gemm`: FP8, int8 or FP4 operands times their scales."""
 
 from dataclasses import replace
 from functools import partial
@@ -6,15 +6,19 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ..catalog.dtypes import DTYPES, DType
+from ..catalog.dtypes import DTYPES, FP8_TYPES, DType
+from ..catalog.microscaling import format_of
 from ..catalog.narrow import SCALE_BLOCK
 from ..planner.problem import Problem, Scales
 from ..planner.views import View
 from .activations import ACTIVATIONS
+from .checks import either, torch_dtype
 from .library import Result, TensorOp, declare, implement
 from .machinery import describe, sample_by_sample
+from .microscaling import MICROSCALE_DTYPES, microscaled
 from .narrow_checks import FLOAT_DTYPES, NarrowChecks, blocks_in
 from .no_gradient import refuse_gradients
+from .rounding import saturated
 
 SCALED_GEMM: TensorOp = declare(
     "scaled_gemm(Tensor a, Tensor b, Tensor scale_a, Tensor scale_b, Tensor? bias=None, "
@@ -22,6 +26,7 @@ SCALED_GEMM: TensorOp = declare(
     "bool fast_accum=False) -> Tensor",
     copies_other_layouts=True,
 )
+_FP8_DTYPES = tuple(map(torch_dtype, FP8_TYPES))
 
 
 def scaled_gemm(
@@ -38,19 +43,22 @@ def scaled_gemm(
 ) -> Tensor:
     """Returns `activation((a * scale_a) @ (b * scale_b) + bias)`, contiguous. It has no gradient.
 
-    The scales are FP32, and their shapes name the recipe. Below, KB and NB are K / 128 and
-    N / 128, rounded up. Every tensor may have any strides.
+    The shapes of FP32 scales name their recipe. Below, KB and NB are K / 128 and N / 128, rounded
+    up. MX scales are e8m0fnu and NVFP4 scales e4m3fn, in the swizzled order that `quantize` makes
+    and `torch._scaled_mm` takes; their padding must not be NaN. Every tensor may have any strides.
 
     Args:
         a, b: `(M, K)` and `(K, N)`; both FP8, in any pairing of e4m3fn and e5m2, or both int8.
-        scale_a: One value, `(M, 1)` or `(M, KB)`.
-        scale_b: One value, `(1, N)`, `(KB, NB)` or `(KB, N)`.
+            Or both float4_e2m1fn_x2, `(M, K / 2)` and `(K / 2, N)`.
+        scale_a: One value, `(M, 1)` or `(M, KB)`; or the MX or NVFP4 scales of `a`.
+        scale_b: One value, `(1, N)`, `(KB, NB)` or `(KB, N)`; or those of `b.T`.
         bias: Of shape `(N,)`, in bf16, fp16 or FP32.
-        global_scale: Belongs to NVFP4, which is not supported.
+        global_scale: One FP32 value that multiplies an NVFP4 product, before the bias.
         activation: "relu", "gelu", "gelu_tanh" or "silu".
-        out_dtype: bf16, which is the default, fp16 or FP32.
+        out_dtype: bf16, which is the default, fp16 or FP32. Also int8 for int8 operands and FP8
+            for the others, which saturate.
         fast_accum: Lets FP8 sums stay in the tensor cores, whose accumulators keep fewer bits.
-            Block scales and int8 ignore it.
+            Block scales, MX, NVFP4 and int8 ignore it.
     """
     if activation is None and out_dtype is None and not fast_accum:
         return SCALED_GEMM(a, b, scale_a, scale_b, bias, global_scale)  # Keywords cost host time.
@@ -80,12 +88,29 @@ def check_scaled_gemm(
 ) -> list[Result]:
     checks = NarrowChecks("scaled_gemm")
     checks.scaled_operands(a, b)
-    if global_scale is not None:
-        checks.fail(
-            "global_scale belongs to NVFP4, which is not supported; multiply it into scale_a"
-        )
     m, n = checks.product(a, b)
-    k_blocks, n_blocks = blocks_in(a.shape[1], SCALE_BLOCK), blocks_in(n, SCALE_BLOCK)
+    if recipe := checks.scale_format(a, scale_a, scale_b):
+        checks.microscales("scale_a", scale_a, a, 1, recipe)
+        checks.microscales("scale_b", scale_b, b, 0, recipe)
+    else:
+        _check_fp32_scales(checks, a, b, scale_a, scale_b)
+    checks.global_scale(global_scale, recipe)
+    if bias is not None:
+        checks.exact_shape("bias", bias, (n,), "one value for each column")
+        checks.dtype("bias", bias.dtype, FLOAT_DTYPES)
+    checks.activation(activation, scale_a)
+    dtype = out_dtype or torch.bfloat16
+    allowed = (*FLOAT_DTYPES, *(_FP8_DTYPES if a.dtype.is_floating_point else [torch.int8]))
+    if dtype not in allowed:
+        checks.fail(f"out_dtype is {dtype}, but {a.dtype} operands give {either(allowed)}")
+    return [Result((m, n), dtype)]
+
+
+def _check_fp32_scales(
+    checks: NarrowChecks, a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor
+) -> None:
+    (m, k), n = a.shape, b.shape[1]
+    k_blocks, n_blocks = blocks_in(k, SCALE_BLOCK), blocks_in(n, SCALE_BLOCK)
     checks.scale("scale_a", scale_a, a, {"row": (m, 1), "1x128 block": (m, k_blocks)})
     recipes = {
         "column": (1, n),
@@ -93,13 +118,6 @@ def check_scaled_gemm(
         "128x1 block": (k_blocks, n),
     }
     checks.scale("scale_b", scale_b, b, recipes)
-    if bias is not None:
-        checks.exact_shape("bias", bias, (n,), "one value for each column")
-        checks.dtype("bias", bias.dtype, FLOAT_DTYPES)
-    checks.activation(activation, scale_a)
-    dtype = out_dtype or torch.bfloat16
-    checks.dtype("out_dtype", dtype, FLOAT_DTYPES)
-    return [Result((m, n), dtype)]
 
 
 def dequantized(q: Tensor, scale: Tensor) -> Tensor:
@@ -117,12 +135,20 @@ def _reference(
     scale_a: Tensor,
     scale_b: Tensor,
     bias: Tensor | None,
+    global_scale: Tensor | None,
     activation: str | None,
+    out_dtype: torch.dtype | None,
     **_unused: object,
 ) -> list[Tensor]:
     """In FP64, which holds each product of a value and its scale exactly."""
-    pre = dequantized(a, scale_a) @ dequantized(b, scale_b)
-    return [ACTIVATIONS[activation].forward(pre if bias is None else pre + bias)]
+    if scale_a.dtype in MICROSCALE_DTYPES:
+        pre = microscaled(a, scale_a) @ microscaled(b.T, scale_b).T
+    else:
+        pre = dequantized(a, scale_a) @ dequantized(b, scale_b)
+    if global_scale is not None:
+        pre = pre * global_scale.reshape(())
+    out = ACTIVATIONS[activation].forward(pre if bias is None else pre + bias)
+    return [saturated(out, out_dtype) if out_dtype and out_dtype.itemsize == 1 else out]
 
 
 def _as_matrix(scale: View) -> View:
@@ -147,12 +173,16 @@ def _problem(
     scale_a: View,
     scale_b: View,
     bias: View | None,
-    global_scale: None,
+    global_scale: View | None,
     activation: str | None,
     out_dtype: DType | None,
     fast_accum: bool,
 ) -> Problem:
-    scales = scales_of(_as_matrix(scale_a), _as_matrix(scale_b), b.shape[1])
+    if recipe := format_of(a.dtype.name, scale_a.dtype.name):
+        factor = global_scale and _as_matrix(global_scale)
+        scales = Scales(scale_a, scale_b, block_k=recipe.block, global_scale=factor)
+    else:
+        scales = scales_of(_as_matrix(scale_a), _as_matrix(scale_b), b.shape[1])
     return Problem(
         "scaled_gemm",
         a,

@@ -5,10 +5,12 @@ from math import prod
 
 from ..catalog import abi, support_abi
 from ..catalog.dtypes import DTYPES, DType
+from ..catalog.microscaling import ATOM_BYTES, FORMATS, Format, format_of
 from ..catalog.narrow import SCALE_BLOCK
 from .encoding import Writer
+from .gpus import Gpu
 from .matrices import Matrix, grouped
-from .plan import CLEAR, QUANTIZE, Buffer, Plan
+from .plan import CLEAR, QUANTIZE, Buffer, Plan, PlanError
 from .views import View, packed_strides
 
 # A block's size along an axis that it spans.
@@ -23,6 +25,10 @@ BLOCKS = (
 )
 # The one block whose scales are column-major, as GEMM kernels read them best.
 ROW_BLOCK = (1, SCALE_BLOCK)
+# Those of MX and NVFP4, whose scales lie in atoms.
+MICROSCALED_BLOCKS = tuple(dict.fromkeys((1, each.block) for each in FORMATS))
+# No earlier GPU can multiply them.
+FIRST_MICROSCALING_ARCH = 100
 MAXIMA = "maxima"
 
 
@@ -34,6 +40,14 @@ class Quantization:
     dtype: DType
     block: tuple[int, ...]
     transposed: bool = False
+    # NVFP4's one FP32 factor.
+    global_scale: View | None = None
+
+    @property
+    def format(self) -> Format | None:
+        """None if the scales are FP32."""
+        fitting = (each for each in FORMATS if self.block == (1, each.block))
+        return next((x for x in fitting if format_of(self.dtype.name, x.scale_type) is x), None)
 
 
 @dataclass(frozen=True)
@@ -66,6 +80,26 @@ def scale_shape(shape: tuple[int, ...], block: tuple[int, ...]) -> tuple[int, ..
     return tuple(1 if extent == WHOLE else (size + extent - 1) // extent for size, extent in sizes)
 
 
+def microscaled_shapes(
+    shape: tuple[int, ...], recipe: Format
+) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """Of the values, where FP4 counts bytes, and of the scales. Sizes may be symbolic."""
+    m, n = shape
+    down, along = recipe.atoms(m, n)
+    is_packed = DTYPES[recipe.elements[0]].bits == 4
+    return (m, (n + 1) // 2 if is_packed else n), (down * along * ATOM_BYTES,)
+
+
+def check_architecture(problem: Quantization, gpu: Gpu) -> None:
+    if problem.format and gpu.arch < FIRST_MICROSCALING_ARCH:
+        raise PlanError(
+            f"cutlass.quantize: block {problem.block} makes {problem.format.name}, which needs "
+            f"Blackwell (sm_{FIRST_MICROSCALING_ARCH}), and the {gpu.name} is sm_{gpu.arch}. It "
+            "runs FP8 and int8 with FP32 scales: one for the tensor (block=None), or one for "
+            f"each block of {', '.join(map(str, BLOCKS[1:-1]))} or {BLOCKS[-1]}"
+        )
+
+
 def plan_quantization(problem: Quantization, overlap: bool) -> Plan:
     shape = problem.source.shape
     results = _buffers("result", shape, problem)
@@ -89,6 +123,9 @@ def plan_quantization(problem: Quantization, overlap: bool) -> Plan:
         return Plan(results, (), (writer.step(QUANTIZE),))
 
     writer, words = _writer(source, pairs, overlap), 0
+    if factor := problem.global_scale:
+        one_value = replace(factor, shape=(1, 1), strides=(0, 0))
+        writer.matrix(writer.arguments, "global_scale", _matrix(one_value))
     for role, pair in pairs.items():
         if pair.spans_tiles:
             part = getattr(writer.arguments, role)
@@ -104,11 +141,14 @@ def plan_quantization(problem: Quantization, overlap: bool) -> Plan:
 
 
 def _buffers(name: str, shape: tuple[int, ...], problem: Quantization) -> tuple[Buffer, ...]:
-    blocks = scale_shape(shape, problem.block)
+    if recipe := problem.format:
+        shape, blocks = microscaled_shapes(shape, recipe)
+    else:
+        blocks = scale_shape(shape, problem.block)
     strides = (1, max(blocks[0], 1)) if problem.block == ROW_BLOCK else packed_strides(blocks)
     return (
         Buffer(f"{name}_values", problem.dtype, shape, packed_strides(shape)),
-        Buffer(f"{name}_scales", DTYPES["f32"], blocks, strides),
+        Buffer(f"{name}_scales", DTYPES[recipe.scale_type if recipe else "f32"], blocks, strides),
     )
 
 

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 from torch._ops import OpOverload
 
+from ..microscaling import values_per_element
+
 # A letter, or the place of a batch axis counted from the last one, which is -1.
 Label = str | int
 Labels = tuple[Label, ...]
@@ -70,7 +72,8 @@ class Axes:
 
     def products(self, arguments: Mapping[str, Any]) -> int:
         """How many multiplications a call makes."""
-        return prod(self.label(arguments).sizes.values()) * (len(self.factors) - 1)
+        packing = values_per_element(arguments[self.factors[0]].dtype)
+        return packing * prod(self.label(arguments).sizes.values()) * (len(self.factors) - 1)
 
     def label(self, arguments: Mapping[str, Any]) -> LabelledCall:
         """Takes arguments that pass the op's check. Of a tensor it needs only the `shape`."""

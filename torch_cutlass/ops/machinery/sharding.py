@@ -11,6 +11,7 @@ from torch.distributed.tensor._ops.utils import expand_to_full_mesh_op_strategy
 
 from ...catalog.narrow import SCALE_BLOCK, WEIGHT_GROUPS
 from ..library import by_name
+from ..microscaling import MICROSCALE_DTYPES
 from .axes import Axes, Label, LabelledCall, Labels
 
 
@@ -49,6 +50,9 @@ def _choices(axes: Axes, arguments: Mapping[str, Any], ranks: int) -> Iterator[l
     """For one mesh axis, the placements of the results and then of the tensor arguments."""
     call = axes.label(arguments)
     yield [Replicate()] * (len(call.results) + len(call.operands))
+    scales = (arguments[name] for name in axes.scales if name in call.operands)
+    if any(scale.tensor_meta.dtype in MICROSCALE_DTYPES for scale in scales):
+        return  # No axis of swizzled scales follows one of their operand's.
     product = call.results[0] if call.results else call.operands[axes.written[0]]
     for label in call.sizes:
         is_summed = label not in product
@@ -91,6 +95,8 @@ def _can_split(
 
 def _may_stay_partial(axes: Axes, arguments: Mapping[str, Any]) -> bool:
     if axes.activated and arguments["activation"] is not None:
+        return False
+    if (dtype := arguments.get("out_dtype")) and dtype.itemsize == 1:  # Each part would saturate.
         return False
     divided = (arguments[name] for name in axes.addends if name not in axes.written)
     return all(x is None or x.tensor_meta.dtype.is_floating_point for x in divided)

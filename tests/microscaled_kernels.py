@@ -1,0 +1,76 @@
+"""Tests of the quantize entry on MX and NVFP4, for a subclass to run on a device."""
+
+from itertools import product
+
+import pytest
+import torch
+from microscaled_cases import FORMATS, FP4, MXFP4, NVFP4, RECIPES
+from narrow_kernels import SOURCES, catalogued, special, uneven
+from support_kernels import REFUSED
+
+from torch_cutlass.planner.quantizing import Quantization, plan_quantization
+from torch_cutlass.planner.views import View
+
+
+class MicroscaledKernels:
+    """Goes with NarrowKernels."""
+
+    def check_recipe(self, x, recipe, transposed, global_scale=None):
+        self.check_quantize(x, recipe.dtype, (1, recipe.block), transposed, None, global_scale)
+
+    @pytest.mark.parametrize("recipe", FORMATS, ids=str)
+    def test_microscales_any_shape(self, recipe):
+        shapes = [(256, 384), (1, 1), (1, 520), (137, 1), (131, 263), (1160, 66), (0, 200), (9, 0)]
+        for (m, n), transposed in product(shapes, (False, True)):
+            self.check_recipe(uneven(m, n, torch.bfloat16), recipe, transposed)
+
+    @pytest.mark.parametrize("recipe", FORMATS, ids=str)
+    def test_microscales_any_strides(self, recipe):
+        wide, narrow = (uneven(300, 320, dtype) for dtype in (torch.float32, torch.float16))
+        views = [
+            wide[:136, 4:150],
+            wide[:131, 1:137].T,
+            narrow[:144, :136].T,
+            narrow[:130, 3:139],
+            narrow[::15, ::2],
+            narrow[:1, :1].expand(130, 140),
+            narrow[:130, :1].expand(-1, 140),
+        ]
+        for x, transposed in product(views, (False, True)):
+            self.check_recipe(x, recipe, transposed)
+
+    @pytest.mark.parametrize("source", SOURCES, ids=str)
+    @pytest.mark.parametrize("recipe", RECIPES, ids=str)
+    def test_microscales_special_values(self, source, recipe):
+        self.check_recipe(special(source), recipe, True)
+
+    @pytest.mark.parametrize("source", SOURCES[:2], ids=str)
+    @pytest.mark.parametrize("recipe", RECIPES, ids=str)
+    def test_every_half_value_sets_a_scale(self, source, recipe):
+        x = torch.zeros(2**15, recipe.block, dtype=source)
+        x[:, 3] = -torch.arange(2**15).short().view(source)
+        self.check_recipe(x.view(-1, 1024), recipe, False)
+
+    @pytest.mark.parametrize("recipe", [MXFP4, NVFP4], ids=str)
+    def test_rounds_to_fp4_on_both_sides_of_each_tie(self, recipe):
+        ties = torch.arange(-24, 25) / 4
+        x = torch.zeros(3 * len(ties), 16)
+        x[:, 0], x[:, 1] = 6, torch.cat([ties, ties.nextafter(ties * 2), ties.nextafter(ties / 2)])
+        self.check_recipe(x, recipe, False)
+
+    @pytest.mark.parametrize("factor", [0.0137, 3e-6, 900, 0, 1e-42, 3e38, -1, "inf", "nan"])
+    def test_divides_by_the_global_scale(self, factor):
+        x = special(torch.float32)[100:170, 100:420]
+        self.check_recipe(x, NVFP4, True, torch.tensor([7, float(factor)])[1])
+
+    def test_refuses_scales_that_do_not_go_with_the_values(self):
+        source = View("x", catalogued(torch.float32), (8, 32), (32, 1))
+        plan = plan_quantization(Quantization(source, catalogued(FP4), (1, 16)), False)
+        arguments = plan.steps[0].arguments
+        result = arguments.straight
+        result.scales.data = 16
+        for values, scales in ((FP4, torch.float32), (torch.int8, MXFP4.scale_dtype)):
+            result.values.dtype, result.scales.dtype = (
+                catalogued(x).code for x in (values, scales)
+            )
+            assert self.status("quantize", arguments) == REFUSED
