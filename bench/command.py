@@ -17,6 +17,8 @@ from torch_cutlass.cli.console import (
     run_command,
 )
 from torch_cutlass.cli.timing import ROUNDS
+from torch_cutlass.runtime import trust
+from torch_cutlass.runtime.devices import has_run, identify
 
 from .measure import measure_suite
 from .models import SUITE as MODELS
@@ -77,6 +79,14 @@ def _selection(words: Sequence[str]) -> tuple[list[str], dict[str, Row]]:
     return list(names), {name: row for name, row in ROWS.items() if {name, MODELS} & set(words)}
 
 
+def _verified(device: torch.device) -> dict[str, str]:
+    """Where our kernels have never run, this decides which of them the default dispatch times."""
+    if device.type != "cuda" or has_run(gpu := identify(device.index)):
+        return {}
+    verdicts = list(trust.verdicts_for(torch_cutlass.kernels(), gpu).values())
+    return {"verified": f"{verdicts.count(True)} of {len(verdicts)}"}
+
+
 def _measure(arguments: Namespace) -> Report:
     names, rows = _selection(arguments.suites)
     shapes = {name: suite_shapes(name, arguments.shapes) for name in names if name in SUITES}
@@ -89,7 +99,7 @@ def _measure(arguments: Namespace) -> Report:
         "torch": str(torch.__version__),
         "cuda": str(torch.version.cuda),
     }
-    settings = {**options, "rounds": arguments.rounds}
+    settings = {**options, "rounds": arguments.rounds, **_verified(device)}
     report = Report(torch.cuda.get_device_name(device), versions, settings, [])
     print(report.title())
     torch.manual_seed(0)

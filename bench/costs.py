@@ -155,7 +155,8 @@ def fitted(samples: Sequence[Sample], narrow: bool = False) -> list[Any]:
     """Both kernels' coefficients at once, since they compete for the same shapes."""
     from scipy.optimize import least_squares
 
-    specs = {spec.name: spec for spec in Manifest(include=["dsl*"])}
+    archs = [sample.gpu.arch for sample in samples]
+    specs = {spec.name: spec for spec in Manifest(archs, include=["dsl*"])}
     rows = [
         (
             *(index, seconds, _clear_seconds(sample, schedule), specs[name].schedule == "decode"),

@@ -12,6 +12,7 @@ from functools import partial
 from importlib import import_module
 from multiprocessing import get_context
 from types import ModuleType
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -28,6 +29,8 @@ from .experts import ends_of, uneven_sizes
 from .narrow import E4M3, scaled_operands
 
 PACKAGE = "deep_gemm"
+# Later GPUs round the scales to powers of two.
+HOPPER = (9, 0)
 
 
 def _multiply(
@@ -47,14 +50,17 @@ def _multiply_groups(
     return out
 
 
-def _with_library(
-    case: Callable[..., Case], *sizes_and_device: int | torch.device
-) -> Iterator[Case]:
+def _with_library(case: Callable[..., Case], *sizes_and_device: Any) -> Iterator[Case]:
     """At its best: specialised for N and K, with dependent launch, and no scales to lay out."""
     try:
         library = import_module(PACKAGE)
     except (ImportError, RuntimeError) as error:
         yield Case("block", (), tuple, tuple, None, refusal=f"cannot import {PACKAGE}: {error}")
+        return
+    device = sizes_and_device[-1]
+    if device.type == "cuda" and torch.cuda.get_device_capability(device) != HOPPER:
+        refusal = "DeepGEMM applies FP32 block scales only on Hopper"
+        yield Case("block", (), tuple, tuple, None, refusal=refusal)
         return
     library.set_pdl(True)
     made = case(library, *sizes_and_device)

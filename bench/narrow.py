@@ -8,10 +8,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import torch_cutlass
+from torch_cutlass.catalog.architectures import ARCHITECTURES
+from torch_cutlass.catalog.manifest import Manifest
 from torch_cutlass.catalog.narrow import SCALE_BLOCK
 from torch_cutlass.cli.operands import random_matrix, random_tensor
 from torch_cutlass.ops.quantize import reference as quantize_reference
 from torch_cutlass.planner.matrices import ceil_div
+from torch_cutlass.runtime.devices import identify
+from torch_cutlass.runtime.options import current_options
 
 from .cases import BF16, Case, call_module, compiled, copy_moving, forward_and_backward, refusal_of
 
@@ -41,6 +45,18 @@ def scaled_operands(
     return a, b, scale_a, scale_b
 
 
+def _why_no_blocks(device: torch.device) -> str | None:
+    """Where the family that is forced has no such kernel, built or not."""
+    family = current_options().family
+    if device.type != "cuda" or family is None:
+        return None
+    arch = identify(device.index).arch
+    specs = Manifest([arch] if arch in ARCHITECTURES else [], ["scaled_gemm"])
+    if any(x.family == family and x.scale_block and not x.scale_type for x in specs):
+        return None
+    return f"on sm_{arch} the {family} family has no kernel for FP32 block scales"
+
+
 def fp8(
     recipe: str, fast_accum: bool, m: int, n: int, k: int, device: torch.device
 ) -> Iterator[Case]:
@@ -49,6 +65,7 @@ def fp8(
     theirs = partial(torch._scaled_mm, out_dtype=BF16, use_fast_accum=fast_accum)
     agreement = "fast_accum" if fast_accum else "bf16"
     refusal = refusal_of("torch._scaled_mm", theirs, *operands)
+    refusal = refusal or (_why_no_blocks(device) if recipe == "block" else None)
     yield Case(recipe, operands, ours, theirs, 2 * m * n * k, agreement, refusal=refusal)
 
 
@@ -93,6 +110,7 @@ def float8_linear(recipe: str, m: int, n: int, k: int, device: torch.device) -> 
         partial(forward_and_backward, F.linear),
         6 * m * n * k,
         "rounded to fp8",
+        refusal=_why_no_blocks(device) if recipe == "block" else None,
     )
 
 

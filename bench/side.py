@@ -18,9 +18,8 @@ from filelock import FileLock
 from torch._inductor.runtime.benchmarking import benchmarker
 
 import torch_cutlass
-from torch_cutlass.runtime.devices import identify
+from torch_cutlass.runtime.devices import has_run, identify
 from torch_cutlass.runtime.dispatch import record_plans
-from torch_cutlass.runtime.trust import has_run
 
 from .rows import Row
 from .workloads import Decoding, Training, build, model_class

@@ -13,6 +13,8 @@ from torch_cutlass.planner.support import runs_on
 from torch_cutlass.runtime.devices import identify
 
 OURS = re.compile(r"(dsl|cutlass)_sm\d+_")
+# The planner's words when an architecture, and not just this build, lacks a kernel for a call.
+NO_SUCH_KERNEL = re.compile(r"there is no (\w+ )?kernel for .* on the .*")
 
 
 def this_gpu():

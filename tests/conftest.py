@@ -6,12 +6,12 @@ from pathlib import Path
 
 import pytest
 import torch
-from capabilities import needs_kernel
+from capabilities import NO_SUCH_KERNEL, needs_kernel, this_gpu
 from filelock import FileLock
 
 import torch_cutlass
 from torch_cutlass import cli
-from torch_cutlass.runtime import devices, policy, trust
+from torch_cutlass.runtime import devices, policy
 from torch_cutlass.runtime.settings import forget_plans
 
 TESTS = Path(__file__).parent
@@ -33,6 +33,18 @@ def pytest_collection_modifyitems(items):
             item.user_properties.append((NEEDS_GPU, True))
             if not torch.cuda.is_available():
                 item.add_marker(pytest.mark.skip(reason=NEEDS_GPU))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """Only Hopper has a kernel for every call that the tests make."""
+    try:
+        return (yield)
+    except RuntimeError as error:
+        missing = NO_SUCH_KERNEL.search(str(error))
+        if missing and item.get_closest_marker("gpu") and not devices.has_run(this_gpu()):
+            pytest.skip(missing[0])
+        raise
 
 
 def pytest_terminal_summary(terminalreporter):
@@ -67,7 +79,7 @@ def own_record(tmp_path_factory):
 @pytest.fixture(scope="session")
 def has_run(own_record):
     """Whether our kernels have run on this architecture. If not, `verify` admits them first."""
-    if trust.has_run(devices.identify(torch.cuda.current_device())):
+    if devices.has_run(this_gpu()):
         return True
     with FileLock(f"{own_record}.tests.lock"):
         if not own_record.exists():

@@ -17,8 +17,7 @@ SMALL_ROUTINGS = Routings(
 
 
 def shrink_trials(monkeypatch):
-    monkeypatch.setattr(trials, "LARGE", SMALL)
-    monkeypatch.setattr(trials, "DECODE", SMALL)
-    monkeypatch.setattr(narrow_trials, "LARGE", SMALL_NARROW)
-    monkeypatch.setattr(narrow_trials, "DECODE", SMALL_NARROW)
+    for name in ("LARGE", "DECODE", "BLACKWELL"):
+        monkeypatch.setattr(trials, name, SMALL)
+        monkeypatch.setattr(narrow_trials, name, SMALL_NARROW)
     monkeypatch.setattr(grouped_trials, "ROUTINGS", SMALL_ROUTINGS)

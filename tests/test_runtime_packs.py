@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 from ctypes import CFUNCTYPE, c_int
+from types import SimpleNamespace
 
 import pytest
 
@@ -12,9 +13,9 @@ from torch_cutlass import kernels, load_pack
 from torch_cutlass.catalog.manifest import LAUNCHER_FILE, Manifest, dump_specs, pack_file
 from torch_cutlass.codegen.build import build_launcher
 from torch_cutlass.codegen.toolchain import PACKAGE, host_compiler, run
-from torch_cutlass.runtime import packs
+from torch_cutlass.runtime import builds, packs
 from torch_cutlass.runtime.launcher import Launcher
-from torch_cutlass.runtime.libraries import LibraryError
+from torch_cutlass.runtime.libraries import LibraryError, open_library
 from torch_cutlass.runtime.settings import SETTINGS
 
 FIRST, SECOND, *_ = Manifest()
@@ -87,7 +88,7 @@ import sys, torch, torch_cutlass
 x = torch.ones(2, 2)
 assert torch_cutlass.gemm(x, x).tolist() == [[2, 2], [2, 2]]
 assert not torch.cuda.is_initialized()
-assert not {"torch._dynamo", "cutlass", "sympy"} & set(sys.modules)
+assert not {"torch._dynamo", "cutlass", "sympy", "torch_cutlass.runtime.trust"} & set(sys.modules)
 try:
     on_cuda = torch.DispatchKeySet(torch.DispatchKey.CUDA)
     torch.ops.cutlass.gemm.default.redispatch(on_cuda, x, x[:1])
@@ -104,3 +105,40 @@ def test_import_needs_no_launcher_and_installs_one(tmp_path, is_built, answer):
         build_launcher(tmp_path)
     command = [sys.executable, "-c", IMPORT_AND_CALL]
     assert answer in subprocess.check_output(command, cwd=PACKAGE.parent, text=True)
+
+
+@pytest.mark.parametrize("linker_hash", ["sha1", "none"])
+def test_a_library_is_known_by_its_contents(tmp_path, linker_hash):
+    def identity(name, value):
+        source, path = tmp_path / "source.c", tmp_path / name
+        source.write_text(f"int tc_value(void) {{ return {value}; }}")
+        flags = ["-xc", "-shared", "-fPIC", f"-Wl,--build-id={linker_hash}"]
+        run([host_compiler().path, *flags, source, "-o", path])
+        return builds.identity(open_library(path), "tc_value")
+
+    assert identity("first.so", 1) == identity("copy.so", 1) != identity("other.so", 2)
+
+
+def test_a_build_is_what_was_loaded_and_not_what_replaced_it(tmp_path):
+    for name, identity in (("loaded.so", "12ab"), ("rebuilt.so", "34cd")):
+        (source := tmp_path / "source.c").write_text("int tc_value(void) { return 0; }")
+        flags = ["-xc", "-shared", "-fPIC", f"-Wl,--build-id=0x{identity}"]
+        run([host_compiler().path, *flags, source, "-o", tmp_path / name])
+    library = open_library(tmp_path / "loaded.so")
+    (tmp_path / "rebuilt.so").replace(tmp_path / "loaded.so")
+    assert builds.identity(library, "tc_value") == "12ab"
+
+
+def test_a_kernels_build_follows_its_own_pack_and_the_launcher(tmp_path, monkeypatch):
+    def use_launcher(version):
+        source = f"int tc_abi_version(void) {{ return {version}; }}"
+        library = open_library(compile_library(tmp_path / f"launcher{version}.so", source))
+        monkeypatch.setattr(builds, "installed_launcher", lambda: SimpleNamespace(library=library))
+        return [builds.build_of(spec.name) for spec in (FIRST, SECOND)]
+
+    make_pack(tmp_path / pack_file("gemm"), [FIRST, SECOND])
+    first, second = use_launcher(1)
+    load_pack(own := make_pack(tmp_path / "own.so", [SECOND]))
+    assert first == second == builds.build_of(FIRST.name) != builds.build_of(SECOND.name)
+    assert first not in use_launcher(2)
+    assert packs.added_packs() == [str(own)]

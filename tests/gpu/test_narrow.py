@@ -5,11 +5,12 @@ from functools import partial
 
 import pytest
 import torch
-from capabilities import OURS, needs_kernel, this_gpu
+from capabilities import OURS, needs_kernel
 from cases import assert_exact, integers, normal, wide
 from narrow_cases import E4M3, Scaled, Weight, powers_of_two, scale_shape, small, times_scale
 from torch.autograd import DeviceType
 
+from bench.cases import refusal_of
 from torch_cutlass import explain, gemm_, mixed_gemm, options, pack_weight, scaled_gemm
 
 INT8 = (torch.int8, torch.int8)
@@ -54,17 +55,15 @@ def kernels_of(function):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("recipes", RECIPES, ids="-".join)
 @pytest.mark.parametrize("m", [16, 512])
-def test_the_error_of_a_long_sum_is_at_most_twice_pytorchs(m, recipes, dtype):
-    if "block" in recipes and this_gpu().arch != 90:
-        pytest.skip("PyTorch takes FP32 block scales only on Hopper")
+def test_the_error_of_a_long_sum_is_at_most_twice_pytorchs(m, recipes, dtype, has_run):
     case = Scaled(m, 512, 16384, recipes)
     tensors = random_tensors(case)
+    theirs = partial(torch._scaled_mm, out_dtype=dtype)
+    if not has_run and (refusal := refusal_of("PyTorch", theirs, *tensors)):
+        pytest.skip(refusal)
     exact = case.product(*tensors)
-    ours, theirs = (
-        (wide(op(*tensors, out_dtype=dtype)) - exact).norm()
-        for op in (scaled_gemm, torch._scaled_mm)
-    )
-    assert ours <= 2 * theirs
+    error = (wide(scaled_gemm(*tensors, out_dtype=dtype)) - exact).norm()
+    assert error <= 2 * (wide(theirs(*tensors)) - exact).norm()
 
 
 def test_one_shape_follows_each_change_of_fast_accum():

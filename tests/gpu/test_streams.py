@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import torch.nn.functional as F
+from capabilities import needs_kernel
 from cases import assert_exact, integers, normal, run_python, wide
 
 from torch_cutlass import gated_gemm, gemm, gemm_, linear, options
@@ -112,6 +113,7 @@ def test_a_chain_of_launches_sees_each_new_weight(m, each_family):
 @pytest.mark.exclusive
 @pytest.mark.parametrize("sizes", [(96, 1024, 8192), (264, 256, 8192)], ids=str)
 def test_a_split_of_k_finishes_while_most_sms_are_held(sizes):
+    needs_kernel("a kernel that splits K", family="dsl", is_blackwell=False)
     x, weight = operands(*sizes)
     hog = normal(8192, 32768, device="cuda")
     linear(x, weight)

@@ -14,8 +14,9 @@ from ..runtime.options import options
 from .choices import choices_of
 from .console import CommandError, counted
 from .grouped_trials import grouped_trials_of
+from .microscaled_trials import microscaled_trials_of
 from .narrow_trials import narrow_trials_of
-from .operands import randomise, tf32_allowed
+from .operands import tf32_allowed
 from .trials import Trial, expected, operands, poison, trials_of
 
 # Hears of each step, when the GPU has finished the one before.
@@ -76,8 +77,7 @@ class _Case:
         self.integers, self.expected = make(), exact
         # Sums of integers come out the same in any order, so they cannot show a varying one.
         self.noise = make() if repeat > 1 else {}
-        for tensor in filter(Tensor.is_floating_point, self.noise.values()):
-            randomise(tensor)
+        trial.randomise(self.noise)
 
     def faults(self, listener: Listener) -> list[str]:
         """Under every schedule that the planner could choose for the forced kernel."""
@@ -115,7 +115,8 @@ def _widened(x: Tensor) -> Tensor:
 
 def _cases(spec: KernelSpec, device: torch.device, repeat: int) -> Iterator[_Case]:
     if spec.ragged or OPERATIONS[spec.op].is_quantized:
-        for each in grouped_trials_of(spec) if spec.ragged else narrow_trials_of(spec):
+        dense = microscaled_trials_of if spec.scale_type else narrow_trials_of
+        for each in grouped_trials_of(spec) if spec.ragged else dense(spec):
             make = partial(each.operands, spec, device)
             yield _Case(each, make, each.expected(spec, device), repeat)
         return

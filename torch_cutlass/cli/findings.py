@@ -17,7 +17,7 @@ class Outcome(Enum):
 @dataclass(frozen=True)
 class Finding:
     kernel: str
-    # As the process that ran the kernel had loaded it.
+    # As the process that ran the kernel had loaded it. None if it is untried.
     build: str | None
     outcome: Outcome
     faults: Sequence[str] = ()

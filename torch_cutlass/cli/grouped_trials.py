@@ -15,7 +15,7 @@ from ..catalog.spec import KernelSpec
 from ..ops.grouped_reference import group_slices
 from ..ops.scaled_gemm import dequantized
 from ..planner.matrices import ceil_div, round_up
-from .narrow_trials import recipes_of
+from .narrow_trials import recipes_of, writes_fp32
 from .narrow_values import Block
 from .operands import torch_dtype
 from .trials import RELU, Size, Trial, laid_out
@@ -120,7 +120,8 @@ def grouped_trials_of(spec: KernelSpec) -> Iterator[GroupedTrial]:
         yield scaled(ROUTINGS.many_waves, "scale_a", "scale_b")
         for routed, major in zip(every, cycle("cr")):
             yield scaled(routed, *biased, scalars=RELU, major=major)
-        yield scaled(ROUTINGS.unaligned, *biased, "index", out_dtype="f32")
+        widened: dict[str, Any] = {"out_dtype": "f32"} if writes_fp32(spec) else {}
+        yield scaled(ROUTINGS.unaligned, *biased, "index", **widened)
         for recipe, major in zip(coarser, cycle("cr")):
             yield scaled(ROUTINGS.many_groups, *biased, recipe=recipe, major=major)
     else:

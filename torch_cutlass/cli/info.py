@@ -14,7 +14,7 @@ from ..codegen.cache import cache_folder
 from ..planner.gpus import MIB
 from ..planner.support import runs_on
 from ..runtime import trust, tuning, verdicts
-from ..runtime.devices import describe
+from ..runtime.devices import describe, has_run
 from ..runtime.launcher import installed_launcher
 from ..runtime.packs import kernels, library_folder
 from .console import counted
@@ -83,7 +83,7 @@ def _targets() -> str:
 def _verified() -> str:
     lines = []
     for gpu in {gpu.name: gpu for gpu in map(describe, range(torch.cuda.device_count()))}.values():
-        if not trust.has_run(gpu):
+        if not has_run(gpu):
             # Dispatch only warns of a damaged record.
             verdicts.read_table(verdicts.record_path(), gpu.name)
             counts = Counter(trust.verdicts_for(kernels(), gpu).values())

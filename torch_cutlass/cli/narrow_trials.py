@@ -1,5 +1,6 @@
 """The calls that `verify` puts a scaled or mixed-width kernel through, and their exact results."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import cycle, product
@@ -8,10 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..catalog.dtypes import FP8_TYPES
+from ..catalog.dtypes import DTYPES, FP8_TYPES
 from ..catalog.narrow import BLOCKWISE, DEFAULT_ZEROS, SCALE_BLOCK, WEIGHT_GROUPS
 from ..catalog.spec import KernelSpec
 from ..ops.pack_weight import pack_weight
+from ..ops.rounding import LARGEST, saturated
+from ..planner.interfaces import interface
 from ..planner.matrices import round_up
 from .narrow_values import WHOLE, Block, Factor, draw, exact_product
 from .operands import torch_dtype
@@ -22,14 +25,47 @@ LARGE = Sizes(
     Size(1000, 4424, 1416), Size(333, 1001, 267), Size(150, 328, 300), Size(140, 264, 4104)
 )
 DECODE = Sizes(Size(141, 17032, 200), Size(1, 1001, 1099), Size(19, 331, 300), Size(13, 264, 4104))
+# As for `gemm`. Each K ends inside a block of MX or NVFP4 scales, and before the last of its atom.
+BLACKWELL = replace(LARGE, many_waves=Size(3300, 5968, 648))
 
 # All the integers that each type holds without a gap.
 RANGES = {"u4": (0, 15), "s8": (-128, 127), "e4m3": (-15, 15), "e5m2": (-7, 7)}
 UNSCALED = Factor()
+UNBIASED = ("a", "b", "scale_a", "scale_b")
 
 
 @dataclass(frozen=True)
-class NarrowTrial(Trial):
+class ScaledTrial(Trial, ABC):
+    """`activation(product + bias)`, whatever the scales in the product."""
+
+    @abstractmethod
+    def operands(self, spec: KernelSpec, device: torch.device) -> dict[str, Tensor]: ...
+
+    @abstractmethod
+    def _product(self) -> Tensor: ...
+
+    def expected(self, spec: KernelSpec, device: torch.device) -> list[Tensor]:
+        """The exact result, rounded once."""
+        exact, dtype = self._product(), self._result_dtype(spec)
+        exact = exact + self._bias() if "bias" in self.tensors else exact
+        exact = exact.relu() if RELU[0] in self.scalars else exact
+        return [(saturated(exact, dtype) if dtype.itemsize == 1 else exact.to(dtype)).to(device)]
+
+    def _bias_for(self, spec: KernelSpec, device: torch.device) -> dict[str, Tensor]:
+        """In the result's type, unless no bias may have that."""
+        dtype = self._result_dtype(spec)
+        bias = self._bias().to(dtype if dtype.itemsize > 1 else torch.float32)
+        return {"bias": bias.to(device)} if "bias" in self.tensors else {}
+
+    def _bias(self) -> Tensor:
+        return draw(Factor(-3, 3), 1, self.size.n).values[0].clone()
+
+    def _result_dtype(self, spec: KernelSpec) -> torch.dtype:
+        return torch_dtype(self.out_dtype or spec.dtype_out)
+
+
+@dataclass(frozen=True)
+class NarrowTrial(ScaledTrial):
     a: Factor = UNSCALED
     b: Factor = UNSCALED
     # The layout letter of the scales.
@@ -44,38 +80,37 @@ class NarrowTrial(Trial):
         """Laid out so that `spec` reads them in place, if it reads any so."""
         size, alignment = self.size, spec.operand_alignment
         a, b = draw(self.a, size.m, size.k), draw(self.b, size.k, size.n)
-        tensors = {"a": laid_out(a.values.to(torch_dtype(spec.dtype_a)), "r", alignment, device)}
+        tensors = self._bias_for(spec, device)
+        left = a.values.to(torch_dtype(spec.dtype_a))
+        tensors["a"] = laid_out(left, spec.layout[0], alignment, device)
         narrow = b.values.to(torch_dtype(spec.dtype_b))
         if self.op == "mixed_gemm":
             tensors["weight"] = pack_weight(narrow, b.scales)[0].to(device)
             scales, dtype = {"scales": b.scales, "zeros": b.zeros}, torch_dtype(spec.dtype_a)
         else:
-            tensors["b"] = laid_out(narrow, "c", alignment, device)
+            tensors["b"] = laid_out(narrow, spec.layout[1], alignment, device)
             scales, dtype = {"scale_a": a.scales, "scale_b": b.scales}, torch.float32
         for name in scales.keys() & self.tensors:
             # Gaps between the rows hold poison too, unless a row is one value.
             gap = alignment if min(scales[name].shape) > 1 else 1
             tensors[name] = laid_out(scales[name].to(dtype), self.major, gap, device)
-        if "bias" in self.tensors:
-            tensors["bias"] = self._bias().to(self._result_dtype(spec)).to(device)
         return tensors
 
-    def expected(self, spec: KernelSpec, device: torch.device) -> list[Tensor]:
-        """The exact result, rounded once."""
-        exact = exact_product(self.a, self.b, self.size)
-        exact = exact + self._bias() if "bias" in self.tensors else exact
-        exact = exact.relu() if RELU[0] in self.scalars else exact
-        return [exact.to(self._result_dtype(spec)).to(device)]
+    def _product(self) -> Tensor:
+        return exact_product(self.a, self.b, self.size)
 
-    def _bias(self) -> Tensor:
-        return draw(Factor(-3, 3), 1, self.size.n).values[0].clone()
 
-    def _result_dtype(self, spec: KernelSpec) -> torch.dtype:
-        return torch_dtype(self.out_dtype or spec.dtype_out)
+def sizes_of(spec: KernelSpec) -> Sizes:
+    return DECODE if spec.schedule == "decode" else BLACKWELL if spec.is_blackwell else LARGE
+
+
+def writes_fp32(spec: KernelSpec) -> bool:
+    """Beside its own type: our kernels choose their result's at run time."""
+    return DTYPES["f32"] in interface(spec).results[1:]
 
 
 def narrow_trials_of(spec: KernelSpec) -> Iterator[NarrowTrial]:
-    sizes = DECODE if spec.schedule == "decode" else LARGE
+    sizes = sizes_of(spec)
     return _scaled(spec, sizes) if spec.op == "scaled_gemm" else _mixed(spec, sizes)
 
 
@@ -95,17 +130,16 @@ def recipes_of(spec: KernelSpec) -> list[tuple[Block, Block]]:
 
 def _scaled(spec: KernelSpec, sizes: Sizes) -> Iterator[NarrowTrial]:
     *coarser, finest = recipes_of(spec)
-    tensors = ("a", "b", "scale_a", "scale_b")
     fast = (("fast_accum", True),) if spec.fast_accum else ()
 
     def trial(size: Size, recipe: tuple[Block, Block], major: str, **others: Any) -> NarrowTrial:
         # With -1 to 1, sums stay within 256: exact in bf16, and in the 14 bits of an FP8 sum.
         a, b = (Factor(block=block) for block in recipe)
-        biased = (*tensors, "bias")
+        biased = (*UNBIASED, "bias")
         made = NarrowTrial("scaled_gemm", size, biased, fast, spec.dtype_out, a, b, major)
         return replace(made, **others)
 
-    plain = trial(sizes.many_waves, finest, "c", tensors=tensors)
+    plain = trial(sizes.many_waves, finest, "c", tensors=UNBIASED)
     if spec.operand.is_integer:
         a, b = (Factor(*RANGES["s8"], block, scale=1 / 64) for block in finest)
         plain = replace(plain, a=a, b=b)
@@ -113,8 +147,11 @@ def _scaled(spec: KernelSpec, sizes: Sizes) -> Iterator[NarrowTrial]:
     yield trial(sizes.many_waves, finest, "c", scalars=fast + RELU)
     yield trial(sizes.unaligned, finest, "r")
     yield trial(sizes.long_k, finest, "r", scalars=fast + RELU)
-    if spec.family == "dsl":
-        # These kernels choose their result's type at run time.
+    if (result := torch_dtype(spec.dtype_out)).itemsize == 1:
+        # So large that the result saturates at both ends.
+        scale = 2.0 ** (int(LARGEST[result]).bit_length() - 5)
+        yield trial(sizes.unaligned, finest, "c", a=Factor(block=finest[0], scale=scale))
+    if writes_fp32(spec):
         yield trial(sizes.unaligned, finest, "c", out_dtype="f32")
         yield trial(sizes.long_k, coarser[0], "c", out_dtype="f32")
     for recipe, major in zip(coarser, cycle("cr")):

@@ -7,10 +7,13 @@ import torch
 from torch import Tensor
 
 from ..catalog.dtypes import DTYPES
+from ..ops.microscaling import FP4
 from ..planner.views import View
 
 # The standard deviation of the logarithm of a group's share of the rows.
 ROUTING_SPREAD = 0.5
+# The codes of the MX scales from 2^-12 up to 1.
+MX_SCALE_CODES = (115, 128)
 
 
 def torch_dtype(name: str) -> torch.dtype:
@@ -29,7 +32,10 @@ def randomise(tensor: Tensor) -> Tensor:
         return tensor.random_(limits.min, limits.max + 1)
     if tensor.itemsize > 1:
         return tensor.normal_()
-    # PyTorch draws no FP8.
+    # PyTorch draws no FP8 or FP4.
+    if tensor.dtype in (FP4, torch.float8_e8m0fnu):
+        tensor.view(torch.uint8).random_(*((0, 256) if tensor.dtype == FP4 else MX_SCALE_CODES))
+        return tensor
     return tensor.copy_(torch.randn_like(tensor, dtype=torch.bfloat16))
 
 

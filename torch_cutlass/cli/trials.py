@@ -1,7 +1,7 @@
 """The calls that `verify` puts a kernel through, and their exact results."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..catalog.dtypes import DTYPES
 from ..catalog.spec import KernelSpec
-from .operands import torch_dtype
+from .operands import randomise, torch_dtype
 
 
 @dataclass(frozen=True)
@@ -42,6 +42,8 @@ LARGE = Sizes(
 DECODE = Sizes(
     Size(77, 36040, 200), Size(1, 1001, 1099), Size(19, 328, 72, (3,)), Size(13, 264, 4104)
 )
+# Some pair of SMs gets five of the largest tiles, and so returns twice to an accumulator.
+BLACKWELL = replace(LARGE, many_waves=Size(3300, 5968, 456))
 
 
 @dataclass(frozen=True)
@@ -66,6 +68,11 @@ class Trial:
         results = getattr(torch.ops.cutlass, self.op).default(**arguments)
         return [results] if isinstance(results, Tensor) else list(results)
 
+    def randomise(self, tensors: dict[str, Tensor]) -> None:
+        """Give them values whose sums depend on their order."""
+        for tensor in filter(Tensor.is_floating_point, tensors.values()):
+            randomise(tensor)
+
 
 RELU = (("activation", "relu"),)
 SCALED = (("alpha", 2.0), ("beta", -1.0))
@@ -78,7 +85,7 @@ FUSED = {
 
 
 def trials_of(spec: KernelSpec) -> Iterator[Trial]:
-    sizes = DECODE if spec.schedule == "decode" else LARGE
+    sizes = DECODE if spec.schedule == "decode" else BLACKWELL if spec.is_blackwell else LARGE
     if spec.op in FUSED:
         tensors, plain, full = FUSED[spec.op]
         yield Trial(full, sizes.many_waves, tensors, RELU)
@@ -87,13 +94,13 @@ def trials_of(spec: KernelSpec) -> Iterator[Trial]:
         yield Trial(full, sizes.long_k, tensors, RELU)
         return
     out = spec.dtype_out if spec.dtype_out != spec.dtype_a else None
-    everything = ("a", "b", "bias", "c")
+    everything = ("a", "b", "bias") if spec.no_source else ("a", "b", "bias", "c")
     yield Trial("gemm", sizes.many_waves, out_dtype=out)
     yield Trial("gemm", sizes.unaligned, everything, SCALED, out)
     yield Trial("gemm", sizes.batched, everything, SCALED, out)
     yield Trial("gemm", sizes.long_k, ("a", "b", "bias"), out_dtype=out)
-    if spec.family == "dsl":
-        # These kernels choose their outputs at run time.
+    # These kernels choose their outputs at run time. Integers have one, and no activation.
+    if spec.family == "dsl" and not spec.operand.is_integer:
         yield Trial("_gemm_saving", sizes.many_waves, everything, SCALED + RELU)
         yield Trial("gemm", sizes.batched, everything, SCALED, "f32")
 

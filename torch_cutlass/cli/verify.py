@@ -13,13 +13,13 @@ from ..catalog.manifest import Manifest
 from ..catalog.spec import KernelSpec
 from ..planner.gpus import Gpu
 from ..planner.support import runs_on
-from ..runtime import trust, verdicts
-from ..runtime.devices import identify
+from ..runtime import verdicts
+from ..runtime.devices import has_run, identify
 from ..runtime.packs import added_packs, kernels
 from .children import examine_in_children
 from .console import CommandError, counted, current_gpu, positive_integer, positive_number
 from .examiner import Examiner, by_kind
-from .findings import Finding, Outcome, Setup
+from .findings import Finding, Setup
 from .report import FILE_NAME, default_report_path, write_report
 from .selection import add_filters, selected_ops
 
@@ -55,7 +55,7 @@ def run(arguments: Namespace) -> int:
     device = current_gpu("verify")
     gpu = identify(device.index)
     specs = _selection(arguments, gpu)
-    is_recorded = not trust.has_run(gpu)
+    is_recorded = not has_run(gpu)
     settings = {name: getattr(arguments, name) for name in ("repeat", "time_limit", "jobs")}
     findings: list[Finding] = []
     path = arguments.report or default_report_path()
@@ -74,7 +74,7 @@ def run(arguments: Namespace) -> int:
             for finding in found:
                 findings.append(finding)
                 # After each kernel, so that a run cut short keeps what it has.
-                if is_recorded and finding.build and finding.outcome is not Outcome.UNTRIED:
+                if is_recorded and finding.build:
                     verdicts.save(gpu.name, finding.build, finding.kernel, not finding.faults)
                 if finding.faults or arguments.verbose:
                     heading = f"{'FAILED' if finding.faults else 'ok'} {finding.kernel}"

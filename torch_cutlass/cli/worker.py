@@ -8,7 +8,7 @@ from multiprocessing.connection import Connection
 import torch
 
 from ..runtime import builds, packs
-from ..runtime.trust import NeverRunWarning
+from ..runtime.notices import NeverRunWarning
 from .examiner import CrashError, Examiner, kind_of
 from .findings import Finding, Outcome, Setup, Step
 
@@ -34,13 +34,14 @@ class Worker:
     def examine(self, kernel: str) -> Finding:
         if kernel not in self._specs:
             return Finding(kernel, None, Outcome.UNTRIED, ["not tried: it is no longer built"])
-        spec, build = self._specs[kernel], builds.build_of(kernel)
+        spec = self._specs[kernel]
         try:
+            build = builds.build_of(kernel)
             if not self._examiner or self._examiner.kind != kind_of(spec):
                 self._examiner = None  # Frees its tensors first.
                 self._examiner = Examiner(spec, self._device, self._repeat)
         except RuntimeError as error:
-            return Finding(kernel, build, Outcome.UNTRIED, [f"not tried: {error}"])
+            return Finding(kernel, None, Outcome.UNTRIED, [f"not tried: {error}"])
         try:
             faults = self._examiner.faults(spec, lambda trial: self._tell(Step(build, trial)))
         except CrashError as error:

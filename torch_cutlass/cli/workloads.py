@@ -130,7 +130,7 @@ def _quantized_arguments(problem: Problem, scales: Scales) -> Arguments:
         return [a, b, scales.b, scales.zeros], {"k": problem.weight_k}
     if problem.operation == "mixed_gemm":
         return [a, b, scales.b, scales.zeros, bias], {}
-    return [a, b, scales.a, scales.b, bias], {
+    return [a, b, scales.a, scales.b, bias, scales.global_scale], {
         "activation": problem.activation,
         "out_dtype": torch_dtype(problem.out_dtype.name),
         "fast_accum": problem.fast_accum,

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from ..catalog.architectures import ARCHITECTURES
 from ..planner.gpus import Gpu
 from .launcher import installed_launcher
 from .libraries import LibraryError
@@ -40,6 +41,11 @@ def identify(index: int) -> Gpu:
         l2_bytes=properties.L2_cache_size,
         bandwidth=2 * 1000 * kilohertz * bus_bytes,  # Two transfers a cycle.
     )
+
+
+def has_run(gpu: Gpu) -> bool:
+    """Whether we have run our kernels on its architecture, and not only compiled them."""
+    return gpu.arch in ARCHITECTURES and ARCHITECTURES[gpu.arch].has_run
 
 
 def driver_versions() -> dict[str, str]:

@@ -5,6 +5,10 @@ import warnings
 _given: dict[str, object] = {}
 
 
+class NeverRunWarning(UserWarning):
+    """The kernels for this GPU's architecture have been compiled, but never run."""
+
+
 def warn_once(message: str, category: type[Warning]) -> None:
     """Where warnings are errors it raises, but also only once: the same call then succeeds."""
     token = object()

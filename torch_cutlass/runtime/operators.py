@@ -13,8 +13,9 @@ from ..planner.plan import Plan
 from ..planner.planning import AnyProblem, make_plan, tuning_key
 from ..planner.problem import Options, Problem
 from ..planner.views import View
-from . import trust, tuning
+from . import tuning
 from .calls import Operand
+from .devices import has_run
 
 
 @dataclass(frozen=True)
@@ -47,13 +48,16 @@ class Operator:
     ) -> Plan:
         """Unless `is_loaded`, the kernels are those of a build that need not exist."""
         tuned = tuning.tuned_choices(gpu.name)
-        if trust.has_run(gpu) or not isinstance(problem, Problem):
+        withheld: Mapping[str, str] = {}
+        if has_run(gpu) or not isinstance(problem, Problem):
             plan = make_plan(problem, specs, gpu, options, tuned)
         else:
-            plan = trust.guarded_plan(problem, specs, gpu, options, tuned, is_loaded)
+            from .trust import guarded_plan
+
+            plan, withheld = guarded_plan(problem, specs, gpu, options, tuned, is_loaded)
         if tuned and isinstance(problem, Problem) and not plan.is_tuned:
             key = tuning_key(problem, options)
-            if key in tuned and plan.rejected.get(tuned[key].kernel) not in trust.REASONS:
+            if key in tuned and tuned[key].kernel not in withheld:
                 tuning.warn_stale(key, tuned[key])
         return plan
 

@@ -9,10 +9,10 @@ from ..catalog.spec import KernelSpec
 from ..planner.problem import Options
 from ..planner.support import runs_on
 from . import devices, packs
+from .devices import has_run
 from .launcher import installed_launcher
 from .libraries import REBUILD, LibraryError
 from .options import allows_tf32
-from .trust import VERIFY, has_run, trusted
 
 _OPERAND_TYPES = frozenset(DTYPES[name].torch_name for name in RESULT_TYPES)
 _GROUPED_TYPES = frozenset(DTYPES[name].torch_name for name in (*HALF_TYPES, *FP8_TYPES))
@@ -98,11 +98,15 @@ def _why_keep(
     usable = [spec for spec in specs if serves(spec) and runs_on(spec.arch, gpu)]
     if not usable:
         return f"no {name} kernel is built for the {gpu.name}; {REBUILD}"
-    if replace_all:
-        is_trusted = bool(trusted(usable, gpu, Options()))
-        return None if is_trusted else f"no {name} kernel has passed {VERIFY} on the {gpu.name}"
     if not has_run(gpu):
-        return f"our kernels have not been measured on sm_{gpu.arch}"
+        from .trust import VERIFY, trusted
+
+        if not replace_all:
+            return f"our kernels have not been measured on sm_{gpu.arch}"
+        if not trusted(usable, gpu, Options()):
+            return f"no {name} kernel has passed {VERIFY} on the {gpu.name}"
+    if replace_all:
+        return None
     if not any(spec.uses_tma for spec in usable):
         return f"our {name} kernels are slower than PyTorch's"
     return None

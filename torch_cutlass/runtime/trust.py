@@ -1,30 +1,24 @@
-"""Which kernels dispatch may use on an architecture where they have never run."""
+"""Which kernels dispatch may use on an architecture where they have never run.
+
+Only such a GPU needs this module, so the rest of the runtime imports it late.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from ..catalog.architectures import ARCHITECTURES
 from ..catalog.spec import KernelSpec
 from ..planner.gpus import Gpu
 from ..planner.plan import Plan, PlanError
 from ..planner.planning import Choice, make_plan
 from ..planner.problem import Options, Problem
 from ..planner.support import runs_on
-from .notices import warn_once
+from .devices import has_run
+from .notices import NeverRunWarning, warn_once
 from .verdicts import verdicts_on
 
 VERIFY = "`torch-cutlass verify`"
 UNVERIFIED = f"it is compiled, never run, and has not passed {VERIFY} on this GPU model"
 FAILED = f"it failed {VERIFY} on this GPU model"
-REASONS = (UNVERIFIED, FAILED)
-
-
-class NeverRunWarning(UserWarning):
-    """The kernels for this GPU's architecture have been compiled, but never run."""
-
-
-def has_run(gpu: Gpu) -> bool:
-    return gpu.arch in ARCHITECTURES and ARCHITECTURES[gpu.arch].has_run
 
 
 def verdicts_for(specs: Sequence[KernelSpec], gpu: Gpu) -> dict[str, bool | None]:
@@ -64,8 +58,8 @@ def guarded_plan(
     options: Options,
     tuned: Mapping[str, Choice],
     is_loaded: bool,
-) -> Plan:
-    """As `make_plan`, without the withheld kernels. Only loaded ones can have been verified."""
+) -> tuple[Plan, Mapping[str, str]]:
+    """As `make_plan`, and the kernels that it withheld. Only loaded ones can have been verified."""
     verdicts = verdicts_for(specs, gpu) if is_loaded else {}
     # The planner has a better reason against a kernel for another GPU.
     reasons = withheld([spec for spec in specs if runs_on(spec.arch, gpu)], verdicts, options)
@@ -77,7 +71,7 @@ def guarded_plan(
         raise _refusal(problem, specs, gpu, options, reasons) from None
     if None in verdicts.values():
         warn_once(_notice(gpu), NeverRunWarning)
-    return replace(plan, rejected={**plan.rejected, **reasons}) if plan.spec else plan
+    return replace(plan, rejected={**plan.rejected, **reasons}) if plan.spec else plan, reasons
 
 
 def _notice(gpu: Gpu) -> str:
