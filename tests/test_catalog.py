@@ -13,10 +13,11 @@ from torch_cutlass.catalog import abi
 from torch_cutlass.catalog.architectures import ARCHITECTURES, dotted
 from torch_cutlass.catalog.dtypes import DTYPES, FP8_TYPES, HALF_TYPES, SCALED_PAIRS, WEIGHT_TYPES
 from torch_cutlass.catalog.epilogues import ACTIVATIONS, GROUPED, OPERATIONS
+from torch_cutlass.catalog.levels import Level
 from torch_cutlass.catalog.manifest import FORMAT_VERSION, Manifest, dump_specs, load_specs
 from torch_cutlass.catalog.narrow import BLOCKWISE, GROUPWISE, WEIGHT_GROUPS
 from torch_cutlass.catalog.rules import why_illegal
-from torch_cutlass.catalog.sm90 import Level, enumerate_sm90, why_pruned
+from torch_cutlass.catalog.sm90 import enumerate_sm90, why_pruned
 from torch_cutlass.catalog.spec import FAMILIES, KernelSpec
 from torch_cutlass.codegen.toolchain import CSRC, PACKAGE, host_compiler, run
 

@@ -1,7 +1,7 @@
 // Turns a routing table into what CUTLASS's grouped kernels read: an array for each argument.
 #pragma once
 
-#include "kernels/sm90_common.cuh"
+#include "kernels/tma_common.cuh"
 
 namespace tc {
 
@@ -9,18 +9,23 @@ using GroupShape = cute::Shape<int, int, int>;
 
 // Each group gets tensor maps that end where it does. So TMA loads zeros in place of a neighbour's
 // values, and stores nothing in its rows.
-template <class Operand, class LayoutA, class LayoutB, class Result>
+template <class ElementA, class LayoutA, class ElementB, class LayoutB, class ElementOut>
 struct GroupArrays {
+  using A = ElementA;
+  using B = ElementB;
+  using Result = ElementOut;
+  using LayoutsA = LayoutA*;
+  using LayoutsB = LayoutB*;
   static constexpr bool kRaggedM = std::is_same_v<LayoutA, RowMajor>;
   // Four pointers, three strides and a shape.
   static constexpr int kBytesPerGroup = 7 * sizeof(int64_t) + sizeof(GroupShape);
 
-  const Operand** a;
-  const Operand** b;
+  const A** a;
+  const B** b;
   const Result** bias;
   Result** out;
-  cutlass::gemm::TagToStrideA_t<LayoutA*> a_strides;
-  cutlass::gemm::TagToStrideB_t<LayoutB*> b_strides;
+  cutlass::gemm::TagToStrideA_t<LayoutsA> a_strides;
+  cutlass::gemm::TagToStrideB_t<LayoutsB> b_strides;
   cutlass::gemm::TagToStrideC_t<RowMajor*> out_strides;
   GroupShape* shapes;
 
@@ -35,12 +40,20 @@ struct GroupArrays {
     shapes = reinterpret_cast<GroupShape*>(memory);
   }
 
+  static bool takes(const TcGemmArgs& args) { return args.scales.a.data == nullptr; }
+
+  template <class MainloopArguments>
+  void hand_to(MainloopArguments& mainloop) const {
+    mainloop.ptr_A = a, mainloop.dA = a_strides;
+    mainloop.ptr_B = b, mainloop.dB = b_strides;
+  }
+
   __device__ void set(int slot, const TcGroupEntry& entry, const TcGemmArgs& args) const {
     const int size = entry.end - entry.start;
     const int first_row = kRaggedM ? entry.start : 0, first_k = kRaggedM ? 0 : entry.start;
     shapes[slot] = {kRaggedM ? size : int(args.m), int(args.n), kRaggedM ? int(args.k) : size};
-    a[slot] = address<Operand>(args.a, entry.group, first_row, first_k);
-    b[slot] = address<Operand>(args.b, entry.group, first_k, 0);
+    a[slot] = address<A>(args.a, entry.group, first_row, first_k);
+    b[slot] = address<B>(args.b, entry.group, first_k, 0);
     bias[slot] = address<Result>(args.epilogue.bias, entry.group, 0, 0);
     out[slot] = address<Result>(args.epilogue.out, entry.group, first_row, 0);
     set_stride<LayoutA>(a_strides[slot], args.a);
@@ -48,7 +61,7 @@ struct GroupArrays {
     set_stride<RowMajor>(out_strides[slot], args.epilogue.out);
   }
 
- private:
+ protected:
   template <class Element>
   __device__ static Element* address(const TcMatrix& matrix, int group, int row, int column) {
     return static_cast<Element*>(matrix.data) + group * matrix.batch_stride +

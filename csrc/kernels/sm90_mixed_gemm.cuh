@@ -5,7 +5,8 @@
 // There are no zero points: CUTLASS would add them after scaling, and so round twice.
 #pragma once
 
-#include "kernels/sm90_visitors.cuh"
+#include "kernels/sm90_common.cuh"
+#include "kernels/visitors.cuh"
 
 namespace tc {
 
@@ -83,13 +84,13 @@ struct Sm90MixedGemm {
       return TC_REFUSED;
     }
 
-    auto arguments =
-        sm90_arguments<Kernel, RowMajor, ColumnMajor, ColumnMajor>(transposed_product(args));
+    auto arguments = dense_arguments<Builder, Kernel, RowMajor, ColumnMajor, ColumnMajor>(
+        transposed_product(args));
     set_matrix<ColumnMajor>(arguments.mainloop.ptr_S, arguments.mainloop.dS, transposed(scales.b));
     arguments.mainloop.group_size = group;
     const auto bias = per_row<Transposed<Tile>, Half>(transposed(args.epilogue.bias));
     arguments.epilogue.thread = {{}, bias, {}};
-    return sm90_run<NamedKernel>(arguments, args.header);
+    return Builder::template run<NamedKernel>(arguments, args);
   }
 };
 

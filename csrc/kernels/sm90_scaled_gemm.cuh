@@ -1,103 +1,23 @@
-// CUTLASS's FP8 and int8 GEMMs: out = (a * scales.a) @ (b * scales.b) + bias.
+// CUTLASS's FP8 and int8 GEMMs on Hopper.
 #pragma once
 
-#include "kernels/sm90_visitors.cuh"
+#include "kernels/sm90_common.cuh"
+#include "kernels/tma_scaled_gemm.cuh"
 
 namespace tc {
 
-// For scales that do not change along K, which the epilogue applies.
 template <class A, class B, class Result, class Accumulator, bool FastAccum, class Tile,
           class Cluster, class Schedule, int Stages>
-struct Sm90ScaledGemm {
-  using Builder = Sm90Builder<Tile, Cluster, Schedule, Stages>;
-  using Fusion = Apply<cutlass::homogeneous_multiply_add, Result,
-                       Apply<cutlass::multiplies, float, Product, PerRow<Tile, float>>,
-                       PerColumn<Tile, float>, PerColumn<Tile, Result>>;
-  using Epilogue =
-      typename Builder::template Epilogue<Accumulator, float, void, Result, RowMajor, Fusion>;
-  using Mainloop =
-      std::conditional_t<FastAccum, typename Schedule::FastMainloop, typename Schedule::Mainloop>;
-  using Kernel = typename Builder::template Kernel<A, RowMajor, B, ColumnMajor, Accumulator,
-                                                   Epilogue, Mainloop>;
+using Sm90ScaledGemm = TmaScaledGemm<
+    Sm90Builder<Tile, Cluster, Schedule, Stages,
+                std::conditional_t<FastAccum, typename Schedule::FastMainloop,
+                                   typename Schedule::Mainloop>>,
+    A, RowMajor, B, ColumnMajor, Result, Accumulator>;
 
-  static bool takes(const TcGemmArgs& args) {
-    const auto& [a, b, zeros, k_shift, n_shift] = args.scales;
-    return is_one_scale(args.k, a.column_stride, k_shift) &&
-           is_one_scale(args.k, b.row_stride, k_shift) &&
-           (is_one_scale(args.m, a.row_stride, 0) || a.row_stride == 1) &&
-           (is_one_scale(args.n, b.column_stride, n_shift) || (b.column_stride == 1 && !n_shift));
-  }
-
-  template <class NamedKernel>
-  static int launch(const TcGemmArgs& args) {
-    if (!takes(args)) return TC_REFUSED;
-    TcMatrix scale_b = args.scales.b;
-    if (is_one_scale(args.n, scale_b.column_stride, args.scales.n_shift)) scale_b.column_stride = 0;
-
-    auto arguments = sm90_arguments<Kernel>(args);
-    arguments.epilogue.thread = {{{}, per_row<Tile, float>(args.scales.a), {}},
-                                 per_column<Tile, float>(scale_b),
-                                 per_column<Tile, Result>(args.epilogue.bias),
-                                 {}};
-    return sm90_run<NamedKernel>(arguments, args.header);
-  }
-};
-
-// For scales of each row of `a`, each `BlockN` columns of `b` and each `BlockK` of K, which the
-// main loop applies.
 template <class A, class B, class Result, int BlockN, int BlockK, class Tile, class Cluster,
           class Schedule, int Stages>
-struct Sm90BlockwiseGemm {
-  static_assert(BlockK == cute::size<2>(Tile{}), "A stage holds the scales of one block of K.");
-  static_assert(BlockN == 1 || BlockN == cute::size<1>(Tile{}),
-                "CUTLASS checks only the first block of a tile against the edge of the scales.");
-
-  // With no unit stride in the type, CUTLASS loads each scale on its own and checks its bounds.
-  // Its loads by TMA would ask for a multiple of four rows.
-  template <int Block>
-  using Blocks = cute::Shape<cute::Int<Block>, int32_t>;
-  using BlockStride = cute::Stride<cute::_0, int64_t>;
-  template <int Block>
-  using Scales = cute::Layout<cute::Shape<Blocks<Block>, Blocks<BlockK>, int32_t>,
-                              cute::Stride<BlockStride, BlockStride, int64_t>>;
-
-  using Builder = Sm90Builder<Tile, Cluster, Schedule, Stages>;
-  using Fusion = Apply<cutlass::plus, Result, Product, PerColumn<Tile, Result>>;
-  using Epilogue =
-      typename Builder::template Epilogue<float, float, void, Result, RowMajor, Fusion>;
-  using Kernel = typename Builder::template Kernel<A, cute::tuple<RowMajor, Scales<1>>, B,
-                                                   cute::tuple<ColumnMajor, Scales<BlockN>>, float,
-                                                   Epilogue, typename Schedule::BlockwiseMainloop>;
-
-  template <int Block>
-  static Scales<Block> layout(const TcGemmArgs& args, int64_t size, int64_t stride,
-                              int64_t k_stride, int64_t batch_stride) {
-    const Blocks<Block> blocks{{}, cute::ceil_div(int(size), Block)};
-    const Blocks<BlockK> k_blocks{{}, cute::ceil_div(int(args.k), BlockK)};
-    return {{blocks, k_blocks, int(args.batch)}, {{{}, stride}, {{}, k_stride}, batch_stride}};
-  }
-
-  static bool takes(const TcGemmArgs& args) {
-    const auto& [a, b, zeros, k_shift, n_shift] = args.scales;
-    return (1 << k_shift == BlockK || (a.column_stride == 0 && b.row_stride == 0)) &&
-           (1 << n_shift == BlockN || b.column_stride == 0);
-  }
-
-  template <class NamedKernel>
-  static int launch(const TcGemmArgs& args) {
-    if (!takes(args)) return TC_REFUSED;
-    const TcMatrix &a = args.scales.a, &b = args.scales.b;
-
-    auto arguments = sm90_arguments<Kernel>(args);
-    auto& mainloop = arguments.mainloop;
-    mainloop.ptr_SFA = static_cast<const float*>(a.data);
-    mainloop.ptr_SFB = static_cast<const float*>(b.data);
-    mainloop.layout_SFA = layout<1>(args, args.m, a.row_stride, a.column_stride, a.batch_stride);
-    mainloop.layout_SFB =
-        layout<BlockN>(args, args.n, b.column_stride, b.row_stride, b.batch_stride);
-    arguments.epilogue.thread = {{}, per_column<Tile, Result>(args.epilogue.bias), {}};
-    return sm90_run<NamedKernel>(arguments, args.header);
-  }
-};
+using Sm90BlockwiseGemm = TmaBlockwiseGemm<
+    Sm90Builder<Tile, Cluster, Schedule, Stages, typename Schedule::BlockwiseMainloop>, A, B,
+    Result, BlockN, BlockK>;
 
 }  // namespace tc

@@ -7,9 +7,11 @@ from fnmatch import fnmatchcase
 
 from .architectures import ARCHITECTURES
 from .epilogues import OPERATIONS
+from .levels import Level
 from .shipped import shipped_sm90, shipped_sm100
 from .sm80 import enumerate_sm80_style
-from .sm90 import Level, enumerate_sm90
+from .sm90 import enumerate_sm90
+from .sm100 import enumerate_sm100
 from .spec import KernelSpec
 
 FORMAT_VERSION = 1
@@ -68,8 +70,10 @@ class Manifest:
             yield from shipped_sm90()
         elif arch == 90:
             yield from enumerate_sm90(Level.parse(self.level), self.ops)
-        elif arch == 100:
+        elif arch == 100 and self.level == "default":
             yield from shipped_sm100()
+        elif arch == 100:
+            yield from enumerate_sm100(Level.parse(self.level), self.ops)
         yield from enumerate_sm80_style(arch)
 
 

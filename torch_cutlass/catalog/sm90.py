@@ -1,19 +1,17 @@
 """The SM90 enumerator: instruction shapes x tile multipliers x clusters x schedules."""
 
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import filterfalse, product
-from typing import TypeVar
 
 from .dtypes import HALF_TYPES, RESULT_TYPES, SCALED_PAIRS, WEIGHT_TYPES
 from .epilogues import GROUPED, OPERATIONS
 from .geometry import WGMMA_ROWS, geometry
 from .layouts import LAYOUTS
+from .levels import Level, up_to
 from .narrow import BLOCKWISE, GROUPWISE, SCALE_BLOCK, WEIGHT_GROUPS
-from .rules import WGMMA_TYPES, why_illegal_blocking, why_illegal_kind
+from .rules import WGMMA_TYPES, why_illegal_kind
 from .spec import FAMILIES, HOPPER_SCHEDULES, KernelSpec, Shape
-
-T = TypeVar("T")
 
 # Each table lists what every level adds to the one before it.
 INSTRUCTION_WIDTHS = (
@@ -32,29 +30,6 @@ CLUSTERS = (((1, 1), (2, 1)), ((1, 2),), ((2, 2),), ((4, 1), (1, 4)), ((4, 2), (
 LEAST_STAGES = 3
 
 
-@dataclass(frozen=True)
-class Level:
-    """How much of the space to enumerate."""
-
-    instructions: int
-    multipliers: int
-    clusters: int
-    prune: bool
-
-    @classmethod
-    def parse(cls, text: str) -> "Level":
-        """Digits, from the right: instruction shapes, tile multipliers, clusters, pruning off."""
-        digits = "9999" if text == "max" else text
-        if not (digits.isascii() and digits.isdigit() and len(digits) <= 4):
-            raise ValueError(f"level must be 'default', 'max' or up to four digits, not {text!r}")
-        unpruned, clusters, multipliers, instructions = map(int, digits.zfill(4))
-        return cls(instructions, multipliers, clusters, prune=not unpruned)
-
-
-def _up_to(table: Sequence[Sequence[T]], level: int) -> list[T]:
-    return [entry for row in table[: level + 1] for entry in row]
-
-
 def why_pruned(spec: KernelSpec) -> str | None:
     """Why a legal kernel is not worth building, or None."""
     if spec.cluster_size > 4:
@@ -70,18 +45,15 @@ def why_pruned(spec: KernelSpec) -> str | None:
 
 def enumerate_sm90(level: Level, ops: Collection[str] = OPERATIONS) -> Iterator[KernelSpec]:
     kinds = (kind for op in OPERATIONS if op in ops for kind in _kinds(op))
-    widths = _up_to(INSTRUCTION_WIDTHS, level.instructions)
-    multipliers = _up_to(TILE_MULTIPLIERS, level.multipliers)
-    clusters = _up_to(CLUSTERS, level.clusters)
-
-    def is_wanted(spec: KernelSpec) -> bool:
-        return why_illegal_blocking(spec) is None and not (level.prune and why_pruned(spec))
-
+    widths = up_to(INSTRUCTION_WIDTHS, level.instructions)
+    multipliers = up_to(TILE_MULTIPLIERS, level.multipliers)
+    clusters = up_to(CLUSTERS, level.clusters)
     for kind in filterfalse(why_illegal_kind, kinds):
         tiled = (_tiled(kind, width, *times) for width, times in product(widths, multipliers))
         # No cluster mends a tile, so most of the space is never looked at.
-        for spec in filter(is_wanted, tiled):
-            yield from filter(is_wanted, (replace(spec, cluster=(m, n, 1)) for m, n in clusters))
+        for spec in level.wanted(tiled, why_pruned):
+            clustered = (replace(spec, cluster=(m, n, 1)) for m, n in clusters)
+            yield from level.wanted(clustered, why_pruned)
 
 
 def _kinds(op: str) -> Iterator[KernelSpec]:

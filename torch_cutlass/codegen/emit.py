@@ -6,17 +6,26 @@ from collections.abc import Sequence
 from ..catalog.dtypes import DTYPES
 from ..catalog.layouts import CPP_LAYOUTS
 from ..catalog.manifest import dump_specs
+from ..catalog.microscaling import format_of
 from ..catalog.spec import KernelSpec, Shape
 
 # The export spells its function's Python signature into the symbol.
 DSL_FUNCTION = "_mlir_ciface_cutlass_launch_Ptrgeneric_CUstream0x0"
+SCHEDULER_TAGS = {None: "Static", "dynamic": "Dynamic", "streamk": "StreamK"}
 
 
 def _shape(sizes: Shape | None) -> str:
     return f"tc::Shape<{', '.join(map(str, sizes or ()))}>"
 
 
+def _flag(value: bool) -> str:
+    return str(value).lower()
+
+
 def header_of(spec: KernelSpec) -> str:
+    if spec.is_blackwell:
+        kind = "grouped_gemm" if spec.ragged else "microscaled_gemm" if spec.scale_type else spec.op
+        return f"kernels/sm100_{kind}.cuh"
     return f"kernels/sm90_{spec.op}.cuh" if spec.uses_tma else "kernels/sm80_gemm.cuh"
 
 
@@ -29,20 +38,45 @@ def _template(spec: KernelSpec) -> tuple[str, list[str]]:
         hopper = "Sm90GroupedGemm" if spec.ragged else "Sm90Gemm"
         return hopper if spec.uses_tma else "Sm80Gemm", [a, *layouts, out, accumulator]
     if spec.scale_block is None:
-        return "Sm90ScaledGemm", [a, b, out, accumulator, str(spec.fast_accum).lower()]
+        return "Sm90ScaledGemm", [a, b, out, accumulator, _flag(spec.fast_accum)]
     _, block_n, block_k = map(str, spec.scale_block)
     if spec.op == "scaled_gemm":
         return "Sm90BlockwiseGemm", [a, b, out, block_n, block_k]
     return "Sm90MixedGemm", [a, b, block_k]
 
 
+def _blackwell_template(spec: KernelSpec) -> tuple[str, list[str]]:
+    a, b, out = (DTYPES[name].cpp for name in (spec.dtype_a, spec.dtype_b, spec.dtype_out))
+    layout_a, layout_b = (CPP_LAYOUTS[letter] for letter in spec.layout)
+    accumulator = spec.accumulator.cpp
+    if spec.dense_op == "gemm":
+        types = [a, layout_a, layout_b, out, accumulator]
+        if spec.ragged:
+            return "Sm100GroupedGemm", types
+        return "Sm100Gemm", [*types, _flag(not spec.no_source)]
+    if spec.scale_block is None:
+        return "Sm100ScaledGemm", [a, layout_a, b, layout_b, out, accumulator]
+    _, block_n, block_k = map(str, spec.scale_block)
+    if microscaling := format_of(spec.dtype_a, spec.scale_type):
+        return "Sm100MicroscaledGemm", [a, b, out, f"tc::{microscaling.name}", block_k]
+    template = "Sm100GroupedBlockwiseGemm" if spec.ragged else "Sm100BlockwiseGemm"
+    return template, [a, b, out, block_n, block_k]
+
+
+def _blackwell_schedule(spec: KernelSpec) -> str:
+    scheduler = SCHEDULER_TAGS[spec.scheduler]
+    return f"Sm100Schedule<{spec.mma_blocks}, tc::{scheduler}, {_flag(spec.dynamic_cluster)}>"
+
+
 def _instance(spec: KernelSpec) -> str:
-    if spec.uses_tma:
+    if spec.is_blackwell:
+        shape, tag = [spec.cluster], _blackwell_schedule(spec)
+    elif spec.uses_tma:
         shape, tag = [spec.cluster], spec.schedule.capitalize()
     else:
         tag = {"simt": "Simt", "tensorop": "TensorOp"}[spec.schedule]
         shape = [sizes for sizes in (spec.warp_tile, spec.instruction) if sizes]
-    template, types = _template(spec)
+    template, types = _blackwell_template(spec) if spec.is_blackwell else _template(spec)
     blocking = [*map(_shape, [spec.tile, *shape]), f"tc::{tag}", str(spec.stages or 0)]
     return (
         f"TC_CUTLASS_INSTANCE(\n    {spec.name},\n"

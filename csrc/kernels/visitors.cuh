@@ -1,7 +1,7 @@
 // The nodes of CUTLASS's epilogue trees that add a bias and apply scales, in FP32.
 #pragma once
 
-#include "kernels/sm90_common.cuh"
+#include "kernels/tma_common.cuh"
 
 namespace tc {
 

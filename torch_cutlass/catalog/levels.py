@@ -1,0 +1,42 @@
+"""How much of an architecture's space to enumerate."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+from .rules import why_illegal_blocking
+from .spec import KernelSpec
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Level:
+    """How much of the space to enumerate."""
+
+    instructions: int
+    multipliers: int
+    clusters: int
+    prune: bool
+
+    @classmethod
+    def parse(cls, text: str) -> "Level":
+        """Digits, from the right: instruction shapes, tile multipliers, clusters, pruning off."""
+        digits = "9999" if text == "max" else text
+        if not (digits.isascii() and digits.isdigit() and len(digits) <= 4):
+            raise ValueError(f"level must be 'default', 'max' or up to four digits, not {text!r}")
+        unpruned, clusters, multipliers, instructions = map(int, digits.zfill(4))
+        return cls(instructions, multipliers, clusters, prune=not unpruned)
+
+    def wanted(
+        self, specs: Iterable[KernelSpec], why_pruned: Callable[[KernelSpec], str | None]
+    ) -> Iterator[KernelSpec]:
+        """Of specs of a legal kind, those that are legal and that this level builds."""
+        for spec in specs:
+            if why_illegal_blocking(spec) is None and not (self.prune and why_pruned(spec)):
+                yield spec
+
+
+def up_to(table: Sequence[Sequence[T]], level: int) -> list[T]:
+    """A table lists what every level adds to the one before it."""
+    return [entry for row in table[: level + 1] for entry in row]
