@@ -25,7 +25,13 @@ import torch
 
 from torch_cutlass.catalog.manifest import Manifest
 from torch_cutlass.catalog.narrow import SCALE_BLOCK
-from torch_cutlass.cli.console import Parser, current_gpu, positive_integer, run_command
+from torch_cutlass.cli.console import (
+    CommandError,
+    Parser,
+    current_gpu,
+    positive_integer,
+    run_command,
+)
 from torch_cutlass.cli.shapes import Shape
 from torch_cutlass.cli.timing import Timer
 from torch_cutlass.cli.tune import capture_candidates, heat_and_final
@@ -155,8 +161,7 @@ def fitted(samples: Sequence[Sample], narrow: bool = False) -> list[Any]:
     """Both kernels' coefficients at once, since they compete for the same shapes."""
     from scipy.optimize import least_squares
 
-    archs = [sample.gpu.arch for sample in samples]
-    specs = {spec.name: spec for spec in Manifest(archs, include=["dsl*"])}
+    specs = {spec.name: spec for spec in Manifest(include=["dsl*"])}
     rows = [
         (
             *(index, seconds, _clear_seconds(sample, schedule), specs[name].schedule == "decode"),
@@ -166,6 +171,8 @@ def fitted(samples: Sequence[Sample], narrow: bool = False) -> list[Any]:
         for name, schedule, seconds in sample.timings
         if name in specs
     ]
+    if not rows:
+        raise CommandError("only Hopper's dsl kernels have fitted costs, and no sample times one")
     table = np.array(rows, dtype=float).T
     owners, measured, clears, is_decode = table[:4]
     owners = np.unique(owners, return_inverse=True)[1]

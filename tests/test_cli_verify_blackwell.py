@@ -8,6 +8,7 @@ from emulated_gpu import CPU, EmulatedGpu
 from emulator import run_plan
 from small_trials import shrink_trials
 
+from torch_cutlass import options
 from torch_cutlass.catalog.manifest import Manifest
 from torch_cutlass.catalog.microscaling import ATOM_BLOCKS, FORMATS
 from torch_cutlass.cli import microscaled_trials, narrow_trials, trials
@@ -16,9 +17,12 @@ from torch_cutlass.cli.microscaled_trials import microscaled_trials_of
 from torch_cutlass.cli.narrow_trials import narrow_trials_of
 from torch_cutlass.cli.operands import torch_dtype
 from torch_cutlass.cli.verify import verify
+from torch_cutlass.cli.workloads import from_calls
 from torch_cutlass.ops.microscaling import microscaled
 from torch_cutlass.ops.rounding import LARGEST
 from torch_cutlass.planner.gpus import GPUS
+from torch_cutlass.planner.planning import tuning_key
+from torch_cutlass.runtime.dispatch import record_plans
 
 pytestmark = pytest.mark.filterwarnings("ignore::torch_cutlass.runtime.notices.NeverRunWarning")
 
@@ -64,6 +68,17 @@ def test_a_kernel_that_takes_a_neighbours_scale_fails(gpu, spec, name, distance)
     gpu.run = run
     [(_, faults)] = verify([spec], CPU)
     assert len(faults) == len(list(trials_of(spec)))
+
+
+@pytest.mark.parametrize("spec", MICROSCALED.values(), ids=named)
+def test_tune_repeats_a_recorded_call_as_the_same_problem(gpu, spec):
+    trial = next(trials_of(spec))
+    with options(family=spec.family), record_plans() as calls:
+        trial(trial.operands(spec, CPU))
+        [workload] = from_calls(calls, CPU)
+        assert workload(*workload.operands).isfinite().all()
+    assert len(workload.operands) == len(trial.tensors)
+    assert len({tuning_key(call.problem, call.options) for call in calls}) == 1
 
 
 @pytest.mark.parametrize("spec", SCALED, ids=named)

@@ -3,6 +3,7 @@
 import os
 import struct
 from ctypes import CDLL
+from functools import cache
 from pathlib import Path
 
 REBUILD = "run `torch-cutlass build`"
@@ -15,8 +16,13 @@ class LibraryError(RuntimeError):
 
 
 def library_folder() -> Path:
-    default = Path(__file__).resolve().parents[1] / "_lib"
-    return Path(os.environ.get("TORCH_CUTLASS_LIB_DIR") or default).absolute()
+    setting = os.environ.get("TORCH_CUTLASS_LIB_DIR")
+    return Path(setting).absolute() if setting else _default_folder()
+
+
+@cache
+def _default_folder() -> Path:
+    return Path(__file__).resolve().parents[1] / "_lib"
 
 
 def open_library(path: Path) -> CDLL:
