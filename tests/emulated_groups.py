@@ -110,6 +110,10 @@ def check_schedule(memory, spec, args, room):
         assert schedule.workers == (room - 1) * tiles(args.n, geometry(spec).out_columns)
     else:
         assert schedule.cluster_split == 1
+    if schedule.is_dynamic:
+        down = 1 if spec.ragged == "m" else tiles(args.m, spec.block_rows * spec.cluster[0])
+        across = tiles(args.n, spec.block_columns * spec.cluster[1])
+        assert schedule.workers == (room - 1) * down * across
     if spec.family == "cutlass":
         assert not args.epilogue.c.data
         assert (args.epilogue.alpha, args.epilogue.activation) == (1, 0)
@@ -119,7 +123,7 @@ def check_schedule(memory, spec, args, room):
 
 def spans_in_table(memory, spec, args):
     """Each group that is not empty, with its start and end."""
-    tile_rows = spec.tile[0] * spec.cluster[0] if spec.ragged == "m" else 0
+    tile_rows = spec.block_rows * spec.cluster[0] if spec.ragged == "m" else 0
     extent = args.m if tile_rows else args.k
     room = table_room(args.batch, extent, tile_rows)
     check_schedule(memory, spec, args, room)
@@ -172,7 +176,8 @@ def narrowed(spec, args, group, start, end):
     for matrix in (matrix for matrix in by_group if matrix.data):
         matrix.data += group * matrix.batch_stride * element_bytes(matrix)
         matrix.batch_stride = 0
-    part.batch, part.schedule.tma_stores, part.groups = 1, 0, abi.Groups()
+    part.batch, part.groups = 1, abi.Groups()
+    part.schedule.tma_stores = part.schedule.is_dynamic = 0
     return part
 
 

@@ -35,6 +35,11 @@ class Memory:
 
     def write(self, matrix, values):
         target = self.matrix(matrix, values.shape)
+        if target.itemsize == 1:
+            is_float = target.is_floating_point()
+            limits = (torch.finfo if is_float else torch.iinfo)(target.dtype)
+            values = values if is_float else values.nan_to_num(0).round()
+            values = values.clamp(limits.min, limits.max)
         target.copy_(values if target.is_floating_point() else values.long())
 
 

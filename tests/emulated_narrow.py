@@ -2,6 +2,7 @@
 
 import torch
 from emulated_memory import TORCH_DTYPES, check_layout
+from microscaled_cases import Recipe
 
 from torch_cutlass.catalog.dtypes import DTYPES
 
@@ -46,6 +47,30 @@ def scaled_product(memory, spec, args, a, b):
             assert is_one_column or (scales.b.column_stride, scales.n_shift) == (1, 0)
     a = a * per_element(memory, scales.a, a.shape, 0, scales.k_shift)
     return a @ (b * per_element(memory, scales.b, b.shape, scales.k_shift, scales.n_shift))
+
+
+def microscaled_product(memory, spec, args):
+    check_epilogue(args)
+    assert args.batch == 1
+    assert spec.scale_type == "e4m3" or not args.global_scale.data
+
+    def meaning(matrix, dtype, major, scales, shape):
+        """With a row for each row of `a`, or each column of `b`."""
+        assert (matrix.dtype, scales.dtype) == (DTYPES[dtype].code, DTYPES[spec.scale_type].code)
+        check_layout(matrix, shape, major, tma=True)
+        stored = memory.matrix(matrix, shape)[0]
+        stored = stored if matrix is a else stored.T
+        recipe = Recipe("", stored.dtype, TORCH_DTYPES[scales.dtype], spec.scale_block[2])
+        k = args.k * 8 // DTYPES[dtype].bits
+        size = 512 * blocks(len(stored), 7) * blocks(-(-k // recipe.block), 2)
+        assert scales.data % 16 == 0
+        return recipe.meaning(stored, memory.tensor(scales.data, recipe.scale_dtype, (size,), (1,)))
+
+    a = args.a
+    left = meaning(a, spec.dtype_a, spec.layout[0], args.scales.a, (1, args.m, args.k))
+    right = meaning(args.b, spec.dtype_b, spec.layout[1], args.scales.b, (1, args.k, args.n))
+    factor = memory.read(args.global_scale, (1, 1, 1)) if args.global_scale.data else 1
+    return (left @ right.T)[None] * factor
 
 
 def unpacked(memory, weight, k, n, *, in_memory_order=False):

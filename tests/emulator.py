@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from emulated_groups import plain_launches, run_combine, run_route, run_take
 from emulated_memory import TORCH_DTYPES, Memory, check_layout, element_bytes, extent
-from emulated_narrow import mixed_product, run_expand, scaled_product
+from emulated_narrow import microscaled_product, mixed_product, run_expand, scaled_product
 
 from torch_cutlass.catalog import abi, support_abi
 from torch_cutlass.catalog.dtypes import BY_TORCH_NAME, DTYPES
@@ -62,11 +62,11 @@ def add_addends(memory, epilogue, total, *, has_bias=True):
     return total
 
 
-def check_dsl_epilogue(spec, args, shape):
+def check_dsl_epilogue(memory, spec, args, shape):
     epilogue = args.epilogue
     assert epilogue.operation == OPERATIONS[spec.op].code
     narrow, operation = DTYPES[spec.dtype_out].code, OPERATION_NAMES[epilogue.operation]
-    dtypes = (narrow, F32) if operation == "gemm" else (narrow,)
+    dtypes = (narrow, F32) if operation == "gemm" and spec.dtype_out != "s32" else (narrow,)
     inputs, outputs = {
         "gemm": (["c"], ["out", "pre"]),
         "gated_gemm": ([], ["out", "pre", "pre_up"]),
@@ -80,18 +80,25 @@ def check_dsl_epilogue(spec, args, shape):
     assert all(matrix.dtype in dtypes for matrix in inputs + outputs)
     assert all(matrix.dtype == epilogue.out.dtype for matrix in outputs)
     assert not epilogue.bias.data or epilogue.bias.dtype in dtypes
+    assert not epilogue.bias.data or element_bytes(epilogue.bias) > 1
     if spec.schedule == "decode":
         return
     for matrix in inputs:
         check_layout(matrix, shape, tma=True, rows_may_repeat=spec.op == "gemm")
     for matrix in outputs:
-        check_layout(matrix, shape, tma=args.schedule.tma_stores)
-        assert not args.schedule.tma_stores or args.n * element_bytes(matrix) % 16 == 0
+        is_byte = element_bytes(matrix) == 1
+        check_layout(matrix, shape, tma=args.schedule.tma_stores or is_byte)
+        if args.schedule.tma_stores or is_byte:
+            # A row that ends within 16 bytes is taken to spoil the rest of them.
+            width = args.n + -args.n % (16 // element_bytes(matrix))
+            spoilt = memory.matrix(matrix, (*shape[:2], width))[..., args.n :]
+            assert not spoilt.numel() or DTYPES[spec.dtype_out].bits == 8
+            spoilt.copy_(torch.tensor(99))
 
 
 def run_dsl(memory, spec, args, products):
     epilogue, shape = args.epilogue, products[0].shape
-    check_dsl_epilogue(spec, args, shape)
+    check_dsl_epilogue(memory, spec, args, shape)
     assert bool(args.schedule.partials) == bool(args.schedule.counters)
     if args.schedule.counters:
         counter = memory.tensor(args.schedule.counters, torch.int32, (1,), (1,))
@@ -115,7 +122,12 @@ def run_cutlass(memory, spec, args, product):
     code = DTYPES[spec.dtype_out].code
     assert epilogue.out.dtype == code
     check_layout(epilogue.out, shape, tma=spec.uses_tma)
+    if spec.scheduler == "streamk":
+        blocks = 2 * args.schedule.workers * spec.cluster_size
+        size = 4 * blocks * (spec.block_rows * spec.tile[1] + 1) + 256
+        memory.tensor(args.schedule.partials, torch.uint8, (size,), (1,)).fill_(POISON)
     if epilogue.c.data:
+        assert not spec.no_source
         assert epilogue.c.dtype == code
         check_layout(epilogue.c, shape, tma=spec.uses_tma, rows_may_repeat=True)
     if not spec.uses_tma:
@@ -142,6 +154,24 @@ def run_gemm(memory, spec, args):
     assert 0 < min(args.batch, args.m, args.n) <= max(args.batch, args.m, args.n) <= 1 << 30
     assert 0 < args.k < 1 << 31
     assert args.schedule.workers > 0
+    if spec.is_blackwell:
+        assert (args.schedule.cluster_split, args.schedule.sharers) == (1, 0)
+    if args.schedule.is_dynamic:
+        assert (spec.family, spec.is_blackwell) == ("dsl", True)
+        down = -(-args.m // (spec.block_rows * spec.cluster[0]))
+        across = -(-args.n // (spec.block_columns * spec.cluster[1]))
+        assert args.schedule.workers == args.batch * down * across
+    products = products_of(memory, spec, args)
+    if spec.family == "dsl":
+        run_dsl(memory, spec, args, products)
+    else:
+        run_cutlass(memory, spec, args, *products)
+
+
+def products_of(memory, spec, args):
+    if spec.scale_type:
+        return [microscaled_product(memory, spec, args)]
+    assert not args.global_scale.data
 
     def operand(matrix, dtype, shape, major):
         assert matrix.dtype == DTYPES[dtype].code
@@ -153,17 +183,12 @@ def run_gemm(memory, spec, args):
 
     a = operand(args.a, spec.dtype_a, (args.batch, args.m, args.k), spec.layout[0])
     if spec.op == "mixed_gemm":
-        products = [mixed_product(memory, spec, args, a)]
-    elif spec.op == "scaled_gemm":
-        products = [scaled_product(memory, spec, args, a, weight(args.b))]
-    else:
-        assert not any(bytes(args.scales))
-        weights = (args.b, args.b_up) if spec.op == "gated_gemm" else (args.b,)
-        products = [a @ weight(b) for b in weights]
-    if spec.family == "dsl":
-        run_dsl(memory, spec, args, products)
-    else:
-        run_cutlass(memory, spec, args, *products)
+        return [mixed_product(memory, spec, args, a)]
+    if spec.op == "scaled_gemm":
+        return [scaled_product(memory, spec, args, a, weight(args.b))]
+    assert not any(bytes(args.scales))
+    weights = (args.b, args.b_up) if spec.op == "gated_gemm" else (args.b,)
+    return [a @ weight(b) for b in weights]
 
 
 def run_finish(memory, args):

@@ -200,7 +200,7 @@ def test_both_pairs_take_one_launch():
 def test_the_launcher_allocates_as_the_reference_does_in_deterministic_mode(
     recipe, launcher, monkeypatch
 ):
-    monkeypatch.setattr(quantizing, "FIRST_MICROSCALING_ARCH", 0)
+    monkeypatch.setattr(quantizing, "FIRST_ARCH", 0)
     launcher.status = 0
     arguments = torch.ones(131, 263), recipe.dtype, 1, recipe.block
     torch.use_deterministic_algorithms(True)

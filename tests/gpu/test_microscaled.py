@@ -37,7 +37,7 @@ def before_blackwell():
 @pytest.fixture
 def on_any_gpu(monkeypatch):
     """The kernel of `quantize` is portable: only the planner keeps it from other GPUs."""
-    monkeypatch.setattr(quantizing, "FIRST_MICROSCALING_ARCH", 0)
+    monkeypatch.setattr(quantizing, "FIRST_ARCH", 0)
     yield
     forget_plans()
 

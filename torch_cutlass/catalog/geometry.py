@@ -1,4 +1,4 @@
-"""How a Hopper kernel of the `dsl` family divides its threads, registers and shared memory.
+"""How a kernel of the `dsl` family divides its threads, registers and shared memory.
 
 The legality rules, the kernels and the cost model all read these numbers.
 """
@@ -12,6 +12,7 @@ from .dtypes import DTYPES
 from .epilogues import OPERATIONS, STRIP_ROWS
 from .narrow import BLOCKWISE, SCALE_BLOCK
 from .spec import KernelSpec
+from .tensor_memory import LANES, is_folded, tensor_memory
 
 WARP_THREADS = 32
 GROUP_WARPS = 4
@@ -31,11 +32,12 @@ MAX_CLUSTER = 8
 
 @dataclass(frozen=True)
 class Geometry:
+    # On Blackwell these only run the epilogue, on shares of the shape that WGMMA would leave.
     math_groups: int
     # One warp group's share of a tile, as WGMMA sees it: rows come from its first operand.
     mma_rows: int
     mma_columns: int
-    # Output columns of a tile: half its width for a gate.
+    # The output columns of that share: half its width for a gate.
     out_columns: int
     stages: int
     stage_bytes: int
@@ -150,12 +152,46 @@ def scale_table(spec: KernelSpec) -> ScaleTile | None:
     return ScaleTile(1 << (spec.tile[1] // run - 1).bit_length(), run, TABLE_STEPS)
 
 
+def _least_staging(spec: KernelSpec) -> int:
+    """An operation that always reads inputs needs room for them beside its outputs."""
+    return 4096 if spec.dense_op.endswith("_grad") else 2048
+
+
+def _staging(room: int) -> int:
+    return next((size for size in (8192, 4096) if size <= room), 2048)
+
+
 @cache
 def geometry(spec: KernelSpec) -> Geometry:
+    return _blackwell(spec) if spec.is_blackwell else _hopper(spec)
+
+
+def _blackwell(spec: KernelSpec) -> Geometry:
+    memory, columns = tensor_memory(spec), spec.tile[1] // spec.mma_blocks
+    stage_bytes = (spec.block_rows + columns) * spec.tile[2] * spec.operand.bits // 8
+    groups = 2 if spec.block_rows == LANES or is_folded(spec) else 1
+    room = ARCHITECTURES[spec.arch].smem_bytes - BARRIER_BYTES
+    warps, each = groups * GROUP_WARPS, stage_bytes + memory.scale_bytes
+    stages = spec.stages or min(MAX_STAGES, (room - warps * _least_staging(spec)) // each)
+    return Geometry(
+        math_groups=groups,
+        mma_rows=WGMMA_ROWS,
+        mma_columns=memory.buffer_columns,
+        out_columns=memory.buffer_columns // OPERATIONS[spec.op].products,
+        stages=stages,
+        stage_bytes=stage_bytes,
+        staging_bytes=_staging((room - stages * each) // warps),
+        threads=(groups + 1 + spec.gathers) * GROUP_THREADS,
+        scale_bytes=memory.scale_bytes,
+        helper_warps=GROUP_WARPS * spec.gathers,
+    )
+
+
+def _hopper(spec: KernelSpec) -> Geometry:
     tile_m, tile_n, tile_k = spec.tile
     stage_bytes = (tile_m * spec.operand.bits + tile_n * DTYPES[spec.dtype_b].bits) * tile_k // 8
     scale_bytes = sum(tile.bytes for tile in scale_tiles(spec).values()) if spec.scale_block else 0
-    out_columns = tile_n // OPERATIONS[spec.op].products
+    out_columns = spec.block_columns
     table_bytes = table.bytes if (table := scale_table(spec)) else 0
     room = ARCHITECTURES[spec.arch].smem_bytes - BARRIER_BYTES - table_bytes
 
@@ -177,10 +213,8 @@ def geometry(spec: KernelSpec) -> Geometry:
         groups = 2 if is_pingpong else {WGMMA_ROWS: 1, 3 * WGMMA_ROWS: 3}.get(tile_m, 2)
         rows, columns = tile_m if is_pingpong else tile_m // groups, tile_n
         warps = groups * GROUP_WARPS
-        # An operation that always reads inputs needs room for them beside its outputs.
-        stages = stages_in(room - warps * (4096 if spec.dense_op.endswith("_grad") else 2048))
-        left = (room - stages * (stage_bytes + scale_bytes)) // warps
-        staging = next((size for size in (8192, 4096) if size <= left), 2048)
+        stages = stages_in(room - warps * _least_staging(spec))
+        staging = _staging((room - stages * (stage_bytes + scale_bytes)) // warps)
         threads = (groups + 1) * GROUP_THREADS
     shape = Geometry(groups, rows, columns, out_columns, stages, stage_bytes, staging, threads)
     shape = replace(shape, scale_bytes=scale_bytes, table_bytes=table_bytes, helper_warps=helpers)

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 from .dtypes import FP8_TYPES
 
+# No earlier GPU can multiply them.
+FIRST_ARCH = 100
 # The scales of an operand lie in atoms: first along K, then along its rows. Within an atom, the
 # scale of row r and block j is byte (r % 32) * 16 + (r // 32) * 4 + j.
 ATOM_ROWS = 128

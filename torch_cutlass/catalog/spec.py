@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import Any
 
 from .dtypes import DTYPES, FP8_TYPES, DType
-from .epilogues import GROUPED
+from .epilogues import GROUPED, OPERATIONS
 
 Shape = tuple[int, int, int]
 
@@ -135,6 +135,11 @@ class KernelSpec:
     @property
     def block_rows(self) -> int:
         return self.tile[0] // self.mma_blocks
+
+    @property
+    def block_columns(self) -> int:
+        """Of the result: half the tile's for a gate."""
+        return self.tile[1] // OPERATIONS[self.op].products
 
     @property
     def stored_k(self) -> int:

@@ -20,10 +20,13 @@ _FIELD_TYPES = {
 
 
 class Record:
-    """A struct of catalog.abi whose fields are run-time values. Doubles become FP32."""
+    """A struct of catalog.abi whose fields are run-time values.
 
-    def __init__(self, fields: dict[str, Any]) -> None:
-        self._fields = fields
+    `arithmetic` is the epilogue's type, "f32" or "s32". Doubles become that.
+    """
+
+    def __init__(self, fields: dict[str, Any], arithmetic: str) -> None:
+        self._fields, self.arithmetic = fields, arithmetic
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -31,24 +34,25 @@ class Record:
         return self._fields[name]
 
     @classmethod
-    def read(cls, struct: Any, address: Value) -> "Record":
-        fields = {}
+    def read(cls, struct: Any, address: Value, arithmetic: str) -> "Record":
+        fields, scalar = {}, Int32 if arithmetic == "s32" else Float32
         for name, kind in struct._fields_:
             at = address + getattr(struct, name).offset
             if kind not in _FIELD_TYPES:
-                fields[name] = cls.read(kind, at)
+                fields[name] = cls.read(kind, at, arithmetic)
             elif name != "reserved":
                 pointer = cute.make_ptr(_FIELD_TYPES[kind], at, cutlass.AddressSpace.generic)
                 value = cute.make_tensor(pointer, cute.make_layout(1))[0]
-                fields[name] = Float32(value) if kind is ctypes.c_double else value
-        return cls(fields)
+                fields[name] = scalar(value) if kind is ctypes.c_double else value
+        return cls(fields, arithmetic)
 
     def _rebuilt(self, values: Iterator[Any]) -> "Record":
         return Record(
             {
                 name: old._rebuilt(values) if isinstance(old, Record) else type(old)(next(values))
                 for name, old in self._fields.items()
-            }
+            },
+            self.arithmetic,
         )
 
     # The DSL passes an object to a kernel through these two.
@@ -64,8 +68,8 @@ def is_present(matrix: Record) -> Value:
 
 
 def is_wide(matrix: Record) -> Value:
-    """Whether it holds FP32 rather than the kernel's 16-bit type."""
-    return matrix.dtype == DTYPES["f32"].code
+    """Whether it holds the 32 bits of the epilogue's arithmetic, not the kernel's narrow type."""
+    return matrix.dtype == DTYPES[matrix.arithmetic].code
 
 
 def halves(matrix: Record) -> Value:

@@ -10,11 +10,12 @@ from ..catalog.geometry import geometry
 from ..catalog.spec import KernelSpec
 from .arguments import Record, cluster_parts
 from .sm90 import decode, persistent
+from .sm100 import block
 
 
 def entry_of(spec: KernelSpec) -> Any:
-    module: Any = decode if spec.schedule == "decode" else persistent
-    shape = geometry(spec)
+    module: Any = block if spec.is_blackwell else {"decode": decode}.get(spec.schedule, persistent)
+    shape, arithmetic = geometry(spec), "s32" if spec.dtype_out == "s32" else "f32"
 
     @cute.kernel(preprocess=False)
     def kernel(args: Record, maps: Any) -> None:
@@ -22,7 +23,7 @@ def entry_of(spec: KernelSpec) -> Any:
 
     @cute.jit(preprocess=False)
     def launch(address: cute.Pointer, stream: CUstream) -> None:
-        args = Record.read(GemmArgs, Int64(address.toint()))
+        args = Record.read(GemmArgs, Int64(address.toint()), arithmetic)
         cluster_size = spec.cluster_size * cluster_parts(args)
         kernel(args, module.tensor_maps(spec, args)).launch(
             grid=[args.schedule.workers * cluster_size, 1, 1],

@@ -10,6 +10,7 @@ from functools import partial
 
 from cutlass import Boolean, Float32, Int32, Int64, cute
 
+from ..catalog.dtypes import DTYPES
 from ..catalog.epilogues import OPERATIONS, STRIP_ROWS
 from ..catalog.geometry import WARP_THREADS, WGMMA_ROWS, geometry
 from ..catalog.spec import KernelSpec
@@ -19,7 +20,7 @@ from .arguments import Record, address_of, halves, is_plain, is_present, is_wide
 from .flow import Registers, Value, Variable, branches, cases, loop, when
 from .groups import Origin
 from .scheduler import ceil_div
-from .staging import STRIP_WINDOW, Inbox, Outbox, Target, piece_map
+from .staging import STRIP_WINDOW, Inbox, Outbox, Target, byte_box, piece_map
 from .tma import Coordinates, TensorMap
 
 # The matrices of TcEpilogue that each operation reads and writes through TMA.
@@ -53,8 +54,12 @@ def epilogue_maps(spec: KernelSpec, args: Record) -> dict[str, TensorMap]:
         )
         for name in INPUTS[spec.dense_op] + OUTPUTS[spec.dense_op]
     }
-    if OPERATIONS[spec.op].is_linear:
-        maps["wide"] = map_of(shape.wide_columns, args, fields.out, store=True)
+    out, bits = fields.out, DTYPES[spec.dtype_out].bits
+    if OPERATIONS[spec.op].is_linear and bits == 16:
+        maps["wide"] = map_of(shape.wide_columns, args, out, store=True)
+    if bits == 8:
+        sizes, strides = (args.n, args.m, args.batch), (out.row_stride, out.batch_stride)
+        maps["bytes"] = byte_box(shape.chunk_columns).tensor_map(out.data, sizes, strides, True)
     return maps
 
 
@@ -78,6 +83,10 @@ class Epilogue:
         self._fields = fields = args.epilogue
         self._products = OPERATIONS[spec.op].products
         self._is_linear = OPERATIONS[spec.op].is_linear
+        # Of the narrow result. A linear operation can also write 32 bits.
+        self._bits = DTYPES[spec.dtype_out].bits
+        self._is_integer = args.arithmetic == "s32"
+        self._fma = ptx.integer_fma if self._is_integer else ptx.fma
         self._chunk_values = shape.chunk_columns // 2
         self._strip_chunks = shape.out_columns // shape.chunk_columns
         self._held = Registers(Int32, max(1, shape.held_chunks * self._held_words))
@@ -111,6 +120,7 @@ class Epilogue:
         can_hold, in_chunks = next_steps > 0, is_complete
         if self._is_linear:
             self._scale_and_add_bias()
+        if self._is_linear and self._bits == 16:
             can_hold &= ~(is_present(fields.c) | is_wide(fields.out))
             is_hidden = (next_steps > shape.chunks) & (shape.held_chunks >= shape.chunks - 1)
             in_strips = is_complete & is_plain(self._args) & ~is_hidden
@@ -205,7 +215,7 @@ class Epilogue:
                 bias = cute.arch.shuffle_sync(biases[column // 32], pair + column % 32)
                 for strip in range(0, len(self._accumulators), shape.mma_columns // 2):
                     for index in (strip + column // 8 * 4 + column % 2 + below for below in (0, 2)):
-                        scaled = ptx.fma(self._accumulators.read(index, 1)[0], fields.alpha, bias)
+                        scaled = self._fma(self._accumulators.read(index, 1)[0], fields.alpha, bias)
                         self._accumulators.write([scaled], index)
 
     def _store_strips(self) -> None:
@@ -225,23 +235,38 @@ class Epilogue:
         if "c" in INPUTS[self._spec.dense_op]:
             with when(is_present(self._fields.c)):
                 self._add_c(chunk, values)
-        wide, narrow = branches(is_wide(self._fields.out))
-        with wide:
-            _at_once(self._finish_forward(chunk, "f32", [values.read()], self._outbox.send_floats))
-        with narrow:
-            _at_once(self._finish_words(chunk, ptx.pack(self._spec.dtype_out, values.read())))
+        for bits in self._widths(self._fields.out):
+            if bits == 16:
+                _at_once(self._finish_words(chunk, ptx.pack(self._spec.dtype_out, values.read())))
+            else:
+                send = self._outbox.send_floats if bits == 32 else self._send_bytes
+                _at_once(self._finish_forward(chunk, "f32", [values.read()], send))
+
+    def _widths(self, matrix: Record) -> Iterator[int]:
+        """A run-time switch on the bits of its elements."""
+        if self._bits == 32:
+            yield 32
+            return
+        for arm, bits in zip(branches(is_wide(matrix)), (32, self._bits), strict=True):
+            with arm:
+                yield bits
+
+    def _send_bytes(self, _: Target, at: Coordinates, values: Sequence[Value]) -> None:
+        dtype = self._spec.dtype_out
+        pairs = [ptx.pack_bytes(dtype, *values[i : i + 2]) for i in range(0, len(values), 2)]
+        self._outbox.send_bytes(self._maps["bytes"], at, pairs)
 
     def _add_c(self, chunk: Value, values: Registers) -> None:
         def add(addends: Sequence[Value], start: int = 0) -> None:
             pairs = zip(addends, values.read(start, len(addends)), strict=True)
-            values.write([ptx.fma(c, self._fields.beta, value) for c, value in pairs], start)
+            values.write([self._fma(c, self._fields.beta, value) for c, value in pairs], start)
 
-        wide, narrow = branches(is_wide(self._fields.c))
-        with wide:
+        for bits in self._widths(self._fields.c):
+            if bits == 16:
+                add(ptx.unpack(self._spec.dtype_out, self._inbox.take_words(chunk)))
+                continue
             for half in range(2):
                 add(self._inbox.take_floats(2 * chunk + half), half * self._chunk_values // 2)
-        with narrow:
-            add(ptx.unpack(self._spec.dtype_out, self._inbox.take_words(chunk)))
 
     def _finish_words(self, chunk: Value, words: Sequence[Value]) -> Iterator[None]:
         count = self._chunk_values // 2
@@ -263,7 +288,8 @@ class Epilogue:
             with when(is_present(getattr(self._fields, name))):
                 send(self._target(name), self._place(chunk), product)
         yield
-        (result,) = evaluate(self._spec.dense_op, self._fields.activation, dtype, products)
+        op, activation = self._spec.dense_op, self._fields.activation
+        (result,) = products if self._is_integer else evaluate(op, activation, dtype, products)
         yield
         send(self._target("out"), self._place(chunk), result)
         yield

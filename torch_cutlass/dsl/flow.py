@@ -5,7 +5,7 @@ that their bodies touch. These forms leave Python's `if` and `for` to mean compi
 whatever changes in `Variable` and `Registers`, which the compiler turns into plain registers.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any, TypeAlias, TypeVar
 
@@ -55,6 +55,15 @@ def loop(start: Value, stop: Value, step: Value = 1, unroll: int = 1) -> Iterato
     repeat.attributes["loop_annotation"] = ir.Attribute.parse(annotation)
     with _inside(repeat.body):
         yield Int32(repeat.induction_variable)
+
+
+@contextmanager
+def loop_while(condition: Callable[[], Value]) -> Iterator[None]:
+    repeat = scf.WhileOp([], [])
+    with ir.InsertionPoint(repeat.before.blocks.append()):
+        scf.ConditionOp(Boolean(condition()).ir_value(), [])
+    with _inside(repeat.after.blocks.append()):
+        yield
 
 
 class Registers:

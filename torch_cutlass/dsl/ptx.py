@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import cutlass
 from cutlass import Boolean, Float32, Int32, Int64, cute
 
+from ..catalog.dtypes import HALF_TYPES
 from .flow import Value
 
 ELEMENT_TYPES = {
@@ -16,13 +17,11 @@ ELEMENT_TYPES = {
 }
 
 
-def _vector(kind: str, count: int, first: int = 0) -> str:
+def vector(kind: str, count: int, first: int = 0) -> str:
     return "{" + ", ".join(f"{{${kind}{first + index}}}" for index in range(count)) + "}"
 
 
-def _effect(
-    code: str, *inputs: Value, outputs: Sequence[type] = (), only_if: Value = None
-) -> Value:
+def effect(code: str, *inputs: Value, outputs: Sequence[type] = (), only_if: Value = None) -> Value:
     if only_if is not None:
         # A load that is skipped gives zeros: for floats -0.0, which changes no sum.
         zeros = "".join(
@@ -41,7 +40,7 @@ def _pure(code: str, output: type, *inputs: Value) -> Value:
 
 
 def _float_op(name: str, *inputs: Value) -> Value:
-    operands = _vector("r", len(inputs))[1:-1]
+    operands = vector("r", len(inputs))[1:-1]
     return _pure(f"{name}.f32 {{$w0}}, {operands};", Float32, *map(Float32, inputs))
 
 
@@ -56,6 +55,12 @@ def multiply(x: Value, y: Value) -> Value:
 
 def fma(x: Value, y: Value, addend: Value) -> Value:
     return _float_op("fma.rn", x, y, addend)
+
+
+def integer_fma(x: Value, factor: Value, addend: Value) -> Value:
+    """For the bits of int32 values that lie in FP32 registers, with an Int32 factor. It wraps."""
+    code = "{ .reg .b32 x, y; mov.b32 x, {$r0}; mov.b32 y, {$r2}; mad.lo.s32 x, x, {$r1}, y; "
+    return _pure(code + "mov.b32 {$w0}, x; }", Float32, x, factor, addend)
 
 
 def maximum(x: Value, y: Value) -> Value:
@@ -82,7 +87,7 @@ def reciprocal(x: Value) -> Value:
 
 def paired(name: str, dtype: str, *words: Value) -> Value:
     """Arithmetic on both 16-bit halves of each word."""
-    operands = _vector("r", len(words))[1:-1]
+    operands = vector("r", len(words))[1:-1]
     return _pure(f"{name}.rn.{dtype}x2 {{$w0}}, {operands};", Int32, *map(Int32, words))
 
 
@@ -123,6 +128,17 @@ def pack(dtype: str, values: Sequence[Value]) -> list[Value]:
     return [_pure(code, Int32, *values[i : i + 2]) for i in range(0, len(values), 2)]
 
 
+def pack_bytes(dtype: str, low: Value, high: Value) -> Value:
+    """Round two values to an 8-bit type, saturating, into the low half of a word."""
+    if dtype == "s8":
+        code = ".reg .s32 x, y; cvt.rni.s32.f32 x, {$r0}; cvt.rni.s32.f32 y, {$r1}; "
+        code += "cvt.pack.sat.s8.s32.b32 {$w0}, y, x, 0;"
+    else:
+        code = f".reg .b16 pair; cvt.rn.satfinite.{dtype}x2.f32 pair, {{$r1}}, {{$r0}}; "
+        code += "cvt.u32.u16 {$w0}, pair;"
+    return _pure(f"{{ {code} }}", Int32, low, high)
+
+
 def unpack(dtype: str, words: Sequence[Value]) -> list[Value]:
     if dtype == "f32":
         return list(words)
@@ -135,27 +151,29 @@ def unpack(dtype: str, words: Sequence[Value]) -> list[Value]:
 
 
 def widen(dtype: str, word: Value, is_wide: Value) -> Value:
-    """An element that was loaded alone, as FP32 or as `dtype`."""
+    """An element that was loaded alone, with 32 bits or, if that has 16, as `dtype`."""
+    if dtype not in HALF_TYPES:
+        return as_float(word)
     return select(is_wide, as_float(word), unpack(dtype, [word])[0])
 
 
 def load(space: str, address: Value, bits: int = 32, only_if: Value = None) -> Value:
     code = f"ld.{space}.u{bits} {{$w0}}, [{{$r0}}];"
-    return _effect(code, address, outputs=[Int32], only_if=only_if)
+    return effect(code, address, outputs=[Int32], only_if=only_if)
 
 
 def store(space: str, address: Value, word: Value, bits: int = 32, only_if: Value = None) -> None:
-    _effect(f"st.{space}.b{bits} [{{$r0}}], {{$r1}};", address, word, only_if=only_if)
+    effect(f"st.{space}.b{bits} [{{$r0}}], {{$r1}};", address, word, only_if=only_if)
 
 
 def load_floats(space: str, address: Value, count: int, only_if: Value = None) -> list[Value]:
-    code = f"ld.{space}.v{count}.f32 {_vector('w', count)}, [{{$r0}}];"
-    return list(_effect(code, address, outputs=[Float32] * count, only_if=only_if))
+    code = f"ld.{space}.v{count}.f32 {vector('w', count)}, [{{$r0}}];"
+    return list(effect(code, address, outputs=[Float32] * count, only_if=only_if))
 
 
 def load_words(space: str, address: Value, only_if: Value = None) -> list[Value]:
-    code = f"ld.{space}.v4.b32 {_vector('w', 4)}, [{{$r0}}];"
-    return list(_effect(code, address, outputs=[Int32] * 4, only_if=only_if))
+    code = f"ld.{space}.v4.b32 {vector('w', 4)}, [{{$r0}}];"
+    return list(effect(code, address, outputs=[Int32] * 4, only_if=only_if))
 
 
 def step_address(address: Value, index: Value, stride_bytes: Value) -> Value:
@@ -166,12 +184,12 @@ def step_address(address: Value, index: Value, stride_bytes: Value) -> Value:
 
 def copy_word(target: Value, source: Value, only_if: Value = None) -> None:
     """From global to shared memory, in the background."""
-    _effect("cp.async.ca.shared.global [{$r0}], [{$r1}], 4;", target, source, only_if=only_if)
+    effect("cp.async.ca.shared.global [{$r0}], [{$r1}], 4;", target, source, only_if=only_if)
 
 
 def copy_row_part(target: Value, first: Value, row: Value, stride: Value, rows: Value) -> None:
     """Likewise 16 bytes from `first + row * stride`, or zeros unless `row` is below `rows`."""
-    _effect(
+    effect(
         "{ .reg .pred p; .reg .b64 at; setp.ge.u32 p, {$r2}, {$r4}; "
         "mad.wide.u32 at, {$r2}, {$r3}, {$r1}; cp.async.cg.shared.global [{$r0}], [at], 16, p; }",
         *(target, first, row, stride, rows),
@@ -180,11 +198,11 @@ def copy_row_part(target: Value, first: Value, row: Value, stride: Value, rows: 
 
 def hold_for_copies(barrier: Value) -> None:
     """Keeps the barrier's phase open until this lane's words have landed."""
-    _effect("cp.async.mbarrier.arrive.shared.b64 [{$r0}];", barrier)
+    effect("cp.async.mbarrier.arrive.shared.b64 [{$r0}];", barrier)
 
 
 def wait_for_copies() -> None:
-    _effect("cp.async.wait_all;")
+    effect("cp.async.wait_all;")
 
 
 def copy_bytes(target: Value, source: Value, count: Value, barrier: Value) -> None:
@@ -192,38 +210,38 @@ def copy_bytes(target: Value, source: Value, count: Value, barrier: Value) -> No
     expect = "mbarrier.expect_tx.shared.b64 [{$r3}], {$r2}; "
     copy = "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes "
     with cute.arch.elect_one():
-        _effect(expect + copy + "[{$r0}], [{$r1}], {$r2}, [{$r3}];", target, source, count, barrier)
+        effect(expect + copy + "[{$r0}], [{$r1}], {$r2}, [{$r3}];", target, source, count, barrier)
 
 
 def store_vector(space: str, address: Value, values: Sequence[Value]) -> None:
     count = len(values)
-    _effect(f"st.{space}.v{count}.b32 [{{$r0}}], {_vector('r', count, 1)};", address, *values)
+    effect(f"st.{space}.v{count}.b32 [{{$r0}}], {vector('r', count, 1)};", address, *values)
 
 
 def send_floats(address: Value, values: Sequence[Value], barrier: Value) -> None:
     """Four, to another block of the cluster, whose barrier counts their bytes."""
     name = "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32"
-    _effect(f"{name} [{{$r0}}], {_vector('r', 4, 2)}, [{{$r1}}];", address, barrier, *values)
+    effect(f"{name} [{{$r0}}], {vector('r', 4, 2)}, [{{$r1}}];", address, barrier, *values)
 
 
 def wait_for_stores(pending: int, only_if: Value = None) -> None:
     """Until TMA has read all but this warp's last `pending` groups of stores."""
-    _effect(f"cp.async.bulk.wait_group.read {pending};", only_if=only_if)
+    effect(f"cp.async.bulk.wait_group.read {pending};", only_if=only_if)
 
 
 def load_matrices(address: Value) -> list[Value]:
-    code = f"ldmatrix.sync.aligned.m8n8.x4.shared.b16 {_vector('w', 4)}, [{{$r0}}];"
-    return list(_effect(code, address, outputs=[Int32] * 4))
+    code = f"ldmatrix.sync.aligned.m8n8.x4.shared.b16 {vector('w', 4)}, [{{$r0}}];"
+    return list(effect(code, address, outputs=[Int32] * 4))
 
 
 def store_matrices(address: Value, words: Sequence[Value]) -> None:
-    code = f"stmatrix.sync.aligned.m8n8.x4.shared.b16 [{{$r0}}], {_vector('r', 4, 1)};"
-    _effect(code, address, *words)
+    code = f"stmatrix.sync.aligned.m8n8.x4.shared.b16 [{{$r0}}], {vector('r', 4, 1)};"
+    effect(code, address, *words)
 
 
 def pass_barrier(barrier: Value, threads: int, *, waits: bool) -> None:
     """One of the block's sixteen named barriers."""
-    _effect(f"bar.{'sync' if waits else 'arrive'} {{$r0}}, {threads};", Int32(barrier))
+    effect(f"bar.{'sync' if waits else 'arrive'} {{$r0}}, {threads};", Int32(barrier))
 
 
 def in_block(address: Value, rank: Value) -> Value:
@@ -232,7 +250,33 @@ def in_block(address: Value, rank: Value) -> Value:
 
 
 def arrive(barrier: Value, only_if: Value, space: str = "shared") -> None:
-    _effect(f"mbarrier.arrive.{space}.b64 _, [{{$r0}}];", barrier, only_if=only_if)
+    effect(f"mbarrier.arrive.{space}.b64 _, [{{$r0}}];", barrier, only_if=only_if)
+
+
+def release_to_cluster(barrier: Value, only_if: Value) -> None:
+    """An arrival in any block. It orders only this block's shared memory, and so is cheap."""
+    effect("fence.release.sync_restrict::shared::cta.cluster;")
+    effect(
+        "mbarrier.arrive.relaxed.cluster.shared::cluster.b64 _, [{$r0}];", barrier, only_if=only_if
+    )
+
+
+def send_word(address: Value, word: Value, barrier: Value, only_if: Value) -> None:
+    """To any block of the cluster, with one arrival on a barrier there."""
+    store("shared::cluster", address, word, only_if=only_if)
+    effect(
+        "mbarrier.arrive.release.cluster.shared::cluster.b64 _, [{$r0}];", barrier, only_if=only_if
+    )
+
+
+def acquire_from_cluster(barrier: Value, parity: Value) -> None:
+    """Like `wait`, for what other blocks did before they arrived."""
+    effect(
+        "{ .reg .pred p; again: mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 "
+        "p, [{$r0}], {$r1}; @!p bra again; }",
+        barrier,
+        Int32(parity),
+    )
 
 
 def expect_bytes(barrier: Value, count: Value) -> None:
@@ -245,7 +289,7 @@ def wait(barrier: Value, parity: Value) -> None:
     cute.arch.mbarrier_wait(barrier_pointer(barrier), parity)
 
 
-def init_barriers(first: Value, count: int, arrivals: int) -> None:
+def init_barriers(first: Value, count: int, arrivals: Value) -> None:
     """By a whole warp."""
     with cute.arch.elect_one():
         for index in range(count):
@@ -271,11 +315,11 @@ def hand_to_tma() -> None:
 
 def fetch_add(address: Value, amount: int, order: str, only_if: Value) -> Value:
     code = f"atom.{order}.gpu.global.add.u32 {{$w0}}, [{{$r0}}], {amount};"
-    return _effect(code, address, outputs=[Int32], only_if=only_if)
+    return effect(code, address, outputs=[Int32], only_if=only_if)
 
 
 def spin_until(address: Value, expected: Value) -> None:
-    _effect(
+    effect(
         "{ .reg .pred p; .reg .b32 seen; again: ld.acquire.gpu.global.b32 seen, [{$r0}]; "
         "setp.ne.b32 p, seen, {$r1}; @p bra again; }",
         address,

@@ -3,7 +3,7 @@
 The unit is a piece: 16 rows of `chunk_columns` 16-bit units. FP32 counts as twice the columns, so
 a chunk of FP32 is two pieces. No warp waits for another.
 
-A lane holds a chunk as WGMMA leaves it: for each 8 columns, columns 2 * (lane % 4) and the next,
+A lane holds a chunk as the tensor cores give it: for each 8 columns, columns 2 * (lane % 4) and the next,
 of row lane // 4 and then of the row 8 below.
 """
 
@@ -40,6 +40,11 @@ def piece_map(
         slid = STRIP_WINDOW.map_of(matrix.data, *sizes[:2], strides[0])
         return piece_box(columns).tensor_map(*slid, store)
     return piece_box(columns).tensor_map(matrix.data, sizes, strides, store)
+
+
+def byte_box(columns: int) -> Box:
+    """A chunk of 8-bit results: half a piece."""
+    return Box(columns, STRIP_ROWS, unit_bytes=1)
 
 
 @dataclass(frozen=True)
@@ -104,6 +109,16 @@ class Outbox:
             self._send(
                 target, (2 * column + half * self._shape.chunk_columns, row, batch), piece, 2
             )
+
+    def send_bytes(self, target: TensorMap, at: Coordinates, pairs: Sequence[Value]) -> None:
+        """Each word holds two values. Only TMA stores these."""
+        width, lane, piece = self._shape.chunk_columns, cute.arch.lane_idx(), self._free_buffer()
+        for index, pair in enumerate(pairs):
+            row, column = (lane >> 2) + index % 2 * 8, index // 2 * 8 + (lane & 3) * 2
+            ptx.store("shared", piece + swizzled(row * width + column, width), pair, 16)
+        ptx.hand_to_tma()
+        byte_box(width).store(target, at, piece)
+        cute.arch.cp_async_bulk_commit_group()
 
     def send_strip(
         self, wide: TensorMap, narrow: TensorMap, at: Coordinates, words: Sequence[Value]

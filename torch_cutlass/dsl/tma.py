@@ -19,19 +19,16 @@ Coordinates = tuple[Value, Value, Value]
 TensorMap: TypeAlias = cpasync.TmaInfo
 
 
-def swizzle_of(row_bytes: int) -> cute.Swizzle:
-    """The widest swizzle that rows of 32, 64 or 128 bytes allow."""
-    return cute.make_swizzle((row_bytes // 16).bit_length() - 1, 4, 3)
-
-
 def swizzled(offset: Value, row_bytes: int) -> Value:
-    """Where `swizzle_of` puts a byte offset."""
+    """Where a Box with the usual grain puts a byte offset."""
     return offset ^ ((offset >> 3) & (row_bytes - 16))
 
 
-def shared_tensor(dtype: type, address: Value, row_bytes: int, layout: cute.Layout) -> cute.Tensor:
+def shared_tensor(
+    dtype: type, address: Value, swizzle: cute.Swizzle, layout: cute.Layout
+) -> cute.Tensor:
     pointer = cute.make_ptr(dtype, address, cutlass.AddressSpace.smem, assumed_align=128)
-    return cute.make_tensor(cute.recast_ptr(pointer, swizzle_of(row_bytes)), layout)
+    return cute.make_tensor(cute.recast_ptr(pointer, swizzle), layout)
 
 
 @dataclass(frozen=True)
@@ -42,14 +39,23 @@ class Box:
     rows: int
     multicast: bool = False
     unit_bytes: int = 2
+    # The bytes that its swizzle keeps together. A grain of a whole row is no swizzle.
+    grain: int = 16
 
     @property
     def row_bytes(self) -> int:
         return self.unit_bytes * self.width
 
     @property
+    def swizzle(self) -> cute.Swizzle:
+        """The widest that rows of 32, 64 or 128 bytes allow."""
+        bits, base = (self.row_bytes // self.grain).bit_length() - 1, self.grain.bit_length() - 1
+        return cute.make_swizzle(bits, base, 7 - base) if bits else cute.make_swizzle(0, 4, 3)
+
+    @property
     def _unit(self) -> Any:
-        return Int16 if self.unit_bytes == 2 else Int8
+        """TMA rounds to TF32 as it loads, where the tensor cores would only cut bits off."""
+        return {1: Int8, 2: Int16, 4: cutlass.TFloat32}[self.unit_bytes]
 
     def tensor_map(
         self, data: Value, sizes: Coordinates, strides: tuple[Value, Value], store: bool = False
@@ -64,7 +70,7 @@ class Box:
         else:
             operation = cpasync.CopyBulkTensorTileG2SOp()
         shape = (self.width, self.rows)
-        shared = cute.make_composed_layout(swizzle_of(self.row_bytes), 0, cute.make_layout(shape))
+        shared = cute.make_composed_layout(self.swizzle, 0, cute.make_layout(shape))
         return cpasync.make_tiled_tma_atom(
             operation, cute.make_tensor(pointer, layout), shared, shape
         )
@@ -96,6 +102,6 @@ class Box:
         shape = (self.width, self.rows)
         moved = cute.domain_offset(tuple(map(Int32, at)), tensor_map.tma_tensor)
         window = cute.local_tile(moved[None, None, 0], shape, (0, 0))
-        shared = shared_tensor(self._unit, address, self.row_bytes, cute.make_layout(shape))
+        shared = shared_tensor(self._unit, address, self.swizzle, cute.make_layout(shape))
         whole = [cute.group_modes(tensor, 0, 2) for tensor in (shared, window)]
         return cpasync.tma_partition(tensor_map.atom, 0, cute.make_layout(1), *whole)

@@ -113,7 +113,7 @@ class Search:
         if task.scaling or task.grouping:
             return []
         batch, m, n = task.shape
-        fitting = self._gpu.sms // (ceil_div(m, spec.tile[0]) * ceil_div(n, spec.tile[1]))
+        fitting = self._gpu.sms // (ceil_div(m, spec.block_rows) * ceil_div(n, spec.tile[1]))
         if batch > 1 or fitting < 2:
             return []
         products = OPERATIONS[task.problem.operation].products

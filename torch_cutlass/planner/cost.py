@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from ..catalog.epilogues import OPERATIONS
 from ..catalog.spec import KernelSpec
+from .blackwell_cost import blackwell_seconds
 from .demands import Demand, demand
 from .gpus import Gpu
 from .matrices import ceil_div
@@ -209,6 +210,8 @@ NARROW_DECODE_COSTS = DecodeCosts(
 
 
 def gemm_seconds(spec: KernelSpec, work: Workload, schedule: Schedule, gpu: Gpu) -> float:
+    if spec.is_blackwell:
+        return blackwell_seconds(spec, work, schedule, gpu)
     if spec.uses_tma:
         is_decode = spec.schedule == "decode"
         is_narrow = OPERATIONS[spec.op].is_quantized

@@ -136,7 +136,7 @@ def demand(spec: KernelSpec, work: Workload, schedule: Schedule, gpu: Gpu) -> De
         exposed_tiles=exposed_tiles,
         exposed_chunks=exposed_chunks,
         mean_steps=grid.tiles * spec.cluster_size * grid.k_steps / gpu.sms,
-        dram_seconds=_dram_bytes(spec, work, schedule, grid, gpu) / gpu.bandwidth,
+        dram_seconds=dram_bytes(spec, work, schedule, grid, gpu) / gpu.bandwidth,
         starts_late=starts_late,
         unevenness=starts_late * max(0, 1 - blocks / (gpu.sms * shape.resident_blocks)),
         crowding=max(0, 2 * waves - 1) if shape.resident_blocks > 1 and waves <= 1 else 0,
@@ -159,7 +159,9 @@ def _expanded(spec: KernelSpec) -> float:
 
 
 def _element_bytes(spec: KernelSpec) -> tuple[float, float]:
-    return spec.operand.bits / 8, DTYPES[spec.dtype_b].bits / 8
+    """For each unit of a workload's K, which counts FP4 in pairs."""
+    values = spec.tile[2] // spec.stored_k
+    return values * spec.operand.bits / 8, values * DTYPES[spec.dtype_b].bits / 8
 
 
 @cache
@@ -192,9 +194,7 @@ def _exposed_epilogues(
     return 0, chunks + (tiles - 1) * max(0, chunks - share * hidden)
 
 
-def _dram_bytes(
-    spec: KernelSpec, work: Workload, schedule: Schedule, grid: Grid, gpu: Gpu
-) -> float:
+def dram_bytes(spec: KernelSpec, work: Workload, schedule: Schedule, grid: Grid, gpu: Gpu) -> float:
     """Each group of tiles streams one operand, and each wave the other unless it stays cached."""
     a_size, b_size = _element_bytes(spec)
     a_bytes, b_bytes = work.m * work.k * a_size, work.n * work.k * b_size

@@ -17,7 +17,7 @@ from .launches import Copy, Epilogue, Expand, Finish, Gemm, Routing, Take
 from .matrices import ROWS, Axes, Matrix
 from .plan import CLEAR, COPY, EXPAND, FINISH, ROUTE, TAKE, Relocation, Step
 from .problem import Options
-from .scaling import SCALE_FIELDS, Scaling
+from .scaling import GLOBAL_SCALE, SCALE_FIELDS, Scaling
 from .schedules import Schedule
 
 PARTIALS, COUNTERS, GROUP_ARRAYS = "partials", "counters", "group_arrays"
@@ -71,6 +71,9 @@ class Writer:
         part.k_shift = scaling.block_k.bit_length() - 1
         part.n_shift = scaling.block_n.bit_length() - 1
         for role, matrix in scaling.matrices.items():
+            if role == GLOBAL_SCALE:
+                self.matrix(self.arguments, role, matrix)
+                continue
             self.matrix(part, SCALE_FIELDS[role], matrix)
             # Along an axis of size 1 a scale repeats, unless a kernel wants a stride of 1 there.
             written = getattr(part, SCALE_FIELDS[role])
@@ -111,7 +114,7 @@ def gemm_steps(gemm: Gemm, spec: KernelSpec, schedule: Schedule, overlap: bool) 
     part = writer.arguments.schedule
     for field in ("workers", "along_m", "group", "whole_tiles", "sharers", "cluster_split"):
         setattr(part, field, getattr(schedule, field))
-    part.tma_stores = gemm.tma_stores
+    part.tma_stores, part.is_dynamic = gemm.tma_stores, schedule.is_dynamic
     if schedule.partial_floats:
         writer.relocate(part, "partials", PARTIALS)
     if schedule.counter_words:
@@ -156,7 +159,8 @@ def finish_step(finish: Finish, overlap: bool) -> Step:
     terms = {"terms": finish.terms, "term_stride": finish.term_stride}
     writer = Writer(abi.FinishArgs, overlap, batch=batch, m=m, n=n, **terms)
     # The product's type sets the arithmetic, even where it has no terms.
-    accumulator = DTYPES[finish.epilogue.outputs["out"].dtype.accumulator]
+    out = finish.epilogue.outputs["out"].dtype
+    accumulator = DTYPES["f32" if out.bits == 8 else out.accumulator]
     writer.arguments.product.dtype = accumulator.code
     for role, matrix in finish.products.items():
         writer.matrix(writer.arguments, role, matrix)

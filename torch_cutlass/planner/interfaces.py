@@ -7,7 +7,7 @@ from ..catalog.dtypes import DTYPES, DType
 from ..catalog.epilogues import OPERATIONS
 from ..catalog.spec import KernelSpec
 from .matrices import Need
-from .scaling import SCALE_FIELDS
+from .scaling import GLOBAL_SCALE, SCALE_FIELDS
 from .schedules import tile_rows
 from .views import TMA_ALIGNMENT_BYTES
 
@@ -25,6 +25,8 @@ TMA_STORE = Need("r", TMA_ALIGNMENT_BYTES, whole_rows=True)
 VECTOR = Need("r", rows_may_repeat=True, elements_may_repeat=True)
 # 16-bit scales, of which one load takes two columns.
 SCALE_PAIRS = Need("r", 4, rows_may_repeat=True, whole_rows=True, short_strides=True)
+# MX and NVFP4 scales, as one row of bytes.
+ATOMS = TMA_LOAD
 SCALES = Need(short_strides=True)
 GATHERED = Need("r", TMA_ALIGNMENT_BYTES, whole_rows=True, short_strides=True)
 
@@ -67,6 +69,8 @@ class Interface:
             return Need(
                 self.layout[role != "a"], self.operand_alignment_bytes, spare_rows=self.spare_rows
             )
+        if role == GLOBAL_SCALE:
+            return ANY_STRIDES
         if role in SCALE_FIELDS:
             return self.scale_a if role == "scale_a" else self.scale_b
         return {"c": self.c, "bias": self.bias or self.c}.get(role, self.saved)
@@ -98,12 +102,14 @@ def interface(spec: KernelSpec) -> Interface:
     if spec.ragged:
         # `route` zeroes whole rows.
         output = Need("r") if spec.schedule == "decode" else TMA_STORE
-    if spec.family == "dsl" and OPERATIONS[spec.op].is_linear:
+    if results[0].bits == 8:
+        output = TMA_STORE
+    if spec.family == "dsl" and OPERATIONS[spec.op].is_linear and results[0].bits < 32:
         results += (DTYPES["f32"],)
     kernel = Interface(
         operation=spec.dense_op,
         layout=spec.layout,
-        operand_alignment_bytes=spec.operand_alignment * spec.operand.bytes,
+        operand_alignment_bytes=spec.operand_alignment * spec.operand.storage.bytes,
         results=results,
         fuses_all=spec.family == "dsl",
         c=c,
@@ -120,6 +126,8 @@ def interface(spec: KernelSpec) -> Interface:
         need = TMA_BROADCAST_LOAD if is_cutlass else SCALE_PAIRS
         kernel = replace(kernel, scale_b=need, scale_dtype=spec.operand)
         return replace(kernel, takes_packed_order=is_cutlass)
+    if spec.scale_type:
+        return replace(kernel, scale_a=ATOMS, scale_b=ATOMS, scale_dtype=DTYPES[spec.scale_type])
     if spec.dense_op == "scaled_gemm" and is_cutlass and spec.scale_block is None:
         return replace(kernel, scale_a=replace(VECTOR, major="c"), scale_b=VECTOR)
     if spec.dense_op == "scaled_gemm" and not is_cutlass:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from math import inf
 from types import MappingProxyType
 
 from ..catalog.dtypes import DTYPES
@@ -25,11 +26,11 @@ from .launches import Copy, Expand, Finish, Routing, Take
 from .matrices import Matrix, Need, grouped, round_up
 from .plan import Buffer, Plan, PlanError, Step
 from .problem import Options, Problem, Realignment
-from .quantizing import Quantization, plan_quantization
+from .quantizing import Quantization, check_architecture, plan_quantization
 from .routes import Route
 from .rows import RowProblem, plan_rows
 from .scaling import SCALE_FIELDS
-from .support import admit, check_options, why_second_choice
+from .support import admit, check_format, check_options, why_second_choice
 from .tasks import Task, normalise
 from .views import TMA_ALIGNMENT_BYTES, View, packed_strides
 
@@ -53,10 +54,12 @@ def make_plan(
     if isinstance(problem, Realignment):
         return _realign(problem.source, overlap)
     if isinstance(problem, Quantization):
+        check_architecture(problem, gpu)
         return plan_quantization(problem, overlap)
     if isinstance(problem, RowProblem):
         return plan_rows(problem, overlap)
     check_options(problem.name, specs, gpu, options)
+    check_format(problem, gpu)
     task = normalise(problem, options)
     if not task.multiplies:
         return _encode(task, Route(task, None), None, overlap)
@@ -116,7 +119,7 @@ def _scale_words(task: Task) -> Iterator[str]:
     if not (task.scaling and task.problem.scales):
         return
     for role, matrix in task.scaling.matrices.items():
-        shape = getattr(task.problem.scales, SCALE_FIELDS[role]).shape
+        shape = getattr(task.problem.scales, SCALE_FIELDS.get(role, role)).shape
         yield f"{role}={matrix.dtype.name}:{'x'.join(map(str, shape))}:{_layout_word(matrix)}"
 
 
@@ -137,16 +140,20 @@ def _rank(
     ranked: list[Candidate] = []
     overheads: list[float] = []
     reserves = {spec: why_second_choice(spec, task) for spec in admitted}
-    has_first_choice = False
+    has_first_choice, unmeasured_overhead = False, inf
     for spec in sorted(admitted, key=lambda spec: (bool(reserves[spec]), search.overhead(spec))):
         if has_first_choice and (reason := reserves[spec]):
             rejected[spec.name] = reason
         elif len(overheads) >= ENOUGH_KERNELS and search.overhead(spec) > overheads[-1]:
             rejected[spec.name] = "it needs a copy or a finish that many others do not"
+        elif search.overhead(spec) > unmeasured_overhead:
+            rejected[spec.name] = "it needs a copy or a finish, for a gain that was never measured"
         elif found := list(search.candidates(spec)):
             ranked += found
             overheads.append(search.overhead(spec))
             has_first_choice |= not reserves[spec]
+            if spec.is_blackwell:
+                unmeasured_overhead = search.overhead(spec)
         else:
             rejected[spec.name] = NO_SCHEDULE
     if not ranked:

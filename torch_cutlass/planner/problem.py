@@ -12,7 +12,7 @@ class Scales:
     """What the operands of a quantized operation stand for. TcScales has the formula.
 
     Each view has two axes: `a` along M and K, the others along K and N. An axis of size 1 repeats.
-    MX and NVFP4 scales, which their dtype tells apart, have any axes that list their atoms in order.
+    MX and NVFP4 scales, which their dtype tells apart, list their atoms in order, in any axes.
     """
 
     a: View | None

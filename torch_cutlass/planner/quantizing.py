@@ -5,7 +5,7 @@ from math import prod
 
 from ..catalog import abi, support_abi
 from ..catalog.dtypes import DTYPES, DType
-from ..catalog.microscaling import ATOM_BYTES, FORMATS, Format, format_of
+from ..catalog.microscaling import ATOM_BYTES, FIRST_ARCH, FORMATS, Format, format_of
 from ..catalog.narrow import SCALE_BLOCK
 from .encoding import Writer
 from .gpus import Gpu
@@ -27,8 +27,6 @@ BLOCKS = (
 ROW_BLOCK = (1, SCALE_BLOCK)
 # Those of MX and NVFP4, whose scales lie in atoms.
 MICROSCALED_BLOCKS = tuple(dict.fromkeys((1, each.block) for each in FORMATS))
-# No earlier GPU can multiply them.
-FIRST_MICROSCALING_ARCH = 100
 MAXIMA = "maxima"
 
 
@@ -91,10 +89,10 @@ def microscaled_shapes(
 
 
 def check_architecture(problem: Quantization, gpu: Gpu) -> None:
-    if problem.format and gpu.arch < FIRST_MICROSCALING_ARCH:
+    if problem.format and gpu.arch < FIRST_ARCH:
         raise PlanError(
             f"cutlass.quantize: block {problem.block} makes {problem.format.name}, which needs "
-            f"Blackwell (sm_{FIRST_MICROSCALING_ARCH}), and the {gpu.name} is sm_{gpu.arch}. It "
+            f"Blackwell (sm_{FIRST_ARCH}), and the {gpu.name} is sm_{gpu.arch}. It "
             "runs FP8 and int8 with FP32 scales: one for the tensor (block=None), or one for "
             f"each block of {', '.join(map(str, BLOCKS[1:-1]))} or {BLOCKS[-1]}"
         )

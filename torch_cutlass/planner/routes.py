@@ -52,7 +52,7 @@ class Route:
         if kernel is None:
             if all(task.shape):
                 self._without_product()
-        elif kernel.fuses_all and kernel.operation in (task.operation, task.problem.operation):
+        elif kernel.fuses_all and self._is_all_for(kernel):
             summands = self._fused(kernel) or summands
         elif k_chunk:
             self._chunked(kernel, k_chunk)
@@ -61,6 +61,10 @@ class Route:
         self.launches += self._write_backs
         if task.sums:
             self._sum_rows(summands.folded(), task.sums)
+
+    def _is_all_for(self, kernel: Interface) -> bool:
+        is_its_operation = kernel.operation in (self._task.operation, self._problem.operation)
+        return is_its_operation and self._problem.out_dtype in kernel.results
 
     def _without_product(self) -> None:
         task = self._task

@@ -9,6 +9,8 @@ from .problem import Scales
 
 # The field of TcScales that takes each role.
 SCALE_FIELDS = {"scale_a": "a", "scale_b": "b", "zeros": "zeros"}
+# The role, and the field of TcGemmArgs, of NVFP4's one factor.
+GLOBAL_SCALE = "global_scale"
 
 # A start and a size.
 Span = tuple[int, int]
@@ -16,7 +18,10 @@ Span = tuple[int, int]
 
 @dataclass(frozen=True)
 class Scaling:
-    """`scale_a` is M x blocks of K, and the others are blocks of K x blocks of N."""
+    """`scale_a` is M x blocks of K, and the others are blocks of K x blocks of N.
+
+    MX and NVFP4 scales are one row each, which cannot be cut.
+    """
 
     matrices: Mapping[str, Matrix]
     block_k: int
@@ -24,6 +29,10 @@ class Scaling:
 
     @classmethod
     def of(cls, scales: Scales, m: int, n: int, k: int, groups: int = 1) -> "Scaling":
+        if scales.scale_type and scales.block_k:
+            given = {"scale_a": scales.a, "scale_b": scales.b, GLOBAL_SCALE: scales.global_scale}
+            rows = {role: grouped(x, (), (), x.shape) for role, x in given.items() if x}
+            return cls(rows, scales.block_k, 1)
         # One block for all of K is many with a stride of 0, which is how kernels take it.
         block_k = scales.block_k if scales.block_k and scales.varies_along_k else SCALE_BLOCK
         depth, width = ceil_div(k, block_k), ceil_div(n, scales.block_n)

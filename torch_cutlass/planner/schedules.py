@@ -62,6 +62,7 @@ class Schedule:
     # These must be zeroed before each launch.
     counter_words: int = 0
     cluster_split: int = 1
+    is_dynamic: bool = False
 
 
 class Grid(NamedTuple):
@@ -75,9 +76,8 @@ class Grid(NamedTuple):
 
 def tile_grid(spec: KernelSpec, work: Workload) -> Grid:
     """With groups, what to expect: `tiles_m` is of all ragged rows, `k_steps` of one ragged K."""
-    columns = geometry(spec).out_columns if spec.family == "dsl" else spec.tile[1]
-    tiles_m, k_steps = ceil_div(work.m, tile_rows(spec)), ceil_div(work.k, spec.tile[2])
-    tiles_n = ceil_div(work.n, columns * spec.cluster[1])
+    tiles_m, k_steps = ceil_div(work.m, tile_rows(spec)), ceil_div(work.k, spec.stored_k)
+    tiles_n = ceil_div(work.n, spec.block_columns * spec.cluster[1])
     if spec.ragged == "m":
         of_each = expected_tiles(work.groups, work.m, tile_rows(spec))
         tiles_m = min(round(filled_groups(work.groups, work.m) * of_each), _entries(spec, work))
@@ -87,7 +87,7 @@ def tile_grid(spec: KernelSpec, work: Workload) -> Grid:
 
 
 def tile_rows(spec: KernelSpec) -> int:
-    return spec.tile[0] * spec.cluster[0]
+    return spec.block_rows * spec.cluster[0]
 
 
 def _entries(spec: KernelSpec, work: Workload) -> int:
@@ -104,6 +104,12 @@ def schedules(spec: KernelSpec, work: Workload, gpu: Gpu, options: Options) -> I
     sms = gpu.sms - options.sm_margin
     # A launch must have room for the worst routing.
     most = _entries(spec, work) * grid.tiles_n if spec.ragged == "m" else grid.tiles
+    if spec.is_blackwell:
+        if most * spec.cluster_size <= MAX_BLOCKS and spec.cluster_size <= sms:
+            workers = gpu.workers(spec.cluster_size, options.sm_margin)
+            whole = Schedule(min(workers, most), along_m, group, grid.tiles)
+            yield from _blackwell(spec, whole, workers, most, gpu, options)
+        return
     for split in _cluster_splits(spec, work, grid, gpu, options):
         blocks = spec.cluster_size * split
         if most * blocks > MAX_BLOCKS or not gpu.holds(blocks):
@@ -118,6 +124,23 @@ def schedules(spec: KernelSpec, work: Workload, gpu: Gpu, options: Options) -> I
             yield whole
             if _can_split(spec) and not options.batch_invariant:
                 yield from _shared_last_wave(spec, grid, workers, whole)
+
+
+def _blackwell(
+    spec: KernelSpec, whole: Schedule, workers: int, most: int, gpu: Gpu, options: Options
+) -> Iterator[Schedule]:
+    """Of at most `most` tiles. A dynamic schedule starts clusters wherever there is room."""
+    if not gpu.holds(spec.cluster_size):
+        return
+    if spec.scheduler == "streamk":
+        # The sums and a lock for each block of two waves, and the padding of both arrays.
+        words = 2 * workers * spec.cluster_size * (spec.block_rows * spec.tile[1] + 1) + 64
+        if not (options.batch_invariant or options.sm_margin):
+            yield replace(whole, workers=workers, partial_floats=words)
+    elif not (options.sm_margin and (spec.scheduler or spec.dynamic_cluster)):
+        yield whole
+    if spec.family == "dsl" and most > workers and not options.sm_margin:
+        yield replace(whole, workers=most, is_dynamic=True)
 
 
 def _can_split(spec: KernelSpec) -> bool:
@@ -191,5 +214,5 @@ def _raster(spec: KernelSpec, work: Workload, grid: Grid) -> tuple[bool, int]:
         return work.m < work.n, next(sizes)
     along_m = work.n <= (work.m // work.groups if spec.ragged == "m" else work.m)
     breadth = grid.tiles_n if along_m else grid.tiles_m
-    wanted = max(1, GROUP_WIDTH // (spec.tile[along_m] * spec.cluster[along_m]))
+    wanted = max(1, GROUP_WIDTH // (spec.tile[1] * spec.cluster[1] if along_m else tile_rows(spec)))
     return along_m, ceil_div(breadth, ceil_div(breadth, wanted))

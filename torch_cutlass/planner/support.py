@@ -5,6 +5,7 @@ from difflib import get_close_matches
 
 from ..catalog.architectures import ARCHITECTURES
 from ..catalog.manifest import Manifest
+from ..catalog.microscaling import FIRST_ARCH, format_of
 from ..catalog.narrow import BLOCKWISE, MAX_INTEGER_K, packed_block_k
 from ..catalog.spec import FAMILIES, KernelSpec
 from .expansion import FEW_ROWS, expanded_major
@@ -44,10 +45,16 @@ def why_unsupported(spec: KernelSpec, problem: Problem, gpu: Gpu, options: Optio
     if spec.dtype_a == "tf32" and not options.allow_tf32:
         return 'it rounds to TF32, which takes torch.set_float32_matmul_precision("high")'
     kernel, wanted = interface(spec), problem.out_dtype
-    # A finish can round a wider result, but none follows a kernel that fuses its epilogue.
-    written = kernel.results[0 if kernel.fuses_all else -1]
-    if wanted not in kernel.results and (kernel.fuses_all or written.bits <= wanted.bits):
-        return f"it rounds to {written.torch_name}, and the result is {wanted.torch_name}"
+    # A finish can round 32 bits. After a kernel that fuses its epilogue it does so only to 8.
+    can_round = kernel.results[-1].bits == 32 > wanted.bits
+    if wanted not in kernel.results and not (
+        can_round and (wanted.bits == 8 or not kernel.fuses_all)
+    ):
+        return f"it rounds to {kernel.results[0].torch_name}, and the result is {wanted.torch_name}"
+    if spec.no_source and problem.c:
+        return "it was compiled without the source operand, and the call adds `c`"
+    if spec.scheduler == "streamk" and options.kernel != spec.name:
+        return "its blocks wait for each other, so it runs only when forced by name"
     if options.family not in (None, spec.family):
         return f"options ask for the {options.family} family"
     if options.kernel not in (None, spec.name):
@@ -68,8 +75,12 @@ def _why_not_these_scales(spec: KernelSpec, problem: Problem, scales: Scales) ->
     if spec.op == "gemm":
         is_able = spec.layout[1] == expanded_major(problem.operation)
         return None if is_able else "it cannot read an expanded weight, which runs along K"
-    if spec.dtype_b != problem.b_dtype.name:
+    if spec.scale_type != scales.scale_type:
+        return f"its scales are {spec.scale_type or 'f32'}, not {scales.scale_type or 'f32'}"
+    if spec.dtype_b != problem.b_dtype.name.removesuffix("x2"):
         return f"it multiplies by {spec.dtype_b}, not {problem.b_dtype.name}"
+    if spec.scale_type:
+        return None
     if spec.fast_accum and not problem.fast_accum:
         return "it keeps its sums in the tensor cores, which takes fast_accum=True"
     if spec.family == "cutlass" and (reason := _why_not_cutlass(spec, problem, scales)):
@@ -123,6 +134,16 @@ def check_options(operation: str, specs: Sequence[KernelSpec], gpu: Gpu, options
         raise PlanError(f"{operation}: no kernel named {options.kernel!r} is loaded; {hint}")
 
 
+def check_format(problem: Problem, gpu: Gpu) -> None:
+    found = problem.scales and format_of(problem.a.dtype.name, problem.scales.scale_type)
+    if found and gpu.arch < FIRST_ARCH:
+        raise PlanError(
+            f"{problem.name}: {found.name} needs Blackwell (sm_{FIRST_ARCH}), and the {gpu.name} "
+            f"is sm_{gpu.arch}. Hopper runs FP8 and int8 with FP32 scales: one for each tensor, "
+            "for each row and column, or for blocks of 1x128 with 128x128 or 128x1"
+        )
+
+
 def admit(
     task: Task, specs: Sequence[KernelSpec], gpu: Gpu, options: Options
 ) -> tuple[list[KernelSpec], dict[str, str]]:
@@ -156,8 +177,10 @@ def admit(
 def _check_extents(task: Task) -> None:
     _, m, n = task.shape
     rows = max(m, task.operands["a"].shape[ROWS])
-    # No grouped product is cut into several launches, and an FP32 element counts as two columns.
-    if task.grouping and max(rows, 2 * n, task.k) >= MAX_EXTENT:
+    # Neither groups nor atoms of scales are cut into several launches, and an FP32 element counts
+    # as two columns.
+    is_whole = task.grouping or (task.problem.scales and task.problem.scales.scale_type)
+    if is_whole and max(rows, 2 * n, task.k) >= MAX_EXTENT:
         raise PlanError(
             f"{task.problem.name}: the rows and K must be below {MAX_EXTENT}, and the columns "
             f"below half that, not {rows}, {task.k} and {n}; make smaller calls"
@@ -215,7 +238,7 @@ def _what_is_missing(problem: Problem, gpu: Gpu, options: Options) -> str:
     if can_be_built(Options(allow_tf32=options.allow_tf32)):
         return f"{missing}; leave the family option unset"
     if problem.groups:
-        return f"{missing}; use an sm_90 GPU, or call gemm for each group"
+        return f"{missing}; use an sm_90 or sm_100 GPU, or call gemm for each group"
     if problem.operation == "scaled_gemm":
-        return f"{missing}; use an sm_90 GPU, or gemm on operands converted to bfloat16"
+        return f"{missing}; use an sm_90 or sm_100 GPU, or gemm on operands converted to bfloat16"
     return missing

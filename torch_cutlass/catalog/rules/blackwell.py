@@ -39,7 +39,7 @@ def blackwell_blocking(spec: KernelSpec) -> Rules:
         yield spec.block_rows == ATOM_ROWS, "an atom of scales covers a block's 128 rows"
         yield (
             tile_n in MICROSCALED_WIDTHS,
-            f"a tile starts at an atom of scales or its middle, so N is one of {MICROSCALED_WIDTHS}",
+            f"a tile must start at half an atom of scales, so N is one of {MICROSCALED_WIDTHS}",
         )
     yield tile_k * spec.operand.bits % 1024 == 0, "tile K must fill a 128-byte swizzle"
     yield spec.cluster[2] == 1, "a cluster's extent in K is 1"

@@ -2,7 +2,8 @@
 
 from ..arguments import Record
 from ..flow import Value
-from .mainloop import Consumer, Pipeline
+from ..pipeline import Pipeline
+from .mainloop import Consumer
 from .mixed import ExpandingConsumer
 from .scaled import PromotingConsumer, ScaledConsumer
 

@@ -23,13 +23,13 @@ from .. import ptx
 from ..arguments import Record, address_of, cluster_parts, is_plain, is_present
 from ..flow import Registers, Value, branches, loop, when
 from ..groups import Origin, Routing
+from ..helper import Helper
+from ..operands import operand_maps, operands_of
+from ..pipeline import Pipeline, Producer, prefetch_descriptors
 from ..quads import QUAD, finish_quad
 from ..scheduler import Raster, ceil_div, least
 from ..tma import Coordinates
 from .consumers import make_consumer
-from .helper import Helper
-from .mainloop import Pipeline, Producer, prefetch_descriptors
-from .operands import operand_maps, operands_of
 
 MATH_BARRIER = 1
 # Of a block's weights: about what memory can deliver while the previous kernel ends.

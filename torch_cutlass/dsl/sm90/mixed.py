@@ -11,11 +11,11 @@ from ...catalog.narrow import DEFAULT_ZEROS, PACKED_BLOCK_BYTES
 from .. import ptx
 from ..arguments import is_present
 from ..flow import Registers, Value
+from ..operands import operands_of
+from ..scales import scale_offset
 from ..tma import swizzled
 from ..weights import Group, pairs_in_word, twice
 from .mainloop import Consumer
-from .operands import operands_of
-from .scales import scale_offset
 
 # A lane has one pair of weights in this much of K, and an instruction takes two pairs of a row.
 PAIR_K = 8

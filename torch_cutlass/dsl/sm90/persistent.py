@@ -16,21 +16,16 @@ from .. import ptx
 from ..arguments import Record
 from ..epilogue import PHASES, Epilogue, epilogue_maps
 from ..flow import Value, Variable, branches, loop, when
-from ..groups import Origin, Routing
+from ..groups import Origin
+from ..helper import Helper
+from ..operands import operand_maps
 from ..partials import gather_in_cluster, gather_in_workspace
-from ..scheduler import Division, Itinerary, Raster, Segment, ceil_div, choose, least
+from ..pipeline import PIPELINE_BARRIER_BYTES, Pipeline, Producer, prefetch_descriptors
+from ..scheduler import Division, Itinerary, Segment, choose, least
 from ..staging import MAX_INPUT_SLOTS
+from ..tiling import Tiling
 from .consumers import make_consumer
-from .helper import Helper
-from .mainloop import (
-    PIPELINE_BARRIER_BYTES,
-    Consumer,
-    Pacer,
-    Pipeline,
-    Producer,
-    prefetch_descriptors,
-)
-from .operands import operand_maps
+from .mainloop import Consumer, Pacer
 
 # TMA works in order, so more would hold up the first real loads.
 PREFETCH_STEPS = 2
@@ -57,9 +52,8 @@ class Block:
         self._warp = cute.arch.make_warp_uniform(cute.arch.thread_idx()[0] >> 5)
 
         # A cluster is `parts` sets of peers. Peers share operands; parts split K.
-        rank, (cluster_m, cluster_n, _) = cute.arch.block_idx_in_cluster(), spec.cluster
+        rank = cute.arch.block_idx_in_cluster()
         self._peer, self._part = rank & (spec.cluster_size - 1), rank >> _log2(spec.cluster_size)
-        self._position = (self._peer & (cluster_m - 1), self._peer >> _log2(cluster_m))
 
         shape, memory = self._shape, ptx.shared_memory()
         self._staging = memory + shape.stages * shape.stage_bytes
@@ -69,9 +63,7 @@ class Block:
         self._warp_barriers = self._turns + 8 * (2 + self._warp * WARP_BARRIERS)
 
         schedule, cluster = args.schedule, cute.arch.cluster_idx()[0]
-        tiles_m = ceil_div(Int32(args.m), spec.tile[0] * cluster_m)
-        tiles_n = ceil_div(Int32(args.n), shape.out_columns * cluster_n)
-        self._raster = Raster(tiles_m, tiles_n, schedule.along_m, schedule.group)
+        self._tiling = tiling = Tiling(spec, args, self._peer)
         # A cluster that splits K has one tile, and its parts are that tile's workers.
         self._parts = parts = 1 if spec.ragged else schedule.cluster_split
         self._worker, self._first_tile = (
@@ -79,8 +71,8 @@ class Block:
             cluster * (parts > 1),
         )
         self._division = Division(
-            tiles=choose(parts > 1, 1, Int32(args.batch) * tiles_m * tiles_n),
-            k_steps=ceil_div(Int32(args.k), spec.tile[2]),
+            tiles=choose(parts > 1, 1, tiling.tiles),
+            k_steps=tiling.k_steps,
             workers=choose(parts > 1, parts, schedule.workers),
             whole_tiles=choose(parts > 1, 0, schedule.whole_tiles),
             sharers=choose(parts > 1, parts, schedule.sharers),
@@ -118,9 +110,8 @@ class Block:
             cute.arch.cluster_arrive_relaxed()
         if ragged := self._spec.ragged:
             cute.arch.griddepcontrol_wait()
-            rows = self._spec.tile[0] * self._spec.cluster[0]
-            self._routing = Routing(ragged, self._args.groups.table, self._raster, rows)
-            tiles = self._routing.tiles
+            self._tiling.read_routing(ragged)
+            tiles = self._tiling.tiles
             self._division = replace(self._division, tiles=tiles, whole_tiles=tiles, sharers=0)
         self._itinerary = Itinerary(self._division, self._worker)
         if self._spec.cluster_size > 1:
@@ -130,27 +121,15 @@ class Block:
         segment = self._itinerary.segment(index)
         if self._spec.ragged != "k":
             return segment
-        entry = self._routing.entry(segment.tile, only_if=segment.steps > 0)
-        depth = self._spec.tile[2]
-        steps = (entry.end - entry.start + depth - 1) // depth
-        return replace(segment, steps=cute.arch.make_warp_uniform(steps))
+        return replace(segment, steps=self._tiling.steps(segment.tile, only_if=segment.steps > 0))
 
     def _origin(self, tile: Value) -> Origin:
-        """Of this block's part of its cluster's tile."""
-        spec, start, end = self._spec, None, None
-        if spec.ragged:
-            (batch, start, end, _), along_m, along_n = self._routing.place(tile)
-        else:
-            batch, along_m, along_n = self._raster.place(self._first_tile + tile)
-        row = (along_m * spec.cluster[0] + self._position[0]) * spec.tile[0]
-        column = (along_n * spec.cluster[1] + self._position[1]) * self._shape.out_columns
-        return Origin(row + start if spec.ragged == "m" else row, column, batch, start, end)
+        return self._tiling.origin(tile if self._spec.ragged else self._first_tile + tile)
 
     def _load(self) -> None:
-        # Two tiles along M run side by side, and so read `b` as one.
-        is_b_read_once = self._raster.tiles_m * self._spec.cluster[0] <= 2
+        tiling = self._tiling
         producer = Producer(
-            self._pipeline, self._args, self._operand_maps, is_b_read_once, self._position
+            self._pipeline, self._args, self._operand_maps, tiling.is_b_read_once, tiling.position
         )
         with loop(0, self._itinerary.length) as index:
             segment = self._segment(index)
@@ -193,7 +172,7 @@ class Block:
             if self._is_pingpong:
                 ptx.wait(self._turns + 8 * group, ((index >> 1) ^ group ^ 1) & 1)
             if scale_slack(self._spec):
-                consumer.turn_to_group(self._routing.entry(segment.tile).start)
+                consumer.turn_to_group(self._tiling.routing.entry(segment.tile).start)
             consumer.start()
             done = 1 + self._finish_held(consumer, epilogue, segment.steps)
 

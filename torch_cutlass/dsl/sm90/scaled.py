@@ -11,10 +11,11 @@ from ...catalog.narrow import BLOCKWISE, SCALE_BLOCK
 from .. import ptx
 from ..arguments import Record
 from ..flow import Registers, Value, Variable, branches, when
+from ..operands import MMA_K_BYTES
+from ..pipeline import Pipeline
+from ..scales import scale_offset, table_offset
 from .factors import Factors, column_runs, held_columns, single_columns
-from .mainloop import Consumer, Pipeline
-from .operands import MMA_K_BYTES
-from .scales import scale_offset, table_offset
+from .mainloop import Consumer
 
 BLOCK_SLICES = SCALE_BLOCK // MMA_K_BYTES
 # The named barriers on which two warp groups wait for their turn.

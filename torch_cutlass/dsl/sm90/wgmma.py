@@ -8,10 +8,29 @@ from cutlass.cute.nvgpu import OperandMajorMode, warpgroup
 from ...catalog.geometry import WGMMA_ROWS
 from .. import ptx
 from ..flow import Registers, Value
-from .operands import Operand
+from ..operands import Operand
+from ..tma import shared_tensor
 
 # Words of a thread in the rows of one instruction.
 FRAGMENT_WORDS = 4
+
+
+def _view(operand: Operand, tile: Value, first: Value, extent: int, count: int) -> cute.Tensor:
+    """`count` operands of `extent` each from `first` on, by (element, operand, K step)."""
+    width, mma_k = operand.box.width, operand.mma_k
+    strides: tuple[object, ...]
+    shape: tuple[object, ...]
+    if operand.is_k_major:
+        pitch, along_k = width, (width // mma_k, operand.depth // width)
+        shape = ((extent, mma_k), count, along_k)
+        strides = ((pitch, 1), extent * pitch, (mma_k, operand.extent * width))
+    else:
+        pitch = operand.depth
+        shape = (((width, extent // width), mma_k), count, operand.depth // mma_k)
+        strides = (((1, width * pitch), width), extent * pitch, mma_k * width)
+    address = Int32(tile + operand.element_bytes * first * pitch)
+    layout = cute.make_layout(shape, stride=strides)
+    return shared_tensor(ptx.ELEMENT_TYPES[operand.dtype], address, operand.box.swizzle, layout)
 
 
 class Wgmma:
@@ -37,7 +56,7 @@ class Wgmma:
         self._mma = cute.make_tiled_mma(kind(*types, sums, shape, source, *majors))
 
     def rows(self, first: Value, count: int) -> cute.Tensor:
-        view = self._operands[0].mma_view(self._tiles[0], first, WGMMA_ROWS, count // WGMMA_ROWS)
+        view = _view(self._operands[0], self._tiles[0], first, WGMMA_ROWS, count // WGMMA_ROWS)
         return self._mma.make_fragment_A(view)
 
     def rows_in(self, fragments: Registers, count: int) -> cute.Tensor:
@@ -49,7 +68,7 @@ class Wgmma:
         return cute.make_tensor(pointer, layout)
 
     def columns(self, first: int) -> cute.Tensor:
-        view = self._operands[1].mma_view(self._tiles[1], first, self._width, 1)
+        view = _view(self._operands[1], self._tiles[1], first, self._width, 1)
         return self._mma.make_fragment_B(view)
 
     def issue(

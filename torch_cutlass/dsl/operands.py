@@ -1,22 +1,19 @@
-"""An operand's tile in shared memory: how TMA fills it and how WGMMA reads it."""
+"""An operand's tile in shared memory, and how TMA fills it."""
 
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from cutlass import Int32, cute
-
-from ...catalog.dtypes import DTYPES
-from ...catalog.epilogues import OPERATIONS
-from ...catalog.layouts import LAYOUTS
-from ...catalog.narrow import PACKED_BLOCK_BYTES, packed_block_k
-from ...catalog.spec import KernelSpec
-from .. import ptx
-from ..arguments import Record
-from ..flow import Value
-from ..groups import Window
-from ..scheduler import ceil_div
-from ..tma import Box, Coordinates, TensorMap, shared_tensor
+from ..catalog.dtypes import DTYPES
+from ..catalog.epilogues import OPERATIONS
+from ..catalog.layouts import LAYOUTS
+from ..catalog.narrow import PACKED_BLOCK_BYTES, packed_block_k
+from ..catalog.spec import KernelSpec
+from .arguments import Record
+from .flow import Value
+from .groups import Window
+from .scheduler import ceil_div
+from .tma import Box, Coordinates, TensorMap
 
 SWIZZLE_BYTES = 128
 MMA_K_BYTES = 32
@@ -27,7 +24,7 @@ class Operand:
     """`extent` rows of `a`, or columns of `b`, by `depth` of K.
 
     The tile is a row of blocks, each one swizzle wide along the contiguous axis. Along the K of a
-    packed weight everything counts bytes.
+    packed weight, or of FP4, everything counts bytes.
     """
 
     dtype: str
@@ -58,7 +55,9 @@ class Operand:
         part = self.extent // self.sources
         length, rows = (self.depth, part) if self.is_k_major else (part, self.depth)
         width = math.gcd(SWIZZLE_BYTES // self.element_bytes, length)
-        return Box(width, rows // self.peers, self.peers > 1, self.element_bytes)
+        # The tensor cores transpose TF32 only from a swizzle of its own.
+        grain = 32 if self.element_bytes == 4 and not self.is_k_major else 16
+        return Box(width, rows // self.peers, self.peers > 1, self.element_bytes, grain)
 
     def tensor_map(self, data: Value, sizes: Coordinates, strides: Coordinates) -> TensorMap:
         """On the host. Both are given along M or N, along K, and for the batch."""
@@ -86,34 +85,19 @@ class Operand:
                     offset = (source * part + start) * self.depth + row * box.width
                 yield tensor_map, at, self.element_bytes * offset
 
-    def mma_view(self, tile: Value, first: Value, extent: int, count: int) -> cute.Tensor:
-        """`count` operands of `extent` each from `first` on, by (element, operand, K step)."""
-        width, mma_k = self.box.width, self.mma_k
-        strides: tuple[object, ...]
-        shape: tuple[object, ...]
-        if self.is_k_major:
-            pitch, along_k = width, (width // mma_k, self.depth // width)
-            shape = ((extent, mma_k), count, along_k)
-            strides = ((pitch, 1), extent * pitch, (mma_k, self.extent * width))
-        else:
-            pitch = self.depth
-            shape = (((width, extent // width), mma_k), count, self.depth // mma_k)
-            strides = (((1, width * pitch), width), extent * pitch, mma_k * width)
-        address = Int32(tile + self.element_bytes * first * pitch)
-        layout = cute.make_layout(shape, stride=strides)
-        return shared_tensor(ptx.ELEMENT_TYPES[self.dtype], address, self.box.row_bytes, layout)
-
 
 def operands_of(spec: KernelSpec) -> tuple[Operand, Operand]:
-    tile_m, tile_n, tile_k = spec.tile
+    """What one block holds."""
+    _, tile_n, tile_k = spec.tile
     layout, weights = LAYOUTS[spec.layout], OPERATIONS[spec.op].products
-    is_ragged = spec.ragged == "k"
+    is_ragged, columns = spec.ragged == "k", tile_n // spec.mma_blocks
+    a_peers, b_peers = spec.cluster[1], spec.cluster[0] // spec.mma_blocks
     b_depth = tile_k * DTYPES[spec.dtype_b].bits // DTYPES[spec.dtype_b].storage.bits
     return (
-        Operand(spec.dtype_a, tile_m, tile_k, layout.a_is_k_major, 1, spec.cluster[1], is_ragged),
         Operand(
-            spec.dtype_b, tile_n, b_depth, layout.b_is_k_major, weights, spec.cluster[0], is_ragged
+            spec.dtype_a, spec.block_rows, spec.stored_k, layout.a_is_k_major, 1, a_peers, is_ragged
         ),
+        Operand(spec.dtype_b, columns, b_depth, layout.b_is_k_major, weights, b_peers, is_ragged),
     )
 
 

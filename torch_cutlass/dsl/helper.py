@@ -2,16 +2,16 @@
 
 from cutlass import Int32, Int64, cute
 
-from ...catalog.dtypes import DTYPES
-from ...catalog.geometry import WARP_THREADS, geometry
-from .. import ptx
-from ..arguments import is_present
-from ..flow import Value, loop, when
-from ..groups import Origin
-from ..scheduler import ceil_div
-from ..tma import swizzled
-from .mainloop import Loader
+from ..catalog.dtypes import DTYPES
+from ..catalog.geometry import WARP_THREADS, geometry
+from . import ptx
+from .arguments import is_present
+from .flow import Value, loop, when
+from .groups import Origin
 from .operands import SWIZZLE_BYTES
+from .pipeline import Loader
+from .scheduler import ceil_div
+from .tma import swizzled
 
 COPY_BYTES = 16
 ROW_LANES = SWIZZLE_BYTES // COPY_BYTES
@@ -30,7 +30,8 @@ class Helper(Loader):
             self.load_scales(origin, first_step, steps)
 
     def _gather(self, origin: Origin, first_step: Value, steps: Value, helper: Value) -> None:
-        (tile_m, _, tile_k), args, lane = self._spec.tile, self._args, cute.arch.lane_idx()
+        tile_m, tile_k = self._spec.block_rows, self._spec.tile[2]
+        args, lane = self._args, cute.arch.lane_idx()
         warps, element_bytes = geometry(self._spec).helper_warps, self._spec.operand.bytes
         share = ceil_div(tile_m, warps * ROWS_AT_ONCE) * ROWS_AT_ONCE
         first, below, byte = helper * share, lane >> 3, (lane & (ROW_LANES - 1)) * COPY_BYTES

@@ -1,0 +1,196 @@
+"""The ring of stages in shared memory, and the warp that fills it with TMA."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from cutlass import Int32, Int64, cute
+from cutlass.cute.nvgpu import cpasync
+
+from ..catalog.epilogues import OPERATIONS
+from ..catalog.geometry import BARRIER_BYTES, MAX_STAGES, geometry
+from ..catalog.spec import KernelSpec
+from . import ptx
+from .arguments import Record
+from .flow import Value, Variable, loop
+from .groups import Origin, Window
+from .operands import operands_of
+from .scales import ScaleCopier
+from .tma import EVICT_FIRST, EVICT_NORMAL, TensorMap
+
+PIPELINE_BARRIER_BYTES = 2 * 8 * MAX_STAGES
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    """A ring of stages, each a tile of `a` and one of `b` with a full and an empty barrier.
+
+    Block scales have room beside each stage. On Hopper other scales take a stage of their own,
+    after the last K step of a tile, and so cost no memory.
+    """
+
+    spec: KernelSpec
+    address: Value
+    barriers: Value
+    # The first of the blocks in the cluster that share operands with this one.
+    first_peer: Value = 0
+
+    def init(self, consumer_warps: int, relays: Value = 0) -> None:
+        """By one warp. The consumers are those of one tile; `relays` speak for other blocks."""
+        shape, tiles = geometry(self.spec), self.spec.cluster_size // self.spec.mma_blocks
+        ptx.init_barriers(self.full(0), shape.stages, arrivals=1 + shape.helper_warps + relays)
+        ptx.init_barriers(self.empty(0), shape.stages, consumer_warps * tiles)
+
+    def full(self, stage: Value) -> Value:
+        return self.barriers + 8 * stage
+
+    def empty(self, stage: Value) -> Value:
+        return self.full(stage) + 8 * MAX_STAGES
+
+    def tiles(self, stage: Value) -> tuple[Value, Value]:
+        start = self.address + stage * geometry(self.spec).stage_bytes
+        return start, start + operands_of(self.spec)[0].bytes
+
+    @property
+    def has_scale_step(self) -> bool:
+        spec = self.spec
+        return OPERATIONS[spec.op].is_quantized and not (spec.scale_block or spec.is_blackwell)
+
+    def scales(self, stage: Value) -> Value:
+        if self.has_scale_step:
+            return self.tiles(stage)[0]
+        return self.barriers + BARRIER_BYTES + stage * geometry(self.spec).scale_bytes
+
+    @property
+    def table(self) -> Value:
+        return self.scales(geometry(self.spec).stages)
+
+
+class Cursor:
+    def __init__(self, stages: int, parity: int) -> None:
+        self._stages, self.stage, self.parity = stages, Variable(), Variable(parity)
+        self.count = Variable()
+
+    @property
+    def previous(self) -> Value:
+        return ptx.select(self.stage.value == 0, Int32(self._stages), self.stage.value) - 1
+
+    def advance(self) -> None:
+        self.count.value += 1
+        wraps = self.stage.value == self._stages - 1
+        self.parity.value ^= Int32(wraps)
+        self.stage.value = ptx.select(wraps, Int32(0), self.stage.value + 1)
+
+    def skip(self, steps: Value) -> None:
+        self.count.value += steps
+        laps = (self.stage.value + steps) // self._stages
+        self.parity.value ^= laps & 1
+        self.stage.value += steps - laps * self._stages
+
+
+def prefetch_descriptors(maps: Sequence[Sequence[TensorMap]]) -> None:
+    for operand_maps in maps:
+        for tensor_map in operand_maps:
+            cpasync.prefetch_descriptor(tensor_map.atom)
+
+
+class Loader:
+    """One warp that fills stages."""
+
+    def __init__(self, pipeline: Pipeline, args: Record) -> None:
+        self._pipeline, self._spec, self._args = pipeline, pipeline.spec, args
+        # A fresh barrier counts as having finished an odd phase: every stage starts empty.
+        self._cursor = Cursor(geometry(self._spec).stages, parity=1)
+
+    def load_scales(self, origin: Origin, first_step: Value, steps: Value) -> None:
+        pipeline, stop = self._pipeline, first_step + steps
+        copier = ScaleCopier(self._spec, self._args, origin)
+        with loop(first_step, stop) as step, self._empty_stage() as stage:
+            full, count = pipeline.full(stage), self._cursor.count.value
+            copier.fill_stage(step, pipeline.scales(stage), full)
+            copier.fill_table(step, step == first_step, stop, count, pipeline.table, full)
+            self._hand_over(stage)
+
+    def close(self) -> None:
+        if OPERATIONS[self._spec.op].is_quantized or self._spec.gathers:
+            ptx.wait_for_copies()
+
+    def _hand_over(self, stage: Value) -> None:
+        cute.arch.sync_warp()
+        ptx.arrive(self._pipeline.full(stage), only_if=cute.arch.lane_idx() == 0)
+
+    @contextmanager
+    def _empty_stage(self) -> Iterator[Value]:
+        stage = self._cursor.stage.value
+        ptx.wait(self._pipeline.empty(stage), self._cursor.parity.value)
+        yield stage
+        self._cursor.advance()
+
+
+class Producer(Loader):
+    """Loads the operands. `position` is its block's place among its peers, along M and along N."""
+
+    def __init__(
+        self,
+        pipeline: Pipeline,
+        args: Record,
+        maps: Sequence[Sequence[TensorMap]],
+        is_b_read_once: Value,
+        position: tuple[Value, Value] = (0, 0),
+    ) -> None:
+        super().__init__(pipeline, args)
+        self._maps = maps
+        # Weights that stream through must not push the activations out of L2.
+        self._policies = (None, ptx.select(is_b_read_once, Int64(EVICT_FIRST), EVICT_NORMAL))
+        (cluster_m, cluster_n, _), (row, column) = self._spec.cluster, position
+        # The blocks of a pair hold half of `b` each, and share it with that half of other pairs.
+        blocks, b = self._spec.mma_blocks, operands_of(self._spec)[1]
+        half = row & 1 if blocks > 1 else 0
+        self._first_column = half * (b.extent // b.sources)
+        self._peers = (column, row >> (blocks - 1))
+        self._receivers = (
+            sum(1 << (cluster_m * index) for index in range(cluster_n))
+            << (pipeline.first_peer + row),
+            sum(1 << index for index in range(0, cluster_m, blocks))
+            << (pipeline.first_peer + cluster_m * column + half),
+        )
+
+    def load(self, origin: Origin, first_step: Value, steps: Value) -> None:
+        with loop(first_step, first_step + steps) as step, self._empty_stage() as stage:
+            self._fill(stage, origin, step)
+        if self._pipeline.has_scale_step:
+            self.load_scales(origin, 0, 1)
+
+    def _fill(self, stage: Value, origin: Origin, step: Value, other_bytes: int = 0) -> None:
+        """`other_bytes` are those that the caller goes on to load."""
+        operands = list(enumerate(operands_of(self._spec)))[self._spec.gathers :]
+        full = self._pipeline.full(stage)
+        ptx.expect_bytes(full, other_bytes + sum(operand.bytes for _, operand in operands))
+        for side, operand in operands:
+            k, batch = step * operand.depth, origin.batch
+            if operand.is_ragged:
+                k, batch = Window(operand.depth, stores=False).at(origin.start + k, origin.end)
+            corner = (origin.column + self._first_column if side else origin.row, k, batch)
+            for source, at, offset in operand.boxes(self._maps[side], corner, self._peers[side]):
+                address = self._pipeline.tiles(stage)[side] + offset
+                operand.box.load(
+                    source, at, address, full, self._receivers[side], self._policies[side]
+                )
+
+    def wait_for_previous_kernel(self, origin: Origin, first_step: Value, steps: Value) -> None:
+        """Meanwhile bring `steps` of `b` into L2, which is safe even if that kernel writes it."""
+        operand = operands_of(self._spec)[1]
+        with loop(first_step, first_step + steps) as step:
+            corner = (origin.column + self._first_column, step * operand.depth, origin.batch)
+            for source, at, _ in operand.boxes(self._maps[1], corner, self._peers[1]):
+                operand.box.prefetch(source, at)
+        cute.arch.griddepcontrol_wait()
+
+    def close(self) -> None:
+        # Not earlier, so that the next kernel's prefetch falls where memory would otherwise idle.
+        cute.arch.griddepcontrol_launch_dependents()
+        super().close()
+        if self._spec.cluster_size > 1:
+            # Outlive the last arrivals from the cluster's other blocks.
+            with loop(0, geometry(self._spec).stages), self._empty_stage():
+                pass

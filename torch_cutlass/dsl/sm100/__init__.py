@@ -1,0 +1,1 @@
+"""Blackwell: the persistent kernel whose sums lie in tensor memory."""

@@ -1,0 +1,188 @@
+"""The persistent, warp-specialised GEMM.
+
+Four or eight warps run the epilogue. Of the next four, one loads, one multiplies, and one deals
+out the tiles. A kernel that gathers has four more for that.
+"""
+
+from typing import Any
+
+from cutlass import Boolean, Int32, cute
+
+from ...catalog.geometry import GROUP_THREADS, GROUP_WARPS, WARP_THREADS, geometry
+from ...catalog.spec import KernelSpec
+from ...catalog.tensor_memory import tensor_memory
+from .. import ptx
+from ..arguments import Record
+from ..epilogue import Epilogue, epilogue_maps
+from ..flow import Value, branches, when
+from ..helper import Helper
+from ..operands import operand_maps
+from ..pipeline import PIPELINE_BARRIER_BYTES, Pipeline, Producer, prefetch_descriptors
+from ..staging import MAX_INPUT_SLOTS
+from ..tiling import Tiling
+from . import instructions
+from .atoms import AtomProducer, atom_maps
+from .factors import Factors
+from .mainloop import Multiplier
+from .queue import QUEUE_BYTES, TileQueue
+from .sums import BUFFER_BARRIER_BYTES, Buffers, Drain, Share
+
+LOADER, MULTIPLIER, DEALER = range(3)
+# Named barriers.
+ALLOCATED, FINISHED = 1, 2
+# By the warp groups of a block: the registers of an epilogue's thread and of any other.
+# Two groups have all that a thread can address.
+REGISTERS = {3: (216, 72), 4: (200, 56)}
+
+
+def tensor_maps(spec: KernelSpec, args: Record) -> Any:
+    """On the host."""
+    scales = [atom_maps(spec, args)] if spec.scale_type else []
+    return [operand_maps(spec, args) + scales, epilogue_maps(spec, args)]
+
+
+class Block:
+    """What one thread block does."""
+
+    def __init__(self, spec: KernelSpec, args: Record, maps: Any) -> None:
+        self._spec, self._args, self._shape = spec, args, geometry(spec)
+        self._operand_maps, self._epilogue_maps = maps
+        self._warp = cute.arch.make_warp_uniform(cute.arch.thread_idx()[0] >> 5)
+        self._role = self._warp - self._shape.math_warps
+        self._rank = rank = cute.arch.block_idx_in_cluster()
+        self._tiling = Tiling(spec, args, rank)
+
+        shape, memory = self._shape, ptx.shared_memory()
+        self._staging = memory + shape.stages * shape.stage_bytes
+        barriers = self._staging + shape.math_warps * shape.staging_bytes
+        self._pipeline = Pipeline(spec, memory, barriers)
+        queue = barriers + PIPELINE_BARRIER_BYTES
+        self._queue = TileQueue(spec, queue, rank)
+        self._buffers = Buffers(spec, queue + QUEUE_BYTES, leader=rank & -spec.mma_blocks)
+        self._address_slot = self._buffers.barriers + BUFFER_BARRIER_BYTES
+        self._input_barriers = self._address_slot + 8 * (1 + self._warp * MAX_INPUT_SLOTS)
+
+    def run(self) -> None:
+        self._prepare()
+        registers = REGISTERS.get(self._shape.threads // GROUP_THREADS)
+        serves, finishes = branches(self._role >= 0)
+        with serves:
+            if registers:
+                cute.arch.setmaxregister_decrease(registers[1])
+            self._serve()
+        with finishes:
+            if registers:
+                cute.arch.setmaxregister_increase(registers[0])
+            self._finish_tiles()
+            self._meet()
+
+    def _prepare(self) -> None:
+        spec, shape = self._spec, self._shape
+        with when(self._role == LOADER):
+            prefetch_descriptors(self._operand_maps)
+        with when(self._role == MULTIPLIER):
+            has_relay = (self._rank == self._buffers.leader) & (spec.mma_blocks > 1)
+            self._pipeline.init(consumer_warps=1, relays=Int32(has_relay))
+            self._buffers.init()
+        with when(self._role == DEALER):
+            self._queue.init(readers=shape.math_warps + 2 + shape.helper_warps)
+        with when(self._role < 0):
+            ptx.init_barriers(self._input_barriers, MAX_INPUT_SLOTS, arrivals=1)
+        cute.arch.mbarrier_init_fence()
+        cute.arch.sync_threads()
+        if spec.cluster_size > 1:
+            cute.arch.cluster_arrive_relaxed()
+            cute.arch.cluster_wait()
+        # Before tensor memory is taken, which the previous kernel may still need.
+        cute.arch.griddepcontrol_wait()
+        if spec.ragged:
+            self._tiling.read_routing(spec.ragged)
+
+    def _serve(self) -> None:
+        spec, columns = self._spec, tensor_memory(self._spec).allocated_columns
+        with when(self._role == LOADER):
+            self._load()
+        with when(self._role == MULTIPLIER):
+            instructions.allocate(spec.mma_blocks, self._address_slot, columns)
+            self._multiply()
+        with when((self._role == DEALER) & (self._rank == 0)):
+            self._queue.deal(self._args.schedule, self._tiling.tiles)
+        if spec.gathers:
+            with when(self._role >= GROUP_WARPS):
+                self._gather()
+        self._meet()
+        with when(self._role == MULTIPLIER):
+            instructions.fence_after_sync()
+            instructions.deallocate(
+                spec.mma_blocks, ptx.load("shared", self._address_slot), columns
+            )
+
+    def _meet(self) -> None:
+        """After this no warp of the cluster uses tensor memory, or signals to another block."""
+        cute.arch.sync_warp()
+        if self._spec.cluster_size > 1:
+            cute.arch.cluster_arrive()
+            cute.arch.cluster_wait()
+        else:
+            ptx.pass_barrier(FINISHED, self._shape.threads, waits=True)
+
+    def _memory_address(self) -> Value:
+        """The warp that allocates it meets those of the epilogue."""
+        instructions.fence_before_sync()
+        ptx.pass_barrier(ALLOCATED, (self._shape.math_warps + 1) * WARP_THREADS, waits=True)
+        instructions.fence_after_sync()
+        return cute.arch.make_warp_uniform(ptx.load("shared", self._address_slot))
+
+    def _load(self) -> None:
+        tiling, kind = self._tiling, AtomProducer if self._spec.scale_type else Producer
+        producer = kind(
+            self._pipeline, self._args, self._operand_maps, tiling.is_b_read_once, tiling.position
+        )
+        with self._queue.tiles() as tile:
+            self._queue.report_start()
+            producer.load(tiling.origin(tile), 0, tiling.steps(tile))
+        producer.close()
+
+    def _gather(self) -> None:
+        tiling, helper = self._tiling, Helper(self._pipeline, self._args)
+        with self._queue.tiles() as tile:
+            helper.help(tiling.origin(tile), 0, tiling.steps(tile), self._role - GROUP_WARPS)
+        helper.close()
+
+    def _multiply(self) -> None:
+        tiling = self._tiling
+        multiplier = Multiplier(self._pipeline, self._buffers, self._memory_address())
+        with self._queue.tiles() as tile:
+            steps, is_leader = tiling.steps(tile), self._rank == self._buffers.leader
+            with when(is_leader):
+                multiplier.multiply(
+                    steps, tiling.origin(tile).column if self._spec.scale_type else 0
+                )
+            if self._spec.mma_blocks > 1:
+                with when(~is_leader):
+                    multiplier.relay(steps)
+
+    def _finish_tiles(self) -> None:
+        spec, share = self._spec, Share.of(self._spec, self._warp)
+        drain = Drain(self._buffers, self._memory_address(), share)
+        epilogue = Epilogue(
+            spec,
+            self._args,
+            self._epilogue_maps,
+            drain.accumulators,
+            staging=self._staging + self._warp * self._shape.staging_bytes,
+            barriers=self._input_barriers,
+        )
+        with self._queue.tiles() as tile:
+            origin = self._tiling.origin(tile)
+            corner = origin._replace(
+                row=origin.row + share.row, column=origin.column + share.column
+            )
+            epilogue.begin(corner, first_row=0)
+            epilogue.request_inputs()
+            factors = Factors(spec, self._args, corner) if spec.dense_op == "scaled_gemm" else None
+            drain.take()
+            if factors:
+                factors.apply(drain.accumulators)
+            epilogue.end(is_complete=Boolean(True), next_steps=Int32(0))
+        epilogue.close()

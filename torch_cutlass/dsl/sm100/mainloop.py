@@ -1,0 +1,81 @@
+"""The warp that has the tensor cores multiply a pipeline's stages."""
+
+from collections.abc import Sequence
+
+from cutlass import Int64, cute
+
+from ...catalog.geometry import geometry
+from ...catalog.tensor_memory import tensor_memory
+from .. import ptx
+from ..flow import Value, loop
+from ..operands import operands_of
+from ..pipeline import Cursor, Pipeline
+from . import instructions
+from .atoms import copy_atoms, scales_of_slices
+from .descriptors import address_field, instruction_descriptor, kind_of, operand_descriptor
+from .signals import await_signals, signal
+from .sums import Buffers
+
+
+class Multiplier:
+    """In a pair, the first block's multiplies for both, and the second's relays.
+
+    Every load counts on a barrier of the block that it fills, as on Hopper. So gathered rows and
+    scales need no other path to the first block than the operands take.
+    """
+
+    def __init__(self, pipeline: Pipeline, buffers: Buffers, memory_address: Value) -> None:
+        self._pipeline, self._buffers, self._memory = pipeline, buffers, memory_address
+        self._spec = spec = pipeline.spec
+        self._stage = Cursor(geometry(spec).stages, parity=0)
+        # A fresh barrier counts as having finished an odd phase: every buffer starts empty.
+        self._buffer = Cursor(tensor_memory(spec).buffers, parity=1)
+
+    def multiply(self, steps: Value, column: Value) -> None:
+        """One tile, of at least one step. `column` is its first."""
+        spec, buffers, buffer = self._spec, self._buffers, self._buffer.stage.value
+        blocks = spec.mma_blocks
+        await_signals(spec, buffers.empty(buffer), self._buffer.parity.value)
+        sums = self._memory + buffer * tensor_memory(spec).buffer_columns
+        # Any block of the cluster may load into this one's stages.
+        loaders = (1 << spec.cluster_size) - 1 if spec.cluster_size > 1 else None
+        with loop(0, steps) as step:
+            stage = self._await_stage()
+            instructions.fence_after_sync()
+            self._issue(stage, sums, step, column)
+            instructions.commit(blocks, self._pipeline.empty(stage), loaders)
+            self._stage.advance()
+        readers = 0b11 << buffers.leader if blocks > 1 else None
+        instructions.commit(blocks, buffers.full(buffer), readers)
+        self._buffer.advance()
+
+    def relay(self, steps: Value) -> None:
+        """Tells the first block of each stage that has arrived in this one."""
+        with loop(0, steps):
+            signal(self._spec, self._pipeline.full(self._await_stage()), self._buffers.leader)
+            self._stage.advance()
+
+    def _await_stage(self) -> Value:
+        stage = self._stage.stage.value
+        wait = ptx.acquire_from_cluster if self._spec.mma_blocks > 1 else ptx.wait
+        wait(self._pipeline.full(stage), self._stage.parity.value)
+        if self._spec.gathers:
+            cute.arch.fence_proxy("async.shared", space="cta")
+        return stage
+
+    def _issue(self, stage: Value, sums: Value, step: Value, column: Value) -> None:
+        spec, operands = self._spec, operands_of(self._spec)
+        starts = [Int64(address_field(tile)) for tile in self._pipeline.tiles(stage)]
+        slices: Sequence[tuple[int, Sequence[Value]]]
+        if spec.scale_type:
+            copy_atoms(spec, self._pipeline.scales(stage), self._memory)
+            slices = list(scales_of_slices(spec, self._memory, column))
+        else:
+            slices = [(0, ())] * (operands[0].depth // operands[0].mma_k)
+        for index, (scale_byte, scales) in enumerate(slices):
+            pairs = zip(starts, operands, strict=True)
+            matrices = [start + operand_descriptor(operand, index) for start, operand in pairs]
+            shape, accumulates = instruction_descriptor(spec, scale_byte), index > 0 or step > 0
+            instructions.multiply(
+                spec.mma_blocks, kind_of(spec), sums, matrices, shape, accumulates, scales
+            )

@@ -1,0 +1,49 @@
+"""From a tile's number to a block's part of it. Here a tile is what one cluster computes."""
+
+from cutlass import Int32, cute
+
+from ..catalog.spec import KernelSpec
+from .arguments import Record
+from .flow import Value
+from .groups import Origin, Routing
+from .scheduler import Raster, ceil_div
+
+
+class Tiling:
+    def __init__(self, spec: KernelSpec, args: Record, peer: Value) -> None:
+        """`peer` counts through the blocks of a tile, first along M."""
+        self._spec, self._args, (cluster_m, cluster_n, _) = spec, args, spec.cluster
+        self.position = (peer & (cluster_m - 1), peer >> (cluster_m.bit_length() - 1))
+        self._rows = spec.block_rows * cluster_m
+        tiles_m = ceil_div(Int32(args.m), self._rows)
+        tiles_n = ceil_div(Int32(args.n), spec.block_columns * cluster_n)
+        self.raster = Raster(tiles_m, tiles_n, args.schedule.along_m, args.schedule.group)
+        # Of a grouped product, only once the routing is read.
+        self.tiles = Int32(args.batch) * tiles_m * tiles_n
+        self.k_steps = ceil_div(Int32(args.k), spec.stored_k)
+
+    def read_routing(self, ragged: str) -> None:
+        """After the wait for the previous kernel."""
+        self.routing = Routing(ragged, self._args.groups.table, self.raster, self._rows)
+        self.tiles = self.routing.tiles
+
+    @property
+    def is_b_read_once(self) -> Value:
+        """Two blocks along M run side by side, and so read `b` as one."""
+        return self.raster.tiles_m * self._spec.cluster[0] <= 2
+
+    def steps(self, tile: Value, only_if: Value = None) -> Value:
+        if self._spec.ragged != "k":
+            return self.k_steps
+        entry, depth = self.routing.entry(tile, only_if), self._spec.tile[2]
+        return cute.arch.make_warp_uniform((entry.end - entry.start + depth - 1) // depth)
+
+    def origin(self, tile: Value) -> Origin:
+        spec, start, end = self._spec, None, None
+        if spec.ragged:
+            (batch, start, end, _), along_m, along_n = self.routing.place(tile)
+        else:
+            batch, along_m, along_n = self.raster.place(tile)
+        row = (along_m * spec.cluster[0] + self.position[0]) * spec.block_rows
+        column = (along_n * spec.cluster[1] + self.position[1]) * spec.block_columns
+        return Origin(row + start if spec.ragged == "m" else row, column, batch, start, end)
