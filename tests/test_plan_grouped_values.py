@@ -93,6 +93,12 @@ def test_without_a_product_each_row_keeps_the_bias_of_its_group(recipe, k, index
     assert call.check_each_kind(KERNELS, H100)
 
 
+@pytest.mark.parametrize("k", [1, 2])
+def test_the_zeros_of_a_short_ragged_k_come_from_memory_that_exists(k):
+    call = ragged_k([k], 1024, 1032, k)
+    call.check(call.plan(family="dsl"))
+
+
 def test_an_empty_group_of_a_ragged_k_keeps_its_bias():
     call = ragged_k([0, 9, 9], 5, 11, 12, bias=True, activation="relu")
     assert call.exact[0][0].any()

@@ -156,7 +156,9 @@ class Need:
         if self.alignment_bytes == TMA_ALIGNMENT_BYTES and max(steps) >= MAX_TMA_STRIDE_BYTES:
             return False
         span = ((matrix.shape[outer] - 1) * leading + length) * size
-        if span < TMA_FILL_SPAN_BYTES <= span + self.spare_rows * leading * size:
+        # A single row has no stride of its own, but its tensor map does.
+        spare = self.spare_rows and self.spare_rows * matrix.strides_as(self.major)[outer] * size
+        if span < TMA_FILL_SPAN_BYTES <= span + spare:
             return False
         address = matrix.misalignment + matrix.offset * size
         end = length * size if self.whole_rows else 0
