@@ -1,15 +1,12 @@
 """What the compilers make of a sample of the shipped kernels."""
 
 import re
-import struct
 
 import pytest
+from compiled_kernels import dump, objects_of
 
 from torch_cutlass.catalog.manifest import Manifest
-from torch_cutlass.codegen.objects import Objects
-from torch_cutlass.codegen.toolchain import BuildError, cuobjdump, dsl_version, run
 
-FATBIN_MAGIC = b"\x50\xed\x55\xba"
 SAMPLE = {
     spec.name: spec
     for spec in Manifest(
@@ -37,26 +34,7 @@ SAMPLE = {
 
 @pytest.fixture(scope="module")
 def objects():
-    try:
-        dsl_version(), cuobjdump()
-    except BuildError as error:
-        pytest.skip(str(error))
-    everything, paths = Objects(), {}
-    for name, spec in SAMPLE.items():
-        everything.add_kernels([spec])
-        paths[name] = everything.paths[-1]
-    everything.make()
-    return paths
-
-
-def sass_of(path, folder):
-    """A DSL object holds its fat binary as plain data, where cuobjdump does not look."""
-    data = path.read_bytes()
-    start = data.index(FATBIN_MAGIC)
-    header_bytes, body_bytes = struct.unpack_from("<HQ", data, start + 6)
-    fatbin = folder / "kernel.fatbin"
-    fatbin.write_bytes(data[start : start + header_bytes + body_bytes])
-    return run([cuobjdump(), "-sass", fatbin], PATH=str(cuobjdump().parent))
+    return objects_of(SAMPLE.values())
 
 
 def test_the_sample_is_shipped():
@@ -65,7 +43,7 @@ def test_the_sample_is_shipped():
 
 @pytest.mark.parametrize("name", SAMPLE)
 def test_a_kernel_uses_wgmma_and_tma_and_spills_nothing(name, objects, tmp_path):
-    spec, sass = SAMPLE[name], sass_of(objects[name], tmp_path)
+    spec, sass = SAMPLE[name], dump(objects[name], tmp_path)
     columns = spec.tile[spec.schedule != "decode"]
     columns = min(columns, 128) if spec.promotes else columns
     unit, depth = {"s8": ("I", 32), "bf16": ("H", 16), "f16": ("H", 16)}.get(

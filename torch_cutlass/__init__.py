@@ -14,6 +14,7 @@ from .ops.pack_weight import pack_weight, unpack_weight
 from .ops.quantize import quantize
 from .ops.scaled_gemm import scaled_gemm
 from .runtime.explain import explain
+from .runtime.notices import NeverRunWarning
 from .runtime.options import options
 from .runtime.packs import kernels, load_pack
 
@@ -21,6 +22,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "MATMUL_OPS",
+    "NeverRunWarning",
     "__version__",
     "compile_report",
     "conversion_report",

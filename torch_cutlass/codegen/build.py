@@ -77,7 +77,8 @@ def _link(
     objects: Sequence[Path], archives: Sequence[Path], target: Path, torch_flags: Sequence[str] = ()
 ) -> Path:
     archives = [*archives, cuda_runtime_archive()]
-    flags = ["-shared", "-s", *torch_flags, "-ldl", "-lrt", "-pthread"]
+    # `verify` knows a build by its ID.
+    flags = ["-shared", "-s", "-Wl,--build-id", *torch_flags, "-ldl", "-lrt", "-pthread"]
     contents = digest(*(archive.read_bytes() for archive in archives))
     product = cached_path(".so", *(path.name for path in objects), contents, EXPORTS, *flags)
     with workshop(product) as folder:

@@ -190,7 +190,7 @@ class Producer(Loader):
         # Not earlier, so that the next kernel's prefetch falls where memory would otherwise idle.
         cute.arch.griddepcontrol_launch_dependents()
         super().close()
-        if self._spec.cluster_size > 1:
-            # Outlive the last arrivals from the cluster's other blocks.
+        if self._spec.cluster_size > 1 or self._spec.is_blackwell:
+            # Outlive the last arrivals from the cluster's other blocks, or from the tensor cores.
             with loop(0, geometry(self._spec).stages), self._empty_stage():
                 pass

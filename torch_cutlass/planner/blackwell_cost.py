@@ -11,11 +11,11 @@ from .schedules import Schedule, Workload, tile_grid
 CYCLES_PER_SECOND = 1.85e9
 # An SM multiplies this many elements of the result by one byte of K in a cycle.
 MMA_RATE = 8192
-# Bytes that an SM reads in a cycle. L2's is Hopper's.
+# Bytes that an SM can read in a cycle.
 SMEM_RATE = 128
-L2_RATE = 50
+L2_RATE = 64
 DRAM_EFFICIENCY = 0.85
-# The rest are Hopper's too, in cycles.
+# In cycles, about as on Hopper.
 START_CYCLES = 4000
 RESULT_BYTE_CYCLES = 0.02
 PROMOTED_ELEMENT_CYCLES = 0.02

@@ -59,7 +59,11 @@ class AtomProducer(Producer):
 
 
 def copy_atoms(spec: KernelSpec, source: Value, memory_address: Value) -> None:
-    """The tensor cores take copies and MMAs in order, so one set of columns serves every step."""
+    """One set of columns serves every step.
+
+    PTX orders an MMA after an earlier copy. That a copy also waits for earlier MMAs is not in the
+    manual, but CUTLASS's block-scaled kernels rest on it too.
+    """
     memory = tensor_memory(spec)
     for index, atom in enumerate(product(range(1 + memory.b_bands), range(memory.k_atoms))):
         matrix = Int64(address_field(source + index * ATOM_BYTES)) + atom_descriptor()

@@ -6,7 +6,7 @@ its upper half and the column in its lower.
 
 from collections.abc import Sequence
 
-from cutlass import Int16, Int32, cute
+from cutlass import Int32, cute
 
 from .. import ptx
 from ..flow import Value
@@ -67,9 +67,10 @@ def commit(blocks: int, barrier: Value, receivers: Value = None) -> None:
         if receivers is None:
             ptx.effect(f"{name}.b64 [{{$r0}}];", barrier)
         else:
-            ptx.effect(
-                f"{name}.multicast::cluster.b64 [{{$r0}}], {{$r1}};", barrier, Int16(receivers)
-            )
+            # A 16-bit operand with its top bit set would be printed as a negative number.
+            code = f"{name}.multicast::cluster.b64 [{{$r0}}], mask;"
+            code = f"{{ .reg .b16 mask; cvt.u16.u32 mask, {{$r1}}; {code} }}"
+            ptx.effect(code, barrier, Int32(receivers))
 
 
 def load_strip(address: Value, columns: int) -> list[Value]:

@@ -1,0 +1,1 @@
+"""Ways to run the Blackwell kernel without a Blackwell GPU."""
