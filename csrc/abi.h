@@ -21,6 +21,12 @@ enum TcKind {
   TC_KIND_ROUTE,
   TC_KIND_TAKE,
   TC_KIND_COMBINE,
+  TC_KIND_CONV,
+  TC_KIND_BLAS3,
+  TC_KIND_MIRROR,
+  TC_KIND_SPARSE,
+  TC_KIND_COMPRESS,
+  TC_KIND_NIBBLES,
 };
 enum TcDType {
   TC_BF16 = 1,
@@ -35,6 +41,8 @@ enum TcDType {
   TC_S64,
   TC_E8M0,
   TC_E2M1X2,  // Two values of FP4 in a byte, the first in its low half. Sizes count the bytes.
+  TC_C64,
+  TC_C128,
 };
 enum TcOperation { TC_GEMM, TC_GATED_GEMM, TC_ACTIVATION_GRAD, TC_GATE_GRAD };
 enum TcActivation { TC_IDENTITY, TC_RELU, TC_GELU, TC_GELU_TANH, TC_SILU };
@@ -66,6 +74,8 @@ struct TcMatrix {
 //   TC_GATED_GEMM       pre = p;  pre_up = u;  out = act(p) * u
 //   TC_ACTIVATION_GRAD  out = p * act'(pre);  strip_sums = out summed over each 16 rows
 //   TC_GATE_GRAD        out = p * pre_up * act'(pre);  out_up = p * act(pre)
+// A triangular kernel computes only the tiles on and below the diagonal, and has no `c` or `pre`.
+// If `out_up` is present, those below also go there, transposed. That takes 16 bits and TMA stores.
 struct TcEpilogue {
   int32_t operation;
   int32_t activation;

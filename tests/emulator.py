@@ -27,6 +27,8 @@ F32 = DTYPES["f32"].code
 GUARD_BYTES = 256
 # A NaN in every floating-point type.
 POISON = 0xFF
+# By argument struct. The emulators of the other kinds of operation add themselves.
+OTHER_STEPS = {}
 
 
 def derivative(activation, x):
@@ -220,6 +222,10 @@ def run_clear(memory, args):
 
 def run_step(entry, spec, arguments, bounds=None):
     """`arguments` are relocated. `spec` matters only if `entry` is a kernel's name."""
+    if run := OTHER_STEPS.get(type(arguments)):
+        assert arguments.header.size == ctypes.sizeof(arguments)
+        run(Memory(bounds), spec, arguments)
+        return
     kind, run = {
         "copy": (abi.CopyArgs, run_copy),
         "finish": (abi.FinishArgs, run_finish),

@@ -149,7 +149,7 @@ def test_a_margin_keeps_to_static_schedules(family):
     plans = list(candidate_plans(LARGE.problem, BOTH, B200, Options(family, sm_margin=20)))
     assert plans
     for choice, plan in plans:
-        assert not (choice.schedule.is_dynamic or plan.spec.scheduler)
+        assert (choice.schedule.is_dynamic, plan.spec.scheduler) == (False, None)
         assert choice.schedule.workers * plan.spec.cluster_size <= B200.sms - 20
 
 

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from torch_cutlass.catalog.manifest import Manifest
-from torch_cutlass.dsl.scheduler import Division, Itinerary, Raster
+from torch_cutlass.dsl.scheduler import Division, Itinerary, Raster, Triangle
 from torch_cutlass.planner.gpus import GPUS
 from torch_cutlass.planner.problem import Options
 from torch_cutlass.planner.schedules import Workload, schedules, tile_grid
@@ -26,6 +26,13 @@ def test_a_group_sweeps_out_and_the_next_sweeps_back():
     raster = Raster(tiles_m=2, tiles_n=3, along_m=True, group=2)
     places = [raster.place(tile)[1:] for tile in range(6)]
     assert places == [(0, 0), (0, 1), (1, 0), (1, 1), (1, 2), (0, 2)]
+
+
+@given(st.integers(1, 40))
+def test_a_triangle_has_each_tile_on_or_below_the_diagonal_once(side):
+    triangle = Triangle(side)
+    places = [triangle.place(*cell) for cell in product(*map(range, triangle.rectangle))]
+    assert sorted(places) == [(row, column) for row in range(side) for column in range(row + 1)]
 
 
 def check_coverage(division):

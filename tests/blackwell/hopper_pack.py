@@ -15,7 +15,6 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from blackwell.samples import SAMPLES
-
 from torch_cutlass.catalog.architectures import ARCHITECTURES
 from torch_cutlass.codegen import build, emit
 from torch_cutlass.codegen.jobs import max_jobs
@@ -33,7 +32,6 @@ def stand_in():
     """In a process of its own, before it imports the DSL."""
     os.environ["CUTE_DSL_ARCH"] = "sm_90a"
     from blackwell import hopper_instructions
-
     from torch_cutlass.dsl.operands import Operand
     from torch_cutlass.dsl.sm100 import block, instructions
 

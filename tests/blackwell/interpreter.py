@@ -1,7 +1,7 @@
 """Runs the source of `torch_cutlass.dsl` on numbers, where the DSL would trace it.
 
-All its run-time control flow is `with` statements, and here each becomes a `for` over the times that
-its body runs. A value that differs between lanes is an array of 32.
+All its run-time control flow is `with` statements, and here each becomes a `for` over the times
+that its body runs. A value that differs between lanes is an array of 32.
 """
 
 import ast
@@ -52,7 +52,7 @@ FLOW = SimpleNamespace(
 
 
 class Interpreter:
-    """`stand_ins` take the place of modules. `edits` replace text in the sources, to plant faults."""
+    """`stand_ins` take the place of modules. `edits` plant faults in the sources."""
 
     def __init__(self, stand_ins, edits=()):
         self._modules = {

@@ -6,6 +6,7 @@ that an epilogue got, the parts of the operands that went into its sums.
 
 import ctypes
 from collections import namedtuple
+from functools import partial, partialmethod
 from random import Random
 from types import SimpleNamespace
 from unittest.mock import MagicMock
@@ -136,7 +137,7 @@ class Gpu(Ptx):
         self._operands = interpreter.load(f"{DSL}.operands").operands_of(spec)
         box = interpreter.load(f"{DSL}.tma").Box
         box.tensor_map = lambda *arguments: SimpleNamespace(atom=None)
-        box.load = lambda *arguments: self._load_box(*arguments)
+        box.load = partialmethod(partial(self._load_box))
 
     def run(self, args, seed):
         self.args = args = _record(args)

@@ -50,6 +50,9 @@ DTYPES: dict[str, DType] = {
         DType("e8m0", 8, "cutlass::float_ue8m0_t", "float8_e8m0fnu", "f32", 11),
         DType("e2m1x2", 8, "uint8_t", "float4_e2m1fn_x2", "f32", 12),
         DType("e2m1", 4, "cutlass::float_e2m1_t", "float4_e2m1fn_x2", "f32", 12),
+        DType("c64", 64, "cutlass::complex<float>", "complex64", "c64", 13),
+        DType("c128", 128, "cutlass::complex<double>", "complex128", "c128", 14),
+        DType("s4", 4, "cutlass::int4b_t", "int8", "s32", 5),
         DType("u4", 4, "cutlass::uint4b_t", "uint8", "s32", 6),
     )
 }
@@ -58,6 +61,7 @@ DTYPES: dict[str, DType] = {
 BY_TORCH_NAME: dict[str, DType] = {d.torch_name: d for d in reversed(DTYPES.values())}
 
 HALF_TYPES = ("bf16", "f16")
+COMPLEX_TYPES = ("c64", "c128")
 FP8_TYPES = ("e4m3", "e5m2")
 # The operands of `scaled_gemm`, and the weights of `mixed_gemm`.
 SCALED_PAIRS = (*product(FP8_TYPES, repeat=2), ("s8", "s8"))
@@ -74,4 +78,6 @@ RESULT_TYPES: dict[str, tuple[str, ...]] = {
     "f64": ("f64",),
     "s8": ("s32",),
     "u8": ("s32",),
+    "c64": ("c64",),
+    "c128": ("c128",),
 }

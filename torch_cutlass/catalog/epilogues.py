@@ -12,6 +12,7 @@ class Operation:
     # Whether the operands are narrow, and come with scales.
     is_quantized: bool = False
     is_grouped: bool = False
+    pack: str = "gemm"
 
     @property
     def is_linear(self) -> bool:
@@ -24,12 +25,14 @@ OPERATIONS: dict[str, Operation] = {
     "gated_gemm": Operation(1, 2),  # act(gate) * up
     "activation_grad": Operation(2, 1),  # product * act'(pre)
     "gate_grad": Operation(3, 1),  # product * up * act'(gate), and product * act(gate)
-    "scaled_gemm": Operation(0, 1, is_quantized=True),  # act(product + bias)
-    "mixed_gemm": Operation(0, 1, is_quantized=True),  # product + bias
+    "scaled_gemm": Operation(0, 1, is_quantized=True, pack="quantized"),  # act(product + bias)
+    "mixed_gemm": Operation(0, 1, is_quantized=True, pack="quantized"),  # product + bias
+    "triangular_gemm": Operation(0, 1, pack="blas3"),  # alpha * product, known to be symmetric
+    "complex_gemm": Operation(0, 1, pack="complex"),
 }
 GROUPED = "grouped_"
 OPERATIONS |= {
-    GROUPED + name: replace(OPERATIONS[name], is_grouped=True)
+    GROUPED + name: replace(OPERATIONS[name], is_grouped=True, pack="grouped")
     for name in ("gemm", "gated_gemm", "gate_grad", "scaled_gemm")
 }
 

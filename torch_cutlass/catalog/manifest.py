@@ -7,6 +7,7 @@ from fnmatch import fnmatchcase
 
 from .architectures import ARCHITECTURES
 from .epilogues import OPERATIONS
+from .kinds import KINDS, load_kind
 from .levels import Level
 from .shipped import shipped_sm90, shipped_sm100
 from .sm80 import enumerate_sm80_style
@@ -17,15 +18,12 @@ from .spec import KernelSpec
 FORMAT_VERSION = 1
 # The operations in each pack.
 PACKS: dict[str, tuple[str, ...]] = {
-    "gemm": tuple(
-        name for name, op in OPERATIONS.items() if not (op.is_quantized or op.is_grouped)
-    ),
-    "quantized": tuple(
-        name for name, op in OPERATIONS.items() if op.is_quantized and not op.is_grouped
-    ),
-    "grouped": tuple(name for name, op in OPERATIONS.items() if op.is_grouped),
+    pack: (*(name for name, op in OPERATIONS.items() if op.pack == pack), *KINDS.get(pack, ()))
+    for pack in ("gemm", "quantized", "grouped", *KINDS, "complex")
 }
 DEFAULT_PACKS = ("gemm", "quantized", "grouped")
+ALL_OPS = tuple(op for ops in PACKS.values() for op in ops)
+DEFAULT_OPS = tuple(op for pack in DEFAULT_PACKS for op in PACKS[pack])
 LAUNCHER_FILE = "launcher.so"
 
 
@@ -38,7 +36,7 @@ class Manifest:
     """A lazy selection of kernels. A name must match one `include`, if any, and no `exclude`."""
 
     archs: Sequence[int] = (90,)
-    ops: Sequence[str] = tuple(OPERATIONS)
+    ops: Sequence[str] = DEFAULT_OPS
     level: str = "default"
     include: Sequence[str] = ()
     exclude: Sequence[str] = ()
@@ -46,7 +44,7 @@ class Manifest:
     def __post_init__(self) -> None:
         for what, given, known in (
             ("arch", self.archs, ARCHITECTURES),
-            ("op", self.ops, OPERATIONS),
+            ("op", self.ops, ALL_OPS),
         ):
             for value in given:
                 if value not in known:
@@ -75,6 +73,11 @@ class Manifest:
         elif arch == 100:
             yield from enumerate_sm100(Level.parse(self.level), self.ops)
         yield from enumerate_sm80_style(arch)
+        for kind in (load_kind(name) for name, ops in KINDS.items() if set(ops) & set(self.ops)):
+            is_default = self.level == "default"
+            yield from (
+                kind.shipped(arch) if is_default else kind.space(arch, Level.parse(self.level))
+            )
 
 
 def dump_specs(specs: Iterable[KernelSpec]) -> str:

@@ -61,6 +61,8 @@ class KernelSpec:
     dynamic_cluster: bool = False
     # Whether it was compiled without the source operand, `c`.
     no_source: bool = False
+    # Words that set a variant apart, such as "dgrad" or "gaussian". Its rules say which it takes.
+    traits: tuple[str, ...] = ()
 
     @cached_property
     def name(self) -> str:
@@ -85,6 +87,7 @@ class KernelSpec:
             self.scheduler,
             self.dynamic_cluster and "anycluster",
             self.no_source and "noc",
+            *self.traits,
         ]
         return "_".join(part for part in parts if isinstance(part, str))
 

@@ -2,12 +2,15 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from importlib import import_module
 from itertools import groupby
 
 import torch
 from torch import Tensor
 
 from ..catalog.epilogues import OPERATIONS
+from ..catalog.kinds import KINDS
+from ..catalog.manifest import PACKS
 from ..catalog.spec import KernelSpec
 from ..runtime import tuning
 from ..runtime.options import options
@@ -35,7 +38,13 @@ def kind_of(spec: KernelSpec) -> tuple[object, ...]:
     """Kernels of one kind share their trials and operands."""
     types = (spec.dtype_a, spec.dtype_b, spec.dtype_out, spec.layout, spec.operand_alignment)
     scaling = (spec.scale_block or (), spec.scale_type or "", spec.fast_accum)
-    shape = (spec.schedule == "decode", spec.is_blackwell, spec.gathers, spec.no_source)
+    shape = (
+        spec.schedule == "decode",
+        spec.is_blackwell,
+        spec.gathers,
+        spec.no_source,
+        spec.traits,
+    )
     return spec.family, spec.op, *shape, *types, *scaling
 
 
@@ -84,8 +93,8 @@ class _Case:
         listener(str(self.trial))
         key, choices = choices_of(partial(self.trial, self.integers))
         wrong = changed = 0
-        for choice in choices:
-            with tuning.applied({key: choice}):
+        for tuned in [{key: choice} for choice in choices] or [{}]:
+            with tuning.applied(tuned):
                 wrong += self._differences(self.integers, self.expected)
                 first = self.trial(self.noise) if self.repeat > 1 else []
                 for _ in range(self.repeat - 1):
@@ -114,6 +123,11 @@ def _widened(x: Tensor) -> Tensor:
 
 
 def _cases(spec: KernelSpec, device: torch.device, repeat: int) -> Iterator[_Case]:
+    if pack := next((name for name in KINDS if spec.op in PACKS[name]), None):
+        for own in import_module(f"{__package__}.{pack}_trials").trials_of(spec):
+            make = partial(own.operands, spec, device)
+            yield _Case(own, make, own.expected(spec, device), repeat)
+        return
     if spec.ragged or OPERATIONS[spec.op].is_quantized:
         dense = microscaled_trials_of if spec.scale_type else narrow_trials_of
         for each in grouped_trials_of(spec) if spec.ragged else dense(spec):

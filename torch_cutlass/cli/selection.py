@@ -3,8 +3,7 @@
 from argparse import ArgumentParser, Namespace
 
 from ..catalog.architectures import ARCHITECTURES
-from ..catalog.epilogues import OPERATIONS
-from ..catalog.manifest import PACKS, Manifest
+from ..catalog.manifest import ALL_OPS, DEFAULT_OPS, PACKS, Manifest
 from ..catalog.spec import KernelSpec
 from ..codegen.toolchain import target_archs
 from .console import CommandError
@@ -12,7 +11,7 @@ from .console import CommandError
 
 def add_filters(parser: ArgumentParser) -> None:
     parser.add_argument(
-        "--op", action="append", choices=list(OPERATIONS), help="only this operation; may repeat"
+        "--op", action="append", choices=ALL_OPS, help="only this operation; may repeat"
     )
     for flag, verb in (("--include", "keep only"), ("--exclude", "leave out")):
         parser.add_argument(
@@ -47,16 +46,17 @@ def has_selection(arguments: Namespace) -> bool:
     return any(flags) or arguments.level != "default"
 
 
-def selected_ops(arguments: Namespace) -> tuple[str, ...]:
-    """The op `grouped_gemm` runs the kernels of every grouped operation."""
-    ops = tuple(arguments.op or OPERATIONS)
-    return (*ops, *PACKS["grouped"]) if "grouped_gemm" in ops else ops
+def selected_ops(arguments: Namespace, default: tuple[str, ...] = ALL_OPS) -> tuple[str, ...]:
+    """An op that runs the kernels of several operations selects them all."""
+    ops = tuple(arguments.op or default)
+    others = {"grouped_gemm": PACKS["grouped"], "syrk": ("triangular_gemm",)}
+    return (*ops, *(other for op in ops for other in others.get(op, ())))
 
 
 def selected_specs(arguments: Namespace) -> list[KernelSpec]:
     manifest = Manifest(
         arguments.arch or target_archs(),
-        selected_ops(arguments),
+        selected_ops(arguments, DEFAULT_OPS),
         arguments.level,
         arguments.include,
         arguments.exclude,

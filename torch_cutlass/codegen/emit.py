@@ -4,6 +4,7 @@ import json
 from collections.abc import Sequence
 
 from ..catalog.dtypes import DTYPES
+from ..catalog.kinds import kind_of
 from ..catalog.layouts import CPP_LAYOUTS
 from ..catalog.manifest import dump_specs
 from ..catalog.microscaling import format_of
@@ -23,9 +24,11 @@ def _flag(value: bool) -> str:
 
 
 def header_of(spec: KernelSpec) -> str:
+    if kind := kind_of(spec.op):
+        return kind.HEADER
     if spec.is_blackwell:
-        kind = "grouped_gemm" if spec.ragged else "microscaled_gemm" if spec.scale_type else spec.op
-        return f"kernels/sm100_{kind}.cuh"
+        op = "grouped_gemm" if spec.ragged else "microscaled_gemm" if spec.scale_type else spec.op
+        return f"kernels/sm100_{op}.cuh"
     return f"kernels/sm90_{spec.op}.cuh" if spec.uses_tma else "kernels/sm80_gemm.cuh"
 
 
@@ -69,6 +72,8 @@ def _blackwell_schedule(spec: KernelSpec) -> str:
 
 
 def _instance(spec: KernelSpec) -> str:
+    if kind := kind_of(spec.op):
+        return f"TC_CUTLASS_INSTANCE(\n    {spec.name},\n    {kind.instance(spec)})\n"
     if spec.is_blackwell:
         shape, tag = [spec.cluster], _blackwell_schedule(spec)
     elif spec.uses_tma:

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from ..catalog.architectures import ARCHITECTURES
 from ..catalog.geometry import geometry
+from ..catalog.kinds import kind_of
 from ..catalog.rules import why_illegal
 from ..catalog.spec import KernelSpec
 from . import emit
@@ -41,10 +42,10 @@ CUTLASS_BATCHING = {
     "kernels/sm90_scaled_gemm.cuh": (5, 2.8, 0.85),
     "kernels/sm90_mixed_gemm.cuh": (2, 2.8, 2.0),
     "kernels/sm90_grouped_gemm.cuh": (4, 2.8, 0.85),
-    "kernels/sm100_gemm.cuh": (7, 2.5, 0.65),
-    "kernels/sm100_scaled_gemm.cuh": (5, 2.5, 0.65),
+    "kernels/sm100_gemm.cuh": (7, 2.5, 1.0),
+    "kernels/sm100_scaled_gemm.cuh": (5, 2.5, 1.0),
     "kernels/sm100_microscaled_gemm.cuh": (5, 2.5, 1.45),
-    "kernels/sm100_grouped_gemm.cuh": (4, 2.5, 0.75),
+    "kernels/sm100_grouped_gemm.cuh": (4, 2.5, 1.0),
 }
 
 
@@ -87,7 +88,8 @@ class Objects:
             if header is None:
                 self._add_dsl(group, arch)
                 continue
-            size, file_gib, instance_gib = CUTLASS_BATCHING[header]
+            kind = kind_of(group[0].op)
+            size, file_gib, instance_gib = kind.BATCHING if kind else CUTLASS_BATCHING[header]
             for batch in _batches(group, size):
                 memory = int((file_gib + instance_gib * len(batch)) * GIB)
                 self.add_cuda(_label(batch), emit.cutlass_source(batch), [arch], memory)
@@ -131,7 +133,7 @@ class Objects:
 _DSL_DEPENDENCIES = (
     "codegen/dsl_export.py",
     *(f"catalog/{name}.py" for name in ("abi", "dtypes", "epilogues", "geometry")),
-    *(f"catalog/{name}.py" for name in ("layouts", "narrow")),
+    *(f"catalog/{name}.py" for name in ("layouts", "microscaling", "narrow", "tensor_memory")),
 )
 
 

@@ -20,7 +20,7 @@ from .arguments import Record, address_of, halves, is_plain, is_present, is_wide
 from .flow import Registers, Value, Variable, branches, cases, loop, when
 from .groups import Origin
 from .scheduler import ceil_div
-from .staging import STRIP_WINDOW, Inbox, Outbox, Target, byte_box, piece_map
+from .staging import STRIP_WINDOW, Inbox, Outbox, Target, byte_box, piece_map, turned_box
 from .tma import Coordinates, TensorMap
 
 # The matrices of TcEpilogue that each operation reads and writes through TMA.
@@ -31,6 +31,7 @@ INPUTS = {
     "gate_grad": ("pre", "pre_up"),
     "scaled_gemm": (),
     "mixed_gemm": (),
+    "triangular_gemm": (),
 }
 OUTPUTS = {
     "gemm": ("out", "pre"),
@@ -39,6 +40,7 @@ OUTPUTS = {
     "gate_grad": ("out", "out_up"),
     "scaled_gemm": ("out",),
     "mixed_gemm": ("out",),
+    "triangular_gemm": ("out",),
 }
 # Fetching, computing and storing a chunk each take about as long as the other warp group's K step.
 PHASES = 3
@@ -60,6 +62,12 @@ def epilogue_maps(spec: KernelSpec, args: Record) -> dict[str, TensorMap]:
     if bits == 8:
         sizes, strides = (args.n, args.m, args.batch), (out.row_stride, out.batch_stride)
         maps["bytes"] = byte_box(shape.chunk_columns).tensor_map(out.data, sizes, strides, True)
+    if spec.op == "triangular_gemm":
+        mirror, sizes = fields.out_up, (args.m, args.n, args.batch)
+        strides = (mirror.row_stride, mirror.batch_stride)
+        maps["mirror"] = turned_box(shape.chunk_columns).tensor_map(
+            mirror.data, sizes, strides, True
+        )
     return maps
 
 
@@ -124,6 +132,8 @@ class Epilogue:
             can_hold &= ~(is_present(fields.c) | is_wide(fields.out))
             is_hidden = (next_steps > shape.chunks) & (shape.held_chunks >= shape.chunks - 1)
             in_strips = is_complete & is_plain(self._args) & ~is_hidden
+            if self._spec.op == "triangular_gemm":
+                in_strips &= ~self._is_mirrored
             in_chunks &= ~in_strips
             with when(in_strips):
                 self._store_strips()
@@ -149,6 +159,12 @@ class Epilogue:
     @property
     def _held_words(self) -> int:
         return self._products * self._chunk_values // 2
+
+    @property
+    def _is_mirrored(self) -> Value:
+        """A cluster's tile on the diagonal is computed whole."""
+        (column, row, _), side = self._origin.read(), self._spec.tile[0] * self._spec.cluster[0]
+        return is_present(self._fields.out_up) & (row // side != column // side)
 
     @property
     def _holdable(self) -> range:
@@ -292,6 +308,9 @@ class Epilogue:
         (result,) = products if self._is_integer else evaluate(op, activation, dtype, products)
         yield
         send(self._target("out"), self._place(chunk), result)
+        if self._spec.op == "triangular_gemm" and dtype != "f32":
+            with when(self._is_mirrored):
+                self._outbox.send_turned(self._maps["mirror"], self._place(chunk), result)
         yield
 
     def _finish_backward(self, chunk: Value, product: Sequence[Value]) -> Iterator[None]:

@@ -234,8 +234,9 @@ def load_matrices(address: Value) -> list[Value]:
     return list(effect(code, address, outputs=[Int32] * 4))
 
 
-def store_matrices(address: Value, words: Sequence[Value]) -> None:
-    code = f"stmatrix.sync.aligned.m8n8.x4.shared.b16 [{{$r0}}], {vector('r', 4, 1)};"
+def store_matrices(address: Value, words: Sequence[Value], turned: bool = False) -> None:
+    name = f"stmatrix.sync.aligned.m8n8.x4{'.trans' * turned}.shared.b16"
+    code = f"{name} [{{$r0}}], {vector('r', 4, 1)};"
     effect(code, address, *words)
 
 

@@ -51,6 +51,27 @@ class Raster:
 
 
 @dataclass(frozen=True)
+class Triangle:
+    """The tiles on and below the diagonal of a square. Its right part, turned over, fills what the
+    left part leaves of a rectangle, which a Raster walks.
+    """
+
+    side: Integer
+
+    @property
+    def rectangle(self) -> tuple[Integer, Integer]:
+        return self.side | 1, (self.side + 1) >> 1
+
+    def place(self, row: Integer, column: Integer) -> tuple[Integer, Integer]:
+        is_even = 1 - (self.side & 1)
+        is_left = row - is_even >= column
+        return (
+            choose(is_left, row - is_even, self.side - 1 - row),
+            choose(is_left, column, self.side - is_even - column),
+        )
+
+
+@dataclass(frozen=True)
 class Segment:
     tile: Integer
     first_step: Integer

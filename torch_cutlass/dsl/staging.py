@@ -3,8 +3,8 @@
 The unit is a piece: 16 rows of `chunk_columns` 16-bit units. FP32 counts as twice the columns, so
 a chunk of FP32 is two pieces. No warp waits for another.
 
-A lane holds a chunk as the tensor cores give it: for each 8 columns, columns 2 * (lane % 4) and the next,
-of row lane // 4 and then of the row 8 below.
+A lane holds a chunk as the tensor cores give it: for each 8 columns, columns 2 * (lane % 4) and
+the next, of row lane // 4 and then of the row 8 below.
 """
 
 from collections.abc import Callable, Sequence
@@ -45,6 +45,11 @@ def piece_map(
 def byte_box(columns: int) -> Box:
     """A chunk of 8-bit results: half a piece."""
     return Box(columns, STRIP_ROWS, unit_bytes=1)
+
+
+def turned_box(columns: int) -> Box:
+    """A piece, transposed."""
+    return Box(STRIP_ROWS, columns)
 
 
 @dataclass(frozen=True)
@@ -109,6 +114,17 @@ class Outbox:
             self._send(
                 target, (2 * column + half * self._shape.chunk_columns, row, batch), piece, 2
             )
+
+    def send_turned(self, target: TensorMap, at: Coordinates, words: Sequence[Value]) -> None:
+        """To the mirror image of `at`, by TMA."""
+        (column, row, batch), lane, piece = at, cute.arch.lane_idx(), self._free_buffer()
+        # Of four 8 x 8 matrices, the second lies below the first and the third beside it.
+        first = swizzled(((lane & 7) + (lane >> 4) * 8) * 32 + (lane & 8) * 2, 32)
+        for index in range(0, len(words), 4):
+            ptx.store_matrices(piece + first + 128 * index, words[index : index + 4], turned=True)
+        ptx.hand_to_tma()
+        turned_box(self._shape.chunk_columns).store(target, (row, column, batch), piece)
+        cute.arch.cp_async_bulk_commit_group()
 
     def send_bytes(self, target: TensorMap, at: Coordinates, pairs: Sequence[Value]) -> None:
         """Each word holds two values. Only TMA stores these."""

@@ -6,7 +6,7 @@ from ..catalog.spec import KernelSpec
 from .arguments import Record
 from .flow import Value
 from .groups import Origin, Routing
-from .scheduler import Raster, ceil_div
+from .scheduler import Raster, Triangle, ceil_div
 
 
 class Tiling:
@@ -17,6 +17,9 @@ class Tiling:
         self._rows = spec.block_rows * cluster_m
         tiles_m = ceil_div(Int32(args.m), self._rows)
         tiles_n = ceil_div(Int32(args.n), spec.block_columns * cluster_n)
+        self._triangle = Triangle(tiles_m) if spec.op == "triangular_gemm" else None
+        if self._triangle:
+            tiles_m, tiles_n = self._triangle.rectangle
         self.raster = Raster(tiles_m, tiles_n, args.schedule.along_m, args.schedule.group)
         # Of a grouped product, only once the routing is read.
         self.tiles = Int32(args.batch) * tiles_m * tiles_n
@@ -44,6 +47,8 @@ class Tiling:
             (batch, start, end, _), along_m, along_n = self.routing.place(tile)
         else:
             batch, along_m, along_n = self.raster.place(tile)
+        if self._triangle:
+            along_m, along_n = self._triangle.place(along_m, along_n)
         row = (along_m * spec.cluster[0] + self.position[0]) * spec.block_rows
         column = (along_n * spec.cluster[1] + self.position[1]) * spec.block_columns
         return Origin(row + start if spec.ragged == "m" else row, column, batch, start, end)

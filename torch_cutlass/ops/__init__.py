@@ -2,6 +2,8 @@
 
 from . import (
     activation_grad,
+    blas3,
+    conv,
     experts,
     gate_grad,
     gated_gemm,
@@ -18,11 +20,14 @@ from . import (
     realign,
     rows,
     scaled_gemm,
+    sparse,
     summed_gemm,
 )
 
 __all__ = [
     "activation_grad",
+    "blas3",
+    "conv",
     "experts",
     "gate_grad",
     "gated_gemm",
@@ -39,5 +44,6 @@ __all__ = [
     "realign",
     "rows",
     "scaled_gemm",
+    "sparse",
     "summed_gemm",
 ]

@@ -121,6 +121,10 @@ def interface(spec: KernelSpec) -> Interface:
         gathers=spec.gathers,
         spare_rows=spec.tile[2] if spec.ragged == "k" and spec.family == "dsl" else 0,
     )
+    return _with_scales(kernel, spec)
+
+
+def _with_scales(kernel: Interface, spec: KernelSpec) -> Interface:
     is_cutlass = spec.family == "cutlass"
     if spec.op == "mixed_gemm":
         need = TMA_BROADCAST_LOAD if is_cutlass else SCALE_PAIRS

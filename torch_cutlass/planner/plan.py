@@ -11,7 +11,9 @@ from ..catalog.spec import KernelSpec
 # Entries that the launcher itself exports.
 COPY, FINISH, CLEAR, QUANTIZE, EXPAND = "copy", "finish", "clear", "quantize", "expand"
 ROUTE, TAKE, COMBINE = "route", "take", "combine"
-LAUNCHER_ENTRIES = (COPY, FINISH, CLEAR, QUANTIZE, EXPAND, ROUTE, TAKE, COMBINE)
+MIRROR, COMPRESS, NIBBLES = "mirror", "compress", "nibbles"
+LAUNCHER_ENTRIES: tuple[str, ...] = (COPY, FINISH, CLEAR, QUANTIZE, EXPAND, ROUTE, TAKE, COMBINE)
+LAUNCHER_ENTRIES += (MIRROR, COMPRESS, NIBBLES)
 LOSERS_SHOWN = 3
 
 

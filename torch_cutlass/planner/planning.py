@@ -30,11 +30,12 @@ from .quantizing import Quantization, check_architecture, plan_quantization
 from .routes import Route
 from .rows import RowProblem, plan_rows
 from .scaling import SCALE_FIELDS
+from .standalone import Standalone
 from .support import admit, check_format, check_options, why_second_choice
 from .tasks import Task, normalise
 from .views import TMA_ALIGNMENT_BYTES, View, packed_strides
 
-AnyProblem = Problem | Realignment | Quantization | RowProblem
+AnyProblem = Problem | Realignment | Quantization | RowProblem | Standalone
 __all__ = ["AnyProblem", "Choice", "candidate_plans", "make_plan", "tuning_key"]
 
 NO_SCHEDULE = "it has no schedule for these sizes and options"
@@ -59,6 +60,8 @@ def make_plan(
     if isinstance(problem, RowProblem):
         return plan_rows(problem, overlap)
     check_options(problem.name, specs, gpu, options)
+    if isinstance(problem, Standalone):
+        return problem.plan(specs, gpu, options)
     check_format(problem, gpu)
     task = normalise(problem, options)
     if not task.multiplies:

@@ -44,6 +44,10 @@ def why_unsupported(spec: KernelSpec, problem: Problem, gpu: Gpu, options: Optio
         return reason
     if spec.dtype_a == "tf32" and not options.allow_tf32:
         return 'it rounds to TF32, which takes torch.set_float32_matmul_precision("high")'
+    return _why_not_this_epilogue(spec, problem) or why_not_these_options(spec, options)
+
+
+def _why_not_this_epilogue(spec: KernelSpec, problem: Problem) -> str | None:
     kernel, wanted = interface(spec), problem.out_dtype
     # A finish can round 32 bits. After a kernel that fuses its epilogue it does so only to 8.
     can_round = kernel.results[-1].bits == 32 > wanted.bits
@@ -53,6 +57,10 @@ def why_unsupported(spec: KernelSpec, problem: Problem, gpu: Gpu, options: Optio
         return f"it rounds to {kernel.results[0].torch_name}, and the result is {wanted.torch_name}"
     if spec.no_source and problem.c:
         return "it was compiled without the source operand, and the call adds `c`"
+    return None
+
+
+def why_not_these_options(spec: KernelSpec, options: Options) -> str | None:
     if spec.scheduler == "streamk" and options.kernel != spec.name:
         return "its blocks wait for each other, so it runs only when forced by name"
     if options.family not in (None, spec.family):

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ..catalog.architectures import ARCHITECTURES
-from ..catalog.manifest import Manifest
+from ..catalog.manifest import ALL_OPS, Manifest
 from ..catalog.spec import KernelSpec
 from ..planner.gpus import GPUS, Gpu
 from ..planner.plan import Plan
@@ -82,4 +82,4 @@ def _named_gpu(name: str) -> tuple[Sequence[KernelSpec], Gpu]:
     if name not in GPUS:
         raise ValueError(f"explain: gpu must be one of {list(GPUS)}, not {name!r}")
     gpu = GPUS[name]
-    return (list(Manifest(archs=[gpu.arch])) if gpu.arch in ARCHITECTURES else []), gpu
+    return (list(Manifest([gpu.arch], ALL_OPS)) if gpu.arch in ARCHITECTURES else []), gpu

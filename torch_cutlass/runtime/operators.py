@@ -12,6 +12,7 @@ from ..planner.gpus import Gpu
 from ..planner.plan import Plan
 from ..planner.planning import AnyProblem, make_plan, tuning_key
 from ..planner.problem import Options, Problem
+from ..planner.standalone import Standalone
 from ..planner.views import View
 from . import tuning
 from .calls import Operand
@@ -49,7 +50,7 @@ class Operator:
         """Unless `is_loaded`, the kernels are those of a build that need not exist."""
         tuned = tuning.tuned_choices(gpu.name)
         withheld: Mapping[str, str] = {}
-        if has_run(gpu) or not isinstance(problem, Problem):
+        if has_run(gpu) or not isinstance(problem, Problem | Standalone):
             plan = make_plan(problem, specs, gpu, options, tuned)
         else:
             from .trust import guarded_plan

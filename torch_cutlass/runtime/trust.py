@@ -11,6 +11,7 @@ from ..planner.gpus import Gpu
 from ..planner.plan import Plan, PlanError
 from ..planner.planning import Choice, make_plan
 from ..planner.problem import Options, Problem
+from ..planner.standalone import Standalone
 from ..planner.support import runs_on
 from .devices import has_run
 from .notices import NeverRunWarning, warn_once
@@ -52,7 +53,7 @@ def trusted(specs: Sequence[KernelSpec], gpu: Gpu, options: Options) -> Sequence
 
 
 def guarded_plan(
-    problem: Problem,
+    problem: Problem | Standalone,
     specs: Sequence[KernelSpec],
     gpu: Gpu,
     options: Options,
@@ -83,7 +84,7 @@ def _notice(gpu: Gpu) -> str:
 
 
 def _refusal(
-    problem: Problem,
+    problem: Problem | Standalone,
     specs: Sequence[KernelSpec],
     gpu: Gpu,
     options: Options,

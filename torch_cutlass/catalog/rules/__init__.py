@@ -1,9 +1,10 @@
 """Which specs can be compiled and run. Every rule says why it refuses."""
 
+from ..kinds import kind_of
 from ..spec import KernelSpec
 from .blackwell import blackwell_blocking, blackwell_kind
 from .hopper import WGMMA_TYPES, hopper_blocking, hopper_kind
-from .operations import vocabulary
+from .operations import vocabulary, words
 from .rule import Rules, first_broken
 from .sm80 import WARP_INSTRUCTIONS, sm80_style
 
@@ -18,6 +19,8 @@ __all__ = [
 
 def why_illegal(spec: KernelSpec) -> str | None:
     """The first rule that `spec` breaks, or None."""
+    if kind := kind_of(spec.op):
+        return first_broken(words(spec)) or first_broken(kind.rules(spec))
     return why_illegal_kind(spec) or why_illegal_blocking(spec)
 
 

@@ -54,6 +54,11 @@ def dsl_blocking(spec: KernelSpec) -> Rules:
 def _dsl_persistent(spec: KernelSpec) -> Rules:
     columns = geometry(spec).out_columns
     yield columns % 16 == 0, "stmatrix stores 16 columns at a time"
+    yield (
+        spec.op != "triangular_gemm"
+        or spec.tile[0] * spec.cluster[0] == spec.tile[1] * spec.cluster[1],
+        "a cluster's tile of a triangle is square",
+    )
     layout = LAYOUTS[spec.layout]
     yield (
         (not layout.a_is_k_major or spec.tile[0] % (8 * spec.cluster[1]) == 0)

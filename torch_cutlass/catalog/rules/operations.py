@@ -1,7 +1,15 @@
 """Whether a spec's words are known, and its types, scales and groups suit its operation."""
 
 from ..architectures import ARCHITECTURES
-from ..dtypes import FP8_TYPES, HALF_TYPES, RESULT_TYPES, SCALED_PAIRS, SCALED_RESULTS, WEIGHT_TYPES
+from ..dtypes import (
+    DTYPES,
+    FP8_TYPES,
+    HALF_TYPES,
+    RESULT_TYPES,
+    SCALED_PAIRS,
+    SCALED_RESULTS,
+    WEIGHT_TYPES,
+)
 from ..epilogues import OPERATIONS
 from ..layouts import LAYOUTS
 from ..microscaling import FORMATS, format_of
@@ -17,14 +25,13 @@ from ..spec import (
 from .rule import Rules
 
 
-def vocabulary(spec: KernelSpec) -> Rules:
+def words(spec: KernelSpec) -> Rules:
+    """For specs of every kind. A name becomes a C++ symbol, so it may hold only known words."""
     for field, known in (
-        ("op", OPERATIONS),
         ("family", FAMILIES),
         ("arch", ARCHITECTURES),
-        ("layout", LAYOUTS),
-        ("schedule", HOPPER_SCHEDULES + SM80_SCHEDULES + BLACKWELL_SCHEDULES),
         ("scheduler", (None, *SCHEDULERS)),
+        *((field, DTYPES) for field in ("dtype_a", "dtype_b", "dtype_out")),
     ):
         yield getattr(spec, field) in known, f"{field} must be one of {list(known)}"
     optional = (spec.warp_tile, spec.instruction, spec.scale_block)
@@ -33,6 +40,21 @@ def vocabulary(spec: KernelSpec) -> Rules:
     sizes = [size for shape in shapes for size in shape]
     sizes += [size for size in (spec.stages, spec.alignment) if size is not None]
     yield all(type(size) is int and size > 0 for size in sizes), "sizes must be positive integers"
+    yield spec.name.isascii() and spec.name.isidentifier(), "a name has only letters and digits"
+
+
+def vocabulary(spec: KernelSpec) -> Rules:
+    for field, known in (
+        ("op", OPERATIONS),
+        ("layout", LAYOUTS),
+        ("schedule", HOPPER_SCHEDULES + SM80_SCHEDULES + BLACKWELL_SCHEDULES),
+    ):
+        yield getattr(spec, field) in known, f"{field} must be one of {list(known)}"
+    yield from words(spec)
+    if spec.op == "triangular_gemm":
+        is_persistent = spec.family == "dsl" and spec.schedule in ("cooperative", "pingpong")
+        yield is_persistent, "only our persistent Hopper kernel walks a triangle"
+        yield spec.layout in ("rc", "cr"), "the operands are one matrix and its transpose"
     yield from {"scaled_gemm": _scaled_types, "mixed_gemm": _mixed_types}.get(
         spec.dense_op, _types
     )(spec)

@@ -100,6 +100,12 @@ GROUPED_ROWS = (
 )
 
 
+TRIANGULAR_ROWS = (
+    Row("dsl", "triangular_gemm", "rc cr", "cooperative", "128x256/2x1 128x128 64x64"),
+    Row("dsl", "triangular_gemm", "rc", "cooperative", "192x192"),
+)
+
+
 def shipped_sm90() -> Iterator[KernelSpec]:
-    for row in (*ROWS, *QUANTIZED_ROWS, *CUTLASS_QUANTIZED_ROWS, *GROUPED_ROWS):
+    for row in (*ROWS, *QUANTIZED_ROWS, *CUTLASS_QUANTIZED_ROWS, *GROUPED_ROWS, *TRIANGULAR_ROWS):
         yield from expand(row)

@@ -43,7 +43,7 @@ class Buffers:
 
 @dataclass(frozen=True)
 class Share:
-    """The 16 rows of a block's sums that a warp takes. It can reach only its quarter of the lanes."""
+    """The 16 rows of a block's sums that a warp takes. It reaches only a quarter of the lanes."""
 
     lane: Value
     row: Value

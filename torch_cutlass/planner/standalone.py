@@ -1,0 +1,20 @@
+"""Problems that are no plain GEMM, and bring their own planner."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+from ..catalog.spec import KernelSpec
+from .gpus import Gpu
+from .plan import Plan
+from .problem import Options
+
+
+class Standalone(ABC):
+    @property
+    @abstractmethod
+    def name(self) -> str:
+        """The op's, for errors."""
+
+    @abstractmethod
+    def plan(self, specs: Sequence[KernelSpec], gpu: Gpu, options: Options) -> Plan:
+        """`specs` are all that are loaded. Raises PlanError if none of them will do."""
