@@ -47,6 +47,7 @@ def lowest(family, op):
 
 
 ILLEGAL = [
+    (ONE_SM, dict.fromkeys(("dtype_a", "dtype_b", "dtype_out"), "c64"), "multiply real numbers"),
     (FP8, {"no_source": False}, "only gemm has a `c`"),
     (FP8, {"dtype_out": "e4m3"}, "bias has the result's type"),
     (GROUPS, {"scheduler": "dynamic"}, "groups in a fixed round"),
@@ -118,7 +119,11 @@ def test_the_lowest_level_has_every_plain_and_microscaled_kind(family):
 
 def test_our_kernel_is_enumerated_for_every_operation_that_tcgen05_can_do():
     ours = [spec for spec in space("0") if spec.family == "dsl"]
-    assert {spec.op for spec in ours} == set(OPERATIONS) - {"mixed_gemm"}
+    with_groups = ("gemm", "gated_gemm", "gate_grad", "scaled_gemm")
+    assert {spec.op for spec in ours} == {
+        "activation_grad",
+        *(prefix + op for prefix, op in product(("", "grouped_"), with_groups)),
+    }
     assert {spec.op for spec in ours if spec.gathers} == {"grouped_gemm", "grouped_gated_gemm"}
 
 

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import replace
 from itertools import filterfalse, product
 
-from .dtypes import RESULT_TYPES, SCALED_PAIRS, SCALED_RESULTS
+from .dtypes import HALF_TYPES, RESULT_TYPES, SCALED_PAIRS, SCALED_RESULTS
 from .epilogues import GROUPED, OPERATIONS
 from .layouts import LAYOUTS
 from .levels import Level, up_to
@@ -15,6 +15,10 @@ from .spec import BLACKWELL_SCHEDULES, FAMILIES, SCHEDULERS, KernelSpec, Shape
 
 # The types of `a`, `b` and the result, then `scale_block` and `scale_type`.
 Numerics = tuple[str, str, str, Shape | None, str | None]
+
+# What the kernels compute, for one product or for each group, and their types without scales.
+DENSE_OPS = ("gemm", "gated_gemm", "activation_grad", "gate_grad", "scaled_gemm")
+PLAIN_TYPES = (*HALF_TYPES, "tf32", "s8", "u8")
 
 # Each table lists what every level adds to the one before it.
 INSTRUCTION_WIDTHS = (
@@ -59,7 +63,8 @@ def why_pruned(spec: KernelSpec) -> str | None:
 
 
 def enumerate_sm100(level: Level, ops: Collection[str] = OPERATIONS) -> Iterator[KernelSpec]:
-    kinds = (kind for op in OPERATIONS if op in ops for kind in _kinds(op))
+    known = (op for op in OPERATIONS if op in ops and op.removeprefix(GROUPED) in DENSE_OPS)
+    kinds = (kind for op in known for kind in _kinds(op))
     widths = up_to(INSTRUCTION_WIDTHS, level.instructions)
     multipliers = up_to(TILE_MULTIPLIERS, level.multipliers)
     clusters = up_to(CLUSTERS, level.clusters)
@@ -85,8 +90,8 @@ def _kinds(op: str) -> Iterator[KernelSpec]:
 
 def _numerics(op: str) -> Iterator[Numerics]:
     if op.removeprefix(GROUPED) != "scaled_gemm":
-        for operand, results in RESULT_TYPES.items():
-            yield from ((operand, operand, out, None, None) for out in results)
+        for operand in PLAIN_TYPES:
+            yield from ((operand, operand, out, None, None) for out in RESULT_TYPES[operand])
         return
     for (a, b), out, block in product(SCALED_PAIRS, SCALED_RESULTS, (None, BLOCKWISE, GROUPWISE)):
         yield a, b, out, block, None
