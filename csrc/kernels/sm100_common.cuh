@@ -112,10 +112,8 @@ struct Sm100Builder {
     typename NamedKernel::Params params = gemm.params();
     const dim3 grid = Gemm::get_grid_shape(params);
     if (grid.y > kMaxGridExtent || grid.z > kMaxGridExtent) return TC_REFUSED;
-    if (driver_misencodes_maps()) {
-      mend_operand_maps<NamedKernel>(params, arguments);
-      if constexpr (kIsMicroscaled) mend_microscale_maps(params.mainloop);
-    }
+    mend_operand_maps<NamedKernel>(params, arguments);
+    if constexpr (kIsMicroscaled) mend_microscale_maps(params.mainloop);
     return entry_status(Gemm::run(params, stream));
   }
 

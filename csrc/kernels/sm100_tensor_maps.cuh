@@ -1,19 +1,10 @@
-// Drivers up to CUDA 13.1 give the tensor map of a small tensor the wrong mode for addresses that
-// are out of its bounds. CUTLASS corrects that from release 4.4 on, and this does so before then.
+// Some drivers give the tensor map of a small tensor the wrong mode for addresses that are out of
+// its bounds. Their version does not tell which, so every such map gets the right mode here.
 #pragma once
 
 #include "kernels/tma_common.cuh"
 
 namespace tc {
-
-inline bool driver_misencodes_maps() {
-  constexpr int kLastFaultyDriver = 13010;
-  static const bool is_faulty = [] {
-    int version = 0;
-    return cudaDriverGetVersion(&version) == cudaSuccess && version <= kLastFaultyDriver;
-  }();
-  return is_faulty;
-}
 
 // `span` counts the elements from a tensor's first to its last.
 template <class Element, class... Copies>

@@ -1,5 +1,6 @@
 """What tcgen05, TMA and clusters ask of both families."""
 
+from ..dtypes import COMPLEX_TYPES
 from ..layouts import LAYOUTS
 from ..microscaling import ATOM_ROWS
 from ..spec import KernelSpec
@@ -15,7 +16,11 @@ CLUSTER_SIZES = (1, 2, 4, 8, 16)
 def blackwell_kind(spec: KernelSpec) -> Rules:
     yield spec.arch == 100, "tcgen05 exists on sm_100a alone"
     yield spec.dense_op != "mixed_gemm", "tcgen05 reads no packed weight, so a plan expands it"
-    yield spec.dtype_a not in ("f32", "f64"), "tcgen05 multiplies neither FP32 nor FP64"
+    yield (
+        spec.dtype_a not in ("f32", "f64", *COMPLEX_TYPES),
+        "tcgen05 multiplies neither FP32 nor FP64, real or complex",
+    )
+    yield not spec.traits, "a Blackwell kernel has no traits"
     yield (
         (spec.warp_tile, spec.instruction, spec.alignment) == (None, None, None),
         "a Blackwell kernel's tile implies its warp tile, instruction and alignment",
