@@ -1,0 +1,86 @@
+"""The calls that `verify` puts a 2:4-sparse kernel through, and their exact results."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from ..catalog.dtypes import DTYPES
+from ..catalog.kinds.sparse_format import FORMATS
+from ..catalog.kinds.sparse_rules import OP
+from ..catalog.spec import KernelSpec
+from ..ops.sparse import compress_2to4
+from .operands import torch_dtype
+from .trials import Size, Trial, laid_out
+
+# No size is a multiple of a tile's.
+SIZES = (
+    # Several waves of the largest tile, in counts that groups of tiles divide.
+    Size(4040, 3000, 424),
+    # K ends inside a group, and a row of the result inside 16 bytes.
+    Size(333, 1001, 139),
+    Size(141, 264, 4104),
+    Size(1, 1, 2),
+)
+UNBIASED = ("values", "meta", "b")
+
+
+@dataclass(frozen=True)
+class SparseTrial(Trial):
+    def operands(self, spec: KernelSpec, device: torch.device) -> dict[str, Tensor]:
+        """Laid out so that `spec` reads them in place."""
+        a, b, bias = _drawn(self.size, spec.dtype_a, spec.dtype_b)
+        values, meta = compress_2to4(a.to(torch_dtype(spec.dtype_a)))
+        b, alignment = b.to(torch_dtype(spec.dtype_b)), spec.operand_alignment
+        tensors = {
+            "values": laid_out(values, spec.layout[0], alignment, device),
+            "meta": meta.to(device),
+            "b": laid_out(b, spec.layout[1], alignment, device),
+            "bias": bias.to(torch_dtype(spec.dtype_out)).to(device),
+        }
+        return {name: tensors[name] for name in self.tensors}
+
+    def expected(self, spec: KernelSpec, device: torch.device) -> list[Tensor]:
+        """The exact result, rounded once."""
+        a, b, bias = _drawn(self.size, spec.dtype_a, spec.dtype_b)
+        wide = torch.float64 if spec.operand.is_integer else torch.float32
+        exact = a.to(wide) @ b.to(wide)
+        exact = exact + bias[:, None] if "bias" in self.tensors else exact
+        return [exact.to(torch_dtype(spec.dtype_out)).to(device)]
+
+
+def trials_of(spec: KernelSpec) -> Iterator[SparseTrial]:
+    fast = (("fast_accum", True),) if spec.fast_accum else ()
+    for index, size in enumerate(SIZES):
+        tensors = (*UNBIASED, "bias") if index else UNBIASED
+        yield SparseTrial(OP, size, tensors, fast, spec.dtype_out)
+
+
+def pruned(a: Tensor, group: int, generator: torch.Generator | None = None) -> Tensor:
+    """`a` with zeros in a random half of each group along its rows."""
+    m, k = a.shape
+    scores = torch.rand(m, -(-k // group), group, generator=generator, device=a.device)
+    is_kept = scores.argsort(-1) < group // 2
+    return torch.where(is_kept.flatten(1)[:, :k], a, 0)
+
+
+@cache
+def _drawn(size: Size, dtype_a: str, dtype_b: str) -> tuple[Tensor, Tensor, Tensor]:
+    generator = torch.Generator().manual_seed(0)
+
+    def integers(low: int, high: int, *shape: int) -> Tensor:
+        return torch.randint(low, high + 1, shape, generator=generator, dtype=torch.int16)
+
+    a = integers(*_range_of(dtype_a), size.m, size.k)
+    a = pruned(a, FORMATS[DTYPES[dtype_a].bytes].group, generator)
+    return a, integers(*_range_of(dtype_b), size.k, size.n), integers(-3, 3, size.m)
+
+
+def _range_of(dtype: str) -> tuple[int, int]:
+    if DTYPES[dtype].is_integer:
+        limits = torch.iinfo(torch_dtype(dtype))
+        return limits.min, limits.max
+    # Sums stay within 256: exact in bf16, and in the 14 bits of an FP8 sum.
+    return -1, 1

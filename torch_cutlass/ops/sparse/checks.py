@@ -1,0 +1,45 @@
+"""The checks that the sparse ops share."""
+
+from functools import cache
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from ..checks import shape_of, torch_dtype
+from ..narrow_checks import NarrowChecks
+
+if TYPE_CHECKING:
+    from ...catalog.kinds.sparse_format import Format
+
+
+@cache
+def result_dtypes() -> dict[torch.dtype, dict[torch.dtype, list[torch.dtype]]]:
+    """By the dtype of `values`, then of `b`. The first is the default."""
+    from ...catalog.kinds.sparse_format import RESULTS
+
+    table: dict[torch.dtype, dict[torch.dtype, list[torch.dtype]]] = {}
+    for (a, b), results in RESULTS.items():
+        table.setdefault(torch_dtype(a), {})[torch_dtype(b)] = list(map(torch_dtype, results))
+    return table
+
+
+class SparseChecks(NarrowChecks):
+    def format_of(self, name: str, x: Tensor, axes: str) -> "Format":
+        from ...catalog.kinds.sparse_format import FORMATS
+
+        self.dtype(name, x.dtype, result_dtypes())
+        self.matrix(name, x, axes)
+        return FORMATS[x.dtype.itemsize]
+
+    def compressed(self, values: Tensor, meta: Tensor, k: int, source_of_k: str) -> "Format":
+        stored = self.format_of("values", values, "(M, K/2)")
+        if values.shape[1] != stored.columns(k):
+            self.fail(
+                f"values has shape {shape_of(values)} and {source_of_k} is {k}, but a matrix with "
+                f"that K compresses to {stored.columns(k)} columns"
+            )
+        self.dtype("meta", meta.dtype, [torch.uint8])
+        shape = stored.meta_shape(values.shape[0], k)
+        self.exact_shape("meta", meta, shape, "the shape that compress_2to4 gives it")
+        return stored

@@ -1,0 +1,152 @@
+"""`sparse_gemm`."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import DispatchKeySet
+
+from ...catalog.dtypes import BY_TORCH_NAME, DType
+from ...planner.standalone import Standalone
+from ...planner.views import View
+from ..autograd import Context, Gradients, below_autograd, differentiate, primals, recorder
+from ..checks import either
+from ..gemm import gemm
+from ..library import Result, TensorOp, declare, implement
+from ..no_gradient import Constants
+from .checks import SparseChecks, result_dtypes
+from .compress import DECOMPRESS, expanded
+from .machinery import describe_sparse
+
+SPARSE_GEMM: TensorOp = declare(
+    "sparse_gemm(Tensor values, Tensor meta, Tensor b, Tensor? bias=None, *,"
+    " ScalarType? out_dtype=None, bool fast_accum=False) -> Tensor",
+    copies_other_layouts=True,
+)
+
+
+def sparse_gemm(
+    values: Tensor,
+    meta: Tensor,
+    b: Tensor,
+    bias: Tensor | None = None,
+    *,
+    out_dtype: torch.dtype | None = None,
+    fast_accum: bool = False,
+) -> Tensor:
+    """Returns `a @ b + bias[:, None]` for a 2:4-sparse `a (M, K)`, contiguous.
+
+    Only `b` and `bias` have gradients.
+
+    Args:
+        values, meta: What `compress_2to4(a)` returned.
+        b: `(K, N)` in any strides, in `a`'s dtype. The two FP8 types mix, as do int8 and uint8.
+        bias: Of shape `(M,)`, in the result's dtype.
+        out_dtype: By default that of `a`, but bf16 for FP8 and int32 for integers.
+        fast_accum: Lets FP8 sums stay in the tensor cores, which keep about 14 of their bits.
+    """
+    return SPARSE_GEMM(values, meta, b, bias, out_dtype=out_dtype, fast_accum=fast_accum)
+
+
+def _check(
+    values: Tensor,
+    meta: Tensor,
+    b: Tensor,
+    bias: Tensor | None,
+    out_dtype: torch.dtype | None,
+    fast_accum: bool,
+) -> list[Result]:
+    checks = SparseChecks("sparse_gemm")
+    checks.matrix("b", b, "(K, N)")
+    checks.compressed(values, meta, b.shape[0], "the K of b")
+    partners = result_dtypes()[values.dtype]
+    if b.dtype not in partners:
+        checks.fail(f"b is {b.dtype}, but with {values.dtype} values it must be {either(partners)}")
+    dtype = out_dtype or partners[b.dtype][0]
+    checks.dtype("out_dtype", dtype, partners[b.dtype])
+    if bias is not None:
+        checks.exact_shape("bias", bias, values.shape[:1], "one value for each row")
+        checks.dtype("bias", bias.dtype, [dtype])
+    return [Result((values.shape[0], b.shape[1]), dtype)]
+
+
+def _reference(
+    values: Tensor, meta: Tensor, b: Tensor, bias: Tensor | None, **_: Any
+) -> list[Tensor]:
+    # FP64 holds every sum of 8-bit integers, and int64 then wraps them to 32 bits.
+    wide = torch.float32 if b.is_floating_point() else torch.float64
+    product = expanded(values, meta, b.shape[0]).to(wide) @ b.to(wide)
+    product = product if bias is None else product + bias[:, None]
+    return [product if b.is_floating_point() else product.long()]
+
+
+def _problem(
+    values: View, meta: View, b: View, bias: View | None, out_dtype: DType | None, fast_accum: bool
+) -> Standalone:
+    from ...planner.sparse import SparseProduct
+
+    a_dtype, b_dtype = (getattr(torch, x.dtype.torch_name) for x in (values, b))
+    default = BY_TORCH_NAME[str(result_dtypes()[a_dtype][b_dtype][0]).removeprefix("torch.")]
+    return SparseProduct(values, meta, b, bias, out_dtype or default, fast_accum)
+
+
+_COMPRESSED = Constants(
+    "sparse_gemm",
+    ("values",),
+    "only b and bias have one, so detach it, or train the dense matrix under a mask",
+)
+
+
+class SparseGemm(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Context,
+        call: tuple[DispatchKeySet, dict[str, Any]],
+        values: Tensor,
+        meta: Tensor,
+        b: Tensor,
+        bias: Tensor | None,
+    ) -> Any:
+        keyset, ctx.keywords = call
+        ctx.save_for_backward(values, meta)
+        ctx.save_for_forward(values, meta)
+        ctx.set_materialize_grads(False)
+        ctx.k, ctx.n = b.shape
+        return below_autograd(SPARSE_GEMM, keyset, values, meta, b, bias, **ctx.keywords)
+
+    @staticmethod
+    def backward(ctx: Context, grad: Tensor | None) -> Gradients:
+        if grad is None:
+            return (None,) * 5
+        _, needs_values, _, needs_b, needs_bias = ctx.needs_input_grad
+        values, meta = ctx.saved_tensors
+        (refused,) = _COMPRESSED.gradients(grad, [needs_values], [_COMPRESSED.form(values)])
+        grad_b = None
+        if needs_b:
+            # The transpose is not 2:4, so this product is dense. FP8 widens without loss.
+            dtype = values.dtype if values.dtype.itemsize > 1 else grad.dtype
+            grad_b = gemm(DECOMPRESS(values, meta, ctx.k).to(dtype).T, grad.to(dtype))
+        return None, refused, None, grad_b, grad.sum(1) if needs_bias else None
+
+    @staticmethod
+    def jvp(ctx: Context, _: None, *tangents: Tensor | None) -> Tensor:
+        _COMPRESSED.refuse_tangents(tangents)
+        *_compressed, b_tangent, bias_tangent = tangents
+        if b_tangent is None:
+            assert bias_tangent is not None
+            return bias_tangent[:, None].repeat(1, ctx.n)
+        with primals(ctx) as (values, meta):
+            return SPARSE_GEMM(values, meta, b_tangent, bias_tangent, **ctx.keywords)
+
+
+_apply = recorder(SparseGemm)
+
+
+def _record(keyset: DispatchKeySet, *tensors: Tensor | None, **keywords: Any) -> Any:
+    # The dispatcher leaves out a bias of None.
+    return _apply((keyset, keywords), *(*tensors, None)[:4])
+
+
+implement(SPARSE_GEMM, _check, _reference, _problem)
+differentiate(SPARSE_GEMM, _record)
+describe_sparse(SPARSE_GEMM)

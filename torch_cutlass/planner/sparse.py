@@ -1,0 +1,149 @@
+"""Plans `sparse_gemm`: one kernel, and a copy of each matrix that TMA cannot reach."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+
+from ..catalog.dtypes import DType
+from ..catalog.kinds.sparse_rules import OP
+from ..catalog.sparse_abi import SparseArgs
+from ..catalog.spec import KernelSpec, Shape
+from .encoding import Writer, copy_steps, finish_step, overlaps_launches
+from .gpus import Gpu
+from .interfaces import MAX_EXTENT, TMA_STORE
+from .launches import Copy, Epilogue, Finish
+from .matrices import COLUMNS, ROWS, Matrix, Need, grouped, round_up
+from .plan import Buffer, Plan, PlanError, Step
+from .problem import Options
+from .schedules import Schedule
+from .sparse_cost import LAUNCH_SECONDS, best_schedule, kernel_seconds
+from .sparse_support import admit
+from .standalone import Standalone
+from .views import TMA_ALIGNMENT_BYTES, View, packed_strides
+
+
+@dataclass(frozen=True)
+class SparseProduct(Standalone):
+    """The op's checked arguments."""
+
+    values: View
+    meta: View
+    b: View
+    bias: View | None
+    out_dtype: DType
+    fast_accum: bool = False
+
+    @property
+    def name(self) -> str:
+        return OP
+
+    @property
+    def sizes(self) -> Shape:
+        return self.values.shape[0], self.b.shape[1], self.b.shape[0]
+
+    @property
+    def dtypes(self) -> tuple[DType, DType, DType]:
+        return self.values.dtype, self.b.dtype, self.out_dtype
+
+    def plan(self, specs: Sequence[KernelSpec], gpu: Gpu, options: Options) -> Plan:
+        shape, overlap = self.sizes[:2], overlaps_launches(gpu, options)
+        result = Buffer("result_out", self.out_dtype, shape, packed_strides(shape))
+        if not all(self.sizes):
+            steps = self._without_product(_matrix(result), overlap) if all(shape) else ()
+            return Plan((result,), (), tuple(steps))
+        if max(self.sizes) >= MAX_EXTENT:
+            raise PlanError(
+                f"{OP}: M, N and K must be below {MAX_EXTENT}, not {self.sizes}; make smaller calls"
+            )
+
+        admitted, rejected = admit(self, specs, gpu, options)
+        routes = {x: self._route(x, result) for x in {spec.layout for spec in admitted}}
+        workers = {spec: gpu.workers(spec.cluster_size, options.sm_margin) for spec in admitted}
+        seconds = {
+            spec: kernel_seconds(spec, self.sizes, workers[spec]) + routes[spec.layout].seconds(gpu)
+            for spec in admitted
+        }
+        best, *others = sorted(admitted, key=seconds.__getitem__)
+        losers = {x.name: f"estimated {seconds[x] / seconds[best] - 1:.0%} slower" for x in others}
+        route = routes[best.layout]
+        product = self._product(best, route, best_schedule(best, self.sizes, workers[best]))
+        return Plan(
+            results=(result,),
+            workspace=tuple(route.workspace),
+            steps=(*_steps(route.before, overlap), product, *_steps(route.after, overlap)),
+            spec=best,
+            copies=tuple(copy.source.buffer for copy in route.before),
+            rejected=losers | rejected,
+            seconds=seconds[best],
+        )
+
+    def _without_product(self, out: Matrix, overlap: bool) -> Iterator[Step]:
+        if self.bias is None:
+            yield finish_step(Finish(Epilogue({}, {"out": out})), overlap)
+        else:
+            repeated = _matrix(self.bias).with_axis(COLUMNS, out.shape[COLUMNS], 0)
+            yield from copy_steps(Copy(repeated, out), overlap)
+
+    def _route(self, layout: str, result: Buffer) -> "_Route":
+        route = _Route()
+        route.read("values", _matrix(self.values), Need(layout[0], TMA_ALIGNMENT_BYTES))
+        route.read("meta", _matrix(self.meta), Need("r", TMA_ALIGNMENT_BYTES))
+        route.read("b", _matrix(self.b), Need(layout[1], TMA_ALIGNMENT_BYTES))
+        if self.bias:
+            route.read("bias", _matrix(self.bias), Need("c"))
+        route.write("out", _matrix(result), TMA_STORE)
+        return route
+
+    def _product(self, spec: KernelSpec, route: "_Route", schedule: Schedule) -> Step:
+        m, n, k = self.sizes
+        writer = Writer(SparseArgs, dependent_launch=False, m=m, n=n, k=k)
+        for role, (matrix, major) in route.matrices.items():
+            writer.place(getattr(writer.arguments, role), matrix, major)
+        part = writer.arguments.schedule
+        part.workers, part.along_m, part.group = schedule.workers, schedule.along_m, schedule.group
+        return writer.step(spec.name)
+
+
+@dataclass
+class _Route:
+    """The matrices that a kernel gets, each with its layout letter, and the copies round it."""
+
+    matrices: dict[str, tuple[Matrix, str]] = field(default_factory=dict)
+    workspace: list[Buffer] = field(default_factory=list)
+    before: list[Copy] = field(default_factory=list)
+    after: list[Copy] = field(default_factory=list)
+
+    def read(self, role: str, matrix: Matrix, need: Need) -> None:
+        if (given := self._give(role, matrix, need)) is not matrix:
+            self.before.append(Copy(matrix, given))
+
+    def write(self, role: str, matrix: Matrix, need: Need) -> None:
+        if (given := self._give(role, matrix, need)) is not matrix:
+            self.after.append(Copy(given, matrix))
+
+    def seconds(self, gpu: Gpu) -> float:
+        copies = (*self.before, *self.after)
+        return sum(LAUNCH_SECONDS + copy.bytes_moved / gpu.bandwidth for copy in copies)
+
+    def _give(self, role: str, matrix: Matrix, need: Need) -> Matrix:
+        major = need.major or "r"
+        if not need.accepts(matrix):
+            upright = matrix if major == "r" else matrix.transposed()
+            rows, length = upright.shape[ROWS:]
+            shape = (rows, round_up(length, matrix.dtype.tma_alignment))
+            self.workspace.append(
+                Buffer(f"copy_{role}", matrix.dtype, shape, packed_strides(shape))
+            )
+            upright = _matrix(replace(self.workspace[-1], shape=(rows, length)))
+            matrix = upright if major == "r" else upright.transposed()
+        self.matrices[role] = matrix, major
+        return matrix
+
+
+def _matrix(x: View | Buffer) -> Matrix:
+    """With a row for each index of the first axis."""
+    view = View(x.name, x.dtype, x.shape, x.strides) if isinstance(x, Buffer) else x
+    return grouped(view, (), view.shape[:1], view.shape[1:])
+
+
+def _steps(copies: Sequence[Copy], overlap: bool) -> Iterator[Step]:
+    return (step for copy in copies for step in copy_steps(copy, overlap))
