@@ -31,7 +31,8 @@ class Memory:
         return self.tensor(matrix.data, TORCH_DTYPES[matrix.dtype], shape, strides)
 
     def read(self, matrix, shape):
-        return self.matrix(matrix, shape).to(torch.float64, copy=True)
+        held = self.matrix(matrix, shape)
+        return held.to(wide_dtype(held.dtype), copy=True)
 
     def write(self, matrix, values):
         target = self.matrix(matrix, values.shape)
@@ -40,7 +41,11 @@ class Memory:
             limits = (torch.finfo if is_float else torch.iinfo)(target.dtype)
             values = values if is_float else values.nan_to_num(0).round()
             values = values.clamp(limits.min, limits.max)
-        target.copy_(values if target.is_floating_point() else values.long())
+        target.copy_(values if target.is_floating_point() or target.is_complex() else values.long())
+
+
+def wide_dtype(dtype):
+    return torch.complex128 if dtype.is_complex else torch.float64
 
 
 def extent(shape, strides):

@@ -10,7 +10,7 @@ from functools import partial
 import torch
 import torch.nn.functional as F
 from emulated_groups import plain_launches, run_combine, run_route, run_take
-from emulated_memory import TORCH_DTYPES, Memory, check_layout, element_bytes, extent
+from emulated_memory import TORCH_DTYPES, Memory, check_layout, element_bytes, extent, wide_dtype
 from emulated_narrow import microscaled_product, mixed_product, run_expand, scaled_product
 
 from torch_cutlass.catalog import abi, support_abi
@@ -18,10 +18,8 @@ from torch_cutlass.catalog.dtypes import BY_TORCH_NAME, DTYPES
 from torch_cutlass.catalog.epilogues import OPERATIONS, STRIP_ROWS
 from torch_cutlass.planner.views import View
 
-WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-OPERATION_NAMES = {
-    op.code: name for name, op in OPERATIONS.items() if not (op.is_quantized or op.is_grouped)
-}
+WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
+OPERATION_NAMES = {op.code: name for name, op in OPERATIONS.items() if op.pack == "gemm"}
 ACTIVATIONS = (torch.clone, F.relu, F.gelu, partial(F.gelu, approximate="tanh"), F.silu)
 F32 = DTYPES["f32"].code
 GUARD_BYTES = 256
@@ -117,13 +115,31 @@ def run_dsl(memory, spec, args, products):
         memory.write(epilogue.strip_sums, torch.stack(sums, dim=1))
 
 
+def check_sm80_style(spec, args):
+    """Its grid, and that each vector which it loads or stores is aligned and whole."""
+    assert args.batch <= 65535
+    assert -(-args.n // (8 * spec.tile[1])) <= 65535
+    out, c = args.epilogue.out, args.epilogue.c
+    stored = min(spec.alignment, 16 // element_bytes(out)) if spec.schedule == "tensorop" else 1
+    for matrix, major, rows, columns, step in (
+        (args.a, spec.layout[0], args.m, args.k, spec.alignment),
+        (args.b, spec.layout[1], args.k, args.n, spec.alignment),
+        *((matrix, "r", args.m, args.n, stored) for matrix in (out, c) if matrix.data),
+    ):
+        line = (columns, matrix.row_stride) if major == "r" else (rows, matrix.column_stride)
+        assert matrix.data % (step * element_bytes(matrix)) == 0
+        assert not any(count % step for count in (*line, matrix.batch_stride))
+
+
 def run_cutlass(memory, spec, args, product):
     epilogue, shape = args.epilogue, product.shape
     assert not args.header.dependent_launch
     assert spec.op == "gemm" or not epilogue.activation
     code = DTYPES[spec.dtype_out].code
     assert epilogue.out.dtype == code
-    check_layout(epilogue.out, shape, tma=spec.uses_tma)
+    is_gemv = spec.schedule == "gemv"
+    if not is_gemv:
+        check_layout(epilogue.out, shape, tma=spec.uses_tma)
     if spec.scheduler == "streamk":
         blocks = 2 * args.schedule.workers * spec.cluster_size
         size = 4 * blocks * (spec.block_rows * spec.tile[1] + 1) + 256
@@ -131,10 +147,12 @@ def run_cutlass(memory, spec, args, product):
     if epilogue.c.data:
         assert not spec.no_source
         assert epilogue.c.dtype == code
-        check_layout(epilogue.c, shape, tma=spec.uses_tma, rows_may_repeat=True)
+        if not is_gemv:
+            check_layout(epilogue.c, shape, tma=spec.uses_tma, rows_may_repeat=True)
     if not spec.uses_tma:
-        assert args.batch <= 65535
-        assert -(-args.n // (8 * spec.tile[1])) <= 65535
+        assert not epilogue.bias.data
+        if not is_gemv:
+            check_sm80_style(spec, args)
     elif epilogue.bias.data:
         assert (epilogue.bias.dtype, epilogue.bias.column_stride) == (code, 1)
     out = add_addends(memory, epilogue, epilogue.alpha * product, has_bias=spec.uses_tma)
@@ -178,7 +196,9 @@ def products_of(memory, spec, args):
     def operand(matrix, dtype, shape, major):
         assert matrix.dtype == DTYPES[dtype].code
         check_layout(matrix, shape, major, tma=spec.uses_tma)
-        return memory.read(matrix, shape)
+        assert matrix.reserved in ((0, 1) if spec.op == "complex_gemm" else (0,))
+        values = memory.read(matrix, shape)
+        return values.conj_physical() if matrix.reserved else values
 
     def weight(b):
         return operand(b, spec.dtype_b, (args.batch, args.k, args.n), spec.layout[1])
@@ -203,7 +223,7 @@ def run_finish(memory, args):
             return torch.zeros(shape, dtype=torch.float64)
         strides = (args.term_stride, first.batch_stride, first.row_stride, first.column_stride)
         terms = memory.tensor(first.data, TORCH_DTYPES[first.dtype], (args.terms, *shape), strides)
-        return terms.double().sum(0)
+        return terms.to(wide_dtype(terms.dtype)).sum(0)
 
     product_up = total(args.product_up) if operation == "gated_gemm" else None
     run_epilogue(memory, args.epilogue, operation, total(args.product), product_up)

@@ -103,6 +103,34 @@ class SupportKernels:
     def blank(self, *shape, dtype):
         return torch.full(shape, torch.nan, dtype=dtype, device=self.device)
 
+    @pytest.mark.parametrize("dtype", [torch.complex64, torch.complex128], ids=str)
+    def test_copies_complex_elements(self, dtype):
+        values = torch.randn(3, 70, 45, dtype=dtype).to(self.device)
+        for source in (
+            values[..., 1:],
+            values.mT,
+            values[..., ::2],
+            values[:, :1].expand(3, 9, 45),
+        ):
+            target = self.blank(3, source.shape[1], source.shape[2] + 1, dtype=dtype)
+            self.copy(source, target[..., 1:])
+            assert torch.equal(target[..., 1:], source)
+            assert target[..., 0].isnan().all()
+
+    @pytest.mark.parametrize("dtype", [torch.complex64, torch.complex128], ids=str)
+    @pytest.mark.parametrize("terms", [0, 1, 3, 11])
+    def test_finishes_complex_products(self, dtype, terms):
+        def make(*shape):
+            parts = torch.randint(-9, 9, (*shape, 2), dtype=torch.float64)
+            return torch.view_as_complex(parts).to(self.device, dtype)
+
+        product, bias = make(terms, 2, 5, 13), make(13).expand(2, 5, 13)
+        for c in (make(2, 5, 13), make(2, 13, 5).mT, make(5, 1).expand(2, 5, 13)):
+            out = self.blank(2, 5, 13, dtype=dtype)
+            self.finish(product, beta=-2, bias=bias, c=c, out=out)
+            assert torch.equal(out, product.sum(0) + bias - 2 * c)
+        assert self.finish_status(product, activation="relu", out=out) == REFUSED
+
     @pytest.mark.parametrize("dtype", WIDTHS, ids=str)
     def test_copies_rows_at_every_alignment(self, dtype):
         # With an odd source stride, the rows meet every source alignment in turn.

@@ -7,6 +7,25 @@
 #include "cutlass/gemm/device/gemm_universal_base.h"
 // clang-format on
 
+namespace cutlass::arch {
+
+// CUTLASS's generic SIMT step would round each product to bf16 before adding it.
+template <class LayoutA, class LayoutB, class LayoutC>
+struct Mma<gemm::GemmShape<1, 1, 1>, 1, bfloat16_t, LayoutA, bfloat16_t, LayoutB, float, LayoutC,
+           OpMultiplyAdd> {
+  using Shape = gemm::GemmShape<1, 1, 1>;
+  using Operator = OpMultiplyAdd;
+  using ElementC = float;
+  using Factor = Array<bfloat16_t, 1>;
+  using Sum = Array<float, 1>;
+
+  CUTLASS_HOST_DEVICE void operator()(Sum& next, const Factor& a, const Factor& b, const Sum& sum) {
+    next[0] = fmaf(float(a[0]), float(b[0]), sum[0]);
+  }
+};
+
+}  // namespace cutlass::arch
+
 namespace tc {
 
 using TensorOp = cutlass::arch::OpClassTensorOp;
@@ -15,37 +34,44 @@ using Simt = cutlass::arch::OpClassSimt;
 template <int M, int N, int K>
 using Shape = cutlass::gemm::GemmShape<M, N, K>;
 
+using Sm80Swizzle = cutlass::gemm::threadblock::GemmIdentityThreadblockSwizzle<8>;
+
+// Launches any of CUTLASS's universal kernels, with the parameters of its epilogue.
+template <class Kernel, class LayoutA, class LayoutB>
+int launch_universal(const TcGemmArgs& args,
+                     const typename Kernel::EpilogueOutputOp::Params& scalars) {
+  using Gemm = cutlass::gemm::device::GemmUniversalBase<Kernel>;
+  const TcMatrix& out = args.epilogue.out;
+  const TcMatrix& c = args.epilogue.c.data ? args.epilogue.c : out;
+  const typename Gemm::Arguments arguments(
+      cutlass::gemm::GemmUniversalMode::kBatched, {int(args.m), int(args.n), int(args.k)},
+      int(args.batch), scalars, args.a.data, args.b.data, c.data, out.data, args.a.batch_stride,
+      args.b.batch_stride, c.batch_stride, out.batch_stride, leading_stride<LayoutA>(args.a),
+      leading_stride<LayoutB>(args.b), c.row_stride, out.row_stride);
+  if (Kernel::can_implement(arguments) != cutlass::Status::kSuccess) return TC_REFUSED;
+  const auto stream = static_cast<cudaStream_t>(args.header.stream);
+  return entry_status(Gemm{}(arguments, /*workspace=*/nullptr, stream));
+}
+
+// `Arch` is the name under which CUTLASS files the instruction and its main loop.
 template <class Operand, class LayoutA, class LayoutB, class Result, class Accumulator, class Tile,
-          class WarpTile, class Instruction, class OpClass, int Stages>
+          class WarpTile, class Instruction, class OpClass, int Stages, class Arch, class Operator,
+          int Alignment, int ResultAlignment>
 struct Sm80Gemm {
-  // SM90 adds one instruction to this style, for FP64, and CUTLASS files it under that name.
-  using Arch = std::conditional_t<std::is_same_v<Instruction, Shape<16, 8, 4>>, cutlass::arch::Sm90,
-                                  cutlass::arch::Sm80>;
   static constexpr auto kPlain = cutlass::ComplexTransform::kNone;
-  static constexpr int kAlignment = 1;
 
   using Kernel = typename cutlass::gemm::kernel::DefaultGemmUniversal<
-      Operand, LayoutA, kPlain, kAlignment, Operand, LayoutB, kPlain, kAlignment, Result,
+      Operand, LayoutA, kPlain, Alignment, Operand, LayoutB, kPlain, Alignment, Result,
       cutlass::layout::RowMajor, Accumulator, OpClass, Arch, Tile, WarpTile, Instruction,
-      cutlass::epilogue::thread::LinearCombination<Result, kAlignment, Accumulator, Accumulator>,
-      cutlass::gemm::threadblock::GemmIdentityThreadblockSwizzle<8>, Stages,
-      cutlass::arch::OpMultiplyAdd>::GemmKernel;
+      cutlass::epilogue::thread::LinearCombination<Result, ResultAlignment, Accumulator,
+                                                   Accumulator>,
+      Sm80Swizzle, Stages, Operator>::GemmKernel;
 
   template <class NamedKernel>
   static int launch(const TcGemmArgs& args) {
-    using Gemm = cutlass::gemm::device::GemmUniversalBase<NamedKernel>;
     const TcEpilogue& epilogue = args.epilogue;
-    const TcMatrix& out = epilogue.out;
-    const TcMatrix& c = epilogue.c.data ? epilogue.c : out;
-    const typename Gemm::Arguments arguments(
-        cutlass::gemm::GemmUniversalMode::kBatched, {int(args.m), int(args.n), int(args.k)},
-        int(args.batch),
-        {Accumulator(epilogue.alpha), Accumulator(epilogue.c.data ? epilogue.beta : 0)},
-        args.a.data, args.b.data, c.data, out.data, args.a.batch_stride, args.b.batch_stride,
-        c.batch_stride, out.batch_stride, leading_stride<LayoutA>(args.a),
-        leading_stride<LayoutB>(args.b), c.row_stride, out.row_stride);
-    const auto stream = static_cast<cudaStream_t>(args.header.stream);
-    return entry_status(Gemm{}(arguments, /*workspace=*/nullptr, stream));
+    return launch_universal<NamedKernel, LayoutA, LayoutB>(
+        args, {Accumulator(epilogue.alpha), Accumulator(epilogue.c.data ? epilogue.beta : 0)});
   }
 };
 

@@ -138,7 +138,7 @@ struct CopyRows {
 template <class T>
 struct Transpose {
   static constexpr int kThreads = 256;
-  static constexpr int kEdge = sizeof(T) == 1 ? 128 : sizeof(T) == 8 ? 32 : 64;
+  static constexpr int kEdge = sizeof(T) == 1 ? 128 : sizeof(T) >= 8 ? 32 : 64;
   static constexpr int kLineVectors = kEdge / kLanes<T>;
   static constexpr int kLinesAtOnce = kThreads / kLineVectors;
   static constexpr int kRounds = kEdge / kLinesAtOnce;
@@ -276,6 +276,8 @@ static int copy(const TcCopyArgs& args) {
       return copy_as<uint32_t>(args);
     case 8:
       return copy_as<uint64_t>(args);
+    case 16:
+      return copy_as<uint4>(args);
     default:
       return TC_REFUSED;
   }

@@ -171,7 +171,38 @@ int finish_as(const TcFinishArgs& args) {
   return launch_items(args.header, Finish<Value, false>{args}, rows * runs);
 }
 
+// The scalars are real and there is no activation, so each part of a number is finished alone:
+// all at once as twice the columns where those are contiguous, or else in two passes.
+template <class Real>
+int finish_parts(TcFinishArgs args, TcDType real_type) {
+  TcEpilogue& e = args.epilogue;
+  if (e.operation != TC_GEMM || e.activation != TC_IDENTITY) return TC_REFUSED;
+  const int complex_type = args.product.dtype;
+  TcMatrix* const matrices[] = {&args.product, &e.bias, &e.c, &e.pre, &e.out};
+  bool is_contiguous = true;
+  for (const TcMatrix* matrix : matrices) {
+    if (matrix->data != nullptr && matrix->dtype != complex_type) return TC_REFUSED;
+    is_contiguous &= matrix->data == nullptr || matrix->column_stride == 1;
+  }
+  args.term_stride *= 2;
+  for (TcMatrix* matrix : matrices) {
+    matrix->dtype = real_type;
+    matrix->batch_stride *= 2;
+    matrix->row_stride *= 2;
+    matrix->column_stride *= is_contiguous ? 1 : 2;
+  }
+  args.n *= is_contiguous ? 2 : 1;
+  const int status = finish_as<Real>(args);
+  if (is_contiguous || status != TC_SUCCESS) return status;
+  for (TcMatrix* matrix : matrices) {
+    if (matrix->data != nullptr) matrix->data = static_cast<Real*>(matrix->data) + 1;
+  }
+  return finish_as<Real>(args);
+}
+
 static int finish(const TcFinishArgs& args) {
+  if (args.product.dtype == TC_C64) return finish_parts<float>(args, TC_F32);
+  if (args.product.dtype == TC_C128) return finish_parts<double>(args, TC_F64);
   if (computes_with<float>(args.product)) return finish_as<float>(args);
   if (computes_with<double>(args.product)) return finish_as<double>(args);
   return computes_with<uint32_t>(args.product) ? finish_as<uint32_t>(args) : TC_REFUSED;

@@ -14,7 +14,8 @@ __host__ __device__ constexpr int64_t ceil_div(int64_t x, int64_t y) { return (x
 __host__ __device__ constexpr int element_bytes(int dtype) {
   if (dtype == TC_BF16 || dtype == TC_F16) return 2;
   if (dtype == TC_F32 || dtype == TC_S32) return 4;
-  return dtype == TC_F64 || dtype == TC_S64 ? 8 : 1;
+  if (dtype == TC_C128) return 16;
+  return dtype == TC_F64 || dtype == TC_S64 || dtype == TC_C64 ? 8 : 1;
 }
 
 // Takes the fastest coordinate, of `size` values, off a flat index.

@@ -50,13 +50,13 @@ struct QuantizeRows {
     Strip<T> widest = strips[0];
 #pragma unroll
     for (int i = 1; i < kStrips; ++i) widest = widest.widest(strips[i]);
-    const Magnitude of_warp = __reduce_max_sync(~0u, widest.maximum());
+    const Magnitude of_warp = Largest::of_warp(widest.maximum());
     const int lane = thread % kWarp;
     if (lane == 0) shared.of_warp[thread / kWarp] = of_warp;
     __syncthreads();
     const int dtype = result.values.dtype;
     const Magnitude of_other = lane * kWarp < threads ? shared.of_warp[lane] : 0;
-    const float scale = scale_for(dtype, __reduce_max_sync(~0u, of_other)), factor = 1 / scale;
+    const float scale = scale_for(dtype, Largest::of_warp(of_other)), factor = 1 / scale;
     auto* scales = static_cast<float*>(result.scales.data);
     if (thread == 0) scales[row * result.scales.row_stride] = scale;
 

@@ -6,6 +6,7 @@
 
 #include "launcher/strips.cuh"
 #include "launcher/support_abi.h"
+#include "launcher/warps.cuh"
 
 namespace tc {
 
@@ -101,7 +102,7 @@ struct LineMaxima {
       for (int i = 0; i < kStripLength; ++i) found[i] = widest.magnitude(i);
       if (sharing == TC_TILE) {
         // A warp spans the tile's columns, and each column then meets every warp.
-        const Magnitude of_warp = __reduce_max_sync(~0u, widest.maximum());
+        const Magnitude of_warp = Largest::of_warp(widest.maximum());
 #pragma unroll
         for (int i = 0; i < kStripLength; ++i) found[i] = of_warp;
       }

@@ -16,15 +16,26 @@ __device__ __forceinline__ float warp_sum(float x) {
   return x;
 }
 
+// Joins a warp's values by shuffles, where no instruction does it.
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 800
+#define TC_JOIN_WARP(instruction, x)                            \
+  for (int distance = kWarp / 2; distance > 0; distance /= 2) { \
+    x = of(x, __shfl_xor_sync(~0u, x, distance));               \
+  }                                                             \
+  return x
+#else
+#define TC_JOIN_WARP(instruction, x) return instruction(~0u, x)
+#endif
+
 // Ways to join unsigned values, which 0 leaves as they are.
 struct Largest {
   static __device__ uint32_t of(uint32_t x, uint32_t y) { return x > y ? x : y; }
-  static __device__ uint32_t of_warp(uint32_t x) { return __reduce_max_sync(~0u, x); }
+  static __device__ uint32_t of_warp(uint32_t x) { TC_JOIN_WARP(__reduce_max_sync, x); }
 };
 
 struct Sum {
   static __device__ uint32_t of(uint32_t x, uint32_t y) { return x + y; }
-  static __device__ uint32_t of_warp(uint32_t x) { return __reduce_add_sync(~0u, x); }
+  static __device__ uint32_t of_warp(uint32_t x) { TC_JOIN_WARP(__reduce_add_sync, x); }
 };
 
 // Leaves in `running[t]` the values of threads 0 to t, joined, for the whole block to read.

@@ -72,12 +72,10 @@ class Manifest:
             yield from shipped_sm100()
         elif arch == 100:
             yield from enumerate_sm100(Level.parse(self.level), self.ops)
-        yield from enumerate_sm80_style(arch)
+        level = None if self.level == "default" else Level.parse(self.level)
+        yield from enumerate_sm80_style(arch, level, self.ops)
         for kind in (load_kind(name) for name, ops in KINDS.items() if set(ops) & set(self.ops)):
-            is_default = self.level == "default"
-            yield from (
-                kind.shipped(arch) if is_default else kind.space(arch, Level.parse(self.level))
-            )
+            yield from kind.space(arch, level) if level else kind.shipped(arch)
 
 
 def dump_specs(specs: Iterable[KernelSpec]) -> str:

@@ -12,7 +12,7 @@ Shape = tuple[int, int, int]
 FAMILIES = ("dsl", "cutlass")
 # Schedules that load with TMA and multiply with WGMMA, and those in the style of SM80.
 HOPPER_SCHEDULES = ("cooperative", "pingpong", "decode")
-SM80_SCHEDULES = ("tensorop", "simt")
+SM80_SCHEDULES = ("tensorop", "simt", "gemv")
 # Those that multiply with tcgen05, on one SM or on a pair. A pair's tile is that of both blocks.
 BLACKWELL_SCHEDULES = ("1sm", "2sm")
 # How CUTLASS's Blackwell kernels deal out tiles, if not in a fixed round.
@@ -105,8 +105,8 @@ class KernelSpec:
 
     @property
     def dense_op(self) -> str:
-        """What a grouped kernel does for each group."""
-        return self.op.removeprefix(GROUPED)
+        """What a grouped kernel does for each group. A complex product is a plain one."""
+        return "gemm" if self.op == "complex_gemm" else self.op.removeprefix(GROUPED)
 
     @property
     def ragged(self) -> str | None:

@@ -73,11 +73,15 @@ def _kernels() -> str:
 
 
 def _targets() -> str:
-    return "\n".join(
-        f"{', '.join(names)}: {status}"
-        for has_run, status in ((True, "run on the GPU"), (False, "compiled, never run"))
-        if (names := [f"sm_{a.target}" for a in ARCHITECTURES.values() if a.has_run == has_run])
-    )
+    statuses = {
+        (True, False): "run on the GPU",
+        (False, False): "compiled, never run",
+        (False, True): "emitted only, since they need CUDA 12",
+    }
+    names: dict[str, list[str]] = {status: [] for status in statuses.values()}
+    for facts in ARCHITECTURES.values():
+        names[statuses[facts.has_run, facts.needs_cuda_12]].append(f"sm_{facts.target}")
+    return "\n".join(f"{', '.join(some)}: {status}" for status, some in names.items() if some)
 
 
 def _verified() -> str:

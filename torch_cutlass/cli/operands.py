@@ -27,6 +27,8 @@ def random_tensor(shape: tuple[int, ...], dtype: torch.dtype, device: torch.devi
 
 
 def randomise(tensor: Tensor) -> Tensor:
+    if tensor.is_complex():
+        return tensor.normal_()
     if not tensor.is_floating_point():
         limits = torch.iinfo(tensor.dtype)
         return tensor.random_(limits.min, limits.max + 1)

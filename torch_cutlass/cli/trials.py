@@ -23,6 +23,10 @@ class Size:
     def __str__(self) -> str:
         return "x".join(map(str, (*self.batch, self.m, self.n, self.k)))
 
+    def rounded_up(self, step: int) -> "Size":
+        m, n, k = (size + -size % step for size in (self.m, self.n, self.k))
+        return Size(m, n, k, self.batch)
+
 
 @dataclass(frozen=True)
 class Sizes:
@@ -44,6 +48,8 @@ DECODE = Sizes(
 )
 # Some pair of SMs gets five of the largest tiles, and so returns twice to an accumulator.
 BLACKWELL = replace(LARGE, many_waves=Size(3300, 5968, 456))
+# Either operand is the vector, on and off 16 bytes.
+GEMV = Sizes(Size(36040, 1, 200), Size(1, 1001, 1099), Size(1, 328, 72, (3,)), Size(13, 1, 4104))
 
 
 @dataclass(frozen=True)
@@ -70,7 +76,7 @@ class Trial:
 
     def randomise(self, tensors: dict[str, Tensor]) -> None:
         """Give them values whose sums depend on their order."""
-        for tensor in filter(Tensor.is_floating_point, tensors.values()):
+        for tensor in filter(_has_fractions, tensors.values()):
             randomise(tensor)
 
 
@@ -85,7 +91,7 @@ FUSED = {
 
 
 def trials_of(spec: KernelSpec) -> Iterator[Trial]:
-    sizes = DECODE if spec.schedule == "decode" else BLACKWELL if spec.is_blackwell else LARGE
+    sizes = _sizes(spec)
     if spec.op in FUSED:
         tensors, plain, full = FUSED[spec.op]
         yield Trial(full, sizes.many_waves, tensors, RELU)
@@ -103,6 +109,18 @@ def trials_of(spec: KernelSpec) -> Iterator[Trial]:
     if spec.family == "dsl" and not spec.operand.is_integer:
         yield Trial("_gemm_saving", sizes.many_waves, everything, SCALED + RELU)
         yield Trial("gemm", sizes.batched, everything, SCALED, "f32")
+    if spec.op == "complex_gemm":
+        for names in (("a",), ("b",), ("a", "b")):
+            bits = tuple((f"conjugate_{name}", True) for name in names)
+            yield Trial("_conjugate_gemm", sizes.unaligned, everything, SCALED + bits)
+
+
+def _sizes(spec: KernelSpec) -> Sizes:
+    if spec.uses_tma:
+        return DECODE if spec.schedule == "decode" else BLACKWELL if spec.is_blackwell else LARGE
+    # An SM80-style kernel takes only sizes that are multiples of its alignment.
+    sizes = vars(GEMV if spec.schedule == "gemv" else LARGE).values()
+    return Sizes(*(size.rounded_up(spec.operand_alignment) for size in sizes))
 
 
 def operands(trial: Trial, spec: KernelSpec, device: torch.device) -> dict[str, Tensor]:
@@ -110,7 +128,7 @@ def operands(trial: Trial, spec: KernelSpec, device: torch.device) -> dict[str, 
     dtype = torch_dtype(spec.dtype_a)
     addend_dtype = torch_dtype(spec.dtype_out) if spec.operand.is_integer else dtype
     tensors = {}
-    for name, values in _values(trial, _factor_range(spec.dtype_a)).items():
+    for name, values in _values(trial, _factor_range(spec.dtype_a), dtype.is_complex).items():
         if _is_factor(name):
             order = spec.layout[0 if name == "a" else 1]
             tensors[name] = laid_out(values.to(dtype), order, spec.operand_alignment, device)
@@ -122,7 +140,12 @@ def operands(trial: Trial, spec: KernelSpec, device: torch.device) -> dict[str, 
 def expected(trial: Trial, spec: KernelSpec, device: torch.device) -> list[Tensor]:
     """The exact results, rounded once."""
     dtype = torch_dtype(trial.out_dtype or spec.dtype_out)
-    return [exact.to(dtype).to(device) for exact in _exact(trial, _factor_range(spec.dtype_a))]
+    results = _exact(trial, _factor_range(spec.dtype_a), dtype.is_complex)
+    return [exact.to(dtype).to(device) for exact in results]
+
+
+def _has_fractions(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
 
 
 def _is_factor(name: str) -> bool:
@@ -138,7 +161,9 @@ def _factor_range(dtype: str) -> tuple[int, int]:
 
 
 @cache
-def _values(trial: Trial, factor_range: tuple[int, int]) -> dict[str, Tensor]:
+def _values(
+    trial: Trial, factor_range: tuple[int, int], is_complex: bool = False
+) -> dict[str, Tensor]:
     size = trial.size
     generator = torch.Generator().manual_seed(0)
     values = {}
@@ -146,16 +171,17 @@ def _values(trial: Trial, factor_range: tuple[int, int]) -> dict[str, Tensor]:
         matrix = (size.k, size.n) if _is_factor(name) else (size.m, size.n)
         shape = {"a": (*size.batch, size.m, size.k), "bias": (size.n,)}.get(name)
         low, high = factor_range if _is_factor(name) else (-3, 3)
-        values[name] = torch.randint(
-            low, high + 1, shape or (*size.batch, *matrix), generator=generator, dtype=torch.int16
-        )
+        shape = (*(shape or (*size.batch, *matrix)), 1 + is_complex)
+        parts = torch.randint(low, high + 1, shape, generator=generator, dtype=torch.int16)
+        values[name] = torch.view_as_complex(parts.float()) if is_complex else parts[..., 0]
     return values
 
 
 @cache
-def _exact(trial: Trial, factor_range: tuple[int, int]) -> list[Tensor]:
+def _exact(trial: Trial, factor_range: tuple[int, int], is_complex: bool = False) -> list[Tensor]:
     """From the op's CPU reference, so that a sanitizer sees no GPU work but ours."""
-    doubles = {name: values.double() for name, values in _values(trial, factor_range).items()}
+    wide = torch.complex128 if is_complex else torch.float64
+    doubles = {name: x.to(wide) for name, x in _values(trial, factor_range, is_complex).items()}
     return trial(doubles, is_reference=True)
 
 
@@ -170,4 +196,4 @@ def laid_out(values: Tensor, order: str, alignment: int, device: torch.device) -
 
 
 def poison(tensor: Tensor) -> Tensor:
-    return tensor.fill_(torch.nan if tensor.is_floating_point() else torch.iinfo(tensor.dtype).max)
+    return tensor.fill_(torch.nan if _has_fractions(tensor) else torch.iinfo(tensor.dtype).max)

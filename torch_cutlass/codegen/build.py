@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from ..catalog.architectures import ARCHITECTURES
+from ..catalog.architectures import BUILDABLE
 from ..catalog.manifest import DEFAULT_PACKS, LAUNCHER_FILE, PACKS, Manifest, pack_file
 from ..catalog.spec import KernelSpec
 from . import emit
@@ -27,12 +27,15 @@ STABLE_ABI_FLAGS = ("-DUSE_CUDA", "-DTORCH_TARGET_VERSION=0x020b000000000000")
 EXPORTS = "{ global: tc_*; local: *; };"
 
 
-def build_pack(specs: Iterable[KernelSpec], path: Path) -> Path:
-    """Compile `specs` into one shared library that carries its own manifest."""
+def build_pack(specs: Iterable[KernelSpec], path: Path, stand_in: int | None = None) -> Path:
+    """Compile `specs` into one shared library that carries its own manifest.
+
+    With `stand_in`, SM80-style kernels are assembled for that later architecture instead.
+    """
     kernels = list(dict.fromkeys(specs))
     if not kernels:
         raise BuildError("no kernel is selected; `torch-cutlass list` shows what there is")
-    objects = Objects()
+    objects = Objects(stand_in=stand_in)
     objects.add_kernels(kernels)
     objects.add_cpp(f"registry of {path.name}", emit.registry_source(kernels))
     needs_dsl = any(spec.family == "dsl" for spec in kernels)
@@ -45,7 +48,7 @@ def build_launcher(folder: Path) -> Path:
         objects.add_cpp(source.name, source.read_text(), STABLE_ABI_FLAGS, torch_path("include"))
     # The launcher serves packs for any target, and its few kernels are tiny.
     for source in sorted((CSRC / "launcher").glob("*.cu")):
-        objects.add_cuda(source.name, source.read_text(), list(ARCHITECTURES))
+        objects.add_cuda(source.name, source.read_text(), BUILDABLE)
     # libtorch brings in libtorch_cuda, which has the current stream, where there is one.
     libraries = ("-ltorch_cpu", "-Wl,--no-as-needed", "-ltorch", "-Wl,--as-needed")
     return _link(objects.make(), [], folder / LAUNCHER_FILE, libraries)

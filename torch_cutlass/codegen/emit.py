@@ -9,6 +9,7 @@ from ..catalog.layouts import CPP_LAYOUTS
 from ..catalog.manifest import dump_specs
 from ..catalog.microscaling import format_of
 from ..catalog.spec import KernelSpec, Shape
+from . import emit_sm80
 
 # The export spells its function's Python signature into the symbol.
 DSL_FUNCTION = "_mlir_ciface_cutlass_launch_Ptrgeneric_CUstream0x0"
@@ -29,7 +30,7 @@ def header_of(spec: KernelSpec) -> str:
     if spec.is_blackwell:
         op = "grouped_gemm" if spec.ragged else "microscaled_gemm" if spec.scale_type else spec.op
         return f"kernels/sm100_{op}.cuh"
-    return f"kernels/sm90_{spec.op}.cuh" if spec.uses_tma else "kernels/sm80_gemm.cuh"
+    return f"kernels/sm90_{spec.op}.cuh" if spec.uses_tma else emit_sm80.header_of(spec)
 
 
 def _template(spec: KernelSpec) -> tuple[str, list[str]]:
@@ -38,8 +39,7 @@ def _template(spec: KernelSpec) -> tuple[str, list[str]]:
     accumulator = spec.accumulator.cpp
     if spec.dense_op == "gemm":
         layouts = [CPP_LAYOUTS[letter] for letter in spec.layout]
-        hopper = "Sm90GroupedGemm" if spec.ragged else "Sm90Gemm"
-        return hopper if spec.uses_tma else "Sm80Gemm", [a, *layouts, out, accumulator]
+        return "Sm90GroupedGemm" if spec.ragged else "Sm90Gemm", [a, *layouts, out, accumulator]
     if spec.scale_block is None:
         return "Sm90ScaledGemm", [a, b, out, accumulator, _flag(spec.fast_accum)]
     _, block_n, block_k = map(str, spec.scale_block)
@@ -74,15 +74,11 @@ def _blackwell_schedule(spec: KernelSpec) -> str:
 def _instance(spec: KernelSpec) -> str:
     if kind := kind_of(spec.op):
         return f"TC_CUTLASS_INSTANCE(\n    {spec.name},\n    {kind.instance(spec)})\n"
-    if spec.is_blackwell:
-        shape, tag = [spec.cluster], _blackwell_schedule(spec)
-    elif spec.uses_tma:
-        shape, tag = [spec.cluster], spec.schedule.capitalize()
-    else:
-        tag = {"simt": "Simt", "tensorop": "TensorOp"}[spec.schedule]
-        shape = [sizes for sizes in (spec.warp_tile, spec.instruction) if sizes]
+    if not spec.uses_tma:
+        return f"TC_CUTLASS_INSTANCE(\n    {spec.name},\n    {emit_sm80.instance(spec)})\n"
+    tag = _blackwell_schedule(spec) if spec.is_blackwell else spec.schedule.capitalize()
     template, types = _blackwell_template(spec) if spec.is_blackwell else _template(spec)
-    blocking = [*map(_shape, [spec.tile, *shape]), f"tc::{tag}", str(spec.stages or 0)]
+    blocking = [*map(_shape, [spec.tile, spec.cluster]), f"tc::{tag}", str(spec.stages or 0)]
     return (
         f"TC_CUTLASS_INSTANCE(\n    {spec.name},\n"
         f"    tc::{template}<{', '.join(types)},\n                 {', '.join(blocking)}>)\n"

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
-from ..catalog.architectures import ARCHITECTURES
+from ..catalog.architectures import ARCHITECTURES, BUILDABLE, why_not_buildable
 from ..catalog.geometry import geometry
 from ..catalog.kinds import kind_of
 from ..catalog.rules import why_illegal
@@ -38,6 +38,8 @@ DSL_KERNELS_PER_PROCESS = 12
 # By header: the most instances in a file, and nvcc's GiB for the file and for each instance.
 CUTLASS_BATCHING = {
     "kernels/sm80_gemm.cuh": (12, 1.0, 0.15),
+    "kernels/sm80_complex_gemm.cuh": (5, 1.0, 0.35),
+    "kernels/gemv.cuh": (16, 0.5, 0.03),
     "kernels/sm90_gemm.cuh": (6, 2.8, 0.65),
     "kernels/sm90_scaled_gemm.cuh": (5, 2.8, 0.85),
     "kernels/sm90_mixed_gemm.cuh": (2, 2.8, 2.0),
@@ -55,12 +57,13 @@ class Objects:
 
     paths: list[Path] = field(default_factory=list)
     jobs: list[Job] = field(default_factory=list)
+    # A later GPU for which to assemble the code of each architecture, in order to test it there.
+    stand_in: int | None = None
 
     def add_cuda(
         self, label: str, source: str, archs: Sequence[int], memory_bytes: int = GIB
     ) -> None:
-        targets = [ARCHITECTURES[arch].target for arch in archs]
-        flags = [*NVCC_FLAGS, *(f"-gencode=arch=compute_{t},code=sm_{t}" for t in targets)]
+        flags = [*NVCC_FLAGS, *map(self._target_flag, archs)]
         key = [nvcc().version, folder_digest(cutlass_include()), *flags]
         command = [
             str(nvcc().path),
@@ -98,6 +101,14 @@ class Objects:
         run_jobs(self.jobs)
         self.jobs = []
         return self.paths
+
+    def _target_flag(self, arch: int) -> str:
+        if self.stand_in:
+            return f"-gencode=arch=compute_{max(arch, min(BUILDABLE))},code=sm_{self.stand_in}"
+        if reason := why_not_buildable(arch):
+            raise BuildError(reason)
+        target = ARCHITECTURES[arch].target
+        return f"-gencode=arch=compute_{target},code=sm_{target}"
 
     def _add(
         self,

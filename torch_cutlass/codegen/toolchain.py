@@ -12,7 +12,7 @@ from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
 
-from ..catalog.architectures import ARCHITECTURES, dotted
+from ..catalog.architectures import ARCHITECTURES, BUILDABLE, dotted, why_not_buildable
 
 CUDA_MAJOR = 13
 INSTALL_HINT = "`pip install '.[build]'` in a torch_cutlass checkout installs it"
@@ -129,10 +129,13 @@ def target_archs() -> list[int]:
     archs = []
     for name in filter(None, names):
         found = re.fullmatch(r"(\d+)\.(\d)[af]?(\+PTX)?", name)
-        if found and (arch := int(found[1] + found[2])) in ARCHITECTURES:
+        arch = int(found[1] + found[2]) if found else 0
+        if arch in BUILDABLE:
             archs.append(arch)
+        elif listed and arch in ARCHITECTURES:
+            raise BuildError(f"TORCH_CUDA_ARCH_LIST names {name!r}, but {why_not_buildable(arch)}")
         elif listed:
-            known = ", ".join(map(dotted, ARCHITECTURES))
+            known = ", ".join(map(dotted, BUILDABLE))
             raise BuildError(f"TORCH_CUDA_ARCH_LIST names {name!r}; the targets are {known}")
     return sorted(set(archs)) or [90]
 

@@ -3,6 +3,7 @@
 from . import (
     activation_grad,
     blas3,
+    conjugates,
     conv,
     experts,
     gate_grad,
@@ -27,6 +28,7 @@ from . import (
 __all__ = [
     "activation_grad",
     "blas3",
+    "conjugates",
     "conv",
     "experts",
     "gate_grad",

@@ -7,11 +7,13 @@ from ..catalog.dtypes import DTYPES, RESULT_TYPES, DType
 from ..planner.views import View
 
 
+def is_integer(x: Tensor) -> bool:
+    return not (x.dtype.is_floating_point or x.dtype.is_complex)
+
+
 def widened(x: Tensor) -> Tensor:
     """In the type that products of `x` accumulate in. Integers wrap only when they are stored."""
-    if x.dtype.is_floating_point:
-        return x.to(torch.promote_types(x.dtype, torch.float32))
-    return x.long()
+    return x.long() if is_integer(x) else x.to(torch.promote_types(x.dtype, torch.float32))
 
 
 def wide_product(a: Tensor, b: Tensor) -> Tensor:
@@ -27,7 +29,7 @@ def pre_activation(
     beta: float = 1.0,
 ) -> Tensor:
     """`alpha * a @ b + beta * c + bias`, unrounded."""
-    number = float if a.dtype.is_floating_point else int
+    number = int if is_integer(a) else float
     total = wide_product(a, b)
     if alpha != 1:
         total *= number(alpha)

@@ -117,7 +117,7 @@ class Checks:
             )
 
     def scalars(self, operand: Tensor, **scalars: float) -> None:
-        if operand.dtype.is_floating_point:
+        if operand.dtype.is_floating_point or operand.dtype.is_complex:
             return
         for name, value in scalars.items():
             if not (_INT32.min <= value <= _INT32.max and value == int(value)):
@@ -125,6 +125,11 @@ class Checks:
                     f"{name} is {value}, but with {operand.dtype} operands it must be "
                     "a whole number that fits int32"
                 )
+
+    def complex_scalars(self, operand: Tensor, **scalars: complex) -> None:
+        for name, value in scalars.items():
+            if value.imag and not operand.dtype.is_complex:
+                self.fail(f"{name} is {value}, but with {operand.dtype} operands it must be real")
 
     def activation(self, activation: str | None, operand: Tensor) -> None:
         if activation not in ACTIVATIONS:

@@ -39,7 +39,7 @@ def left_gradient(
     """The gradient of `alpha * a @ b` for `a`, added to `onto`."""
     shape, strides = a_form
     grad = _with_both_axes(grad, len(shape), b.dim())
-    right = b.mT if b.dim() > 1 else b.unsqueeze(0)
+    right = _conjugate(b.mT if b.dim() > 1 else b.unsqueeze(0))
     if len(shape) == 1:
         return _product_in_form(grad, right, ((1, *shape), ()), alpha, onto).squeeze(0)
     return _product_in_form(grad, right, (shape, strides), alpha, onto)
@@ -49,7 +49,7 @@ def right_gradient(grad: Tensor, a: Tensor, b_form: Form, alpha: float = 1.0) ->
     """The gradient of `alpha * a @ b` for `b`."""
     shape, strides = b_form
     grad = _with_both_axes(grad, a.dim(), len(shape))
-    left = a.mT if a.dim() > 1 else a.unsqueeze(1)
+    left = _conjugate(a.mT if a.dim() > 1 else a.unsqueeze(1))
     if len(shape) == 1:
         return _product_in_form(left, grad, ((*shape, 1), ()), alpha).squeeze(1)
     return _product_in_form(left, grad, (shape, strides), alpha)
@@ -78,6 +78,11 @@ def product_tangent(
     if total is None:
         return torch.zeros_like(out)
     return total.expand_as(out).contiguous()
+
+
+def _conjugate(x: Tensor) -> Tensor:
+    """A real tensor is spared the dispatcher's time."""
+    return x.conj() if x.dtype.is_complex else x
 
 
 def _with_both_axes(grad: Tensor, a_rank: int, b_rank: int) -> Tensor:

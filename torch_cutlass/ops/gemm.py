@@ -13,7 +13,7 @@ from ..catalog.dtypes import DType
 from ..planner.problem import Problem
 from ..planner.views import View
 from .activations import ACTIVATIONS
-from .arithmetic import default_result, pre_activation
+from .arithmetic import default_result, is_integer, pre_activation
 from .autograd import Context, Gradients, below_autograd, differentiate, plus, primals, recorder
 from .checks import Checks
 from .derivatives import form_of, left_gradient, product_tangent, right_gradient, shared_operand
@@ -35,8 +35,8 @@ def gemm(
     bias: Tensor | None = None,
     c: Tensor | None = None,
     *,
-    alpha: float = 1,
-    beta: float = 1,
+    alpha: complex = 1,
+    beta: complex = 1,
     activation: str | None = None,
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
@@ -46,15 +46,37 @@ def gemm(
         a, b: Operands of one dtype and any strides, multiplied as by `torch.matmul`.
         bias: Of shape `(N,)`, in the operands' dtype or the result's.
         c: Broadcasts to the result, in either dtype too. It is not read when `beta` is 0.
+        alpha, beta: Complex only with complex operands, and then at the cost of a further pass.
         activation: "relu", "gelu", "gelu_tanh" or "silu".
         out_dtype: `torch.float32` widens the result of 16-bit operands. int8 and uint8 give int32.
     """
     if alpha == 1 and beta == 1 and activation is None and out_dtype is None:
         return GEMM(a, b, bias, c)  # Parsing keywords is a good part of a call's host time.
+    if isinstance(alpha, complex) or isinstance(beta, complex):
+        check(a, b, bias, c, alpha.real, beta.real, activation, out_dtype)
+        Checks("gemm").complex_scalars(a, alpha=alpha, beta=beta)
+        if alpha.imag or beta.imag:
+            return _with_complex_scalars(a, b, bias, c, alpha, beta)
+        alpha, beta = alpha.real, beta.real
     return GEMM(a, b, bias, c, alpha=alpha, beta=beta, activation=activation, out_dtype=out_dtype)
 
 
-def _check(
+def _with_complex_scalars(
+    a: Tensor, b: Tensor, bias: Tensor | None, c: Tensor | None, alpha: complex, beta: complex
+) -> Tensor:
+    """A schema has only real scalars, so the others scale a tensor."""
+    if c is not None and beta.imag:
+        c, beta = c * beta, 1
+    if not alpha.imag:
+        return GEMM(a, b, bias, c, alpha=alpha.real, beta=beta.real)
+    total = GEMM(a, b) * alpha
+    if c is not None:
+        # With a beta of 0, `c` is not read but still gets a gradient.
+        total = total.add(c if beta else c.where(c.new_zeros((), dtype=torch.bool), 0), alpha=beta)
+    return total if bias is None else total + bias
+
+
+def check(
     a: Tensor,
     b: Tensor,
     bias: Tensor | None,
@@ -80,13 +102,13 @@ def _check(
     return [Result(shape, dtype)]
 
 
-def _reference(activation: str | None, out_dtype: object, **terms: Any) -> list[Tensor]:
+def reference(activation: str | None, out_dtype: object, **terms: Any) -> list[Tensor]:
     """Returns the result and the pre-activation."""
     pre = pre_activation(**terms)
     return [ACTIVATIONS[activation].forward(pre), pre]
 
 
-def _problem(
+def problem(
     a: View,
     b: View,
     bias: View | None,
@@ -113,7 +135,7 @@ def _with_bias_in_c(
 ) -> Any:
     """Unlike the bias, `c` may differ from batch to batch."""
     if c is not None and beta != 0:
-        bias = bias.add(c, alpha=beta if c.is_floating_point() else int(beta))
+        bias = bias.add(c, alpha=int(beta) if is_integer(c) else beta)
     return op(c=bias, **arguments)
 
 
@@ -208,7 +230,7 @@ def _record_saving(
     return _record((True, keyset, keywords), a, b, bias, c)
 
 
-implement(GEMM, _check, lambda **arguments: _reference(**arguments)[:1], _problem)
+implement(GEMM, check, lambda **arguments: reference(**arguments)[:1], problem)
 differentiate_product(GEMM, record_gemm, b_is_weight=False)
 describe(
     GEMM,
@@ -219,9 +241,9 @@ describe(
 
 implement(
     GEMM_SAVING,
-    lambda **arguments: 2 * _check(**arguments),
-    _reference,
-    lambda **arguments: replace(_problem(**arguments), saves_pre=True),
+    lambda **arguments: 2 * check(**arguments),
+    reference,
+    lambda **arguments: replace(problem(**arguments), saves_pre=True),
 )
 differentiate(GEMM_SAVING, _record_saving)
 describe(

@@ -5,6 +5,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 from torch._C import DispatchKeySet
+from torch._ops import OpOverload
 
 from ..planner.problem import Problem
 from ..planner.views import View
@@ -22,17 +23,26 @@ GEMM_IN_PLACE = declare(
 _CHECKS = Checks("gemm_")
 
 
-def gemm_(out: Tensor, a: Tensor, b: Tensor, *, alpha: float = 1, beta: float = 1) -> Tensor:
+def gemm_(out: Tensor, a: Tensor, b: Tensor, *, alpha: complex = 1, beta: complex = 1) -> Tensor:
     """Sets `out = alpha * a @ b + beta * out` and returns `out`. It has no gradient.
 
     `out` has the product's shape and any strides, and shares no memory with an operand. It may be
     FP32 with 16-bit operands, and is not read when `beta` is 0.
     """
+    if isinstance(alpha, complex) or isinstance(beta, complex):
+        check(out, a, b, alpha.real, beta.real)
+        _CHECKS.complex_scalars(a, alpha=alpha, beta=beta)
+        if alpha.imag or beta.imag:
+            # A schema has only real scalars. The op makes its checks before `out` changes.
+            kept = out * beta if beta else 0
+            GEMM_IN_PLACE(out, a, b, beta=0.0)
+            return out.mul_(alpha).add_(kept)
+        alpha, beta = alpha.real, beta.real
     GEMM_IN_PLACE(out, a, b, alpha=alpha, beta=beta)
     return out
 
 
-def _check(out: Tensor, a: Tensor, b: Tensor, alpha: float, beta: float) -> list[Result]:
+def check(out: Tensor, a: Tensor, b: Tensor, alpha: float, beta: float) -> list[Result]:
     _CHECKS.operands(a=a, b=b)
     _CHECKS.exact_shape("out", out, _CHECKS.product(a, b), "the product's")
     _CHECKS.result_dtype("out", out.dtype, a)
@@ -41,7 +51,7 @@ def _check(out: Tensor, a: Tensor, b: Tensor, alpha: float, beta: float) -> list
 
 
 def _check_memory(out: Tensor, **operands: Tensor) -> None:
-    """What the launcher does on CUDA. `_check` cannot, since it sees no addresses."""
+    """What the launcher does on CUDA. `check` cannot, since it sees no addresses."""
     written = Operand.of(out)
     if overlaps_itself(written):
         _CHECKS.fail(
@@ -53,13 +63,13 @@ def _check_memory(out: Tensor, **operands: Tensor) -> None:
             _CHECKS.fail(f"out overlaps {name} in memory; clone one of them")
 
 
-def _reference(out: Tensor, a: Tensor, b: Tensor, alpha: float, beta: float) -> list[Tensor]:
+def reference(out: Tensor, a: Tensor, b: Tensor, alpha: float, beta: float) -> list[Tensor]:
     _check_memory(out, a=a, b=b)
     out.copy_(pre_activation(a, b, c=out, alpha=alpha, beta=beta))
     return []
 
 
-def _problem(out: View, a: View, b: View, alpha: float, beta: float) -> Problem:
+def problem(out: View, a: View, b: View, alpha: float, beta: float) -> Problem:
     return Problem("gemm", a, b, out.dtype, c=out if beta != 0 else None, out=out, has_scalars=True)
 
 
@@ -70,12 +80,16 @@ def _refuse_gradient(*args: Any, **kwargs: Any) -> NoReturn:
     )
 
 
-@kernel(GEMM_IN_PLACE, "ADInplaceOrView", with_keyset=True)
-def _bump_version(keyset: DispatchKeySet, out: Tensor, *operands: Tensor, **scalars: float) -> None:
-    with torch._C._AutoDispatchBelowADInplaceOrView():
-        below = keyset & torch._C._after_ADInplaceOrView_keyset
-        GEMM_IN_PLACE.redispatch(below, out, *operands, **scalars)
-    torch.autograd.graph.increment_version(out)
+def track_writes(op: OpOverload) -> None:
+    """Tells autograd that `op` writes its first argument, and has no gradient."""
+
+    @kernel(op, "ADInplaceOrView", with_keyset=True)
+    def bump_version(keyset: DispatchKeySet, out: Tensor, *args: Tensor, **kwargs: Any) -> None:
+        with torch._C._AutoDispatchBelowADInplaceOrView():
+            op.redispatch(keyset & torch._C._after_ADInplaceOrView_keyset, out, *args, **kwargs)
+        torch.autograd.graph.increment_version(out)
+
+    differentiate(op, _refuse_gradient)
 
 
 @kernel(GEMM_IN_PLACE, "Negative")
@@ -86,6 +100,6 @@ def _fold_signs(*tensors: Tensor, alpha: float = 1.0, beta: float = 1.0) -> None
     GEMM_IN_PLACE(*stored, alpha=sign * alpha, beta=beta)
 
 
-implement(GEMM_IN_PLACE, _check, _reference, _problem)
-differentiate(GEMM_IN_PLACE, _refuse_gradient)
+implement(GEMM_IN_PLACE, check, reference, problem)
+track_writes(GEMM_IN_PLACE)
 describe(GEMM_IN_PLACE, "+...mn, ...mk, ...kn ->")

@@ -31,7 +31,7 @@ def linear(
     return LINEAR(x, weight, bias, activation=activation)
 
 
-def _check(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None) -> list[Result]:
+def check(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None) -> list[Result]:
     checks = Checks("linear")
     dtype = checks.operands(x=x, weight=weight)
     if weight.dim() > 2 or x.shape[-1] != weight.shape[-1]:
@@ -80,10 +80,10 @@ def _record(
         bias_and_c = _as_bias_and_c(weight, bias)
         return record_gemm(keyset, x, weight.t(), *bias_and_c, activation=activation)
     except RuntimeError:
-        _check(x, weight, bias, activation)  # Says it in terms of this op's arguments.
+        check(x, weight, bias, activation)  # Says it in terms of this op's arguments.
         raise
 
 
-implement(LINEAR, _check, _reference, _problem)
+implement(LINEAR, check, _reference, _problem)
 differentiate_product(LINEAR, _record, b_is_weight=True)
 describe(LINEAR, "...k, nk, +...n -> ...n", activated=True, general=_as_gemm)

@@ -14,6 +14,7 @@ from .matrices import ceil_div, round_up
 from .problem import Options
 from .routes import Route, padded_length
 from .schedules import Schedule, Workload, schedules
+from .sm80_cost import copies_that_fit
 from .tasks import Task
 
 MAX_SPLIT_BYTES = 64 * MIB
@@ -113,7 +114,7 @@ class Search:
         if task.scaling or task.grouping:
             return []
         batch, m, n = task.shape
-        fitting = self._gpu.sms // (ceil_div(m, spec.block_rows) * ceil_div(n, spec.tile[1]))
+        fitting = copies_that_fit(spec, m, n, self._gpu)
         if batch > 1 or fitting < 2:
             return []
         products = OPERATIONS[task.problem.operation].products

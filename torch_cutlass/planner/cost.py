@@ -12,12 +12,9 @@ from ..catalog.spec import KernelSpec
 from .blackwell_cost import blackwell_seconds
 from .demands import Demand, demand
 from .gpus import Gpu
-from .matrices import ceil_div
 from .schedules import Schedule, Workload
+from .sm80_cost import sm80_style_cycles
 
-# Cycles that one SM takes for an SM80-style multiply-add, by the operands' bytes, and to start.
-SM80_CYCLES = {2: 1 / 200, 4: 1 / 100, 8: 1 / 110}
-SM80_START_CYCLES = 8000
 CYCLES_PER_SECOND = 1.8e9
 ELEMENTWISE_START_SECONDS = 1.5e-6
 ELEMENTWISE_EFFICIENCY = 0.8
@@ -217,9 +214,7 @@ def gemm_seconds(spec: KernelSpec, work: Workload, schedule: Schedule, gpu: Gpu)
         is_narrow = OPERATIONS[spec.op].is_quantized
         costs = NARROW_DECODE_COSTS if is_decode and is_narrow else COSTS[is_decode]
         return costs.seconds(demand(spec, work, schedule, gpu))
-    waves = ceil_div(schedule.workers, gpu.sms)
-    multiplies = waves * spec.tile[0] * spec.tile[1] * work.k
-    return (SM80_START_CYCLES + multiplies * SM80_CYCLES[spec.operand.bytes]) / CYCLES_PER_SECOND
+    return sm80_style_cycles(spec, work, gpu, CYCLES_PER_SECOND) / CYCLES_PER_SECOND
 
 
 def elementwise_seconds(bytes_moved: int, gpu: Gpu) -> float:

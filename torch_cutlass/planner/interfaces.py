@@ -5,6 +5,7 @@ from functools import cache
 
 from ..catalog.dtypes import DTYPES, DType
 from ..catalog.epilogues import OPERATIONS
+from ..catalog.rules.sm80 import result_alignment
 from ..catalog.spec import KernelSpec
 from .matrices import Need
 from .scaling import GLOBAL_SCALE, SCALE_FIELDS
@@ -95,8 +96,11 @@ def interface(spec: KernelSpec) -> Interface:
         limits = (MAX_EXTENT, MAX_EXTENT, MAX_EXTENT // 2)
     elif spec.uses_tma:
         c, bias, output = TMA_BROADCAST_LOAD, UNIT_COLUMNS, TMA_STORE
+    elif spec.schedule == "gemv":
+        c, bias, output = ANY_STRIDES, None, ANY_STRIDES
     else:
-        c, bias, output = UNIT_COLUMNS, None, Need("r")
+        output = Need("r", result_alignment(spec, results[0].bits) * results[0].bytes)
+        c, bias = replace(output, rows_may_repeat=True), None
         columns = min(MAX_EXTENT, MAX_GRID_EXTENT * SM80_SWIZZLE * spec.tile[1])
         limits = (MAX_GRID_EXTENT, MAX_EXTENT, columns)
     if spec.ragged:

@@ -49,6 +49,7 @@ class Matrix:
     groups: tuple[Axes, ...]
     offset: int = 0
     misalignment: int = 0
+    is_conjugate: bool = False
 
     @cached_property
     def shape(self) -> tuple[int, ...]:
@@ -111,7 +112,7 @@ def grouped(view: View, *groups: Sequence[int]) -> Matrix:
     own = [0 if size == 1 else step for size, step in zip(view.shape, view.strides, strict=True)]
     strides = iter([0] * (rank - len(own)) + own)
     axes = tuple(merged([(size, next(strides)) for size in sizes]) for sizes in groups)
-    return Matrix(view.buffer, view.dtype, axes, view.offset, view.misalignment)
+    return Matrix(view.buffer, view.dtype, axes, view.offset, view.misalignment, view.is_conjugate)
 
 
 @dataclass(frozen=True)

@@ -263,7 +263,7 @@ class Route:
         self.copies.append(matrix.buffer)
         for group in repeated:
             copy = copy.with_axis(group, matrix.shape[group], 0)
-        return copy
+        return replace(copy, is_conjugate=True) if matrix.is_conjugate else copy
 
     def _write(self, need: Need) -> Matrices:
         """Each output, or a temporary that is copied to it in the end."""

@@ -3,10 +3,12 @@
 from collections.abc import Sequence
 from difflib import get_close_matches
 
-from ..catalog.architectures import ARCHITECTURES
-from ..catalog.manifest import Manifest
+from ..catalog.architectures import ARCHITECTURES, why_not_buildable
+from ..catalog.dtypes import COMPLEX_TYPES, DTYPES
+from ..catalog.manifest import DEFAULT_OPS, Manifest
 from ..catalog.microscaling import FIRST_ARCH, format_of
 from ..catalog.narrow import BLOCKWISE, MAX_INTEGER_K, packed_block_k
+from ..catalog.rules.sm80 import INEXACT_TRAITS, result_alignment
 from ..catalog.spec import FAMILIES, KernelSpec
 from .expansion import FEW_ROWS, expanded_major
 from .gpus import Gpu
@@ -63,6 +65,8 @@ def _why_not_this_epilogue(spec: KernelSpec, problem: Problem) -> str | None:
 def why_not_these_options(spec: KernelSpec, options: Options) -> str | None:
     if spec.scheduler == "streamk" and options.kernel != spec.name:
         return "its blocks wait for each other, so it runs only when forced by name"
+    if spec.traits and options.kernel != spec.name and set(spec.traits) & set(INEXACT_TRAITS):
+        return "its arithmetic is less accurate, so it runs only when forced by name"
     if options.family not in (None, spec.family):
         return f"options ask for the {options.family} family"
     if options.kernel not in (None, spec.name):
@@ -114,6 +118,27 @@ def _why_not_cutlass(spec: KernelSpec, problem: Problem, scales: Scales) -> str 
     return f"it needs a K that is a multiple of {block}" if problem.a.shape[-1] % block else None
 
 
+def _why_not_these_sizes(spec: KernelSpec, task: Task, options: Options) -> str | None:
+    """No copy changes a size, and an SM80-style kernel loads and stores whole vectors only."""
+    if spec.uses_tma:
+        return None
+    (_, m, n), step = task.shape, spec.operand_alignment
+    if options.kernel != spec.name:
+        depends_on_m = spec.schedule == "gemv" or (step > 1 and spec.layout[0] == "c")
+        if options.batch_invariant and depends_on_m:
+            return "it serves only some M, which batch_invariant rules out"
+        if spec.schedule == "gemv" and min(m, n) > 1:
+            return "it reads the matrix again for each vector, so M or N must be 1"
+    for name, size, multiple in (
+        ("K", task.k, step) if spec.layout[0] == "r" else ("M", m, step),
+        ("N", n, step) if spec.layout[1] == "r" else ("K", task.k, step),
+        ("N", n, result_alignment(spec, DTYPES[spec.dtype_out].bits)),
+    ):
+        if size % multiple:
+            return f"it moves {multiple} elements at a time along {name}, which is {size}"
+    return None
+
+
 def why_second_choice(spec: KernelSpec, task: Task) -> str | None:
     """Why the kernel should run the task only if no other can."""
     if task.grouping and task.grouping.index and not spec.gathers:
@@ -160,7 +185,8 @@ def admit(
     _check_extents(task)
     admitted, rejected = [], {}
     for spec in specs:
-        if reason := why_unsupported(spec, problem, gpu, options):
+        reason = why_unsupported(spec, problem, gpu, options)
+        if reason := reason or _why_not_these_sizes(spec, task, options):
             rejected[spec.name] = reason
         else:
             admitted.append(spec)
@@ -200,7 +226,7 @@ def _check_extents(task: Task) -> None:
         )
 
 
-def _arithmetic(spec: KernelSpec, task: Task, options: Options) -> tuple[bool | str, ...]:
+def _arithmetic(spec: KernelSpec, task: Task, options: Options) -> tuple[int | str, ...]:
     """Equal for kernels that give the same bits, and least for the best. M plays no part."""
     problem = task.problem
     # Our mixed kernels are not persistent, so whether they keep within a margin depends on M.
@@ -218,7 +244,7 @@ def _arithmetic(spec: KernelSpec, task: Task, options: Options) -> tuple[bool | 
         return rank if spec.family == "dsl" else (*rank, str(spec.scale_block))
     # An SM80-style kernel's order within K depends on its layout and blocking: keep to one.
     b_major = "c" if task.operands["b"].strides[ROWS] == 1 else "r"
-    return (*rank, spec.layout != "r" + b_major, spec.name)
+    return (*rank, spec.layout != "r" + b_major, -spec.operand_alignment, spec.name)
 
 
 def _what_is_missing(problem: Problem, gpu: Gpu, options: Options) -> str:
@@ -227,9 +253,13 @@ def _what_is_missing(problem: Problem, gpu: Gpu, options: Options) -> str:
     if arch is None:
         known = ", ".join(f"sm_{arch}" for arch in ARCHITECTURES)
         return f"there are no kernels for the architecture of {device}, only for {known}"
+    if reason := why_not_buildable(arch):
+        return f"no kernel is built for {device}: {reason}"
+    is_complex = problem.a.dtype.name in COMPLEX_TYPES
+    buildable = Manifest((arch,), ("complex_gemm",) if is_complex else DEFAULT_OPS)
 
     def can_be_built(options: Options) -> bool:
-        return any(not why_unsupported(s, problem, gpu, options) for s in Manifest(archs=(arch,)))
+        return any(not why_unsupported(s, problem, gpu, options) for s in buildable)
 
     family = f"{options.family} " if options.family else ""
     operands = " and ".join(dict.fromkeys(x.dtype.torch_name for x in (problem.a, problem.b)))
@@ -237,7 +267,8 @@ def _what_is_missing(problem: Problem, gpu: Gpu, options: Options) -> str:
     if problem.scales and problem.scales.a:
         types += f", with scales of shapes {problem.scales.a.shape} and {problem.scales.b.shape},"
     if can_be_built(options):
-        only = f" --op {problem.name}" if problem.name in ("scaled_gemm", "grouped_gemm") else ""
+        op = "complex_gemm" if is_complex else problem.name
+        only = f" --op {op}" if op in ("scaled_gemm", "grouped_gemm", "complex_gemm") else ""
         return (
             f"no {family}kernel for {types} is built for {device}; "
             f"run `torch-cutlass build --arch {arch}{only}`"

@@ -1,6 +1,6 @@
 """Tensors as the planner sees them: where their elements lie, not what they hold."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 
 from ..catalog.dtypes import DType
@@ -19,11 +19,13 @@ class View:
     offset: int = 0
     # That address modulo TMA_ALIGNMENT_BYTES.
     misalignment: int = 0
+    # Whether it stands for the conjugate of what it holds. Only an operand of `gemm` may.
+    is_conjugate: bool = False
 
     def transposed(self) -> "View":
         """With the last two axes swapped."""
         shape, strides = ((*axes[:-2], *axes[-2:][::-1]) for axes in (self.shape, self.strides))
-        return View(self.buffer, self.dtype, shape, strides, self.offset, self.misalignment)
+        return replace(self, shape=shape, strides=strides)
 
 
 def packed_strides(shape: tuple[int, ...]) -> tuple[int, ...]:

@@ -33,6 +33,8 @@ def why_keep_pytorch(
     name = _name(dtype)
     if name not in _OPERAND_TYPES:
         return f"no kernel multiplies {name}"
+    if dtype.is_complex:
+        return f"our {name} kernels are no faster than PyTorch's, and fuse nothing"
 
     def serves(spec: KernelSpec) -> bool:
         is_allowed = spec.dtype_a != "tf32" or allows_tf32()

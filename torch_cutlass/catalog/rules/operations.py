@@ -2,6 +2,7 @@
 
 from ..architectures import ARCHITECTURES
 from ..dtypes import (
+    COMPLEX_TYPES,
     DTYPES,
     FP8_TYPES,
     HALF_TYPES,
@@ -55,6 +56,9 @@ def vocabulary(spec: KernelSpec) -> Rules:
         is_persistent = spec.family == "dsl" and spec.schedule in ("cooperative", "pingpong")
         yield is_persistent, "only our persistent Hopper kernel walks a triangle"
         yield spec.layout in ("rc", "cr"), "the operands are one matrix and its transpose"
+    is_complex = spec.op == "complex_gemm"
+    yield is_complex == (spec.dtype_a in COMPLEX_TYPES), "complex types go with op complex_gemm"
+    yield not (is_complex and spec.uses_tma), "only SM80-style kernels multiply complex operands"
     yield from {"scaled_gemm": _scaled_types, "mixed_gemm": _mixed_types}.get(
         spec.dense_op, _types
     )(spec)

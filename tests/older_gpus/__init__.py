@@ -1,0 +1,1 @@
+"""The kernels of older GPUs, as Hopper can test them."""
