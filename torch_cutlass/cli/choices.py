@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 
+from ..planner.blas3 import Blas3Problem
 from ..planner.planning import Choice, candidate_plans, tuning_key
 from ..planner.problem import Problem
 from ..runtime import packs, trust
@@ -11,13 +12,17 @@ from ..runtime.dispatch import record_plans
 def choices_of(call: Callable[[], object]) -> tuple[str, Iterator[Choice]]:
     """Makes the call. Returns its tuning key, and the candidates with the planner's pick first.
 
-    A problem that brings its own planner has neither.
+    A BLAS 3 call lists those of its own kernels. Other problems with their own planner have none.
     """
     with record_plans() as calls:
         call()
-    if not any(isinstance(each.problem, Problem) for each in calls):
-        return "", iter(())
-    problem, planned = next((c.problem, c) for c in calls if isinstance(c.problem, Problem))
-    specs = trust.trusted(packs.kernels(), planned.gpu, planned.options)
-    plans = candidate_plans(problem, specs, planned.gpu, planned.options)
-    return tuning_key(problem, planned.options), (choice for choice, _ in plans)
+    for _, problem, _, options, gpu in calls:
+        if not isinstance(problem, Problem | Blas3Problem):
+            continue
+        specs = trust.trusted(packs.kernels(), gpu, options)
+        if isinstance(problem, Blas3Problem):
+            ranked = problem.candidates(specs, gpu, options)[0]
+            return problem.tuning_key(options), (choice for choice, _ in ranked)
+        plans = candidate_plans(problem, specs, gpu, options)
+        return tuning_key(problem, options), (choice for choice, _ in plans)
+    return "", iter(())

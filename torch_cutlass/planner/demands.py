@@ -13,7 +13,7 @@ from ..catalog.spec import KernelSpec
 from .gpus import Gpu
 from .grouping import filled_groups
 from .matrices import LINE_BYTES, ceil_div
-from .schedules import Grid, Schedule, Workload, tile_grid
+from .schedules import TRIANGULAR, Grid, Schedule, Workload, tile_grid, tile_rows
 
 # An SM multiplies this many elements of the result by one byte of K in a cycle, in any type.
 MMA_RATE = 4096
@@ -92,11 +92,14 @@ def demand(spec: KernelSpec, work: Workload, schedule: Schedule, gpu: Gpu) -> De
     mma_cycles = tile_m * tile_n * a_lines * LINE_BYTES / MMA_RATE
     is_mixed = spec.op == "mixed_gemm"
     promoted = spec.promotes * shape.accumulators * a_lines
-    a_inside = a_lines * work.m / (grid.tiles_m * cluster_m)
+    tiles_m, tiles_n = grid.tiles_m, grid.tiles_n
+    if spec.op == TRIANGULAR:
+        tiles_m = tiles_n = ceil_div(work.m, tile_rows(spec))
+    a_inside = a_lines * work.m / (tiles_m * cluster_m)
     if spec.ragged == "m":
         # The next group's rows are loaded in place of missing ones.
         a_inside = a_lines * tile_m
-    b_inside = b_lines * work.n * OPERATIONS[spec.op].products / (grid.tiles_n * cluster_n)
+    b_inside = b_lines * work.n * OPERATIONS[spec.op].products / (tiles_n * cluster_n)
     a_reads, b_reads = a_inside / cluster_n, b_inside / cluster_m
 
     split_tiles = grid.tiles - schedule.whole_tiles if schedule.sharers else 0

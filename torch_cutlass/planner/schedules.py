@@ -27,6 +27,8 @@ GROUP_WIDTH = 2048
 INVARIANT_COLUMNS = 2048
 INVARIANT_LEAST_K = 768
 INVARIANT_TILE_K = 64
+# The op of the kernels that compute only the tiles on and below the diagonal.
+TRIANGULAR = "triangular_gemm"
 
 
 @dataclass(frozen=True)
@@ -75,10 +77,15 @@ class Grid(NamedTuple):
 
 
 def tile_grid(spec: KernelSpec, work: Workload) -> Grid:
-    """With groups, what to expect: `tiles_m` is of all ragged rows, `k_steps` of one ragged K."""
+    """With groups, what to expect: `tiles_m` is of all ragged rows, `k_steps` of one ragged K.
+
+    A triangle of tiles is folded into a rectangle, as by the kernel's scheduler.
+    """
     tiles_m, k_steps = ceil_div(work.m, tile_rows(spec)), ceil_div(work.k, spec.stored_k)
     tiles_n = ceil_div(work.n, spec.block_columns * spec.cluster[1])
-    if spec.ragged == "m":
+    if spec.op == TRIANGULAR:
+        tiles_m, tiles_n = tiles_m | 1, (tiles_m + 1) // 2
+    elif spec.ragged == "m":
         of_each = expected_tiles(work.groups, work.m, tile_rows(spec))
         tiles_m = min(round(filled_groups(work.groups, work.m) * of_each), _entries(spec, work))
     elif spec.ragged == "k":

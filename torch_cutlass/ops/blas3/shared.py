@@ -1,0 +1,118 @@
+"""What the four ops have in common."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
+from itertools import zip_longest
+from math import prod
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+
+from ...catalog.dtypes import COMPLEX_TYPES
+from ...planner.standalone import Standalone
+from ...planner.views import View
+from ...runtime.tuning import tuned_choices
+from ..checks import Checks, either, shape_of
+from ..derivatives import batches_folded
+from ..gemm import gemm
+from ..machinery import MATMUL_OPS
+from ..machinery.autocast import follow_autocast
+from ..machinery.axes import Axes, LabelledCall
+from ..machinery.flops import count_flops
+from ..machinery.imports import after_import
+from ..machinery.vmap import batch
+
+DTYPES = (
+    *(torch.bfloat16, torch.float16, torch.float32, torch.float64),
+    *(torch.complex64, torch.complex128),
+)
+
+
+def check_factors(checks: Checks, a: Tensor, b: Tensor) -> tuple[int, ...]:
+    """Returns the batch axes of their product."""
+    if a.dtype not in DTYPES:
+        checks.fail(f"a is {a.dtype}, but must be {either(DTYPES)}")
+    if b.dtype != a.dtype:
+        checks.fail(f"b is {b.dtype} and a is {a.dtype}; cast them to one dtype")
+    for name, factor in (("a", a), ("b", b)):
+        if factor.dim() < 2:
+            checks.fail(f"{name} has shape {shape_of(factor)}, but must have at least two axes")
+    sizes: list[int] = []
+    for left, right in zip_longest(a.shape[:-2][::-1], b.shape[:-2][::-1], fillvalue=1):
+        if not (left == 1) | (right == 1) | (left == right):
+            checks.fail(f"{shapes(a, b)}, but each pair of batch sizes must be equal or hold a 1")
+        sizes.insert(0, left if right == 1 else right)
+    return tuple(sizes)
+
+
+def shapes(a: Tensor, b: Tensor) -> str:
+    return f"a has shape {shape_of(a)} and b has shape {shape_of(b)}"
+
+
+def pose(op: str, a: View, b: View, hermitian: bool = False, **others: Any) -> Standalone:
+    # Late, since most processes need neither.
+    from ...planner.blas3 import Blas3Problem
+    from ...planner.blas3_call import Blas3Call
+
+    hermitian = hermitian and a.dtype.name in COMPLEX_TYPES
+    return Blas3Problem(Blas3Call(op, a, b, hermitian=hermitian, **others), tuned_choices)
+
+
+def widened(x: Tensor) -> Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def mirrored(x: Tensor, hermitian: bool) -> Tensor:
+    # Below the dispatcher's key for it, a lazy conjugation would be lost.
+    return x.mT.conj_physical() if hermitian else x.mT
+
+
+def from_lower(x: Tensor, hermitian: bool) -> Tensor:
+    """The symmetric or Hermitian matrix that the lower triangle of `x` stands for."""
+    whole = x.tril() + mirrored(x.tril(-1), hermitian)
+    if hermitian and x.is_complex():
+        torch.view_as_real(whole.diagonal(0, -2, -1))[..., 1].zero_()
+    return whole
+
+
+def summed_product(left: Tensor, right: Tensor, shape: tuple[int, ...], alpha: float = 1) -> Tensor:
+    """`alpha * left @ right`, summed over the batch axes that `shape` was broadcast along."""
+    rank = max(left.dim(), right.dim())
+    left, right = batches_folded(left, right, (1,) * (rank - len(shape)) + shape[:-2])
+    return gemm(left, right, alpha=alpha).view(shape)
+
+
+class _BatchAxes(Axes):
+    """The axes of a square matrix are tied to each other, so only batches can be split."""
+
+    def label(self, arguments: Mapping[str, Any]) -> LabelledCall:
+        call = super().label({**arguments, "n": 1})
+        return replace(call, sizes={x: n for x, n in call.sizes.items() if isinstance(x, int)})
+
+
+def describe(op: OpOverload, equation: str, products: Callable[[Tensor, Tensor], int]) -> None:
+    """As the machinery's. `products` counts the multiplications of one batch, from `a` and `b`."""
+    axes = _BatchAxes(op, equation, activated=False)
+
+    def all_products(arguments: Mapping[str, Any]) -> int:
+        a = arguments["a"]
+        return prod(axes.label(arguments).sizes.values()) * products(a, arguments.get("b", a))
+
+    batch(axes, None)
+    follow_autocast(op)
+    after_import("torch.distributed.tensor", partial(_shard, axes))
+    after_import("torch.utils.flop_counter", partial(count_flops, op, all_products))
+    MATMUL_OPS.append(op)
+
+
+def triangle_size(side: int) -> int:
+    return side * (side + 1) // 2
+
+
+def _shard(axes: Axes) -> None:
+    from ..machinery.sharding import shard  # It imports DTensor, which is slow.
+
+    shard(axes)

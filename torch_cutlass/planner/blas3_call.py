@@ -1,0 +1,61 @@
+"""A BLAS 3 call, and the matrices that it names."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import zip_longest
+
+from ..catalog import blas3_abi
+from .matrices import Matrix, grouped
+from .views import View, packed_strides
+
+
+@dataclass(frozen=True)
+class Blas3Call:
+    """Checked arguments. syrk and syr2k also have the floats `alpha` and `beta`."""
+
+    op: str
+    a: View
+    # For syrk, `a` again.
+    b: View
+    # None when beta is 0.
+    c: View | None = None
+    # Only with complex factors.
+    hermitian: bool = False
+    left: bool = True
+    upper: bool = False
+    unit_diagonal: bool = False
+
+    @property
+    def is_rank_update(self) -> bool:
+        return self.op in ("syrk", "syr2k")
+
+    @cached_property
+    def out(self) -> View:
+        pairs = zip_longest(self.a.shape[-3::-1], self.b.shape[-3::-1], fillvalue=1)
+        batch = tuple(of_b if of_a == 1 else of_a for of_a, of_b in pairs)[::-1]
+        shape = (*batch, *(2 * self.a.shape[-2:-1] if self.is_rank_update else self.b.shape[-2:]))
+        return View("result_out", self.a.dtype, shape, packed_strides(shape))
+
+    @property
+    def k(self) -> int:
+        return self.a.shape[-1]
+
+    @property
+    def form(self) -> int:
+        """What `mirror` makes of the square factor of symm or trmm."""
+        if self.op == "symm":
+            return blas3_abi.SYMMETRIC
+        return blas3_abi.UNIT_TRIANGULAR if self.unit_diagonal else blas3_abi.TRIANGULAR
+
+    def batched(self, view: View) -> Matrix:
+        """A factor or the result, broadcast to the result's batches."""
+        return grouped(view, self.out.shape[:-2], view.shape[-2:-1], view.shape[-1:])
+
+    @property
+    def addend(self) -> Matrix | None:
+        shape = self.out.shape
+        return grouped(self.c, shape[:-2], shape[-2:-1], shape[-1:]) if self.c else None
+
+
+def own_batches(view: View) -> Matrix:
+    return grouped(view, view.shape[:-2], view.shape[-2:-1], view.shape[-1:])
