@@ -1,0 +1,69 @@
+"""What the convolution ops ask of the planner."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ...catalog.dtypes import DType
+from ...catalog.spec import KernelSpec
+from ..encoding import overlaps_launches
+from ..gpus import Gpu
+from ..plan import Buffer, Plan
+from ..problem import Options
+from ..standalone import Standalone
+from ..views import View
+from .cost import estimate, workers
+from .form import Form
+from .steps import add_steps
+from .support import admit, check_extents
+from .task import Task
+from .tensors import Draft, six_axes, swapped
+
+
+@dataclass(frozen=True)
+class Convolution(Standalone):
+    """On checked arguments, in PyTorch's order of axes."""
+
+    form: Form
+    x: View
+    # The weight; or, if the form has a filter size, the gradient of the convolution's result.
+    other: View
+    out_dtype: DType
+    bias: View | None = None
+    scale: View | None = None
+
+    @property
+    def name(self) -> str:
+        return self.form.op
+
+    def plan(self, specs: Sequence[KernelSpec], gpu: Gpu, options: Options) -> Plan:
+        form = self.form
+        shape_of = form.weight_shape if form.filter_size else form.result_shape
+        shape = shape_of(self.x.shape, self.other.shape)
+        result = Buffer("result_out", self.out_dtype, shape, form.result_strides(shape))
+        if 0 in shape:
+            return Plan((result,), (), ())
+        task = self._task(View(result.name, result.dtype, shape, result.strides))
+        check_extents(task)
+        admitted, rejected = admit(task, specs, gpu, options)
+        seconds = {spec: estimate(task, spec, gpu, options) for spec in admitted}
+        best, *others = sorted(admitted, key=seconds.__getitem__)
+        losers = {s.name: f"estimated {seconds[s] / seconds[best] - 1:.0%} slower" for s in others}
+        draft = Draft(overlaps_launches(gpu, options))
+        add_steps(draft, task, best, workers(gpu, options))
+        return Plan(
+            results=(result,),
+            workspace=tuple(draft.workspace),
+            steps=tuple(draft.steps),
+            spec=best,
+            copies=tuple(draft.copies),
+            rejected=losers | rejected,
+            seconds=seconds[best],
+        )
+
+    def _task(self, result: View) -> Task:
+        form, is_gradient = self.form, bool(self.form.filter_size)
+        weight, y = (result, self.other) if is_gradient else (self.other, result)
+        weight = six_axes(weight, form.groups, is_weight=True)
+        weight = swapped(weight) if form.transposed else weight
+        x, y = six_axes(self.x, form.groups), six_axes(y, form.groups)
+        return Task(form, x, weight, y, is_gradient, self.scale, self.bias)

@@ -1,0 +1,155 @@
+"""A convolution's tensors as views of six axes, and the copies that make kernels able to read them.
+
+The axes are the group, the sample or filter, three of space, and the channel.
+"""
+
+from dataclasses import dataclass, field, replace
+from math import prod
+
+from ...catalog import abi
+from ...catalog.conv_abi import NibblesArgs
+from ...catalog.dtypes import DType
+from ...catalog.kinds.conv.tables import DIRECT, run_of
+from ...catalog.spec import KernelSpec
+from ..encoding import Writer, copy_steps
+from ..launches import Copy
+from ..matrices import MAX_TMA_STRIDE_BYTES, TMA_FILL_SPAN_BYTES, Matrix, round_up
+from ..plan import CLEAR, NIBBLES, Buffer, Step
+from ..views import TMA_ALIGNMENT_BYTES, View, packed_strides
+
+GROUP, OUTER, CHANNEL = 0, 1, 5
+SPACE = slice(2, 5)
+
+
+def six_axes(view: View, groups: int, *, is_weight: bool = False) -> View:
+    """Groups divide the first axis of a weight, and the second of other tensors."""
+    outer, channel, *space = zip(view.shape, view.strides, strict=True)
+    size, stride = outer if is_weight else channel
+    share = (size // groups, stride)
+    outer, channel = (share, channel) if is_weight else (outer, share)
+    axes = [(groups, prod(share)), outer, *[(1, 0)] * (3 - len(space)), *space, channel]
+    shape, strides = zip(*axes, strict=True)
+    return replace(view, shape=shape, strides=strides)
+
+
+def swapped(view: View) -> View:
+    """A weight with its filters for channels, and its channels for filters."""
+    shape, strides = (
+        (axes[GROUP], axes[CHANNEL], *axes[SPACE], axes[OUTER])
+        for axes in (view.shape, view.strides)
+    )
+    return replace(view, shape=shape, strides=strides)
+
+
+def sliced(view: View, axis: int, first: int, size: int, step: int = 1) -> View:
+    shape, strides = list(view.shape), list(view.strides)
+    offset = view.offset + first * strides[axis]
+    shape[axis], strides[axis] = size, step * strides[axis]
+    return replace(view, shape=tuple(shape), strides=tuple(strides), offset=offset)
+
+
+def suits(view: View, spec: KernelSpec) -> bool:
+    """Whether the kernel can run along the view's last axis in place."""
+    if 0 in view.shape or spec.schedule == DIRECT:
+        return True
+    vector, size = spec.operand_alignment, view.dtype.bytes
+    if view.shape[CHANNEL] % vector or (view.shape[CHANNEL] > 1 and view.strides[CHANNEL] != 1):
+        return False
+    axes = [axis for axis in zip(view.shape[:CHANNEL], view.strides, strict=False) if axis[0] > 1]
+    if vector > 1 and (view.misalignment + view.offset * size) % TMA_ALIGNMENT_BYTES:
+        return False
+    if any(stride % vector for _, stride in axes):
+        return False
+    if not spec.uses_tma:
+        return True
+    span = (sum((count - 1) * stride for count, stride in axes) + view.shape[CHANNEL]) * size
+    # The driver may judge a tensor map's span by its sizes, or by its last stride.
+    mapped = max([prod(view.shape), *map(prod, axes)]) * size
+    if span < TMA_FILL_SPAN_BYTES <= mapped or mapped >= MAX_TMA_STRIDE_BYTES:
+        return False
+    return all(stride for _, stride in axes)
+
+
+def tidied(view: View, vector: int) -> View:
+    """With the strides that axes of size 1 would have if they were packed, as TMA wants."""
+    strides, extent = list(view.strides), 1
+    for axis in reversed(range(len(strides))):
+        strides[axis] = strides[axis] if view.shape[axis] > 1 else extent
+        extent = round_up(max(extent, view.shape[axis] * strides[axis]), vector)
+    return replace(view, strides=tuple(strides))
+
+
+@dataclass
+class Draft:
+    """A plan in the making."""
+
+    overlap: bool
+    workspace: list[Buffer] = field(default_factory=list)
+    steps: list[Step] = field(default_factory=list)
+    copies: list[str] = field(default_factory=list)
+
+    def allocate(self, name: str, dtype: DType, size: int) -> str:
+        self.workspace.append(Buffer(name, dtype, (size,), (1,)))
+        return name
+
+    def padded_like(self, view: View, multiple: int) -> View:
+        """New channels-last memory, with room for each group's channels to be such a multiple."""
+        groups, *outer, channels = view.shape
+        shape = (*outer, groups, round_up(channels, multiple))
+        *strides, group, _ = packed_strides(shape)
+        name = self.allocate(f"padded_{view.buffer}", view.dtype, prod(shape))
+        return View(name, view.dtype, view.shape, (group, *strides, 1))
+
+    def copy(self, source: View, target: View) -> None:
+        def matrix(view: View) -> Matrix:
+            axes = zip(view.shape, view.strides, strict=True)
+            kept = tuple(axis for axis in axes if axis[0] > 1)
+            return Matrix(view.buffer, view.dtype, (kept,), view.offset)
+
+        self.steps += copy_steps(Copy(matrix(source), matrix(target)), self.overlap)
+
+    def readable(self, view: View, spec: KernelSpec) -> View:
+        """The view, or a copy of it that the kernel can read along its last axis."""
+        vector, run, has_nibbles = spec.operand_alignment, run_of(spec), spec.operand.bits == 4
+        if 0 in view.shape:
+            return view
+        name, multiple = view.buffer, max(vector, run)
+        is_padded = view.shape[CHANNEL] % multiple != 0
+        # Packing takes a whole buffer at once.
+        has_gaps = has_nibbles and tidied(view, 1).strides != packed_strides(view.shape)
+        is_copied = is_padded or has_gaps or not suits(view, spec)
+        if is_copied:
+            source, view = view, self.padded_like(view, multiple)
+            if is_padded and not spec.uses_tma:  # TMA fills with zeros by itself.
+                self._clear(self.workspace[-1])
+            self.copy(source, view)
+        if is_copied or has_nibbles or run > 1:
+            self.copies.append(name)
+        view = tidied(view, vector)
+        size = prod(view.shape[:CHANNEL]) * round_up(view.shape[CHANNEL], multiple)
+        view = self._interleaved(view, run, size) if run > 1 else view
+        return self._packed(view, spec.operand, size) if has_nibbles else view
+
+    def _clear(self, buffer: Buffer) -> None:
+        count = buffer.shape[0] * buffer.dtype.bytes // 4
+        writer = Writer(abi.ClearArgs, self.overlap, count=count)
+        writer.relocate(writer.arguments, "words", buffer.name)
+        self.steps.append(writer.step(CLEAR))
+
+    def _interleaved(self, view: View, run: int, size: int) -> View:
+        """The result's last stride is that of whole runs."""
+        shape = (*view.shape[:2], -(-view.shape[CHANNEL] // run), *view.shape[SPACE], run)
+        strides = (*view.strides[:2], run, *view.strides[SPACE], 1)
+        name = self.allocate(f"interleaved_{view.buffer}", view.dtype, size)
+        target = View(name, view.dtype, shape, packed_strides(shape))
+        self.copy(replace(view, shape=shape, strides=strides), target)
+        group, outer, channel, *space, _ = target.strides
+        return replace(target, shape=view.shape, strides=(group, outer, *space, channel))
+
+    def _packed(self, view: View, dtype: DType, size: int) -> View:
+        name = self.allocate(f"packed_{view.buffer}", view.dtype, size // 2)
+        writer = Writer(NibblesArgs, self.overlap, source=view.offset, count=size // 8)
+        writer.relocate(writer.arguments, "source", view.buffer)
+        writer.relocate(writer.arguments, "target", name)
+        self.steps.append(writer.step(NIBBLES))
+        return View(name, dtype, view.shape, view.strides)
