@@ -22,6 +22,7 @@ from torch_cutlass.planner.plan import PlanError
 OPS = ["sparse_gemm"]
 SHIPPED = list(Manifest(ops=OPS))
 LARGEST = SHIPPED[0]
+TF32 = {"dtype_a": "tf32", "dtype_b": "tf32", "dtype_out": "f32"}
 
 
 class TestEmulated(SparseValues):
@@ -67,6 +68,7 @@ def test_the_space_is_legal_distinct_and_wide(space):
         ({"tile": (256, 256, 64)}, "would spill"),
         ({"tile": (64, 128, 64)}, "multiple of 64 rows"),
         ({"tile": (64, 128, 64), "schedule": "plain", "cluster": (1, 8, 1)}, "part of `meta`"),
+        (TF32 | {"tile": (128, 48, 32)}, "whole swizzle periods"),
         ({"stages": 6}, "do not fit"),
         ({"dtype_b": "f16"}, "the operands must be"),
         ({"fast_accum": True}, "for FP8"),

@@ -80,7 +80,8 @@ def blocking_rules(spec: KernelSpec) -> Rules:
     yield depth in depths, f"only a tile K in {list(depths)} reads the stored metadata"
     yield columns * depth % 1024 == 0, "CuTe slices the stages of `b` at whole swizzle periods only"
     sums = rows * columns // (groups * GROUP_THREADS)
-    registers = sums * 2 if promotes(spec) else sums // 2 if spec.traits else sums
+    # FP16 sums lie two to a register, and the epilogue needs room to widen them.
+    registers = sums * 2 if promotes(spec) else sums // 2 + 16 if spec.traits else sums
     yield registers <= REGISTERS, "the accumulators would spill"
     yield spec.stages is None or 2 <= spec.stages <= MOST_STAGES, "a pipeline has 2 to 16 stages"
     yield (spec.stages or 2) <= _stages_that_fit(spec), "the stages do not fit in shared memory"
