@@ -11,7 +11,7 @@ from small_trials import shrink_trials
 from torch_cutlass.catalog.manifest import Manifest
 from torch_cutlass.cli import worker
 
-SPECS = list(Manifest([100], include=["*_gemm_f64_r[cr]_*"]))
+SPECS = list(Manifest([100], include=["*_gemm_f64_r[cr]_*tensorop*"]))
 RIGHT, FATAL = SPECS
 
 

@@ -133,11 +133,11 @@ def check_sm80_style(spec, args):
 
 def run_cutlass(memory, spec, args, product):
     epilogue, shape = args.epilogue, product.shape
-    assert not args.header.dependent_launch
+    is_gemv = spec.schedule == "gemv"
+    assert is_gemv or not args.header.dependent_launch
     assert spec.op == "gemm" or not epilogue.activation
     code = DTYPES[spec.dtype_out].code
     assert epilogue.out.dtype == code
-    is_gemv = spec.schedule == "gemv"
     if not is_gemv:
         check_layout(epilogue.out, shape, tma=spec.uses_tma)
     if spec.scheduler == "streamk":

@@ -236,6 +236,8 @@ GROUPED = [
 # The others have tests of their own.
 WITHOUT_SAMPLES = {
     "gemm_",
+    "_conjugate_gemm",
+    "_conjugate_gemm_",
     "pack_weight",
     "quantize",
     "_quantize",

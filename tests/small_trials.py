@@ -20,4 +20,5 @@ def shrink_trials(monkeypatch):
     for name in ("LARGE", "DECODE", "BLACKWELL"):
         monkeypatch.setattr(trials, name, SMALL)
         monkeypatch.setattr(narrow_trials, name, SMALL_NARROW)
+    monkeypatch.setattr(trials, "GEMV", SMALL)
     monkeypatch.setattr(grouped_trials, "ROUTINGS", SMALL_ROUTINGS)

@@ -173,7 +173,9 @@ def test_targets_come_from_the_arch_list(monkeypatch, listed, archs):
     assert toolchain.target_archs() == archs
 
 
-@pytest.mark.parametrize(("visible", "archs"), [([], [90]), (["8.9", "7.5", "8.9"], [89])])
+@pytest.mark.parametrize(
+    ("visible", "archs"), [([], [90]), (["8.9", "7.0", "7.5", "8.9"], [75, 89])]
+)
 def test_targets_are_otherwise_the_visible_gpus_or_hopper(monkeypatch, visible, archs):
     monkeypatch.setattr(toolchain, "_visible_capabilities", lambda: visible)
     assert toolchain.target_archs() == archs

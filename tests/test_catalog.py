@@ -111,7 +111,7 @@ def test_a_later_manifest_format_is_refused():
 ILLEGAL = [
     (DSL, {"op": "conv"}, "op must be one of"),
     (DSL, {"family": "triton"}, "family must be one of"),
-    (DSL, {"arch": 75}, "arch must be one of"),
+    (DSL, {"arch": 52}, "arch must be one of"),
     (DSL, typed("s32", "s32"), "dtype_a must be one of"),
     (DSL, {"layout": "tn"}, "layout must be one of"),
     (DSL, {"schedule": "eager"}, "schedule must be one of"),
@@ -197,7 +197,7 @@ ILLEGAL = [
     (SM80, {"instruction": (16, 8, 4)}, "no such tensorop instruction"),
     (SM80, {**typed("f64", "f64"), "instruction": (16, 8, 4)}, "needs sm_90"),
     (SM80, {"warp_tile": (48, 32, 32)}, "instructions must tile"),
-    (SM80, {"alignment": 8}, "any alignment"),
+    (SM80, {"alignment": 16}, "an alignment in"),
     (SM80, {"stages": 1}, "needs two stages"),
     (SM80, {"stages": 3}, "needs cp.async"),
     (SM80, {"arch": 86, "tile": (256, 256, 64)}, "do not fit in shared memory"),
@@ -304,7 +304,7 @@ def test_each_cutlass_main_loop_ships():
     ("selection", "message"),
     [
         *(({"level": text}, "up to four digits") for text in ("", "12345", "-1", "²", "most")),
-        ({"archs": [75]}, "arch must be one of"),
+        ({"archs": [52]}, "arch must be one of"),
         ({"ops": ["conv"]}, "op must be one of"),
     ],
 )
@@ -347,7 +347,7 @@ def test_python_and_c_agree_on_the_abi(tmp_path):
     facts.append(f"sizeof(TcGroupEntry) == {abi.GROUP_ENTRY_BYTES}")
     facts += [f"TC_{dtype.storage.name.upper()} == {dtype.code}" for dtype in DTYPES.values()]
     for name, op in OPERATIONS.items():
-        epilogue = "gemm" if op.is_quantized else name.removeprefix(GROUPED)
+        epilogue = "gemm" if op.is_linear else name.removeprefix(GROUPED)
         facts.append(f"TC_{epilogue.upper()} == {op.code}")
     facts += [f"TC_{(name or 'identity').upper()} == {code}" for name, code in ACTIVATIONS.items()]
     for name, struct in structs.items():

@@ -47,7 +47,7 @@ def lowest(family, op):
 
 
 ILLEGAL = [
-    (ONE_SM, dict.fromkeys(("dtype_a", "dtype_b", "dtype_out"), "c64"), "multiply real numbers"),
+    (ONE_SM, dict.fromkeys(("dtype_a", "dtype_b", "dtype_out"), "c64"), "complex types go with"),
     (FP8, {"no_source": False}, "only gemm has a `c`"),
     (FP8, {"dtype_out": "e4m3"}, "bias has the result's type"),
     (GROUPS, {"scheduler": "dynamic"}, "groups in a fixed round"),

@@ -139,7 +139,7 @@ def test_each_selection_gets_a_pack_of_its_own(capsys, built):
     [
         ("", 2, "required: command"),
         ("lsit", 2, "invalid choice: 'lsit'"),
-        ("list --arch 75", 2, "--arch: invalid choice"),
+        ("list --arch 52", 2, "--arch: invalid choice"),
         ("list --op conv", 2, "--op: invalid choice"),
         ("list --level high", 1, "level must be 'default', 'max' or up to four digits"),
         ("list --include bf16", 1, "a glob must match a whole name"),
@@ -170,7 +170,7 @@ def test_an_error_is_one_line(capsys, tmp_path, monkeypatch, built, command, sta
 
 @pytest.mark.gpu
 def test_verify_and_tune_run_on_the_gpu(capsys, tmp_path):
-    command = "verify --include *_f64_rc_* --repeat 2 --report report.json"
+    command = "verify --include *_f64_rc_*tensorop* --repeat 2 --report report.json"
     assert main(command.split()) == 0
     [summary] = capsys.readouterr().out.splitlines()
     assert summary.endswith("1 kernel passed, 0 failed")

@@ -51,7 +51,7 @@ def test_one_wrong_element_fails_its_kernel_alone(gpu, capsys):
         return results
 
     gpu.run = run
-    assert main(["verify", "--include", DSL.name, "--include", "*_f64_rc_*"]) == 1
+    assert main(["verify", "--include", DSL.name, "--include", "*_f64_rc_*tensorop*"]) == 1
     assert capsys.readouterr().out.splitlines() == [
         f"FAILED {DSL.name}",
         "  gemm(a, b, bias, c, alpha=2.0, beta=-1.0) at 9x11x13: 1 element wrong",
@@ -113,7 +113,7 @@ def test_an_empty_selection_is_no_success(gpu, capsys):
 
 
 def test_the_sizes_are_ragged_and_span_waves_for_every_shipped_tile():
-    for spec in (spec for spec in SHIPPED if not spec.ragged):
+    for spec in (spec for spec in SHIPPED if not spec.ragged and spec.schedule != "gemv"):
         trials_of = narrow_trials.narrow_trials_of if spec in NARROW else trials.trials_of
         size = next(trials_of(spec)).size
         tile_m, tile_n, _ = spec.tile

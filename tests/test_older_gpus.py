@@ -8,13 +8,12 @@ from emulated_gpu import EmulatedGpu
 from older_gpus import products
 from older_gpus.hopper_pack import OLDER_GPUS, kernels_of
 from plan_cases import A100, H100, Case, meta
-from small_trials import SMALL, shrink_trials
+from small_trials import shrink_trials
 
 from torch_cutlass.catalog.architectures import ARCHITECTURES
 from torch_cutlass.catalog.manifest import Manifest
 from torch_cutlass.catalog.rules import why_illegal
 from torch_cutlass.catalog.rules.sm80 import shared_bytes
-from torch_cutlass.cli import trials
 from torch_cutlass.cli.verify import verify
 from torch_cutlass.codegen import emit, toolchain
 from torch_cutlass.codegen.objects import Objects
@@ -93,7 +92,6 @@ def test_every_dtype_is_exact_at_any_size_and_alignment(emulated, name):
 @pytest.mark.parametrize("name", ["A100", "T4"])
 def test_verify_reaches_every_kernel(emulated, monkeypatch, name):
     shrink_trials(monkeypatch)
-    monkeypatch.setattr(trials, "GEMV", SMALL)
     # One layout of each, since the others differ only in their strides.
     specs = [spec for spec in kernels_of(name) if spec.layout == "rc" or spec.dtype_a == "f16"]
     with emulated(name) as gpu:

@@ -137,6 +137,16 @@ def test_a_compiled_graph_has_the_right_gradients(make):
         assert_exact(*pair)
 
 
+def test_a_compiled_graph_accumulates_without_a_mutating_op(make):
+    graphs = []
+    compiled = torch.compile(gemm_, backend=lambda graph, _: graphs.append(graph) or graph)
+    out, a, b = make(4, 6), make(4, 5), make(6, 5).mH
+    exact = 2j * wide(a) @ wide(b) + wide(out)
+    compiled(out, a, b, alpha=2j)
+    assert_exact(out, exact)
+    assert ["cutlass.gemm_" in graph.code for graph in graphs] == [False]
+
+
 @pytest.mark.parametrize("dtype", COMPLEX_DTYPES)
 def test_the_error_is_at_most_twice_pytorchs(make, device, dtype):
     a, b = (torch.randn(shape, dtype=dtype, device=device) for shape in ((96, 80), (80, 72)))

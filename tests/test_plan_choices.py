@@ -139,7 +139,7 @@ def test_strip_sums_follow_their_slice():
 
 
 def test_a_wide_sm80_style_product_fits_its_grid():
-    plan = gemm(meta(1, 1, dtype=F32), meta(1, 100_000_000, dtype=F32)).plan()
+    plan = gemm(meta(2, 1, dtype=F32), meta(1, 100_000_000, dtype=F32)).plan()
     columns = [step.arguments.n for step in plan.steps]
     assert sum(columns) == 100_000_000
     assert max(columns) <= 65535 * 8 * plan.spec.tile[1]
@@ -210,7 +210,7 @@ def test_code_runs_on_later_minor_versions():
     assert square().plan(gpu=GPUS["L40S"]).spec.arch == 80
 
 
-TF32_KERNEL = next(spec.name for spec in SHIPPED if spec.dtype_a == "tf32")
+TF32_KERNEL = next(spec.name for spec in SHIPPED if (spec.arch, spec.dtype_a) == (90, "tf32"))
 WIDE = replace(square(), out_dtype=F32)
 INT8 = replace(square(torch.int8), out_dtype=torch.int32)
 ERRORS = {
@@ -229,8 +229,8 @@ ERRORS = {
     "no dsl": (square(F32), {"family": "dsl"}, "no dsl kernel for float32.*family option unset"),
     "not built": (square(), {"specs": []}, "torch-cutlass build --arch 90"),
     "other GPU": (square(), {"gpu": GPUS["B200"]}, "torch-cutlass build --arch 100"),
-    "T4": (square(), {"gpu": GPUS["T4"]}, r"no kernels for the architecture of the T4 \(sm_75\)"),
-    "int8": (INT8, {"gpu": A100}, r"there is no kernel for int8 operands .* \(sm_80\)$"),
+    "T4": (INT8, {"gpu": GPUS["T4"]}, "torch-cutlass build --arch 75"),
+    "too old": (square(), {"gpu": replace(A100, arch=52)}, "no kernels for the architecture"),
 }
 
 

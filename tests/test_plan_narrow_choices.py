@@ -38,7 +38,7 @@ def expanded_bytes(plan):
 
 
 def shipped(**fields):
-    fields = {"family": "dsl", "dtype_out": "bf16", **fields}
+    fields = {"arch": 90, "family": "dsl", "dtype_out": "bf16", **fields}
     return next(s for s in SHIPPED if all(getattr(s, name) == x for name, x in fields.items()))
 
 
@@ -206,8 +206,8 @@ def test_a_forced_kernel_that_cannot_run_gives_its_reason(call, fields, reason):
     ("where", "advice"),
     [
         ({"specs": PLAIN}, "run `torch-cutlass build --arch 90 --op scaled_gemm`"),
-        ({"gpu": A100}, r"on the A100 \(sm_80\); use an sm_90 GPU"),
-        ({"gpu": replace(A100, arch=75)}, "no kernels for the architecture"),
+        ({"gpu": A100}, r"on the A100 \(sm_80\); use an sm_90 or sm_100 GPU"),
+        ({"gpu": replace(A100, arch=52)}, "no kernels for the architecture"),
         ({"family": "cutlass"}, "no cutlass kernel .* leave the family option unset"),
     ],
 )

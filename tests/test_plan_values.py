@@ -145,13 +145,9 @@ def test_every_mix_of_addends_and_result_types(gpu, family):
 def test_every_shipped_kernel_can_be_forced_on_ragged_sizes():
     for spec in (spec for spec in SHIPPED if spec.op in OPERATIONS):
         dtype, out_dtype = (getattr(torch, d.torch_name) for d in (spec.operand, spec.accumulator))
-        shapes = {
-            "a": (19, 37),
-            "b": (37, 21),
-            "b_up": (37, 21),
-            "pre": (19, 21),
-            "pre_up": (19, 21),
-        }
+        # An SM80-style kernel takes multiples of its alignment.
+        m, n, k = (size + -size % (spec.alignment or 1) for size in (19, 21, 37))
+        shapes = {"a": (m, k), "b": (k, n), "b_up": (k, n), "pre": (m, n), "pre_up": (m, n)}
         extras = {
             "gated_gemm": ["b_up"],
             "activation_grad": ["pre"],

@@ -97,6 +97,7 @@ def test_explains_without_a_gpu():
     assert plan.copies == ()
     assert plan.rejected
     assert "_sm80_" in explain("gemm", meta(64, 64), meta(64, 64), gpu="A100").kernel
+    assert "_sm75_" in explain("gemm", meta(64, 64), meta(64, 64), gpu="T4").kernel
 
 
 @pytest.mark.parametrize("device", ["meta", "cpu"])
@@ -127,7 +128,6 @@ def test_explain_follows_options_and_the_tf32_switch(request):
         (("gemm", meta(2, 2), None), {}, TypeError, "b must be a tensor, not NoneType"),
         (("gemm", meta(2, 2), meta(3, 2)), {}, RuntimeError, r"b has shape \(3, 2\)"),
         (("gemm", meta(2, 2), meta(2, 2)), {"gpu": "H1"}, ValueError, "gpu must be one of .*H100"),
-        (("gemm", meta(2, 2), meta(2, 2)), {"gpu": "T4"}, RuntimeError, "no kernels for"),
         (("gemm", meta(2, 2), meta(2, 2)), {}, ValueError, "no GPU, so pass gpu="),
     ],
 )

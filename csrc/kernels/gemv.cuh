@@ -21,7 +21,8 @@ inline TcMatrix transposed(TcMatrix matrix) {
 template <class Operand, class Result, class Sum, bool kAlongK, int kThreads, int kInFlight>
 struct MatrixVectorProduct {
   static constexpr int kMostThreads = kThreads;
-  static constexpr int kBlocksPerSm = 512 / kThreads;
+  // Leaves each thread 16 registers for each of its loads in flight, and at least 64.
+  static constexpr int kBlocksPerSm = (kInFlight <= 4 ? 1024 : 512) / kThreads;
   static constexpr int kRun = sizeof(uint4) / sizeof(Operand);
   static constexpr int kOutputs = kAlongK ? 1 : kRun;
   static constexpr int kDepth = kAlongK ? kRun : 1;
@@ -53,7 +54,7 @@ struct MatrixVectorProduct {
     if (has_item) {
       const auto* first = at<const Operand>(matrix, batch, row, 0);
       const auto* vector = at<const Operand>(vectors, batch, 0, column);
-      multiply(sums, first, vector, slice * kDepth, length - row);
+      multiply(sums, first, vector, slice, length - row);
     }
     add_slices(sums, thread, shared);
     if (!has_item || slice != 0) return;
@@ -74,47 +75,50 @@ struct MatrixVectorProduct {
            column * of.column_stride;
   }
 
-  // Zeros stand for all but the `left` first elements.
+  // Of elements that lie `gap` apart. Zeros stand for those from `left` on.
   template <bool kIsWhole>
-  static __device__ __forceinline__ Run load(const Operand* first, int64_t left) {
+  static __device__ __forceinline__ Run load(const Operand* first, int64_t left, int gap = 1) {
     Run run;
     if constexpr (kIsWhole) {
       const uint4 bits = left > 0 ? *reinterpret_cast<const uint4*>(first) : uint4{};
       memcpy(static_cast<void*>(&run), &bits, sizeof run);
     } else {
 #pragma unroll
-      for (int i = 0; i < kRun; ++i) run.values[i] = i < left ? first[i] : Operand(0);
+      for (int i = 0; i < kRun; ++i) run.values[i] = i * gap < left ? first[i * gap] : Operand(0);
     }
     return run;
   }
 
   __device__ __forceinline__ void multiply(Sum (&sums)[kOutputs], const Operand* first,
-                                           const Operand* vector, int64_t start,
+                                           const Operand* vector, int slice,
                                            int64_t rows_left) const {
     const bool is_whole = kAlongK ? k % kRun == 0 && misalignment(vector) == 0
                                   : matrix.column_stride % kRun == 0 && rows_left >= kRun;
     if (is_whole && misalignment(first) == 0) {
-      walk<true>(sums, first, vector, start, rows_left);
+      walk<true>(sums, first, vector, slice, rows_left);
     } else {
-      walk<false>(sums, first, vector, start, rows_left);
+      walk<false>(sums, first, vector, slice, rows_left);
     }
   }
 
   template <bool kIsWhole>
   __device__ __forceinline__ void walk(Sum (&sums)[kOutputs], const Operand* first,
-                                       const Operand* vector, int64_t start,
+                                       const Operand* vector, int slice,
                                        int64_t rows_left) const {
     constexpr int kLoads = kIsWhole ? kInFlight : kInFlight / 2;
     const int step = kDepth << slice_bits;
+    // A K that ends within a run is dealt out element by element, so that the loads coalesce.
+    const bool is_dealt = !kIsWhole && kAlongK && k % kRun != 0;
+    const int gap = is_dealt ? 1 << slice_bits : 1;
 #pragma unroll 1
-    for (; start < k; start += kLoads * step) {
+    for (int64_t start = is_dealt ? slice : slice * kDepth; start < k; start += kLoads * step) {
       Run runs[kLoads], factors[kLoads];
 #pragma unroll
       for (int turn = 0; turn < kLoads; ++turn) {
         const int64_t depth = start + turn * step;
         if constexpr (kAlongK) {
-          runs[turn] = load<kIsWhole>(first + depth, k - depth);
-          factors[turn] = load<kIsWhole>(vector + depth, k - depth);
+          runs[turn] = load<kIsWhole>(first + depth, k - depth, gap);
+          factors[turn] = load<kIsWhole>(vector + depth, k - depth, gap);
         } else {
           const bool is_inside = depth < k;
           runs[turn] = load<kIsWhole>(first + depth * matrix.column_stride, is_inside * rows_left);

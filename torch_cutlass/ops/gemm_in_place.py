@@ -14,6 +14,7 @@ from ..runtime.overlap import overlap, overlaps_itself
 from .arithmetic import pre_activation
 from .autograd import differentiate
 from .checks import Checks
+from .gemm import gemm
 from .library import Result, declare, implement, kernel
 from .machinery import describe
 
@@ -29,6 +30,12 @@ def gemm_(out: Tensor, a: Tensor, b: Tensor, *, alpha: complex = 1, beta: comple
     `out` has the product's shape and any strides, and shares no memory with an operand. It may be
     FP32 with 16-bit operands, and is not read when `beta` is 0.
     """
+    if out.dtype.is_complex and torch.compiler.is_compiling():
+        # Inductor cannot compile an op of ours that writes to a complex tensor.
+        check(out, a, b, alpha.real, beta.real)
+        if torch.is_grad_enabled() and any(x.requires_grad for x in (out, a, b)):
+            _refuse_gradient()
+        return out.copy_(gemm(a, b, c=out, alpha=alpha, beta=beta))
     if isinstance(alpha, complex) or isinstance(beta, complex):
         check(out, a, b, alpha.real, beta.real)
         _CHECKS.complex_scalars(a, alpha=alpha, beta=beta)

@@ -98,7 +98,8 @@ class Writer:
 def gemm_steps(gemm: Gemm, spec: KernelSpec, schedule: Schedule, overlap: bool) -> Iterator[Step]:
     work = gemm.workload
     sizes = {"batch": work.groups or work.batch, "m": work.m, "n": work.n, "k": work.k}
-    writer = Writer(abi.GemmArgs, overlap and spec.family == "dsl", **sizes)
+    can_start_early = spec.family == "dsl" or spec.schedule == "gemv"
+    writer = Writer(abi.GemmArgs, overlap and can_start_early, **sizes)
     for role, matrix in gemm.operands.items():
         writer.matrix(writer.arguments, role, matrix, spec.layout[role != "a"])
     writer.epilogue(gemm.epilogue)
