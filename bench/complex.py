@@ -1,8 +1,10 @@
 """The cases for complex products and for matrix-vector products."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 
 import torch
+from torch import Tensor
 
 import torch_cutlass
 from torch_cutlass.cli.operands import random_matrix, random_tensor
@@ -18,17 +20,16 @@ def products(m: int, n: int, k: int, device: torch.device) -> Iterator[Case]:
     for name, (dtype, parts) in COMPLEX.items():
         a = random_matrix(m, k, "r", dtype, device)
         b, weight = (random_matrix(k, n, order, dtype, device) for order in "rc")
-        flops = 8 * m * n * k
-        yield Case(f"{name} a @ b", (a, b), torch_cutlass.gemm, torch.mm, flops, parts)
-        yield Case(f"{name} a @ w.mH", (a, weight), _ours_conjugated, _conjugated, flops, parts)
+        for label, right, is_conjugate in (("a @ b", b, False), ("a @ w.mH", weight, True)):
+            ours, theirs = (
+                partial(_in_parts, each, is_conjugate) for each in (torch_cutlass.gemm, torch.mm)
+            )
+            yield Case(f"{name} {label}", (a, right), ours, theirs, 8 * m * n * k, parts)
 
 
-def _ours_conjugated(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-    return torch_cutlass.gemm(a, b.conj())
-
-
-def _conjugated(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-    return a @ b.conj()
+def _in_parts(multiply: Callable[..., Tensor], is_conjugate: bool, a: Tensor, b: Tensor) -> Tensor:
+    """Results are compared as real numbers."""
+    return torch.view_as_real(multiply(a, b.conj() if is_conjugate else b))
 
 
 def gemv(batch: int, rows: int, columns: int, device: torch.device) -> Iterator[Case]:
