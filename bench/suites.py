@@ -15,7 +15,7 @@ from torch_cutlass.cli.operands import random_matrix, random_tensor, torch_dtype
 from torch_cutlass.cli.shapes import Shape, read_shapes
 from torch_cutlass.cli.timing import Contender
 
-from . import deepgemm, experts, narrow
+from . import blas3, conv, deepgemm, experts, narrow, sparse
 from .cases import BF16, Case, call_module, compiled, forward_and_backward
 
 SHAPES_FILE = Path(__file__).with_name("shapes.json")
@@ -147,6 +147,12 @@ _MOE = {
     "experts_layer": Suite("experts_layer", partial(experts.layer, True), _LAYER),
     "experts_layer_indexed": Suite("experts_layer", partial(experts.layer, False), _LAYER),
 }
+# These need the packs that are built on request.
+_EXTRA = {
+    "syrk": Suite("syrk", blas3.syrk, "M K"),
+    "conv": Suite("conv", conv.training, conv.COLUMNS),
+    "sparse": Suite("quantized_large", sparse.linear),
+}
 SUITES = {
     "train": Suite("train", training),
     "prefill": Suite("prefill", forward),
@@ -159,11 +165,13 @@ SUITES = {
     "precision": Suite("precision", precision),
     **_NARROW,
     **_MOE,
+    **_EXTRA,
 }
 # Words that stand for several suites.
 GROUPS = {
     "narrow": list(_NARROW),
     "moe": list(_MOE),
+    "extra": list(_EXTRA),
     **{name: [f"{name}_large", f"{name}_small"] for name in _SCALED},
     **{
         entry: [name for name, suite in _NARROW.items() if suite.entry == entry]

@@ -9,8 +9,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from torch_cutlass import gemm
-from torch_cutlass.ops.blas3 import syrk
+from torch_cutlass import gemm, syrk
 
 # Muon's polynomial p * s + q * s^3 + r * s^5, which drives each singular value s towards 1.
 COEFFICIENTS = (3.4445, -4.7750, 2.0315)

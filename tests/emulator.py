@@ -16,6 +16,7 @@ from emulated_narrow import microscaled_product, mixed_product, run_expand, scal
 from torch_cutlass.catalog import abi, support_abi
 from torch_cutlass.catalog.dtypes import BY_TORCH_NAME, DTYPES
 from torch_cutlass.catalog.epilogues import OPERATIONS, STRIP_ROWS
+from torch_cutlass.catalog.variants import stores_directly
 from torch_cutlass.planner.views import View
 
 WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
@@ -138,25 +139,28 @@ def run_cutlass(memory, spec, args, product):
     assert spec.op == "gemm" or not epilogue.activation
     code = DTYPES[spec.dtype_out].code
     assert epilogue.out.dtype == code
+    has_tma = spec.uses_tma and not stores_directly(spec)
+    addend = spec.operand.code if "c16" in spec.traits else code
     if not is_gemv:
-        check_layout(epilogue.out, shape, tma=spec.uses_tma)
+        check_layout(epilogue.out, shape, tma=has_tma)
     if spec.scheduler == "streamk":
         blocks = 2 * args.schedule.workers * spec.cluster_size
-        size = 4 * blocks * (spec.block_rows * spec.tile[1] + 1) + 256
+        size = 4 * blocks * (spec.block_rows * spec.tile[1] + 2) + 256
         memory.tensor(args.schedule.partials, torch.uint8, (size,), (1,)).fill_(POISON)
     if epilogue.c.data:
         assert not spec.no_source
-        assert epilogue.c.dtype == code
+        assert epilogue.c.dtype == addend
         if not is_gemv:
-            check_layout(epilogue.c, shape, tma=spec.uses_tma, rows_may_repeat=True)
+            check_layout(epilogue.c, shape, tma=has_tma, rows_may_repeat=True)
     if not spec.uses_tma:
         assert not epilogue.bias.data
         if not is_gemv:
             check_sm80_style(spec, args)
     elif epilogue.bias.data:
-        assert (epilogue.bias.dtype, epilogue.bias.column_stride) == (code, 1)
-    out = add_addends(memory, epilogue, epilogue.alpha * product, has_bias=spec.uses_tma)
-    if spec.uses_tma:
+        assert has_tma
+        assert (epilogue.bias.dtype, epilogue.bias.column_stride) == (addend, 1)
+    out = add_addends(memory, epilogue, epilogue.alpha * product, has_bias=has_tma)
+    if has_tma:
         # A row that ends within 16 bytes is taken to spoil the rest of them.
         spilled = -args.n % (16 // element_bytes(epilogue.out))
         out = F.pad(out, (0, spilled), value=12345)
@@ -195,7 +199,11 @@ def products_of(memory, spec, args):
 
     def operand(matrix, dtype, shape, major):
         assert matrix.dtype == DTYPES[dtype].code
-        check_layout(matrix, shape, major, tma=spec.uses_tma)
+        check_layout(matrix, shape, major, tma=spec.uses_tma and not spec.alignment)
+        if spec.uses_tma and spec.alignment:
+            leading = matrix.row_stride if major == "r" else matrix.column_stride
+            starts = (matrix.data // element_bytes(matrix), leading, matrix.batch_stride)
+            assert not any(x % spec.alignment for x in (*starts, shape[2 if major == "r" else 1]))
         assert matrix.reserved in ((0, 1) if spec.op == "complex_gemm" else (0,))
         values = memory.read(matrix, shape)
         return values.conj_physical() if matrix.reserved else values

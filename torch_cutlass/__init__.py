@@ -3,6 +3,8 @@
 from . import nn
 from .compiler import compile_report
 from .nn import conversion_report, convert, load_quantized
+from .ops.blas3 import symm, syr2k, syrk, trmm
+from .ops.conv import conv2d, conv3d, conv_transpose2d, quantized_conv2d
 from .ops.gated_gemm import gated_gemm
 from .ops.gemm import gemm
 from .ops.gemm_in_place import gemm_
@@ -13,6 +15,7 @@ from .ops.mixed_gemm import mixed_gemm
 from .ops.pack_weight import pack_weight, unpack_weight
 from .ops.quantize import quantize
 from .ops.scaled_gemm import scaled_gemm
+from .ops.sparse import compress_2to4, decompress_2to4, sparse_gemm
 from .runtime.explain import explain
 from .runtime.notices import NeverRunWarning
 from .runtime.options import options
@@ -25,8 +28,13 @@ __all__ = [
     "NeverRunWarning",
     "__version__",
     "compile_report",
+    "compress_2to4",
+    "conv2d",
+    "conv3d",
+    "conv_transpose2d",
     "conversion_report",
     "convert",
+    "decompress_2to4",
     "explain",
     "gated_gemm",
     "gemm",
@@ -41,6 +49,12 @@ __all__ = [
     "options",
     "pack_weight",
     "quantize",
+    "quantized_conv2d",
     "scaled_gemm",
+    "sparse_gemm",
+    "symm",
+    "syr2k",
+    "syrk",
+    "trmm",
     "unpack_weight",
 ]

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/sm100_tensor_maps.cuh"
+#include "kernels/stream_k.cuh"
 #include "kernels/tma_common.cuh"
 
 namespace tc {
@@ -100,9 +101,8 @@ struct Sm100Builder {
       // A swizzle would pad the grid with empty tiles, and split those too.
       arguments.scheduler.max_swizzle_size = 1;
       workspace = args.schedule.partials;
-      if (!workspace || NamedKernel::get_workspace_size(arguments) > partial_bytes(args)) {
-        return TC_REFUSED;
-      }
+      const size_t room = stream_k_bytes(args, kBlocks, kBlockRows * cute::size<1>(Tile{}));
+      if (!workspace || NamedKernel::get_workspace_size(arguments) > room) return TC_REFUSED;
     }
 
     using Gemm = cutlass::gemm::device::GemmUniversalAdapter<NamedKernel>;
@@ -122,13 +122,6 @@ struct Sm100Builder {
   static constexpr int kClusterM = cute::size<0>(Cluster{});
   static constexpr int kClusterN = cute::size<1>(Cluster{});
   static constexpr int kMaxGridExtent = 65535;
-
-  // The size of `schedule.partials`. Stream-K splits less than two waves of tiles, and each has
-  // 32-bit sums and a lock, which the launch zeroes. Both arrays are rounded up to 128 bytes.
-  static size_t partial_bytes(const TcGemmArgs& args) {
-    const size_t tiles = size_t{2} * args.schedule.workers * kBlocks;
-    return tiles * (kBlockRows * cute::size<1>(Tile{}) + 1) * sizeof(int32_t) + 256;
-  }
 };
 
 }  // namespace tc

@@ -14,6 +14,7 @@ from .sm80 import enumerate_sm80_style
 from .sm90 import enumerate_sm90
 from .sm100 import enumerate_sm100
 from .spec import KernelSpec
+from .variants import is_hopper_cutlass, least_cuda
 
 FORMAT_VERSION = 1
 # The operations in each pack.
@@ -40,6 +41,8 @@ class Manifest:
     level: str = "default"
     include: Sequence[str] = ()
     exclude: Sequence[str] = ()
+    # The toolkit that is to compile them, if it is older than the one that `build` takes.
+    cuda: tuple[int, int] | None = None
 
     def __post_init__(self) -> None:
         for what, given, known in (
@@ -59,6 +62,7 @@ class Manifest:
     def selects(self, spec: KernelSpec) -> bool:
         return (
             spec.op in self.ops
+            and not (self.cuda and is_hopper_cutlass(spec) and least_cuda(spec) > self.cuda)
             and (not self.include or any(fnmatchcase(spec.name, glob) for glob in self.include))
             and not any(fnmatchcase(spec.name, glob) for glob in self.exclude)
         )

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from itertools import filterfalse, product
+from typing import Any
 
 from .dtypes import HALF_TYPES, RESULT_TYPES, SCALED_PAIRS, WEIGHT_TYPES
 from .epilogues import GROUPED, OPERATIONS
@@ -11,21 +12,34 @@ from .layouts import LAYOUTS
 from .levels import Level, up_to
 from .narrow import BLOCKWISE, GROUPWISE, SCALE_BLOCK, WEIGHT_GROUPS
 from .rules import WGMMA_TYPES, why_illegal_kind
+from .rules.hopper_variants import ASYNC_BYTES
 from .spec import FAMILIES, HOPPER_SCHEDULES, KernelSpec, Shape
+from .variants import DIRECT, HALF_SUMS, NARROW_SOURCE, TRANSPOSED
 
 # Each table lists what every level adds to the one before it.
+# Nothing enters later than it does in CUTLASS's own generator.
 INSTRUCTION_WIDTHS = (
     (128,),
     (256,),
-    (64, 32),
-    (192, 16, 8),
-    (96, 160, 224),
-    tuple(n for n in range(48, 256, 16) if n % 32),
-    tuple(n for n in range(24, 256, 8) if n % 16),
+    (64, 32, 16, 8),
+    (192, 96, 160, 224, *(n for n in range(24, 256, 8) if n % 32 and n > 16)),
 )
 # Instructions in a tile along its 64-row axis, and along K.
-TILE_MULTIPLIERS = (((2, 4),), ((1, 4),), ((4, 4), (3, 4)), ((1, 8), (2, 8)), ((3, 8), (4, 8)))
-CLUSTERS = (((1, 1), (2, 1)), ((1, 2),), ((2, 2),), ((4, 1), (1, 4)), ((4, 2), (2, 4)))
+TILE_MULTIPLIERS = (
+    ((2, 4),),
+    ((1, 4),),
+    ((4, 4), (3, 4)),
+    ((1, 8), (2, 8)),
+    ((3, 8), (4, 8)),
+    ((1, 16), (2, 16), (4, 16)),
+)
+CLUSTERS = (
+    ((1, 1), (2, 1), (1, 2)),
+    (),
+    ((2, 2),),
+    ((4, 1), (1, 4)),
+    ((4, 2), (2, 4), (8, 1), (1, 8)),
+)
 # Fewer stages cannot hide the latency of a load.
 LEAST_STAGES = 3
 
@@ -40,24 +54,35 @@ def why_pruned(spec: KernelSpec) -> str | None:
         return "so narrow a tile reloads `a` for almost no work"
     if spec.gathers and spec.dense_op.endswith("_grad"):
         return "a gradient's rows are in their groups' order already"
+    if DIRECT in spec.traits and not (spec.alignment or spec.schedule == "plain"):
+        return "a persistent kernel hides its TMA stores, and not its direct ones"
     return None
 
 
 def enumerate_sm90(level: Level, ops: Collection[str] = OPERATIONS) -> Iterator[KernelSpec]:
-    kinds = (kind for op in OPERATIONS if op in ops for kind in _kinds(op))
+    for kind in legal_kinds(ops):
+        yield from blockings(kind, level)
+
+
+def legal_kinds(ops: Collection[str]) -> Iterator[KernelSpec]:
+    """Specs that lack only a tile and a cluster."""
+    kinds = (x for op in OPERATIONS if op in ops for kind in _kinds(op) for x in _variants(kind))
+    return filterfalse(why_illegal_kind, kinds)
+
+
+def blockings(kind: KernelSpec, level: Level) -> Iterator[KernelSpec]:
     widths = up_to(INSTRUCTION_WIDTHS, level.instructions)
     multipliers = up_to(TILE_MULTIPLIERS, level.multipliers)
     clusters = up_to(CLUSTERS, level.clusters)
-    for kind in filterfalse(why_illegal_kind, kinds):
-        tiled = (_tiled(kind, width, *times) for width, times in product(widths, multipliers))
-        # No cluster mends a tile, so most of the space is never looked at.
-        for spec in level.wanted(tiled, why_pruned):
-            clustered = (replace(spec, cluster=(m, n, 1)) for m, n in clusters)
-            yield from level.wanted(clustered, why_pruned)
+    tiled = (_tiled(kind, width, *times) for width, times in product(widths, multipliers))
+    # No cluster mends a tile, so most of the space is never looked at.
+    for spec in level.wanted(tiled, why_pruned):
+        clustered = (replace(spec, cluster=(m, n, 1)) for m, n in clusters)
+        yield from level.wanted(clustered, why_pruned)
 
 
 def _kinds(op: str) -> Iterator[KernelSpec]:
-    """Specs of `op` that lack only a tile. The rules refuse many of them."""
+    """The rules refuse many of these."""
     operands: Sequence[tuple[str, ...]] = [(dtype, dtype) for dtype in WGMMA_TYPES]
     scalings: list[tuple[Shape | None, bool]] = [(None, False)]
     if op.removeprefix(GROUPED) == "scaled_gemm":
@@ -72,6 +97,20 @@ def _kinds(op: str) -> Iterator[KernelSpec]:
         for out, (scale_block, fast_accum), gathers in product(results, scalings, gatherings):
             kind = KernelSpec(op, family, 90, a, b, out, layout, (1, 1, 1), schedule)
             yield replace(kind, scale_block=scale_block, fast_accum=fast_accum, gathers=gathers)
+
+
+def _variants(kind: KernelSpec) -> Iterator[KernelSpec]:
+    if kind.family != "cutlass":
+        yield kind
+        return
+    alignments = (None, *(size // kind.operand.bytes for size in reversed(ASYNC_BYTES)))
+    choices = ((), (DIRECT,), (TRANSPOSED,)), ((), (HALF_SUMS,)), ((), (NARROW_SOURCE,))
+    for scheduler in (None, "streamk"):
+        yield replace(kind, scheduler=scheduler)
+        for alignment, no_source, *traits in product(alignments, (False, True), *choices):
+            if kind.op == "gemm" and (alignment or no_source or any(traits)):
+                options: dict[str, Any] = {"alignment": alignment, "no_source": no_source}
+                yield replace(kind, scheduler=scheduler, traits=sum(traits, ()), **options)
 
 
 def _tiled(kind: KernelSpec, width: int, times_m: int, times_k: int) -> KernelSpec:

@@ -11,7 +11,7 @@ Shape = tuple[int, int, int]
 
 FAMILIES = ("dsl", "cutlass")
 # Schedules that load with TMA and multiply with WGMMA, and those in the style of SM80.
-HOPPER_SCHEDULES = ("cooperative", "pingpong", "decode")
+HOPPER_SCHEDULES = ("cooperative", "pingpong", "decode", "plain")
 SM80_SCHEDULES = ("tensorop", "simt", "gemv")
 # Those that multiply with tcgen05, on one SM or on a pair. A pair's tile is that of both blocks.
 BLACKWELL_SCHEDULES = ("1sm", "2sm")
@@ -55,7 +55,7 @@ class KernelSpec:
     gathers: bool = False
     # Of MX or NVFP4 scales. Others are FP32, or have the type of `a`.
     scale_type: str | None = None
-    # These three are for CUTLASS's Blackwell kernels. Ours choose their scheduler at run time.
+    # These three are for CUTLASS's kernels. Ours choose their scheduler at run time.
     scheduler: str | None = None
     # Whether `cluster` is only preferred: SMs that are left over take the least one.
     dynamic_cluster: bool = False

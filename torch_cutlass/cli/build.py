@@ -38,7 +38,7 @@ def run(arguments: Namespace) -> int:
 
 
 def _build_extra(arguments: Namespace, folder: Path) -> list[Path]:
-    specs = selected_specs(arguments)
+    specs = list(selected_specs(arguments))
     name = arguments.name
     if name is None:
         name = f"extra-{digest(*sorted(spec.name for spec in specs))[:8]}"

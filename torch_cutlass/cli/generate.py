@@ -24,7 +24,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> int:
-    specs = selected_specs(arguments)
+    specs = list(selected_specs(arguments))
     instances = [spec for spec in specs if spec.family == "cutlass"]
     folder: Path = arguments.output
     folder.mkdir(parents=True, exist_ok=True)

@@ -1,6 +1,9 @@
 """The flags that select kernels."""
 
-from argparse import ArgumentParser, Namespace
+import re
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from collections.abc import Iterator
+from itertools import chain
 
 from ..catalog.architectures import ARCHITECTURES
 from ..catalog.manifest import ALL_OPS, DEFAULT_OPS, PACKS, Manifest
@@ -38,11 +41,23 @@ def add_selection(parser: ArgumentParser) -> None:
         help="how much of sm_90 or sm_100 to enumerate. The digits, from the right, add "
         "instruction shapes, tile multipliers and clusters, and turn pruning off",
     )
+    parser.add_argument(
+        "--cuda",
+        type=_version,
+        metavar="MAJOR.MINOR",
+        help="leave out CUTLASS's Hopper kernels that need a later toolkit",
+    )
     add_filters(parser)
 
 
+def _version(text: str) -> tuple[int, int]:
+    if not (found := re.fullmatch(r"([0-9]{1,3})\.([0-9]{1,3})", text)):
+        raise ArgumentTypeError(f"must be a version such as 12.1, not {text!r}")
+    return int(found[1]), int(found[2])
+
+
 def has_selection(arguments: Namespace) -> bool:
-    flags = (arguments.arch, arguments.op, arguments.include, arguments.exclude)
+    flags = (arguments.arch, arguments.op, arguments.include, arguments.exclude, arguments.cuda)
     return any(flags) or arguments.level != "default"
 
 
@@ -53,16 +68,19 @@ def selected_ops(arguments: Namespace, default: tuple[str, ...] = ALL_OPS) -> tu
     return (*ops, *(other for op in ops for other in others.get(op, ())))
 
 
-def selected_specs(arguments: Namespace) -> list[KernelSpec]:
+def selected_specs(arguments: Namespace) -> Iterator[KernelSpec]:
+    """Lazily, since a level may have a million."""
     manifest = Manifest(
         arguments.arch or target_archs(),
         selected_ops(arguments, DEFAULT_OPS),
         arguments.level,
         arguments.include,
         arguments.exclude,
+        arguments.cuda,
     )
-    if specs := list(manifest):
-        return specs
+    specs = iter(manifest)
+    if first := next(specs, None):
+        return chain([first], specs)
     raise CommandError(
         "no kernel is selected; a glob must match a whole name, as '*bf16_rc*' does, "
         "and --level max enumerates more kernels"

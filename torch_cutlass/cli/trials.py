@@ -116,9 +116,9 @@ def trials_of(spec: KernelSpec) -> Iterator[Trial]:
 
 
 def _sizes(spec: KernelSpec) -> Sizes:
-    if spec.uses_tma:
+    if spec.uses_tma and not spec.alignment:
         return DECODE if spec.schedule == "decode" else BLACKWELL if spec.is_blackwell else LARGE
-    # An SM80-style kernel takes only sizes that are multiples of its alignment.
+    # A kernel that loads without TMA takes only sizes that are multiples of its alignment.
     sizes = vars(GEMV if spec.schedule == "gemv" else LARGE).values()
     return Sizes(*(size.rounded_up(spec.operand_alignment) for size in sizes))
 

@@ -27,12 +27,14 @@ STABLE_ABI_FLAGS = ("-DUSE_CUDA", "-DTORCH_TARGET_VERSION=0x020b000000000000")
 EXPORTS = "{ global: tc_*; local: *; };"
 
 
-def build_pack(specs: Iterable[KernelSpec], path: Path, stand_in: int | None = None) -> Path:
+def build_pack(
+    specs: Iterable[KernelSpec], path: str | os.PathLike[str], stand_in: int | None = None
+) -> Path:
     """Compile `specs` into one shared library that carries its own manifest.
 
     With `stand_in`, SM80-style kernels are assembled for that later architecture instead.
     """
-    kernels = list(dict.fromkeys(specs))
+    kernels, path = list(dict.fromkeys(specs)), Path(path)
     if not kernels:
         raise BuildError("no kernel is selected; `torch-cutlass list` shows what there is")
     objects = Objects(stand_in=stand_in)

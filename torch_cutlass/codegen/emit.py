@@ -3,6 +3,7 @@
 import json
 from collections.abc import Sequence
 
+from ..catalog import variants
 from ..catalog.dtypes import DTYPES
 from ..catalog.kinds import kind_of
 from ..catalog.layouts import CPP_LAYOUTS
@@ -27,6 +28,8 @@ def _flag(value: bool) -> str:
 def header_of(spec: KernelSpec) -> str:
     if kind := kind_of(spec.op):
         return kind.HEADER
+    if variants.is_variant(spec):
+        return "kernels/sm90_variants.cuh"
     if spec.is_blackwell:
         op = "grouped_gemm" if spec.ragged else "microscaled_gemm" if spec.scale_type else spec.op
         return f"kernels/sm100_{op}.cuh"
@@ -39,6 +42,10 @@ def _template(spec: KernelSpec) -> tuple[str, list[str]]:
     accumulator = spec.accumulator.cpp
     if spec.dense_op == "gemm":
         layouts = [CPP_LAYOUTS[letter] for letter in spec.layout]
+        if variants.is_variant(spec):
+            sums = a if variants.HALF_SUMS in spec.traits else accumulator
+            addend = a if variants.NARROW_SOURCE in spec.traits else out
+            return "Sm90VariedGemm", [a, *layouts, out, sums, addend, _flag(not spec.no_source)]
         return "Sm90GroupedGemm" if spec.ragged else "Sm90Gemm", [a, *layouts, out, accumulator]
     if spec.scale_block is None:
         return "Sm90ScaledGemm", [a, b, out, accumulator, _flag(spec.fast_accum)]
@@ -66,6 +73,15 @@ def _blackwell_template(spec: KernelSpec) -> tuple[str, list[str]]:
     return template, [a, b, out, block_n, block_k]
 
 
+def _hopper_schedule(spec: KernelSpec) -> str:
+    style = spec.schedule.capitalize()
+    if not variants.is_variant(spec):
+        return style
+    epilogues = {variants.DIRECT: "tc::Direct", variants.TRANSPOSED: "tc::Turned"}
+    stores = next((epilogues[trait] for trait in spec.traits if trait in epilogues), "void")
+    return f"Varied<tc::{style}, {stores}, {spec.alignment or 0}, {_flag(bool(spec.scheduler))}>"
+
+
 def _blackwell_schedule(spec: KernelSpec) -> str:
     scheduler = SCHEDULER_TAGS[spec.scheduler]
     return f"Sm100Schedule<{spec.mma_blocks}, tc::{scheduler}, {_flag(spec.dynamic_cluster)}>"
@@ -76,7 +92,7 @@ def _instance(spec: KernelSpec) -> str:
         return f"TC_CUTLASS_INSTANCE(\n    {spec.name},\n    {kind.instance(spec)})\n"
     if not spec.uses_tma:
         return f"TC_CUTLASS_INSTANCE(\n    {spec.name},\n    {emit_sm80.instance(spec)})\n"
-    tag = _blackwell_schedule(spec) if spec.is_blackwell else spec.schedule.capitalize()
+    tag = _blackwell_schedule(spec) if spec.is_blackwell else _hopper_schedule(spec)
     template, types = _blackwell_template(spec) if spec.is_blackwell else _template(spec)
     blocking = [*map(_shape, [spec.tile, spec.cluster]), f"tc::{tag}", str(spec.stages or 0)]
     return (

@@ -44,6 +44,7 @@ CUTLASS_BATCHING = {
     "kernels/sm90_scaled_gemm.cuh": (5, 2.8, 0.85),
     "kernels/sm90_mixed_gemm.cuh": (2, 2.8, 2.0),
     "kernels/sm90_grouped_gemm.cuh": (4, 2.8, 0.85),
+    "kernels/sm90_variants.cuh": (4, 2.8, 0.85),
     "kernels/sm100_gemm.cuh": (7, 2.5, 1.0),
     "kernels/sm100_scaled_gemm.cuh": (5, 2.5, 1.0),
     "kernels/sm100_microscaled_gemm.cuh": (5, 2.5, 1.45),

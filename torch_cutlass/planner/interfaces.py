@@ -7,6 +7,7 @@ from ..catalog.dtypes import DTYPES, DType
 from ..catalog.epilogues import OPERATIONS
 from ..catalog.rules.sm80 import result_alignment
 from ..catalog.spec import KernelSpec
+from ..catalog.variants import NARROW_SOURCE, TRANSPOSED, stores_directly
 from .matrices import Need
 from .scaling import GLOBAL_SCALE, SCALE_FIELDS
 from .schedules import tile_rows
@@ -61,6 +62,8 @@ class Interface:
     tile_rows: int = 0
     gathers: bool = False
     spare_rows: int = 0
+    # The type of `c` and the bias, if it is not the result's.
+    addend: DType | None = None
 
     def need(self, role: str) -> Need:
         """Of an operand, or an input of the epilogue."""
@@ -80,7 +83,8 @@ class Interface:
         """The type in which it takes a matrix that has `dtype`."""
         if role in SCALE_FIELDS:
             return self.scale_dtype
-        return self.results[-1] if role == "bias" and dtype not in self.results else dtype
+        is_known = dtype in self.results or dtype == self.addend
+        return self.results[-1] if role == "bias" and not is_known else dtype
 
 
 @cache
@@ -96,6 +100,10 @@ def interface(spec: KernelSpec) -> Interface:
         limits = (MAX_EXTENT, MAX_EXTENT, MAX_EXTENT // 2)
     elif spec.uses_tma:
         c, bias, output = TMA_BROADCAST_LOAD, UNIT_COLUMNS, TMA_STORE
+        if stores_directly(spec):
+            c, bias, output = UNIT_COLUMNS, None, Need("r")
+        if spec.schedule == "plain" or (spec.is_blackwell and spec.scheduler):
+            limits = _grid_limits(spec)
     elif spec.schedule == "gemv":
         c, bias, output = ANY_STRIDES, None, ANY_STRIDES
     else:
@@ -123,9 +131,16 @@ def interface(spec: KernelSpec) -> Interface:
         limits=limits,
         tile_rows=tile_rows(spec) if spec.ragged == "m" else 0,
         gathers=spec.gathers,
+        addend=spec.operand if NARROW_SOURCE in spec.traits else None,
         spare_rows=spec.tile[2] if spec.ragged == "k" and spec.family == "dsl" else 0,
     )
     return _with_scales(kernel, spec)
+
+
+def _grid_limits(spec: KernelSpec) -> tuple[int, int, int]:
+    """Of a kernel whose grid has a block for each tile, with N on one short axis."""
+    columns = MAX_GRID_EXTENT // spec.cluster[1] * spec.cluster[1] * spec.tile[1]
+    return MAX_GRID_EXTENT, columns if TRANSPOSED in spec.traits else MAX_EXTENT, columns
 
 
 def _with_scales(kernel: Interface, spec: KernelSpec) -> Interface:
@@ -138,6 +153,6 @@ def _with_scales(kernel: Interface, spec: KernelSpec) -> Interface:
         return replace(kernel, scale_a=ATOMS, scale_b=ATOMS, scale_dtype=DTYPES[spec.scale_type])
     if spec.dense_op == "scaled_gemm" and is_cutlass and spec.scale_block is None:
         return replace(kernel, scale_a=replace(VECTOR, major="c"), scale_b=VECTOR)
-    if spec.dense_op == "scaled_gemm" and not is_cutlass:
+    if spec.dense_op == "scaled_gemm" and (spec.ragged or not is_cutlass):
         return replace(kernel, scale_a=SCALES, scale_b=SCALES)
     return kernel

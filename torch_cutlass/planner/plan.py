@@ -11,9 +11,9 @@ from ..catalog.spec import KernelSpec
 # Entries that the launcher itself exports.
 COPY, FINISH, CLEAR, QUANTIZE, EXPAND = "copy", "finish", "clear", "quantize", "expand"
 ROUTE, TAKE, COMBINE = "route", "take", "combine"
-MIRROR, COMPRESS, NIBBLES = "mirror", "compress", "nibbles"
+MIRROR, NIBBLES = "mirror", "nibbles"
 LAUNCHER_ENTRIES: tuple[str, ...] = (COPY, FINISH, CLEAR, QUANTIZE, EXPAND, ROUTE, TAKE, COMBINE)
-LAUNCHER_ENTRIES += (MIRROR, COMPRESS, NIBBLES)
+LAUNCHER_ENTRIES += (MIRROR, NIBBLES)
 LOSERS_SHOWN = 3
 
 

@@ -127,7 +127,8 @@ class Route:
         dtype, out = kernel.results[-1], task.outputs["out"]
         fitting = [role for role in ("c", "bias") if role in task.inputs]
         # A finish does not know the group of a row, so a bias of another type is widened instead.
-        fitting = [role for role in fitting if task.grouping or task.inputs[role].dtype == dtype]
+        addend = kernel.addend or dtype
+        fitting = [role for role in fitting if task.grouping or task.inputs[role].dtype == addend]
         fused = fitting if kernel.bias else fitting[:1]
         left = {role: matrix for role, matrix in task.inputs.items() if role not in fused}
 

@@ -8,6 +8,7 @@ from ..catalog.epilogues import OPERATIONS
 from ..catalog.geometry import MAX_CLUSTER, WARP_THREADS, geometry
 from ..catalog.narrow import SCALE_BLOCK
 from ..catalog.spec import KernelSpec
+from ..catalog.variants import is_variant
 from .gpus import Gpu
 from .grouping import expected_tiles, filled_groups, most_entries
 from .matrices import ceil_div, round_up
@@ -111,11 +112,11 @@ def schedules(spec: KernelSpec, work: Workload, gpu: Gpu, options: Options) -> I
     sms = gpu.sms - options.sm_margin
     # A launch must have room for the worst routing.
     most = _entries(spec, work) * grid.tiles_n if spec.ragged == "m" else grid.tiles
-    if spec.is_blackwell:
+    if spec.is_blackwell or is_variant(spec):
         if most * spec.cluster_size <= MAX_BLOCKS and spec.cluster_size <= sms:
             workers = gpu.workers(spec.cluster_size, options.sm_margin)
             whole = Schedule(min(workers, most), along_m, group, grid.tiles)
-            yield from _blackwell(spec, whole, workers, most, gpu, options)
+            yield from _unsplit(spec, whole, workers, most, gpu, options)
         return
     for split in _cluster_splits(spec, work, grid, gpu, options):
         blocks = spec.cluster_size * split
@@ -133,18 +134,20 @@ def schedules(spec: KernelSpec, work: Workload, gpu: Gpu, options: Options) -> I
                 yield from _shared_last_wave(spec, grid, workers, whole)
 
 
-def _blackwell(
+def _unsplit(
     spec: KernelSpec, whole: Schedule, workers: int, most: int, gpu: Gpu, options: Options
 ) -> Iterator[Schedule]:
     """Of at most `most` tiles. A dynamic schedule starts clusters wherever there is room."""
     if not gpu.holds(spec.cluster_size):
         return
     if spec.scheduler == "streamk":
-        # The sums and a lock for each block of two waves, and the padding of both arrays.
-        words = 2 * workers * spec.cluster_size * (spec.block_rows * spec.tile[1] + 1) + 64
+        # The sums and the locks of each block of two waves, and the padding of both arrays.
+        words = 2 * workers * spec.cluster_size * (spec.block_rows * spec.tile[1] + 2) + 64
         if not (options.batch_invariant or options.sm_margin):
             yield replace(whole, workers=workers, partial_floats=words)
-    elif not (options.sm_margin and (spec.scheduler or spec.dynamic_cluster)):
+    elif not (
+        options.sm_margin and (spec.scheduler or spec.dynamic_cluster or spec.schedule == "plain")
+    ):
         yield whole
     if spec.family == "dsl" and most > workers and not options.sm_margin:
         yield replace(whole, workers=most, is_dynamic=True)

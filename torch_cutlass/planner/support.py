@@ -10,6 +10,7 @@ from ..catalog.microscaling import FIRST_ARCH, format_of
 from ..catalog.narrow import BLOCKWISE, MAX_INTEGER_K, packed_block_k
 from ..catalog.rules.sm80 import INEXACT_TRAITS, result_alignment
 from ..catalog.spec import FAMILIES, KernelSpec
+from ..catalog.variants import why_only_forced
 from .expansion import FEW_ROWS, expanded_major
 from .gpus import Gpu
 from .interfaces import GATHERED, MAX_EXTENT, interface
@@ -63,8 +64,8 @@ def _why_not_this_epilogue(spec: KernelSpec, problem: Problem) -> str | None:
 
 
 def why_not_these_options(spec: KernelSpec, options: Options) -> str | None:
-    if spec.scheduler == "streamk" and options.kernel != spec.name:
-        return "its blocks wait for each other, so it runs only when forced by name"
+    if (flaw := why_only_forced(spec)) and options.kernel != spec.name:
+        return f"{flaw}, so it runs only when forced by name"
     if spec.traits and options.kernel != spec.name and set(spec.traits) & set(INEXACT_TRAITS):
         return "its arithmetic is less accurate, so it runs only when forced by name"
     if options.family not in (None, spec.family):
@@ -119,8 +120,8 @@ def _why_not_cutlass(spec: KernelSpec, problem: Problem, scales: Scales) -> str 
 
 
 def _why_not_these_sizes(spec: KernelSpec, task: Task, options: Options) -> str | None:
-    """No copy changes a size, and an SM80-style kernel loads and stores whole vectors only."""
-    if spec.uses_tma:
+    """No copy changes a size, and a kernel without TMA loads and stores whole vectors only."""
+    if spec.uses_tma and not spec.alignment:
         return None
     (_, m, n), step = task.shape, spec.operand_alignment
     if options.kernel != spec.name:
@@ -132,7 +133,7 @@ def _why_not_these_sizes(spec: KernelSpec, task: Task, options: Options) -> str 
     for name, size, multiple in (
         ("K", task.k, step) if spec.layout[0] == "r" else ("M", m, step),
         ("N", n, step) if spec.layout[1] == "r" else ("K", task.k, step),
-        ("N", n, result_alignment(spec, DTYPES[spec.dtype_out].bits)),
+        ("N", n, 1 if spec.uses_tma else result_alignment(spec, DTYPES[spec.dtype_out].bits)),
     ):
         if size % multiple:
             return f"it moves {multiple} elements at a time along {name}, which is {size}"

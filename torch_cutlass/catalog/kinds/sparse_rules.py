@@ -6,12 +6,12 @@ from ..geometry import GROUP_THREADS, WGMMA_ROWS
 from ..layouts import LAYOUTS
 from ..rules.rule import Rules
 from ..spec import KernelSpec
+from ..variants import HALF_SUMS
 from .sparse_format import BLOCK_ROWS, FORMATS, RESULTS
 
 OP = "sparse_gemm"
 SCHEDULES = ("cooperative", "pingpong", "plain")
 # The trait of a kernel that sums in FP16.
-HALF_SUMS = "acc16"
 # What a math thread has for its sums.
 REGISTERS = 208
 # As in csrc/kernels/sparse_gemm.cuh, whose barriers and padding take at most these bytes.

@@ -14,10 +14,13 @@ def hopper_kind(spec: KernelSpec) -> Rules:
     types = (*WGMMA_TYPES, *FP8_TYPES)
     yield spec.dtype_a in types, f"WGMMA multiplies {list(types)}"
     yield (
-        (spec.warp_tile, spec.instruction, spec.alignment) == (None, None, None),
-        "a Hopper kernel's tile implies its warp tile, instruction and alignment",
+        (spec.warp_tile, spec.instruction) == (None, None),
+        "a Hopper kernel's tile implies its warp tile and instruction",
     )
-    yield spec.dtype_a in HALF_TYPES or spec.layout == "rc", "WGMMA transposes 16-bit operands only"
+    yield (
+        spec.dtype_a in (*HALF_TYPES, "tf32") or spec.layout == "rc",
+        "WGMMA transposes 16-bit operands only, and CUTLASS also TF32",
+    )
     yield from dsl_kind(spec) if spec.family == "dsl" else cutlass_kind(spec)
 
 

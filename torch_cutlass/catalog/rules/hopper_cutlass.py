@@ -3,12 +3,16 @@
 from ..architectures import ARCHITECTURES
 from ..dtypes import DTYPES
 from ..geometry import GROUP_THREADS, WGMMA_ROWS
+from ..layouts import LAYOUTS
 from ..narrow import BLOCKWISE, GROUPWISE, SCALE_BLOCK, packed_block_k
 from ..spec import KernelSpec
+from ..variants import HALF_SUMS, stores_directly
+from .hopper_variants import variant_blocking, variant_kind
 from .rule import Rules
 
 # CUTLASS's own staging and barriers, which it takes off shared memory before it counts stages.
 CUTLASS_EPILOGUE_BYTES = 34 * 1024
+CUTLASS_BARRIER_BYTES = 2 * 1024
 # What a math thread of CUTLASS's has for its sums and its fragments of operands and scales.
 CUTLASS_REGISTERS = 208
 
@@ -16,6 +20,7 @@ CUTLASS_REGISTERS = 208
 def cutlass_kind(spec: KernelSpec) -> Rules:
     yield spec.schedule != "decode", "only the dsl family has the decode schedule"
     yield not spec.ragged or spec.dense_op == "gemm", "only the dsl family scales groups"
+    yield from variant_kind(spec)
     if spec.scale_block is None:
         return
     yield spec.dtype_a != "s8", "CUTLASS's blockwise main loop multiplies FP8 only"
@@ -31,10 +36,21 @@ def cutlass_blocking(spec: KernelSpec) -> Rules:
     rows, columns = (tile_n, tile_m) if spec.dense_op == "mixed_gemm" else (tile_m, tile_n)
     groups = 2 if spec.schedule == "cooperative" else 1
     yield rows % (groups * WGMMA_ROWS) == 0, "each warp group takes a multiple of 64 rows"
-    yield rows != 192, "CUTLASS's epilogue needs a count of rows that is a power of two"
-    yield columns % 32 == 0, "CUTLASS's TMA epilogue stores 32 columns at a time"
+    step = 16 if spec.dtype_a in ("s8", "u8") else 8
+    yield columns % step == 0, f"WGMMA's width is a multiple of {step}"
+    if spec.operand.bits > 8 and LAYOUTS[spec.layout].b_is_k_major and not spec.alignment:
+        yield columns % 16 == 0, "CuTe cannot tile these boxes of `b` for TMA in odd eights of rows"
+    if not stores_directly(spec):
+        yield rows != 192, "CUTLASS's TMA epilogue needs a count of rows that is a power of two"
+        is_plain_product = spec.op == "gemm" or (spec.op == "scaled_gemm" and not spec.scale_block)
+        yield (
+            is_plain_product or columns % 32 == 0,
+            "beside groups, blocks of scales or packed weights, it stores 32 columns at a time",
+        )
+    yield from variant_blocking(spec)
     yield from _cutlass_scales(spec)
     registers = rows * columns // (groups * GROUP_THREADS) * (2 if spec.promotes else 1)
+    registers //= 2 if HALF_SUMS in spec.traits else 1
     if spec.dense_op == "mixed_gemm":
         registers += rows * tile_k // (2 * groups * GROUP_THREADS)
     elif spec.scale_block == GROUPWISE:
@@ -45,7 +61,11 @@ def cutlass_blocking(spec: KernelSpec) -> Rules:
         "each block of a cluster loads whole 8-row swizzle groups",
     )
     stage_bytes = (tile_m * spec.operand.bits + tile_n * DTYPES[spec.dtype_b].bits) * tile_k // 8
-    room = ARCHITECTURES[spec.arch].smem_bytes - CUTLASS_EPILOGUE_BYTES
+    reserved = CUTLASS_BARRIER_BYTES if stores_directly(spec) else CUTLASS_EPILOGUE_BYTES
+    if spec.dense_op == "gemm" and DTYPES[spec.dtype_out].bits == 32 and not stores_directly(spec):
+        reserved = 2 * CUTLASS_EPILOGUE_BYTES
+    room = ARCHITECTURES[spec.arch].smem_bytes - reserved
+    yield tile_k <= 256, "a TMA box is at most 256 long"
     yield (spec.stages or 2) * stage_bytes <= room, "the stages do not fit in shared memory"
 
 

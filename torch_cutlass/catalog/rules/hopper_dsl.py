@@ -8,11 +8,15 @@ from ..narrow import BLOCKWISE, SCALE_BLOCK
 from ..spec import KernelSpec
 from .rule import Rules
 
+SM_REGISTERS = 1 << 16
+
 
 def dsl_kind(spec: KernelSpec) -> Rules:
     is_scaled = spec.dense_op == "scaled_gemm"
     yield is_scaled or spec.dtype_a in HALF_TYPES, "the dsl family multiplies 16-bit operands"
     yield spec.dtype_out in HALF_TYPES, "a dsl kernel takes FP32 output as a run-time argument"
+    yield spec.schedule != "plain", "only the cutlass family has the plain schedule"
+    yield not (spec.alignment or spec.traits), "a dsl kernel loads with TMA, and has no traits"
     if spec.dense_op == "mixed_gemm":
         yield spec.schedule == "decode", "WGMMA takes only its rows from registers"
 
@@ -39,6 +43,11 @@ def dsl_blocking(spec: KernelSpec) -> Rules:
     yield (
         shape.sum_registers + SPARE_REGISTERS <= shape.math_registers,
         "the accumulators would spill",
+    )
+    at_launch = SM_REGISTERS // (shape.threads * shape.resident_blocks) // 8 * 8
+    yield (
+        (shape.promoted_columns or shape.mma_columns) // 2 + SPARE_REGISTERS <= at_launch,
+        "one WGMMA's sums must fit the registers that a thread starts with",
     )
     yield 2 <= shape.stages <= MAX_STAGES, f"a pipeline has 2 to {MAX_STAGES} stages"
     yield (

@@ -66,17 +66,16 @@ def vocabulary(spec: KernelSpec) -> Rules:
     yield from _grouped(spec)
     yield spec.dense_op == "scaled_gemm" or not spec.scale_type, "only scaled_gemm has a scale_type"
     yield (
-        (spec.is_blackwell and spec.family == "cutlass")
+        (spec.uses_tma and spec.family == "cutlass")
         or not (spec.scheduler or spec.dynamic_cluster or spec.no_source),
-        "scheduler, dynamic_cluster and no_source are for CUTLASS's Blackwell kernels",
+        "scheduler, dynamic_cluster and no_source are for CUTLASS's kernels from Hopper on",
     )
 
 
 def _grouped(spec: KernelSpec) -> Rules:
     yield spec.uses_tma or not spec.ragged, "SM80-style kernels take no groups"
     if spec.ragged:
-        is_known = spec.dense_op == "scaled_gemm" or spec.dtype_a in HALF_TYPES
-        yield is_known, "groups are for 16-bit and scaled operands"
+        yield spec.dtype_a in (*HALF_TYPES, *FP8_TYPES), "groups are for 16-bit and FP8 operands"
     if spec.ragged == "k":
         yield spec.layout == "cr", "a ragged K must be the outer axis of both operands"
         yield spec.dense_op == "gemm", "a ragged K is for plain products"

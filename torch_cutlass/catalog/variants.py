@@ -1,0 +1,47 @@
+"""What sets CUTLASS's rarer Hopper kernels apart from those that ship."""
+
+from .spec import KernelSpec
+
+# Epilogues that store from registers, and have no bias. The second is for swapped operands.
+DIRECT, TRANSPOSED = "direct", "transposed"
+# The tensor cores add up in FP16.
+HALF_SUMS = "acc16"
+# `c` and the bias have the operands' type, though the result is FP32.
+NARROW_SOURCE = "c16"
+# In the order in which a spec lists them.
+TRAITS = (DIRECT, TRANSPOSED, HALF_SUMS, NARROW_SOURCE)
+
+
+def is_hopper_cutlass(spec: KernelSpec) -> bool:
+    return spec.family == "cutlass" and spec.uses_tma and not spec.is_blackwell
+
+
+def is_variant(spec: KernelSpec) -> bool:
+    """Whether it needs csrc/kernels/sm90_variants.cuh."""
+    has_option = spec.traits or spec.alignment or spec.scheduler or spec.no_source
+    is_transposed_tf32 = spec.dtype_a == "tf32" and spec.layout != "rc"
+    is_usual = not (has_option or is_transposed_tf32 or spec.schedule == "plain")
+    return is_hopper_cutlass(spec) and not is_usual
+
+
+def stores_directly(spec: KernelSpec) -> bool:
+    return is_hopper_cutlass(spec) and (DIRECT in spec.traits or TRANSPOSED in spec.traits)
+
+
+def why_only_forced(spec: KernelSpec) -> str | None:
+    """The promise that the kernel breaks, if any."""
+    if spec.scheduler == "streamk":
+        return "its blocks wait for each other"
+    if HALF_SUMS in spec.traits:
+        return "it adds up in FP16"
+    if is_hopper_cutlass(spec) and spec.alignment and spec.dtype_a == "tf32":
+        return "it cuts FP32 down to TF32, where TMA rounds"
+    return None
+
+
+def least_cuda(spec: KernelSpec) -> tuple[int, int]:
+    """The first toolkit that compiles a kernel of CUTLASS's for Hopper's tensor cores."""
+    if spec.ragged or spec.scale_block:
+        return 12, 3
+    is_first = spec.schedule == "plain" or (spec.schedule == "pingpong" and not spec.alignment)
+    return (12, 0) if is_first and not (spec.fast_accum or spec.scheduler) else (12, 1)
