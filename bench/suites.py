@@ -16,6 +16,7 @@ from torch_cutlass.cli.shapes import Shape, read_shapes
 from torch_cutlass.cli.timing import Contender
 
 from . import blas3, conv, deepgemm, experts, narrow, sparse
+from . import complex as complex_cases
 from .cases import BF16, Case, call_module, compiled, forward_and_backward
 
 SHAPES_FILE = Path(__file__).with_name("shapes.json")
@@ -152,6 +153,7 @@ _EXTRA = {
     "syrk": Suite("syrk", blas3.syrk, "M K"),
     "conv": Suite("conv", conv.training, conv.COLUMNS),
     "sparse": Suite("quantized_large", sparse.linear),
+    "complex": Suite("precision", complex_cases.products),
 }
 SUITES = {
     "train": Suite("train", training),
@@ -163,6 +165,7 @@ SUITES = {
     "mlp": Suite("fused", mlp),
     "int8": Suite("quantized_large", int8),
     "precision": Suite("precision", precision),
+    "gemv": Suite("gemv", complex_cases.gemv, "batch rows columns"),
     **_NARROW,
     **_MOE,
     **_EXTRA,

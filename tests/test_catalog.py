@@ -123,8 +123,19 @@ ILLEGAL = [
     (HOPPER, {"op": "gated_gemm"}, "only the dsl family has fused"),
     (DSL, {"arch": 100}, "sm_90a alone"),
     (HOPPER, typed("f64", "f64"), "WGMMA multiplies"),
-    (DSL, {"alignment": 1}, "implies its warp tile"),
-    (HOPPER, {**typed("tf32", "f32"), "layout": "rr"}, "transposes 16-bit operands only"),
+    (DSL, {"warp_tile": (64, 64, 64)}, "implies its warp tile"),
+    (DSL, {"alignment": 2}, "loads with TMA"),
+    (DSL, {"schedule": "plain"}, "has the plain schedule"),
+    (DSL, {"tile": (192, 208, 64)}, "registers that a thread starts with"),
+    (HOPPER, {**typed("tf32", "f32"), "layout": "rr"}, "operands are swapped"),
+    (HOPPER, {"traits": ("acc16", "direct")}, "in that order"),
+    (HOPPER, {"traits": ("acc16",)}, "only FP16 can be added up"),
+    (HOPPER, {"traits": ("c16",)}, "with an FP32 result"),
+    (HOPPER, {"alignment": 1, "traits": ("direct",)}, "4 or 8 bytes"),
+    (HOPPER, {"alignment": 2}, "takes the direct epilogue"),
+    (HOPPER, {"alignment": 2, "traits": ("direct",)}, "cannot multicast"),
+    (HOPPER, {"schedule": "pingpong", "scheduler": "streamk"}, "cooperative schedule has stream-K"),
+    (HOPPER, {"no_source": True, "traits": ("direct",)}, "needs its source"),
     (DSL, {"tile": (64, 512, 64)}, "at most 256 columns"),
     (DSL, {"tile": (512, 64, 64)}, "at most 256 rows"),
     (DSL, {"tile": (128, 128, 32)}, "128-byte swizzle"),
@@ -134,7 +145,8 @@ ILLEGAL = [
     (HOPPER, {"schedule": "decode"}, "only the dsl family has the decode"),
     (HOPPER, {"tile": (64, 128, 64)}, "multiple of 64 rows"),
     (HOPPER, {"tile": (192, 64, 64), "schedule": "pingpong"}, "power of two"),
-    (HOPPER, {"tile": (128, 112, 64)}, "32 columns at a time"),
+    (HOPPER, {"tile": (128, 168, 64)}, "odd eights of rows"),
+    (CUTLASS_GROUPS, {"tile": (128, 112, 64)}, "32 columns at a time"),
     (HOPPER, {"tile": (256, 256, 64)}, "would spill"),
     (HOPPER, {"tile": (128, 32, 64), "cluster": (8, 1, 1)}, "whole 8-row swizzle groups"),
     (HOPPER, {"stages": 5}, "do not fit in shared memory"),
@@ -179,7 +191,7 @@ ILLEGAL = [
     (DSL_MIXED, {"schedule": "cooperative"}, "only its rows from registers"),
     (DSL_MIXED, {"tile": (32, 128, 64)}, "whole groups and packed blocks"),
     (SM80, {"op": "grouped_gemm"}, "take no groups"),
-    (CUTLASS_GROUPS, {**typed("s8", "s32"), "layout": "rc"}, "16-bit and scaled operands"),
+    (CUTLASS_GROUPS, {**typed("s8", "s32"), "layout": "rc"}, "16-bit and FP8 operands"),
     (CUTLASS_GROUPS, {"layout": "cc"}, "outer axis of both operands"),
     (GROUPS, {"op": "grouped_gated_gemm", "layout": "cr"}, "ragged K is for plain products"),
     (CUTLASS_GROUPS, {"op": "grouped_gate_grad"}, "only the dsl family has fused"),
@@ -249,9 +261,10 @@ def kinds(family, op):
 )
 def test_the_lowest_level_has_every_kind_of_scaled_kernel(family, op):
     fp8 = list(product(FP8_TYPES, repeat=2))
-    in_blocks = product(SCALED_PAIRS if family == "dsl" else fp8, (BLOCKWISE, GROUPWISE))
+    pairs = SCALED_PAIRS if op == "scaled_gemm" else fp8
+    in_blocks = product(pairs if family == "dsl" else fp8, (BLOCKWISE, GROUPWISE))
     assert kinds(family, op) == {
-        *((*pair, None, False) for pair in SCALED_PAIRS),
+        *((*pair, None, False) for pair in pairs),
         *((*pair, None, True) for pair in fp8),
         *((*pair, block, False) for pair, block in in_blocks),
     }

@@ -38,7 +38,7 @@ def add_selection(parser: ArgumentParser) -> None:
         "--level",
         default="default",
         metavar="default|max|DIGITS",
-        help="how much of sm_90 or sm_100 to enumerate. The digits, from the right, add "
+        help="how much of the space to enumerate. The digits, from the right, add "
         "instruction shapes, tile multipliers and clusters, and turn pruning off",
     )
     parser.add_argument(

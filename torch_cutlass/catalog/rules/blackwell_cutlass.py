@@ -1,7 +1,7 @@
 """The limits of CUTLASS's Blackwell templates."""
 
 from ..architectures import ARCHITECTURES
-from ..dtypes import COMPLEX_TYPES, DTYPES, FP8_TYPES
+from ..dtypes import DTYPES, FP8_TYPES
 from ..layouts import LAYOUTS
 from ..microscaling import ATOM_ROWS
 from ..narrow import BLOCKWISE, GROUPWISE, SCALE_BLOCK
@@ -16,7 +16,6 @@ EPILOGUE_THREADS = 128
 
 
 def cutlass_kind(spec: KernelSpec) -> Rules:
-    yield spec.dtype_a not in COMPLEX_TYPES, "the Blackwell templates multiply real numbers"
     yield spec.op == "gemm" or spec.no_source, "only gemm has a `c`, so the others are no_source"
     yield DTYPES[spec.dtype_out].bits > 8, "CUTLASS's bias has the result's type, of 16 or 32 bits"
     if spec.ragged:
