@@ -122,7 +122,7 @@ def test_the_overheads_are_reported(monkeypatch, tmp_path):
     ("line", "content", "cause"),
     [
         ("", "", "name a suite"),
-        ("conv", "", "not conv"),
+        ("fft", "", "not fft"),
         ("batched --shapes shapes.txt", "", "batched takes `batch M N K`"),
         ("train --shapes shapes.json", "", 'has no {"train"'),
         ("train --shapes file.json", '{"train": {"sha', "is not JSON"),

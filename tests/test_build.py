@@ -15,7 +15,7 @@ from dataclasses import replace
 
 import pytest
 
-from torch_cutlass.catalog.manifest import PACKS, Manifest
+from torch_cutlass.catalog.manifest import ALL_OPS, PACKS, Manifest
 from torch_cutlass.codegen import build, cache, emit, jobs, toolchain
 from torch_cutlass.codegen.jobs import GIB, Job
 from torch_cutlass.codegen.objects import Objects
@@ -223,7 +223,7 @@ def test_a_pack_needs_legal_kernels(tmp_path):
 
 def test_the_packs_divide_the_shipped_kernels():
     packed = [spec.name for ops in PACKS.values() for spec in Manifest(ops=ops)]
-    assert sorted(packed) == sorted(spec.name for spec in Manifest())
+    assert sorted(packed) == sorted(spec.name for spec in Manifest(ops=ALL_OPS))
 
 
 @pytest.mark.parametrize(
@@ -250,8 +250,9 @@ def test_each_file_of_instances_includes_their_templates(monkeypatch):
     assert "".join(sources).count("TC_CUTLASS_INSTANCE") == len(specs)
     for source in sources:
         [header] = re.findall(r'#include "(.+)"', source)
-        defined = re.findall(r"^struct (Sm\w+)", (CSRC / header).read_text(), re.MULTILINE)
-        assert set(re.findall(r"tc::(Sm\w+)<", source)) == set(defined)
+        defined = re.findall(r"^(?:struct|using) (Sm\w+)", (CSRC / header).read_text(), re.MULTILINE)
+        [used] = set(re.findall(r"tc::(Sm\w+)<", source))
+        assert used in defined
 
 
 def test_a_wheel_is_for_one_platform_and_any_python_and_carries_the_cpp(tmp_path):

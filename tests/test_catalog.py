@@ -24,6 +24,9 @@ from torch_cutlass.codegen.toolchain import CSRC, PACKAGE, host_compiler, run
 DSL = KernelSpec("gemm", "dsl", 90, "bf16", "bf16", "bf16", "rc", (128, 256, 64), "cooperative")
 DECODE = replace(DSL, tile=(16, 64, 64), schedule="decode")
 HOPPER = replace(DSL, family="cutlass", cluster=(2, 1, 1))
+ONE_BLOCK = replace(HOPPER, tile=(128, 128, 64), cluster=(1, 1, 1))
+TF32 = replace(ONE_BLOCK, dtype_a="tf32", dtype_b="tf32", dtype_out="f32", tile=(128, 128, 32))
+SWAPPED = replace(TF32, layout="rr", traits=("transposed",))
 SM80 = KernelSpec(
     *("gemm", "cutlass", 80, "f16", "f16", "f32", "cr", (128, 128, 32), "tensorop"),
     stages=2,
@@ -135,6 +138,11 @@ ILLEGAL = [
     (HOPPER, {"alignment": 2}, "takes the direct epilogue"),
     (HOPPER, {"alignment": 2, "traits": ("direct",)}, "cannot multicast"),
     (HOPPER, {"schedule": "pingpong", "scheduler": "streamk"}, "cooperative schedule has stream-K"),
+    (ONE_BLOCK, {"alignment": 2, "traits": ("direct",), "scheduler": "streamk"}, "a share of K"),
+    (SWAPPED, {"scheduler": "streamk"}, "with swapped operands"),
+    (ONE_BLOCK, {"layout": "rr", "tile": (128, 24, 128)}, "in odd eights"),
+    (FP8_GROUPS, {"tile": (128, 80, 256)}, "has a tile K of 128"),
+    (FP8_GROUPS, {"tile": (192, 80, 128), "schedule": "pingpong"}, "scales 192 rows"),
     (HOPPER, {"no_source": True, "traits": ("direct",)}, "needs its source"),
     (DSL, {"tile": (64, 512, 64)}, "at most 256 columns"),
     (DSL, {"tile": (512, 64, 64)}, "at most 256 rows"),

@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 from contextlib import closing
 
 import pytest
@@ -91,6 +92,15 @@ def test_a_child_that_cannot_start_ends_the_run(started):
     assert len(started) == 1
 
 
+@pytest.fixture
+def interruptible():
+    """A shell starts its background jobs with SIGINT ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+@pytest.mark.usefixtures("interruptible")
 def test_ctrl_c_ends_every_child(started, capfd):
     with pytest.raises(KeyboardInterrupt):
         list(examine(["hangs"], ["interrupts"], jobs=2))

@@ -191,8 +191,8 @@ def test_bad_input_is_refused_each_time_before_any_launch(launcher, gemm):
     for _ in range(2):
         with pytest.raises(RuntimeError, match=r"gemm: a has shape \(3, 5\) and b has shape"):
             gemm(integers(3, 5), integers(4, 2))
-    with pytest.raises(RuntimeError, match=r"a is torch\.complex64"):
-        gemm(*[integers(2, 2, dtype=torch.complex64)] * 2)
+    with pytest.raises(RuntimeError, match=r"a is torch\.int16"):
+        gemm(*[integers(2, 2, dtype=torch.int16)] * 2)
     with pytest.raises(RuntimeError, match="activation is 'ré'"):
         gemm(integers(2, 2), integers(2, 2), activation="ré")
     with options(kernel="absent"), pytest.raises(RuntimeError, match="no kernel named 'absent'"):

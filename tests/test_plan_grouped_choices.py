@@ -123,7 +123,7 @@ def test_the_expected_tiles_are_near_those_of_uneven_routings(m, groups):
     ("call", "how", "advice"),
     [
         (experts(), {"specs": DENSE}, "run `torch-cutlass build --arch 90 --op grouped_gemm`"),
-        (experts(), {"gpu": A100}, "use an sm_90 GPU, or call gemm for each group"),
+        (experts(), {"gpu": A100}, "use an sm_90 or sm_100 GPU, or call gemm for each group"),
         (experts(1 << 30, 8, 8), {}, "make smaller calls"),
         (experts(), {"sm_margin": 132}, "sm_margin must be"),
     ],

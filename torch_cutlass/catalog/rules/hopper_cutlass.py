@@ -3,7 +3,6 @@
 from ..architectures import ARCHITECTURES
 from ..dtypes import DTYPES
 from ..geometry import GROUP_THREADS, WGMMA_ROWS
-from ..layouts import LAYOUTS
 from ..narrow import BLOCKWISE, GROUPWISE, SCALE_BLOCK, packed_block_k
 from ..spec import KernelSpec
 from ..variants import HALF_SUMS, stores_directly
@@ -38,8 +37,8 @@ def cutlass_blocking(spec: KernelSpec) -> Rules:
     yield rows % (groups * WGMMA_ROWS) == 0, "each warp group takes a multiple of 64 rows"
     step = 16 if spec.dtype_a in ("s8", "u8") else 8
     yield columns % step == 0, f"WGMMA's width is a multiple of {step}"
-    if spec.operand.bits > 8 and LAYOUTS[spec.layout].b_is_k_major and not spec.alignment:
-        yield columns % 16 == 0, "CuTe cannot tile these boxes of `b` for TMA in odd eights of rows"
+    if spec.operand.bits > 8 and not spec.alignment:
+        yield columns % 16 == 0, "CuTe cannot tile these boxes of `b` for TMA in odd eights"
     if not stores_directly(spec):
         yield rows != 192, "CUTLASS's TMA epilogue needs a count of rows that is a power of two"
         is_plain_product = spec.op == "gemm" or (spec.op == "scaled_gemm" and not spec.scale_block)
