@@ -251,8 +251,7 @@ def test_each_file_of_instances_includes_their_templates(monkeypatch):
     for source in sources:
         [header] = re.findall(r'#include "(.+)"', source)
         defined = re.findall(r"^(?:struct|using) (Sm\w+)", (CSRC / header).read_text(), re.MULTILINE)
-        [used] = set(re.findall(r"tc::(Sm\w+)<", source))
-        assert used in defined
+        assert set() < set(re.findall(r"tc::(Sm\w+)<", source)) <= set(defined)
 
 
 def test_a_wheel_is_for_one_platform_and_any_python_and_carries_the_cpp(tmp_path):

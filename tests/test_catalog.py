@@ -153,7 +153,7 @@ ILLEGAL = [
     (HOPPER, {"schedule": "decode"}, "only the dsl family has the decode"),
     (HOPPER, {"tile": (64, 128, 64)}, "multiple of 64 rows"),
     (HOPPER, {"tile": (192, 64, 64), "schedule": "pingpong"}, "power of two"),
-    (HOPPER, {"tile": (128, 168, 64)}, "odd eights of rows"),
+    (HOPPER, {"tile": (128, 168, 64)}, "odd eights"),
     (CUTLASS_GROUPS, {"tile": (128, 112, 64)}, "32 columns at a time"),
     (HOPPER, {"tile": (256, 256, 64)}, "would spill"),
     (HOPPER, {"tile": (128, 32, 64), "cluster": (8, 1, 1)}, "whole 8-row swizzle groups"),

@@ -170,7 +170,7 @@ def test_an_error_is_one_line(capsys, tmp_path, monkeypatch, built, command, sta
 
 @pytest.mark.gpu
 def test_verify_and_tune_run_on_the_gpu(capsys, tmp_path):
-    command = "verify --include *_f64_rc_*tensorop* --repeat 2 --report report.json"
+    command = "verify --include *_sm*[0-9]_gemm_f64_rc_*tensorop* --repeat 2 --report report.json"
     assert main(command.split()) == 0
     [summary] = capsys.readouterr().out.splitlines()
     assert summary.endswith("1 kernel passed, 0 failed")
