@@ -250,7 +250,7 @@ def test_each_file_of_instances_includes_their_templates(monkeypatch):
     assert "".join(sources).count("TC_CUTLASS_INSTANCE") == len(specs)
     for source in sources:
         [header] = re.findall(r'#include "(.+)"', source)
-        defined = re.findall(r"^(?:struct|using) (Sm\w+)", (CSRC / header).read_text(), re.MULTILINE)
+        defined = re.findall(r"(?m)^(?:struct|using) (Sm\w+)", (CSRC / header).read_text())
         assert set() < set(re.findall(r"tc::(Sm\w+)<", source)) <= set(defined)
 
 
