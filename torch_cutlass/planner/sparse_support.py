@@ -6,10 +6,11 @@ from typing import TYPE_CHECKING
 
 from ..catalog.dtypes import DTYPES
 from ..catalog.kinds import sparse
-from ..catalog.kinds.sparse_rules import HALF_SUMS, OP, promotes
+from ..catalog.kinds.sparse_rules import OP, promotes
 from ..catalog.levels import Level
 from ..catalog.narrow import SCALE_BLOCK
 from ..catalog.spec import KernelSpec
+from ..catalog.variants import HALF_SUMS
 from .gpus import Gpu
 from .interfaces import MAX_GRID_EXTENT
 from .plan import PlanError

@@ -11,8 +11,9 @@ from ..levels import Level, up_to
 from ..rules.rule import Rules, first_broken
 from ..sm90 import CLUSTERS, INSTRUCTION_WIDTHS, TILE_MULTIPLIERS
 from ..spec import KernelSpec
+from ..variants import HALF_SUMS
 from .sparse_format import FORMATS, RESULTS
-from .sparse_rules import HALF_SUMS, OP, SCHEDULES, blocking_rules, kind_rules, why_pruned
+from .sparse_rules import OP, SCHEDULES, blocking_rules, kind_rules, why_pruned
 
 HEADER = "kernels/sparse_gemm.cuh"
 BATCHING = (5, 3.2, 0.85)
