@@ -88,8 +88,7 @@ def _integer(stages: int) -> tuple[Blocking, ...]:
     )
 
 
-FROM_AMPERE = (
-    Blocking(("f32",), "simt", (256, 128, 8), (64, 64, 8), 4),
+BEYOND_FP32 = (
     Blocking(("f64",), "tensorop", (128, 128, 16), (32, 64, 16), 3),
     *_unaligned(*HALF_TYPES),
     *_gemv("f32", "f64"),
@@ -98,6 +97,7 @@ FROM_AMPERE = (
     Blocking(("c64",), "tensorop", (128, 64, 16), (32, 32, 16), 3, "rc", traits=(TRIPLE_TF32,)),
     Blocking(("c128",), "tensorop", (64, 64, 8), (16, 32, 8), 3, "rc", traits=(GAUSSIAN,)),
 )
+FROM_AMPERE = (Blocking(("f32",), "simt", (256, 128, 8), (64, 64, 8), 4), *BEYOND_FP32)
 WITHOUT_TMA = (
     *_aligned(HALF_TYPES, 4),
     Blocking(("tf32",), "tensorop", (128, 128, 16), (64, 64, 16), 4, alignment=4),
@@ -119,7 +119,9 @@ BLOCKINGS = {
     61: (*BEFORE_AMPERE, *_simt("f16")),
     70: VOLTA,
     75: (*VOLTA, *_integer(2)),
-    **dict.fromkeys(TMA_ARCHS, FROM_AMPERE),
+    90: FROM_AMPERE,
+    # The larger FP32 tile spills there.
+    100: (Blocking(("f32",), "simt", (128, 128, 8), (32, 64, 8), 4), *BEYOND_FP32),
 }
 
 
