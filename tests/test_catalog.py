@@ -138,7 +138,7 @@ ILLEGAL = [
     (HOPPER, {"alignment": 2}, "takes the direct epilogue"),
     (HOPPER, {"alignment": 2, "traits": ("direct",)}, "cannot multicast"),
     (HOPPER, {"schedule": "pingpong", "scheduler": "streamk"}, "cooperative schedule has stream-K"),
-    (ONE_BLOCK, {"alignment": 2, "traits": ("direct",), "scheduler": "streamk"}, "a share of K"),
+    (ONE_BLOCK, {"alignment": 2, "traits": ("direct",), "scheduler": "streamk"}, "wrong sums"),
     (SWAPPED, {"scheduler": "streamk"}, "with swapped operands"),
     (ONE_BLOCK, {"layout": "rr", "tile": (128, 24, 128)}, "in odd eights"),
     (FP8_GROUPS, {"tile": (128, 80, 256)}, "has a tile K of 128"),

@@ -84,6 +84,8 @@ def why_only_theirs(kernel, level):
 
 # Those of `why_illegal` and `why_pruned` that their generator does not share.
 OUR_RULES = {
+    "stream-K gives wrong sums over a cp.async main loop",
+    "stream-K hangs with swapped operands",
     "only the TMA epilogue takes scales and groups, and only TMA's main loops feed it",
     "an epilogue with no bias needs its source to take one",
     "only TMA's main loop transposes TF32",

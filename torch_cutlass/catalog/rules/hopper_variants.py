@@ -30,9 +30,8 @@ def variant_kind(spec: KernelSpec) -> Rules:
     if spec.scheduler:
         yield spec.schedule == "cooperative", "only the cooperative schedule has stream-K"
         yield not has_one_loop, "groups and packed weights have no stream-K"
-        # Both compile. The first gives wrong sums for a long K, and the second hangs.
-        yield not spec.alignment, "a cp.async main loop cannot take a share of K"
-        yield TRANSPOSED not in traits, "stream-K does not work with swapped operands"
+        yield not spec.alignment, "stream-K gives wrong sums over a cp.async main loop"
+        yield TRANSPOSED not in traits, "stream-K hangs with swapped operands"
     if spec.alignment:
         is_copied = spec.alignment * spec.operand.bytes in ASYNC_BYTES
         yield is_copied, "with an alignment, cp.async loads 4 or 8 bytes at a time"
