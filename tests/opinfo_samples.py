@@ -36,28 +36,29 @@ def positive(*shape):
     return integers(*shape) + 2
 
 
-def check(info, sample):
-    inputs = [sample.input, *sample.args]
-    actual = results_and_gradients(partial(OURS[info.name], **sample.kwargs), inputs, positive)
+def check(op, info, sample, **tolerances):
+    inputs = [x for x in (sample.input, *sample.args) if x is not None]
+    actual = results_and_gradients(partial(op, **sample.kwargs), inputs, positive)
     expected = results_and_gradients(partial(info.op, **sample.kwargs), map(wide, inputs), positive)
     for ours, exact in zip(actual, expected, strict=True):
         torch.testing.assert_close(
             ours.cpu(),
             exact.to(sample.input.dtype),
             msg=lambda text: f"{info.name} {sample}\n{text}",
+            **tolerances,
         )
 
 
-def main(device, *dtypes):
+def run_samples(ops, device, *dtypes, **tolerances):
     torch.set_num_threads(1)
-    for info in (info for info in op_db if info.name in OURS):
+    for info in (info for info in op_db if info.name in ops):
         for dtype in dtypes:
             for sample in info.sample_inputs(device, getattr(torch, dtype)):
                 sample = sample.transform(to_small_integers)
-                check(info, sample)
-                check(info, sample.noncontiguous())
+                check(ops[info.name], info, sample, **tolerances)
+                check(ops[info.name], info, sample.noncontiguous(), **tolerances)
                 print(info.name)
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    run_samples(OURS, *sys.argv[1:])
