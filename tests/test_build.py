@@ -250,8 +250,10 @@ def test_each_file_of_instances_includes_their_templates(monkeypatch):
     assert "".join(sources).count("TC_CUTLASS_INSTANCE") == len(specs)
     for source in sources:
         [header] = re.findall(r'#include "(.+)"', source)
-        defined = re.findall(r"(?m)^(?:struct|using) (\w+)", (CSRC / header).read_text())
-        assert set() < set(re.findall(r"tc::(Sm\w+|\w*Gemv)<", source)) <= set(defined)
+        defined = re.findall(
+            r"(?m)^(?:struct|using) (Sm\w+Gemm|\w*Gemv)\b", (CSRC / header).read_text()
+        )
+        assert set(re.findall(r"tc::(Sm\w+|\w*Gemv)<", source)) == set(defined)
 
 
 def test_a_wheel_is_for_one_platform_and_any_python_and_carries_the_cpp(tmp_path):
