@@ -25,8 +25,7 @@ enum TcKind {
   TC_KIND_BLAS3,
   TC_KIND_MIRROR,
   TC_KIND_SPARSE,
-  TC_KIND_COMPRESS,
-  TC_KIND_NIBBLES,
+  TC_KIND_NIBBLES = 15,
 };
 enum TcDType {
   TC_BF16 = 1,
@@ -45,7 +44,6 @@ enum TcDType {
   TC_C128,
 };
 enum TcOperation { TC_GEMM, TC_GATED_GEMM, TC_ACTIVATION_GRAD, TC_GATE_GRAD };
-enum TcActivation { TC_IDENTITY, TC_RELU, TC_GELU, TC_GELU_TANH, TC_SILU };
 // An entry returns one of these, or a positive cudaError_t.
 enum TcStatus { TC_SUCCESS = 0, TC_WRONG_ABI = -1, TC_REFUSED = -2 };
 
@@ -66,7 +64,7 @@ struct TcMatrix {
   int64_t row_stride;
   int64_t column_stride;
   int32_t dtype;
-  int32_t reserved;
+  int32_t is_conjugate;  // A complex operand may stand for the conjugate of what it holds.
 };
 
 // With p the product, and u the product with `b_up`:
@@ -78,7 +76,7 @@ struct TcMatrix {
 // If `out_up` is present, those below also go there, transposed. That takes 16 bits and TMA stores.
 struct TcEpilogue {
   int32_t operation;
-  int32_t activation;
+  int32_t activation;  // TcActivation of launcher/activations.cuh.
   double alpha;
   double beta;
   TcMatrix bias;

@@ -204,9 +204,9 @@ def products_of(memory, spec, args):
             leading = matrix.row_stride if major == "r" else matrix.column_stride
             starts = (matrix.data // element_bytes(matrix), leading, matrix.batch_stride)
             assert not any(x % spec.alignment for x in (*starts, shape[2 if major == "r" else 1]))
-        assert matrix.reserved in ((0, 1) if spec.op == "complex_gemm" else (0,))
+        assert matrix.is_conjugate in ((0, 1) if spec.op == "complex_gemm" else (0,))
         values = memory.read(matrix, shape)
-        return values.conj_physical() if matrix.reserved else values
+        return values.conj_physical() if matrix.is_conjugate else values
 
     def weight(b):
         return operand(b, spec.dtype_b, (args.batch, args.k, args.n), spec.layout[1])

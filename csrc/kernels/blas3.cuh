@@ -3,6 +3,7 @@
 
 #include "kernels/blas3_abi.h"
 #include "kernels/cutlass_common.cuh"
+#include "kernels/staged_sums.cuh"
 // clang-format off: CUTLASS's headers need this order.
 #include "cutlass/gemm/kernel/default_gemm_universal.h"
 #include "cutlass/gemm/kernel/default_rank_k_universal.h"

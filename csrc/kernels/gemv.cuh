@@ -5,6 +5,7 @@
 // take turns along an item's K, and then add up their sums in an order that only the sizes set.
 #pragma once
 
+#include <algorithm>
 #include <cstring>
 
 #include "kernels/cutlass_common.cuh"
@@ -12,6 +13,13 @@
 #include "launcher/warps.cuh"
 
 namespace tc {
+
+// The threads of an SM. Blackwell's code spills with the 64 registers that 1024 leave to each.
+#if __CUDA_ARCH__ >= 1000
+constexpr int kFullSm = 768;
+#else
+constexpr int kFullSm = 1024;
+#endif
 
 inline TcMatrix transposed(TcMatrix matrix) {
   std::swap(matrix.row_stride, matrix.column_stride);
@@ -22,7 +30,7 @@ template <class Operand, class Result, class Sum, bool kAlongK, int kThreads, in
 struct MatrixVectorProduct {
   static constexpr int kMostThreads = kThreads;
   // Leaves each thread 16 registers for each of its loads in flight, and at least 64.
-  static constexpr int kBlocksPerSm = (kInFlight <= 4 ? 1024 : 512) / kThreads;
+  static constexpr int kBlocksPerSm = std::max(1, (kInFlight <= 4 ? kFullSm : 512) / kThreads);
   static constexpr int kRun = sizeof(uint4) / sizeof(Operand);
   static constexpr int kOutputs = kAlongK ? 1 : kRun;
   static constexpr int kDepth = kAlongK ? kRun : 1;

@@ -8,9 +8,6 @@
 
 namespace tc {
 
-// An operand's `reserved` word is 1 if it stands for the conjugate of what it holds.
-inline bool is_conjugate(const TcMatrix& operand) { return operand.reserved == 1; }
-
 // The scalars are real. The imaginary part has an alpha of its own, whose sign conjugates.
 template <class Complex>
 struct ScaledParts : cutlass::epilogue::thread::LinearCombination<Complex, 1> {
@@ -64,8 +61,8 @@ struct Sm80ComplexGemm {
     using Mixed = Conjugating<NamedKernel, Transformed<cutlass::ComplexTransform::kConjugate>>;
     const Real alpha = args.epilogue.alpha, beta = args.epilogue.c.data ? args.epilogue.beta : 0;
     const typename ScaledParts<Complex>::Params scalars{
-        alpha, is_conjugate(args.b) ? -alpha : alpha, beta};
-    return is_conjugate(args.a) == is_conjugate(args.b)
+        alpha, args.b.is_conjugate ? -alpha : alpha, beta};
+    return args.a.is_conjugate == args.b.is_conjugate
                ? launch_universal<NamedKernel, LayoutA, LayoutB>(args, scalars)
                : launch_universal<Mixed, LayoutA, LayoutB>(args, scalars);
   }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/cutlass_common.cuh"
+#include "kernels/staged_sums.cuh"
 // clang-format off: CUTLASS's headers need this order.
 #include "cutlass/gemm/kernel/default_gemm_universal.h"
 #include "cutlass/gemm/device/gemm_universal_base.h"

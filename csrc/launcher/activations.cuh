@@ -4,8 +4,10 @@
 #include <cuda_runtime.h>
 
 #include <cmath>
+#include <cstdint>
 
-#include "abi.h"
+// In the order of FORMULAS in torch_cutlass/catalog/activations.py.
+enum TcActivation { TC_IDENTITY, TC_RELU, TC_GELU, TC_GELU_TANH, TC_SILU };
 
 namespace tc {
 

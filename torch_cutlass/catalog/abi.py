@@ -27,7 +27,7 @@ class Matrix(Structure):
         ("row_stride", c_int64),
         ("column_stride", c_int64),
         ("dtype", c_int32),
-        ("reserved", c_int32),
+        ("is_conjugate", c_int32),
     )
 
 

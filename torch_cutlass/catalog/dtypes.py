@@ -13,6 +13,8 @@ class DType:
     accumulator: str
     # Equal to TcDType in csrc/abi.h. Types that share a memory format share a code.
     code: int
+    # The DSL's name, if its WGMMA kernels multiply this type.
+    dsl: str | None = None
 
     @property
     def bytes(self) -> int:
@@ -36,16 +38,16 @@ class DType:
 DTYPES: dict[str, DType] = {
     dtype.name: dtype
     for dtype in (
-        DType("bf16", 16, "cutlass::bfloat16_t", "bfloat16", "f32", 1),
-        DType("f16", 16, "cutlass::half_t", "float16", "f32", 2),
+        DType("bf16", 16, "cutlass::bfloat16_t", "bfloat16", "f32", 1, "BFloat16"),
+        DType("f16", 16, "cutlass::half_t", "float16", "f32", 2, "Float16"),
         DType("f32", 32, "float", "float32", "f32", 3),
         DType("tf32", 32, "float", "float32", "f32", 3),
         DType("f64", 64, "double", "float64", "f64", 4),
-        DType("s8", 8, "int8_t", "int8", "s32", 5),
-        DType("u8", 8, "uint8_t", "uint8", "s32", 6),
+        DType("s8", 8, "int8_t", "int8", "s32", 5, "Int8"),
+        DType("u8", 8, "uint8_t", "uint8", "s32", 6, "Uint8"),
         DType("s32", 32, "int32_t", "int32", "s32", 7),
-        DType("e4m3", 8, "cutlass::float_e4m3_t", "float8_e4m3fn", "f32", 8),
-        DType("e5m2", 8, "cutlass::float_e5m2_t", "float8_e5m2", "f32", 9),
+        DType("e4m3", 8, "cutlass::float_e4m3_t", "float8_e4m3fn", "f32", 8, "Float8E4M3FN"),
+        DType("e5m2", 8, "cutlass::float_e5m2_t", "float8_e5m2", "f32", 9, "Float8E5M2"),
         DType("s64", 64, "int64_t", "int64", "s32", 10),
         DType("e8m0", 8, "cutlass::float_ue8m0_t", "float8_e8m0fnu", "f32", 11),
         DType("e2m1x2", 8, "uint8_t", "float4_e2m1fn_x2", "f32", 12),

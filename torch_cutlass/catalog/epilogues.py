@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, replace
 
+from .activations import CODES
+
 
 @dataclass(frozen=True)
 class Operation:
@@ -36,8 +38,7 @@ OPERATIONS |= {
     for name in ("gemm", "gated_gemm", "gate_grad", "scaled_gemm")
 }
 
-# Equal to TcActivation in csrc/abi.h.
-ACTIVATIONS: dict[str | None, int] = {None: 0, "relu": 1, "gelu": 2, "gelu_tanh": 3, "silu": 4}
+ACTIVATIONS = CODES
 
 # `activation_grad` also sums its result over strips of this many rows, for the bias gradient.
 STRIP_ROWS = 16

@@ -93,6 +93,8 @@ BEYOND_FP32 = (
     *_unaligned(*HALF_TYPES),
     *_gemv("f32", "f64"),
     Blocking(("c64",), "simt", (128, 128, 8), (32, 64, 8), 4),
+    # For problems that leave SMs idle. These add in two levels: csrc/kernels/staged_sums.cuh.
+    Blocking(("f32", "c64"), "simt", (64, 64, 8), (32, 32, 8), 4),
     Blocking(("c128",), "tensorop", (128, 64, 8), (32, 32, 8), 3),
     Blocking(("c64",), "tensorop", (128, 64, 16), (32, 32, 16), 3, "rc", traits=(TRIPLE_TF32,)),
     Blocking(("c128",), "tensorop", (64, 64, 8), (16, 32, 8), 3, "rc", traits=(GAUSSIAN,)),

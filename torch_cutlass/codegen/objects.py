@@ -131,7 +131,8 @@ class Objects:
         shared = (
             platform.machine(),
             dsl_version(),
-            folder_digest(PACKAGE / "dsl", "*.py"),
+            *(path.read_text() for path in sorted((PACKAGE / "dsl").glob("*.py"))),
+            folder_digest(PACKAGE / "dsl" / f"sm{arch}", "*.py"),
             *((PACKAGE / name).read_text() for name in _DSL_DEPENDENCIES),
         )
         paths = {s: cached_path(".o", s.name, repr(geometry(s)), *shared) for s in specs}
@@ -144,7 +145,7 @@ class Objects:
 
 _DSL_DEPENDENCIES = (
     "codegen/dsl_export.py",
-    *(f"catalog/{name}.py" for name in ("abi", "dtypes", "epilogues", "geometry")),
+    *(f"catalog/{name}.py" for name in ("abi", "activations", "dtypes", "epilogues", "geometry")),
     *(f"catalog/{name}.py" for name in ("layouts", "microscaling", "narrow", "tensor_memory")),
 )
 

@@ -6,9 +6,11 @@ Equal forms are the same function of real numbers, with constants that agree in 
 import math
 import struct
 from collections import Counter
-from collections.abc import Callable, Iterable
-from functools import cache, cached_property
+from collections.abc import Iterable
+from functools import cache, cached_property, partial
 from typing import TypeAlias
+
+from ..catalog.activations import FORMULAS, Functions
 
 # A variable's number, or the name of a function with its argument.
 Atom: TypeAlias = "int | tuple[str, Polynomial]"
@@ -67,6 +69,9 @@ class Polynomial:
     def __neg__(self) -> "Polynomial":
         return self * -1
 
+    def __sub__(self, other: Term) -> "Polynomial":
+        return self + -polynomial(other)
+
     def __rsub__(self, other: Term) -> "Polynomial":
         return -self + other
 
@@ -114,38 +119,14 @@ def step(x: Polynomial) -> Polynomial:
     return call("step", x)
 
 
-def _relu(x: Polynomial) -> tuple[Polynomial, Polynomial]:
-    return call("relu", x), step(x)
-
-
-def _gelu(x: Polynomial) -> tuple[Polynomial, Polynomial]:
-    distribution = 0.5 * (1 + call("erf", x * math.sqrt(0.5)))
-    density = call("exp", -0.5 * x * x) * (1 / math.sqrt(2 * math.pi))
-    return x * distribution, distribution + x * density
-
-
-def _gelu_tanh(x: Polynomial) -> tuple[Polynomial, Polynomial]:
-    scale, cubic = math.sqrt(2 / math.pi), 0.044715
-    tanh = call("tanh", scale * (x + cubic * x * x * x))
-    slope = scale * (1 + 3 * cubic * x * x) * (1 - tanh * tanh)
-    return 0.5 * x * (1 + tanh), 0.5 * (1 + tanh + x * slope)
-
-
-def _silu(x: Polynomial) -> tuple[Polynomial, Polynomial]:
-    gate = sigmoid(x)
-    return x * gate, gate + x * gate * (1 - gate)
-
-
-_ACTIVATIONS: dict[str, Callable[[Polynomial], tuple[Polynomial, Polynomial]]] = {
-    "relu": _relu,
-    "gelu": _gelu,
-    "gelu_tanh": _gelu_tanh,
-    "silu": _silu,
-}
+_FUNCTIONS = Functions(
+    step=step, sigmoid=sigmoid, **{n: partial(call, n) for n in ("relu", "exp", "erf", "tanh")}
+)
 
 
 @cache
 def activations(of: int, *factors: int, derivative: bool = False) -> dict[Polynomial, str]:
     """Each activation of the variable `of`, or its derivative, times the variables `factors`."""
     scale = math.prod(map(variable, factors), start=polynomial(1))
-    return {scale * forms(variable(of))[derivative]: name for name, forms in _ACTIVATIONS.items()}
+    x = variable(of)
+    return {scale * formula(x, _FUNCTIONS)[derivative]: name for name, formula in FORMULAS.items()}

@@ -40,7 +40,7 @@ class Record:
             at = address + getattr(struct, name).offset
             if kind not in _FIELD_TYPES:
                 fields[name] = cls.read(kind, at, arithmetic)
-            elif name != "reserved":
+            elif name not in ("reserved", "is_conjugate"):
                 pointer = cute.make_ptr(_FIELD_TYPES[kind], at, cutlass.AddressSpace.generic)
                 value = cute.make_tensor(pointer, cute.make_layout(1))[0]
                 fields[name] = scalar(value) if kind is ctypes.c_double else value

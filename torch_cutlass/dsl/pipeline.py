@@ -35,11 +35,11 @@ class Pipeline:
     # The first of the blocks in the cluster that share operands with this one.
     first_peer: Value = 0
 
-    def init(self, consumer_warps: int, relays: Value = 0) -> None:
-        """By one warp. The consumers are those of one tile; `relays` speak for other blocks."""
-        shape, tiles = geometry(self.spec), self.spec.cluster_size // self.spec.mma_blocks
+    def init(self, releases: int, relays: Value = 0) -> None:
+        """By one warp. So many `releases` empty a stage; `relays` speak for other blocks."""
+        shape = geometry(self.spec)
         ptx.init_barriers(self.full(0), shape.stages, arrivals=1 + shape.helper_warps + relays)
-        ptx.init_barriers(self.empty(0), shape.stages, consumer_warps * tiles)
+        ptx.init_barriers(self.empty(0), shape.stages, releases)
 
     def full(self, stage: Value) -> Value:
         return self.barriers + 8 * stage

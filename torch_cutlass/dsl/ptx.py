@@ -5,16 +5,10 @@ from collections.abc import Sequence
 import cutlass
 from cutlass import Boolean, Float32, Int32, Int64, cute
 
-from ..catalog.dtypes import HALF_TYPES
+from ..catalog.dtypes import DTYPES, HALF_TYPES
 from .flow import Value
 
-ELEMENT_TYPES = {
-    "bf16": cutlass.BFloat16,
-    "f16": cutlass.Float16,
-    "e4m3": cutlass.Float8E4M3FN,
-    "e5m2": cutlass.Float8E5M2,
-    "s8": cutlass.Int8,
-}
+ELEMENT_TYPES = {name: getattr(cutlass, row.dsl) for name, row in DTYPES.items() if row.dsl}
 
 
 def vector(kind: str, count: int, first: int = 0) -> str:

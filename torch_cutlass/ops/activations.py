@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ..catalog.activations import FORMULAS, Functions
 from .autograd import may_be_differentiated
 
 aten = torch.ops.aten
@@ -26,20 +27,42 @@ def _gelu(approximate: str) -> Activation:
     )
 
 
+def _step(pre: Tensor) -> Tensor:
+    return (pre > 0).to(pre.dtype)
+
+
+def _by_formula(name: str) -> Activation:
+    functions = Functions(torch.relu, _step, torch.exp, torch.erf, torch.tanh, torch.sigmoid)
+
+    def evaluate(pre: Tensor, part: int) -> Tensor:
+        wide = pre.to(torch.promote_types(pre.dtype, torch.float32))
+        exact: Tensor = FORMULAS[name](wide, functions)[part]
+        return exact
+
+    return Activation(
+        lambda pre: evaluate(pre, 0).to(pre.dtype),
+        lambda grad, pre: (grad * evaluate(pre, 1)).to(grad.dtype),
+    )
+
+
 def _silu_backward(grad: Tensor, pre: Tensor) -> Tensor:
     if may_be_differentiated(grad, pre):  # PyTorch's fused kernel has no derivative.
-        sigmoid = pre.sigmoid()
-        return grad * sigmoid * (1 + pre * (1 - sigmoid))
+        return _SILU.backward(grad, pre)
     fused: Tensor = aten.silu_backward(grad, pre)
     return fused
 
 
-ACTIVATIONS: dict[str | None, Activation] = {
-    None: Activation(lambda pre: pre, lambda grad, pre: grad),
+_SILU = _by_formula("silu")
+# PyTorch has one kernel for each of these.
+_FUSED = {
     "relu": Activation(torch.relu, partial(aten.threshold_backward, threshold=0)),
     "gelu": _gelu("none"),
     "gelu_tanh": _gelu("tanh"),
     "silu": Activation(functional.silu, _silu_backward),
+}
+ACTIVATIONS: dict[str | None, Activation] = {
+    None: Activation(lambda pre: pre, lambda grad, pre: grad),
+    **{name: _FUSED.get(name) or _by_formula(name) for name in FORMULAS},
 }
 
 

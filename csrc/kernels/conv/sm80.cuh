@@ -5,6 +5,7 @@
 #include "kernels/conv/launch.cuh"
 #include "kernels/conv/parts.cuh"
 #include "kernels/conv/results.cuh"
+#include "kernels/staged_sums.cuh"
 // clang-format off: CUTLASS's headers need this order.
 #include "cutlass/gemm/threadblock/default_mma.h"
 #include "cutlass/conv/threadblock/implicit_gemm_multistage.h"

@@ -45,7 +45,11 @@ _FMA: dict[Shape, int] = {(1, 1, 1): 80}
 _TF32: dict[Shape, int] = {(16, 8, 8): 80}
 _FP64: dict[Shape, int] = {(8, 8, 4): 80, (16, 8, 4): 90}
 
-_SIMT_TILES = ((((128, 128, 8), (32, 64, 8), 4),), (((64, 128, 8), (32, 64, 8), 4),))
+_SIMT_TILES = (
+    # The small tile adds complex numbers in two levels: see csrc/kernels/staged_sums.cuh.
+    (((128, 128, 8), (32, 64, 8), 4), ((64, 64, 8), (32, 32, 8), 4)),
+    (((64, 128, 8), (32, 64, 8), 4),),
+)
 _TF32_TILES = (
     (((128, 128, 16), (64, 64, 16), 5),),
     (((256, 128, 16), (64, 64, 16), 3), ((128, 256, 16), (64, 64, 16), 3)),
@@ -195,9 +199,10 @@ def shipped(arch: int) -> Iterator[KernelSpec]:
     for op, *columns in SHIPPED:
         for dtype, layout, variant in product(*map(str.split, columns)):
             arithmetic, traits = by_type[dtype], tuple(variant.split("_"))
-            spec = _spec(op, arch, arithmetic, layout, traits, arithmetic.blockings[0][0])
-            if first_broken(rules(spec)) is None:
-                yield spec
+            for blocking in arithmetic.blockings[0]:
+                spec = _spec(op, arch, arithmetic, layout, traits, blocking)
+                if first_broken(rules(spec)) is None:
+                    yield spec
 
 
 def space(arch: int, level: Level) -> Iterator[KernelSpec]:

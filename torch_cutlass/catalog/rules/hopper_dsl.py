@@ -63,10 +63,6 @@ def dsl_blocking(spec: KernelSpec) -> Rules:
 def _dsl_persistent(spec: KernelSpec) -> Rules:
     columns = geometry(spec).out_columns
     yield columns % 16 == 0, "stmatrix stores 16 columns at a time"
-    if spec.dense_op == "scaled_gemm":
-        # A kernel that broke both gave wrong results. Which of the two is at fault is not known.
-        yield spec.tile[2] == SCALE_BLOCK, "a persistent kernel with scales has a tile K of 128"
-        yield geometry(spec).mma_rows != 3 * WGMMA_ROWS, "no warp group scales 192 rows"
     yield (
         spec.op != "triangular_gemm"
         or spec.tile[0] * spec.cluster[0] == spec.tile[1] * spec.cluster[1],

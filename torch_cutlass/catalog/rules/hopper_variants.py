@@ -30,8 +30,8 @@ def variant_kind(spec: KernelSpec) -> Rules:
     if spec.scheduler:
         yield spec.schedule == "cooperative", "only the cooperative schedule has stream-K"
         yield not has_one_loop, "groups and packed weights have no stream-K"
-        yield not spec.alignment, "stream-K gives wrong sums over a cp.async main loop"
-        yield TRANSPOSED not in traits, "stream-K hangs with swapped operands"
+        yield not spec.alignment, "the cp.async main loop masks its first step, even in mid-K"
+        yield TRANSPOSED not in traits, "stream-K clears its locks for the unswapped sizes"
     if spec.alignment:
         is_copied = spec.alignment * spec.operand.bytes in ASYNC_BYTES
         yield is_copied, "with an alignment, cp.async loads 4 or 8 bytes at a time"

@@ -82,7 +82,8 @@ class Block:
             prefetch_descriptors(self._operand_maps)
         with when(self._role == MULTIPLIER):
             has_relay = (self._rank == self._buffers.leader) & (spec.mma_blocks > 1)
-            self._pipeline.init(consumer_warps=1, relays=Int32(has_relay))
+            in_row_or_column = spec.cluster[0] // spec.mma_blocks + spec.cluster[1] - 1
+            self._pipeline.init(in_row_or_column, relays=Int32(has_relay))
             self._buffers.init()
         with when(self._role == DEALER):
             self._queue.init(readers=shape.math_warps + 2 + shape.helper_warps)

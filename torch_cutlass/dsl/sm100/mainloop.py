@@ -37,8 +37,7 @@ class Multiplier:
         blocks = spec.mma_blocks
         await_signals(spec, buffers.empty(buffer), self._buffer.parity.value)
         sums = self._memory + buffer * tensor_memory(spec).buffer_columns
-        # Any block of the cluster may load into this one's stages.
-        loaders = (1 << spec.cluster_size) - 1 if spec.cluster_size > 1 else None
+        loaders = self._loaders() if spec.cluster_size > 1 else None
         with loop(0, steps) as step:
             stage = self._await_stage()
             instructions.fence_after_sync()
@@ -54,6 +53,13 @@ class Multiplier:
         with loop(0, steps):
             signal(self._spec, self._pipeline.full(self._await_stage()), self._buffers.leader)
             self._stage.advance()
+
+    def _loaders(self) -> Value:
+        """The blocks that load into these stages: those in the same rows, or the same column."""
+        (cluster_m, cluster_n, _), leader = self._spec.cluster, self._buffers.leader
+        pair = (1 << self._spec.mma_blocks) - 1
+        rows = sum(pair << (cluster_m * index) for index in range(cluster_n))
+        return rows << (leader & (cluster_m - 1)) | ((1 << cluster_m) - 1) << (leader & -cluster_m)
 
     def _await_stage(self) -> Value:
         stage = self._stage.stage.value

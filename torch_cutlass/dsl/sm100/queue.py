@@ -80,6 +80,8 @@ class TileQueue:
 
     def _publish(self, cursor: Cursor, tile: Value) -> None:
         slot, lane, blocks = cursor.stage.value, cute.arch.lane_idx(), self._spec.cluster_size
+        # A lane that fell behind could miss two flips of a barrier.
+        cute.arch.sync_warp()
         await_signals(self._spec, self._empty + 8 * slot, cursor.parity.value)
         target, full = self._slots + 4 * slot, self._full + 8 * slot
         if blocks == 1:

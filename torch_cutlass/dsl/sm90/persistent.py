@@ -99,7 +99,8 @@ class Block:
         with when(self._warp == math_warps + 1):
             prefetch_descriptors(self._operand_maps)
         with when(self._warp == math_warps + 2):
-            self._pipeline.init(GROUP_WARPS if self._is_pingpong else math_warps)
+            readers = GROUP_WARPS if self._is_pingpong else math_warps
+            self._pipeline.init(readers * self._spec.cluster_size)
             if self._is_pingpong:
                 ptx.init_barriers(self._turns, 2, GROUP_WARPS)
         with when(self._warp < math_warps):

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from cutlass import Float32, Int32
 from cutlass.cute.nvgpu import warpgroup
 
-from ...catalog.geometry import GROUP_THREADS, WGMMA_ROWS, scale_slack, scale_table
+from ...catalog.geometry import GROUP_THREADS, MAX_STAGES, WGMMA_ROWS, scale_slack, scale_table
 from ...catalog.narrow import BLOCKWISE, SCALE_BLOCK
 from .. import ptx
 from ..arguments import Record
@@ -106,6 +106,12 @@ class PromotingConsumer(ScaledConsumer):
     def start(self) -> None:
         self._await_stage()
         self.accumulators.write([0.0] * len(self.accumulators))
+        # ptxas 13 takes `sums + 0` for one value across WGMMAs, and drops all but the last of
+        # those. So each further piece that this step promotes gets a zero that it cannot see.
+        for index, (block, row, column) in enumerate(self._pieces[1:-1]):
+            if block == 0:
+                zero = ptx.as_float(self._cursor.stage.value >> (MAX_STAGES.bit_length() + index))
+                self.accumulators.write([zero] * len(self._sums), self._index(row, column))
         self._multiply_pieces()
 
     def step(self) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from cutlass import Float32, Int32, cute
 from cutlass.cute.nvgpu import OperandMajorMode, warpgroup
 
+from ...catalog.dtypes import DTYPES
 from ...catalog.geometry import WGMMA_ROWS
 from .. import ptx
 from ..flow import Registers, Value
@@ -49,7 +50,7 @@ class Wgmma:
             kind, sums = warpgroup.MmaF16BF16Op, Float32
         else:
             types.insert(0, ptx.ELEMENT_TYPES[left.dtype])
-            is_integer = left.dtype == "s8"
+            is_integer = DTYPES[left.dtype].is_integer
             kind, sums = (warpgroup.MmaI8Op, Int32) if is_integer else (warpgroup.MmaF8Op, Float32)
         majors = [OperandMajorMode.K if o.is_k_major else OperandMajorMode.MN for o in operands]
         shape = (WGMMA_ROWS, width, right.mma_k)
