@@ -216,9 +216,21 @@ def test_a_failed_entry_is_named(launcher, gemm, status, cause):
     assert len(launcher.launched) == 1
 
 
-def test_a_result_too_large_to_allocate(launcher):
-    with pytest.raises(RuntimeError, match=r"out of memory.*\(1073741824, 1073741824\)"):
-        launcher.twin("_realign")(integers(1, 1).expand(1 << 30, 1 << 30))
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+@pytest.mark.parametrize("large", ["result", "workspace"])
+def test_a_failed_allocation_raises_what_pytorchs_own_does(launcher, gemm, large, mode):
+    """The workspace is a copy of `a`, which has no unit stride."""
+    side = 1 << 24
+    n, k = (side, 8) if large == "result" else (8, side)
+    with pytest.raises(RuntimeError) as pytorchs:
+        torch.empty(side, side, dtype=torch.bfloat16)
+    with mode(), pytest.raises(RuntimeError) as ours:
+        gemm(integers(1, 1).expand(side, k), integers(1, 1).expand(k, n))
+    assert ours.type is pytorchs.type
+    assert str(ours.value).splitlines()[0] == str(pytorchs.value).splitlines()[0]
+    assert launcher.launched == []
+    a = integers(8, 8)
+    assert_product(gemm(a, a), a, a)
 
 
 @pytest.mark.parametrize("status", [None, 1])

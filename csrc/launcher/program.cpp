@@ -7,22 +7,6 @@
 namespace tc {
 namespace {
 
-Tensor allocate(const std::string& op, const Buffer& buffer, Device device) {
-  AtenTensorHandle tensor = nullptr;
-  if (aoti_torch_empty_strided(buffer.sizes.size(), buffer.sizes.data(), buffer.strides.data(),
-                               buffer.dtype, device.type, device.index,
-                               &tensor) == AOTI_TORCH_SUCCESS) {
-    return Tensor(tensor);
-  }
-  // The stable ABI drops the allocator's exception. Batch-size searches look for its first words.
-  std::string shape;
-  for (const int64_t size : buffer.sizes) {
-    shape += (shape.empty() ? "" : ", ") + std::to_string(size);
-  }
-  throw std::runtime_error("CUDA out of memory. " + op + " could not allocate a tensor of shape (" +
-                           shape + ")");
-}
-
 std::string describe_status(int status) {
   if (status == TC_WRONG_ABI) {
     return "it was built for another release of torch_cutlass; run `torch-cutlass build`";
@@ -40,7 +24,7 @@ void Program::run(const std::string& op, const Call& call, void* stream, StableI
   values.reserve(call.values().size() + buffers.size());
   values.assign(call.values().begin(), call.values().end());
   for (const Buffer& buffer : buffers) {
-    const Tensor& tensor = tensors.emplace_back(allocate(op, buffer, call.device()));
+    const Tensor& tensor = tensors.emplace_back(buffer.allocate(op, call.device()));
     void* address = ask<void*>(torch_get_mutable_data_ptr, tensor.get());
     values.push_back(reinterpret_cast<int64_t>(address));
   }

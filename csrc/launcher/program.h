@@ -6,15 +6,10 @@
 #include <vector>
 
 #include "abi.h"
+#include "launcher/buffer.h"
 #include "launcher/call.h"
 
 namespace tc {
-
-struct Buffer {
-  int32_t dtype;
-  std::vector<int64_t> sizes;
-  std::vector<int64_t> strides;
-};
 
 // Adds an address to a 64-bit field, or puts a float there. Sources count arguments, then buffers.
 struct Relocation {
