@@ -1,8 +1,7 @@
 """Sizes for the trials of `verify` that the emulator gets through quickly."""
 
-from torch_cutlass.cli import grouped_trials, narrow_trials, trials
-from torch_cutlass.cli.grouped_trials import Routed, Routings
-from torch_cutlass.cli.trials import Size, Sizes
+from torch_cutlass.cli.trials import Size, Sizes, gemm, grouped, narrow
+from torch_cutlass.cli.trials.grouped import Routed, Routings
 
 SMALL = Sizes(Size(40, 48, 24), Size(9, 11, 13), Size(5, 16, 8, (3,)), Size(3, 8, 520))
 SMALL_NARROW = Sizes(Size(40, 48, 24), Size(9, 11, 13), Size(5, 130, 130), Size(3, 8, 520))
@@ -18,7 +17,7 @@ SMALL_ROUTINGS = Routings(
 
 def shrink_trials(monkeypatch):
     for name in ("LARGE", "DECODE", "BLACKWELL"):
-        monkeypatch.setattr(trials, name, SMALL)
-        monkeypatch.setattr(narrow_trials, name, SMALL_NARROW)
-    monkeypatch.setattr(trials, "GEMV", SMALL)
-    monkeypatch.setattr(grouped_trials, "ROUTINGS", SMALL_ROUTINGS)
+        monkeypatch.setattr(gemm, name, SMALL)
+        monkeypatch.setattr(narrow, name, SMALL_NARROW)
+    monkeypatch.setattr(gemm, "GEMV", SMALL)
+    monkeypatch.setattr(grouped, "ROUTINGS", SMALL_ROUTINGS)

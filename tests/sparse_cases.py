@@ -1,9 +1,10 @@
 """Sparse operands, and the values that every way of running `sparse_gemm` must give."""
 
+import cases
 import pytest
 import torch
 
-from torch_cutlass.cli.sparse_trials import pruned
+from torch_cutlass.cli.operands import pruned
 from torch_cutlass.ops.sparse import compress_2to4, sparse_gemm
 
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
@@ -38,21 +39,9 @@ def assert_exact(out, a, b, bias=None):
     torch.testing.assert_close(out, exact.to(result_dtype(a.dtype)), rtol=0, atol=0)
 
 
-def _in_buffer(x, lead=0, gap=0, step=1):
-    """A copy of `x` in a buffer of poison, `lead` elements in, with gaps after values and rows."""
-    width = x.shape[-1] * step + gap
-    size = lead + x.numel() // x.shape[-1] * width
-    flat = torch.full((size * x.itemsize,), 0x7F, dtype=torch.uint8, device=x.device).view(x.dtype)
-    return flat[lead:].view(*x.shape[:-1], width)[..., : width - gap : step].copy_(x)
-
-
-LAYOUTS = {
-    "contiguous": lambda x: x,
-    "transposed": lambda x: x.transpose(0, -1).contiguous().transpose(0, -1),
-    "window": lambda x: _in_buffer(x, gap=32),
-    "misaligned": lambda x: _in_buffer(x, lead=1),
-    "stepped": lambda x: _in_buffer(x, step=2),
-}
+# Those that keep the values. `meta` has three axes, so here `columns` reverses them all.
+LAYOUTS = {name: view for name, view in cases.LAYOUTS.items() if name != "expanded"}
+LAYOUTS["columns"] = lambda x: x.transpose(0, -1).contiguous().transpose(0, -1)
 
 
 class SparseValues:

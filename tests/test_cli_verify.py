@@ -9,8 +9,9 @@ from emulator import run_plan
 from small_trials import shrink_trials
 
 from torch_cutlass.catalog.manifest import PACKS, Manifest
-from torch_cutlass.cli import grouped_trials, main, narrow_trials, trials, verify
+from torch_cutlass.cli import main, verify
 from torch_cutlass.cli.examiner import kind_of
+from torch_cutlass.cli.trials import gemm, trials_of
 from torch_cutlass.planner.gpus import GPUS
 
 SHIPPED = list(Manifest())
@@ -114,7 +115,6 @@ def test_an_empty_selection_is_no_success(gpu, capsys):
 
 def test_the_sizes_are_ragged_and_span_waves_for_every_shipped_tile():
     for spec in (spec for spec in SHIPPED if not spec.ragged and spec.schedule != "gemv"):
-        trials_of = narrow_trials.narrow_trials_of if spec in NARROW else trials.trials_of
         size = next(trials_of(spec)).size
         tile_m, tile_n, _ = spec.tile
         assert -(-size.m // tile_m) * -(-size.n // tile_n) > GPUS["H100"].sms, spec.name
@@ -124,15 +124,15 @@ def test_the_sizes_are_ragged_and_span_waves_for_every_shipped_tile():
 
 def test_the_routings_span_waves_for_every_shipped_tile():
     for spec in (spec for spec in SHIPPED if spec.ragged):
-        trial = next(grouped_trials.grouped_trials_of(spec))
+        trial = next(trials_of(spec))
         rows = [trial.size.m if spec.ragged == "k" else x for x in trial.lengths if x]
         tiles = sum(-(-x // spec.tile[0]) for x in rows) * -(-trial.size.n // spec.tile[1])
         assert tiles > GPUS["H100"].sms, spec.name
 
 
-@pytest.mark.parametrize("sizes", [trials.LARGE, trials.DECODE])
+@pytest.mark.parametrize("sizes", [gemm.LARGE, gemm.DECODE])
 def test_the_longest_sums_are_exact_in_bf16(sizes):
-    trial = trials.Trial("gemm", sizes.long_k, ("a", "b", "bias"))
-    a, b, bias = (x.double() for x in trials.operands(trial, DSL, CPU).values())
-    [rounded] = trials.expected(trial, DSL, CPU)
+    trial = gemm.GemmTrial("gemm", sizes.long_k, ("a", "b", "bias"))
+    a, b, bias = (x.double() for x in trial.operands(DSL, CPU).values())
+    [rounded] = trial.expected(DSL, CPU)
     assert rounded.double().equal(a @ b + bias)

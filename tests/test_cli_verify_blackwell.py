@@ -11,11 +11,10 @@ from small_trials import shrink_trials
 from torch_cutlass import options
 from torch_cutlass.catalog.manifest import Manifest
 from torch_cutlass.catalog.microscaling import ATOM_BLOCKS, FORMATS
-from torch_cutlass.cli import microscaled_trials, narrow_trials, trials
 from torch_cutlass.cli.examiner import by_kind
-from torch_cutlass.cli.microscaled_trials import microscaled_trials_of
-from torch_cutlass.cli.narrow_trials import narrow_trials_of
 from torch_cutlass.cli.operands import torch_dtype
+from torch_cutlass.cli.trials import microscaled as microscaled_trials
+from torch_cutlass.cli.trials import narrow, trials_of
 from torch_cutlass.cli.verify import verify
 from torch_cutlass.cli.workloads import from_calls
 from torch_cutlass.ops.microscaling import microscaled
@@ -35,12 +34,6 @@ MICROSCALED = {(spec.operand.bits, spec.scale_type): spec for spec in SCALED if 
 
 def named(spec):
     return spec.name
-
-
-def trials_of(spec):
-    if spec.op != "scaled_gemm":
-        return trials.trials_of(spec)
-    return microscaled_trials_of(spec) if spec.scale_type else narrow_trials_of(spec)
 
 
 @pytest.fixture
@@ -95,14 +88,14 @@ def test_the_expected_results_are_the_references(monkeypatch, spec):
 )
 def test_an_8_bit_result_saturates_at_both_ends_but_not_everywhere(spec):
     largest = LARGEST[torch_dtype(spec.dtype_out)]
-    small = (x for x in trials_of(spec) if x.size == narrow_trials.BLACKWELL.unaligned)
+    small = (x for x in trials_of(spec) if x.size == narrow.BLACKWELL.unaligned)
     results = [trial.expected(spec, CPU)[0].float() for trial in small]
     assert any(x.min() <= -largest and x.abs().median() < x.max() == largest for x in results)
 
 
 @pytest.mark.parametrize("recipe", FORMATS, ids=lambda recipe: recipe.name)
 def test_fp32_holds_every_partial_sum_of_the_longest_k(recipe):
-    size = replace(narrow_trials.BLACKWELL.long_k, m=16, n=16)
+    size = replace(narrow.BLACKWELL.long_k, m=16, n=16)
     dtype = torch_dtype(recipe.elements[0])
     a, b = (microscaled(*microscaled_trials._operand(x, size, recipe, dtype)) for x in "ab")
     sums = microscaled_trials.GLOBAL_SCALE * (a[:, None] * b).cumsum(2)
@@ -112,7 +105,7 @@ def test_fp32_holds_every_partial_sum_of_the_longest_k(recipe):
 
 def test_each_k_ends_inside_a_block_of_scales_and_inside_an_atom():
     for recipe in FORMATS:
-        for size in vars(narrow_trials.BLACKWELL).values():
+        for size in vars(narrow.BLACKWELL).values():
             assert size.k % recipe.block
             assert -(-size.k // recipe.block) % ATOM_BLOCKS
 

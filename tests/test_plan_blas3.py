@@ -15,9 +15,9 @@ import torch_cutlass
 from torch_cutlass.catalog import blas3_abi
 from torch_cutlass.catalog.kinds import blas3
 from torch_cutlass.catalog.manifest import PACKS, Manifest
-from torch_cutlass.cli import blas3_trials
 from torch_cutlass.cli.examiner import Examiner
 from torch_cutlass.cli.trials import Size, Sizes
+from torch_cutlass.cli.trials import blas3 as blas3_trials
 from torch_cutlass.codegen.toolchain import CSRC, host_compiler, nvcc, run
 from torch_cutlass.planner.gpus import GPUS
 from torch_cutlass.planner.plan import PlanError

@@ -14,7 +14,7 @@ from torch_cutlass.catalog import conv_abi
 from torch_cutlass.catalog.kinds import conv
 from torch_cutlass.catalog.levels import Level
 from torch_cutlass.catalog.rules import why_illegal
-from torch_cutlass.cli.conv_trials import trials_of
+from torch_cutlass.cli.trials import trials_of
 from torch_cutlass.codegen.toolchain import CSRC, host_compiler, run
 from torch_cutlass.ops.conv import conv2d
 from torch_cutlass.planner.conv import steps

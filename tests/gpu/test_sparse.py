@@ -6,7 +6,7 @@ from capabilities import built_kernels
 from sparse_cases import BF16, E4M3, F16, SparseValues, assert_exact, integers, sparse_integers
 
 from torch_cutlass import options
-from torch_cutlass.cli.sparse_trials import pruned
+from torch_cutlass.cli.operands import pruned
 from torch_cutlass.ops.sparse import compress_2to4, sparse_gemm
 
 DEVICE = "cuda"
@@ -51,30 +51,6 @@ def test_a_column_does_not_depend_on_the_others(dtype):
         whole = sparse_gemm(*compressed, b)
         for n in (1, 16, 200):
             assert torch.equal(sparse_gemm(*compressed, b[:, :n]), whole[:, :n])
-
-
-@pytest.mark.parametrize("sizes", [(264, 256, 512), (131, 93, 67)], ids=str)
-def test_a_replayed_graph_reads_new_inputs(sizes):
-    a, b = operands(*sizes)
-    values, meta = compress_2to4(a)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        out = sparse_gemm(values, meta, b)
-    a, new_b = operands(*sizes)
-    for old, new in zip((values, meta, b), (*compress_2to4(a), new_b), strict=True):
-        old.copy_(new)
-    graph.replay()
-    assert_exact(out, a, b)
-
-
-def test_it_waits_its_turn_on_a_side_stream():
-    a, b = operands(264, 256, 512)
-    compressed, late = compress_2to4(a), torch.zeros_like(b)
-    sparse_gemm(*compressed, late)  # Planning and loading would outlast the stall.
-    torch.cuda.synchronize()
-    with torch.cuda.stream(torch.cuda.Stream()):
-        torch.cuda._sleep(50_000_000)
-        assert_exact(sparse_gemm(*compressed, late.copy_(b)), a, b)
 
 
 def test_inductor():

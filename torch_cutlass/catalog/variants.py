@@ -1,4 +1,4 @@
-"""What sets CUTLASS's rarer Hopper kernels apart from those that ship."""
+"""What sets CUTLASS's rarer kernels apart from those that ship."""
 
 from .spec import KernelSpec
 
@@ -10,6 +10,16 @@ HALF_SUMS = "acc16"
 NARROW_SOURCE = "c16"
 # In the order in which a spec lists them.
 TRAITS = (DIRECT, TRANSPOSED, HALF_SUMS, NARROW_SOURCE)
+
+# SM80-style arithmetic that trades accuracy for speed, in ways that PyTorch has no switch for.
+GAUSSIAN, TRIPLE_TF32, COMPLEX_TF32 = "gaussian", "3xtf32", "tf32"
+
+_FLAWS = {
+    HALF_SUMS: "it adds up in FP16",
+    GAUSSIAN: "it makes a complex product of three real ones, which is less accurate",
+    TRIPLE_TF32: "it makes an FP32 product of three in TF32, which is less accurate",
+    COMPLEX_TF32: "it rounds complex values to TF32",
+}
 
 
 def is_hopper_cutlass(spec: KernelSpec) -> bool:
@@ -32,9 +42,10 @@ def why_only_forced(spec: KernelSpec) -> str | None:
     """The promise that the kernel breaks, if any."""
     if spec.scheduler == "streamk":
         return "its blocks wait for each other"
-    if HALF_SUMS in spec.traits:
-        return "it adds up in FP16"
-    if is_hopper_cutlass(spec) and spec.alignment and spec.dtype_a == "tf32":
+    for trait in spec.traits:
+        if trait in _FLAWS:
+            return _FLAWS[trait]
+    if spec.dtype_a == "tf32" and spec.alignment and is_hopper_cutlass(spec):
         return "it cuts FP32 down to TF32, where TMA rounds"
     return None
 

@@ -1,26 +1,19 @@
 """Puts kernels through their trials, in this process."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
-from importlib import import_module
 from itertools import groupby
 
 import torch
 from torch import Tensor
 
-from ..catalog.epilogues import OPERATIONS
-from ..catalog.kinds import KINDS
-from ..catalog.manifest import PACKS
 from ..catalog.spec import KernelSpec
 from ..runtime import tuning
 from ..runtime.options import options
 from .choices import choices_of
 from .console import CommandError, counted
-from .grouped_trials import grouped_trials_of
-from .microscaled_trials import microscaled_trials_of
-from .narrow_trials import narrow_trials_of
 from .operands import tf32_allowed
-from .trials import Trial, expected, operands, poison, trials_of
+from .trials import Trial, poison, trials_of
 
 # Hears of each step, when the GPU has finished the one before.
 Listener = Callable[[str], object]
@@ -58,7 +51,7 @@ class Examiner:
 
     def __init__(self, spec: KernelSpec, device: torch.device, repeat: int) -> None:
         self.kind, self._device = kind_of(spec), device
-        self._cases = list(_cases(spec, device, repeat))
+        self._cases = [_Case(trial, spec, device, repeat) for trial in trials_of(spec)]
 
     def faults(self, spec: KernelSpec, listener: Listener = lambda step: None) -> list[str]:
         """What the kernel got wrong."""
@@ -80,13 +73,11 @@ class Examiner:
 class _Case:
     """A trial with its tensors on the device."""
 
-    def __init__(
-        self, trial: Trial, make: Callable[[], dict[str, Tensor]], exact: list[Tensor], repeat: int
-    ) -> None:
+    def __init__(self, trial: Trial, spec: KernelSpec, device: torch.device, repeat: int) -> None:
         self.trial, self.repeat = trial, repeat
-        self.integers, self.expected = make(), exact
+        self.integers, self.expected = trial.operands(spec, device), trial.expected(spec, device)
         # Sums of integers come out the same in any order, so they cannot show a varying one.
-        self.noise = make() if repeat > 1 else {}
+        self.noise = trial.operands(spec, device) if repeat > 1 else {}
         trial.randomise(self.noise)
 
     def faults(self, listener: Listener) -> list[str]:
@@ -121,20 +112,3 @@ class _Case:
 
 def _widened(x: Tensor) -> Tensor:
     return x.float() if x.itemsize == 1 else x
-
-
-def _cases(spec: KernelSpec, device: torch.device, repeat: int) -> Iterator[_Case]:
-    if pack := next((name for name in KINDS if spec.op in PACKS[name]), None):
-        for own in import_module(f"{__package__}.{pack}_trials").trials_of(spec):
-            make = partial(own.operands, spec, device)
-            yield _Case(own, make, own.expected(spec, device), repeat)
-        return
-    if spec.ragged or OPERATIONS[spec.op].is_quantized:
-        dense = microscaled_trials_of if spec.scale_type else narrow_trials_of
-        for each in grouped_trials_of(spec) if spec.ragged else dense(spec):
-            make = partial(each.operands, spec, device)
-            yield _Case(each, make, each.expected(spec, device), repeat)
-        return
-    for trial in trials_of(spec):
-        make = partial(operands, trial, spec, device)
-        yield _Case(trial, make, expected(trial, spec, device), repeat)

@@ -6,19 +6,14 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from ..catalog.dtypes import DTYPES
 from ..ops.microscaling import FP4
 from ..planner.views import View
+from ..runtime.dtypes import torch_dtype as torch_dtype
 
 # The standard deviation of the logarithm of a group's share of the rows.
 ROUTING_SPREAD = 0.5
 # The codes of the MX scales from 2^-12 up to 1.
 MX_SCALE_CODES = (115, 128)
-
-
-def torch_dtype(name: str) -> torch.dtype:
-    dtype: torch.dtype = getattr(torch, DTYPES[name].torch_name)
-    return dtype
 
 
 def random_tensor(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -48,6 +43,14 @@ def random_matrix(
     if order == "r":
         return random_tensor((rows, columns), dtype, device)
     return random_tensor((columns, rows), dtype, device).T
+
+
+def pruned(a: Tensor, group: int, generator: torch.Generator | None = None) -> Tensor:
+    """`a` with zeros in a random half of each group along its rows."""
+    m, k = a.shape
+    scores = torch.rand(m, -(-k // group), group, generator=generator, device=a.device)
+    is_kept = scores.argsort(-1) < group // 2
+    return torch.where(is_kept.flatten(1)[:, :k], a, 0)
 
 
 def random_view(view: View, device: torch.device) -> Tensor:

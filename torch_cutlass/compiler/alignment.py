@@ -11,16 +11,16 @@ from torch._inductor.utils import convert_shape_to_inductor
 from torch._inductor.virtualized import V
 from torch.fx import Node
 
-from ..catalog.dtypes import BY_TORCH_NAME
 from ..ops.gemm import GEMM
 from ..planner.routes import padded_length
 from ..planner.views import TMA_ALIGNMENT_BYTES
+from ..runtime.dtypes import HALF_DTYPES, storage_type
 from .nodes import aten, equal, erase_unused, insert, is_in_memory, replace, source, value
 from .products import Product
 
 
 def _padded_like(x: Tensor) -> Tensor:
-    columns, dtype = x.shape[-1], BY_TORCH_NAME[str(x.dtype).removeprefix("torch.")]
+    columns, dtype = x.shape[-1], storage_type(x.dtype)
     return x.new_empty((*x.shape[:-1], padded_length(columns, dtype)))[..., :columns]
 
 
@@ -73,7 +73,7 @@ def align_operands(products: Iterable[Product]) -> None:
 def _sum_by_product(total: Node, matrix: Node) -> None:
     """Inductor does not vectorise a sum of misaligned rows, and a row of ones times them does."""
     tensor, result = value(matrix), value(total)
-    is_half = tensor.dtype in (torch.bfloat16, torch.float16) and result.dtype == tensor.dtype
+    is_half = tensor.dtype in HALF_DTYPES and result.dtype == tensor.dtype
     if not is_half or tensor.ndim != 2 or total.args[1] != [0]:
         return
     rows: Any = tensor.shape[0]

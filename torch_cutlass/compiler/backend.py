@@ -12,11 +12,14 @@ from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_file
 from torch.fx import Graph, GraphModule
 from torch.utils._pytree import tree_leaves
 
-from ..ops.grouped_checks import FP8_DTYPES
-from ..ops.narrow_checks import HALF_DTYPES, SCALED_DTYPES
-from ..runtime.policy import why_keep_pytorch, why_keep_pytorch_grouped, why_keep_pytorch_scaled
+from ..runtime.dtypes import OPERAND_DTYPES, SCALED_DTYPES
+from ..runtime.policy import (
+    GROUPED_DTYPES,
+    why_keep_pytorch,
+    why_keep_pytorch_grouped,
+    why_keep_pytorch_scaled,
+)
 from .preparation import prepare
-from .products import OPERAND_DTYPES
 from .rewrite import rewrite
 from .settings import PREFIX, Settings
 
@@ -72,7 +75,7 @@ def _verdicts(module: GraphModule, settings: Settings) -> list[str | None]:
         ]
         verdicts += [
             why_keep_pytorch_grouped(dtype, device, replace_all=settings.replace_all)
-            for dtype in (*HALF_DTYPES, *FP8_DTYPES)
+            for dtype in GROUPED_DTYPES
         ]
     return verdicts
 

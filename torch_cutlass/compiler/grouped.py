@@ -4,7 +4,7 @@ from typing import Any
 
 from torch.fx import Node, map_arg
 
-from ..ops.grouped_checks import check_grouped_gemm, ragged_axis
+from ..ops.grouped.checks import check_grouped_gemm, ragged_axis
 from ..ops.grouped_gemm import GROUPED_GEMM
 from ..ops.library import by_name
 from ..ops.realign import REALIGN

@@ -1,6 +1,6 @@
 """Finds PyTorch's matrix products in a graph, and turns them into `gemm`."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import torch
@@ -8,19 +8,12 @@ from torch import Tensor
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols, statically_known_true
 
-from ..catalog.dtypes import DTYPES, HALF_TYPES, RESULT_TYPES
 from ..ops.gemm import GEMM
 from ..planner.views import TMA_ALIGNMENT_BYTES
+from ..runtime.dtypes import HALF_DTYPES, torch_name
 from ..runtime.policy import why_keep_pytorch
 from .nodes import aten, equal, insert, is_tensor, value
 from .settings import Settings
-
-
-def _torch_dtypes(names: Iterable[str]) -> tuple[torch.dtype, ...]:
-    return tuple(dict.fromkeys(getattr(torch, DTYPES[name].torch_name) for name in names))
-
-
-HALF_DTYPES, OPERAND_DTYPES = _torch_dtypes(HALF_TYPES), _torch_dtypes(RESULT_TYPES)
 
 _ADDING = ("addmm", "baddbmm")
 _REPLACEABLE = ("mm", "bmm", "_int_mm", *_ADDING)
@@ -71,8 +64,7 @@ def pytorch_products(graph: Graph) -> Iterator[Node]:
 
 def describe(node: Node) -> str:
     a, b = map(value, _operands(node))
-    dtype = str(a.dtype).removeprefix("torch.")
-    return f"{_name(node)} {dtype} {tuple(a.shape)} @ {tuple(b.shape)}"
+    return f"{_name(node)} {torch_name(a.dtype)} {tuple(a.shape)} @ {tuple(b.shape)}"
 
 
 def why_left(node: Node, settings: Settings) -> str | None:

@@ -7,8 +7,8 @@ from functools import reduce
 import torch
 from torch.fx import Node
 
-from ..ops.narrow_checks import FLOAT_DTYPES
 from ..ops.scaled_gemm import SCALED_GEMM
+from ..runtime.dtypes import FLOAT_DTYPES
 from ..runtime.policy import why_keep_pytorch_scaled
 from . import nodes
 from .nodes import CONVERT, RESHAPES, aten, equal, insert, is_contiguous, is_tensor, source, value

@@ -6,6 +6,7 @@ from typing import ClassVar, TypeVar
 import torch
 from torch import Tensor
 
+from ..runtime.dtypes import FLOAT_DTYPES
 from .choice import is_dense
 from .layers import layer_kinds
 
@@ -59,7 +60,7 @@ def weight_of(function: str, layer: torch.nn.Module) -> Tensor:
 
 
 def is_wide(tensor: Tensor) -> bool:
-    return tensor.dtype in (torch.bfloat16, torch.float16, torch.float32)
+    return tensor.dtype in FLOAT_DTYPES
 
 
 def copied_bias(bias: Tensor | None, dtype: torch.dtype) -> torch.nn.Parameter | None:

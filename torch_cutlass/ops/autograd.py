@@ -96,3 +96,10 @@ def plus(left: Tensor | None, right: Tensor | None) -> Tensor | None:
     if left is None or right is None:
         return right if left is None else left
     return left + right
+
+
+def times(derivative: Tensor, beta: float) -> Tensor:
+    """A `beta` of 0 gives zeros, whatever the derivative holds."""
+    if beta == 0:
+        return torch.zeros_like(derivative)
+    return derivative if beta == 1 else derivative * beta

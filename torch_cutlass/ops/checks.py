@@ -3,27 +3,16 @@
 Sizes may be symbolic, so nothing here asks more of a size than whether two of them agree.
 """
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from itertools import zip_longest
-from typing import NoReturn
+from typing import ClassVar, NoReturn
 
 import torch
 from torch import Tensor
 
-from ..catalog.dtypes import DTYPES, RESULT_TYPES
 from ..catalog.epilogues import ACTIVATIONS
+from ..runtime.dtypes import RESULT_DTYPES
 
-
-def torch_dtype(name: str) -> torch.dtype:
-    dtype: torch.dtype = getattr(torch, DTYPES[name].torch_name)
-    return dtype
-
-
-_RESULT_DTYPES = {
-    torch_dtype(operand): tuple(map(torch_dtype, results))
-    for operand, results in RESULT_TYPES.items()
-}
 _INT32 = torch.iinfo(torch.int32)
 
 
@@ -45,20 +34,28 @@ def known(condition: bool | torch.SymBool) -> bool:
     return statically_known_true(condition)
 
 
-@dataclass(frozen=True)
 class Checks:
     """Raises errors in the name of one op."""
 
-    op: str
+    # What an error adds when it refuses one of these dtypes.
+    remarks: ClassVar[Mapping[torch.dtype, str]] = {}
+
+    def __init__(self, op: str) -> None:
+        self.op = op
 
     def fail(self, message: str) -> NoReturn:
         raise RuntimeError(f"cutlass.{self.op}: {message}")
 
+    def dtype(self, name: str, dtype: torch.dtype, allowed: Collection[torch.dtype]) -> None:
+        if dtype not in allowed:
+            self.fail(
+                f"{name} is {dtype}, but must be {either(allowed)}{self.remarks.get(dtype, '')}"
+            )
+
     def operands(self, **operands: Tensor) -> torch.dtype:
         """Returns the operands' default result type."""
         (first_name, first), *_ = operands.items()
-        if first.dtype not in _RESULT_DTYPES:
-            self.fail(f"{first_name} is {first.dtype}, but must be {either(_RESULT_DTYPES)}")
+        self.dtype(first_name, first.dtype, RESULT_DTYPES)
         for name, operand in operands.items():
             if operand.dtype != first.dtype:
                 self.fail(
@@ -67,30 +64,31 @@ class Checks:
                 )
             if operand.dim() == 0:
                 self.fail(f"{name} has no axes, but must have at least one")
-        return _RESULT_DTYPES[first.dtype][0]
+        return RESULT_DTYPES[first.dtype][0]
 
     def result_dtype(self, name: str, dtype: torch.dtype, operand: Tensor) -> None:
-        allowed = _RESULT_DTYPES[operand.dtype]
+        allowed = RESULT_DTYPES[operand.dtype]
         if dtype not in allowed:
             self.fail(f"{name} is {dtype}, but {operand.dtype} operands give {either(allowed)}")
 
     def product(self, a: Tensor, b: Tensor, b_name: str = "b") -> tuple[int, ...]:
         """Returns the shape of `a @ b`."""
-
-        def mismatch(reason: str) -> NoReturn:
-            self.fail(
-                f"a has shape {shape_of(a)} and {b_name} has shape {shape_of(b)}, but {reason}"
-            )
-
         if a.shape[-1] != b.shape[-min(b.dim(), 2)]:
-            mismatch("they must be (..., M, K) and (..., K, N) with one K")
-        batch: list[int] = []
+            self.mismatch(a, b, "they must be (..., M, K) and (..., K, N) with one K", b_name)
+        columns = b.shape[-1:] if b.dim() > 1 else ()
+        return (*self.batch(a, b, b_name), *a.shape[-2:-1], *columns)
+
+    def batch(self, a: Tensor, b: Tensor, b_name: str = "b") -> tuple[int, ...]:
+        """Returns the sizes that the axes before their last two broadcast to."""
+        sizes: list[int] = []
         for left, right in zip_longest(a.shape[:-2][::-1], b.shape[:-2][::-1], fillvalue=1):
             if not (left == 1) | (right == 1) | (left == right):
-                mismatch("each pair of batch sizes must be equal or hold a 1")
-            batch.insert(0, left if right == 1 else right)
-        columns = b.shape[-1:] if b.dim() > 1 else ()
-        return (*batch, *a.shape[-2:-1], *columns)
+                self.mismatch(a, b, "each pair of batch sizes must be equal or hold a 1", b_name)
+            sizes.insert(0, left if right == 1 else right)
+        return tuple(sizes)
+
+    def mismatch(self, a: Tensor, b: Tensor, reason: str, b_name: str = "b") -> NoReturn:
+        self.fail(f"a has shape {shape_of(a)} and {b_name} has shape {shape_of(b)}, but {reason}")
 
     def exact_shape(self, name: str, tensor: Tensor, shape: Sequence[int], meaning: str) -> None:
         if tensor.dim() != len(shape) or shape_of(tensor) != tuple(shape):
@@ -108,8 +106,7 @@ class Checks:
     ) -> None:
         """Checks a tensor that is added to a product of this shape and dtype."""
         allowed = (operand.dtype, dtype) if dtype.is_floating_point else (dtype,)
-        if addend.dtype not in allowed:
-            self.fail(f"{name} is {addend.dtype}, but must be {either(allowed)}")
+        self.dtype(name, addend.dtype, allowed)
         sizes = zip(addend.shape[::-1], shape[::-1], strict=False)
         if addend.dim() > len(shape) or not all((own == 1) | (own == full) for own, full in sizes):
             self.fail(

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch._C import DispatchKeySet
 
+from ..catalog.dtypes import COMPLEX_TYPES
 from ..planner.problem import Problem
 from ..planner.views import View
 from . import gemm, gemm_in_place, linear
@@ -80,7 +81,7 @@ def _conjugated(x: Tensor | View, is_wanted: bool) -> Tensor | View:
     if not is_wanted:
         return x
     if isinstance(x, View):
-        return replace(x, is_conjugate=x.dtype.torch_name.startswith("complex"))
+        return replace(x, is_conjugate=x.dtype.name in COMPLEX_TYPES)
     return x.conj()
 
 

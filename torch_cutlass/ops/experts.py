@@ -2,12 +2,12 @@
 
 from math import prod
 
-import torch
 from torch import Tensor
 
 from ..catalog.abi import MAX_GROUPS
+from ..runtime.dtypes import INDEX_DTYPES
 from .autograd import is_transformed, may_be_differentiated
-from .checks import Checks, either, shape_of
+from .checks import Checks, shape_of
 from .experts_passes import expert_rows, gated, weighted_sum
 from .grouped_gemm import GROUPED_GEMM
 from .library import TensorOp, common_device, declare
@@ -21,7 +21,6 @@ EXPERTS: TensorOp = declare(
 )
 
 _CHECKS = Checks("nn.Experts")
-_ID_DTYPES = (torch.int64, torch.int32)
 
 
 def check_expert_count(experts: int) -> None:
@@ -48,8 +47,7 @@ def _check(
             f"{shape_of(tokens)}, but they must be (..., k) and (..., hidden_size)"
         )
     _CHECKS.exact_shape("weights", weights, expert_ids.shape, "that of expert_ids")
-    if expert_ids.dtype not in _ID_DTYPES:
-        _CHECKS.fail(f"expert_ids is {expert_ids.dtype}, but must be {either(_ID_DTYPES)}")
+    _CHECKS.dtype("expert_ids", expert_ids.dtype, INDEX_DTYPES[::-1])
     if not weights.is_floating_point():
         _CHECKS.fail(f"weights is {weights.dtype}, but must have a floating-point dtype")
 

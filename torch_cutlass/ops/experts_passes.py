@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .autograd import Context, Gradients, single_level_apply
 from .derivatives import form_of
-from .grouped_derivatives import product_in_form
+from .grouped.derivatives import product_in_form
 from .grouped_gate_grad import GROUPED_GATE_GRAD
 from .grouped_gemm import GROUPED_GATED_GEMM_SAVING, GROUPED_GEMM
 from .library import TensorOp

@@ -14,7 +14,16 @@ from ..planner.problem import Problem
 from ..planner.views import View
 from .activations import ACTIVATIONS
 from .arithmetic import default_result, is_integer, pre_activation
-from .autograd import Context, Gradients, below_autograd, differentiate, plus, primals, recorder
+from .autograd import (
+    Context,
+    Gradients,
+    below_autograd,
+    differentiate,
+    plus,
+    primals,
+    recorder,
+    times,
+)
 from .checks import Checks
 from .derivatives import form_of, left_gradient, product_tangent, right_gradient, shared_operand
 from .library import Result, TensorOp, declare, implement
@@ -181,7 +190,7 @@ class Gemm(torch.autograd.Function):
             left_gradient(operand, b, a_form, alpha) if needs_a else None,
             right_gradient(operand, a, b_form, alpha) if needs_b else None,
             grad if needs_bias else None,
-            _scaled(grad, beta) if needs_c else None,
+            times(grad, beta) if needs_c else None,
         )
 
     @staticmethod
@@ -190,17 +199,11 @@ class Gemm(torch.autograd.Function):
         saves, keywords, *_forms = ctx.call
         alpha, beta = keywords.get("alpha", 1.0), keywords.get("beta", 1.0)
         with primals(ctx) as (a, b, pre):
-            addend = plus(bias_tangent, None if c_tangent is None else _scaled(c_tangent, beta))
+            addend = plus(bias_tangent, None if c_tangent is None else times(c_tangent, beta))
             tangent = product_tangent(a, b, a_tangent, b_tangent, pre, alpha, addend)
             if not saves:
                 return tangent
             return ACTIVATIONS[keywords.get("activation")].backward(tangent, pre), tangent
-
-
-def _scaled(derivative: Tensor, beta: float) -> Tensor:
-    if beta == 0:
-        return torch.zeros_like(derivative)
-    return derivative if beta == 1 else derivative * beta
 
 
 _record = recorder(Gemm)

@@ -12,10 +12,10 @@ from ..planner.views import View
 from .activations import gate_backward
 from .arithmetic import widened
 from .autograd import differentiate
-from .grouped_checks import GroupedChecks, ragged_axis
+from .grouped.checks import GroupedChecks, ragged_axis
+from .grouped.problem import groups_of
+from .grouped.reference import grouped_product
 from .grouped_gemm import grouped_gemm
-from .grouped_problem import groups_of
-from .grouped_reference import grouped_product
 from .library import Result, TensorOp, declare, implement
 from .machinery import describe_grouped
 

@@ -11,10 +11,10 @@ from torch._ops import OpOverload
 
 from ..planner.problem import Problem
 from .autograd import differentiate, recorder
-from .grouped_checks import GroupedChecks, check_grouped_gemm
-from .grouped_derivatives import Call, GroupedGemm
-from .grouped_problem import problem
-from .grouped_reference import reference
+from .grouped.checks import GroupedChecks, check_grouped_gemm
+from .grouped.derivatives import Call, GroupedGemm
+from .grouped.problem import problem
+from .grouped.reference import reference
 from .library import Result, TensorOp, declare, implement
 from .machinery import describe_grouped
 from .no_gradient import refusal

@@ -63,6 +63,7 @@ def implement(
     """Installs the fake, CPU and CUDA kernels, all behind the one `check`.
 
     The three functions get every argument by name. `reference` returns its values unrounded.
+    If the op has a planner of its own, `problem` imports it: most processes need few of them.
     """
 
     def allocate(arguments: dict[str, Any]) -> list[Tensor]:

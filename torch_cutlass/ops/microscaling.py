@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..catalog.microscaling import ATOM_BLOCKS, ATOM_ROWS, FORMATS
-from .checks import torch_dtype
+from ..runtime.dtypes import torch_dtype
 
 FP4 = torch.float4_e2m1fn_x2
 # By the dtypes of an operand and of its scales.

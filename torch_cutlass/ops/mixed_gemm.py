@@ -10,10 +10,11 @@ from torch._C import DispatchKeySet
 from ..catalog.narrow import DEFAULT_ZEROS
 from ..planner.problem import Problem, Scales
 from ..planner.views import View
+from ..runtime.dtypes import FLOAT_DTYPES, HALF_DTYPES
 from .autograd import Context, Gradients, below_autograd, differentiate, primals, recorder
 from .library import Result, TensorOp, declare, implement
 from .machinery import describe, sample_by_sample
-from .narrow_checks import FLOAT_DTYPES, HALF_DTYPES, WEIGHT_DTYPES, NarrowChecks
+from .narrow_checks import WEIGHT_DTYPES, NarrowChecks
 from .no_gradient import Constants
 from .pack_weight import unpack_weight
 

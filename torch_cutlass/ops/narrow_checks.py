@@ -1,19 +1,17 @@
 """The parts that the checks of the quantized ops are made of."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
 
-from ..catalog.dtypes import HALF_TYPES, SCALED_PAIRS, WEIGHT_TYPES
+from ..catalog.dtypes import WEIGHT_TYPES
 from ..catalog.microscaling import ATOM_BYTES, Format
 from ..catalog.narrow import PACKED_BLOCK_BYTES, WEIGHT_GROUPS, packed_block_k
-from .checks import Checks, either, known, shape_of, torch_dtype
+from ..runtime.dtypes import FLOAT_DTYPES, SCALED_DTYPES, torch_dtype
+from .checks import Checks, known, shape_of
 from .microscaling import FORMAT_OF, FP4, MICROSCALE_DTYPES, values_per_element
 
-HALF_DTYPES = tuple(map(torch_dtype, HALF_TYPES))
-FLOAT_DTYPES = (*HALF_DTYPES, torch.float32)
-SCALED_DTYPES = tuple((torch_dtype(a), torch_dtype(b)) for a, b in SCALED_PAIRS)
 # The catalog's type of the values that a weight of each dtype holds.
 WEIGHT_DTYPES = {torch_dtype(name): name for name in WEIGHT_TYPES}
 
@@ -31,9 +29,7 @@ def blocks_in(size: int, block: int) -> int:
 
 
 class NarrowChecks(Checks):
-    def dtype(self, name: str, dtype: torch.dtype, allowed: Collection[torch.dtype]) -> None:
-        if dtype not in allowed:
-            self.fail(f"{name} is {dtype}, but must be {either(allowed)}{_REMARKS.get(dtype, '')}")
+    remarks = _REMARKS
 
     def matrix(self, name: str, tensor: Tensor, axes: str) -> None:
         if tensor.dim() != 2:

@@ -1,8 +1,7 @@
 """Arguments that have no derivative. Asking for one raises, where autograd would give zeros."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
@@ -31,8 +30,7 @@ def _raise(grad: Tensor, shape: Sequence[int], dtype: torch.dtype, message: str)
     raise RuntimeError(message)
 
 
-@dataclass(frozen=True)
-class Constants:
+class Constants(NamedTuple):
     """Tensor arguments of an op that it cannot be differentiated for."""
 
     op: str

@@ -12,18 +12,19 @@ from torch import Tensor
 
 from ..catalog.dtypes import DType
 from ..catalog.microscaling import Format
-from ..planner.quantizing import (
+from ..planner.scale_blocks import (
     BLOCKS,
     MICROSCALED_BLOCKS,
     ROW_BLOCK,
     WHOLE,
-    Quantization,
     microscaled_shapes,
     scale_shape,
 )
+from ..planner.standalone import LauncherProblem
 from ..planner.views import View
+from ..runtime.dtypes import FLOAT_DTYPES, torch_dtype
 from ..runtime.operators import OPERATORS, Operator
-from .checks import either, torch_dtype
+from .checks import either
 from .library import Result, declare, implement, kernel
 from .microscaling import FORMAT_OF, FP4
 from .narrow_checks import NarrowChecks
@@ -40,7 +41,6 @@ _ARGUMENTS = (
 QUANTIZE_ONCE = declare(f"_quantize({_ARGUMENTS}) -> (Tensor, Tensor)")
 QUANTIZE_BOTH = declare(f"_quantize_both({_ARGUMENTS}) -> (Tensor, Tensor, Tensor, Tensor)")
 
-SOURCE_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 _FORMATS = {(dtype, (1, each.block)): each for (dtype, _), each in FORMAT_OF.items()}
 _ALL_BLOCKS = (*BLOCKS, *MICROSCALED_BLOCKS)
@@ -152,8 +152,8 @@ def _check(
     transposed: bool,
 ) -> list[Result]:
     block = _extents((block_rows, block_columns))
-    if x.dtype not in SOURCE_DTYPES:
-        _CHECKS.fail(f"x is {x.dtype}, but must be one of {SOURCE_DTYPES}")
+    if x.dtype not in FLOAT_DTYPES:
+        _CHECKS.fail(f"x is {x.dtype}, but must be one of {FLOAT_DTYPES}")
     if dtype not in LARGEST:
         _CHECKS.fail(f"dtype is {dtype}, but must be one of {tuple(LARGEST)}")
     if x.dim() != 2:
@@ -223,7 +223,9 @@ def _problem(
     global_scale: View | None,
     *,
     transposed: bool,
-) -> Quantization:
+) -> LauncherProblem:
+    from ..planner.quantizing import Quantization
+
     return Quantization(x, dtype, (block_rows, block_columns), transposed, global_scale)
 
 
@@ -236,11 +238,11 @@ def _check_call(
 
 def _call_problem(
     x: View, dtype: DType, block: Block, transposed: bool, global_scale: View | None
-) -> Quantization:
+) -> LauncherProblem:
     extents = _extents(block)
     matrix = _as_matrix(torch.empty_strided(x.shape, x.strides, device="meta"), extents, transposed)
     source = replace(x, shape=tuple(matrix.shape), strides=matrix.stride())
-    return Quantization(source, dtype, extents, transposed, global_scale)
+    return _problem(source, dtype, *extents, global_scale, transposed=transposed)
 
 
 # For `explain`.

@@ -5,9 +5,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..catalog.microscaling import Format
+from ..runtime.dtypes import FP8_DTYPES
 from .microscaling import FP4, in_atoms
 
-LARGEST = {torch.float8_e4m3fn: 448.0, torch.float8_e5m2: 57344.0, torch.int8: 127.0, FP4: 6.0}
+LARGEST = {**{dtype: torch.finfo(dtype).max for dtype in FP8_DTYPES}, torch.int8: 127.0, FP4: 6.0}
 # Its reciprocal is finite.
 SMALLEST_SCALE = torch.finfo(torch.float32).smallest_normal
 

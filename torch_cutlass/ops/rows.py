@@ -8,9 +8,11 @@ import torch
 from torch import Tensor
 from torch._C import DispatchKeySet
 
-from ..planner.rows import Combining, Taking
+from ..planner.standalone import LauncherProblem
+from ..planner.views import View
+from ..runtime.dtypes import INDEX_DTYPES, REAL_DTYPES
 from .autograd import Context, Gradients, below_autograd, differentiate, primals, recorder
-from .checks import Checks, either, shape_of
+from .checks import Checks, shape_of
 from .library import Result, TensorOp, common_device, declare, implement, kernel
 from .machinery import describe_whole
 
@@ -31,8 +33,6 @@ _SUM_SEGMENTS: TensorOp = declare(
     "_sum_segments(Tensor x, Tensor positions, Tensor bounds) -> Tensor"
 )
 
-_FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
-_INDICES = (torch.int32, torch.int64)
 
 Take = Callable[[Tensor, Tensor], Tensor]
 
@@ -41,8 +41,7 @@ class _RowChecks(Checks):
     def tensor(self, name: str, x: Tensor, rank: int, dtypes: tuple[torch.dtype, ...]) -> None:
         if x.dim() != rank:
             self.fail(f"{name} has shape {shape_of(x)}, but must be {rank}-D")
-        if x.dtype not in dtypes:
-            self.fail(f"{name} is {x.dtype}, but must be {either(dtypes)}")
+        self.dtype(name, x.dtype, dtypes)
 
     def weights(self, weights: Tensor | None, indices: Tensor, x: Tensor) -> None:
         if weights is not None:
@@ -52,25 +51,25 @@ class _RowChecks(Checks):
 
 def _check_take(x: Tensor, index: Tensor, weights: Tensor | None) -> list[Result]:
     checks = _RowChecks("_take_rows")
-    checks.tensor("x", x, 2, (x.dtype,) if weights is None else _FLOATS)
-    checks.tensor("index", index, 1, _INDICES)
+    checks.tensor("x", x, 2, (x.dtype,) if weights is None else REAL_DTYPES)
+    checks.tensor("index", index, 1, INDEX_DTYPES)
     checks.weights(weights, index, x)
     return [Result((index.shape[0], x.shape[1]), x.dtype)]
 
 
 def _check_combine(x: Tensor, positions: Tensor, weights: Tensor | None) -> list[Result]:
     checks = _RowChecks("_combine_rows")
-    checks.tensor("x", x, 2, _FLOATS)
-    checks.tensor("positions", positions, 2, _INDICES)
+    checks.tensor("x", x, 2, REAL_DTYPES)
+    checks.tensor("positions", positions, 2, INDEX_DTYPES)
     checks.weights(weights, positions, x)
     return [Result((positions.shape[0], x.shape[1]), x.dtype)]
 
 
 def _check_combine_grad(grad: Tensor, x: Tensor, index: Tensor, weights: Tensor) -> list[Result]:
     checks = _RowChecks("_combine_rows_grad")
-    checks.tensor("grad", grad, 2, _FLOATS)
+    checks.tensor("grad", grad, 2, REAL_DTYPES)
     checks.tensor("x", x, 2, (grad.dtype,))
-    checks.tensor("index", index, 1, _INDICES)
+    checks.tensor("index", index, 1, INDEX_DTYPES)
     checks.exact_shape("x", x, (index.shape[0], grad.shape[1]), "a row of grad's for each index")
     checks.weights(weights, index, x)
     return [Result(shape_of(x), x.dtype), Result(shape_of(index), _wide(x))]
@@ -78,8 +77,8 @@ def _check_combine_grad(grad: Tensor, x: Tensor, index: Tensor, weights: Tensor)
 
 def _check_sum(x: Tensor, index: Tensor, rows: int) -> Result:
     checks = _RowChecks("_sum_rows")
-    checks.tensor("x", x, 2, _FLOATS)
-    checks.tensor("index", index, 1, _INDICES)
+    checks.tensor("x", x, 2, REAL_DTYPES)
+    checks.tensor("index", index, 1, INDEX_DTYPES)
     checks.exact_shape("index", index, x.shape[:1], "one for each row of x")
     if rows < 0:
         checks.fail(f"rows is {rows}, but must be at least 0")
@@ -88,9 +87,9 @@ def _check_sum(x: Tensor, index: Tensor, rows: int) -> Result:
 
 def _check_segments(x: Tensor, positions: Tensor, bounds: Tensor) -> list[Result]:
     checks = _RowChecks("_sum_segments")
-    checks.tensor("x", x, 2, _FLOATS)
-    checks.tensor("positions", positions, 1, _INDICES)
-    checks.tensor("bounds", bounds, 1, _INDICES)
+    checks.tensor("x", x, 2, REAL_DTYPES)
+    checks.tensor("positions", positions, 1, INDEX_DTYPES)
+    checks.tensor("bounds", bounds, 1, INDEX_DTYPES)
     if bounds.shape[0] == 0:
         checks.fail("bounds is empty, but must have one more element than the result has rows")
     return [Result((bounds.shape[0] - 1, x.shape[1]), x.dtype)]
@@ -213,29 +212,45 @@ def _differentiable_combine_grad(_keyset: DispatchKeySet, *args: Tensor) -> tupl
     return _gradients(TAKE_ROWS, *args)
 
 
+def _taking(
+    x: View, index: View, weights: View | None, partners: View | None = None
+) -> LauncherProblem:
+    from ..planner.rows import Taking
+
+    return Taking(x, index, weights, partners)
+
+
+def _combining(
+    x: View, positions: View, weights: View | None = None, bounds: View | None = None
+) -> LauncherProblem:
+    from ..planner.rows import Combining
+
+    return Combining(x, positions, weights, bounds)
+
+
 implement(
     TAKE_ROWS,
     _check_take,
     lambda **arguments: [_weighted(_plain_take, **arguments)],
-    lambda x, index, weights: Taking(source=x, index=index, weights=weights),
+    _taking,
 )
 implement(
     COMBINE_ROWS,
     _check_combine,
     lambda **arguments: [_combined(_plain_take, **arguments)],
-    lambda x, positions, weights: Combining(source=x, positions=positions, weights=weights),
+    _combining,
 )
 implement(
     COMBINE_ROWS_GRAD,
     _check_combine_grad,
     partial(_gradients, _plain_take),
-    lambda grad, x, index, weights: Taking(grad, index, weights, partners=x),
+    lambda grad, x, index, weights: _taking(grad, index, weights, partners=x),
 )
 implement(
     _SUM_SEGMENTS,
     _check_segments,
     _summed_segments,
-    lambda x, positions, bounds: Combining(x, positions, bounds=bounds),
+    _combining,
 )
 describe_whole(TAKE_ROWS, SUM_ROWS, COMBINE_ROWS, COMBINE_ROWS_GRAD)
 differentiate(TAKE_ROWS, _differentiable_take)

@@ -6,17 +6,18 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ..catalog.dtypes import DTYPES, FP8_TYPES, DType
+from ..catalog.dtypes import DTYPES, DType
 from ..catalog.microscaling import format_of
 from ..catalog.narrow import SCALE_BLOCK
 from ..planner.problem import Problem, Scales
 from ..planner.views import View
+from ..runtime.dtypes import FLOAT_DTYPES, FP8_DTYPES
 from .activations import ACTIVATIONS
-from .checks import either, torch_dtype
+from .checks import either
 from .library import Result, TensorOp, declare, implement
 from .machinery import describe, sample_by_sample
 from .microscaling import MICROSCALE_DTYPES, microscaled
-from .narrow_checks import FLOAT_DTYPES, NarrowChecks, blocks_in
+from .narrow_checks import NarrowChecks, blocks_in
 from .no_gradient import refuse_gradients
 from .rounding import saturated
 
@@ -26,7 +27,6 @@ SCALED_GEMM: TensorOp = declare(
     "bool fast_accum=False) -> Tensor",
     copies_other_layouts=True,
 )
-_FP8_DTYPES = tuple(map(torch_dtype, FP8_TYPES))
 
 
 def scaled_gemm(
@@ -100,7 +100,7 @@ def check_scaled_gemm(
         checks.dtype("bias", bias.dtype, FLOAT_DTYPES)
     checks.activation(activation, scale_a)
     dtype = out_dtype or torch.bfloat16
-    allowed = (*FLOAT_DTYPES, *(_FP8_DTYPES if a.dtype.is_floating_point else [torch.int8]))
+    allowed = (*FLOAT_DTYPES, *(FP8_DTYPES if a.dtype.is_floating_point else [torch.int8]))
     if dtype not in allowed:
         checks.fail(f"out_dtype is {dtype}, but {a.dtype} operands give {either(allowed)}")
     return [Result((m, n), dtype)]

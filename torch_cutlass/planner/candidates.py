@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import NamedTuple
 
 from ..catalog.epilogues import OPERATIONS
 from ..catalog.spec import KernelSpec
@@ -31,8 +32,7 @@ class Choice:
     schedule: Schedule
 
 
-@dataclass(frozen=True)
-class PricedRoute:
+class PricedRoute(NamedTuple):
     route: Route
     # Of its GEMM launches, in order. There are several for a gate, a split or a huge problem.
     workloads: Sequence[Workload]
@@ -40,8 +40,7 @@ class PricedRoute:
     seconds: float
 
 
-@dataclass(frozen=True)
-class Candidate:
+class Candidate(NamedTuple):
     seconds: float
     spec: KernelSpec
     route: Route

@@ -64,7 +64,7 @@ class Writer:
         part.data = matrix.offset * matrix.dtype.bytes
         part.batch_stride, part.row_stride, part.column_stride = matrix.strides_as(major)
         # The complex kernels read this word as csrc/kernels/sm80_complex_gemm.cuh says.
-        part.dtype, part.reserved = matrix.dtype.code, matrix.is_conjugate
+        part.dtype, part.is_conjugate = matrix.dtype.code, matrix.is_conjugate
         self.relocate(part, "data", matrix.buffer)
 
     def scales(self, scaling: Scaling, kernel: Interface | None = None) -> None:

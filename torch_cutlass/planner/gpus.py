@@ -16,6 +16,10 @@ class Gpu:
     # Clusters of 1, 2, ... 8 blocks that are resident at once, at one block to an SM.
     resident_clusters: tuple[int, ...] = ()
 
+    @property
+    def description(self) -> str:
+        return f"the {self.name} (sm_{self.arch})"
+
     def holds(self, cluster_size: int) -> bool:
         """A slice of a GPU may have no room for a large cluster."""
         return 0 not in self.resident_clusters[cluster_size - 1 : cluster_size]

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import product
 from math import prod
+from typing import NamedTuple
 
 from ..catalog.epilogues import STRIP_ROWS
 from .grouping import Grouping
@@ -107,8 +108,7 @@ class Finish:
         return replace(self, epilogue=self.epilogue.within(window), products=products)
 
 
-@dataclass(frozen=True)
-class Copy:
+class Copy(NamedTuple):
     """Between two matrices of one shape, of which at least one is regular."""
 
     source: Matrix
@@ -121,8 +121,7 @@ class Copy:
         return moved if units[0] == units[1] else int(moved * TRANSPOSE_PENALTY)
 
 
-@dataclass(frozen=True)
-class Expand:
+class Expand(NamedTuple):
     """Writes out what a packed weight stands for, as a K x N matrix."""
 
     weight: Matrix
@@ -134,8 +133,7 @@ class Expand:
         return prod(self.weight.shape) + prod(self.out.shape) * self.out.dtype.bytes
 
 
-@dataclass(frozen=True)
-class Routing:
+class Routing(NamedTuple):
     """Makes the routing table, and zeroes the parts of these outputs that no group covers."""
 
     grouping: Grouping

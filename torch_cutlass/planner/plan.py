@@ -4,16 +4,17 @@ from collections.abc import Mapping
 from ctypes import Structure
 from dataclasses import dataclass, field
 from itertools import islice
+from typing import NamedTuple
 
 from ..catalog.dtypes import DType
 from ..catalog.spec import KernelSpec
+from .views import View
 
 # Entries that the launcher itself exports.
 COPY, FINISH, CLEAR, QUANTIZE, EXPAND = "copy", "finish", "clear", "quantize", "expand"
 ROUTE, TAKE, COMBINE = "route", "take", "combine"
 MIRROR, NIBBLES = "mirror", "nibbles"
-LAUNCHER_ENTRIES: tuple[str, ...] = (COPY, FINISH, CLEAR, QUANTIZE, EXPAND, ROUTE, TAKE, COMBINE)
-LAUNCHER_ENTRIES += (MIRROR, NIBBLES)
+LAUNCHER_ENTRIES = (COPY, FINISH, CLEAR, QUANTIZE, EXPAND, ROUTE, TAKE, COMBINE, MIRROR, NIBBLES)
 LOSERS_SHOWN = 3
 
 
@@ -28,9 +29,17 @@ class Buffer:
     shape: tuple[int, ...]
     strides: tuple[int, ...]
 
+    @classmethod
+    def of(cls, view: View) -> "Buffer":
+        """For a view that has all of it."""
+        return cls(view.buffer, view.dtype, view.shape, view.strides)
 
-@dataclass(frozen=True)
-class Relocation:
+    @property
+    def view(self) -> View:
+        return View(self.name, self.dtype, self.shape, self.strides)
+
+
+class Relocation(NamedTuple):
     """A field of a step's arguments that only a call can fill in.
 
     If `source` names a tensor argument or a buffer, its address is added to the byte offset that

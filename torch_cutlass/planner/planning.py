@@ -21,24 +21,23 @@ from .encoding import (
     route_step,
     take_step,
 )
+from .gemm_support import admit, check_format, why_second_choice
 from .gpus import Gpu
 from .launches import Copy, Expand, Finish, Routing, Take
-from .matrices import Matrix, Need, grouped, round_up
+from .matrices import Matrix, Need
 from .plan import Buffer, Plan, PlanError, Step
 from .problem import Options, Problem, Realignment
-from .quantizing import Quantization, check_architecture, plan_quantization
+from .realignment import plan_realignment
 from .routes import Route
-from .rows import RowProblem, plan_rows
 from .scaling import SCALE_FIELDS
-from .standalone import Standalone
-from .support import admit, check_format, check_options, why_second_choice
+from .standalone import LauncherProblem, Standalone
+from .support import NO_SCHEDULE, check_options, why_slower
 from .tasks import Task, normalise
-from .views import TMA_ALIGNMENT_BYTES, View, packed_strides
+from .views import TMA_ALIGNMENT_BYTES
 
-AnyProblem = Problem | Realignment | Quantization | RowProblem | Standalone
+AnyProblem = Problem | Realignment | Standalone | LauncherProblem
 __all__ = ["AnyProblem", "Choice", "candidate_plans", "make_plan", "tuning_key"]
 
-NO_SCHEDULE = "it has no schedule for these sizes and options"
 # Among this many tiles one fits well, so no copy pays for another. Planning is then much quicker.
 ENOUGH_KERNELS = 12
 
@@ -53,12 +52,9 @@ def make_plan(
     """The candidate that `tuned` names for the problem, or else the one estimated fastest."""
     overlap = overlaps_launches(gpu, options)
     if isinstance(problem, Realignment):
-        return _realign(problem.source, overlap)
-    if isinstance(problem, Quantization):
-        check_architecture(problem, gpu)
-        return plan_quantization(problem, overlap)
-    if isinstance(problem, RowProblem):
-        return plan_rows(problem, overlap)
+        return plan_realignment(problem.source, overlap)
+    if isinstance(problem, LauncherProblem):
+        return problem.plan(gpu, overlap)
     check_options(problem.name, specs, gpu, options)
     if isinstance(problem, Standalone):
         return problem.plan(specs, gpu, options)
@@ -74,7 +70,7 @@ def make_plan(
     losers: dict[str, str] = {}
     for each in ranked:
         if each.spec is not best.spec and each.spec.name not in losers:
-            estimate = f"estimated {each.seconds / best.seconds - 1:.0%} slower"
+            estimate = why_slower(each.seconds, best.seconds)
             losers[each.spec.name] = "tuning chose another kernel" if measured else estimate
     plan = _encode(task, best.route, best, overlap)
     return replace(plan, rejected=losers | rejected, is_tuned=bool(measured))
@@ -142,21 +138,21 @@ def _rank(
     search = Search(task, gpu, options)
     ranked: list[Candidate] = []
     overheads: list[float] = []
-    reserves = {spec: why_second_choice(spec, task) for spec in admitted}
+    entries = [(spec, why_second_choice(spec, task), search.overhead(spec)) for spec in admitted]
     has_first_choice, unmeasured_overhead = False, inf
-    for spec in sorted(admitted, key=lambda spec: (bool(reserves[spec]), search.overhead(spec))):
-        if has_first_choice and (reason := reserves[spec]):
-            rejected[spec.name] = reason
-        elif len(overheads) >= ENOUGH_KERNELS and search.overhead(spec) > overheads[-1]:
+    for spec, why_second, overhead in sorted(entries, key=lambda x: (bool(x[1]), x[2])):
+        if has_first_choice and why_second:
+            rejected[spec.name] = why_second
+        elif len(overheads) >= ENOUGH_KERNELS and overhead > overheads[-1]:
             rejected[spec.name] = "it needs a copy or a finish that many others do not"
-        elif search.overhead(spec) > unmeasured_overhead:
+        elif overhead > unmeasured_overhead:
             rejected[spec.name] = "it needs a copy or a finish, for a gain that was never measured"
         elif found := list(search.candidates(spec)):
             ranked += found
-            overheads.append(search.overhead(spec))
-            has_first_choice |= not reserves[spec]
+            overheads.append(overhead)
+            has_first_choice |= not why_second
             if spec.is_blackwell:
-                unmeasured_overhead = search.overhead(spec)
+                unmeasured_overhead = overhead
         else:
             rejected[spec.name] = NO_SCHEDULE
     if not ranked:
@@ -203,13 +199,3 @@ def _encode(task: Task, route: Route, candidate: Candidate | None, overlap: bool
         copies=tuple(dict.fromkeys(route.copies)),
         seconds=candidate.seconds if candidate else None,
     )
-
-
-def _realign(source: View, overlap: bool) -> Plan:
-    dtype, shape = source.dtype, source.shape
-    padded = (*shape[:-1], *(round_up(size, dtype.tma_alignment) for size in shape[-1:]))
-    result = Buffer("result_out", dtype, shape, packed_strides(padded))
-    target = View(result.name, dtype, shape, result.strides)
-    copy = Copy(*(grouped(view, (), shape[:-1], shape[-1:]) for view in (source, target)))
-    steps = tuple(copy_steps(copy, overlap)) if all(shape) else ()
-    return Plan((result,), (), steps, copies=(source.buffer,))

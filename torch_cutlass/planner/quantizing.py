@@ -5,33 +5,21 @@ from math import prod
 
 from ..catalog import abi, support_abi
 from ..catalog.dtypes import DTYPES, DType
-from ..catalog.microscaling import ATOM_BYTES, FIRST_ARCH, FORMATS, Format, format_of
+from ..catalog.microscaling import FIRST_ARCH, FORMATS, Format, format_of
 from ..catalog.narrow import SCALE_BLOCK
 from .encoding import Writer
 from .gpus import Gpu
 from .matrices import Matrix, grouped
 from .plan import CLEAR, QUANTIZE, Buffer, Plan, PlanError
+from .scale_blocks import BLOCKS, ROW_BLOCK, WHOLE, microscaled_shapes, scale_shape
+from .standalone import LauncherProblem
 from .views import View, packed_strides
 
-# A block's size along an axis that it spans.
-WHOLE = -1
-BLOCKS = (
-    (WHOLE, WHOLE),
-    (1, WHOLE),
-    (WHOLE, 1),
-    (1, SCALE_BLOCK),
-    (SCALE_BLOCK, 1),
-    (SCALE_BLOCK, SCALE_BLOCK),
-)
-# The one block whose scales are column-major, as GEMM kernels read them best.
-ROW_BLOCK = (1, SCALE_BLOCK)
-# Those of MX and NVFP4, whose scales lie in atoms.
-MICROSCALED_BLOCKS = tuple(dict.fromkeys((1, each.block) for each in FORMATS))
 MAXIMA = "maxima"
 
 
 @dataclass(frozen=True)
-class Quantization:
+class Quantization(LauncherProblem):
     """The results are the values and scales of a matrix, then its transpose's if `transposed`."""
 
     source: View
@@ -46,6 +34,10 @@ class Quantization:
         """None if the scales are FP32."""
         fitting = (each for each in FORMATS if self.block == (1, each.block))
         return next((x for x in fitting if format_of(self.dtype.name, x.scale_type) is x), None)
+
+    def plan(self, gpu: Gpu, overlap: bool) -> Plan:
+        check_architecture(self, gpu)
+        return plan_quantization(self, overlap)
 
 
 @dataclass(frozen=True)
@@ -70,22 +62,6 @@ class _Pair:
     def spans_tiles(self) -> bool:
         sizes = zip(self.block, self.values.shape[1:], strict=True)
         return any(extent == WHOLE and size > SCALE_BLOCK for extent, size in sizes)
-
-
-def scale_shape(shape: tuple[int, ...], block: tuple[int, ...]) -> tuple[int, ...]:
-    """Sizes may be symbolic."""
-    sizes = zip(shape, block, strict=True)
-    return tuple(1 if extent == WHOLE else (size + extent - 1) // extent for size, extent in sizes)
-
-
-def microscaled_shapes(
-    shape: tuple[int, ...], recipe: Format
-) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """Of the values, where FP4 counts bytes, and of the scales. Sizes may be symbolic."""
-    m, n = shape
-    down, along = recipe.atoms(m, n)
-    is_packed = DTYPES[recipe.elements[0]].bits == 4
-    return (m, (n + 1) // 2 if is_packed else n), (down * along * ATOM_BYTES,)
 
 
 def check_architecture(problem: Quantization, gpu: Gpu) -> None:
@@ -155,7 +131,7 @@ def _matrix(view: View) -> Matrix:
 
 
 def _pair(buffers: tuple[Buffer, ...], block: tuple[int, ...]) -> _Pair:
-    values, scales = (_matrix(View(b.name, b.dtype, b.shape, b.strides)) for b in buffers)
+    values, scales = (_matrix(buffer.view) for buffer in buffers)
     return _Pair(values, scales, block)
 
 

@@ -5,13 +5,15 @@ from dataclasses import dataclass
 from ..catalog import support_abi
 from ..catalog.dtypes import DTYPES, DType
 from .encoding import Writer
+from .gpus import Gpu
 from .matrices import grouped
 from .plan import COMBINE, TAKE, Buffer, Plan, PlanError, Step
+from .standalone import LauncherProblem
 from .views import View, packed_strides
 
 
 @dataclass(frozen=True)
-class Taking:
+class Taking(LauncherProblem):
     """TcTakeArgs has the formula. The results are the rows, then their dots with `partners`."""
 
     source: View
@@ -19,15 +21,21 @@ class Taking:
     weights: View | None = None
     partners: View | None = None
 
+    def plan(self, gpu: Gpu, overlap: bool) -> Plan:
+        return plan_rows(self, overlap)
+
 
 @dataclass(frozen=True)
-class Combining:
+class Combining(LauncherProblem):
     """TcCombineArgs has the formula. With `bounds`, all rows share one row of `positions`."""
 
     source: View
     positions: View
     weights: View | None = None
     bounds: View | None = None
+
+    def plan(self, gpu: Gpu, overlap: bool) -> Plan:
+        return plan_rows(self, overlap)
 
 
 RowProblem = Taking | Combining
@@ -69,7 +77,7 @@ def _result(role: str, dtype: DType, shape: tuple[int, ...]) -> Buffer:
 
 def _plan(entry: str, writer: Writer, problem: RowProblem, results: dict[str, Buffer]) -> Plan:
     """The problem's fields are named as the struct's."""
-    written = {role: View(b.name, b.dtype, b.shape, b.strides) for role, b in results.items()}
+    written = {role: result.view for role, result in results.items()}
     for role, view in (vars(problem) | written).items():
         if view:
             writer.matrix(

@@ -18,3 +18,11 @@ class Standalone(ABC):
     @abstractmethod
     def plan(self, specs: Sequence[KernelSpec], gpu: Gpu, options: Options) -> Plan:
         """`specs` are all that are loaded. Raises PlanError if none of them will do."""
+
+
+class LauncherProblem(ABC):
+    """The launcher's own kernels run it, so there is no kernel to choose."""
+
+    @abstractmethod
+    def plan(self, gpu: Gpu, overlap: bool) -> Plan:
+        """`overlap` lets each launch start before the last has ended."""

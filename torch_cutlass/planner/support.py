@@ -1,155 +1,34 @@
-"""Which kernels may run a task, and why the others may not."""
+"""The rules by which the planner of every op admits a kernel, or says why not."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from difflib import get_close_matches
 
-from ..catalog.architectures import ARCHITECTURES, why_not_buildable
-from ..catalog.dtypes import COMPLEX_TYPES, DTYPES
-from ..catalog.manifest import DEFAULT_OPS, Manifest
-from ..catalog.microscaling import FIRST_ARCH, format_of
-from ..catalog.narrow import BLOCKWISE, MAX_INTEGER_K, packed_block_k
-from ..catalog.rules.sm80 import INEXACT_TRAITS, result_alignment
+from ..catalog.architectures import ARCHITECTURES
 from ..catalog.spec import FAMILIES, KernelSpec
 from ..catalog.variants import why_only_forced
-from .expansion import FEW_ROWS, expanded_major
 from .gpus import Gpu
-from .interfaces import GATHERED, MAX_EXTENT, interface
-from .matrices import ROWS
 from .plan import PlanError
-from .problem import Groups, Options, Problem, Scales
-from .tasks import Task
+from .problem import Options
 
-# CUTLASS rounds K up to whole tiles in 32 bits.
-MAX_K = (1 << 31) - 1024
+NO_SCHEDULE = "it has no schedule for these sizes and options"
+OVERRUNS_MARGIN = "it cannot leave SMs free"
+NEEDS_FAST_ACCUM = "it keeps its sums in the tensor cores, which takes fast_accum=True"
+ROUNDS_OTHERWISE = "batch_invariant keeps to kernels that round alike"
+TF32_SWITCH = 'torch.set_float32_matmul_precision("high")'
+
+# The kernels that may run a problem, and by name the reason against each other.
+Admission = tuple[list[KernelSpec], dict[str, str]]
 
 
 def runs_on(arch: int, gpu: Gpu) -> bool:
     """Code also runs on the later minor versions of its target, unless that has a suffix."""
-    is_portable = ARCHITECTURES[arch].target.isdigit()
-    return arch == gpu.arch or (is_portable and arch // 10 == gpu.arch // 10 and arch < gpu.arch)
+    is_later_minor = arch // 10 == gpu.arch // 10 and arch < gpu.arch
+    return arch == gpu.arch or (is_later_minor and ARCHITECTURES[arch].target.isdigit())
 
 
-def why_unsupported(spec: KernelSpec, problem: Problem, gpu: Gpu, options: Options) -> str | None:
-    """None if the kernel can run the problem, with whatever copies and finish that takes."""
-    dtype = problem.a.dtype
-    if not runs_on(spec.arch, gpu):
-        return f"it is built for sm_{spec.arch}, and the {gpu.name} is sm_{gpu.arch}"
-    if spec.operand.torch_name != dtype.torch_name:
-        return f"it multiplies {spec.operand.torch_name}, not {dtype.torch_name}"
-    # A plain kernel serves any epilogue with a finish, and a packed weight once it is expanded.
-    is_plain = spec.dense_op == "gemm" and problem.operation != "scaled_gemm"
-    is_able = spec.dense_op == problem.operation or is_plain
-    if not is_able or bool(spec.ragged) != bool(problem.groups):
-        return f"it computes {spec.op}, not {problem.kernel_op}"
-    if problem.groups and (reason := _why_not_these_groups(spec, problem, problem.groups)):
-        return reason
-    if problem.scales and (reason := _why_not_these_scales(spec, problem, problem.scales)):
-        return reason
-    if spec.dtype_a == "tf32" and not options.allow_tf32:
-        return 'it rounds to TF32, which takes torch.set_float32_matmul_precision("high")'
-    return _why_not_this_epilogue(spec, problem) or why_not_these_options(spec, options)
-
-
-def _why_not_this_epilogue(spec: KernelSpec, problem: Problem) -> str | None:
-    kernel, wanted = interface(spec), problem.out_dtype
-    # A finish can round 32 bits. After a kernel that fuses its epilogue it does so only to 8.
-    can_round = kernel.results[-1].bits == 32 > wanted.bits
-    if wanted not in kernel.results and not (
-        can_round and (wanted.bits == 8 or not kernel.fuses_all)
-    ):
-        return f"it rounds to {kernel.results[0].torch_name}, and the result is {wanted.torch_name}"
-    if spec.no_source and problem.c:
-        return "it was compiled without the source operand, and the call adds `c`"
-    return None
-
-
-def why_not_these_options(spec: KernelSpec, options: Options) -> str | None:
-    if (flaw := why_only_forced(spec)) and options.kernel != spec.name:
-        return f"{flaw}, so it runs only when forced by name"
-    if spec.traits and options.kernel != spec.name and set(spec.traits) & set(INEXACT_TRAITS):
-        return "its arithmetic is less accurate, so it runs only when forced by name"
-    if options.family not in (None, spec.family):
-        return f"options ask for the {options.family} family"
-    if options.kernel not in (None, spec.name):
-        return "options ask for another kernel"
-    return None
-
-
-def _why_not_these_groups(spec: KernelSpec, problem: Problem, groups: Groups) -> str | None:
-    if (spec.ragged == "k") != (groups.ragged == "k"):
-        return f"it takes a ragged {'K' if spec.ragged == 'k' else 'M or N'}"
-    k, step = problem.a.shape[-1], spec.operand.tma_alignment
-    if spec.gathers and (k % step or 0 in problem.a.shape):
-        return f"it gathers 16 bytes at a time, so K must be a positive multiple of {step}"
-    return None
-
-
-def _why_not_these_scales(spec: KernelSpec, problem: Problem, scales: Scales) -> str | None:
-    if spec.op == "gemm":
-        is_able = spec.layout[1] == expanded_major(problem.operation)
-        return None if is_able else "it cannot read an expanded weight, which runs along K"
-    if spec.scale_type != scales.scale_type:
-        return f"its scales are {spec.scale_type or 'f32'}, not {scales.scale_type or 'f32'}"
-    if spec.dtype_b != problem.b_dtype.name.removesuffix("x2"):
-        return f"it multiplies by {spec.dtype_b}, not {problem.b_dtype.name}"
-    if spec.scale_type:
-        return None
-    if spec.fast_accum and not problem.fast_accum:
-        return "it keeps its sums in the tensor cores, which takes fast_accum=True"
-    if spec.family == "cutlass" and (reason := _why_not_cutlass(spec, problem, scales)):
-        return reason
-    if spec.scale_block:
-        _, columns, depth = spec.scale_block
-        is_able = scales.shares(columns, depth)
-        return None if is_able else f"it has one scale for each {depth} x {columns} block of `b`"
-    if scales.varies_along_k:
-        return "its scales cannot change along K"
-    if spec.operand.is_integer and problem.a.shape[-1] > MAX_INTEGER_K:
-        return f"its int32 sums could overflow past K = {MAX_INTEGER_K}"
-    return None
-
-
-def _why_not_cutlass(spec: KernelSpec, problem: Problem, scales: Scales) -> str | None:
-    if spec.dense_op == "scaled_gemm":
-        takes_columns = spec.scale_block != BLOCKWISE
-        return "it needs a scale for each column" if takes_columns and scales.block_n > 1 else None
-    if scales.zeros:
-        return "CUTLASS adds its zero points after scaling, which rounds twice"
-    block = packed_block_k(spec.dtype_b)
-    return f"it needs a K that is a multiple of {block}" if problem.a.shape[-1] % block else None
-
-
-def _why_not_these_sizes(spec: KernelSpec, task: Task, options: Options) -> str | None:
-    """No copy changes a size, and a kernel without TMA loads and stores whole vectors only."""
-    if spec.uses_tma and not spec.alignment:
-        return None
-    (_, m, n), step = task.shape, spec.operand_alignment
-    if options.kernel != spec.name:
-        depends_on_m = spec.schedule == "gemv" or (step > 1 and spec.layout[0] == "c")
-        if options.batch_invariant and depends_on_m:
-            return "it serves only some M, which batch_invariant rules out"
-        if spec.schedule == "gemv" and min(m, n) > 1:
-            return "it reads the matrix again for each vector, so M or N must be 1"
-    for name, size, multiple in (
-        ("K", task.k, step) if spec.layout[0] == "r" else ("M", m, step),
-        ("N", n, step) if spec.layout[1] == "r" else ("K", task.k, step),
-        ("N", n, 1 if spec.uses_tma else result_alignment(spec, DTYPES[spec.dtype_out].bits)),
-    ):
-        if size % multiple:
-            return f"it moves {multiple} elements at a time along {name}, which is {size}"
-    return None
-
-
-def why_second_choice(spec: KernelSpec, task: Task) -> str | None:
-    """Why the kernel should run the task only if no other can."""
-    if task.grouping and task.grouping.index and not spec.gathers:
-        can_gather = GATHERED.accepts(task.operands["a"])
-        return "it needs the indexed rows copied, which others gather" if can_gather else None
-    if task.problem.operation != "mixed_gemm":
-        return None
-    if task.shape[ROWS] <= FEW_ROWS:
-        return f"up to {FEW_ROWS} rows, the weight stays packed" if spec.op == "gemm" else None
-    return None if spec.op == "gemm" else f"past {FEW_ROWS} rows, expanding the weight pays"
+def arch_for(gpu: Gpu) -> int | None:
+    """The latest architecture whose code runs on it."""
+    return max((arch for arch in ARCHITECTURES if runs_on(arch, gpu)), default=None)
 
 
 def check_options(operation: str, specs: Sequence[KernelSpec], gpu: Gpu, options: Options) -> None:
@@ -168,117 +47,66 @@ def check_options(operation: str, specs: Sequence[KernelSpec], gpu: Gpu, options
         raise PlanError(f"{operation}: no kernel named {options.kernel!r} is loaded; {hint}")
 
 
-def check_format(problem: Problem, gpu: Gpu) -> None:
-    found = problem.scales and format_of(problem.a.dtype.name, problem.scales.scale_type)
-    if found and gpu.arch < FIRST_ARCH:
-        raise PlanError(
-            f"{problem.name}: {found.name} needs Blackwell (sm_{FIRST_ARCH}), and the {gpu.name} "
-            f"is sm_{gpu.arch}. Hopper runs FP8 and int8 with FP32 scales: one for each tensor, "
-            "for each row and column, or for blocks of 1x128 with 128x128 or 128x1"
-        )
+def why_not_this_gpu(spec: KernelSpec, gpu: Gpu) -> str | None:
+    if runs_on(spec.arch, gpu):
+        return None
+    return f"it is built for sm_{spec.arch}, and the {gpu.name} is sm_{gpu.arch}"
 
 
-def admit(
-    task: Task, specs: Sequence[KernelSpec], gpu: Gpu, options: Options
-) -> tuple[list[KernelSpec], dict[str, str]]:
-    """The kernels that may run the task, at least one, and the reason against each other."""
-    problem = task.problem
-    _check_extents(task)
+def why_not_these_options(spec: KernelSpec, options: Options) -> str | None:
+    if spec.dtype_a == "tf32" and not options.allow_tf32:
+        return f"it rounds to TF32, which takes {TF32_SWITCH}"
+    if (flaw := why_only_forced(spec)) and options.kernel != spec.name:
+        return f"{flaw}, so it runs only when forced by name"
+    if options.family not in (None, spec.family):
+        return f"options ask for the {options.family} family"
+    if options.kernel not in (None, spec.name):
+        return "options ask for another kernel"
+    return None
+
+
+def sift(
+    op: str,
+    specs: Iterable[KernelSpec],
+    why_not: Callable[[KernelSpec], str | None],
+    options: Options,
+) -> Admission:
     admitted, rejected = [], {}
     for spec in specs:
-        reason = why_unsupported(spec, problem, gpu, options)
-        if reason := reason or _why_not_these_sizes(spec, task, options):
+        if reason := why_not(spec):
             rejected[spec.name] = reason
         else:
             admitted.append(spec)
-    if options.kernel in rejected:
-        reason = rejected[options.kernel]
-        raise PlanError(f"{problem.name}: kernel {options.kernel} cannot run: {reason}")
-    if not admitted:
-        raise PlanError(f"{problem.name}: {_what_is_missing(problem, gpu, options)}")
-    if options.sm_margin and any(spec.uses_tma for spec in admitted):
-        rejected |= {s.name: "it cannot leave SMs free" for s in admitted if not s.uses_tma}
-        admitted = [spec for spec in admitted if spec.uses_tma]
-    if options.batch_invariant:
-        ranks = {spec.name: _arithmetic(spec, task, options) for spec in admitted}
-        chosen = min(ranks.values())
-        for name, rank in ranks.items():
-            if rank != chosen:
-                rejected[name] = "batch_invariant keeps to kernels that round alike"
-        admitted = [spec for spec in admitted if spec.name not in rejected]
+    check_forced(op, rejected, options)
     return admitted, rejected
 
 
-def _check_extents(task: Task) -> None:
-    _, m, n = task.shape
-    rows = max(m, task.operands["a"].shape[ROWS])
-    # Neither groups nor atoms of scales are cut into several launches, and an FP32 element counts
-    # as two columns.
-    is_whole = task.grouping or (task.problem.scales and task.problem.scales.scale_type)
-    if is_whole and max(rows, 2 * n, task.k) >= MAX_EXTENT:
-        raise PlanError(
-            f"{task.problem.name}: the rows and K must be below {MAX_EXTENT}, and the columns "
-            f"below half that, not {rows}, {task.k} and {n}; make smaller calls"
-        )
-    if task.k > MAX_K:
-        raise PlanError(
-            f"{task.problem.name}: K must be at most {MAX_K}, not {task.k}; "
-            "add up the products of slices of the operands"
-        )
+def check_forced(op: str, rejected: Mapping[str, str], options: Options) -> None:
+    if options.kernel in rejected:
+        raise PlanError(f"{op}: kernel {options.kernel} cannot run: {rejected[options.kernel]}")
 
 
-def _arithmetic(spec: KernelSpec, task: Task, options: Options) -> tuple[int | str, ...]:
-    """Equal for kernels that give the same bits, and least for the best. M plays no part."""
-    problem = task.problem
-    # Our mixed kernels are not persistent, so whether they keep within a margin depends on M.
-    operation = "gemm" if problem.is_mixed and options.sm_margin else problem.operation
-    rank = (
-        not spec.uses_tma,
-        spec.family != "dsl",
-        spec.dense_op != operation,
-        spec.dtype_out != problem.out_dtype.name,
-        # Only kernels that apply the scales of each block serve every M alike.
-        spec.scale_block is None,
-        spec.fast_accum,
-    )
-    if spec.uses_tma:
-        return rank if spec.family == "dsl" else (*rank, str(spec.scale_block))
-    # An SM80-style kernel's order within K depends on its layout and blocking: keep to one.
-    b_major = "c" if task.operands["b"].strides[ROWS] == 1 else "r"
-    return (*rank, spec.layout != "r" + b_major, -spec.operand_alignment, spec.name)
+def overruns_margin(spec: KernelSpec, options: Options) -> bool:
+    """An SM80-style kernel has a block for each tile, and so takes every SM."""
+    return options.sm_margin > 0 and not spec.uses_tma
 
 
-def _what_is_missing(problem: Problem, gpu: Gpu, options: Options) -> str:
-    device = f"the {gpu.name} (sm_{gpu.arch})"
-    arch = max((arch for arch in ARCHITECTURES if runs_on(arch, gpu)), default=None)
-    if arch is None:
-        known = ", ".join(f"sm_{arch}" for arch in ARCHITECTURES)
-        return f"there are no kernels for the architecture of {device}, only for {known}"
-    if reason := why_not_buildable(arch):
-        return f"no kernel is built for {device}: {reason}"
-    is_complex = problem.a.dtype.name in COMPLEX_TYPES
-    buildable = Manifest((arch,), ("complex_gemm",) if is_complex else DEFAULT_OPS)
+def within_margin(
+    admitted: list[KernelSpec], rejected: dict[str, str], options: Options
+) -> Admission:
+    """Rejects those that overrun the margin, unless all do."""
+    keeping = [spec for spec in admitted if not overruns_margin(spec, options)]
+    if not keeping:
+        return admitted, rejected
+    overrunning = (spec.name for spec in admitted if overruns_margin(spec, options))
+    return keeping, rejected | dict.fromkeys(overrunning, OVERRUNS_MARGIN)
 
-    def can_be_built(options: Options) -> bool:
-        return any(not why_unsupported(s, problem, gpu, options) for s in buildable)
 
-    family = f"{options.family} " if options.family else ""
-    operands = " and ".join(dict.fromkeys(x.dtype.torch_name for x in (problem.a, problem.b)))
-    types = f"{operands} operands and a {problem.out_dtype.torch_name} result"
-    if problem.scales and problem.scales.a:
-        types += f", with scales of shapes {problem.scales.a.shape} and {problem.scales.b.shape},"
-    if can_be_built(options):
-        op = "complex_gemm" if is_complex else problem.name
-        only = f" --op {op}" if op in ("scaled_gemm", "grouped_gemm", "complex_gemm") else ""
-        return (
-            f"no {family}kernel for {types} is built for {device}; "
-            f"run `torch-cutlass build --arch {arch}{only}`"
-        )
-    missing = f"there is no {family}kernel for {types} on {device}"
-    if can_be_built(Options(allow_tf32=options.allow_tf32)):
-        return f"{missing}; leave the family option unset"
-    if problem.groups:
-        return f"{missing}; use an sm_90 or sm_100 GPU, or call gemm for each group"
-    if problem.operation == "scaled_gemm":
-        return f"{missing}; use an sm_90 or sm_100 GPU, or gemm on operands converted to bfloat16"
-    return missing
+def why_slower(seconds: float, best_seconds: float) -> str:
+    return f"estimated {seconds / best_seconds - 1:.0%} slower"
+
+
+def fastest(seconds: Mapping[KernelSpec, float]) -> tuple[KernelSpec, dict[str, str]]:
+    """And by name how far each other kernel is behind, nearest first."""
+    best, *others = sorted(seconds, key=seconds.__getitem__)
+    return best, {spec.name: why_slower(seconds[spec], seconds[best]) for spec in others}

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import zip_longest
 from math import prod
 
 from ..catalog.dtypes import DTYPES, DType
@@ -11,7 +10,7 @@ from .matrices import BATCH, COLUMNS, ROWS, Matrix, Need, grouped
 from .plan import Buffer
 from .problem import Groups, Options, Problem, Scales
 from .scaling import Scaling
-from .views import View, packed_strides
+from .views import View, common_batch, packed_strides
 
 # Matrices go by the name of their field in TcGemmArgs or TcEpilogue.
 Matrices = Mapping[str, Matrix]
@@ -69,8 +68,7 @@ def normalise(problem: Problem, options: Options) -> Task:
 
 def _batch_of_matrices(problem: Problem) -> Task:
     a, b = problem.a, problem.b
-    pairs = zip_longest(reversed(a.shape[:-2]), reversed(b.shape[:-2]), fillvalue=1)
-    batch = tuple(of_b if of_a == 1 else of_a for of_a, of_b in pairs)[::-1]
+    batch = common_batch(a, b)
     # A vector has no axis for M, or for N.
     rows, depth = a.shape[-2:-1], a.shape[-1:]
     columns = b.shape[-1:] if len(b.shape) > 1 else ()
@@ -96,7 +94,7 @@ def _batch_of_matrices(problem: Problem) -> Task:
     if problem.sums_rows:
         fresh.append(result("sums", columns or (1,)))
         sums = grouped(fresh[-1], (), (), fresh[-1].shape)
-    results = tuple(Buffer(view.buffer, view.dtype, view.shape, view.strides) for view in fresh)
+    results = tuple(map(Buffer.of, fresh))
     return Task(problem, operands, inputs, outputs, results, sums)
 
 
@@ -119,7 +117,7 @@ def _quantized(problem: Problem, scales: Scales) -> Task:
         operands={"a": grouped(a, (), rows, a.shape[-1:]), "b": weight},
         inputs={"bias": grouped(problem.bias, (), rows, (columns,))} if problem.bias else {},
         outputs={"out": grouped(out, (), rows, (columns,))},
-        results=(Buffer(out.buffer, out.dtype, out.shape, out.strides),),
+        results=(Buffer.of(out),),
         sums=None,
         scaling=Scaling.of(scales, prod(rows), n, k),
     )
@@ -149,16 +147,9 @@ def _in_groups(problem: Problem, groups: Groups) -> Task:
     scales = problem.scales
     scaling = Scaling.of(scales, a.shape[0], n, a.shape[1], count) if scales else None
     grouping = Grouping("k" if groups.ragged == "k" else "m", count, offs, index)
+    outputs = matrices(written)
     task = Task(
-        problem,
-        matrices(operands),
-        inputs,
-        matrices(written),
-        results,
-        None,
-        scaling,
-        False,
-        grouping,
+        problem, matrices(operands), inputs, outputs, results, None, scaling, grouping=grouping
     )
     is_bias_alone = bias and groups.ragged == "m" and count and m and n and not task.multiplies
     return _with_zero_operands(task, grouping) if is_bias_alone else task
@@ -193,7 +184,7 @@ def _fresh_outputs(
         }
         return parts, (whole,)
     views = {role: View(f"result_{role}", dtype, shape, packed_strides(shape)) for role in roles}
-    return views, tuple(Buffer(x.buffer, dtype, shape, x.strides) for x in views.values())
+    return views, tuple(map(Buffer.of, views.values()))
 
 
 def _output_roles(problem: Problem) -> tuple[str, ...]:

@@ -1,6 +1,7 @@
 """Tensors as the planner sees them: where their elements lie, not what they hold."""
 
 from dataclasses import dataclass, replace
+from itertools import zip_longest
 from math import prod
 
 from ..catalog.dtypes import DType
@@ -26,6 +27,12 @@ class View:
         """With the last two axes swapped."""
         shape, strides = ((*axes[:-2], *axes[-2:][::-1]) for axes in (self.shape, self.strides))
         return replace(self, shape=shape, strides=strides)
+
+
+def common_batch(a: View, b: View) -> tuple[int, ...]:
+    """The sizes that the axes before their last two broadcast to."""
+    pairs = zip_longest(a.shape[:-2][::-1], b.shape[:-2][::-1], fillvalue=1)
+    return tuple(of_b if of_a == 1 else of_a for of_a, of_b in pairs)[::-1]
 
 
 def packed_strides(shape: tuple[int, ...]) -> tuple[int, ...]:

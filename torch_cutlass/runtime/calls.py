@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -37,8 +37,7 @@ class Operand:
         return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device="meta")
 
 
-@dataclass(frozen=True)
-class Call:
+class Call(NamedTuple):
     # By name, with an Operand for each tensor.
     arguments: dict[str, Any]
     # Bytes from a mutated tensor to another, for each such pair whose address ranges meet.

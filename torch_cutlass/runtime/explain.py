@@ -8,7 +8,6 @@ from typing import Any
 import torch
 
 from ..catalog.architectures import ARCHITECTURES
-from ..catalog.manifest import ALL_OPS, Manifest
 from ..catalog.spec import KernelSpec
 from ..planner.gpus import GPUS, Gpu
 from ..planner.plan import Plan
@@ -79,6 +78,8 @@ def _this_machine(arguments: Mapping[str, Any]) -> tuple[Sequence[KernelSpec], G
 
 @cache
 def _named_gpu(name: str) -> tuple[Sequence[KernelSpec], Gpu]:
+    from ..catalog.manifest import ALL_OPS, Manifest  # Only this needs the enumerators.
+
     if name not in GPUS:
         raise ValueError(f"explain: gpu must be one of {list(GPUS)}, not {name!r}")
     gpu = GPUS[name]

@@ -17,6 +17,7 @@ from ..planner.views import View
 from . import tuning
 from .calls import Operand
 from .devices import has_run
+from .dtypes import torch_name
 
 
 @dataclass(frozen=True)
@@ -68,7 +69,7 @@ class Operator:
         return self._dtype(name, x) if isinstance(x, torch.dtype) else x
 
     def _dtype(self, name: str, dtype: torch.dtype) -> DType:
-        if found := BY_TORCH_NAME.get(str(dtype).removeprefix("torch.")):
+        if found := BY_TORCH_NAME.get(torch_name(dtype)):
             return found
         raise TypeError(f"{self}: {name} is {dtype}, but must be one of {sorted(BY_TORCH_NAME)}")
 

@@ -4,19 +4,17 @@ from collections.abc import Callable
 
 import torch
 
-from ..catalog.dtypes import DTYPES, FP8_TYPES, HALF_TYPES, RESULT_TYPES, SCALED_PAIRS
 from ..catalog.spec import KernelSpec
 from ..planner.problem import Options
 from ..planner.support import runs_on
 from . import devices, packs
 from .devices import has_run
+from .dtypes import FP8_DTYPES, HALF_DTYPES, OPERAND_DTYPES, SCALED_DTYPES, storage_type, torch_name
 from .launcher import installed_launcher
 from .libraries import REBUILD, LibraryError
 from .options import allows_tf32
 
-_OPERAND_TYPES = frozenset(DTYPES[name].torch_name for name in RESULT_TYPES)
-_GROUPED_TYPES = frozenset(DTYPES[name].torch_name for name in (*HALF_TYPES, *FP8_TYPES))
-_SCALED_PAIRS = {(DTYPES[a].torch_name, DTYPES[b].torch_name): (a, b) for a, b in SCALED_PAIRS}
+GROUPED_DTYPES = (*HALF_DTYPES, *FP8_DTYPES)
 
 
 def why_keep_pytorch(
@@ -30,8 +28,8 @@ def why_keep_pytorch(
         replace_all: speed is no reason; only that our ops could not run it is.
         k_major: both operands are contiguous along K, as in `x @ weight.T`.
     """
-    name = _name(dtype)
-    if name not in _OPERAND_TYPES:
+    name = torch_name(dtype)
+    if dtype not in OPERAND_DTYPES:
         return f"no kernel multiplies {name}"
     if dtype.is_complex:
         return f"our {name} kernels are no faster than PyTorch's, and fuse nothing"
@@ -54,9 +52,10 @@ def why_keep_pytorch_scaled(
 
     `mixed_gemm` needs no such question: it runs wherever `gemm` does on its 16-bit operand.
     """
-    names = (_name(a_dtype), _name(b_dtype))
-    if (pair := _SCALED_PAIRS.get(names)) is None:
+    names = (torch_name(a_dtype), torch_name(b_dtype))
+    if (a_dtype, b_dtype) not in SCALED_DTYPES:
         return f"no kernel multiplies {names[0]} by {names[1]} with scales"
+    pair = storage_type(a_dtype).name, storage_type(b_dtype).name
 
     def serves(spec: KernelSpec) -> bool:
         takes_fp32_scales = spec.op == "scaled_gemm" and spec.scale_type is None
@@ -69,18 +68,14 @@ def why_keep_pytorch_grouped(
     dtype: torch.dtype, device: torch.device, *, replace_all: bool = False
 ) -> str | None:
     """As `why_keep_pytorch`, for `grouped_gemm` with an `a` of this type."""
-    name = _name(dtype)
-    if name not in _GROUPED_TYPES and not (device.type == "cpu" and dtype.is_floating_point):
+    name = torch_name(dtype)
+    if dtype not in GROUPED_DTYPES and not (device.type == "cpu" and dtype.is_floating_point):
         return f"no grouped kernel multiplies {name}"
 
     def serves(spec: KernelSpec) -> bool:
         return spec.ragged is not None and spec.operand.torch_name == name
 
     return _why_keep(serves, f"grouped {name}", device, replace_all)
-
-
-def _name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 def _why_keep(

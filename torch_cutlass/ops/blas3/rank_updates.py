@@ -9,7 +9,17 @@ from torch._C import DispatchKeySet
 
 from ...planner.standalone import Standalone
 from ...planner.views import View
-from ..autograd import Context, Gradients, below_autograd, differentiate, plus, primals, recorder
+from ..arithmetic import widened
+from ..autograd import (
+    Context,
+    Gradients,
+    below_autograd,
+    differentiate,
+    plus,
+    primals,
+    recorder,
+    times,
+)
 from ..checks import Checks
 from ..library import Result, TensorOp, declare, implement
 from . import shared
@@ -76,7 +86,7 @@ def _check(op: str, a: Tensor, c: Tensor | None, b: Tensor | None = None, **_: A
     checks, b = Checks(op), a if b is None else b
     shape = (*shared.check_factors(checks, a, b), a.shape[-2], a.shape[-2])
     if a.shape[-2:] != b.shape[-2:]:
-        checks.fail(f"{shared.shapes(a, b)}, but both must be (..., N, K) with one N and one K")
+        checks.mismatch(a, b, "both must be (..., N, K) with one N and one K")
     if c is not None:
         checks.addend("c", c, a, shape, a.dtype)
     return [Result(shape, a.dtype)]
@@ -85,7 +95,7 @@ def _check(op: str, a: Tensor, c: Tensor | None, b: Tensor | None = None, **_: A
 def _reference(
     a: Tensor, c: Tensor | None, alpha: float, beta: float, hermitian: bool, b: Tensor | None = None
 ) -> list[Tensor]:
-    product = shared.widened(a) @ shared.mirrored(shared.widened(a if b is None else b), hermitian)
+    product = widened(a) @ shared.mirrored(widened(a if b is None else b), hermitian)
     if b is not None:
         product = product + shared.mirrored(product, hermitian)
     total = alpha * shared.from_lower(product, hermitian)
@@ -137,7 +147,7 @@ class RankUpdate(torch.autograd.Function):
             None,
             gradient(a, a if b is None else b) if needs_a else None,
             gradient(b, a) if needs_b else None,
-            _scaled(grad, beta) if needs_c else None,
+            times(grad, beta) if needs_c else None,
         )
 
     @staticmethod
@@ -146,16 +156,12 @@ class RankUpdate(torch.autograd.Function):
         with primals(ctx) as (a, b):
             total = None
             if c_tangent is not None:
-                total = _scaled(c_tangent, ctx.keywords["beta"]).expand(ctx.shape)
+                total = times(c_tangent, ctx.keywords["beta"]).expand(ctx.shape)
                 total = total.clone(memory_format=torch.contiguous_format)
             for tangent, partner in ((a_tangent, a if b is None else b), (b_tangent, a)):
                 if tangent is not None:
                     total = plus(total, SYR2K(tangent, partner, **ctx.keywords))
             return total
-
-
-def _scaled(derivative: Tensor, beta: float) -> Tensor:
-    return torch.zeros_like(derivative) if beta == 0 else derivative * beta
 
 
 _record = recorder(RankUpdate)

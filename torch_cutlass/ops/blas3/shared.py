@@ -2,8 +2,6 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import partial
-from itertools import zip_longest
 from math import prod
 from typing import Any
 
@@ -14,55 +12,34 @@ from torch._ops import OpOverload
 from ...catalog.dtypes import COMPLEX_TYPES
 from ...planner.standalone import Standalone
 from ...planner.views import View
+from ...runtime.dtypes import REAL_DTYPES, torch_dtypes
 from ...runtime.tuning import tuned_choices
-from ..checks import Checks, either, shape_of
+from ..checks import Checks, shape_of
 from ..derivatives import batches_folded
 from ..gemm import gemm
-from ..machinery import MATMUL_OPS
-from ..machinery.autocast import follow_autocast
+from ..machinery import describe_axes
 from ..machinery.axes import Axes, LabelledCall
-from ..machinery.flops import count_flops
-from ..machinery.imports import after_import
-from ..machinery.vmap import batch
 
-DTYPES = (
-    *(torch.bfloat16, torch.float16, torch.float32, torch.float64),
-    *(torch.complex64, torch.complex128),
-)
+DTYPES = (*REAL_DTYPES, *torch_dtypes(COMPLEX_TYPES))
 
 
 def check_factors(checks: Checks, a: Tensor, b: Tensor) -> tuple[int, ...]:
     """Returns the batch axes of their product."""
-    if a.dtype not in DTYPES:
-        checks.fail(f"a is {a.dtype}, but must be {either(DTYPES)}")
+    checks.dtype("a", a.dtype, DTYPES)
     if b.dtype != a.dtype:
         checks.fail(f"b is {b.dtype} and a is {a.dtype}; cast them to one dtype")
     for name, factor in (("a", a), ("b", b)):
         if factor.dim() < 2:
             checks.fail(f"{name} has shape {shape_of(factor)}, but must have at least two axes")
-    sizes: list[int] = []
-    for left, right in zip_longest(a.shape[:-2][::-1], b.shape[:-2][::-1], fillvalue=1):
-        if not (left == 1) | (right == 1) | (left == right):
-            checks.fail(f"{shapes(a, b)}, but each pair of batch sizes must be equal or hold a 1")
-        sizes.insert(0, left if right == 1 else right)
-    return tuple(sizes)
-
-
-def shapes(a: Tensor, b: Tensor) -> str:
-    return f"a has shape {shape_of(a)} and b has shape {shape_of(b)}"
+    return checks.batch(a, b)
 
 
 def pose(op: str, a: View, b: View, hermitian: bool = False, **others: Any) -> Standalone:
-    # Late, since most processes need neither.
     from ...planner.blas3 import Blas3Problem
-    from ...planner.blas3_call import Blas3Call
+    from ...planner.blas3.call import Blas3Call
 
     hermitian = hermitian and a.dtype.name in COMPLEX_TYPES
     return Blas3Problem(Blas3Call(op, a, b, hermitian=hermitian, **others), tuned_choices)
-
-
-def widened(x: Tensor) -> Tensor:
-    return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
 def mirrored(x: Tensor, hermitian: bool) -> Tensor:
@@ -101,18 +78,8 @@ def describe(op: OpOverload, equation: str, products: Callable[[Tensor, Tensor],
         a = arguments["a"]
         return prod(axes.label(arguments).sizes.values()) * products(a, arguments.get("b", a))
 
-    batch(axes, None)
-    follow_autocast(op)
-    after_import("torch.distributed.tensor", partial(_shard, axes))
-    after_import("torch.utils.flop_counter", partial(count_flops, op, all_products))
-    MATMUL_OPS.append(op)
+    describe_axes(axes, all_products)
 
 
 def triangle_size(side: int) -> int:
     return side * (side + 1) // 2
-
-
-def _shard(axes: Axes) -> None:
-    from ..machinery.sharding import shard  # It imports DTensor, which is slow.
-
-    shard(axes)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch._C import DispatchKeySet
 
+from ..arithmetic import widened
 from ..autograd import Context, Gradients, below_autograd, differentiate, plus, primals, recorder
 from ..checks import Checks, shape_of
 from ..library import Result, TensorOp, declare, implement
@@ -48,9 +49,7 @@ def _check(op: str, a: Tensor, b: Tensor, left: bool, **_: Any) -> list[Result]:
         checks.fail(f"a has shape {shape_of(a)}, but must be square, (..., N, N)")
     if b.shape[-2 if left else -1] != a.shape[-1]:
         wanted = "(..., N, M)" if left else "(..., M, N)"
-        checks.fail(
-            f"{shared.shapes(a, b)}, but with left={left} they must be (..., N, N) and {wanted}"
-        )
+        checks.mismatch(a, b, f"with left={left} they must be (..., N, N) and {wanted}")
     return [Result((*batch, *b.shape[-2:]), a.dtype)]
 
 
@@ -62,7 +61,7 @@ def _reference(
     hermitian: bool | None = None,
     unit_diagonal: bool = False,
 ) -> list[Tensor]:
-    lower, b = shared.widened(a.mT if upper else a), shared.widened(b)
+    lower, b = widened(a.mT if upper else a), widened(b)
     square = lower.tril() if hermitian is None else shared.from_lower(lower, hermitian)
     if unit_diagonal:
         square.diagonal(0, -2, -1).fill_(1)

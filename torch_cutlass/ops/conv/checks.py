@@ -6,16 +6,13 @@ import torch
 from torch import Tensor
 
 from ...planner.conv.form import Form
-from ..checks import Checks, either, shape_of
+from ..checks import Checks, shape_of
 from ..library import Result
-
-FLOATING = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 
 
 def check_operands(checks: Checks, allowed: Sequence[torch.dtype], **operands: Tensor) -> None:
     (name, first), *_ = operands.items()
-    if first.dtype not in allowed:
-        checks.fail(f"{name} is {first.dtype}, but must be {either(allowed)}")
+    checks.dtype(name, first.dtype, allowed)
     checks.operands(**operands)
 
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ...planner.conv.form import written
+from ..library import TensorOp
 from .arguments import Sizes, compose, form_of
 from .derivatives import differentiate_convolutions
 from .passes import CONV
@@ -29,12 +30,8 @@ def conv2d(
         padding: Integers, "same" or "valid".
         activation: "relu", "gelu", "gelu_tanh" or "silu".
     """
-    overloads = torch.ops.cutlass.conv2d
-    op = overloads.padding if isinstance(padding, str) else overloads.default
-    result: Tensor = op(
-        input, weight, bias, stride, padding, dilation, groups, activation=activation
-    )
-    return result
+    op = _overload(torch.ops.cutlass.conv2d, padding)
+    return op(input, weight, bias, stride, padding, dilation, groups, activation=activation)
 
 
 def conv3d(
@@ -49,12 +46,8 @@ def conv3d(
     activation: str | None = None,
 ) -> Tensor:
     """Returns `activation(F.conv3d(...))`. The arguments are as for `conv2d`."""
-    overloads = torch.ops.cutlass.conv3d
-    op = overloads.padding if isinstance(padding, str) else overloads.default
-    result: Tensor = op(
-        input, weight, bias, stride, padding, dilation, groups, activation=activation
-    )
-    return result
+    op = _overload(torch.ops.cutlass.conv3d, padding)
+    return op(input, weight, bias, stride, padding, dilation, groups, activation=activation)
 
 
 def conv_transpose2d(
@@ -76,6 +69,11 @@ def conv_transpose2d(
     return result
 
 
+def _overload(op: Any, padding: Sizes | str) -> TensorOp:
+    overload: TensorOp = op.padding if isinstance(padding, str) else op.default
+    return overload
+
+
 def _lower(op: str, input: Any, weight: Any, bias: Any, **others: Any) -> dict[str, Any]:
     form = form_of(op, input, weight, transposed=op == "conv_transpose2d", **others)
     return {"input": input, "weight": weight, "bias": bias, "form": written(form)}
@@ -88,12 +86,12 @@ def _define(name: str, geometry: str) -> None:
 
 differentiate_convolutions()
 for _rank in (2, 3):
-    for _overload, _padding in (
+    for _suffix, _padding in (
         ("", f"int[{_rank}] padding=0"),
         (".padding", 'str padding="valid"'),
     ):
         _define(
-            f"conv{_rank}d{_overload}",
+            f"conv{_rank}d{_suffix}",
             f"int[{_rank}] stride=1, {_padding}, int[{_rank}] dilation=1, int groups=1",
         )
 _define(

@@ -1,7 +1,6 @@
 """`_conv`, which may be transposed, and `_conv_weight_grad`."""
 
-from collections.abc import Callable, Mapping
-from functools import partial
+from collections.abc import Mapping
 from math import prod
 from typing import Any
 
@@ -11,14 +10,14 @@ from ...catalog.dtypes import DType
 from ...planner.conv.form import read
 from ...planner.standalone import Standalone
 from ...planner.views import View
+from ...runtime.dtypes import REAL_DTYPES
 from ..activations import ACTIVATIONS
 from ..arithmetic import widened
 from ..checks import Checks, shape_of
 from ..library import Result, TensorOp, declare, implement
-from ..machinery import MATMUL_OPS, describe_whole
-from ..machinery.flops import count_flops
-from ..machinery.imports import after_import
-from .checks import FLOATING, check_convolution, check_operands
+from ..machinery import describe_whole
+from ..machinery.flops import Products, count_as_matmul
+from .checks import check_convolution, check_operands
 from .reference import convolved, per_channel, weight_gradient
 
 # The input's name shows in `explain`.
@@ -39,15 +38,14 @@ def pose(
     bias: View | None = None,
     scale: View | None = None,
 ) -> Standalone:
-    from ...planner.conv.problem import Convolution  # Most processes need none.
+    from ...planner.conv.problem import Convolution
 
     return Convolution(read(form), x, other, out_dtype, bias, scale)
 
 
-def describe_convolution(op: TensorOp, products: Callable[[Mapping[str, Any]], int]) -> None:
+def describe_convolution(op: TensorOp, products: Products) -> None:
     describe_whole(op)
-    after_import("torch.utils.flop_counter", partial(count_flops, op, products))
-    MATMUL_OPS.append(op)
+    count_as_matmul(op, products)
 
 
 def products_of(arguments: Mapping[str, Any]) -> int:
@@ -61,7 +59,7 @@ def products_of(arguments: Mapping[str, Any]) -> int:
 
 def _check(input: Tensor, weight: Tensor, bias: Tensor | None, form: str) -> list[Result]:
     checks = Checks(read(form).op)
-    check_operands(checks, FLOATING, input=input, weight=weight)
+    check_operands(checks, REAL_DTYPES, input=input, weight=weight)
     if bias is not None and bias.dtype != input.dtype:
         checks.fail(f"bias is {bias.dtype} and input is {input.dtype}; cast them to one dtype")
     checks.activation(read(form).activation, input)
@@ -77,7 +75,7 @@ def _reference(input: Tensor, weight: Tensor, bias: Tensor | None, form: str) ->
 def _check_gradient(input: Tensor, grad: Tensor, form: str) -> list[Result]:
     known = read(form)
     checks = Checks(known.op)
-    check_operands(checks, FLOATING, input=input, grad=grad)
+    check_operands(checks, REAL_DTYPES, input=input, grad=grad)
     shape = known.weight_shape(input.shape, grad.shape)
     if shape_of(grad) != (wanted := known.result_shape(input.shape, shape)):
         checks.fail(f"grad has shape {shape_of(grad)}, but must have the result's, {wanted}")

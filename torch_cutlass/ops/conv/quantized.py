@@ -7,9 +7,10 @@ from torch import Tensor
 from torch._C import DispatchKeySet
 
 from ...planner.conv.form import read, written
+from ...runtime.dtypes import FLOAT_DTYPES
 from ..activations import ACTIVATIONS
 from ..autograd import differentiate, recorder
-from ..checks import Checks, either, shape_of
+from ..checks import Checks, shape_of
 from ..library import Result, TensorOp, declare, implement
 from ..no_gradient import Constants, NoGradient
 from .arguments import Sizes, compose, form_of
@@ -22,7 +23,7 @@ QUANTIZED_CONV: TensorOp = declare(
     "ScalarType? out_dtype) -> Tensor",
     copies_other_layouts=True,
 )
-_RESULTS = (torch.int8, torch.bfloat16, torch.float16, torch.float32)
+_RESULTS = (torch.int8, *FLOAT_DTYPES)
 
 
 def quantized_conv2d(
@@ -74,13 +75,12 @@ def _check(
     for name, bits in (("bits", known.bits), ("out_bits", known.out_bits)):
         if bits not in (4, 8):
             checks.fail(f"{name} is {bits}, but must be 4 or 8")
-    if dtype not in _RESULTS:
-        checks.fail(f"out_dtype is {dtype}, but must be {either(_RESULTS)}")
+    checks.dtype("out_dtype", dtype, _RESULTS)
     if known.out_bits == 4 and dtype != torch.int8:
         checks.fail(f"out_dtype is {dtype}, but out_bits=4 takes torch.int8")
     for name, row in (("scale", scale), ("bias", bias)):
-        if row is not None and row.dtype != torch.float32:
-            checks.fail(f"{name} is {row.dtype}, but must be torch.float32")
+        if row is not None:
+            checks.dtype(name, row.dtype, [torch.float32])
     checks.activation(known.activation, scale)
     result = check_convolution(known, x, weight, bias, dtype)
     if shape_of(scale) not in ((), (1,), result.shape[1:2]):

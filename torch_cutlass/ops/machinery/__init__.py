@@ -9,7 +9,7 @@ from torch._ops import OpOverload
 from ..library import kernel
 from .autocast import follow_autocast
 from .axes import Axes
-from .flops import count_flops
+from .flops import Products, count_as_matmul
 from .grouped import describe_grouped, describe_whole
 from .imports import after_import
 from .recomputation import MATMUL_OPS
@@ -18,6 +18,7 @@ from .vmap import batch, sample_by_sample
 __all__ = [
     "MATMUL_OPS",
     "describe",
+    "describe_axes",
     "describe_grouped",
     "describe_whole",
     "implement_composite",
@@ -43,13 +44,19 @@ def describe(
             a mapped argument, or a result, has no "..." to hold the mapped axis.
     """
     axes = Axes(op, equation, activated)
+    describe_axes(axes, axes.products, autocast, general)
+
+
+def describe_axes(
+    axes: Axes, products: Products, autocast: bool = True, general: Callable[..., Any] | None = None
+) -> None:
+    """As `describe`, for an op of which its equation does not tell all."""
     batch(axes, general)
     after_import("torch.distributed.tensor", partial(_shard, axes))
     if axes.factors and autocast:
-        follow_autocast(op, axes.addends, axes.quantized)
+        follow_autocast(axes.op, axes.addends, axes.quantized)
     if axes.factors:
-        after_import("torch.utils.flop_counter", partial(count_flops, op, axes.products))
-        MATMUL_OPS.append(op)
+        count_as_matmul(axes.op, products)
 
 
 def implement_composite(op: OpOverload, function: Callable[..., Any], *kept: str) -> None:

@@ -1,15 +1,26 @@
 """The ops' counts for `FlopCounterMode`. As for PyTorch's ops, only the products count."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 from torch._ops import OpOverload
 
 from ..library import by_name
+from .imports import after_import
+from .recomputation import MATMUL_OPS
+
+# Counts the multiplications of a call, from its arguments by name.
+Products = Callable[[Mapping[str, Any]], int]
 
 
-def count_flops(op: OpOverload, products: Callable[[Mapping[str, Any]], int]) -> None:
-    """`products` counts the multiplications of a call, from its arguments by name."""
+def count_as_matmul(op: OpOverload, products: Products) -> None:
+    """For `FlopCounterMode`, and for those who choose what to recompute."""
+    after_import("torch.utils.flop_counter", partial(_register, op, products))
+    MATMUL_OPS.append(op)
+
+
+def _register(op: OpOverload, products: Products) -> None:
     from torch.utils.flop_counter import register_flop_formula  # It imports Triton.
 
     def flops(*args: Any, out_val: object = None, **kwargs: Any) -> int:

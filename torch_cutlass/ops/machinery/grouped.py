@@ -7,11 +7,10 @@ from typing import Any
 
 from torch._ops import OpOverload
 
-from ..grouped_checks import ragged_axis
+from ..grouped.checks import ragged_axis
 from .autocast import follow_autocast
-from .flops import count_flops
+from .flops import count_as_matmul
 from .imports import after_import
-from .recomputation import MATMUL_OPS
 from .vmap import batch_by_sample
 
 # The last axes of each argument that may be split. An operand of rank 2 has no "g".
@@ -22,9 +21,8 @@ def describe_grouped(op: OpOverload) -> None:
     """As `describe`, for an op whose first three arguments are the operands and `offs`."""
     batch_by_sample(op)
     follow_autocast(op, addends=["bias"], unless="scale_a")
-    after_import("torch.utils.flop_counter", partial(count_flops, op, _products))
+    count_as_matmul(op, _products)
     after_import("torch.distributed.tensor", partial(_shard, op, _splits))
-    MATMUL_OPS.append(op)
 
 
 def describe_whole(*ops: OpOverload) -> None:

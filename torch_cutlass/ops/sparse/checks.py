@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from ..checks import shape_of, torch_dtype
+from ...runtime.dtypes import torch_dtype
+from ..checks import shape_of
 from ..narrow_checks import NarrowChecks
 
 if TYPE_CHECKING:

@@ -10,8 +10,7 @@ from torch._C import DispatchKey, DispatchKeySet
 from torch._ops import OpOverload
 
 from ..library import kernel
-from ..machinery import MATMUL_OPS
-from ..machinery.flops import count_flops
+from ..machinery.flops import count_as_matmul
 from ..machinery.imports import after_import
 from ..machinery.vmap import batch_by_sample
 
@@ -20,9 +19,8 @@ def describe_sparse(op: OpOverload) -> None:
     batch_by_sample(op)
     _follow_autocast(op, "cpu", DispatchKey.AutocastCPU)
     _follow_autocast(op, "cuda", DispatchKey.AutocastCUDA)
-    after_import("torch.utils.flop_counter", partial(count_flops, op, _products))
+    count_as_matmul(op, _products)
     after_import("torch.distributed.tensor", partial(_shard, op))
-    MATMUL_OPS.append(op)
 
 
 def _products(arguments: Mapping[str, Any]) -> int:

@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 from torch._C import DispatchKeySet
 
-from ...catalog.dtypes import BY_TORCH_NAME, DType
+from ...catalog.dtypes import DType
 from ...planner.standalone import Standalone
 from ...planner.views import View
+from ...runtime.dtypes import storage_type, torch_dtype
 from ..autograd import Context, Gradients, below_autograd, differentiate, primals, recorder
 from ..checks import either
 from ..gemm import gemm
@@ -85,8 +86,8 @@ def _problem(
 ) -> Standalone:
     from ...planner.sparse import SparseProduct
 
-    a_dtype, b_dtype = (getattr(torch, x.dtype.torch_name) for x in (values, b))
-    default = BY_TORCH_NAME[str(result_dtypes()[a_dtype][b_dtype][0]).removeprefix("torch.")]
+    a_dtype, b_dtype = (torch_dtype(x.dtype.name) for x in (values, b))
+    default = storage_type(result_dtypes()[a_dtype][b_dtype][0])
     return SparseProduct(values, meta, b, bias, out_dtype or default, fast_accum)
 
 

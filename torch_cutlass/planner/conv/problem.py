@@ -10,6 +10,7 @@ from ..gpus import Gpu
 from ..plan import Buffer, Plan
 from ..problem import Options
 from ..standalone import Standalone
+from ..support import fastest
 from ..views import View
 from .cost import estimate, workers
 from .form import Form
@@ -42,12 +43,11 @@ class Convolution(Standalone):
         result = Buffer("result_out", self.out_dtype, shape, form.result_strides(shape))
         if 0 in shape:
             return Plan((result,), (), ())
-        task = self._task(View(result.name, result.dtype, shape, result.strides))
+        task = self._task(result.view)
         check_extents(task)
         admitted, rejected = admit(task, specs, gpu, options)
         seconds = {spec: estimate(task, spec, gpu, options) for spec in admitted}
-        best, *others = sorted(admitted, key=seconds.__getitem__)
-        losers = {s.name: f"estimated {seconds[s] / seconds[best] - 1:.0%} slower" for s in others}
+        best, losers = fastest(seconds)
         draft = Draft(overlaps_launches(gpu, options))
         add_steps(draft, task, best, workers(gpu, options))
         return Plan(

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from math import prod
 
-from ...catalog.architectures import ARCHITECTURES
 from ...catalog.kinds import KINDS
 from ...catalog.kinds.conv import shipped
 from ...catalog.kinds.conv.tables import pass_of, rank_of
@@ -12,7 +12,14 @@ from ...catalog.spec import KernelSpec
 from ..gpus import Gpu
 from ..plan import PlanError
 from ..problem import Options
-from ..support import runs_on, why_not_these_options
+from ..support import (
+    Admission,
+    arch_for,
+    sift,
+    why_not_these_options,
+    why_not_this_gpu,
+    within_margin,
+)
 from .task import MAX_EXTENT, Task
 from .tensors import SPACE
 
@@ -22,8 +29,8 @@ MAX_TMA_STRIDE = 8
 def why_unsupported(spec: KernelSpec, task: Task, gpu: Gpu, options: Options) -> str | None:
     if spec.op not in KINDS["conv"]:
         return f"it computes {spec.op}, not a convolution"
-    if not runs_on(spec.arch, gpu):
-        return f"it is built for sm_{spec.arch}, and the {gpu.name} is sm_{gpu.arch}"
+    if reason := why_not_this_gpu(spec, gpu):
+        return reason
     if spec.dtype_a != task.dtype.name:
         return f"it multiplies {spec.dtype_a}, not {task.dtype.name}"
     if (pass_of(spec) == "wgrad") != task.is_weight_gradient:
@@ -34,9 +41,9 @@ def why_unsupported(spec: KernelSpec, task: Task, gpu: Gpu, options: Options) ->
         return f"with its channels padded, the weight must have under {2 * MAX_EXTENT} elements"
     if task.depth(spec, prod(task.weight.shape[SPACE])) > MAX_EXTENT:
         return f"with its channels padded, a filter must have at most {MAX_EXTENT} elements"
-    return (_why_not_tma(spec, task) if spec.uses_tma else None) or why_not_these_options(
-        spec, options
-    )
+    if spec.uses_tma and (reason := _why_not_tma(spec, task)):
+        return reason
+    return why_not_these_options(spec, options)
 
 
 def _why_not_tma(spec: KernelSpec, task: Task) -> str | None:
@@ -72,27 +79,17 @@ def check_extents(task: Task) -> None:
         )
 
 
-def admit(
-    task: Task, specs: Sequence[KernelSpec], gpu: Gpu, options: Options
-) -> tuple[list[KernelSpec], dict[str, str]]:
+def admit(task: Task, specs: Sequence[KernelSpec], gpu: Gpu, options: Options) -> Admission:
     """The kernels that may run the task, at least one, and the reason against each other."""
-    reasons = {spec: why_unsupported(spec, task, gpu, options) for spec in specs}
-    admitted = [spec for spec, reason in reasons.items() if not reason]
-    rejected = {spec.name: reason for spec, reason in reasons.items() if reason}
-    if options.kernel in rejected:
-        reason = rejected[options.kernel]
-        raise PlanError(f"{task.form.op}: kernel {options.kernel} cannot run: {reason}")
+    why_not = partial(why_unsupported, task=task, gpu=gpu, options=options)
+    admitted, rejected = sift(task.form.op, specs, why_not, options)
     if not admitted:
         raise PlanError(f"{task.form.op}: {_what_is_missing(task, gpu, options)}")
-    if options.sm_margin and any(spec.uses_tma for spec in admitted):
-        rejected |= {s.name: "it cannot leave SMs free" for s in admitted if not s.uses_tma}
-        admitted = [spec for spec in admitted if spec.uses_tma]
-    return admitted, rejected
+    return within_margin(admitted, rejected, options)
 
 
 def _what_is_missing(task: Task, gpu: Gpu, options: Options) -> str:
-    device = f"the {gpu.name} (sm_{gpu.arch})"
-    arch = max((arch for arch in ARCHITECTURES if runs_on(arch, gpu)), default=None)
+    device, arch = gpu.description, arch_for(gpu)
     specs = list(shipped(arch)) if arch else []
     if not specs:
         return f"there is no kernel for convolutions on {device}; they need sm_80 or later"

@@ -1,24 +1,25 @@
-"""Plans `sparse_gemm`: one kernel, and a copy of each matrix that TMA cannot reach."""
+"""A sparse product takes one kernel, and a copy of each matrix that TMA cannot reach."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
-from ..catalog.dtypes import DType
-from ..catalog.kinds.sparse_rules import OP
-from ..catalog.sparse_abi import SparseArgs
-from ..catalog.spec import KernelSpec, Shape
-from .encoding import Writer, copy_steps, finish_step, overlaps_launches
-from .gpus import Gpu
-from .interfaces import MAX_EXTENT, TMA_STORE
-from .launches import Copy, Epilogue, Finish
-from .matrices import COLUMNS, ROWS, Matrix, Need, grouped, round_up
-from .plan import Buffer, Plan, PlanError, Step
-from .problem import Options
-from .schedules import Schedule
-from .sparse_cost import LAUNCH_SECONDS, best_schedule, kernel_seconds
-from .sparse_support import admit
-from .standalone import Standalone
-from .views import TMA_ALIGNMENT_BYTES, View, packed_strides
+from ...catalog.dtypes import DType
+from ...catalog.kinds.sparse_rules import OP
+from ...catalog.sparse_abi import SparseArgs
+from ...catalog.spec import KernelSpec, Shape
+from ..encoding import Writer, copy_steps, finish_step, overlaps_launches
+from ..gpus import Gpu
+from ..interfaces import MAX_EXTENT, TMA_STORE
+from ..launches import Copy, Epilogue, Finish
+from ..matrices import COLUMNS, ROWS, Matrix, Need, grouped, round_up
+from ..plan import Buffer, Plan, PlanError, Step
+from ..problem import Options
+from ..schedules import Schedule
+from ..standalone import Standalone
+from ..support import fastest
+from ..views import TMA_ALIGNMENT_BYTES, View, packed_strides
+from .cost import LAUNCH_SECONDS, best_schedule, kernel_seconds
+from .support import admit
 
 
 @dataclass(frozen=True)
@@ -62,8 +63,7 @@ class SparseProduct(Standalone):
             spec: kernel_seconds(spec, self.sizes, workers[spec]) + routes[spec.layout].seconds(gpu)
             for spec in admitted
         }
-        best, *others = sorted(admitted, key=seconds.__getitem__)
-        losers = {x.name: f"estimated {seconds[x] / seconds[best] - 1:.0%} slower" for x in others}
+        best, losers = fastest(seconds)
         route = routes[best.layout]
         product = self._product(best, route, best_schedule(best, self.sizes, workers[best]))
         return Plan(
@@ -141,7 +141,7 @@ class _Route:
 
 def _matrix(x: View | Buffer) -> Matrix:
     """With a row for each index of the first axis."""
-    view = View(x.name, x.dtype, x.shape, x.strides) if isinstance(x, Buffer) else x
+    view = x.view if isinstance(x, Buffer) else x
     return grouped(view, (), view.shape[:1], view.shape[1:])
 
 

@@ -6,8 +6,8 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from ..planner.matrices import ceil_div
-from .trials import Size
+from ...planner.matrices import ceil_div
+from .trial import Size
 
 # The rows and columns of an operand that share a scale, where 0 is all of them.
 Block = tuple[int, int]

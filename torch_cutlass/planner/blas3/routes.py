@@ -5,21 +5,21 @@ from copy import copy
 from dataclasses import replace
 from typing import Any
 
-from ..catalog import blas3_abi
-from ..catalog.dtypes import COMPLEX_TYPES, DTYPES
-from ..catalog.spec import KernelSpec
-from .blas3_drafts import Draft
-from .candidates import COUNTER_BYTES
-from .cost import elementwise_seconds, gemm_seconds
-from .encoding import COUNTERS, PARTIALS, Writer, gemm_steps
-from .gpus import Gpu
-from .interfaces import TMA_STORE
-from .launches import Epilogue, Gemm
-from .matrices import Need, ceil_div
-from .plan import Buffer, Plan
-from .problem import Options, Problem
-from .schedules import Schedule, Workload, schedules, tile_grid
-from .views import TMA_ALIGNMENT_BYTES
+from ...catalog import blas3_abi
+from ...catalog.dtypes import COMPLEX_TYPES, DTYPES
+from ...catalog.spec import KernelSpec
+from ..candidates import COUNTER_BYTES
+from ..cost import elementwise_seconds, gemm_seconds
+from ..encoding import COUNTERS, PARTIALS, Writer, gemm_steps
+from ..gpus import Gpu
+from ..interfaces import TMA_STORE
+from ..launches import Epilogue, Gemm
+from ..matrices import Need, ceil_div
+from ..plan import Buffer, Plan
+from ..problem import Options, Problem
+from ..schedules import Schedule, Workload, schedules, tile_grid
+from ..views import TMA_ALIGNMENT_BYTES
+from .drafts import Draft
 
 
 def through_gemm(draft: Draft, plan_gemm: Callable[[Problem], Plan]) -> Plan:

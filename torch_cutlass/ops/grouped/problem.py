@@ -2,13 +2,13 @@
 
 from dataclasses import replace
 
-from ..catalog.dtypes import DTYPES, DType
-from ..planner.problem import Groups, Problem
-from ..planner.views import View
-from .arithmetic import default_result
-from .checks import Checks
-from .grouped_checks import ragged_axis
-from .scaled_gemm import scales_of
+from ...catalog.dtypes import DTYPES, DType
+from ...planner.problem import Groups, Problem
+from ...planner.views import View
+from ..arithmetic import default_result
+from ..checks import Checks
+from ..scaled_gemm import scales_of
+from .checks import ragged_axis
 
 
 def groups_of(a: View, b: View, offs: View | None, index: View | None = None) -> Groups | None:

@@ -6,16 +6,12 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from ..catalog.abi import MAX_GROUPS
-from ..catalog.dtypes import FP8_TYPES
-from ..catalog.narrow import SCALE_BLOCK
-from .checks import shape_of, torch_dtype
-from .library import Result
-from .narrow_checks import FLOAT_DTYPES, NarrowChecks, blocks_in
-
-FP8_DTYPES = tuple(map(torch_dtype, FP8_TYPES))
-_UNSCALED_DTYPES = (*FLOAT_DTYPES, torch.float64)
-_INDEX_DTYPES = (torch.int32, torch.int64)
+from ...catalog.abi import MAX_GROUPS
+from ...catalog.narrow import SCALE_BLOCK
+from ...runtime.dtypes import FLOAT_DTYPES, FP8_DTYPES, INDEX_DTYPES, REAL_DTYPES
+from ..checks import shape_of
+from ..library import Result
+from ..narrow_checks import NarrowChecks, blocks_in
 
 # The ragged axis for each pair of ranks of `a` and `b`, and what errors call each form.
 _RAGGED_AXES = {(2, 3): "m", (3, 2): "n", (2, 2): "k", (3, 3): None}
@@ -77,14 +73,14 @@ class GroupedChecks(NarrowChecks):
             self.fail(f"{name} is given with {_FORMS[form]}, but needs {wanted}")
 
     def index(self, index: Tensor) -> None:
-        self.dtype("index", index.dtype, _INDEX_DTYPES)
+        self.dtype("index", index.dtype, INDEX_DTYPES)
         if index.dim() != 1:
             self.fail(f"index has shape {shape_of(index)}, but must be a vector, (M,)")
 
     def unscaled(self, out_dtype: torch.dtype | None, **operands: Tensor) -> torch.dtype:
         """Returns the result's dtype."""
         (name, first), *_ = operands.items()
-        self.dtype(name, first.dtype, _UNSCALED_DTYPES)
+        self.dtype(name, first.dtype, REAL_DTYPES)
         default_dtype = self.operands(**operands)
         self.result_dtype("out_dtype", out_dtype or default_dtype, first)
         return out_dtype or default_dtype

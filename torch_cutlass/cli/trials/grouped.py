@@ -10,15 +10,15 @@ from zlib import crc32
 import torch
 from torch import Tensor
 
-from ..catalog.abi import MAX_GROUPS
-from ..catalog.spec import KernelSpec
-from ..ops.grouped_reference import group_slices
-from ..ops.scaled_gemm import dequantized
-from ..planner.matrices import ceil_div, round_up
-from .narrow_trials import recipes_of, writes_fp32
+from ...catalog.abi import MAX_GROUPS
+from ...catalog.spec import KernelSpec
+from ...ops.grouped.reference import group_slices
+from ...ops.scaled_gemm import dequantized
+from ...planner.matrices import ceil_div, round_up
+from ..operands import torch_dtype
+from .narrow import recipes_of, writes_fp32
 from .narrow_values import Block
-from .operands import torch_dtype
-from .trials import RELU, Size, Trial, laid_out
+from .trial import RELU, Size, Trial, laid_out
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,6 @@ class GroupedTrial(Trial):
         return [result.mT for result in super().__call__(swapped, is_reference=is_reference)]
 
     def operands(self, spec: KernelSpec, device: torch.device) -> dict[str, Tensor]:
-        """Laid out so that `spec` reads them in place."""
         a, b = torch_dtype(spec.dtype_a), torch_dtype(spec.dtype_b)
         layouts = dict.fromkeys(("a", "grad"), (a, spec.layout[0], spec.operand_alignment))
         layouts |= dict.fromkeys(("b", "b_up"), (b, spec.layout[1], spec.operand_alignment))
@@ -92,12 +91,11 @@ class GroupedTrial(Trial):
         return tensors
 
     def expected(self, spec: KernelSpec, device: torch.device) -> list[Tensor]:
-        """The exact results, rounded once."""
         dtype = torch_dtype(self.out_dtype or spec.dtype_out)
         return [x.to(dtype).to(device) for x in _exact(replace(self, out_dtype=None, major="r"))]
 
 
-def grouped_trials_of(spec: KernelSpec) -> Iterator[GroupedTrial]:
+def trials_of(spec: KernelSpec) -> Iterator[GroupedTrial]:
     def trial(routed: Routed, *extras: str, **others: Any) -> GroupedTrial:
         size, ragged = routed.size, spec.ragged or "m"
         if ragged == "k":

@@ -7,12 +7,12 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from ..catalog.dtypes import COMPLEX_TYPES
-from ..catalog.kinds.blas3 import RANK_UPDATES
-from ..catalog.spec import KernelSpec
-from ..planner.schedules import TRIANGULAR
-from .operands import torch_dtype
-from .trials import SCALED, Size, Sizes, Trial
+from ...catalog.dtypes import COMPLEX_TYPES
+from ...catalog.kinds.blas3 import RANK_UPDATES
+from ...catalog.spec import KernelSpec
+from ...planner.schedules import TRIANGULAR
+from ..operands import torch_dtype
+from .trial import SCALED, Size, Sizes, Trial
 
 # Each tile gets an odd and an even count of tiles along the side of some size. `many_waves` has
 # more of the largest than a GPU holds, and enough K for a held epilogue and a shared last wave.
@@ -28,7 +28,7 @@ class Blas3Trial(Trial):
     """symm and trmm take no K from their size, and the others no N."""
 
     def operands(self, spec: KernelSpec, device: torch.device) -> dict[str, Tensor]:
-        """Laid out so that `spec` reads them in place. What must not be read holds NaN."""
+        """What must not be read holds NaN."""
         flags, first, second = dict(self.scalars), spec.layout[0], spec.layout[1]
         orders = {"a": first, "b": first if self.op in RANK_UPDATES else second, "c": "r"}
         values = dict(_values(self, spec.dtype_a in COMPLEX_TYPES))

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 
-from ..catalog.dtypes import DTYPES
-from ..catalog.geometry import WGMMA_ROWS
-from ..catalog.kinds.sparse_rules import stage_bytes
-from ..catalog.spec import KernelSpec, Shape
-from .matrices import ceil_div
-from .schedules import Schedule
+from ...catalog.dtypes import DTYPES
+from ...catalog.geometry import WGMMA_ROWS
+from ...catalog.kinds.sparse_rules import stage_bytes
+from ...catalog.spec import KernelSpec, Shape
+from ..matrices import ceil_div
+from ..schedules import Schedule
 
 # Round figures for one SM, which only have to rank tiles. They are not fitted.
 CYCLES_PER_SECOND = 1.6e9

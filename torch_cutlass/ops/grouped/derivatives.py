@@ -10,12 +10,12 @@ from torch import Tensor
 from torch._C import DispatchKeySet
 from torch._ops import OpOverload
 
-from ..planner.views import TMA_ALIGNMENT_BYTES
-from .activations import ACTIVATIONS, gate_backward
-from .autograd import Context, Gradients, below_autograd, plus, primals
-from .derivatives import Form, form_of, is_column_major, shared_operand
-from .grouped_checks import ragged_axis
-from .rows import SUM_ROWS, TAKE_ROWS
+from ...planner.views import TMA_ALIGNMENT_BYTES
+from ..activations import ACTIVATIONS, gate_backward
+from ..autograd import Context, Gradients, below_autograd, plus, primals
+from ..derivatives import Form, form_of, is_column_major, shared_operand
+from ..rows import SUM_ROWS, TAKE_ROWS
+from .checks import ragged_axis
 
 
 class Call(NamedTuple):

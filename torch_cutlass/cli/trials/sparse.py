@@ -7,13 +7,13 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from ..catalog.dtypes import DTYPES
-from ..catalog.kinds.sparse_format import FORMATS
-from ..catalog.kinds.sparse_rules import OP
-from ..catalog.spec import KernelSpec
-from ..ops.sparse import compress_2to4
-from .operands import torch_dtype
-from .trials import Size, Trial, laid_out
+from ...catalog.dtypes import DTYPES
+from ...catalog.kinds.sparse_format import FORMATS
+from ...catalog.kinds.sparse_rules import OP
+from ...catalog.spec import KernelSpec
+from ...ops.sparse import compress_2to4
+from ..operands import pruned, torch_dtype
+from .trial import Size, Trial, factor_range, laid_out
 
 # No size is a multiple of a tile's.
 SIZES = (
@@ -30,7 +30,6 @@ UNBIASED = ("values", "meta", "b")
 @dataclass(frozen=True)
 class SparseTrial(Trial):
     def operands(self, spec: KernelSpec, device: torch.device) -> dict[str, Tensor]:
-        """Laid out so that `spec` reads them in place."""
         a, b, bias = _drawn(self.size, spec.dtype_a, spec.dtype_b)
         values, meta = compress_2to4(a.to(torch_dtype(spec.dtype_a)))
         b, alignment = b.to(torch_dtype(spec.dtype_b)), spec.operand_alignment
@@ -43,7 +42,6 @@ class SparseTrial(Trial):
         return {name: tensors[name] for name in self.tensors}
 
     def expected(self, spec: KernelSpec, device: torch.device) -> list[Tensor]:
-        """The exact result, rounded once."""
         a, b, bias = _drawn(self.size, spec.dtype_a, spec.dtype_b)
         wide = torch.float64 if spec.operand.is_integer else torch.float32
         exact = a.to(wide) @ b.to(wide)
@@ -58,14 +56,6 @@ def trials_of(spec: KernelSpec) -> Iterator[SparseTrial]:
         yield SparseTrial(OP, size, tensors, fast, spec.dtype_out)
 
 
-def pruned(a: Tensor, group: int, generator: torch.Generator | None = None) -> Tensor:
-    """`a` with zeros in a random half of each group along its rows."""
-    m, k = a.shape
-    scores = torch.rand(m, -(-k // group), group, generator=generator, device=a.device)
-    is_kept = scores.argsort(-1) < group // 2
-    return torch.where(is_kept.flatten(1)[:, :k], a, 0)
-
-
 @cache
 def _drawn(size: Size, dtype_a: str, dtype_b: str) -> tuple[Tensor, Tensor, Tensor]:
     generator = torch.Generator().manual_seed(0)
@@ -73,14 +63,6 @@ def _drawn(size: Size, dtype_a: str, dtype_b: str) -> tuple[Tensor, Tensor, Tens
     def integers(low: int, high: int, *shape: int) -> Tensor:
         return torch.randint(low, high + 1, shape, generator=generator, dtype=torch.int16)
 
-    a = integers(*_range_of(dtype_a), size.m, size.k)
+    a = integers(*factor_range(dtype_a), size.m, size.k)
     a = pruned(a, FORMATS[DTYPES[dtype_a].bytes].group, generator)
-    return a, integers(*_range_of(dtype_b), size.k, size.n), integers(-3, 3, size.m)
-
-
-def _range_of(dtype: str) -> tuple[int, int]:
-    if DTYPES[dtype].is_integer:
-        limits = torch.iinfo(torch_dtype(dtype))
-        return limits.min, limits.max
-    # Sums stay within 256: exact in bf16, and in the 14 bits of an FP8 sum.
-    return -1, 1
+    return a, integers(*factor_range(dtype_b), size.k, size.n), integers(-3, 3, size.m)

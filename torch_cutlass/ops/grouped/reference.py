@@ -5,10 +5,10 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from .activations import ACTIVATIONS
-from .arithmetic import widened
-from .grouped_checks import ragged_axis
-from .scaled_gemm import dequantized
+from ..activations import ACTIVATIONS
+from ..arithmetic import widened
+from ..scaled_gemm import dequantized
+from .checks import ragged_axis
 
 
 def group_slices(offs: Tensor, extent: int) -> list[slice]:

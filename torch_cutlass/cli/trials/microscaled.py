@@ -7,13 +7,13 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from ..catalog.microscaling import FORMATS, Format, format_of
-from ..catalog.spec import KernelSpec
-from ..ops.microscaling import FP4, in_atoms, microscaled, unpacked
-from ..planner.matrices import ceil_div, round_up
-from .narrow_trials import UNBIASED, ScaledTrial, sizes_of, writes_fp32
-from .operands import randomise, torch_dtype
-from .trials import RELU, Size, laid_out
+from ...catalog.microscaling import FORMATS, Format, format_of
+from ...catalog.spec import KernelSpec
+from ...ops.microscaling import FP4, in_atoms, microscaled, unpacked
+from ...planner.matrices import ceil_div, round_up
+from ..operands import randomise, torch_dtype
+from .narrow import UNBIASED, ScaledTrial, sizes_of, writes_fp32
+from .trial import RELU, Size, laid_out
 
 # With FP4's values, every sum is a multiple of 2^-7 below 2^16, which FP32 holds.
 SCALES = {"e8m0": (0.25, 0.5, 1.0, 2.0, 4.0), "e4m3": (0.5, 0.75, 1.0, 1.5, 2.0, 3.0)}
@@ -28,7 +28,6 @@ class MicroscaledTrial(ScaledTrial):
         return f"{super().__str__()}, {self.recipe.name} scales"
 
     def operands(self, spec: KernelSpec, device: torch.device) -> dict[str, Tensor]:
-        """Laid out so that `spec` reads them in place."""
         tensors = self._bias_for(spec, device)
         sides = zip("ab", (spec.dtype_a, spec.dtype_b), spec.layout, strict=True)
         for name, element, order in sides:
@@ -53,7 +52,7 @@ class MicroscaledTrial(ScaledTrial):
         return GLOBAL_SCALE * product if "global_scale" in self.tensors else product
 
 
-def microscaled_trials_of(spec: KernelSpec) -> Iterator[MicroscaledTrial]:
+def trials_of(spec: KernelSpec) -> Iterator[MicroscaledTrial]:
     recipe, sizes = format_of(spec.dtype_a, spec.scale_type), sizes_of(spec)
     if recipe is None:
         raise ValueError(f"{spec.name} is neither an MX nor an NVFP4 kernel")

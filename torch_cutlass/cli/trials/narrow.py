@@ -1,6 +1,6 @@
 """The calls that `verify` puts a scaled or mixed-width kernel through, and their exact results."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import cycle, product
@@ -9,16 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..catalog.dtypes import DTYPES, FP8_TYPES
-from ..catalog.narrow import BLOCKWISE, DEFAULT_ZEROS, SCALE_BLOCK, WEIGHT_GROUPS
-from ..catalog.spec import KernelSpec
-from ..ops.pack_weight import pack_weight
-from ..ops.rounding import LARGEST, saturated
-from ..planner.interfaces import interface
-from ..planner.matrices import round_up
+from ...catalog.dtypes import DTYPES, FP8_TYPES
+from ...catalog.narrow import BLOCKWISE, DEFAULT_ZEROS, SCALE_BLOCK, WEIGHT_GROUPS
+from ...catalog.spec import KernelSpec
+from ...ops.pack_weight import pack_weight
+from ...ops.rounding import LARGEST, saturated
+from ...planner.interfaces import interface
+from ...planner.matrices import round_up
+from ..operands import torch_dtype
 from .narrow_values import WHOLE, Block, Factor, draw, exact_product
-from .operands import torch_dtype
-from .trials import RELU, Size, Sizes, Trial, laid_out
+from .trial import RELU, Size, Sizes, Trial, laid_out
 
 # These ops have no batches: `batched` is the size at which every recipe is tried.
 LARGE = Sizes(
@@ -35,17 +35,13 @@ UNBIASED = ("a", "b", "scale_a", "scale_b")
 
 
 @dataclass(frozen=True)
-class ScaledTrial(Trial, ABC):
+class ScaledTrial(Trial):
     """`activation(product + bias)`, whatever the scales in the product."""
-
-    @abstractmethod
-    def operands(self, spec: KernelSpec, device: torch.device) -> dict[str, Tensor]: ...
 
     @abstractmethod
     def _product(self) -> Tensor: ...
 
     def expected(self, spec: KernelSpec, device: torch.device) -> list[Tensor]:
-        """The exact result, rounded once."""
         exact, dtype = self._product(), self._result_dtype(spec)
         exact = exact + self._bias() if "bias" in self.tensors else exact
         exact = exact.relu() if RELU[0] in self.scalars else exact
@@ -109,7 +105,7 @@ def writes_fp32(spec: KernelSpec) -> bool:
     return DTYPES["f32"] in interface(spec).results[1:]
 
 
-def narrow_trials_of(spec: KernelSpec) -> Iterator[NarrowTrial]:
+def trials_of(spec: KernelSpec) -> Iterator[NarrowTrial]:
     sizes = sizes_of(spec)
     return _scaled(spec, sizes) if spec.op == "scaled_gemm" else _mixed(spec, sizes)
 

@@ -2,11 +2,10 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import zip_longest
 
-from ..catalog import blas3_abi
-from .matrices import Matrix, grouped
-from .views import View, packed_strides
+from ...catalog import blas3_abi
+from ..matrices import Matrix, grouped
+from ..views import View, common_batch, packed_strides
 
 
 @dataclass(frozen=True)
@@ -31,8 +30,7 @@ class Blas3Call:
 
     @cached_property
     def out(self) -> View:
-        pairs = zip_longest(self.a.shape[-3::-1], self.b.shape[-3::-1], fillvalue=1)
-        batch = tuple(of_b if of_a == 1 else of_a for of_a, of_b in pairs)[::-1]
+        batch = common_batch(self.a, self.b)
         shape = (*batch, *(2 * self.a.shape[-2:-1] if self.is_rank_update else self.b.shape[-2:]))
         return View("result_out", self.a.dtype, shape, packed_strides(shape))
 

@@ -3,18 +3,18 @@
 from dataclasses import replace
 from math import prod
 
-from ..catalog import blas3_abi
-from ..catalog.dtypes import DType
-from ..catalog.spec import KernelSpec
-from .blas3_call import Blas3Call, own_batches
-from .cost import elementwise_seconds
-from .encoding import Writer, copy_steps
-from .gpus import Gpu
-from .launches import Copy
-from .matrices import BATCH, Matrix, Need
-from .plan import MIRROR, Buffer, Plan, Step
-from .routes import padded_length
-from .views import View, packed_strides
+from ...catalog import blas3_abi
+from ...catalog.dtypes import DType
+from ...catalog.spec import KernelSpec
+from ..cost import elementwise_seconds
+from ..encoding import Writer, copy_steps
+from ..gpus import Gpu
+from ..launches import Copy
+from ..matrices import BATCH, Matrix, Need
+from ..plan import MIRROR, Buffer, Plan, Step
+from ..routes import padded_length
+from ..views import View, packed_strides
+from .call import Blas3Call, own_batches
 
 
 class Draft:
@@ -26,9 +26,8 @@ class Draft:
         self.seconds = 0.0
 
     def plan(self, spec: KernelSpec | None) -> Plan:
-        out = self.call.out
         return Plan(
-            results=(Buffer(out.buffer, out.dtype, out.shape, out.strides),),
+            results=(Buffer.of(self.call.out),),
             workspace=tuple(self.workspace),
             steps=tuple(self.steps),
             spec=spec,

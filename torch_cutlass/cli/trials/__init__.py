@@ -1,0 +1,28 @@
+"""The calls that `verify` puts each kind of kernel through, and their exact results."""
+
+from collections.abc import Iterator
+from importlib import import_module
+
+from ...catalog.epilogues import OPERATIONS
+from ...catalog.kinds import KINDS
+from ...catalog.spec import KernelSpec
+from .trial import Size, Sizes, Trial, poison
+
+__all__ = ["Size", "Sizes", "Trial", "poison", "trials_of"]
+
+
+def trials_of(spec: KernelSpec) -> Iterator[Trial]:
+    trials: Iterator[Trial] = import_module(f".{_module_of(spec)}", __name__).trials_of(spec)
+    return trials
+
+
+def _module_of(spec: KernelSpec) -> str:
+    """A pack that is no plain GEMM has a module of its own name."""
+    if kind := next((name for name, ops in KINDS.items() if spec.op in ops), None):
+        return kind
+    operation = OPERATIONS[spec.op]
+    if operation.pack in KINDS or operation.is_grouped:
+        return operation.pack
+    if operation.is_quantized:
+        return "microscaled" if spec.scale_type else "narrow"
+    return "gemm"

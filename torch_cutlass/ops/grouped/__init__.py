@@ -1,0 +1,1 @@
+"""The parts that `grouped_gemm` and its private kin share."""

@@ -1,0 +1,5 @@
+"""Plans `sparse_gemm`."""
+
+from .problem import SparseProduct
+
+__all__ = ["SparseProduct"]
