@@ -1,8 +1,9 @@
 """Ahead-of-time CUTLASS and CuTe-DSL GEMM kernels as PyTorch ops."""
 
-from . import nn
+from importlib import import_module
+from typing import TYPE_CHECKING
+
 from .compiler import compile_report
-from .nn import conversion_report, convert, load_quantized
 from .ops.blas3 import symm, syr2k, syrk, trmm
 from .ops.conv import conv2d, conv3d, conv_transpose2d, quantized_conv2d
 from .ops.gated_gemm import gated_gemm
@@ -20,6 +21,22 @@ from .runtime.explain import explain
 from .runtime.notices import NeverRunWarning
 from .runtime.options import options
 from .runtime.packs import kernels, load_pack
+
+if TYPE_CHECKING:
+    from . import nn
+    from .nn import conversion_report, convert, load_quantized
+else:
+
+    def __getattr__(name):
+        """Imports `nn` and its functions when they are first used."""
+        if name not in ("nn", "conversion_report", "convert", "load_quantized"):
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        nn = import_module(".nn", __name__)
+        return globals().setdefault(name, nn if name == "nn" else getattr(nn, name))
+
+    def __dir__():
+        return sorted({*globals(), *__all__})
+
 
 __version__ = "0.1.0"
 
