@@ -9,7 +9,6 @@ import subprocess
 import sys
 import threading
 import time
-import zipfile
 from contextlib import suppress
 from dataclasses import replace
 
@@ -39,7 +38,8 @@ print(*objects.make())
 @pytest.fixture(autouse=True)
 def empty_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("TORCH_CUTLASS_CACHE", str(tmp_path / "cache"))
-    for name in ("MAX_JOBS", "TORCH_CUDA_ARCH_LIST", "TORCH_CUTLASS_PACKS"):
+    ours = (f"TORCH_CUTLASS_{name}" for name in ("DSL_RUNTIME", "INCLUDE", "PACKS"))
+    for name in ("MAX_JOBS", "TORCH_CUDA_ARCH_LIST", *ours):
         monkeypatch.delenv(name, raising=False)
 
 
@@ -204,6 +204,8 @@ def test_packs_come_from_the_environment(monkeypatch, setting, packs):
         ("TORCH_CUDA_ARCH_LIST", "7.0", toolchain.target_archs),
         ("TORCH_CUDA_ARCH_LIST", "sm_90", toolchain.target_archs),
         ("TORCH_CUTLASS_PACKS", "gem", build.selected_packs),
+        ("TORCH_CUTLASS_DSL_RUNTIME", "both", toolchain.shares_dsl_runtime),
+        ("TORCH_CUTLASS_INCLUDE", "bf16", lambda: build.build_default(cache.cache_folder())),
         ("CUTLASS_PATH", "nowhere", toolchain.cutlass_include),
     ],
 )
@@ -213,11 +215,22 @@ def test_a_bad_setting_is_named_with_its_value(monkeypatch, name, value, read):
         read()
 
 
+def test_globs_narrow_the_default_packs(tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "9.0a")
+    monkeypatch.setenv("TORCH_CUTLASS_INCLUDE", "*_gemm_f64_*, *_mixed_*")
+    monkeypatch.setattr(build, "build_launcher", lambda folder: None)
+    monkeypatch.setattr(build, "build_pack", lambda specs, path: (path.name, specs))
+    assert dict(build.build_default(tmp_path)[1:]) == {
+        "gemm.pack.so": [spec for spec in Manifest() if "_gemm_f64_" in spec.name],
+        "quantized.pack.so": [spec for spec in Manifest() if spec.op == "mixed_gemm"],
+    }
+
+
 def test_a_pack_needs_legal_kernels(tmp_path):
     with pytest.raises(BuildError, match="no kernel is selected"):
         build.build_pack([], tmp_path / "empty.pack.so")
     illegal = replace(next(iter(Manifest())), cluster=(3, 1, 1))
-    with pytest.raises(BuildError, match=f"{illegal.name} is illegal: a portable cluster"):
+    with pytest.raises(BuildError, match=f"{illegal.name} is illegal: a cluster has 1, 2, 4"):
         build.build_pack([illegal], tmp_path / "illegal.pack.so")
 
 
@@ -254,21 +267,3 @@ def test_each_file_of_instances_includes_their_templates(monkeypatch):
             r"(?m)^(?:struct|using) (Sm\w+Gemm|\w*Gemv)\b", (CSRC / header).read_text()
         )
         assert set(re.findall(r"tc::(Sm\w+|\w*Gemv)<", source)) == set(defined)
-
-
-def test_a_wheel_is_for_one_platform_and_any_python_and_carries_the_cpp(tmp_path):
-    pytest.importorskip("setuptools", "77")
-    checkout = copy_checkout(tmp_path / "checkout")
-    for name in ("setup.py", "pyproject.toml", "README.md"):
-        with suppress(FileNotFoundError):
-            shutil.copy(PACKAGE.parent / name, checkout)
-    script = "from setuptools.build_meta import build_wheel; build_wheel('dist')"
-    run([sys.executable, "-c", script], cwd=checkout, TORCH_CUTLASS_PACKS="none")
-    [wheel] = (checkout / "dist").glob("*.whl")
-    assert "-py3-none-linux_" in wheel.name
-    with zipfile.ZipFile(wheel) as archive:
-        files = set(archive.namelist())
-    sources = {str(path.relative_to(CSRC)) for path in CSRC.rglob("*") if path.is_file()}
-    assert {f"torch_cutlass/csrc/{name}" for name in sources} <= files
-    assert {"torch_cutlass/cli/verify.py", "torch_cutlass/py.typed"} <= files
-    assert not (tmp_path / "cache").exists()

@@ -8,9 +8,10 @@ from ctypes import CFUNCTYPE, c_int
 from types import SimpleNamespace
 
 import pytest
+from stand_in_libraries import compile_library, make_pack
 
 from torch_cutlass import kernels, load_pack
-from torch_cutlass.catalog.manifest import LAUNCHER_FILE, Manifest, dump_specs, pack_file
+from torch_cutlass.catalog.manifest import LAUNCHER_FILE, Manifest, pack_file
 from torch_cutlass.codegen.build import build_launcher
 from torch_cutlass.codegen.toolchain import PACKAGE, host_compiler, run
 from torch_cutlass.runtime import builds, packs
@@ -21,18 +22,16 @@ from torch_cutlass.runtime.settings import SETTINGS
 FIRST, SECOND, *_ = Manifest()
 
 
-def compile_library(path, source):
-    path.with_suffix(".c").write_text(source)
-    run([host_compiler().path, "-xc", "-shared", "-fPIC", path.with_suffix(".c"), "-o", path])
-    return path
+def later_pack(path, **fields):
+    """Its only kernel, whose name no enumerator of ours gives, has these fields."""
+    manifest = json.dumps({"format": 1, "kernels": [FIRST.to_json() | fields]})
+    return make_pack(path, [SimpleNamespace(name=f"{FIRST.name}_novel")], manifest=manifest)
 
 
-def make_pack(path, specs, status=0, manifest=None):
-    text = json.dumps(manifest or dump_specs(specs))
-    entries = "".join(f"int tc_{spec.name}(void) {{ return {status}; }}" for spec in specs)
-    return compile_library(
-        path, f"const char* tc_pack_manifest(void) {{ return {text}; }}{entries}"
-    )
+def with_odd_sections(path):
+    data = bytearray(make_pack(path, [FIRST]).read_bytes())
+    data[58] -= 1  # The size of a section's header.
+    path.write_bytes(data)
 
 
 @pytest.fixture(autouse=True)
@@ -68,6 +67,12 @@ def test_a_loaded_pack_adds_and_replaces_kernels(tmp_path):
         (lambda path: os.truncate(make_pack(path, [FIRST]), 2000), "cut short"),
         (lambda path: compile_library(path, "int x;"), "not a kernel pack"),
         (lambda path: make_pack(path, [], manifest='{"format": 99}'), "its format is 99"),
+        (with_odd_sections, "it is damaged; delete it"),
+        (lambda path: make_pack(path, [FIRST], abi_version=2), "another release.*2.*delete it"),
+        (lambda path: later_pack(path, novelty=True), "another release.*does not know"),
+        (lambda path: later_pack(path, arch=130), "another release.*sm_130"),
+        (lambda path: later_pack(path, op="fft"), "another release.*fft"),
+        (lambda path: later_pack(path, dtype_a="e1m0"), "another release"),
     ],
 )
 def test_a_bad_pack_is_refused_with_the_cause(tmp_path, make, cause):

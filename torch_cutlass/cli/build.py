@@ -1,5 +1,6 @@
 """Compile the default packs, or the selected kernels into an extra pack."""
 
+import os
 import re
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
@@ -26,6 +27,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> int:
     folder = arguments.output or library_folder()
+    _check_writable(folder)
     if has_selection(arguments) or arguments.name is not None:
         built = _build_extra(arguments, folder)
     else:
@@ -35,6 +37,16 @@ def run(arguments: Namespace) -> int:
     if not built:
         print("Nothing was built, as TORCH_CUTLASS_PACKS is none.")
     return 0
+
+
+def _check_writable(folder: Path) -> None:
+    """Before the compilers run, since an installed copy often belongs to someone else."""
+    existing = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
+    if not (existing.is_dir() and os.access(existing, os.W_OK | os.X_OK)):
+        raise CommandError(
+            f"cannot write to {folder}; build with --output FOLDER, and then set "
+            "TORCH_CUTLASS_LIB_DIR to that folder, or give its pack to torch_cutlass.load_pack"
+        )
 
 
 def _build_extra(arguments: Namespace, folder: Path) -> list[Path]:

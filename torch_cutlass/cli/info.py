@@ -11,12 +11,14 @@ from .. import __version__
 from ..catalog.architectures import ARCHITECTURES
 from ..codegen import toolchain
 from ..codegen.cache import cache_folder
-from ..planner.gpus import MIB
+from ..host.packages import SHARED_DSL_RUNTIME, dsl_library
+from ..planner.gpus import MIB, Gpu
 from ..planner.support import runs_on
 from ..runtime import trust, tuning, verdicts
-from ..runtime.devices import describe, has_run
+from ..runtime.devices import describe, driver_versions, has_run
 from ..runtime.launcher import installed_launcher
-from ..runtime.packs import kernels, library_folder
+from ..runtime.libraries import LibraryError, links_shared_runtime
+from ..runtime.packs import installed_packs, kernels, library_folder
 from .console import counted
 
 
@@ -28,10 +30,12 @@ def run(arguments: Namespace) -> int:
     facts: dict[str, Callable[[], object]] = {
         "torch_cutlass": lambda: __version__,
         "torch": lambda: f"{torch.__version__} on Python {platform.python_version()}",
+        "driver": _driver,
         "GPUs": _gpus,
         "library folder": library_folder,
         "launcher": lambda: installed_launcher() and "loaded",
         "kernels": _kernels,
+        "DSL runtime": _dsl_runtime,
         "targets": _targets,
         "verified": _verified,
         "tuning": _tuning,
@@ -41,12 +45,14 @@ def run(arguments: Namespace) -> int:
         "CuTe DSL": toolchain.dsl_version,
         "build cache": cache_folder,
     }
+    faults: dict[str, str] = {}
     for title, find in facts.items():
         try:
             text = str(find())
         except RuntimeError as error:
             # What is missing is the very thing that one comes here to learn.
-            text = str(error)
+            first = faults.setdefault(str(error), title)
+            text = str(error) if first == title else f"unknown; see {first}"
         for index, line in enumerate(text.splitlines()):
             print(f"{'' if index else title:16}{line}")
     return 0
@@ -56,20 +62,44 @@ def _compiler(compiler: toolchain.Compiler) -> str:
     return f"{compiler.version} ({compiler.path})"
 
 
+def _driver() -> str:
+    versions = driver_versions()
+    words = {"release": "release", "cuda": "CUDA"}
+    return ", ".join(f"{words[key]} {version}" for key, version in versions.items()) or "none"
+
+
 def _gpus() -> str:
     lines = [
         f"cuda:{index} {gpu.name}, sm_{gpu.arch}, {gpu.sms} SMs, {gpu.l2_bytes // MIB} MiB of L2, "
-        f"{gpu.bandwidth / 1e12:.2f} TB/s; "
-        f"{counted(sum(runs_on(spec.arch, gpu) for spec in kernels()), 'kernel')} built for it"
+        f"{gpu.bandwidth / 1e12:.2f} TB/s; {_built_for(gpu)}"
         for index, gpu in enumerate(map(describe, range(torch.cuda.device_count())))
     ]
     return "\n".join(lines) or "none; the ops run their CPU reference"
+
+
+def _built_for(gpu: Gpu) -> str:
+    try:
+        count = sum(runs_on(spec.arch, gpu) for spec in kernels())
+    except LibraryError:
+        return "see kernels"
+    return f"{counted(count, 'kernel')} built for it"
 
 
 def _kernels() -> str:
     counts = Counter((spec.arch, spec.family, spec.op) for spec in kernels())
     lines = [f"{n} sm_{arch} {family} {op}" for (arch, family, op), n in sorted(counts.items())]
     return "\n".join(lines) or "none; run `torch-cutlass build`"
+
+
+def _dsl_runtime() -> str:
+    packs = installed_packs().items()
+    users = [path for path, specs in packs if any(spec.family == "dsl" for spec in specs)]
+    shared = [path.name for path in users if links_shared_runtime(path)]
+    static = [path.name for path in users if path.name not in shared]
+    source = dsl_library(SHARED_DSL_RUNTIME) or SHARED_DSL_RUNTIME
+    lines = [f"static in {', '.join(static)}: not to be redistributed"] if static else []
+    lines += [f"shared by {', '.join(shared)} ({source})"] if shared else []
+    return "\n".join(lines) or "no pack needs it"
 
 
 def _targets() -> str:

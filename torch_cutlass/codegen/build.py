@@ -16,8 +16,11 @@ from .toolchain import (
     BuildError,
     cuda_runtime_archive,
     dsl_runtime_archive,
+    dsl_runtime_library,
     host_compiler,
+    naming_all_missing_tools,
     run,
+    shares_dsl_runtime,
     target_archs,
     torch_path,
 )
@@ -25,8 +28,11 @@ from .toolchain import (
 STABLE_ABI_FLAGS = ("-DUSE_CUDA", "-DTORCH_TARGET_VERSION=0x020b000000000000")
 # Each library keeps its CUDA runtime to itself, apart from PyTorch's.
 EXPORTS = "{ global: tc_*; local: *; };"
+# Lets a release with another ABI refuse a pack on loading it, and not at some later launch.
+ABI_STAMP = '#include "abi.h"\nTC_EXPORT int tc_abi_version() { return TC_ABI_VERSION; }\n'
 
 
+@naming_all_missing_tools()
 def build_pack(
     specs: Iterable[KernelSpec], path: str | os.PathLike[str], stand_in: int | None = None
 ) -> Path:
@@ -40,25 +46,33 @@ def build_pack(
     objects = Objects(stand_in=stand_in)
     objects.add_kernels(kernels)
     objects.add_cpp(f"registry of {path.name}", emit.registry_source(kernels))
-    needs_dsl = any(spec.family == "dsl" for spec in kernels)
-    return _link(objects.make(), [dsl_runtime_archive()] if needs_dsl else [], path)
+    objects.add_cpp(f"ABI version of {path.name}", ABI_STAMP)
+    dsl_runtime = dsl_runtime_library if shares_dsl_runtime() else dsl_runtime_archive
+    libraries = [dsl_runtime()] if any(spec.family == "dsl" for spec in kernels) else []
+    # The link needs it, and by then much time would have gone.
+    cuda_runtime_archive()
+    return _link(objects.make(), libraries, path)
 
 
+@naming_all_missing_tools()
 def build_launcher(folder: Path) -> Path:
+    # libtorch brings in libtorch_cuda, which has the current stream, where there is one.
+    libraries = ("-ltorch_cpu", "-Wl,--no-as-needed", "-ltorch", "-Wl,--as-needed")
+    return _link(launcher_objects().make(), [], folder / LAUNCHER_FILE, libraries)
+
+
+def launcher_objects() -> Objects:
     objects = Objects()
     for source in sorted((CSRC / "launcher").glob("*.cpp")):
         objects.add_cpp(source.name, source.read_text(), STABLE_ABI_FLAGS, torch_path("include"))
     # The launcher serves packs for any target, and its few kernels are tiny.
     for source in sorted((CSRC / "launcher").glob("*.cu")):
         objects.add_cuda(source.name, source.read_text(), BUILDABLE)
-    # libtorch brings in libtorch_cuda, which has the current stream, where there is one.
-    libraries = ("-ltorch_cpu", "-Wl,--no-as-needed", "-ltorch", "-Wl,--as-needed")
-    return _link(objects.make(), [], folder / LAUNCHER_FILE, libraries)
+    return objects
 
 
 def selected_packs() -> Sequence[str]:
-    setting = os.environ.get("TORCH_CUTLASS_PACKS", "").replace(",", " ").replace(";", " ").lower()
-    names = setting.split() or list(DEFAULT_PACKS)
+    names = [name.lower() for name in _listed("TORCH_CUTLASS_PACKS")] or list(DEFAULT_PACKS)
     if names in (["all"], ["none"]):
         return list(PACKS) if names == ["all"] else []
     if unknown := [name for name in names if name not in PACKS]:
@@ -71,11 +85,22 @@ def build_default(folder: Path) -> list[Path]:
     names = selected_packs()
     if not names:
         return []
-    archs = target_archs()
-    wanted = {folder / pack_file(name): list(Manifest(archs, PACKS[name])) for name in names}
+    archs, globs = target_archs(), _listed("TORCH_CUTLASS_INCLUDE")
+    wanted = {name: list(Manifest(archs, PACKS[name], include=globs)) for name in names}
+    if globs and not any(wanted.values()):
+        raise BuildError(
+            f"TORCH_CUTLASS_INCLUDE is {globs}, which matches no kernel of the packs "
+            f"{list(names)}; a glob must match a whole name, as '*bf16*' does"
+        )
+    # First, as it is quick and needs every tool but the DSL.
+    launcher = build_launcher(folder)
     # Not every pack has kernels for every architecture.
-    packs = [build_pack(specs, path) for path, specs in wanted.items() if specs]
-    return [build_launcher(folder), *packs]
+    packs = [build_pack(specs, folder / pack_file(name)) for name, specs in wanted.items() if specs]
+    return [launcher, *packs]
+
+
+def _listed(variable: str) -> list[str]:
+    return os.environ.get(variable, "").replace(",", " ").replace(";", " ").split()
 
 
 def _link(

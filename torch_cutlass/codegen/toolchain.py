@@ -5,24 +5,62 @@ import re
 import shlex
 import shutil
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 from importlib import metadata
-from importlib.util import find_spec
 from pathlib import Path
 
 from ..catalog.architectures import ARCHITECTURES, BUILDABLE, dotted, why_not_buildable
+from ..host import packages
+from ..host.driver import CUDA_MAJOR
+from ..host.driver import visible_capabilities as _visible_capabilities
+from ..host.packages import package_path
 
-CUDA_MAJOR = 13
-INSTALL_HINT = "`pip install '.[build]'` in a torch_cutlass checkout installs it"
 PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel carries csrc inside the package; a checkout has it beside.
 CSRC = PACKAGE / "csrc" if (PACKAGE / "csrc").is_dir() else PACKAGE.parent / "csrc"
+_DSL = f"the CuTe DSL {packages.DSL_RELEASE} or later"
 
 
 class BuildError(RuntimeError):
     """A build cannot go on. The message says what to do."""
+
+
+class MissingToolError(BuildError):
+    def __init__(self, tools: Mapping[str, str | None]) -> None:
+        """`tools` has pip's requirement for each, or None for the C++ compiler."""
+        *others, last = tools
+        names = f"{', '.join(others)} and {last} were" if others else f"{last} was"
+        requirements = [requirement for requirement in tools.values() if requirement]
+        remedies = ["install g++ or set CXX"] if None in tools.values() else []
+        remedies += [packages.pip_install(*requirements)] if requirements else []
+        super().__init__(f"{names} not found; {', and '.join(remedies)}")
+        self.tools = tools
+
+    def __reduce__(self) -> tuple[type, tuple[object]]:
+        return type(self), (self.tools,)
+
+
+@contextmanager
+def naming_all_missing_tools() -> Iterator[None]:
+    """Where one tool is missing, others often are: one message and one command cover them all."""
+    try:
+        yield
+    except MissingToolError as first:
+        tools = dict(first.tools)
+        for find in (host_compiler, nvcc, cutlass_include, dsl_version, torch_path):
+            tools |= _missing(find)
+        raise MissingToolError(tools) from None
+
+
+def _missing(find: Callable[[], object]) -> Mapping[str, str | None]:
+    try:
+        find()
+    except MissingToolError as error:
+        return error.tools
+    return {}
 
 
 def run(command: Sequence[str | Path], cwd: Path | None = None, **environment: str) -> str:
@@ -42,16 +80,9 @@ def run(command: Sequence[str | Path], cwd: Path | None = None, **environment: s
     return done.stdout
 
 
-def package_path(package: str, *parts: str) -> Path | None:
-    """A file or folder inside an installed package, which is not imported."""
-    spec = find_spec(package)
-    roots = spec.submodule_search_locations if spec else None
-    return next((path for r in roots or () if (path := Path(r, *parts)).exists()), None)
-
-
-def _required(path: Path | None, what: str) -> Path:
+def _required(path: Path | None, what: str, requirement: str) -> Path:
     if path is None:
-        raise BuildError(f"{what} was not found; {INSTALL_HINT}")
+        raise MissingToolError({what: requirement})
     return path
 
 
@@ -63,10 +94,10 @@ class Compiler:
 
 @cache
 def host_compiler() -> Compiler:
-    name = os.environ.get("CXX", "g++")
+    name = os.environ.get("CXX") or "g++"
     path = shutil.which(name)
     if path is None:
-        raise BuildError(f"the C++ compiler {name!r} was not found; install g++ or set CXX")
+        raise MissingToolError({f"the C++ compiler {name!r}": None})
     return Compiler(Path(path), run([path, "-dumpfullversion", "-dumpversion"]).strip())
 
 
@@ -82,7 +113,7 @@ def nvcc() -> Compiler:
         found = candidate and re.search(r"V((\d+)[\d.]+)", run([candidate, "--version"]))
         if candidate and found and int(found[2]) == CUDA_MAJOR:
             return Compiler(Path(candidate), found[1])
-    raise BuildError(f"nvcc {CUDA_MAJOR} was not found in CUDA_HOME or PATH; {INSTALL_HINT}")
+    raise MissingToolError({f"nvcc {CUDA_MAJOR}": packages.TOOLKIT})
 
 
 @cache
@@ -91,7 +122,12 @@ def cuda_runtime_archive() -> Path:
     top = re.search(r"TOP=(.*)", run([nvcc().path, "--dryrun", "-E", "-x", "cu", os.devnull]))
     folders = ("lib64", "lib", "targets/*/lib")
     found = (p for f in folders if top for p in Path(top[1]).glob(f"{f}/libcudart_static.a"))
-    return _required(next(found, None), "the static CUDA runtime")
+    if archive := next(found, None):
+        return archive
+    raise BuildError(
+        f"the toolkit of {nvcc().path} has no libcudart_static.a; "
+        f"set CUDA_HOME to a whole CUDA {CUDA_MAJOR} toolkit"
+    )
 
 
 def cutlass_include() -> Path:
@@ -99,27 +135,52 @@ def cutlass_include() -> Path:
         if not Path(root, "include", "cutlass", "cutlass.h").is_file():
             raise BuildError(f"CUTLASS_PATH is {root}, which has no include/cutlass/cutlass.h")
         return Path(root, "include")
-    return _required(package_path("cutlass_library", "source", "include"), "nvidia-cutlass")
+    include = package_path("cutlass_library", "source", "include")
+    return _required(include, "CUTLASS", packages.CUTLASS)
+
+
+def shares_dsl_runtime() -> bool:
+    """Whether packs take the DSL's run-time library from NVIDIA's package, or hold a copy."""
+    setting = os.environ.get("TORCH_CUTLASS_DSL_RUNTIME", "")
+    form = setting.strip().lower() or "static"
+    if form not in ("static", "shared"):
+        raise BuildError(f"TORCH_CUTLASS_DSL_RUNTIME takes static or shared, not {setting!r}")
+    return form == "shared"
 
 
 def dsl_runtime_archive() -> Path:
-    parts = (f"cu{CUDA_MAJOR}", "lib", "libcuda_dialect_runtime_static.a")
-    return _required(package_path("nvidia_cutlass_dsl", *parts), "nvidia-cutlass-dsl")
+    return _required(packages.dsl_library(packages.STATIC_DSL_RUNTIME), _DSL, packages.DSL)
+
+
+def dsl_runtime_library() -> Path:
+    return _required(packages.dsl_library(packages.SHARED_DSL_RUNTIME), _DSL, packages.DSL)
 
 
 def dsl_version() -> str:
     dsl_runtime_archive()
-    return metadata.version("nvidia-cutlass-dsl")
+    try:
+        version = metadata.version("nvidia-cutlass-dsl")
+    except metadata.PackageNotFoundError:
+        # A wheel that shares the run-time library brings that, but not the whole DSL.
+        version = "0"
+    if _numbers(version) < _numbers(packages.DSL_RELEASE):
+        raise MissingToolError({_DSL: packages.DSL})
+    return version
+
+
+def _numbers(version: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", version)]
 
 
 def torch_path(*parts: str) -> Path:
-    return _required(package_path("torch", *parts), "torch")
+    return _required(package_path("torch", *parts), "torch", "torch")
 
 
 def cuobjdump() -> Path:
     on_path = shutil.which("cuobjdump")
     from_pip = package_path("nvidia", f"cu{CUDA_MAJOR}", "bin", "cuobjdump")
-    return _required(from_pip or (Path(on_path) if on_path else None), "cuobjdump")
+    found = from_pip or (Path(on_path) if on_path else None)
+    return _required(found, "cuobjdump", "nvidia-cuda-cuobjdump")
 
 
 def target_archs() -> list[int]:
@@ -138,10 +199,3 @@ def target_archs() -> list[int]:
             known = ", ".join(map(dotted, BUILDABLE))
             raise BuildError(f"TORCH_CUDA_ARCH_LIST names {name!r}; the targets are {known}")
     return sorted(set(archs)) or [90]
-
-
-def _visible_capabilities() -> list[str]:
-    import torch
-
-    capabilities = map(torch.cuda.get_device_capability, range(torch.cuda.device_count()))
-    return [f"{major}.{minor}" for major, minor in capabilities]

@@ -10,8 +10,10 @@ from typing import Any
 
 import torch
 
-from ..catalog.architectures import ARCHITECTURES
+from ..catalog.architectures import ARCHITECTURES, BUILDABLE
+from ..host.driver import cuda_version
 from ..planner.gpus import Gpu
+from ..planner.support import runs_on
 from .launcher import installed_launcher
 from .libraries import LibraryError
 
@@ -24,8 +26,10 @@ _DRIVER_FILE = Path("/proc/driver/nvidia/version")
 @cache
 def describe(index: int) -> Gpu:
     gpu = identify(index)
-    has_clusters = gpu.arch >= FIRST_ARCH_WITH_CLUSTERS
-    return replace(gpu, resident_clusters=_resident_clusters(index)) if has_clusters else gpu
+    # The probe is a kernel of the launcher, which has no code for other GPUs.
+    if gpu.arch >= FIRST_ARCH_WITH_CLUSTERS and any(runs_on(arch, gpu) for arch in BUILDABLE):
+        return replace(gpu, resident_clusters=_resident_clusters(index))
+    return gpu
 
 
 def identify(index: int) -> Gpu:
@@ -54,9 +58,8 @@ def driver_versions() -> dict[str, str]:
     with suppress(OSError):
         if release := re.search(r"\d+(\.\d+)+", _DRIVER_FILE.read_text(errors="replace")):
             versions["release"] = release[0]
-    with suppress(RuntimeError):
-        number = _call("cuDriverGetVersion")
-        versions["cuda"] = f"{number // 1000}.{number % 1000 // 10}"
+    if version := cuda_version():
+        versions["cuda"] = ".".join(map(str, version))
     return versions
 
 

@@ -25,6 +25,7 @@ import torch
 
 from ..catalog import abi
 from ..catalog.manifest import LAUNCHER_FILE
+from ..host import driver
 from ..planner.plan import LAUNCHER_ENTRIES, Plan
 from . import packs
 from .libraries import REBUILD, LibraryError, library_folder, open_library
@@ -130,6 +131,8 @@ class Launcher:
 
 @cache
 def installed_launcher() -> Launcher:
+    if reason := driver.why_too_old():
+        raise LibraryError(reason)
     return Launcher(library_folder() / LAUNCHER_FILE)
 
 

@@ -1,14 +1,16 @@
 """Finds and opens the shared libraries that a build makes."""
 
 import os
-import struct
 from ctypes import CDLL
 from functools import cache
 from pathlib import Path
 
+from ..host.packages import DSL_LIBRARIES, SHARED_DSL_RUNTIME, dsl_library, pip_install
+from .elf import needed_libraries
+
 REBUILD = "run `torch-cutlass build`"
-# The magic number, and where the section table starts, the size of its entries and their count.
-_ELF_HEADER = struct.Struct("<4s36xQ10xHH")
+# A plain build would leave an extra pack, or one that is built on request, as it is.
+REPLACE = f"delete it, and {REBUILD} for its kernels"
 
 
 class LibraryError(RuntimeError):
@@ -25,20 +27,36 @@ def _default_folder() -> Path:
     return Path(__file__).resolve().parents[1] / "_lib"
 
 
-def open_library(path: Path) -> CDLL:
+def open_library(path: Path, remedy: str = REBUILD) -> CDLL:
     try:
-        _check_whole(path)
+        if links_shared_runtime(path):
+            _load_dsl_runtime(path)
         return CDLL(str(path))
     except OSError as error:
-        raise LibraryError(f"cannot load {path}: {error.strerror or error}; {REBUILD}") from None
+        raise LibraryError(f"cannot load {path}: {_cause(error, path)}; {remedy}") from None
 
 
-def _check_whole(path: Path) -> None:
-    """The dynamic loader dies of SIGBUS on a library that is cut short."""
-    with path.open("rb") as file:
-        header = file.read(_ELF_HEADER.size).ljust(_ELF_HEADER.size, b"\0")
-    magic, table, entry_bytes, entries = _ELF_HEADER.unpack(header)
-    if magic != b"\x7fELF":
-        raise OSError("it is not a shared library")
-    if path.stat().st_size < table + entry_bytes * entries:
-        raise OSError("it is cut short")
+def links_shared_runtime(path: Path) -> bool:
+    """Whether a pack takes the DSL's run-time library from NVIDIA's package."""
+    return SHARED_DSL_RUNTIME in needed_libraries(path)
+
+
+def _load_dsl_runtime(pack: Path) -> None:
+    """The loader then knows it by name. Without NVIDIA's package, it searches its own path."""
+    library = dsl_library(SHARED_DSL_RUNTIME)
+    try:
+        if library:
+            needed_libraries(library)
+        CDLL(str(library or SHARED_DSL_RUNTIME))
+    except OSError as error:
+        state = "which is not installed"
+        remedy = pip_install(DSL_LIBRARIES)
+        if library:
+            state = f"and {library} cannot be loaded: {_cause(error, library)}"
+            remedy = pip_install("--force-reinstall", "--no-deps", DSL_LIBRARIES)
+        message = f"{pack} needs NVIDIA's {SHARED_DSL_RUNTIME}, {state}; {remedy}"
+        raise LibraryError(message) from None
+
+
+def _cause(error: OSError, path: Path) -> str:
+    return error.strerror or str(error).removeprefix(f"{path}: ")

@@ -5,12 +5,15 @@ from ctypes import CDLL, c_char_p
 from functools import cache
 from pathlib import Path
 
-from ..catalog.manifest import load_specs, pack_file
+from ..catalog import abi
+from ..catalog.architectures import ARCHITECTURES
+from ..catalog.dtypes import DTYPES
+from ..catalog.manifest import ALL_OPS, load_specs, pack_file
 from ..catalog.spec import KernelSpec
-from .libraries import REBUILD, LibraryError, library_folder, open_library
+from .libraries import REPLACE, LibraryError, library_folder, open_library
 from .settings import forget_plans
 
-__all__ = ["added_packs", "kernels", "library_folder", "library_of", "load_pack"]
+__all__ = ["added_packs", "installed_packs", "kernels", "library_folder", "library_of", "load_pack"]
 
 _Kernels = dict[str, tuple[KernelSpec, CDLL]]
 _added: _Kernels = {}
@@ -38,23 +41,54 @@ def added_packs() -> list[str]:
     return [path for path, library in _loads if library in in_use]
 
 
+def installed_packs() -> dict[Path, list[KernelSpec]]:
+    """The kernels of each pack in the library folder."""
+    return {path: [spec for spec, _ in _read(path).values()] for path in _files(library_folder())}
+
+
 def library_of(kernel: str) -> CDLL:
     return (_added.get(kernel) or _installed(library_folder())[kernel])[1]
 
 
 @cache
 def _installed(folder: Path) -> _Kernels:
-    packs = map(_read, sorted(folder.glob(pack_file("*"))))
-    return {name: kernel for pack in packs for name, kernel in pack.items()}
+    return {name: kernel for path in _files(folder) for name, kernel in _read(path).items()}
+
+
+def _files(folder: Path) -> list[Path]:
+    return sorted(folder.glob(pack_file("*")))
 
 
 def _read(path: Path) -> _Kernels:
-    library = open_library(path)
+    library = open_library(path, REPLACE)
     if not hasattr(library, "tc_pack_manifest"):
         raise LibraryError(f"{path} is not a kernel pack; `torch-cutlass build` makes one")
-    library.tc_pack_manifest.restype = c_char_p
     try:
-        specs = load_specs(library.tc_pack_manifest())
+        return {spec.name: (spec, library) for spec in _specs(library)}
     except (ValueError, KeyError, TypeError) as error:
-        raise LibraryError(f"cannot read the manifest of {path}: {error}; {REBUILD}") from None
-    return {spec.name: (spec, library) for spec in specs}
+        raise LibraryError(
+            f"{path} is from another release of torch_cutlass: {error}; {REPLACE}"
+        ) from None
+
+
+def _specs(library: CDLL) -> list[KernelSpec]:
+    # The earliest packs do not state it, and are of version 1.
+    version = library.tc_abi_version() if hasattr(library, "tc_abi_version") else 1
+    if version != abi.VERSION:
+        raise ValueError(f"its ABI is version {version}, and this release's is {abi.VERSION}")
+    library.tc_pack_manifest.restype = c_char_p
+    specs = load_specs(library.tc_pack_manifest())
+    for spec in specs:
+        if not _is_known(spec, library):
+            raise ValueError(f"this release does not know its {spec.op} kernel for sm_{spec.arch}")
+    return specs
+
+
+def _is_known(spec: KernelSpec, library: CDLL) -> bool:
+    """A field that this release lacks is dropped, which leaves a name that the pack lacks."""
+    return (
+        spec.arch in ARCHITECTURES
+        and spec.op in ALL_OPS
+        and {spec.dtype_a, spec.dtype_b, spec.dtype_out} <= DTYPES.keys()
+        and hasattr(library, f"tc_{spec.name}")
+    )

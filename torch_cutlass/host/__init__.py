@@ -1,0 +1,1 @@
+"""What this machine has installed. Builds and the run time both ask, and neither needs torch."""
