@@ -3,6 +3,7 @@
 #   PYTHON=python3    use that Python as it is, and install nothing
 #   PACKS=folder      use the packs that `torch-cutlass build --output folder` made elsewhere
 #   ARGS="..."        pass arguments on to the demo, pytest, the build or the benchmark
+#   OTHER=python      for test-installs: another Python, with another torch, to run the wheel on
 
 VENV := .venv
 # What .venv gets. The package itself takes any torch from 2.11 on.
@@ -21,13 +22,17 @@ export TORCH_CUTLASS_LIB_DIR := $(abspath $(PACKS))
 endif
 export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
 
-.PHONY: demo test lint build bench packs
+.PHONY: demo test test-installs lint build wheel bench packs
 
 demo: packs
 	$(PYTHON) examples/demo.py $(ARGS)
 
 test: packs
 	$(PYTHON) -m pytest $(ARGS)
+
+# Takes minutes, and needs a package index.
+test-installs: $(ENVIRONMENT)
+	OTHER_PYTHON="$(OTHER)" $(PYTHON) -m pytest tests/installs/check_routes.py $(ARGS)
 
 lint: $(ENVIRONMENT)
 	$(PYTHON) -m ruff check .
@@ -37,6 +42,9 @@ lint: $(ENVIRONMENT)
 
 build: $(ENVIRONMENT)
 	$(PYTHON) -m torch_cutlass build $(ARGS)
+
+wheel: $(ENVIRONMENT)
+	$(PYTHON) -m pip wheel --verbose --no-build-isolation --no-deps --wheel-dir dist . $(ARGS)
 
 bench: packs
 	$(PYTHON) -m bench $(SUITES) $(ARGS)
@@ -50,7 +58,7 @@ else
 		then $(PYTHON) -m torch_cutlass build; fi
 endif
 
-$(VENV)/.installed: pyproject.toml
+$(VENV)/.installed: pyproject.toml setup.py
 	test -x $(PYTHON) || python3 -m venv $(VENV)
 	$(PYTHON) -m pip install $(PIP_FLAGS) '$(TORCH)' 'setuptools>=77' numpy
 	TORCH_CUTLASS_PACKS=none $(PYTHON) -m pip install $(PIP_FLAGS) --no-build-isolation -e '.[dev]'

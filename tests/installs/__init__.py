@@ -1,0 +1,1 @@
+"""Installs the package as its users do, and runs it away from the checkout."""
