@@ -4,8 +4,12 @@ import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
+
+from .json_files import JsonFile, read_json, spelling
+from .user_files import ContentError, place, quoted, replace_text
 
 
 class Store:
@@ -16,34 +20,30 @@ class Store:
         self.version, self.error = version, error
 
     def path(self) -> Path:
-        cache_home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-        default = Path(cache_home, "torch_cutlass", self.file_name)
-        return Path(os.environ.get(self.variable) or default).absolute()
+        cache_home = _path_setting("XDG_CACHE_HOME") or Path.home() / ".cache"
+        default = cache_home / "torch_cutlass" / self.file_name
+        return (_path_setting(self.variable) or default).absolute()
 
     def read(self, path: Path) -> dict[str, Any]:
         """The file's JSON, with its entries unchecked. A file that does not exist is empty."""
+        return dict(self.open(path).value)
+
+    def open(self, path: Path) -> JsonFile:
+        """As `read`, with the line of each entry."""
         try:
-            # Given bytes, the parser detects the encoding and a byte order mark.
-            document = json.loads(path.read_bytes())
+            # Opening a pipe would hold up a model's first product for good.
+            if path.exists() and not path.is_file():
+                raise self.refusal(path, "it is not a regular file")
+            return self._checked(read_json(path), path)
         except FileNotFoundError:
-            return {"version": self.version, "gpus": {}}
+            return JsonFile("", {"version": self.version, "gpus": {}}, {})
         except OSError as error:
             raise self.refusal(path, error.strerror) from None
-        except ValueError as error:
-            cause = f"it is cut short or not JSON ({error}); mend or delete it"
-            raise self.refusal(path, cause) from None
-        version = document.get("version") if isinstance(document, dict) else None
-        if version != self.version:
-            cause = f"its version is {version}, and this release reads {self.version}"
-            raise self.refusal(path, cause)
-        gpus = document.get("gpus")
-        if not (isinstance(gpus, dict) and all(isinstance(table, dict) for table in gpus.values())):
-            cause = '"gpus" must map each GPU model to its entries; mend or delete it'
-            raise self.refusal(path, cause)
-        return dict(document)
+        except ContentError as error:
+            raise self.refusal(path, f"{error}; mend or delete it", error.line) from None
 
-    def refusal(self, path: Path, cause: object) -> Exception:
-        return self.error(f"cannot read the {self.title} {path}: {cause}")
+    def refusal(self, path: Path, cause: object, line: int | None = None) -> Exception:
+        return self.error(f"cannot read the {self.title} {place(path, line)}: {cause}")
 
     @contextmanager
     def editing(self, path: Path, gpu_name: str) -> Iterator[dict[str, Any]]:
@@ -54,13 +54,37 @@ class Store:
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             with FileLock(f"{path}.lock"):
-                document = self.read(path)
-                yield document["gpus"].setdefault(gpu_name, {})
-                partial = Path(f"{path}.partial")
-                with partial.open("w", encoding="utf-8") as file:
-                    file.write(json.dumps(document, indent=1, sort_keys=True) + "\n")
-                    file.flush()
-                    os.fsync(file.fileno())
-                partial.replace(path)
+                file = self.open(path)
+                gpus = file.value["gpus"]
+                yield gpus.setdefault(spelling(gpu_name, gpus), {})
+                text = json.dumps(file.value, indent=1, sort_keys=True)
+                replace_text(path, f"{file.title}{text}\n")
         except OSError as error:
-            raise self.error(f"cannot write the {self.title} {path}: {error}") from None
+            cause = error.strerror or error
+            raise self.error(f"cannot write the {self.title} {place(path)}: {cause}") from None
+
+    def _checked(self, file: JsonFile, path: Path) -> JsonFile:
+        document = dict(file.value) if isinstance(file.value, dict) else {}
+        version, gpus = (document.pop(spelling(x, document), None) for x in ("version", "gpus"))
+        if version != self.version:
+            cause = f"its version is {quoted(version)}, and this release reads {self.version}"
+            raise self.refusal(path, cause, file.line_of("version"))
+        cause = '"gpus" must map each GPU model to its entries'
+        if not isinstance(gpus, dict):
+            raise ContentError(cause, file.line_of("gpus"))
+        for name, table in gpus.items():
+            if not isinstance(table, dict):
+                raise ContentError(cause, file.line_of("gpus", name))
+        return replace(file, value={**document, "version": version, "gpus": gpus})
+
+
+def table_of(file: JsonFile, gpu_name: str) -> dict[str, Any]:
+    gpus: dict[str, dict[str, Any]] = file.value["gpus"]
+    return gpus.get(spelling(gpu_name, gpus), {})
+
+
+def _path_setting(variable: str) -> Path | None:
+    """A file of settings, unlike a shell, leaves `~` as it is, and may end its lines in CRLF."""
+    setting = os.environ.get(variable, "").rstrip("\r\n")
+    # Path.expanduser raises for an unknown user.
+    return Path(os.path.expanduser(setting)) if setting.strip() else None  # noqa: PTH111

@@ -1,20 +1,24 @@
 """Measured choices of kernel, which the planner takes over its own estimates."""
 
+from collections import ChainMap
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import MISSING, asdict, fields
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from ..planner.planning import Choice
 from ..planner.schedules import Schedule
+from .json_files import folded, spelling
 from .notices import warn_once
 from .settings import forget_plans
-from .stores import Store
+from .stores import Store, table_of
+from .user_files import place, quoted
 
 FORMAT_VERSION = 1
 _RETUNE = "`torch-cutlass tune` measures it again"
+_DAMAGED_ENTRIES_NAMED = 5
 
 _applied: list[Mapping[str, Choice]] = []
 
@@ -30,16 +34,35 @@ class TuningWarning(UserWarning):
 _STORE = Store("tuning file", "tuning.json", "TORCH_CUTLASS_TUNING", FORMAT_VERSION, TuningError)
 
 
+class _Choices(Mapping[str, Choice]):
+    """Finds a key however the file spells it."""
+
+    def __init__(self, choices: Mapping[str, Choice]) -> None:
+        self._choices = choices
+        self._spellings = {folded(key): key for key in choices}
+
+    def __getitem__(self, key: str) -> Choice:
+        return self._choices[self._spellings[folded(key)]]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._choices)
+
+    def __len__(self) -> int:
+        return len(self._choices)
+
+
 def tuning_path() -> Path:
     return _STORE.path()
 
 
 def tuned_choices(gpu_name: str) -> Mapping[str, Choice]:
     """By tuning key: the file's choices for this GPU model, under those of `applied`."""
-    choices = _stored(tuning_path(), gpu_name)
-    for layer in _applied:
-        choices = {**choices, **layer}
-    return choices
+    layers: list[Any] = [*reversed(_applied), _stored(tuning_path(), gpu_name)]
+    return ChainMap(*layers)
+
+
+def stored_choice(gpu_name: str, key: str, path: Path) -> Choice | None:
+    return _stored(path, gpu_name).get(key)
 
 
 @contextmanager
@@ -58,7 +81,12 @@ def save(gpu_name: str, choices: Mapping[str, Choice], path: Path | None = None)
     """Merge `choices` into the file. A file that cannot be read is left as it is."""
     path = (path or tuning_path()).resolve()
     with _STORE.editing(path, gpu_name) as entries:
-        entries.update({key: asdict(choice) for key, choice in choices.items()})
+        for key, choice in choices.items():
+            key, measured = spelling(key, entries), asdict(choice)
+            earlier = entries[key] if isinstance(entries.get(key), dict) else {}
+            # Such as a note that someone has added.
+            others = {name: x for name, x in earlier.items() if folded(name) not in measured}
+            entries[key] = others | measured
     _stored.cache_clear()
     forget_plans()
     return path
@@ -70,32 +98,51 @@ def read_document(path: Path) -> dict[str, Any]:
 
 
 def warn_stale(key: str, choice: Choice) -> None:
+    source = "" if any(key in layer for layer in _applied) else f" of {place(tuning_path())}"
     _warn_once(
-        f"ignoring the tuned entry {key!r}: {choice.kernel} is not loaded or cannot run it with "
-        f"that schedule; {_RETUNE}"
+        f"ignoring the tuned entry {key!r}{source}: {quoted(choice.kernel)} is not loaded or "
+        f"cannot run it with that schedule; {_RETUNE}"
     )
 
 
 @cache
 def _stored(path: Path, gpu_name: str) -> Mapping[str, Choice]:
     try:
-        entries = read_document(path)["gpus"].get(gpu_name, {})
+        file = _STORE.open(path)
     except TuningError as error:
         _warn_once(str(error))
         return {}
-    choices = {key: _choice(entry) for key, entry in entries.items()}
-    if damaged := [key for key, choice in choices.items() if choice is None]:
-        _warn_once(f"ignoring damaged entries of {path}: {damaged}; {_RETUNE}")
-    return {key: choice for key, choice in choices.items() if choice is not None}
+    choices, faults = {}, []
+    for key, entry in table_of(file, gpu_name).items():
+        members = _members(entry)
+        kernel, schedule = members.get("kernel", ""), _members(members.get("schedule"))
+        if cause := _why_damaged(kernel, schedule):
+            faults.append(f"line {file.line_of('gpus', gpu_name, key)}, {key!r}: {cause}")
+        else:
+            choices[key] = Choice(folded(kernel), Schedule(**schedule))
+    if faults:
+        named, others = faults[:_DAMAGED_ENTRIES_NAMED], faults[_DAMAGED_ENTRIES_NAMED:]
+        named += [f"and {len(others)} more"] if others else []
+        _warn_once(f"ignoring damaged entries of {place(path)}: {'; '.join(named)}; {_RETUNE}")
+    return _Choices(choices)
 
 
-def _choice(entry: Any) -> Choice | None:
-    try:
-        kernel, fields = entry["kernel"], entry["schedule"]
-        is_typed = isinstance(kernel, str) and all(isinstance(x, int) for x in fields.values())
-        return Choice(kernel, Schedule(**fields)) if is_typed else None
-    except (AttributeError, KeyError, TypeError):
-        return None
+def _why_damaged(kernel: object, schedule: dict[str, Any]) -> str | None:
+    if not (kernel and isinstance(kernel, str)):
+        return 'it has no "kernel"'
+    known = {field.name: field.default for field in fields(Schedule)}
+    for name, value in (known | schedule).items():
+        if name not in known:
+            return f"a schedule has no {quoted(name)}"
+        if value is MISSING:
+            return f'it has no "schedule" with "{name}"'
+        if not (isinstance(value, int) or (isinstance(value, float) and value.is_integer())):
+            return f'"{name}" must be an integer, true or false, not {quoted(value)}'
+    return None
+
+
+def _members(value: object) -> dict[str, Any]:
+    return {folded(name): x for name, x in value.items()} if isinstance(value, dict) else {}
 
 
 def _warn_once(message: str) -> None:

@@ -3,13 +3,13 @@
 from collections.abc import Iterable, Mapping
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 from ..catalog.spec import KernelSpec
 from . import builds
+from .json_files import folded, spelling
 from .notices import warn_once
 from .settings import forget_plans
-from .stores import Store
+from .stores import Store, table_of
 
 FORMAT_VERSION = 1
 
@@ -52,23 +52,23 @@ def save(gpu_name: str, build: str, kernel: str, passed: bool) -> None:
     """The latest verdict holds. Those on other builds stay, since installs share the file."""
     path = record_path()
     with _STORE.editing(path, gpu_name) as table:
-        _check(table, path)
-        table.setdefault(build, {})[kernel] = passed
+        # Refuses a damaged record.
+        read_table(path, gpu_name)
+        verdicts = table.setdefault(spelling(build, table), {})
+        verdicts[spelling(kernel, verdicts)] = passed
     _stored.cache_clear()
     forget_plans()
 
 
 def read_table(path: Path, gpu_name: str) -> Table:
-    table: dict[str, Any] = _STORE.read(path)["gpus"].get(gpu_name, {})
-    _check(table, path)
-    return table
-
-
-def _check(table: Mapping[str, Any], path: Path) -> None:
-    for verdicts in table.values():
+    file = _STORE.open(path)
+    table = {}
+    for build, verdicts in table_of(file, gpu_name).items():
         if not (isinstance(verdicts, dict) and all(type(x) is bool for x in verdicts.values())):
             cause = "each build must map its kernels to true or false; mend or delete it"
-            raise _STORE.refusal(path, cause)
+            raise _STORE.refusal(path, cause, file.line_of("gpus", gpu_name, build))
+        table[folded(build)] = {folded(kernel): passed for kernel, passed in verdicts.items()}
+    return table
 
 
 @cache
