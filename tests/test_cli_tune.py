@@ -1,3 +1,4 @@
+import shlex
 import sys
 
 import pytest
@@ -86,6 +87,26 @@ def test_a_script_is_run_with_its_arguments(gpu, tmp_path, capsys):
     assert "Stored 1 winner for H100" in capsys.readouterr().out
     assert plan_of_linear(gpu, 40).kernel == loser
     assert sys.argv == argv
+
+
+def test_a_replaced_winner_is_named(gpu, tmp_path, capsys):
+    (tmp_path / "shapes.txt").write_text("24 48 32")
+    first = plan_of_linear(gpu, 24)
+    assert main(["tune", "shapes.txt"]) == 0
+    assert "in place of" not in capsys.readouterr().out
+    gpu.seconds[a_loser(first)] = 0.5
+    assert main(["tune", "shapes.txt"]) == 0
+    assert f"in place of the stored {first.kernel}\n" in capsys.readouterr().out
+
+
+def test_an_awkward_output_stays_where_it_was_named_and_is_quoted(gpu, tmp_path, capsys):
+    name = """-it's $(a) "b".json"""
+    (tmp_path / "elsewhere").mkdir()
+    (tmp_path / "train.py").write_text(f"import os; os.chdir('elsewhere'){SCRIPT}")
+    assert main(["tune", f"--output={name}", "--script", "train.py", "--", "--rows", "8"]) == 0
+    advice = shlex.split(capsys.readouterr().out.splitlines()[-1])
+    assert advice[1] == f"TORCH_CUTLASS_TUNING={tmp_path / name}"
+    assert len(tuning.read_document(tmp_path / name)["gpus"]["H100"]) == 1
 
 
 def test_options_enter_the_key(gpu, tmp_path):

@@ -6,11 +6,15 @@ import signal
 import sys
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import NoReturn
 
 import torch
 
+from ..runtime.user_files import place, quoted
+
 USAGE_ERROR = 2
+LARGEST_COUNT = 1_000_000
 
 
 class CommandError(RuntimeError):
@@ -23,9 +27,18 @@ class Parser(ArgumentParser):
 
 
 def positive_integer(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise ArgumentTypeError(f"must be a positive integer, not {text!r}")
-    return int(text)
+    return _integer(text, 1, "a positive integer")
+
+
+def whole_number(text: str) -> int:
+    return _integer(text, 0, "an integer from 0")
+
+
+def _integer(text: str, least: int, wanted: str) -> int:
+    with suppress(ValueError):
+        if least <= int(text) <= LARGEST_COUNT:
+            return int(text)
+    raise ArgumentTypeError(f"must be {wanted} up to {LARGEST_COUNT:,}, not {quoted(text)}")
 
 
 def positive_number(text: str) -> float:
@@ -48,6 +61,11 @@ def counted(count: int, noun: str) -> str:
     return f"{count} {noun}{'' if count == 1 else 's'}"
 
 
+def note(message: str) -> None:
+    """Says what a command has passed over, without stopping it."""
+    print(f"note: {message}", file=sys.stderr)
+
+
 def run_command(
     parser: ArgumentParser, argv: Sequence[str] | None, run: Callable[[Namespace], int]
 ) -> int:
@@ -66,12 +84,12 @@ def run_command(
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except (OSError, RuntimeError, ValueError) as error:
-        print(f"{parser.prog}: error: {_message(error)}", file=sys.stderr)
+        print(f"{parser.prog}: error: {message_of(error)}", file=sys.stderr)
         return 1
     return status
 
 
-def _message(error: Exception) -> str:
+def message_of(error: Exception) -> str:
     if isinstance(error, OSError) and error.filename:
-        return f"{error.filename}: {error.strerror}"
+        return f"{place(error.filename)}: {error.strerror}"
     return str(error)

@@ -4,11 +4,14 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from ..codegen import emit
+from ..codegen.cache import digest
 from ..codegen.toolchain import CSRC
-from .console import counted
+from ..runtime.user_files import place
+from .console import CommandError, counted
 from .selection import add_selection, selected_specs
 
 REGISTRY_FILE = "registry.cpp"
+_STAMP = "// From `torch-cutlass generate`, which replaces it while it has this hash: "
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -21,18 +24,38 @@ def add_arguments(parser: ArgumentParser) -> None:
         metavar="FOLDER",
         help="where to write (default: %(default)s)",
     )
+    parser.add_argument("--force", action="store_true", help="also replace files that were edited")
 
 
 def run(arguments: Namespace) -> int:
     specs = list(selected_specs(arguments))
     instances = [spec for spec in specs if spec.family == "cutlass"]
     folder: Path = arguments.output
+    sources = {folder / f"{spec.name}.cu": emit.cutlass_source([spec]) for spec in instances}
+    sources[folder / REGISTRY_FILE] = emit.registry_source(specs)
     folder.mkdir(parents=True, exist_ok=True)
-    for spec in instances:
-        (folder / f"{spec.name}.cu").write_text(emit.cutlass_source([spec]))
-    (folder / REGISTRY_FILE).write_text(emit.registry_source(specs))
-    print(f"Wrote {counted(len(instances), 'CUTLASS instance')} and {REGISTRY_FILE} to {folder}.")
+    for path, source in sources.items():
+        if not (arguments.force or _may_replace(path, source)):
+            raise CommandError(
+                f"{place(path)} is not as `generate` wrote it, so nothing is written; "
+                "name another --output, or add --force"
+            )
+    for path, source in sources.items():
+        path.write_text(_stamped(source))
+    written = f"{counted(len(instances), 'CUTLASS instance')} and {REGISTRY_FILE}"
+    print(f"Wrote {written} to {place(folder)}.")
     print(f"They include headers from {CSRC}.")
     if exported := len(specs) - len(instances):
         print(f"The registry also enters {counted(exported, 'DSL kernel')}, which `build` exports.")
     return 0
+
+
+def _stamped(source: str) -> str:
+    return f"{_STAMP}{digest(source)[:16]}\n{source}"
+
+
+def _may_replace(path: Path, source: str) -> bool:
+    if not path.is_file():
+        return not path.exists()
+    text = path.read_text(errors="replace")
+    return text in (source, _stamped(text.partition("\n")[2]))

@@ -1,5 +1,6 @@
 """The report of `verify`, which a user can send to us: it names no person, machine or folder."""
 
+import errno
 import json
 import platform
 import re
@@ -13,6 +14,8 @@ import torch
 from .. import __version__
 from ..planner.gpus import Gpu
 from ..runtime.devices import driver_versions
+from ..runtime.json_files import read_json
+from ..runtime.user_files import ContentError, replace_text
 from ..runtime.verdicts import record_path
 from .findings import Finding, Outcome
 
@@ -57,8 +60,28 @@ def write_report(
             for finding in every
         },
     }
+    text = json.dumps(document, indent=1) + "\n"
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(json.dumps(document, indent=1) + "\n", encoding="utf-8")
+    if path.exists() and not _is_kept(path):
+        path.write_text(text, encoding="utf-8")
+    elif path.exists() and path.stat().st_size and not _is_report(path):
+        cause = "it is not a report of `verify`, so it stays; name another file with --report"
+        raise FileExistsError(errno.EEXIST, cause, str(path))
+    else:
+        replace_text(path, text)
+
+
+def _is_kept(path: Path) -> bool:
+    """Unlike a pipe or /dev/stdout, even where that leads to a file."""
+    return path.is_file() and path.parent not in (Path("/dev"), Path("/dev/fd"))
+
+
+def _is_report(path: Path) -> bool:
+    try:
+        file = read_json(path)
+    except ContentError:
+        return False
+    return not file.title.strip() and all(map(file.line_of, ("versions", "outcomes", "kernels")))
 
 
 def _without_folders(text: str) -> str:

@@ -2,40 +2,65 @@
 
 import re
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from itertools import chain
+from pathlib import Path
+from typing import TypeVar
 
-from ..catalog.architectures import ARCHITECTURES
+from ..catalog.architectures import ARCHITECTURES, dotted
 from ..catalog.manifest import ALL_OPS, DEFAULT_OPS, PACKS, Manifest
 from ..catalog.spec import KernelSpec
 from ..codegen.toolchain import target_archs
-from .console import CommandError
+from ..runtime.user_files import quoted
+from .console import CommandError, message_of
+from .filters import Glob, filtered, read_globs, split_globs
+
+T = TypeVar("T")
+
+ARCH_SPELLINGS = {
+    spelling: arch
+    for arch, facts in ARCHITECTURES.items()
+    for digits in (str(arch), facts.target)
+    for spelling in (digits, f"sm{digits}", f"sm_{digits}", dotted(arch), f"{arch / 10:.1f}")
+}
 
 
 def add_filters(parser: ArgumentParser) -> None:
     parser.add_argument(
-        "--op", action="append", choices=ALL_OPS, help="only this operation; may repeat"
+        "--op",
+        action="extend",
+        type=partial(_choices, {op: op for op in ALL_OPS}),
+        metavar="OP",
+        help=f"only these operations; may repeat. Any of {', '.join(ALL_OPS)}",
     )
-    for flag, verb in (("--include", "keep only"), ("--exclude", "leave out")):
-        parser.add_argument(
-            flag,
-            action="append",
-            default=[],
+    for name, verb in (("include", "keep only"), ("exclude", "leave out")):
+        add = partial(parser.add_argument, action="extend", dest=name, default=[])
+        add(
+            f"--{name}",
+            type=partial(_globs, partial(split_globs, source=f"--{name}"), name),
             metavar="GLOB",
-            help=f"{verb} the kernels whose whole name matches; may repeat",
+            help=f"{verb} the kernels whose whole name matches; may be a list, and may repeat",
+        )
+        add(
+            f"--{name}-from",
+            type=partial(_globs, lambda file: read_globs(Path(file)), name),
+            metavar="FILE",
+            help="the same for the names and globs in this file; - is standard input",
         )
 
 
 def add_selection(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--arch",
-        action="append",
-        type=int,
-        choices=list(ARCHITECTURES),
-        help="may repeat (default: TORCH_CUDA_ARCH_LIST, else the visible GPUs, else 90)",
+        action="extend",
+        type=partial(_choices, ARCH_SPELLINGS),
+        help=f"any of {', '.join(map(str, ARCHITECTURES))}; may repeat "
+        "(default: TORCH_CUDA_ARCH_LIST, else the visible GPUs, else 90)",
     )
     parser.add_argument(
         "--level",
+        type=str.lower,
         default="default",
         metavar="default|max|DIGITS",
         help="how much of the space to enumerate. The digits, from the right, add "
@@ -48,6 +73,26 @@ def add_selection(parser: ArgumentParser) -> None:
         help="leave out CUTLASS's Hopper kernels that need a later toolkit",
     )
     add_filters(parser)
+
+
+def _choices(known: Mapping[str, T], text: str) -> list[T]:
+    words = re.findall(r"[^\s,;]+", text.lower()) or [text]
+    for word in words:
+        if word not in known:
+            choices = ", ".join(map(str, dict.fromkeys(known.values())))
+            raise ArgumentTypeError(f"invalid choice: {quoted(word)} (choose from {choices})")
+    return [known[word] for word in words]
+
+
+def _globs(parse: Callable[[str], list[Glob]], name: str, text: str) -> list[Glob]:
+    try:
+        globs = parse(text)
+    except (OSError, ValueError) as error:
+        raise ArgumentTypeError(message_of(error)) from None
+    # No list at all would keep every kernel.
+    if name == "include" and not globs:
+        raise ArgumentTypeError(f"{quoted(text)} has no kernel's name and no glob")
+    return globs
 
 
 def _version(text: str) -> tuple[int, int]:
@@ -74,14 +119,12 @@ def selected_specs(arguments: Namespace) -> Iterator[KernelSpec]:
         arguments.arch or target_archs(),
         selected_ops(arguments, DEFAULT_OPS),
         arguments.level,
-        arguments.include,
-        arguments.exclude,
-        arguments.cuda,
+        cuda=arguments.cuda,
     )
-    specs = iter(manifest)
+    specs = filtered(manifest, arguments.include, arguments.exclude)
     if first := next(specs, None):
         return chain([first], specs)
     raise CommandError(
         "no kernel is selected; a glob must match a whole name, as '*bf16_rc*' does, "
-        "and --level max enumerates more kernels"
+        "--include-from reads a file of them, and --level max enumerates more kernels"
     )

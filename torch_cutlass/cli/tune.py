@@ -1,5 +1,6 @@
 """Time the candidates for your problems, and store the winners for this GPU model."""
 
+import shlex
 from argparse import ArgumentParser, Namespace
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -14,8 +15,9 @@ from ..planner.planning import Choice
 from ..runtime import tuning
 from ..runtime.devices import describe
 from ..runtime.options import options
+from ..runtime.user_files import place
 from .choices import choices_of
-from .console import CommandError, counted, current_gpu, positive_integer
+from .console import CommandError, counted, current_gpu, positive_integer, whole_number
 from .shapes import read_shapes
 from .timing import ROUNDS, TURN_SECONDS, Graph, Timer
 from .workloads import Workload, from_calls, from_shapes, record_script
@@ -54,7 +56,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     group = parser.add_argument_group("winners hold only under the options that they won under")
     group.add_argument("--family", choices=FAMILIES)
     group.add_argument("--batch-invariant", action="store_true", default=None)
-    group.add_argument("--sm-margin", type=int, metavar="SMS")
+    group.add_argument("--sm-margin", type=whole_number, metavar="SMS")
 
 
 def run(arguments: Namespace) -> int:
@@ -62,7 +64,8 @@ def run(arguments: Namespace) -> int:
         raise CommandError("tune needs a file of shapes, or --script")
     files = [] if arguments.script else arguments.inputs
     shapes = list(dict.fromkeys(shape for file in files for shape in read_shapes(Path(file))))
-    path = arguments.output or tuning.tuning_path()
+    # A script may change the working folder, and the environment.
+    path = (arguments.output or tuning.tuning_path()).absolute()
     # A damaged file is refused now, not after the timing.
     tuning.read_document(path)
     device = current_gpu("tune")
@@ -70,6 +73,8 @@ def run(arguments: Namespace) -> int:
     given = {name: value for name in OPTIONS if (value := getattr(arguments, name)) is not None}
     with options(**given):
         if arguments.script:
+            # Shows that a file named beside it is taken for its argument, not for shapes.
+            print(f"Running {shlex.join([str(arguments.script), *arguments.inputs])}", flush=True)
             workloads = from_calls(record_script(arguments.script, arguments.inputs), device)
         else:
             workloads = from_shapes(shapes, device)
@@ -77,14 +82,17 @@ def run(arguments: Namespace) -> int:
         for workload in workloads:
             with workload.settings():
                 winner = race(workload, arguments.candidates)
+            earlier = tuning.stored_choice(gpu.name, winner.key, path)
             # After each problem, so that a run cut short keeps what it has.
             tuning.save(gpu.name, {winner.key: winner.choice}, path)
             print(winner, flush=True)
+            if earlier and earlier.kernel != winner.choice.kernel:
+                print(f"  in place of the stored {earlier.kernel}", flush=True)
             tuned += 1
             torch.cuda.empty_cache()
-    print(f"Stored {counted(tuned, 'winner')} for {gpu.name} in {path}.")
+    print(f"Stored {counted(tuned, 'winner')} for {gpu.name} in {place(path)}.")
     if path.resolve() != tuning.tuning_path().resolve():
-        print(f"Set TORCH_CUTLASS_TUNING={path.absolute()} to use them.")
+        print(f"Set TORCH_CUTLASS_TUNING={shlex.quote(str(path))} to use them.")
     return 0
 
 
