@@ -7,13 +7,15 @@ beside those, `TORCH_CUTLASS_LIB_DIR=FOLDER torch-cutlass verify` runs them.
 import sys
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import cycle, islice
 from pathlib import Path
 from random import Random
 
+from torch_cutlass.catalog import sm90
+from torch_cutlass.catalog.kinds import KINDS, sparse
 from torch_cutlass.catalog.levels import Level
-from torch_cutlass.catalog.manifest import DEFAULT_OPS, pack_file
-from torch_cutlass.catalog.sm90 import blockings, legal_kinds
+from torch_cutlass.catalog.manifest import ALL_OPS, Manifest, pack_file
 from torch_cutlass.codegen import emit
 from torch_cutlass.codegen.build import build_pack
 from torch_cutlass.codegen.jobs import max_jobs
@@ -22,16 +24,31 @@ from torch_cutlass.codegen.toolchain import BuildError
 PER_PACK = 3
 
 
-def draw(seed, count):
-    """From each family, operation, schedule and way of loading and storing in turn."""
-    random, classes = Random(seed), defaultdict(list)
-    for kind in legal_kinds(DEFAULT_OPS):
-        variant = (bool(kind.alignment), kind.traits[:1], kind.scheduler, bool(kind.scale_block))
-        classes[kind.family, kind.dense_op, kind.schedule, variant].append(kind)
-    spaces = (
-        list(blockings(random.choice(kinds), Level.parse("max")))
-        for kinds in cycle(random.sample(list(classes.values()), len(classes)))
-    )
+def classes_of(ops):
+    """Lists of spaces, by family, operation, schedule and way of loading and storing."""
+    classes, level = defaultdict(list), Level.parse("max")
+    for enumerator, kinds in ((sm90, sm90.legal_kinds(ops)), (sparse, sparse.legal_kinds(90))):
+        for kind in (kind for kind in kinds if kind.op in ops):
+            loads = (bool(kind.alignment), bool(kind.scale_block))
+            key = (
+                kind.family,
+                kind.dense_op,
+                kind.schedule,
+                loads,
+                kind.traits[:1],
+                kind.scheduler,
+            )
+            classes[key].append(partial(enumerator.blockings, kind, level))
+    for op in (op for op in ops if op in ("complex_gemm", *KINDS["conv"], *KINDS["blas3"])):
+        classes[op].append(partial(Manifest, ops=[op], level="max"))
+    return list(classes.values())
+
+
+def draw(seed, count, ops=ALL_OPS):
+    """From each class in turn."""
+    random, classes = Random(seed), classes_of(ops)
+    turns = cycle(random.sample(classes, len(classes)))
+    spaces = (list(random.choice(spaces)()) for spaces in turns)
     return list(islice((random.choice(space) for space in spaces if space), count))
 
 

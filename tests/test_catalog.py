@@ -379,6 +379,7 @@ def test_python_and_c_agree_on_the_abi(tmp_path):
             in_c = "TcGroupEntry*" if (name, field) == ("Groups", "table") else c_type(field_type)
             facts.append(f"std::is_same_v<decltype(Tc{name}::{field}), {in_c}>")
     lines = ["#include <cstddef>", "#include <type_traits>", '#include "abi.h"']
+    lines += re.findall(r"enum TcActivation[^;]*;", (CSRC / "launcher/activations.cuh").read_text())
     source = tmp_path / "facts.cpp"
     source.write_text("\n".join(lines + [f'static_assert({fact}, "{fact}");' for fact in facts]))
     assert {"Header", "GemmArgs"} <= set(structs)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import pytest
 
+from torch_cutlass.catalog.dtypes import DTYPES
 from torch_cutlass.catalog.manifest import Manifest
 from torch_cutlass.catalog.rules import why_illegal
 from torch_cutlass.catalog.sm90 import why_pruned
@@ -77,15 +78,15 @@ def why_only_theirs(kernel, level):
         return "an automatic schedule is another name for one that is listed"
     if kernel.a in FP8 and kernel.c != "void":
         return "scaled_gemm has a bias in place of a source"
-    if "8" in kernel.out or kernel.out in FP8:
-        return "on Hopper the finish kernel rounds to 8 bits, after the activation"
+    if kernel.a not in FP8 and "8" in kernel.out:
+        return "an 8-bit result needs scales, so it is scaled_gemm's"
     return why_illegal(spec) or (why_pruned(spec) if len(level) < 4 else None)
 
 
 # Those of `why_illegal` and `why_pruned` that their generator does not share.
 OUR_RULES = {
-    "stream-K gives wrong sums over a cp.async main loop",
-    "stream-K hangs with swapped operands",
+    "the cp.async main loop masks its first step, even in mid-K",
+    "stream-K clears its locks for the unswapped sizes",
     "only the TMA epilogue takes scales and groups, and only TMA's main loops feed it",
     "an epilogue with no bias needs its source to take one",
     "only TMA's main loop transposes TF32",
@@ -99,7 +100,10 @@ def why_only_ours(spec, theirs):
     for differs, reason in (
         ("c16" in spec.traits, "gemm takes a 16-bit `c` beside an FP32 result"),
         (spec.scale_block, "their blockwise kernels come from another generator"),
-        (spec.op == "scaled_gemm" and spec.dtype_a == "s8", "int8 with scales is ours"),
+        (
+            spec.op == "scaled_gemm" and "s8" in (spec.dtype_a, spec.dtype_out),
+            "int8 with scales is ours",
+        ),
         ("acc16" in spec.traits and spec.dtype_out == "f32", "any sums can be stored as FP32"),
         (spec.alignment and spec.schedule == "pingpong", "they leave out pingpong with cp.async"),
         (
@@ -124,7 +128,7 @@ def why_only_ours(spec, theirs):
 
 
 def bits_of_result_and_source(spec):
-    bits = 32 if spec.dtype_out in ("f32", "s32") else 16
+    bits = DTYPES[spec.dtype_out].bits
     return bits if spec.no_source or spec.op == "scaled_gemm" else 2 * bits
 
 
@@ -140,7 +144,7 @@ def test_what_only_they_have_has_a_reason(level):
     stated = {
         reason
         for reason in reasons
-        if reason and reason.startswith(("an auto", "scaled_gemm has", "on Hopper"))
+        if reason and reason.startswith(("an auto", "scaled_gemm has", "an 8-bit"))
     }
     assert reasons.keys() - stated <= OUR_RULES
     assert len(ours & set(map(as_ours, theirs))) > 50

@@ -5,12 +5,13 @@ from drawn_kernels import draw
 from emulated_gpu import CPU, EmulatedGpu
 from small_trials import shrink_trials
 
+from torch_cutlass.catalog.manifest import DEFAULT_OPS
 from torch_cutlass.cli.verify import verify
 
 
 @pytest.fixture(scope="module")
 def drawn():
-    return draw(seed=0, count=60)
+    return draw(seed=0, count=60, ops=DEFAULT_OPS)
 
 
 def test_the_draw_covers_the_types_and_schedules(drawn):

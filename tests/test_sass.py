@@ -6,6 +6,7 @@ import pytest
 from compiled_kernels import dump, objects_of
 
 from torch_cutlass.catalog.manifest import Manifest
+from torch_cutlass.catalog.spec import KernelSpec
 
 SAMPLE = {
     spec.name: spec
@@ -39,6 +40,15 @@ def objects():
 
 def test_the_sample_is_shipped():
     assert len(SAMPLE) == 16
+
+
+def test_the_assembler_keeps_every_wgmma_of_a_step_in_many_pieces(tmp_path):
+    spec = KernelSpec(
+        "scaled_gemm", "dsl", 90, "e4m3", "e5m2", "bf16", "rc", (192, 80, 256), "pingpong"
+    )
+    sass = dump(objects_of([spec])[spec.name], tmp_path)
+    # A tile's first step and its later ones; three strips; eight slices of K.
+    assert sass.count("GMMA") == sass.count("QGMMA.64x80x32") == 2 * 3 * 8
 
 
 @pytest.mark.parametrize("name", SAMPLE)

@@ -1,5 +1,6 @@
 """What nvcc makes of a sample of CUTLASS's Blackwell kernels, which are compiled, never run."""
 
+import os
 import re
 
 import pytest
@@ -49,3 +50,16 @@ def test_a_kernel_uses_tensor_memory_and_tma_and_spills_nothing(name, functions)
     # This copies scales into tensor memory.
     assert ("UTCCP" in sass) == bool(SAMPLE[name].scale_type)
     assert re.findall(r"\b(?:STL|LDL)\b", sass) == []
+
+
+def test_no_kernel_spills(functions):
+    """TORCH_CUTLASS_TEST_ALL_SASS=1 checks a whole default build."""
+    is_whole = os.environ.get("TORCH_CUTLASS_TEST_ALL_SASS")
+    patterns = ["cutlass_*"] if is_whole else ["*_f32_*_gemv_*"]
+    specs, objects = list(Manifest([100], include=patterns)), Objects()
+    objects.add_kernels(specs)
+    path = str(cuobjdump().parent)
+    sass = "".join(run([cuobjdump(), "-sass", file], PATH=path) for file in objects.make())
+    bodies = dict(text.split("\n", 1) for text in sass.split("Function : ")[1:])
+    assert [spec.name for spec in specs if not any(spec.name in name for name in bodies)] == []
+    assert [name for name, text in bodies.items() if re.search(r"\b(?:STL|LDL)\b", text)] == []

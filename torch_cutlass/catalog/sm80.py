@@ -17,7 +17,7 @@ from .rules.sm80 import (
     alignments_of,
     thread_tile,
 )
-from .sm80_shipped import TMA_ARCHS, Blocking, shipped_sm80_style
+from .shipped.sm80 import TMA_ARCHS, Blocking, shipped_sm80_style
 from .spec import KernelSpec
 
 # Each table lists what every level adds to the one before it. The first digit of a level adds

@@ -5,7 +5,7 @@ from dataclasses import replace
 from itertools import filterfalse, product
 from typing import Any
 
-from .dtypes import HALF_TYPES, RESULT_TYPES, SCALED_PAIRS, WEIGHT_TYPES
+from .dtypes import HALF_TYPES, RESULT_TYPES, SCALED_PAIRS, SCALED_RESULTS, WEIGHT_TYPES
 from .epilogues import GROUPED, OPERATIONS
 from .geometry import WGMMA_ROWS, geometry
 from .layouts import LAYOUTS
@@ -39,6 +39,7 @@ CLUSTERS = (
     ((2, 2),),
     ((4, 1), (1, 4)),
     ((4, 2), (2, 4), (8, 1), (1, 8)),
+    ((4, 4), (8, 2), (2, 8), (16, 1), (1, 16)),
 )
 # Fewer stages cannot hide the latency of a load.
 LEAST_STAGES = 3
@@ -47,7 +48,7 @@ LEAST_STAGES = 3
 def why_pruned(spec: KernelSpec) -> str | None:
     """Why a legal kernel is not worth building, or None."""
     if spec.cluster_size > 4:
-        return "clusters of 8 leave SMs idle"
+        return "clusters of 8 or more leave SMs idle"
     if spec.family == "dsl" and geometry(spec).stages < LEAST_STAGES:
         return "two stages cannot hide the latency of a load"
     if spec.schedule != "decode" and spec.tile[1] < 32:
@@ -93,7 +94,7 @@ def _kinds(op: str) -> Iterator[KernelSpec]:
         scalings = [((1, 1, group), False) for group in WEIGHT_GROUPS]
     gatherings = (False, True) if OPERATIONS[op].is_grouped else (False,)
     for family, (a, b), layout, schedule in product(FAMILIES, operands, LAYOUTS, HOPPER_SCHEDULES):
-        results = (*HALF_TYPES, "f32") if OPERATIONS[op].is_quantized else RESULT_TYPES[a]
+        results = SCALED_RESULTS if OPERATIONS[op].is_quantized else RESULT_TYPES[a]
         for out, (scale_block, fast_accum), gathers in product(results, scalings, gatherings):
             kind = KernelSpec(op, family, 90, a, b, out, layout, (1, 1, 1), schedule)
             yield replace(kind, scale_block=scale_block, fast_accum=fast_accum, gathers=gathers)

@@ -31,7 +31,7 @@ def _step(pre: Tensor) -> Tensor:
     return (pre > 0).to(pre.dtype)
 
 
-def _by_formula(name: str) -> Activation:
+def by_formula(name: str) -> Activation:
     functions = Functions(torch.relu, _step, torch.exp, torch.erf, torch.tanh, torch.sigmoid)
 
     def evaluate(pre: Tensor, part: int) -> Tensor:
@@ -52,7 +52,7 @@ def _silu_backward(grad: Tensor, pre: Tensor) -> Tensor:
     return fused
 
 
-_SILU = _by_formula("silu")
+_SILU = by_formula("silu")
 # PyTorch has one kernel for each of these.
 _FUSED = {
     "relu": Activation(torch.relu, partial(aten.threshold_backward, threshold=0)),
@@ -62,7 +62,7 @@ _FUSED = {
 }
 ACTIVATIONS: dict[str | None, Activation] = {
     None: Activation(lambda pre: pre, lambda grad, pre: grad),
-    **{name: _FUSED.get(name) or _by_formula(name) for name in FORMULAS},
+    **{name: _FUSED.get(name) or by_formula(name) for name in FORMULAS},
 }
 
 

@@ -36,10 +36,10 @@ def rules(spec: KernelSpec) -> Rules:
     yield from blocking_rules(spec)
 
 
-def blocked(a: str, b: str, layout: str, *blockings: Blocking) -> Iterator[KernelSpec]:
+def blocked(a: str, b: str, layout: str, *shapes: Blocking) -> Iterator[KernelSpec]:
     """With the default result, and the least tile K."""
     depth = FORMATS[DTYPES[a].bytes].block_k
-    for rows, columns, along_m, along_n, schedule in blockings:
+    for rows, columns, along_m, along_n, schedule in shapes:
         tile, cluster = (rows, columns, depth), (along_m, along_n, 1)
         yield KernelSpec(OP, "cutlass", 90, a, b, RESULTS[a, b][0], layout, tile, schedule, cluster)
 
@@ -58,13 +58,18 @@ def shipped(arch: int) -> Iterator[KernelSpec]:
 
 
 def space(arch: int, level: Level) -> Iterator[KernelSpec]:
+    for kind in legal_kinds(arch):
+        yield from blockings(kind, level)
+
+
+def blockings(kind: KernelSpec, level: Level) -> Iterator[KernelSpec]:
     def is_wanted(spec: KernelSpec) -> bool:
         return not (first_broken(blocking_rules(spec)) or (level.prune and why_pruned(spec)))
 
     widths = up_to(INSTRUCTION_WIDTHS, level.instructions)
     multipliers = up_to(TILE_MULTIPLIERS, level.multipliers)
     clusters = up_to(CLUSTERS, level.clusters)
-    for kind, width, (times_m, times_k) in product(_kinds(arch), widths, multipliers):
+    for width, (times_m, times_k) in product(widths, multipliers):
         # The multipliers count dense instructions, which take 32 bytes of K.
         tile = (WGMMA_ROWS * times_m, width, 32 // kind.operand.bytes * times_k)
         # No cluster mends a tile.
@@ -72,7 +77,7 @@ def space(arch: int, level: Level) -> Iterator[KernelSpec]:
             yield from filter(is_wanted, (replace(spec, cluster=(m, n, 1)) for m, n in clusters))
 
 
-def _kinds(arch: int) -> Iterator[KernelSpec]:
+def legal_kinds(arch: int) -> Iterator[KernelSpec]:
     """Legal specs that lack only a tile."""
     variants = ((False, ()), (True, ()), (False, (HALF_SUMS,)))
     for (a, b), layout, schedule in product(RESULTS, LAYOUTS, SCHEDULES):

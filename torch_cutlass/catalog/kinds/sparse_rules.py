@@ -88,7 +88,7 @@ def blocking_rules(spec: KernelSpec) -> Rules:
 
     along_m, along_n, along_k = spec.cluster
     yield along_k == 1, "a cluster's extent in K is 1"
-    yield spec.cluster_size in (1, 2, 4, 8), "a portable cluster has 1, 2, 4 or 8 blocks"
+    yield spec.cluster_size in (1, 2, 4, 8, 16), "a cluster has 1, 2, 4, 8 or 16 blocks"
     # Transposed, `values` is cut along its half of K.
     cut = rows if spec.layout[0] == "r" else depth // 2
     yield (
@@ -101,7 +101,7 @@ def blocking_rules(spec: KernelSpec) -> Rules:
 def why_pruned(spec: KernelSpec) -> str | None:
     """Why a legal kernel is not worth building, or None."""
     if spec.cluster_size > 4:
-        return "clusters of 8 leave SMs idle"
+        return "clusters of 8 or more leave SMs idle"
     if _stages_that_fit(spec) < LEAST_STAGES:
         return "two stages cannot hide the latency of a load"
     if spec.layout[0] == "c":

@@ -39,6 +39,8 @@ def cutlass_blocking(spec: KernelSpec) -> Rules:
     yield columns % step == 0, f"WGMMA's width is a multiple of {step}"
     if spec.operand.bits > 8 and not spec.alignment:
         yield columns % 16 == 0, "CuTe cannot tile these boxes of `b` for TMA in odd eights"
+    if DTYPES[spec.dtype_out].bits == 8:
+        yield columns % 16 == 0, "TMA stores rows of 16 bytes or more"
     if not stores_directly(spec):
         yield rows != 192, "CUTLASS's TMA epilogue needs a count of rows that is a power of two"
         is_plain_product = spec.op == "gemm" or (spec.op == "scaled_gemm" and not spec.scale_block)

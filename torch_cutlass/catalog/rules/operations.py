@@ -100,8 +100,7 @@ def _types(spec: KernelSpec) -> Rules:
 
 
 def _scaled_types(spec: KernelSpec) -> Rules:
-    results = SCALED_RESULTS if spec.is_blackwell else (*HALF_TYPES, "f32")
-    yield spec.dtype_out in results, f"the result must be one of {list(results)}"
+    yield spec.dtype_out in SCALED_RESULTS, f"the result must be one of {list(SCALED_RESULTS)}"
     if spec.scale_type:
         yield from _microscaled_types(spec)
         return
