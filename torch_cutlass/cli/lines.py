@@ -36,7 +36,7 @@ def read_lines(path: Path) -> Iterator[tuple[int, str]]:
     """The number of each line that is not blank, and its text in lower case with no comment."""
     with nullcontext(sys.stdin.buffer) if path == STANDARD_INPUT else path.open("rb") as file:
         # Only a comment or a title can hold anything but ASCII.
-        text = read_text(file, errors="replace").rstrip()
+        text = read_text(file, errors="replace").rstrip().lower()
     if "\0" in text:
         raise ContentError("it is not text; save a workbook as CSV")
     if text.count("\n") >= MOST_LINES:
@@ -44,7 +44,7 @@ def read_lines(path: Path) -> Iterator[tuple[int, str]]:
     for number, line in enumerate(text.split("\n"), start=1):
         if len(line) > LONGEST_LINE:
             raise ContentError(f"it is over the limit of {LONGEST_LINE:,} characters", number)
-        line = _COMMENT.sub("", _ODD_SPACE.sub(" ", _INVISIBLE.sub("", line.lower())))
+        line = _COMMENT.sub("", _ODD_SPACE.sub(" ", _INVISIBLE.sub("", line)))
         if line.strip():
             yield number, line.strip(" ")
 
