@@ -18,7 +18,9 @@ PYTHON := $(VENV)/bin/python
 ENVIRONMENT := $(VENV)/.installed
 endif
 ifdef PACKS
-export TORCH_CUTLASS_LIB_DIR := $(abspath $(PACKS))
+# Paths reach the shell only as variables, so they may have any character in them.
+unexport PACKS
+export TORCH_CUTLASS_LIB_DIR := $(if $(filter /%,$(firstword $(value PACKS))),,$(CURDIR)/)$(value PACKS)
 endif
 export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
 
@@ -31,8 +33,9 @@ test: packs
 	$(PYTHON) -m pytest $(ARGS)
 
 # Takes minutes, and needs a package index.
+test-installs: export OTHER_PYTHON := $(value OTHER)
 test-installs: $(ENVIRONMENT)
-	OTHER_PYTHON="$(OTHER)" $(PYTHON) -m pytest tests/installs/check_routes.py $(ARGS)
+	$(PYTHON) -m pytest tests/installs/check_routes.py $(ARGS)
 
 lint: $(ENVIRONMENT)
 	$(PYTHON) -m ruff check .
@@ -51,8 +54,8 @@ bench: packs
 
 packs: $(ENVIRONMENT)
 ifdef PACKS
-	@test -f "$(PACKS)/launcher.so" || { echo "$(PACKS) has no launcher.so;" \
-		"\`torch-cutlass build --output $(PACKS)\` makes the packs" >&2; exit 1; }
+	@test -f "$$TORCH_CUTLASS_LIB_DIR/launcher.so" || { echo "$$TORCH_CUTLASS_LIB_DIR" \
+		"has no launcher.so; \`torch-cutlass build --output FOLDER\` makes the packs" >&2; exit 1; }
 else
 	@if $(PYTHON) -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'; \
 		then $(PYTHON) -m torch_cutlass build; fi

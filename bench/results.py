@@ -1,11 +1,12 @@
 """Results, as a table and as JSON."""
 
-import json
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
+
+from torch_cutlass.runtime.json_files import read_json
 
 ROW = "{:<36}{:>11}{:>11}{:>10}{:>9}  {}"
 
@@ -62,7 +63,7 @@ class Report:
     @classmethod
     def read(cls, path: Path) -> "Report":
         try:
-            saved = json.loads(path.read_bytes())
+            saved = read_json(path).value
             results = [Result(**record) for record in saved["results"]]
             return cls(saved["gpu"], saved["versions"], saved["settings"], results)
         except (KeyError, TypeError, ValueError) as error:

@@ -1,6 +1,5 @@
 """What each suite compares."""
 
-import json
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -14,6 +13,8 @@ import torch_cutlass
 from torch_cutlass.cli.operands import random_matrix, random_tensor, torch_dtype
 from torch_cutlass.cli.shapes import Shape, read_shapes
 from torch_cutlass.cli.timing import Contender
+from torch_cutlass.runtime.json_files import read_json
+from torch_cutlass.runtime.user_files import ContentError
 
 from . import blas3, conv, deepgemm, experts, narrow, sparse
 from . import complex as complex_cases
@@ -195,9 +196,9 @@ def suite_shapes(name: str, path: Path) -> list[tuple[int, ...]]:
 
 def _json_rows(path: Path, entry: str) -> list[list[int]]:
     try:
-        return list(json.loads(path.read_bytes())[entry]["shapes"])
-    except ValueError as error:
-        raise ValueError(f"{path} is not JSON: {error}") from None
+        return list(read_json(path).value[entry]["shapes"])
+    except ContentError as error:
+        raise ValueError(error.within(path)) from None
     except (KeyError, TypeError):
         raise ValueError(f'{path} has no {{"{entry}": {{"shapes": [...]}}}}') from None
 

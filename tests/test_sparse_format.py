@@ -52,7 +52,7 @@ def test_the_struct_is_mirrored(oracle):
 
 @pytest.mark.parametrize("dtype", ONE_OF_EACH_WIDTH, ids=str)
 def test_the_stored_sample_is_read_and_written_alike(device, dtype):
-    stored = load_file(TESTS / f"sparse_format_{FORMAT_VERSION}.safetensors")
+    stored = load_file(TESTS / "stored" / f"sparse_format_{FORMAT_VERSION}.safetensors")
     a = stored[f"{dtype.itemsize}.a"].to(device, dtype)
     values, meta = (stored[f"{dtype.itemsize}.{name}"].to(device) for name in ("values", "meta"))
     assert same_bits(decompress_2to4(values, meta, a.shape[1]), a)

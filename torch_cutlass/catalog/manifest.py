@@ -52,6 +52,8 @@ class Manifest:
             for value in given:
                 if value not in known:
                     raise ValueError(f"{what} must be one of {list(known)}, not {value!r}")
+        if isinstance(self.include, str) or isinstance(self.exclude, str):
+            raise TypeError("include and exclude are lists of globs, not one string")
         if self.level != "default":
             Level.parse(self.level)
 
@@ -63,8 +65,8 @@ class Manifest:
         return (
             spec.op in self.ops
             and not (self.cuda and is_hopper_cutlass(spec) and least_cuda(spec) > self.cuda)
-            and (not self.include or any(fnmatchcase(spec.name, glob) for glob in self.include))
-            and not any(fnmatchcase(spec.name, glob) for glob in self.exclude)
+            and (not self.include or _matches(spec, self.include))
+            and not _matches(spec, self.exclude)
         )
 
     def _space(self, arch: int) -> Iterator[KernelSpec]:
@@ -80,6 +82,10 @@ class Manifest:
         yield from enumerate_sm80_style(arch, level, self.ops)
         for kind in (load_kind(name) for name, ops in KINDS.items() if set(ops) & set(self.ops)):
             yield from kind.space(arch, level) if level else kind.shipped(arch)
+
+
+def _matches(spec: KernelSpec, globs: Sequence[str]) -> bool:
+    return any(fnmatchcase(spec.name, glob.lower()) for glob in globs)
 
 
 def dump_specs(specs: Iterable[KernelSpec]) -> str:

@@ -9,7 +9,6 @@ from pathlib import Path
 
 import torch
 
-from ..catalog.manifest import Manifest
 from ..catalog.spec import KernelSpec
 from ..planner.gpus import Gpu
 from ..planner.support import runs_on
@@ -19,6 +18,7 @@ from ..runtime.packs import added_packs, kernels
 from .children import examine_in_children
 from .console import CommandError, counted, current_gpu, positive_integer, positive_number
 from .examiner import Examiner, by_kind
+from .filters import filtered
 from .findings import Finding, Setup
 from .report import FILE_NAME, default_report_path, write_report
 from .selection import add_filters, selected_ops
@@ -101,10 +101,9 @@ def verify(
 
 
 def _selection(arguments: Namespace, gpu: Gpu) -> list[KernelSpec]:
-    wanted = Manifest(
-        ops=selected_ops(arguments), include=arguments.include, exclude=arguments.exclude
-    )
-    if specs := [spec for spec in kernels() if runs_on(spec.arch, gpu) and wanted.selects(spec)]:
+    ops = selected_ops(arguments)
+    built = (spec for spec in kernels() if runs_on(spec.arch, gpu) and spec.op in ops)
+    if specs := list(filtered(built, arguments.include, arguments.exclude)):
         return specs
     raise CommandError(
         f"no built kernel for {gpu.name} is selected; `torch-cutlass info` shows what is built"

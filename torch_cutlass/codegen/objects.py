@@ -2,7 +2,9 @@
 
 import json
 import platform
+import re
 import sys
+import tempfile
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -67,11 +69,13 @@ class Objects:
         flags = [*NVCC_FLAGS, *map(self._target_flag, archs)]
         key = [nvcc().version, folder_digest(cutlass_include()), *flags]
         command = [
-            str(nvcc().path),
-            f"-ccbin={host_compiler().path}",
-            f"-I{cutlass_include()}",
+            _for_nvcc(nvcc().path),
+            f"-ccbin={_for_nvcc(host_compiler().path)}",
+            f"-I{_for_nvcc(cutlass_include())}",
             *flags,
         ]
+        for folder in (CSRC, Path(tempfile.gettempdir()).resolve()):
+            _for_nvcc(folder)
         self._add(label, source, "unit.cu", command, key, memory_bytes)
 
     def add_cpp(
@@ -148,6 +152,14 @@ _DSL_DEPENDENCIES = (
     *(f"catalog/{name}.py" for name in ("abi", "activations", "dtypes", "epilogues", "geometry")),
     *(f"catalog/{name}.py" for name in ("layouts", "microscaling", "narrow", "tensor_memory")),
 )
+
+
+def _for_nvcc(path: Path) -> str:
+    """nvcc pastes paths into shell commands, and splits its options at commas."""
+    text = str(path.absolute())
+    if found := re.search(r"""["'`$\\,\n]""", text):
+        raise BuildError(f"nvcc cannot take the {found[0]!r} in {text!r}; use another folder")
+    return text
 
 
 def _batches(specs: Sequence[KernelSpec], most: int) -> Iterator[Sequence[KernelSpec]]:

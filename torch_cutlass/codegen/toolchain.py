@@ -189,7 +189,7 @@ def target_archs() -> list[int]:
     names = re.split(r"[;,\s]+", listed) if listed else _visible_capabilities()
     archs = []
     for name in filter(None, names):
-        found = re.fullmatch(r"(\d+)\.(\d)[af]?(\+PTX)?", name)
+        found = re.fullmatch(r"(\d+)\.(\d)[af]?(\+PTX)?", name, re.IGNORECASE)
         arch = int(found[1] + found[2]) if found else 0
         if arch in BUILDABLE:
             archs.append(arch)

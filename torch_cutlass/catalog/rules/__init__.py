@@ -3,6 +3,7 @@
 from ..kinds import kind_of
 from ..spec import KernelSpec
 from .blackwell import blackwell_blocking, blackwell_kind
+from .field_types import field_types
 from .hopper import WGMMA_TYPES, hopper_blocking, hopper_kind
 from .operations import vocabulary, words
 from .rule import Rules, first_broken
@@ -19,6 +20,8 @@ __all__ = [
 
 def why_illegal(spec: KernelSpec) -> str | None:
     """The first rule that `spec` breaks, or None."""
+    if reason := first_broken(field_types(spec)):
+        return reason
     if kind := kind_of(spec.op):
         return first_broken(words(spec)) or first_broken(kind.rules(spec))
     return why_illegal_kind(spec) or why_illegal_blocking(spec)
