@@ -1,0 +1,1 @@
+"""A differential fuzzer over every op. `python -m tests.fuzz --help` says how to run it."""

@@ -1,0 +1,146 @@
+"""Deals out cases to children, and shrinks the first finding of each kind."""
+
+import re
+import time
+from collections import Counter, defaultdict
+from collections.abc import Generator, Sequence
+from dataclasses import dataclass, field
+from itertools import count
+from multiprocessing.connection import wait
+
+from .children import HANG, Child, Request
+from .draws import RUN
+from .outcomes import FAILED, REFUSED, Outcome
+from .shrinking import Shrinker
+
+# Of all the children's time, what shrinking may take.
+SHRINKING_SHARE = 0.3
+# A case that has run this long when the time is up counts as hung.
+LATE_SECONDS = 8
+
+Work = Generator[Request, Outcome, None]
+
+
+@dataclass
+class Finding:
+    first: Outcome
+    shrinker: Shrinker
+    # The first few, and how many there were.
+    cases: list[Outcome] = field(default_factory=list)
+    count: int = 0
+    # The case that must run before it, if it does not fail alone.
+    prelude: str | None = None
+    note: str = "not shrunk"
+
+
+class Campaign:
+    def __init__(self, cases: int, time_limit: float, shrink_limit: float) -> None:
+        self._wanted, self._time_limit, self._shrink_limit = cases, time_limit, shrink_limit
+        self._runs, self._seen = count(0, RUN), set()
+        self.cases, self.refusals, self.totals = Counter(), Counter(), Counter()
+        self.kernels: set[str] = set()
+        # The first of each reason.
+        self.refused_cases: dict[str, str] = {}
+        self.findings: dict[tuple[str, ...], Finding] = {}
+        self.seconds_by_op: dict[str, float] = defaultdict(float)
+        self.seconds = 0.0
+
+    def fuzz(self, children: Sequence[Child]) -> None:
+        self._shrinking_left = SHRINKING_SHARE * self._time_limit * len(children)
+        self._drive({child: self._random_cases() for child in children})
+
+    def replay(self, child: Child, cases: Sequence[str]) -> None:
+        def once() -> Work:
+            self._count((yield tuple(cases)))
+
+        self._drive({child: once()})
+
+    def _drive(self, work: dict[Child, Work]) -> None:
+        start, children = time.monotonic(), list(work)
+
+        def advance(child: Child, outcome: Outcome | None) -> None:
+            try:
+                child.ask(work[child].send(outcome))
+            except StopIteration:
+                del work[child]
+
+        try:
+            for child in children:
+                advance(child, None)
+            while work and time.monotonic() - start < self._time_limit:
+                wait([child.pipe for child in work], timeout=0.2)
+                for child in list(work):
+                    if outcome := child.listen():
+                        advance(child, outcome)
+            for child in work:
+                if child.busy_seconds > LATE_SECONDS:
+                    detail = f"no answer in the last {child.busy_seconds:.0f} s of the run"
+                    self._count(Outcome(child.case, FAILED, HANG, detail))
+        finally:
+            self.seconds = time.monotonic() - start
+            for child in children:
+                child.stop()
+
+    def _random_cases(self) -> Work:
+        for first in self._runs:
+            previous = None
+            for index in range(first, first + RUN):
+                if self.cases.total() >= self._wanted:
+                    return
+                start = time.monotonic()
+                outcome = yield index
+                self.seconds_by_op[outcome.op] += time.monotonic() - start
+                if finding := self._count(outcome):
+                    yield from self._shrink(finding, previous)
+                previous = outcome.case
+
+    def _count(self, outcome: Outcome) -> Finding | None:
+        """Returns a finding of a new kind."""
+        if outcome.status == REFUSED:
+            self.refusals[outcome.symptom] += 1
+            self.refused_cases.setdefault(outcome.symptom, outcome.case)
+            return None
+        # Other data make no other case.
+        if (identity := re.sub(r" data=\S+", "", outcome.case)) not in self._seen:
+            self._seen.add(identity)
+            self.cases[outcome.op] += 1
+            self.totals.update(
+                forced=" kernel=" in identity, gradients=outcome.gradients, fences=outcome.fences
+            )
+        self.kernels.update(outcome.kernels)
+        if outcome.status != FAILED:
+            return None
+        finding = self.findings.setdefault(_kind(outcome), Finding(outcome, Shrinker(outcome)))
+        finding.count += 1
+        finding.cases = [*finding.cases, outcome][:20]
+        return finding if finding.count == 1 else None
+
+    def _shrink(self, finding: Finding, previous: str | None) -> Work:
+        # Each attempt at a hang would take the whole limit.
+        if finding.first.symptom == HANG or self._shrinking_left < self._shrink_limit:
+            return
+        self._shrinking_left -= self._shrink_limit
+        shrinker, case = finding.shrinker, finding.first.case
+        deadline = time.monotonic() + self._shrink_limit
+        if shrinker.recurs_in((yield (case,))):
+            finding.note = "shrunk until the time was up"
+            search, outcome = shrinker.search(), None
+            try:
+                while time.monotonic() < deadline:
+                    outcome = yield (search.send(outcome),)
+            except StopIteration:
+                finding.note = "minimal"
+        elif previous and shrinker.recurs_in((yield (previous, case))):
+            finding.prelude, finding.note = previous, "it needs the case before it"
+        else:
+            finding.note = "it did not recur"
+        self._shrinking_left += deadline - time.monotonic()
+
+
+def _kind(outcome: Outcome) -> tuple[str, ...]:
+    """By op, symptom and the first kernel's template: its family, operation and schedule."""
+    if outcome.traceback and not (outcome.kernels or outcome.is_fatal):  # Many ops may raise it.
+        return (outcome.symptom,)
+    kernel = next(iter(outcome.kernels), "")
+    template = re.match(r"(\D+\d+_[a-z]+).*\dx\d+x\d+_\d+x\d+x\d+_([^_]+)", kernel)
+    return outcome.op, outcome.symptom, *(template.groups() if template else ())
