@@ -1,5 +1,6 @@
 """The compile backend as a part of PyTorch: registration, options, caches and generated code."""
 
+import inspect
 import os
 import subprocess
 import sys
@@ -17,7 +18,7 @@ from torch._inductor.fx_passes import pad_mm
 from torch._inductor.utils import get_code, run_and_get_code
 
 from torch_cutlass import compile_report
-from torch_cutlass.compiler import backend, products
+from torch_cutlass.compiler import algebra, alignment, backend, products
 
 ROOT = Path(__file__).parents[1]
 ENTRY_POINT = "torch_cutlass.compiler.backend:backend"
@@ -134,6 +135,12 @@ def test_a_users_pass_runs_first_and_is_in_the_cache_key():
         check({}, 3)
     for alpha in (4, 5):  # A plain function turns the cache off.
         check({"post_grad_custom_post_pass": Scaling(alpha).__call__}, alpha)
+
+
+def test_the_cache_key_covers_what_the_passes_import():
+    """Else an upgrade would reuse code that was compiled for other strides or formulas."""
+    for used in (alignment.padded_length, algebra.Functions, backend.rewrite):
+        assert inspect.getfile(used) in backend._SOURCES
 
 
 def test_inductor_pads_only_the_products_that_it_keeps(monkeypatch):

@@ -23,10 +23,11 @@ from .preparation import prepare
 from .rewrite import rewrite
 from .settings import PREFIX, Settings
 
-# Compiled code depends on the passes, and on the schemas and result strides of the ops.
+# Compiled code depends on the passes, on the formulas that they match, on the schemas of the ops,
+# and on the strides that the planner gives results and padded operands.
 _SOURCES = tuple(
     str(path)
-    for folder in ("compiler", "ops")
+    for folder in ("compiler", "ops", "planner", "catalog")
     for path in sorted(Path(__file__).parents[1].glob(f"{folder}/**/*.py"))
 )
 
