@@ -126,6 +126,8 @@ def test_explain_follows_options_and_the_tf32_switch(request):
         (("matmul",), {}, ValueError, "op_name must be one of .*'gemm'"),
         (("gemm", meta(2, 2)), {}, TypeError, "missing a required argument: 'b'"),
         (("gemm", meta(2, 2), None), {}, TypeError, "b must be a tensor, not NoneType"),
+        (("gemm", meta(2, 2), meta(2, 2)), {"alpha": 1j}, TypeError, "gemm: alpha must be a real"),
+        (("gemm", meta(2, 2), meta(2, 2)), {"beta": None}, TypeError, "gemm: beta must be a real"),
         (("gemm", meta(2, 2), meta(3, 2)), {}, RuntimeError, r"b has shape \(3, 2\)"),
         (("gemm", meta(2, 2), meta(2, 2)), {"gpu": "H1"}, ValueError, "gpu must be one of .*H100"),
         (("gemm", meta(2, 2), meta(2, 2)), {}, ValueError, "no GPU, so pass gpu="),

@@ -60,12 +60,21 @@ def _convert(operator: Operator, argument: torch.Argument, value: Any) -> Any:
     declared = str(argument.type)
     if value is None and declared.startswith("Optional"):
         return None
+    if declared == "float":
+        return _real(operator, argument.name, value)
     if "Tensor" not in declared:
-        return float(value) if declared == "float" else value
+        return value
     if not isinstance(value, torch.Tensor):
         kind = type(value).__name__
         raise TypeError(f"{operator}: {argument.name} must be a tensor, not {kind}")
     return Operand.of(value)
+
+
+def _real(operator: Operator, name: str, value: Any) -> float:
+    try:
+        return float(value)
+    except (TypeError, ValueError):
+        raise TypeError(f"{operator}: {name} must be a real number, not {value!r}") from None
 
 
 def _this_machine(arguments: Mapping[str, Any]) -> tuple[Sequence[KernelSpec], Gpu]:
