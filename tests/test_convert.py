@@ -14,7 +14,9 @@ from torch.nn.utils import parametrize, prune
 
 import torch_cutlass
 from torch_cutlass import conversion_report, convert
-from torch_cutlass.nn import choice
+from torch_cutlass.catalog.activations import FORMULAS
+from torch_cutlass.nn import choice, tracing
+from torch_cutlass.ops import activations
 
 WIDTH = 8
 FLAGS = {"double": False}
@@ -400,3 +402,11 @@ def test_a_converted_model_is_freed_without_the_garbage_collector():
 def test_bad_arguments_are_refused(arguments, error, message):
     with pytest.raises(error, match=message):
         convert(**{"model": Block(), **arguments})
+
+
+def test_an_activation_that_has_only_a_formula_is_recognised(monkeypatch):
+    monkeypatch.setitem(FORMULAS, "swish2", lambda x, f: (x * f.sigmoid(2 * x), None))
+    table = {"swish2": activations._by_formula("swish2"), **activations.ACTIVATIONS}
+    monkeypatch.setattr(tracing, "ACTIVATIONS", table)
+    assert tracing.identify_activation(lambda x: x * torch.sigmoid(2 * x)) == ("swish2", {})
+    assert tracing.identify_activation(torch.relu) == ("relu", {})

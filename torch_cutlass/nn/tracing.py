@@ -16,6 +16,7 @@ from torch import Tensor, fx, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from ..catalog.activations import FORMULAS
 from ..ops.activations import ACTIVATIONS
 
 # By prefix, as each Python has its own variants. None of these jumps, compares or stores outside
@@ -27,7 +28,7 @@ _STRAIGHT_OPCODES = (
 )
 _ELEMENTWISE = {
     *("add", "sub", "rsub", "mul", "div", "truediv", "neg", "pow"),
-    *("tanh", "erf", "sigmoid", "relu", "gelu", "silu"),
+    *("tanh", "erf", "sigmoid", *FORMULAS),
 }
 _PURE_GLOBALS = (
     math.pi,
@@ -77,7 +78,8 @@ def identify_activation(function: object) -> tuple[str, dict[str, object]] | Non
         else:
             values = _probe(_check_pure(function))
         for name, activation in ACTIVATIONS.items():
-            if name and torch.allclose(values, _probe(activation.forward), _TOLERANCE, _TOLERANCE):
+            ours = activation.forward(_points())
+            if name and torch.allclose(values, ours, _TOLERANCE, _TOLERANCE):
                 return name, attributes
     except (UnprovedError, AttributeError, RuntimeError, TypeError):
         return None
@@ -125,11 +127,15 @@ def _globals_read(function: FunctionType) -> Iterator[tuple[str, object]]:
         value = function.__globals__.get(name)
 
 
-def _probe(function: Callable[[Tensor], Tensor]) -> Tensor:
+def _points() -> Tensor:
     """Values near zero and across FP32's range. They tell apart formulas made of so few parts."""
     near = torch.linspace(0, 16, 257, dtype=torch.float64, device="cpu")
     far = torch.logspace(-8, 39, 189, dtype=torch.float64, device="cpu")
-    points = torch.cat([near, -near, far, -far])
+    return torch.cat([near, -near, far, -far])
+
+
+def _probe(function: Callable[[Tensor], Tensor]) -> Tensor:
+    points = _points()
     with _ElementwiseOnly():
         return function(points)
 
