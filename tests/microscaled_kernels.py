@@ -5,7 +5,7 @@ from itertools import product
 import pytest
 import torch
 from microscaled_cases import FORMATS, FP4, MXFP4, NVFP4, RECIPES
-from narrow_kernels import SOURCES, catalogued, special, uneven
+from narrow_kernels import SOURCES, catalogued, special, strided_views, uneven
 from support_kernels import REFUSED
 
 from torch_cutlass.planner.quantizing import Quantization, plan_quantization
@@ -26,17 +26,7 @@ class MicroscaledKernels:
 
     @pytest.mark.parametrize("recipe", FORMATS, ids=str)
     def test_microscales_any_strides(self, recipe):
-        wide, narrow = (uneven(300, 320, dtype) for dtype in (torch.float32, torch.float16))
-        views = [
-            wide[:136, 4:150],
-            wide[:131, 1:137].T,
-            narrow[:144, :136].T,
-            narrow[:130, 3:139],
-            narrow[::15, ::2],
-            narrow[:1, :1].expand(130, 140),
-            narrow[:130, :1].expand(-1, 140),
-        ]
-        for x, transposed in product(views, (False, True)):
+        for x, transposed in product(strided_views(), (False, True)):
             self.check_recipe(x, recipe, transposed)
 
     @pytest.mark.parametrize("source", SOURCES, ids=str)

@@ -32,6 +32,21 @@ def uneven(m, n, dtype):
     return (torch.randn(m, n) * torch.randn(m, 1).exp() * torch.randn(n).exp()).to(dtype)
 
 
+def strided_views():
+    wide, narrow = (uneven(300, 320, dtype) for dtype in (torch.float32, torch.float16))
+    return [
+        wide[:136, 4:150],
+        wide[:131, 1:137].T,
+        narrow[:144, :136].T,
+        narrow[:130, 3:139],
+        narrow.view(-1)[: 20 * 137].view(20, 137),
+        narrow[::15, ::2],
+        narrow[:1, :1].expand(130, 140),
+        narrow[:1].expand(3, -1),
+        narrow[:130, :1].expand(-1, 140),
+    ]
+
+
 def special(dtype):
     """A tile for each kind of awkward value, among ordinary ones."""
     limits, x = torch.finfo(dtype), uneven(256, 512, dtype)
@@ -101,19 +116,7 @@ class NarrowKernels:
 
     @pytest.mark.parametrize("block", BLOCKS, ids=str)
     def test_quantizes_any_strides(self, block):
-        wide, narrow = (uneven(300, 320, dtype) for dtype in (torch.float32, torch.float16))
-        views = [
-            wide[:136, 4:150],
-            wide[:131, 1:137].T,
-            narrow[:144, :136].T,
-            narrow[:130, 3:139],
-            narrow.view(-1)[: 20 * 137].view(20, 137),
-            narrow[::15, ::2],
-            narrow[:1, :1].expand(130, 140),
-            narrow[:1].expand(3, -1),
-            narrow[:130, :1].expand(-1, 140),
-        ]
-        for x, transposed in product(views, (False, True)):
+        for x, transposed in product(strided_views(), (False, True)):
             self.check_quantize(x, torch.int8, block, transposed)
 
     @pytest.mark.parametrize("source", SOURCES, ids=str)

@@ -7,7 +7,6 @@ from math import prod
 from typing import Literal, overload
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from ..catalog.dtypes import DType
@@ -28,7 +27,7 @@ from .checks import either
 from .library import Result, declare, implement, kernel
 from .microscaling import FORMAT_OF, FP4
 from .narrow_checks import NarrowChecks
-from .rounding import LARGEST, SMALLEST_SCALE, microscaled_pair
+from .rounding import LARGEST, microscaled_pair, scaled_pair
 
 QUANTIZE = declare(
     "quantize(Tensor x, ScalarType dtype, int[]? block, bool transposed=False, "
@@ -192,27 +191,8 @@ def reference(
     if recipe := _format(dtype, block):
         pairs = [microscaled_pair(each, dtype, recipe, global_scale) for each in sources]
     else:
-        pairs = [_pair(each, dtype, block) for each in sources]
+        pairs = [scaled_pair(each, dtype, block) for each in sources]
     return [part for pair in pairs for part in pair]
-
-
-def _pair(x: Tensor, dtype: torch.dtype, block: tuple[int, int]) -> tuple[Tensor, Tensor]:
-    """Rounds just where the kernels do, and so gives their bits."""
-    (m, n), (down, across) = x.shape, scale_shape(tuple(x.shape), block)
-    rows, columns = (max(s, 1) if e == WHOLE else e for s, e in zip(x.shape, block, strict=True))
-    blocks = F.pad(x, (0, across * columns - n, 0, down * rows - m))
-    blocks = blocks.reshape(down, rows, across, columns)
-    maxima = blocks.abs().amax((1, 3), keepdim=True)
-    # Division by a Python number may multiply by its reciprocal.
-    scales = (maxima / torch.full_like(maxima, LARGEST[dtype])).clamp(min=SMALLEST_SCALE)
-    is_lost = ~maxima.isfinite()
-    values = blocks * scales.reciprocal()
-    if dtype.is_floating_point:
-        values = values.masked_fill(is_lost, torch.nan)
-    else:
-        values = values.round().masked_fill(is_lost, 0)
-    values = values.reshape(down * rows, across * columns)[:m, :n]
-    return values.to(dtype), scales.masked_fill(is_lost, torch.nan).view(down, across)
 
 
 def _problem(

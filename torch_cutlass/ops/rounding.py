@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..catalog.microscaling import Format
+from ..planner.scale_blocks import WHOLE, scale_shape
 from ..runtime.dtypes import FP8_DTYPES
 from .microscaling import FP4, in_atoms
 
@@ -22,6 +23,25 @@ def saturated(x: Tensor, dtype: torch.dtype) -> Tensor:
         return x.float().clamp(-LARGEST[dtype], LARGEST[dtype]).to(dtype)
     limits = torch.iinfo(dtype)
     return x.float().nan_to_num(0).round().clamp(limits.min, limits.max).to(dtype)
+
+
+def scaled_pair(x: Tensor, dtype: torch.dtype, block: tuple[int, int]) -> tuple[Tensor, Tensor]:
+    """The values of an FP32 matrix and their FP32 scales, rounded just where the kernels round."""
+    (m, n), (down, across) = x.shape, scale_shape(tuple(x.shape), block)
+    rows, columns = (max(s, 1) if e == WHOLE else e for s, e in zip(x.shape, block, strict=True))
+    blocks = F.pad(x, (0, across * columns - n, 0, down * rows - m))
+    blocks = blocks.reshape(down, rows, across, columns)
+    maxima = blocks.abs().amax((1, 3), keepdim=True)
+    # Division by a Python number may multiply by its reciprocal.
+    scales = (maxima / torch.full_like(maxima, LARGEST[dtype])).clamp(min=SMALLEST_SCALE)
+    is_lost = ~maxima.isfinite()
+    values = blocks * scales.reciprocal()
+    if dtype.is_floating_point:
+        values = values.masked_fill(is_lost, torch.nan)
+    else:
+        values = values.round().masked_fill(is_lost, 0)
+    values = values.reshape(down * rows, across * columns)[:m, :n]
+    return values.to(dtype), scales.masked_fill(is_lost, torch.nan).view(down, across)
 
 
 def microscaled_pair(

@@ -121,10 +121,14 @@ def gemm_steps(gemm: Gemm, spec: KernelSpec, schedule: Schedule, overlap: bool) 
         writer.relocate(part, "partials", PARTIALS)
     if schedule.counter_words:
         writer.relocate(part, "counters", COUNTERS)
-        clear = Writer(abi.ClearArgs, overlap, count=schedule.counter_words)
-        clear.relocate(clear.arguments, "words", COUNTERS)
-        yield clear.step(CLEAR)
+        yield clear_step(COUNTERS, schedule.counter_words, overlap)
     yield writer.step(spec.name)
+
+
+def clear_step(buffer: str, words: int, overlap: bool) -> Step:
+    writer = Writer(abi.ClearArgs, overlap, count=words)
+    writer.relocate(writer.arguments, "words", buffer)
+    return writer.step(CLEAR)
 
 
 def route_step(routing: Routing, overlap: bool) -> Step:

@@ -3,14 +3,14 @@
 from dataclasses import dataclass, replace
 from math import prod
 
-from ..catalog import abi, support_abi
+from ..catalog import support_abi
 from ..catalog.dtypes import DTYPES, DType
 from ..catalog.microscaling import FIRST_ARCH, FORMATS, Format, format_of
 from ..catalog.narrow import SCALE_BLOCK
-from .encoding import Writer
+from .encoding import Writer, clear_step
 from .gpus import Gpu
 from .matrices import Matrix, grouped
-from .plan import CLEAR, QUANTIZE, Buffer, Plan, PlanError
+from .plan import QUANTIZE, Buffer, Plan, PlanError
 from .scale_blocks import BLOCKS, ROW_BLOCK, WHOLE, microscaled_shapes, scale_shape
 from .standalone import LauncherProblem
 from .views import View, packed_strides
@@ -108,10 +108,8 @@ def plan_quantization(problem: Quantization, overlap: bool) -> Plan:
             words += prod(pair.scales.shape)
     if not words:
         return Plan(results, (), (writer.step(QUANTIZE),))
-    clear = Writer(abi.ClearArgs, overlap, count=words)
-    clear.relocate(clear.arguments, "words", MAXIMA)
     maxima = Buffer(MAXIMA, DTYPES["s32"], (words,), (1,))
-    return Plan(results, (maxima,), (clear.step(CLEAR), writer.step(QUANTIZE)))
+    return Plan(results, (maxima,), (clear_step(MAXIMA, words, overlap), writer.step(QUANTIZE)))
 
 
 def _buffers(name: str, shape: tuple[int, ...], problem: Quantization) -> tuple[Buffer, ...]:

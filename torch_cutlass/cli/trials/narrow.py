@@ -28,8 +28,6 @@ DECODE = Sizes(Size(141, 17032, 200), Size(1, 1001, 1099), Size(19, 331, 300), S
 # As for `gemm`. Each K ends inside a block of MX or NVFP4 scales, and before the last of its atom.
 BLACKWELL = replace(LARGE, many_waves=Size(3300, 5968, 648))
 
-# All the integers that each type holds without a gap.
-RANGES = {"u4": (0, 15), "s8": (-128, 127), "e4m3": (-15, 15), "e5m2": (-7, 7)}
 UNSCALED = Factor()
 UNBIASED = ("a", "b", "scale_a", "scale_b")
 
@@ -124,6 +122,16 @@ def recipes_of(spec: KernelSpec) -> list[tuple[Block, Block]]:
     return list(product(of_a, of_b))
 
 
+def _whole_numbers(name: str) -> tuple[int, int]:
+    """The least and the greatest of those that need no more bits than the type has for digits."""
+    dtype, count = torch_dtype(name), 1 << DTYPES[name].bits
+    if dtype.is_floating_point:
+        largest = round(2 / torch.finfo(dtype).eps) - 1
+        return -largest, largest
+    least = -count // 2 if dtype.is_signed else 0
+    return least, least + count - 1
+
+
 def _scaled(spec: KernelSpec, sizes: Sizes) -> Iterator[NarrowTrial]:
     *coarser, finest = recipes_of(spec)
     fast = (("fast_accum", True),) if spec.fast_accum else ()
@@ -137,7 +145,7 @@ def _scaled(spec: KernelSpec, sizes: Sizes) -> Iterator[NarrowTrial]:
 
     plain = trial(sizes.many_waves, finest, "c", tensors=UNBIASED)
     if spec.operand.is_integer:
-        a, b = (Factor(*RANGES["s8"], block, scale=1 / 64) for block in finest)
+        a, b = (Factor(*_whole_numbers(spec.dtype_a), block, scale=1 / 64) for block in finest)
         plain = replace(plain, a=a, b=b)
     yield plain
     yield trial(sizes.many_waves, finest, "c", scalars=fast + RELU)
@@ -163,7 +171,7 @@ def _mixed(spec: KernelSpec, sizes: Sizes) -> Iterator[NarrowTrial]:
         size = replace(size, k=round_up(size.k, (group or 1) if is_ours else SCALE_BLOCK))
         extras = tuple(name for name in extras if is_ours or name != "zeros")
         zero = None if "zeros" in extras else DEFAULT_ZEROS.get(spec.dtype_b, 0)
-        b = Factor(*RANGES[spec.dtype_b], (group, 1), zero=zero)
+        b = Factor(*_whole_numbers(spec.dtype_b), (group, 1), zero=zero)
         if spec.dtype_b in FP8_TYPES and zero == 0:
             # Subnormals, which a conversion by shifts and masks may lose.
             limits = torch.finfo(torch_dtype(spec.dtype_b))

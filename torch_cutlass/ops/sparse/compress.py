@@ -50,9 +50,8 @@ def _allocate(a: Tensor) -> tuple[Tensor, Tensor]:
     stored = SparseChecks("compress_2to4").format_of("a", a, "(M, K)")
     m, k = a.shape
     values = Result((m, stored.columns(k)), a.dtype)
-    return values.allocate(a.device), Result(stored.meta_shape(m, k), torch.uint8).allocate(
-        a.device
-    )
+    meta = Result(stored.meta_shape(m, k), torch.uint8)
+    return values.allocate(a.device), meta.allocate(a.device)
 
 
 @kernel(COMPRESS, "CPU")

@@ -15,7 +15,7 @@ CYCLES_A_SECOND = 1.7e9
 LAUNCH_SECONDS = 3e-6
 # What an SM does in a cycle: multiplications with WGMMA and without, bytes loaded, results stored.
 WGMMA_RATE = 2048
-WARP_RATES = {"bf16": 900, "f16": 900, "f32": 100, "f64": 60, "s8": 1800, "s4": 1800}
+WARP_RATES = {4: 1800, 8: 1800, 16: 900, 32: 100, 64: 60}  # By the operands' bits.
 TMA_BYTES, GATHER_BYTES = 56, 24
 HOPPER_RESULTS, SM80_RESULTS = 12, 3
 DIRECT_RATE, DIRECT_RESULTS = 4, 1
@@ -78,7 +78,7 @@ def _launch_seconds(spec: KernelSpec, tiles: int, steps: int, sms: int) -> float
     elif spec.schedule == DIRECT:
         rates = DIRECT_RATE, TMA_BYTES, DIRECT_RESULTS
     else:
-        rates = WARP_RATES[spec.dtype_a], GATHER_BYTES, SM80_RESULTS
+        rates = WARP_RATES[spec.operand.bits], GATHER_BYTES, SM80_RESULTS
     products = steps * max(prod(spec.tile) / rates[0], stage_bytes(spec) / rates[1])
     stores = results / rates[2]
     hidden = (waves - 1) * min(products, stores) if spec.schedule == "pingpong" else 0

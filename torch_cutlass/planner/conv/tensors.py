@@ -6,15 +6,14 @@ The axes are the group, the sample or filter, three of space, and the channel.
 from dataclasses import dataclass, field, replace
 from math import prod
 
-from ...catalog import abi
 from ...catalog.conv_abi import NibblesArgs
 from ...catalog.dtypes import DType
 from ...catalog.kinds.conv.tables import DIRECT, run_of
 from ...catalog.spec import KernelSpec
-from ..encoding import Writer, copy_steps
+from ..encoding import Writer, clear_step, copy_steps
 from ..launches import Copy
 from ..matrices import MAX_TMA_STRIDE_BYTES, TMA_FILL_SPAN_BYTES, Matrix, round_up
-from ..plan import CLEAR, NIBBLES, Buffer, Step
+from ..plan import NIBBLES, Buffer, Step
 from ..views import TMA_ALIGNMENT_BYTES, View, packed_strides
 
 GROUP, OUTER, CHANNEL = 0, 1, 5
@@ -131,10 +130,8 @@ class Draft:
         return self._packed(view, spec.operand, size) if has_nibbles else view
 
     def _clear(self, buffer: Buffer) -> None:
-        count = buffer.shape[0] * buffer.dtype.bytes // 4
-        writer = Writer(abi.ClearArgs, self.overlap, count=count)
-        writer.relocate(writer.arguments, "words", buffer.name)
-        self.steps.append(writer.step(CLEAR))
+        words = buffer.shape[0] * buffer.dtype.bytes // 4
+        self.steps.append(clear_step(buffer.name, words, self.overlap))
 
     def _interleaved(self, view: View, run: int, size: int) -> View:
         """The result's last stride is that of whole runs."""
