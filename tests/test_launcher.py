@@ -1,6 +1,5 @@
 """The compiled launcher, from the dispatcher's stack down to the kernels' arguments."""
 
-import ctypes
 import gc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -9,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from emulated_launcher import launcher_fixture  # noqa: F401
+from heap import heap_bytes
 
 from torch_cutlass import options
 from torch_cutlass.planner.problem import Realignment
@@ -249,11 +249,6 @@ def test_keeps_no_tensor_alive(launcher, gemm, status):
 
 
 def test_repeats_leave_the_heap_as_it_was(launcher, gemm):
-    class HeapUse(ctypes.Structure):
-        _fields_ = (("before", ctypes.c_size_t * 7), ("bytes", ctypes.c_size_t * 3))
-
-    mallinfo = ctypes.CDLL(None).mallinfo2
-    mallinfo.restype = HeapUse
     a, b, bias = integers(9, 13), integers(13, 7), integers(7)
     launcher.status = 0
 
@@ -261,7 +256,7 @@ def test_repeats_leave_the_heap_as_it_was(launcher, gemm):
         for _ in range(calls):
             gemm(a, b, bias, bias, activation="gelu_tanh", out_dtype=torch.float32)
             launcher.launched.clear()
-        return mallinfo().bytes[0]
+        return heap_bytes()
 
     # The smallest block that could leak takes 32 bytes.
     calls, before = 5000, bytes_after(100)

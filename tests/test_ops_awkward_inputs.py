@@ -1,44 +1,109 @@
 """Views and modes that GEMM libraries have got wrong. tests/gpu has those that only CUDA has."""
 
+from functools import partial
 from itertools import product
 
 import pytest
 import torch
-import torch.nn.functional as F
 from cases import (
     HALF_DTYPES,
     LAYOUTS,
     assert_exact,
-    assert_exact_with_gradients,
     guarded,
     integers,
     wide,
 )
+from narrow_cases import laid_out
+from op_fixtures import each_op, op_fixture  # noqa: F401
+from op_table import BF16, GRAD, Sizes
+from torch._dynamo.testing import CompileCounter
 
-from torch_cutlass import gated_gemm, gemm, gemm_, linear
+from torch_cutlass import gemm, gemm_
 
 MATRIX = (200, 200)
-# Each op, its reference, and the shapes of its tensors.
-OPS = {
-    "gemm": (gemm, lambda a, b, bias, c: a @ b + bias + c, [MATRIX, MATRIX, (200,), MATRIX]),
-    "linear": (linear, F.linear, [MATRIX, MATRIX, (200,)]),
-    "gated_gemm": (
-        lambda *operands: gated_gemm(*operands, activation="relu"),
-        lambda a, b_gate, b_up: F.relu(a @ b_gate) * (a @ b_up),
-        [MATRIX] * 3,
-    ),
-}
-VIEWS = {**LAYOUTS, "negated": torch._neg_view}
+SMALL = Sizes(24, 48, 32)
+everywhere = partial(each_op, devices=("cpu", "cuda"))
 
 
-@pytest.mark.parametrize("op", OPS)
-def test_one_shape_with_each_tensor_in_each_view(op, family_device):
+def views_of(name, x):
+    """`gemm_` refuses an `out` whose elements overlap."""
+    yield from (laid_out(x, each) for each in LAYOUTS if (name, each) != ("out", "expanded"))
+    if x.is_complex():
+        yield x.conj()
+    if x.is_complex() or (x.is_floating_point() and x.itemsize > 1):
+        yield torch._neg_view(x)
+
+
+@everywhere()
+def test_one_shape_with_each_tensor_in_each_view(op):
     """The shapes stay the same, so a cached plan that missed a difference would be reused."""
-    ours, reference, shapes = OPS[op]
-    for view, index in product(VIEWS.values(), range(len(shapes))):
-        inputs = [integers(*shape, device=family_device) for shape in shapes]
-        inputs[index] = view(inputs[index])
-        assert_exact(ours(*inputs), reference(*map(wide, inputs)))
+    tensors = op.tensors(Sizes(200, 208, 256) if op.device == "cuda" else SMALL)
+    for name, x in tensors.items():
+        for view in views_of(name, x):
+            op.check(tensors | {name: view})
+
+
+@everywhere(lambda op: op.trained)
+def test_the_gradient_of_a_sum_is_expanded(op):
+    tensors = op.tensors(SMALL)
+    grad = tensors[GRAD]
+    op.check(tensors | {GRAD: grad.new_ones(()).expand_as(grad)})
+
+
+@everywhere()
+def test_an_axis_of_one_with_an_odd_stride(op):
+    def oddly(x):
+        strides = [7 if size == 1 else x.stride(axis) for axis, size in enumerate(x.shape)]
+        return x.as_strided(x.shape, strides)
+
+    for sizes in [
+        *(SMALL._replace(**{axis: 1}) for axis in "mnk"),
+        *[SMALL._replace(batch=(1,))] * op.has_batches,
+    ]:
+        op.check({name: oddly(x) for name, x in op.tensors(sizes).items()})
+
+
+@everywhere()
+def test_an_empty_axis(op):
+    for sizes in [
+        *(SMALL._replace(**{axis: 0}) for axis in op.may_be_empty),
+        *[SMALL._replace(batch=(0,))] * op.has_batches,
+    ]:
+        op.check(op.tensors(sizes))
+
+
+@pytest.mark.parametrize("dtype", HALF_DTYPES, ids=str)
+@everywhere(lambda op: op.trained and op.dtype == BF16)
+def test_autocast_picks_the_dtype(op, dtype):
+    tensors, first = op.tensors(SMALL), op.trained.split()[0]
+    tensors[first] = tensors[first].float()
+    with torch.autocast(op.device, dtype):
+        out, gradient, *others = op.run(tensors)
+    assert (out.dtype, gradient.dtype) == (dtype, torch.float32)
+    op.assert_right([out, gradient.to(dtype), *others], tensors)
+
+
+@everywhere(lambda op: op.dtype == torch.float64)
+def test_autocast_leaves_fp64_alone(op):
+    tensors = op.operands(SMALL)
+    with torch.autocast(op.device, BF16):
+        results = op.run(tensors)
+    assert results[0].dtype == torch.float64
+    op.assert_right(results, tensors)
+
+
+@everywhere()
+def test_one_graph_serves_every_m(op):
+    problems = [op.operands(SMALL._replace(m=m)) for m in (8, 17, 512)]
+    for name, x in problems[0].items():
+        for axis in (i for i, size in enumerate(problems[-1][name].shape) if size != x.shape[i]):
+            torch._dynamo.mark_dynamic(x, axis)
+    torch.compiler.reset()
+    counter = CompileCounter()
+    compiled = torch.compile(op.run, backend=counter, fullgraph=True)
+    for tensors in problems:
+        op.assert_right(compiled(tensors), tensors)
+    assert counter.frame_count == 1
 
 
 @pytest.mark.parametrize("layout", ["window", "unaligned", "strided"])
@@ -50,32 +115,6 @@ def test_gemm_in_place_writes_nothing_but_its_view(layout, out_dtype, family_dev
         with guarded(start.T if is_transposed else start, layout) as window:
             out = gemm_(window.T if is_transposed else window, a, b, beta=beta)
             assert_exact(out, wide(a) @ wide(b) + beta * wide(start))
-
-
-@pytest.mark.parametrize("axis", "bmnk")
-def test_the_stride_of_an_axis_of_one_means_nothing(axis, family_device):
-    sizes = {"b": 3, "m": 24, "n": 40, "k": 16, axis: 1}
-
-    def operand(axes):
-        x = integers(*(sizes[name] for name in axes), device=family_device)
-        strides = [7 if name == axis else x.stride(i) for i, name in enumerate(axes)]
-        return x.as_strided(x.shape, strides)
-
-    assert_exact_with_gradients(gemm, torch.matmul, [operand("bmk"), operand("bkn")])
-
-
-@pytest.mark.parametrize("op", OPS)
-def test_the_gradient_of_a_sum_is_expanded(op, family_device):
-    ours, reference, shapes = OPS[op]
-    inputs = [
-        integers(*(24 for _ in shape), dtype=torch.float16, device=family_device).requires_grad_()
-        for shape in shapes
-    ]
-    exact = [wide(x).requires_grad_() for x in inputs]
-    ours(*inputs).sum().backward()
-    reference(*exact).sum().backward()
-    for x, expected in zip(inputs, exact, strict=True):
-        assert_exact(x.grad, expected.grad)
 
 
 def test_nothing_is_read_when_beta_is_zero(family_device):
@@ -120,20 +159,6 @@ def test_autograd_sees_a_write_in_place(device):
     gemm_(x, a, a)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
-
-
-@pytest.mark.parametrize("dtype", HALF_DTYPES, ids=str)
-@pytest.mark.parametrize("op", OPS)
-def test_autocast_picks_the_dtype(op, dtype, device):
-    ours, reference, (x_shape, *shapes) = OPS[op]
-    x = integers(*x_shape, dtype=torch.float32, device=device).requires_grad_()
-    others = [integers(*shape, device=device) for shape in shapes]
-    with torch.autocast(device, dtype):
-        out = ours(x, *others)
-        assert ours(*(t.double() for t in (x, *others))).dtype == torch.float64
-    assert out.dtype == dtype
-    assert_exact(out, reference(wide(x), *map(wide, others)))
-    assert torch.autograd.grad(out.sum(), x)[0].dtype == torch.float32
 
 
 def test_autocast_leaves_an_fp32_accumulator_wide(device):

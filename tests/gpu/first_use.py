@@ -1,39 +1,46 @@
-"""Uses one family's kernels for the first time in awkward places: `first_use.py FAMILY`.
+"""Uses every op for the first time in an awkward place: `first_use.py PLACE FAMILY`.
 
-Each kernel loads when it is first launched, so each step takes a dtype or layout of its own.
+Each kernel loads when it is first launched. Those of the gradients do so inside backward.
 """
 
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
-from cases import assert_exact, assert_exact_with_gradients, integers, wide
+from capabilities import NO_SUCH_KERNEL, built_kernels, this_gpu
+from op_table import OPS, Sizes
 
-from torch_cutlass import gemm, options
+from torch_cutlass import options
+from torch_cutlass.runtime.devices import has_run
 
 
-def inside_a_graph_capture():
-    a, b = integers(96, 4096, device="cuda"), integers(256, 4096, device="cuda").T
+def in_a_capture(op, tensors):
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        out = gemm(a, b)
+        results = op.run(tensors)
     graph.replay()
-    assert_exact(out, wide(a) @ wide(b))
+    op.assert_right(results, tensors)
 
 
-def on_a_new_thread():
-    a, b = (integers(200, 200, dtype=torch.float16, device="cuda") for _ in range(2))
+def on_a_new_thread(op, tensors):
     with ThreadPoolExecutor(1) as pool:
-        assert_exact(pool.submit(gemm, a, b.T).result(), wide(a) @ wide(b).T)
+        op.assert_right(pool.submit(op.run, tensors).result(), tensors)
 
 
-def inside_backward():
-    a, b = (integers(200, 200, device="cuda") for _ in range(2))
-    assert_exact_with_gradients(gemm, torch.matmul, [a, b.T])
+def main(place, family):
+    torch.set_num_threads(1)
+    options(family=None if family == "any" else family)
+    use = {"capture": in_a_capture, "thread": on_a_new_thread}[place]
+    for op in OPS:
+        if op.is_built(built_kernels()) and (op.has_families or family == "any"):
+            try:
+                use(op, op.on("cuda").tensors(Sizes(96, 136, 1024)))
+                print(op)
+            except RuntimeError as error:
+                # Only Hopper has a kernel for every op.
+                if has_run(this_gpu()) or not NO_SUCH_KERNEL.search(str(error)):
+                    raise
 
 
 if __name__ == "__main__":
-    options(family=sys.argv[1])
-    for step in (inside_a_graph_capture, on_a_new_thread, inside_backward):
-        step()
-        print(step.__name__)
+    main(*sys.argv[1:])

@@ -3,6 +3,8 @@
 import pytest
 import torch
 from cases import normal, results_and_gradients
+from op_fixtures import each_op, op_fixture  # noqa: F401
+from op_table import Sizes, assert_same_bits
 
 from torch_cutlass import gated_gemm, gemm, linear, nn, options
 
@@ -19,12 +21,26 @@ def layer(m, n, k):
     return normal(m, k, device="cuda"), weight, normal(n, device="cuda")
 
 
-@pytest.mark.parametrize("op", OPS)
-@pytest.mark.parametrize("sizes", [(96, 1024, 8192), (1, 512, 8192), (2176, 2048, 4096)], ids=str)
-def test_a_hundred_runs_agree(op, sizes, each_family):
-    inputs = layer(*sizes)
-    first = OPS[op](*inputs)
-    assert all(torch.equal(OPS[op](*inputs), first) for _ in range(100))
+def assert_a_hundred_runs_agree(op, sizes):
+    """Sums of integers would come out the same in any order."""
+    tensors = op.tensors(sizes)
+    for x in tensors.values():
+        if x.is_floating_point() or x.is_complex():
+            x.copy_(torch.randn_like(x, dtype=x.dtype if x.itemsize > 1 else torch.float32))
+    assert_same_bits(op.run(tensors) for _ in range(100))
+
+
+@pytest.mark.parametrize(
+    "sizes", [Sizes(96, 1024, 8192), Sizes(1, 512, 8192), Sizes(2048, 64, 512)], ids=str
+)
+@each_op()
+def test_a_hundred_runs_of_a_long_sum_agree(op, sizes):
+    assert_a_hundred_runs_agree(op, sizes)
+
+
+@each_op(lambda op: op.dtype.itemsize <= 2 and op.pack != "conv")
+def test_a_hundred_runs_with_a_last_wave_agree(op):
+    assert_a_hundred_runs_agree(op, Sizes(2176, 2048, 4096))
 
 
 @pytest.mark.parametrize("module_type", [nn.MLP, nn.GatedMLP])

@@ -92,25 +92,6 @@ def test_error_is_at_most_twice_pytorchs(dtype):
         assert (ours - right).norm() <= 2 * (other - right).norm()
 
 
-def test_runs_give_the_same_bits():
-    run = partial(
-        passes, conv2d, random(32, 64, 28, 28), random(64, 64, 3, 3), random(32, 64, 28, 28)
-    )
-    first = run()
-    assert all(torch.equal(*pair) for _ in range(30) for pair in zip(run(), first, strict=True))
-
-
-def test_a_graph_captures_the_first_call():
-    x, weight = random(3, 72, 17, 19), random(40, 72, 3, 3)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        out = conv2d(x, weight)
-    for tensor in (x, weight):
-        tensor.random_(-2, 3)
-    graph.replay()
-    assert torch.equal(out.cpu(), F.conv2d(x.cpu().double(), weight.cpu().double()).to(BF16))
-
-
 @pytest.mark.parametrize("groups", [1, 2, 64])
 def test_tensors_past_32_bits(groups):
     shape = (33, 64, 1024, 1024)

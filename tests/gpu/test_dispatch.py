@@ -9,15 +9,18 @@ import torch
 import torch.nn.functional as F
 from capabilities import OURS, built_kernels, default_kernels, needs_kernel, this_gpu
 from cases import DTYPES, assert_exact, integers, wide
+from op_fixtures import each_op, op_fixture  # noqa: F401
+from op_table import SIZES
 
 from torch_cutlass import explain, gemm, linear, nn, options
 from torch_cutlass.cli.verify import verify
 from torch_cutlass.runtime import packs, trust
 from torch_cutlass.runtime.settings import forget_plans
 
-ANY_GEMM = re.compile("gemm|gemv|cublas|nvjet|xmma|splitk", re.IGNORECASE)
+ANY_GEMM = re.compile("gemm|gemv|cublas|cudnn|nvjet|xmma|splitk", re.IGNORECASE)
 ATEN_PRODUCTS = {
-    f"aten::{op}" for op in ("mm", "addmm", "bmm", "baddbmm", "mv", "matmul", "linear")
+    f"aten::{op}"
+    for op in ("mm", "addmm", "bmm", "baddbmm", "mv", "matmul", "linear", "convolution")
 }
 
 
@@ -74,6 +77,26 @@ def test_a_training_step_runs_only_our_gemms(trace, each_family):
     assert [name for name in gemms if f"{each_family}_sm{this_gpu().arch}" not in name] == []
     assert not ops & ATEN_PRODUCTS
     assert all(parameter.grad.isfinite().all() for parameter in model.parameters())
+
+
+@each_op()
+def test_an_op_runs_only_our_gemms_and_the_host_never_waits(op, trace):
+    problems = [op.tensors(sizes) for sizes in SIZES]
+
+    def run():
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            for tensors in problems:
+                op.run(tensors)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+    kernels, ops = trace(run)
+    names = {kernel["name"] for kernel in kernels}
+    theirs = {name for name in names if not (OURS.search(name) or "tc::" in name)}
+    assert names - theirs
+    assert [name for name in theirs if ANY_GEMM.search(name)] == []
+    assert not ops & ATEN_PRODUCTS
 
 
 def test_one_shape_follows_each_change_of_options(trace):

@@ -1,24 +1,15 @@
-"""`grouped_gemm` where only a GPU can go wrong: ordering, memory, bits and size."""
-
-import re
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
-from functools import partial
+"""`grouped_gemm` where only a GPU can go wrong: memory, bits and size."""
 
 import pytest
 import torch
-from capabilities import OURS, needs_kernel
+from capabilities import needs_kernel
 from cases import LAYOUTS, assert_exact, integers, normal, wide
 from grouped_op_cases import (
-    Grouped,
     ScaledGrouped,
     ends_of,
     exact_case,
     looped,
-    widened,
-    with_gradients,
 )
-from torch.autograd import DeviceType
 
 from torch_cutlass import grouped_gemm, options
 
@@ -41,41 +32,6 @@ TRAINED = [
 PAST_32_BITS = (1 << 21) + 72  # Times 1,024.
 
 
-def stall():
-    """Keeps the stream busy for tens of milliseconds, so that launches queue up behind it."""
-    torch.cuda._sleep(50_000_000)
-
-
-class EveryForm:
-    """Exact calls with their gradients, whose routing can be changed in place."""
-
-    def __init__(self, spare=12):
-        self.cases = [replace(case, spare=spare) for case in TRAINED]
-        self.tensors = [case.tensors("cuda") for case in self.cases]
-        self.scaled = ScaledGrouped(spare=spare, extras="index")
-        self.narrow = self.scaled.tensors("cuda")
-
-    def run(self):
-        trained = zip(self.cases, self.tensors, strict=True)
-        results = [x for case, tensors in trained for x in with_gradients(case.ours, tensors)]
-        return [*results, grouped_gemm(**self.narrow)]
-
-    def reroute(self):
-        for tensors in (*self.tensors, self.narrow):
-            tensors["offs"].copy_(tensors["offs"][-1] + 1 - tensors["offs"].flip(0) // 2)
-            tensors["offs"][0].floor_divide_(3)
-            if "index" in tensors:
-                tensors["index"].copy_(tensors["index"].roll(1))
-
-    def assert_right(self, results):
-        trained = zip(self.cases, map(widened, self.tensors), strict=True)
-        expected = [x for case, tensors in trained for x in with_gradients(case.theirs, tensors)]
-        for ours, exact in zip(
-            results, [*expected, self.scaled.theirs(**self.narrow)], strict=True
-        ):
-            assert_exact(ours, exact.cpu())
-
-
 @pytest.mark.parametrize(
     ("form", "extras"), [("m", "bias"), ("m", "bias index"), ("m", "gate"), ("n", ""), ("k", "")]
 )
@@ -90,82 +46,6 @@ def test_many_waves_of_fp8_tiles_are_exact():
         case = ScaledGrouped(recipes, LARGE["sizes"], n=1040, k=528)
         tensors = case.tensors("cuda")
         assert_exact(grouped_gemm(**tensors), case.theirs(**tensors))
-
-
-def test_a_replayed_graph_reads_a_new_routing_and_harms_nothing():
-    # Other sizes than any other test's, so that the capture plans them.
-    forms, graph = EveryForm(spare=13), torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        results = forms.run()
-    larger = EveryForm(spare=500)
-    larger_results = larger.run()
-    for _ in range(2):
-        forms.reroute()
-        graph.replay()
-        forms.assert_right(results)
-    larger.assert_right(larger_results)
-
-
-def test_calls_wait_their_turn_on_side_streams_of_new_threads():
-    def work(forms):
-        with torch.cuda.stream(torch.cuda.Stream()):
-            stall()
-            forms.reroute()
-            results = forms.run()
-            torch.cuda.current_stream().synchronize()
-        return results
-
-    problems = [EveryForm() for _ in range(4)]
-    problems[0].run()  # Planning and loading would outlast the stall.
-    torch.cuda.synchronize()
-    with ThreadPoolExecutor(len(problems)) as pool:
-        for forms, results in zip(problems, list(pool.map(work, problems)), strict=True):
-            forms.assert_right(results)
-
-
-def test_the_host_never_waits_and_only_our_gemms_run():
-    forms = EveryForm()
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        results = forms.run()
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    forms.assert_right(results)
-    with torch.profiler.profile() as profile:
-        forms.run()
-        torch.cuda.synchronize()
-    names = {event.name for event in profile.events() if event.device_type == DeviceType.CUDA}
-    gemms = [x for x in names if re.search("gemm|gemv|cublas|nvjet|xmma|splitk", x, re.IGNORECASE)]
-    assert gemms
-    assert [name for name in gemms if not (OURS.search(name) or "tc::" in name)] == []
-    assert not [name for name in names if "DtoH" in name]
-
-
-@pytest.mark.parametrize("fields", [{}, DECODE], ids=["tiles", "decode"])
-def test_a_launch_sees_what_the_one_before_wrote(fields, each_family):
-    """Each product reads the result of the last, and `offs` from the kernel just before it."""
-    case = replace(Grouped(**fields), n=256, k=256)
-    x, weights, offs = case.tensors("cuda", normal).values()
-    weights /= 16
-    routings = torch.randint(len(x), (200, len(offs)), device="cuda").sort().values.int()
-    routings[:, -1] = len(x)
-
-    def chain(after_each_call):
-        out, results = x, []
-        for ends in routings:
-            torch.add(ends, 0, out=offs)
-            after_each_call()
-            out = grouped_gemm(grouped_gemm(out, weights, offs), weights.mT, offs)
-            results += [out, grouped_gemm(out.T, x, offs)[:, :8].clone()]
-            after_each_call()
-            out = out if len(results) % 16 else x
-        return results
-
-    expected = chain(torch.cuda.synchronize)
-    stall()
-    assert all(map(torch.equal, chain(lambda: None), expected))
-    assert expected[-1].isfinite().all()
-    assert not torch.equal(expected[0], expected[16])
 
 
 @pytest.mark.parametrize("case", TRAINED, ids=str)
@@ -183,16 +63,6 @@ def test_bad_offs_and_index_touch_nothing_outside(case):
     del blocks[::2]
     case.assert_right(tensors)
     assert (torch.cat(blocks) == 0xFF).all()
-
-
-@pytest.mark.parametrize("fields", [DECODE | {"k": 8192}, LARGE], ids=["decode", "large"])
-def test_a_hundred_runs_agree(fields):
-    case = Grouped(**fields, extras="bias index", activation="gelu")
-    tensors = case.tensors("cuda", normal)
-    tensors["index"] //= 8  # Many gradients meet in each row.
-    run = partial(with_gradients, case.ours, tensors)
-    first = run()
-    assert all(all(map(torch.equal, run(), first)) for _ in range(100))
 
 
 @pytest.mark.parametrize(("n", "k"), [(512, 2048), (203, 1152)], ids=["aligned", "ragged"])

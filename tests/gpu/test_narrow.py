@@ -1,28 +1,19 @@
-"""The quantized ops where only a GPU can go wrong: accumulation, ordering, memory and size."""
+"""The quantized ops where only a GPU can go wrong: accumulation, bits and memory."""
 
-import re
 from functools import partial
 
 import pytest
 import torch
-from capabilities import OURS, needs_kernel
-from cases import assert_exact, integers, normal, wide
-from narrow_cases import E4M3, Scaled, Weight, powers_of_two, scale_shape, small, times_scale
+from capabilities import needs_kernel
+from cases import normal, wide
+from narrow_cases import E4M3, Scaled, scale_shape, small
 from torch.autograd import DeviceType
 
 from bench.cases import refusal_of
-from torch_cutlass import explain, gemm_, mixed_gemm, options, pack_weight, scaled_gemm
+from torch_cutlass import explain, mixed_gemm, options, pack_weight, scaled_gemm
 
 INT8 = (torch.int8, torch.int8)
 RECIPES = [("tensor", "tensor"), ("row", "row"), ("block", "block")]
-# M, N and K of a decode step, of a few tiles with a long K, and of a problem that needs copies.
-SIZES = [(8, 512, 1024), (264, 256, 4096), (131, 93, 67)]
-PAST_32_BITS = (1 << 21) + 72  # Times 1,024.
-
-
-def stall():
-    """Keeps the stream busy for tens of milliseconds, so that launches queue up behind it."""
-    torch.cuda._sleep(50_000_000)
 
 
 def random_tensors(case):
@@ -81,103 +72,6 @@ def test_one_shape_follows_each_change_of_fast_accum():
     assert not torch.equal(results[0], results[1])
 
 
-class EveryOp:
-    """Exact calls of each op, whose scales can be changed in place."""
-
-    def __init__(self, m, n, k):
-        self.cases = [Scaled(m, n, k, x) for x in RECIPES] + [Scaled(m, n, k, dtypes=INT8)]
-        self.tensors = [case.tensors("cuda") for case in self.cases]
-        self.packed, self.dense = Weight(k, n, None if k % 128 else 128).make("cuda")
-        self.x, self.grad = integers(m, k, device="cuda"), integers(m, n, device="cuda")
-
-    def run(self):
-        return [
-            *(scaled_gemm(*tensors) for tensors in self.tensors),
-            mixed_gemm(self.x, *self.packed),
-            torch.ops.cutlass._mixed_grad(self.grad, *self.packed, len(self.dense)),
-        ]
-
-    def change_scales(self):
-        for _, _, scale_a, scale_b in self.tensors:
-            scale_a.mul_(-1)
-            scale_b.mul_(2)
-        self.packed[1].mul_(-2)
-        self.dense *= -2
-
-    def assert_right(self, results):
-        expected = [case.product(*xs) for case, xs in zip(self.cases, self.tensors, strict=True)]
-        expected += [wide(self.x.double() @ self.dense), wide(self.grad.double() @ self.dense.T)]
-        for pair in zip(results, expected, strict=True):
-            assert_exact(*pair)
-
-
-@pytest.mark.parametrize("sizes", SIZES, ids=str)
-def test_ops_wait_their_turn_on_a_side_stream(sizes):
-    ops = EveryOp(*sizes)
-    ops.change_scales()
-    ops.run()  # Planning and loading would outlast the stall.
-    torch.cuda.synchronize()
-    with torch.cuda.stream(torch.cuda.Stream()):
-        stall()
-        ops.change_scales()
-        ops.assert_right(ops.run())
-
-
-@pytest.mark.parametrize("sizes", SIZES, ids=str)
-def test_a_replayed_graph_reads_new_scales_and_harms_nothing(sizes):
-    # Other sizes than any other test's, so that the capture plans them.
-    ops, graph = EveryOp(sizes[0] + 1, *sizes[1:]), torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        results = ops.run()
-    larger = EveryOp(*(2 * size for size in sizes))
-    larger_results = larger.run()
-    for _ in range(2):
-        ops.change_scales()
-        graph.replay()
-        ops.assert_right(results)
-    larger.assert_right(larger_results)
-
-
-def test_only_our_gemms_run():
-    problems = [EveryOp(*sizes) for sizes in SIZES]
-    names = kernels_of(lambda: [ops.run() for ops in problems])
-    gemms = [x for x in names if re.search("gemm|gemv|cublas|nvjet|xmma|splitk", x, re.IGNORECASE)]
-    assert gemms
-    assert [name for name in gemms if not OURS.search(name)] == []
-
-
-@pytest.mark.parametrize("m", [8, 264])
-def test_a_launch_sees_the_scales_that_the_one_before_wrote(m):
-    block, row = (
-        random_tensors(Scaled(m, 1024, 1024, x)) for x in (("block", "group"), RECIPES[1])
-    )
-    x, packed = normal(m, 1024, device="cuda"), random_weight(1024, 1024)
-    calls = [
-        *((partial(scaled_gemm, *xs), scale) for xs in (block, row) for scale in xs[2:]),
-        *((partial(mixed_gemm, x, *packed), scale) for scale in packed[1:]),
-    ]
-    factors = normal(5, 1024, 64, device="cuda", scale=0.3)
-
-    def chain(after_each_call):
-        results = []
-        for step in range(204):
-            run, scale = calls[step // 34]
-            rows, columns = scale.shape
-            gemm_(scale, factors[step % 4, :rows], factors[4, :columns].T, beta=0)
-            after_each_call()
-            results.append(run())
-            after_each_call()
-        return torch.stack(results)
-
-    originals = [scale.clone() for _, scale in calls]
-    expected = chain(torch.cuda.synchronize)
-    for (_, scale), original in zip(calls, originals, strict=True):
-        scale.copy_(original)
-    stall()
-    assert torch.equal(chain(lambda: None), expected)
-    assert not torch.equal(expected[0], expected[1])
-
-
 def layers(m, n, k):
     """Each op on random data, as a function of a range of rows."""
 
@@ -193,13 +87,6 @@ def layers(m, n, k):
     for dtype in (torch.uint8, E4M3):
         packed = random_weight(k, n, dtype)
         yield str(dtype), lambda rows, packed=packed: mixed_gemm(x[rows], *packed, bias)
-
-
-@pytest.mark.parametrize("sizes", [(96, 1024, 8192), (1, 512, 8192), (2176, 2048, 4096)], ids=str)
-def test_a_hundred_runs_agree(sizes):
-    for name, layer in layers(*sizes):
-        first = layer(slice(None))
-        assert all(torch.equal(layer(slice(None)), first) for _ in range(100)), name
 
 
 @pytest.mark.parametrize(("n", "k"), [(1024, 4096), (203, 1152)], ids=["aligned", "ragged"])
@@ -236,30 +123,3 @@ def test_packing_needs_little_more_than_its_result():
     q = small(8192, 14336, dtype=torch.uint8, device="cuda", low=0, high=15)
     (weight, _, _), peak = peak_bytes(lambda: pack_weight(q, torch.ones(1, 14336, device="cuda")))
     assert peak < weight.nbytes + (48 << 20)
-
-
-def ends(x, axis=0):
-    """The first and last 128 along this axis, in FP64."""
-    return torch.cat([x.narrow(axis, start, 128).double() for start in (0, -128)], axis)
-
-
-@pytest.mark.exclusive
-@pytest.mark.parametrize(
-    ("m", "n", "k"),
-    [(PAST_32_BITS, 136, 1024), (136, PAST_32_BITS, 1024), (PAST_32_BITS, 1024, 16)],
-    ids=["a", "b", "out"],
-)
-def test_a_tensor_past_32_bits(m, n, k):
-    def assert_corners_are(out, left, right):
-        assert_exact(ends(ends(out), 1).to(out.dtype), wide(left @ right))
-
-    a, weight = (small(rows, k, dtype=torch.int8, device="cuda") for rows in (m, n))
-    blocks = -(-k // 128)
-    scale_a, scale_b = (
-        powers_of_two(*shape, device="cuda") for shape in ((m, blocks), (blocks, n))
-    )
-    left = times_scale(ends(a), ends(scale_a), (1, 128))
-    right = times_scale(ends(weight).T, ends(scale_b, 1), (128, 1))
-    assert_corners_are(scaled_gemm(a.to(E4M3), weight.to(E4M3).T, scale_a, scale_b), left, right)
-    packed, x = pack_weight(weight.T, scale_b.bfloat16()), a.bfloat16()
-    assert_corners_are(mixed_gemm(x, *packed), ends(a), right)

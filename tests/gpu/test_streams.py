@@ -4,89 +4,110 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-import torch.nn.functional as F
 from capabilities import needs_kernel
-from cases import assert_exact, integers, normal, run_python, wide
+from cases import normal, run_python
+from op_fixtures import each_op, op_fixture  # noqa: F401
+from op_table import DECODE, RAGGED, SIZES, Sizes, assert_same_bits, overwrite
+from support_kernels import SupportKernels
 
-from torch_cutlass import gated_gemm, gemm, gemm_, linear, options
+from torch_cutlass import gemm_, linear, options
+from torch_cutlass.runtime.launcher import installed_launcher
+from torch_cutlass.runtime.settings import forget_plans
 
-# M, N and K of a decode step, of a few tiles with a long K, and of a problem that needs copies.
-SIZES = [(8, 512, 1024), (264, 256, 4096), (131, 93, 67)]
+each_size = pytest.mark.parametrize("sizes", SIZES, ids=str)
 
 
-def stall():
+def stall(cycles=50_000_000):
     """Keeps the stream busy for tens of milliseconds, so that launches queue up behind it."""
-    torch.cuda._sleep(50_000_000)
+    torch.cuda._sleep(cycles)
 
 
-def every_op(x, weight):
-    accumulator = torch.zeros(len(x), len(weight), device=x.device)
-    return [
-        gemm(x, weight.T),
-        linear(x, weight, activation="relu"),
-        gemm_(accumulator, x, weight.T),
-        gated_gemm(x, weight.T, weight.T, activation="relu"),
-    ]
+def assert_all_right(op, runs, tensors):
+    op.assert_right(runs[0], tensors)
+    assert_same_bits(runs)
 
 
-def assert_every_op_is_right(results, x, weight):
-    product = wide(x) @ wide(weight).T
-    expected = [product, F.relu(product), product, F.relu(product) * product]
-    for pair in zip(results, expected, strict=True):
-        assert_exact(*pair)
-
-
-def operands(m, n, k):
-    return integers(m, k, device="cuda"), integers(n, k, device="cuda")
-
-
-@pytest.mark.parametrize("sizes", SIZES, ids=str)
-def test_ops_wait_their_turn_on_a_side_stream(sizes, each_family):
-    x, weight = operands(*sizes)
-    late = torch.zeros_like(x)
-    every_op(late, weight)  # Planning and loading would outlast the stall.
+@each_size
+@each_op()
+def test_an_op_waits_its_turn_on_a_side_stream(op, sizes):
+    tensors, late = op.tensors(sizes), op.tensors(sizes)
+    op.run(tensors)  # Planning and loading would outlast the stall.
     torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):
         stall()
-        results = every_op(late.copy_(x), weight)
-        assert_every_op_is_right(results, x, weight)
+        overwrite(tensors, late)
+        op.assert_right(op.run(tensors), late)
 
 
-@pytest.mark.parametrize("sizes", SIZES, ids=str)
-def test_a_replayed_graph_reads_new_inputs_and_harms_nothing(sizes, each_family):
-    x, weight = operands(*sizes)
-    graph = torch.cuda.CUDAGraph()
+@each_size
+@each_op()
+def test_a_replayed_graph_reads_new_inputs_and_harms_nothing(op, sizes):
+    tensors, graph = op.tensors(sizes), torch.cuda.CUDAGraph()
+    forget_plans()
     with torch.cuda.graph(graph):
-        results = every_op(x, weight)
-    larger = operands(*(2 * size for size in sizes))
-    larger_results = every_op(*larger)
+        results = op.run(tensors)
+    larger = op.tensors(sizes._replace(m=2 * sizes.m, n=sizes.n + 64))
+    larger_results = op.run(larger)
+    # The second replay starts from the workspace that the first one left.
     for _ in range(2):
-        x.random_(-1, 2)
-        weight.random_(-1, 2)
+        overwrite(tensors, op.tensors(sizes))
         graph.replay()
-        assert_every_op_is_right(results, x, weight)
-    assert_exact(larger_results[0], wide(larger[0]) @ wide(larger[1]).T)
+    op.assert_right(results, tensors)
+    op.assert_right(larger_results, larger)
 
 
-def test_first_use_in_a_capture_on_a_thread_and_in_backward(each_family):
-    steps = run_python("gpu/first_use.py", each_family).split()
-    assert steps == ["inside_a_graph_capture", "on_a_new_thread", "inside_backward"]
+@pytest.mark.parametrize("family", ["any", "cutlass"])
+@pytest.mark.parametrize("place", ["capture", "thread"])
+def test_first_use_in_an_awkward_place(place, family):
+    assert "gemm" in run_python("gpu/first_use.py", place, family).split()
 
 
-def test_eight_threads_on_eight_streams(each_family):
-    problems = [operands(*SIZES[index % len(SIZES)]) for index in range(8)]
+@each_op()
+def test_eight_threads_on_eight_streams(op):
+    problems = [op.tensors(sizes) for sizes in (DECODE, RAGGED, Sizes(136, 64, 2048), RAGGED) * 2]
     torch.cuda.synchronize()
+    forget_plans()
 
-    def work(problem):
+    def work(tensors):
         with torch.cuda.stream(torch.cuda.Stream()):
-            return [every_op(*problem) for _ in range(10)]
+            return [op.run(tensors) for _ in range(4)]
 
-    with ThreadPoolExecutor(8) as pool:
-        runs = list(pool.map(work, problems))
+    with ThreadPoolExecutor(len(problems)) as pool:
+        runs_of_each = list(pool.map(work, problems))
     torch.cuda.synchronize()
-    for problem, (first, *others) in zip(problems, runs, strict=True):
-        assert_every_op_is_right(first, *problem)
-        assert all(all(map(torch.equal, first, other)) for other in others)
+    for runs, tensors in zip(runs_of_each, problems, strict=True):
+        assert_all_right(op, runs, tensors)
+
+
+class EagerCopier(SupportKernels):
+    """The launcher's copy lets the next kernel start before it has written. PyTorch's does not."""
+
+    def __init__(self):
+        self.library = installed_launcher().library
+        self.dependent_launch = torch.cuda.get_device_capability() >= (9, 0)
+
+    def stream(self):
+        return torch.cuda.current_stream().cuda_stream
+
+    def overwrite(self, x, other):
+        self.copy(*(dense.as_strided([dense.numel()], [1]) for dense in (other, x)))
+
+
+@pytest.mark.parametrize("sizes", [DECODE, Sizes(264, 256, 512)], ids=str)
+@each_op()
+def test_a_launch_sees_each_tensor_as_the_one_before_left_it(op, sizes):
+    first, second = op.operands(sizes), op.operands(sizes)
+    tensors = {name: x.clone() for name, x in first.items()}
+    copier, runs = EagerCopier(), {name: [] for name in tensors}
+    op.run(tensors)  # Planning and loading would outlast the stall.
+    stall()
+    for name, x in tensors.items():
+        for version in (second, first) * (100 // len(tensors)):
+            copier.overwrite(x, version[name])
+            runs[name].append(op.run(tensors))
+    for name in tensors:
+        assert_all_right(op, runs[name][::2], first | {name: second[name]})
+        assert_all_right(op, runs[name][1::2], first)
 
 
 @pytest.mark.parametrize("m", [8, 264])
@@ -110,17 +131,23 @@ def test_a_chain_of_launches_sees_each_new_weight(m, each_family):
     assert expected.any()
 
 
-@pytest.mark.exclusive
-@pytest.mark.parametrize("sizes", [(96, 1024, 8192), (264, 256, 8192)], ids=str)
-def test_a_split_of_k_finishes_while_most_sms_are_held(sizes):
-    needs_kernel("a kernel that splits K", family="dsl", is_blackwell=False)
-    x, weight = operands(*sizes)
-    hog = normal(8192, 32768, device="cuda")
-    linear(x, weight)
-    torch.cuda.synchronize()
-    with torch.cuda.stream(torch.cuda.Stream()), options(sm_margin=8):
-        for _ in range(4):
+@each_op()
+def test_a_long_k_finishes_while_most_sms_are_held(op):
+    needs_kernel("a kernel that keeps to a margin", family="dsl", is_blackwell=False)
+    problems = [op.tensors(sizes) for sizes in (Sizes(16, 256, 8192), Sizes(96, 256, 8192))]
+    hog = torch.zeros(8192, 32768, dtype=torch.bfloat16, device="cuda")
+    side = torch.cuda.Stream()
+
+    def beside_the_hog(tensors):
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side), options(family=None, sm_margin=8):
             linear(hog, hog)
-    out = linear(x, weight)
-    torch.cuda.synchronize()
-    assert_exact(out, wide(x) @ wide(weight).T)
+        stall(200_000)
+        results = op.run(tensors)
+        torch.cuda.current_stream().wait_stream(side)
+        return results
+
+    for tensors in problems:
+        beside_the_hog(tensors)  # Planning and loading would outlast the stall.
+        stall()
+        op.assert_right(beside_the_hog(tensors), tensors)

@@ -1,0 +1,191 @@
+"""Runs one kernel of each template, and the launcher's kernels, under compute-sanitizer.
+
+The GEMM kernels run the trials of `torch-cutlass verify`, under every schedule. The launcher's run
+as parts of each op at ragged sizes. Wrong values fail too.
+"""
+
+import os
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+from argparse import SUPPRESS, ArgumentParser
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from fnmatch import fnmatchcase
+from pathlib import Path
+from time import monotonic
+
+import torch
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+
+from capabilities import built_kernels, this_gpu
+from op_table import BY_NAME, OPS, RAGGED
+
+from torch_cutlass import options
+from torch_cutlass.cli.examiner import Examiner
+from torch_cutlass.codegen.emit import header_of
+from torch_cutlass.runtime.devices import has_run
+
+TOOLS = ("memcheck", "racecheck", "initcheck", "synccheck")
+GEMM_KERNELS, LAUNCHER_KERNELS = "dsl_|cutlass", "items_kernel|tiles_kernel|blocks_kernel"
+# racecheck is too slow for the large trials. On so few SMs the others take several waves too.
+RACECHECK_ELEMENTS, RACECHECK_SMS = 1 << 20, 16
+BEGIN, END = "sanitize: begin ", "sanitize: end "
+PASSED, FAILED, TIMED_OUT, NOT_REACHED = "passed", "failed", "timed out", "not reached"
+_REPORT = re.compile(r"={9} (?!COMPUTE-SANITIZER|\w+ SUMMARY: 0 )\S")
+
+
+def template_of(spec):
+    """Kernels that agree in this differ only in types, layouts and tile sizes."""
+    source = header_of(spec) if spec.family == "cutlass" else spec.ragged
+    passes = spec.traits if "conv" in spec.op else ()
+    consumer = spec.promotes, spec.scale_block is None, spec.scale_type, spec.dtype_b[1:] == "4"
+    return source, spec.op, spec.schedule, spec.scheduler, spec.gathers, *passes, *consumer
+
+
+def one_of_each_template(specs):
+    """Clusters have the most synchronisation."""
+    ranked = sorted(specs, key=lambda spec: (spec.cluster_size, spec.dtype_a == "bf16"))
+    return list({template_of(spec): spec for spec in ranked}.values())
+
+
+def copies_asynchronously(spec):
+    """synccheck hangs or aborts on the instruction with which these wait for scales or rows."""
+    is_narrow = spec.dense_op in ("scaled_gemm", "mixed_gemm")
+    return spec.family == "dsl" and (is_narrow or spec.gathers)
+
+
+def faults_of(name, tool, device):
+    if name in BY_NAME:
+        op = BY_NAME[name].on(device.type)
+        op.check(op.tensors(RAGGED))
+        return []
+    (spec,) = (spec for spec in built_kernels() if spec.name == name)
+    examiner = Examiner(spec, device, 1)
+    if tool != "racecheck":
+        return examiner.faults(spec)
+    examiner._cases = [x for x in examiner._cases if x.expected[0].numel() <= RACECHECK_ELEMENTS]
+    assert examiner._cases
+    with options(sm_margin=max(0, this_gpu().sms - RACECHECK_SMS)):
+        return examiner.faults(spec)
+
+
+def serve(tool, names):
+    torch.set_num_threads(1)
+    for name in names:
+        print(BEGIN + name, flush=True)
+        faults = faults_of(name, tool, torch.device("cuda", torch.cuda.current_device()))
+        torch.cuda.synchronize()
+        assert not faults, faults
+        print(END + name, flush=True)
+
+
+def outcomes_in(log, names, has_timed_out):
+    """Up to the first name that did not pass: after it, reports may be missing."""
+    _, *parts = log.split(BEGIN)
+    outcomes = {}
+    for name, part in zip(names, parts, strict=False):
+        # The sanitizer also reports a child that fails by itself.
+        lines = [line for line in part.splitlines() if "application returned" not in line]
+        if reports := [line for line in lines if _REPORT.match(line)]:
+            return outcomes | {name: (FAILED, reports[0].lstrip("= "))}
+        if END not in part:
+            return outcomes | {name: (TIMED_OUT, "") if has_timed_out else (FAILED, _ending(part))}
+        outcomes[name] = PASSED, ""
+    if len(outcomes) < len(names) and not has_timed_out:
+        outcomes[names[len(outcomes)]] = FAILED, f"it did not start: {_ending(log)}"
+    return outcomes
+
+
+def _ending(log):
+    """The child's last words. The sanitizer's come after them."""
+    return ["no output", *(x for x in log.splitlines() if x.strip() and x[0] != "=")][-1]
+
+
+def run_child(tool, names, pattern, log, seconds):
+    """Returns whether it had to be killed."""
+    # initcheck must see PyTorch's kernels write, too.
+    only_ours = [] if tool == "initcheck" else ["--kernel-name", f"regex={pattern}"]
+    flags = ["--tool", tool, "--report-api-errors", "no", "--print-limit", "5", *only_ours]
+    command = ["compute-sanitizer", *flags, sys.executable, __file__, tool, "--serve", *names]
+    environment = {**os.environ, "PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "OMP_NUM_THREADS": "1"}
+    with log.open("w") as file:
+        child = subprocess.Popen(
+            command, stdout=file, stderr=file, env=environment, start_new_session=True
+        )
+    try:
+        child.wait(seconds)
+        return False
+    except subprocess.TimeoutExpired:
+        with suppress(ProcessLookupError):
+            os.killpg(child.pid, signal.SIGKILL)
+        return True
+
+
+def run_batch(tool, names, pattern, folder, deadline):
+    """A new child goes on after each failure."""
+    outcomes = {}
+    while (left := [name for name in names if name not in outcomes]) and monotonic() < deadline:
+        log = folder / f"{tool}-{left[0]}.txt"
+        has_timed_out = run_child(tool, left, pattern, log, deadline - monotonic())
+        outcomes |= outcomes_in(log.read_text(errors="replace"), left, has_timed_out)
+    return {name: outcomes.get(name, (NOT_REACHED, "")) for name in names}
+
+
+def batches_for(tool, globs, jobs):
+    """Each with the pattern of the kernels to check. An op takes far less time than a kernel."""
+    specs = one_of_each_template(built_kernels())
+    kernels = [x.name for x in specs if not (tool == "synccheck" and copies_asynchronously(x))]
+    wanted = OPS if has_run(this_gpu()) else [op for op in OPS if op.name.startswith("gemm")]
+    ops = [op.name for op in wanted if op.is_built(specs)]
+    op_jobs = max(1, jobs // 8)
+    for names, pattern, count in (
+        (kernels, GEMM_KERNELS, max(1, jobs - op_jobs)),
+        (ops, LAUNCHER_KERNELS, op_jobs),
+    ):
+        chosen = sorted(x for x in names if any(fnmatchcase(x, glob) for glob in globs))
+        yield from ((chosen[job::count], pattern) for job in range(count))
+
+
+def sanitize(tool, arguments):
+    deadline = monotonic() + arguments.time_limit
+    batches = list(batches_for(tool, arguments.include or ["*"], arguments.jobs))
+    with ThreadPoolExecutor(len(batches)) as pool:
+        found = pool.map(lambda batch: run_batch(tool, *batch, arguments.logs, deadline), batches)
+        return {name: outcome for outcomes in found for name, outcome in outcomes.items()}
+
+
+def main():
+    parser = ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("tools", nargs="+", choices=TOOLS)
+    add("--include", action="append", metavar="GLOB", help="only these kernels and ops")
+    add("--jobs", type=int, default=min(16, os.cpu_count()), help="child processes at a time")
+    add("--time-limit", type=float, default=45, metavar="SECONDS", help="for each tool")
+    add("--logs", type=Path, metavar="FOLDER", help="for the children's output")
+    add("--serve", nargs="+", help=SUPPRESS)
+    arguments = parser.parse_args()
+    if arguments.serve:
+        return serve(*arguments.tools, arguments.serve)
+    arguments.logs = arguments.logs or Path(tempfile.mkdtemp(prefix="sanitize"))
+    arguments.logs.mkdir(parents=True, exist_ok=True)
+
+    found = {tool: sanitize(tool, arguments) for tool in arguments.tools}
+    for tool, outcomes in found.items():
+        for name, (outcome, cause) in sorted(outcomes.items()):
+            if outcome != PASSED:
+                print(f"{tool} {outcome}: {name}", cause[:120])
+    print(f"The logs are in {arguments.logs}")
+    counts = {tool: Counter(x for x, _ in outcomes.values()) for tool, outcomes in found.items()}
+    for tool, count in counts.items():
+        words = (f"{count[x]} {x}" for x in (PASSED, FAILED, TIMED_OUT, NOT_REACHED))
+        print(f"{tool}: {', '.join(words)}")
+    return any(set(count) != {PASSED} for count in counts.values())
+
+
+if __name__ == "__main__":
+    sys.exit(main())

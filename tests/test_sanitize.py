@@ -1,0 +1,42 @@
+"""What tests/gpu/sanitize.py picks, and how it reads the sanitizer's output."""
+
+import pytest
+from gpu.sanitize import BEGIN, END, FAILED, PASSED, TIMED_OUT, one_of_each_template, outcomes_in
+
+from torch_cutlass.catalog.manifest import ALL_OPS, Manifest
+from torch_cutlass.codegen.emit import header_of
+
+MARK = "========="
+FIRST = f"{MARK} COMPUTE-SANITIZER\n{BEGIN}a\n{END}a\n"
+
+
+def test_each_header_operation_and_schedule_is_picked():
+    def kinds(specs):
+        return {(x.family == "cutlass" and header_of(x), x.op, x.schedule) for x in specs}
+
+    shipped = list(Manifest(ops=ALL_OPS))
+    picked = one_of_each_template(shipped)
+    assert kinds(picked) == kinds(shipped)
+    assert len(picked) < len(shipped) / 5
+
+
+@pytest.mark.parametrize(
+    ("rest", "has_timed_out", "outcome"),
+    [
+        (f"{BEGIN}b\n{END}b\n{MARK} ERROR SUMMARY: 0 errors\n", False, (PASSED, "")),
+        (f"{BEGIN}b\n{MARK} Invalid read\n{MARK}   at k\n{END}b", False, (FAILED, "Invalid read")),
+        (
+            f"{BEGIN}b\n{END}b\n{MARK} RACECHECK SUMMARY: 2 hazards",
+            False,
+            (FAILED, "RACECHECK SUMMARY: 2 hazards"),
+        ),
+        (f"{BEGIN}b\nAssertionError: 3 wrong\n", False, (FAILED, "AssertionError: 3 wrong")),
+        (f"{BEGIN}b\n", True, (TIMED_OUT, "")),
+    ],
+)
+def test_the_kernel_that_was_running_takes_the_blame(rest, has_timed_out, outcome):
+    assert outcomes_in(FIRST + rest, ["a", "b"], has_timed_out) == {"a": (PASSED, ""), "b": outcome}
+
+
+def test_a_child_that_never_started_has_not_passed():
+    assert outcomes_in("No GPU\n", ["a", "b"], False) == {"a": (FAILED, "it did not start: No GPU")}
