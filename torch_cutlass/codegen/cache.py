@@ -1,7 +1,6 @@
 """Build products, stored by a hash of all that they are made from. No path enters a key."""
 
 import hashlib
-import os
 import re
 import shutil
 import tempfile
@@ -12,12 +11,13 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from ..host.environment import path_setting
 from .toolchain import CSRC
 
 
 def cache_folder() -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "torch_cutlass")
-    return Path(os.environ.get("TORCH_CUTLASS_CACHE") or default).absolute()
+    default = Path(path_setting("XDG_CACHE_HOME") or Path.home() / ".cache", "torch_cutlass")
+    return (path_setting("TORCH_CUTLASS_CACHE") or default).absolute()
 
 
 def digest(*parts: str | bytes) -> str:

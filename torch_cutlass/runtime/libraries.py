@@ -1,10 +1,10 @@
 """Finds and opens the shared libraries that a build makes."""
 
-import os
 from ctypes import CDLL
 from functools import cache
 from pathlib import Path
 
+from ..host.environment import path_setting
 from ..host.packages import DSL_LIBRARIES, SHARED_DSL_RUNTIME, dsl_library, pip_install
 from .elf import needed_libraries
 
@@ -18,8 +18,8 @@ class LibraryError(RuntimeError):
 
 
 def library_folder() -> Path:
-    setting = os.environ.get("TORCH_CUTLASS_LIB_DIR")
-    return Path(setting).absolute() if setting else _default_folder()
+    setting = path_setting("TORCH_CUTLASS_LIB_DIR")
+    return setting.absolute() if setting else _default_folder()
 
 
 @cache

@@ -1,13 +1,13 @@
 """Versioned JSON files in the user's cache, with a table for each GPU model."""
 
 import json
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from ..host.environment import path_setting
 from .json_files import JsonFile, read_json, spelling
 from .user_files import ContentError, place, quoted, replace_text
 
@@ -20,9 +20,9 @@ class Store:
         self.version, self.error = version, error
 
     def path(self) -> Path:
-        cache_home = _path_setting("XDG_CACHE_HOME") or Path.home() / ".cache"
+        cache_home = path_setting("XDG_CACHE_HOME") or Path.home() / ".cache"
         default = cache_home / "torch_cutlass" / self.file_name
-        return (_path_setting(self.variable) or default).absolute()
+        return (path_setting(self.variable) or default).absolute()
 
     def read(self, path: Path) -> dict[str, Any]:
         """The file's JSON, with its entries unchecked. A file that does not exist is empty."""
@@ -81,10 +81,3 @@ class Store:
 def table_of(file: JsonFile, gpu_name: str) -> dict[str, Any]:
     gpus: dict[str, dict[str, Any]] = file.value["gpus"]
     return gpus.get(spelling(gpu_name, gpus), {})
-
-
-def _path_setting(variable: str) -> Path | None:
-    """A file of settings, unlike a shell, leaves `~` as it is, and may end its lines in CRLF."""
-    setting = os.environ.get(variable, "").rstrip("\r\n")
-    # Path.expanduser raises for an unknown user.
-    return Path(os.path.expanduser(setting)) if setting.strip() else None  # noqa: PTH111
