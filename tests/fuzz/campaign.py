@@ -8,13 +8,15 @@ from dataclasses import dataclass, field
 from itertools import count
 from multiprocessing.connection import wait
 
-from .children import HANG, Child, Request
+from .children import HANG, Child, Request, StartError
 from .draws import RUN
 from .outcomes import FAILED, REFUSED, Outcome
 from .shrinking import Shrinker
 
 # Of all the children's time, what shrinking may take.
 SHRINKING_SHARE = 0.3
+# Where each failure takes a new child, shrinking may take so many times as long.
+FATAL_PATIENCE = 4
 # A case that has run this long when the time is up counts as hung.
 LATE_SECONDS = 8
 
@@ -44,6 +46,8 @@ class Campaign:
         self.findings: dict[tuple[str, ...], Finding] = {}
         self.seconds_by_op: dict[str, float] = defaultdict(float)
         self.seconds = 0.0
+        # Why children could not start.
+        self.errors: list[str] = []
 
     def fuzz(self, children: Sequence[Child]) -> None:
         self._shrinking_left = SHRINKING_SHARE * self._time_limit * len(children)
@@ -57,21 +61,13 @@ class Campaign:
 
     def _drive(self, work: dict[Child, Work]) -> None:
         start, children = time.monotonic(), list(work)
-
-        def advance(child: Child, outcome: Outcome | None) -> None:
-            try:
-                child.ask(work[child].send(outcome))
-            except StopIteration:
-                del work[child]
-
         try:
             for child in children:
-                advance(child, None)
+                self._advance(child, work, is_first=True)
             while work and time.monotonic() - start < self._time_limit:
                 wait([child.pipe for child in work], timeout=0.2)
                 for child in list(work):
-                    if outcome := child.listen():
-                        advance(child, outcome)
+                    self._advance(child, work)
             for child in work:
                 if child.busy_seconds > LATE_SECONDS:
                     detail = f"no answer in the last {child.busy_seconds:.0f} s of the run"
@@ -80,6 +76,18 @@ class Campaign:
             self.seconds = time.monotonic() - start
             for child in children:
                 child.stop()
+
+    def _advance(self, child: Child, work: dict[Child, Work], is_first: bool = False) -> None:
+        """Gives the child its next request, if it has answered the last."""
+        try:
+            outcome = None if is_first else child.listen()
+            if outcome or is_first:
+                child.ask(work[child].send(outcome))
+        except StopIteration:
+            del work[child]
+        except StartError as error:  # The others go on.
+            self.errors.append(str(error))
+            del work[child]
 
     def _random_cases(self) -> Work:
         for first in self._runs:
@@ -117,11 +125,12 @@ class Campaign:
 
     def _shrink(self, finding: Finding, previous: str | None) -> Work:
         # Each attempt at a hang would take the whole limit.
-        if finding.first.symptom == HANG or self._shrinking_left < self._shrink_limit:
+        if finding.first.symptom == HANG or self._shrinking_left <= 0:
             return
-        self._shrinking_left -= self._shrink_limit
+        limit = self._shrink_limit * (FATAL_PATIENCE if finding.first.is_fatal else 1)
+        self._shrinking_left -= limit
         shrinker, case = finding.shrinker, finding.first.case
-        deadline = time.monotonic() + self._shrink_limit
+        deadline = time.monotonic() + limit
         if shrinker.recurs_in((yield (case,))):
             finding.note = "shrunk until the time was up"
             search, outcome = shrinker.search(), None

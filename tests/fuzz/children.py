@@ -6,6 +6,7 @@ import signal
 import time
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
 from multiprocessing.connection import Connection
 
 from .outcomes import FAILED, Outcome
@@ -34,7 +35,8 @@ class Child:
             self._start()
         else:
             self.since = time.monotonic()
-        self.pipe.send(request)
+        with suppress(ConnectionError):  # `listen` then finds it dead.
+            self.pipe.send(request)
 
     def listen(self) -> Outcome | None:
         """Does not wait. None means that the request is still in progress."""
@@ -94,4 +96,4 @@ class Child:
         cause = signal.Signals(-code).name if code < 0 else f"exit code {code}"
         if self.since is None:
             raise StartError(f"a child ended with {cause} before its first case")
-        return Outcome(self.case, FAILED, f"a crash with {cause}")
+        return Outcome(self.case, FAILED, f"a crash with {cause}", is_fatal=True)

@@ -15,7 +15,7 @@ import torch
 import torch.fx.experimental.symbolic_shapes  # Autograd imports it, which is slow in each child.
 
 from .campaign import Campaign
-from .children import Child, StartError
+from .children import Child
 from .report import details, summary
 
 
@@ -58,10 +58,10 @@ def main(words: Sequence[str] | None = None) -> int:
             campaign.replay(children[0], arguments.replay)
         else:
             campaign.fuzz(children)
-    except StartError as error:
-        print(error, file=sys.stderr)
     except KeyboardInterrupt:
         pass
+    if campaign.errors:
+        print(f"{len(campaign.errors)} children gave up:\n{campaign.errors[0]}", file=sys.stderr)
 
     greeting = max((child.greeting for child in children), key=len)
     facts = campaign, arguments.device, arguments.seed, greeting
