@@ -82,7 +82,7 @@ def sift(
 
 
 def check_forced(op: str, rejected: Mapping[str, str], options: Options) -> None:
-    if options.kernel in rejected:
+    if options.kernel and options.kernel in rejected:
         raise PlanError(f"{op}: kernel {options.kernel} cannot run: {rejected[options.kernel]}")
 
 
