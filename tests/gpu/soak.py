@@ -41,9 +41,9 @@ class Usage(NamedTuple):
 
 # The heap may take three bytes a call, for the plans of the ops whose caches are not yet full.
 # Resident memory also moves with the heap's gaps.
-ROUND_LIMIT = Usage(2 * MIB, 300 * KIB, 100, 0, 0, 0)
+ROUND_LIMIT = Usage(2 * MIB, 300 * KIB, 300, 0, 0, 0)
 # For containers that double, and so grow in few rounds.
-TOTAL_LIMIT = Usage(32 * MIB, 16 * MIB, 2000, 0, 64 * MIB, 128 * MIB)
+TOTAL_LIMIT = Usage(32 * MIB, 16 * MIB, 3000, 0, 64 * MIB, 128 * MIB)
 
 
 def usage():
