@@ -295,7 +295,7 @@ def test_the_readme_links_to_every_page():
 @each_page
 def test_named_files_exist(page):
     pattern = r"[\w/*]+\.(py|h|cuh?|md)|[\w/]+/"
-    names = {span.rstrip("/") for span in page.spans if re.fullmatch(pattern, span)} - {"dist"}
+    names = {span.rstrip("/") for span in page.spans if re.fullmatch(pattern, span)}
     # Path.match is slow.
     paths = "\n".join(map(str, files())) + "\n"
     wildcards = {name: re.escape(f"/{name}\n").replace(r"\*", r"\w*") for name in names}
