@@ -141,6 +141,8 @@ def run_cutlass(memory, spec, args, product):
     assert epilogue.out.dtype == code
     has_tma = spec.uses_tma and not stores_directly(spec)
     addend = spec.operand.code if "c16" in spec.traits else code
+    if element_bytes(epilogue.out) == 1:
+        addend = DTYPES["f32"].code
     if not is_gemv:
         check_layout(epilogue.out, shape, tma=has_tma)
     if spec.scheduler == "streamk":

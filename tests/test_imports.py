@@ -15,6 +15,7 @@ LATE = [
     *("nn*", "cli*", "codegen*", "dsl*", "custom", "compiler.backend", "catalog.kinds.*"),
     *("planner.blas3*", "planner.sparse*", "planner.conv.problem", "planner.quantizing"),
     *("planner.rows", "runtime.policy", "runtime.trust", "runtime.verdicts"),
+    *("catalog.rules*", "catalog.shipped*", "catalog.levels", "catalog.sm*"),
 ]
 
 

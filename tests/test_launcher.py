@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from emulated_launcher import launcher_fixture  # noqa: F401
 from heap import heap_bytes
 
-from torch_cutlass import options
+from torch_cutlass import compress_2to4, options
 from torch_cutlass.planner.problem import Realignment
 from torch_cutlass.runtime import launcher as launcher_module
 from torch_cutlass.runtime.dispatch import install, record_plans
@@ -134,6 +134,17 @@ def test_options_are_in_the_key(launcher, gemm, planned):
             assert_product(gemm(a, a), a, a)
         assert launcher.launched[-1].startswith(family)
     assert len(planned) == 2
+
+
+def test_the_tf32_switch_counts_beside_tensors_of_other_types(launcher):
+    """No FP32 sparse kernel ships. Without the switch, the error would ask for it."""
+    values, meta = compress_2to4(torch.zeros(8, 32))
+    torch.set_float32_matmul_precision("high")
+    try:
+        with pytest.raises(RuntimeError, match="torch-cutlass build"):
+            launcher.twin("sparse_gemm")(values, meta, torch.zeros(32, 8))
+    finally:
+        torch.set_float32_matmul_precision("highest")
 
 
 def test_every_tf32_switch_is_in_the_key(launcher, gemm):

@@ -5,6 +5,7 @@ from itertools import product
 
 import pytest
 import torch
+from capabilities import this_gpu
 from cases import (
     HALF_DTYPES,
     LAYOUTS,
@@ -19,6 +20,7 @@ from op_table import BF16, GRAD, Sizes
 from torch._dynamo.testing import CompileCounter
 
 from torch_cutlass import gemm, gemm_
+from torch_cutlass.runtime.options import current_options
 
 MATRIX = (200, 200)
 SMALL = Sizes(24, 48, 32)
@@ -77,7 +79,13 @@ def test_an_empty_axis(op):
 def test_autocast_picks_the_dtype(op, dtype):
     tensors, first = op.tensors(SMALL), op.trained.split()[0]
     tensors[first] = tensors[first].float()
+    is_cutlass_grouped = (op.pack, current_options().family) == ("grouped", "cutlass")
     with torch.autocast(op.device, dtype):
+        if is_cutlass_grouped and dtype == torch.float16 and this_gpu().arch == 90:
+            # On Hopper that family has groups in bf16 only.
+            with pytest.raises(RuntimeError, match="leave the family option unset"):
+                op.run(tensors)
+            return
         out, gradient, *others = op.run(tensors)
     assert (out.dtype, gradient.dtype) == (dtype, torch.float32)
     op.assert_right([out, gradient.to(dtype), *others], tensors)

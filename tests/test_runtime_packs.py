@@ -24,8 +24,9 @@ FIRST, SECOND, *_ = Manifest()
 
 def later_pack(path, **fields):
     """Its only kernel, whose name no enumerator of ours gives, has these fields."""
-    manifest = json.dumps({"format": 1, "kernels": [FIRST.to_json() | fields]})
-    return make_pack(path, [SimpleNamespace(name=f"{FIRST.name}_novel")], manifest=manifest)
+    name = f"{FIRST.name}_novel"
+    manifest = json.dumps({"format": 1, "kernels": [FIRST.to_json() | fields | {"name": name}]})
+    return make_pack(path, [SimpleNamespace(name=name)], manifest=manifest)
 
 
 def with_odd_sections(path):

@@ -6,6 +6,9 @@
 
 namespace tc {
 
+template <class Result>
+using BiasOf = std::conditional_t<sizeof(Result) == 1, float, Result>;
+
 // For scales that do not change along K, which the epilogue applies.
 template <class Builder, class A, class LayoutA, class B, class LayoutB, class Result,
           class Accumulator>
@@ -13,7 +16,7 @@ struct TmaScaledGemm {
   using Tile = typename Builder::BlockTile;
   using Fusion = Apply<cutlass::homogeneous_multiply_add, Result,
                        Apply<cutlass::multiplies, float, Product, PerRow<Tile, float>>,
-                       PerColumn<Tile, float>, PerColumn<Tile, Result>>;
+                       PerColumn<Tile, float>, PerColumn<Tile, BiasOf<Result>>>;
   using Epilogue =
       typename Builder::template Epilogue<Accumulator, float, void, Result, RowMajor, Fusion>;
   using Kernel = typename Builder::template Kernel<A, LayoutA, B, LayoutB, Accumulator, Epilogue>;
@@ -35,7 +38,7 @@ struct TmaScaledGemm {
     auto arguments = dense_arguments<Builder, Kernel, LayoutA, LayoutB>(args);
     arguments.epilogue.thread = {{{}, per_row<Tile, float>(args.scales.a), {}},
                                  per_column<Tile, float>(scale_b),
-                                 per_column<Tile, Result>(args.epilogue.bias),
+                                 per_column<Tile, BiasOf<Result>>(args.epilogue.bias),
                                  {}};
     return Builder::template run<NamedKernel>(arguments, args);
   }
@@ -52,7 +55,7 @@ struct TmaBlockwiseGemm {
 
   template <int Block>
   using Scales = BlockScales<Block, BlockK>;
-  using Fusion = Apply<cutlass::plus, Result, Product, PerColumn<Tile, Result>>;
+  using Fusion = Apply<cutlass::plus, Result, Product, PerColumn<Tile, BiasOf<Result>>>;
   using Epilogue =
       typename Builder::template Epilogue<float, float, void, Result, RowMajor, Fusion>;
   using Kernel =
@@ -78,7 +81,7 @@ struct TmaBlockwiseGemm {
     mainloop.layout_SFA = layout<1>(args, args.m, a.row_stride, a.column_stride, a.batch_stride);
     mainloop.layout_SFB =
         layout<BlockN>(args, args.n, b.column_stride, b.row_stride, b.batch_stride);
-    arguments.epilogue.thread = {{}, per_column<Tile, Result>(args.epilogue.bias), {}};
+    arguments.epilogue.thread = {{}, per_column<Tile, BiasOf<Result>>(args.epilogue.bias), {}};
     return Builder::template run<NamedKernel>(arguments, args);
   }
 };

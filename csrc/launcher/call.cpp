@@ -119,7 +119,7 @@ int64_t Call::describe_tensor(Argument& argument) {
   }
   if (!has_tensor_) device_ = device;
   has_tensor_ = true;
-  is_all_fp32_ &= dtype == aoti_torch_dtype_float32();
+  if (operand_dtype_ < 0 && argument.kind != Kind::kMutated) operand_dtype_ = dtype;
   return address;
 }
 

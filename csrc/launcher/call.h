@@ -52,7 +52,8 @@ class Call {
   }
   // Of the first tensor. A plan exists only if the others agree.
   Device device() const { return device_; }
-  bool is_all_fp32() const { return is_all_fp32_; }
+  // Whether the first tensor that the op only reads is FP32. Scales and indices come later.
+  bool multiplies_fp32() const { return operand_dtype_ == aoti_torch_dtype_float32(); }
 
  private:
   struct Argument {
@@ -74,7 +75,7 @@ class Call {
   Words values_;
   Device device_;
   bool has_tensor_ = false;
-  bool is_all_fp32_ = true;
+  int32_t operand_dtype_ = -1;
 };
 
 }  // namespace tc

@@ -75,7 +75,7 @@ void run(Op& op, StableIValue* stack, size_t result_count) {
 
   Call call(op.parameters, stack, &scratch);
   call.extend_key(op.settings->options);
-  call.extend_key(call.is_all_fp32() && allows_tf32(op));
+  call.extend_key(call.multiplies_fp32() && allows_tf32(op));
   call.extend_key(op.settings->generation);
 
   const DeviceScope device(call.device());

@@ -13,7 +13,9 @@ from torch import Tensor
 
 import torch_cutlass
 from torch_cutlass.catalog.microscaling import FIRST_ARCH
-from torch_cutlass.runtime.dispatch import record_plans
+from torch_cutlass.planner import problem as planned
+from torch_cutlass.planner.gemm_support import rounds_early
+from torch_cutlass.runtime.dispatch import PlannedCall, record_plans
 
 from .bounds import Expected
 from .draws import Draw, written
@@ -139,6 +141,8 @@ class Trials:
             outcome = self._judge(case, problem, settings)
         except Exception as error:
             outcome = self._of_error(written(op, draw.unusual), error, settings)
+        if outcome.symptom.endswith("is wrong") and any(map(_is_known_to_round_twice, self._plans)):
+            outcome = Outcome(outcome.case, REFUSED, "the forced kernel rounds before an addend")
         kernels = dict.fromkeys(each.plan.kernel for each in self._plans if each.plan.kernel)
         return replace(outcome, kernels=tuple(kernels))
 
@@ -181,6 +185,13 @@ class Trials:
             detail=f"{type(error).__name__} in {Path(place.filename).name}: {message}",
             traceback="".join(traceback.format_exception(error)),
         )
+
+
+def _is_known_to_round_twice(call: PlannedCall) -> bool:
+    """The docs exempt this from the promises, and the planner never chooses it."""
+    spec = call.plan.spec
+    is_forced = isinstance(call.problem, planned.Problem) and spec and call.options.kernel
+    return bool(is_forced and rounds_early(spec, call.problem))
 
 
 def _results(problem: Problem, tensors: Mapping[str, Tensor], settings: Settings) -> list[Tensor]:

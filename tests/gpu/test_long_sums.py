@@ -19,6 +19,12 @@ SIZES = [
     (1, 1400, 1300, 3000),
     (1, 2500, 2048, 2048),
     (1, 4, 4096, 4096),
+    (1, 2, 20000, 3000),
+    (1, 3000, 16, 8192),
+    (1, 48, 2048, 4096),
+    (1, 128, 4096, 4096),
+    (1, 512, 512, 8192),
+    (8, 4, 512, 2048),
     (3, 64, 64, 2048),
     (300, 20, 20, 500),
 ]
@@ -33,7 +39,8 @@ def _needs_the_packs():
 
 def assert_within_twice(ours, theirs, *tensors):
     exact = theirs(*(x.to(torch.promote_types(x.dtype, torch.float64)) for x in tensors))
-    assert (ours(*tensors) - exact).norm() / (theirs(*tensors) - exact).norm() <= 2
+    ratio = float((ours(*tensors) - exact).norm() / (theirs(*tensors) - exact).norm())
+    assert ratio <= 2
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -47,7 +54,15 @@ def test_products(batch, m, n, k, dtype):
 
 @pytest.mark.parametrize(
     ("batch", "channels", "filters", "side", "taps"),
-    [(1, 512, 64, 7, 3), (8, 96, 72, 20, 3), (32, 256, 256, 14, 3), (4, 1024, 128, 14, 1)],
+    [
+        (1, 512, 64, 7, 3),
+        (8, 96, 72, 20, 3),
+        (32, 256, 256, 14, 3),
+        (4, 1024, 128, 14, 1),
+        (1, 2048, 256, 4, 3),
+        (64, 512, 512, 7, 3),
+        (2, 256, 32, 30, 5),
+    ],
 )
 def test_convolutions(batch, channels, filters, side, taps):
     x = torch.randn(batch, channels, side, side, device="cuda")

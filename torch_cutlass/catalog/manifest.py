@@ -7,12 +7,7 @@ from fnmatch import fnmatchcase
 
 from .architectures import ARCHITECTURES
 from .epilogues import OPERATIONS
-from .kinds import KINDS, load_kind
-from .levels import Level
-from .shipped import shipped_sm90, shipped_sm100
-from .sm80 import enumerate_sm80_style
-from .sm90 import enumerate_sm90
-from .sm100 import enumerate_sm100
+from .kinds import KINDS
 from .spec import KernelSpec
 from .variants import is_hopper_cutlass, least_cuda
 
@@ -55,11 +50,15 @@ class Manifest:
         if isinstance(self.include, str) or isinstance(self.exclude, str):
             raise TypeError("include and exclude are lists of globs, not one string")
         if self.level != "default":
+            from .levels import Level
+
             Level.parse(self.level)
 
     def __iter__(self) -> Iterator[KernelSpec]:
+        from .spaces import space  # Late, since running kernels needs no enumerator or rule.
+
         for arch in dict.fromkeys(self.archs):
-            yield from filter(self.selects, self._space(arch))
+            yield from filter(self.selects, space(arch, self.level, self.ops))
 
     def selects(self, spec: KernelSpec) -> bool:
         return (
@@ -68,20 +67,6 @@ class Manifest:
             and (not self.include or _matches(spec, self.include))
             and not _matches(spec, self.exclude)
         )
-
-    def _space(self, arch: int) -> Iterator[KernelSpec]:
-        if arch == 90 and self.level == "default":
-            yield from shipped_sm90()
-        elif arch == 90:
-            yield from enumerate_sm90(Level.parse(self.level), self.ops)
-        elif arch == 100 and self.level == "default":
-            yield from shipped_sm100()
-        elif arch == 100:
-            yield from enumerate_sm100(Level.parse(self.level), self.ops)
-        level = None if self.level == "default" else Level.parse(self.level)
-        yield from enumerate_sm80_style(arch, level, self.ops)
-        for kind in (load_kind(name) for name, ops in KINDS.items() if set(ops) & set(self.ops)):
-            yield from kind.space(arch, level) if level else kind.shipped(arch)
 
 
 def _matches(spec: KernelSpec, globs: Sequence[str]) -> bool:
@@ -93,7 +78,13 @@ def dump_specs(specs: Iterable[KernelSpec]) -> str:
 
 
 def load_specs(text: str | bytes) -> list[KernelSpec]:
+    return load_named_specs(text)[1]
+
+
+def load_named_specs(text: str | bytes) -> tuple[list[str], list[KernelSpec]]:
+    """With the names under which they were built."""
     document = json.loads(text)
     if document["format"] > FORMAT_VERSION:
         raise ValueError(f"its format is {document['format']}; this release reads {FORMAT_VERSION}")
-    return [KernelSpec.from_json(record) for record in document["kernels"]]
+    records = document["kernels"]
+    return [record["name"] for record in records], [*map(KernelSpec.from_json, records)]

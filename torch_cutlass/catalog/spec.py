@@ -1,6 +1,6 @@
 """A kernel as a value."""
 
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import Any
 
@@ -163,6 +163,8 @@ class KernelSpec:
 
     @classmethod
     def from_json(cls, record: dict[str, Any]) -> "KernelSpec":
-        values: dict[str, Any] = {f.name: record[f.name] for f in fields(cls) if f.name in record}
-        values |= {name: tuple(value) for name, value in values.items() if isinstance(value, list)}
+        known = cls.__dataclass_fields__
+        values: dict[str, Any] = {
+            name: tuple(x) if type(x) is list else x for name, x in record.items() if name in known
+        }
         return cls(**values)

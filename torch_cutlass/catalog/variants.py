@@ -14,6 +14,9 @@ TRAITS = (DIRECT, TRANSPOSED, HALF_SUMS, NARROW_SOURCE)
 # SM80-style arithmetic that trades accuracy for speed, in ways that PyTorch has no switch for.
 GAUSSIAN, TRIPLE_TF32, COMPLEX_TF32 = "gaussian", "3xtf32", "tf32"
 
+# The widest load or store of a thread.
+VECTOR_BITS = 128
+
 _FLAWS = {
     HALF_SUMS: "it adds up in FP16",
     GAUSSIAN: "it makes a complex product of three real ones, which is less accurate",
@@ -36,6 +39,12 @@ def is_variant(spec: KernelSpec) -> bool:
 
 def stores_directly(spec: KernelSpec) -> bool:
     return is_hopper_cutlass(spec) and (DIRECT in spec.traits or TRANSPOSED in spec.traits)
+
+
+def result_alignment(spec: KernelSpec, result_bits: int) -> int:
+    """The elements that one store of an SM80-style kernel takes."""
+    is_vectorised = spec.schedule == "tensorop"
+    return min(spec.operand_alignment, VECTOR_BITS // result_bits) if is_vectorised else 1
 
 
 def why_only_forced(spec: KernelSpec) -> str | None:

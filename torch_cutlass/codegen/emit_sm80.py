@@ -2,8 +2,9 @@
 
 from ..catalog.dtypes import DTYPES
 from ..catalog.layouts import CPP_LAYOUTS
-from ..catalog.rules.sm80 import GAUSSIAN, TRIPLE_TF32, WARP_INSTRUCTIONS, result_alignment
+from ..catalog.rules.sm80 import WARP_INSTRUCTIONS
 from ..catalog.spec import KernelSpec, Shape
+from ..catalog.variants import GAUSSIAN, TRIPLE_TF32, result_alignment
 
 # CUTLASS's tags, by the op and the traits.
 OPERATORS = {

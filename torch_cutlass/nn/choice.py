@@ -1,6 +1,6 @@
 """Whether a converted module runs our kernels on this call, or PyTorch's."""
 
-from functools import cache
+from functools import lru_cache
 
 import torch
 from torch import Tensor
@@ -69,7 +69,7 @@ vars(_policy)["_dynamo_marked_constant"] = True
 vars(_grouped_policy)["_dynamo_marked_constant"] = True
 
 
-@cache
+@lru_cache(maxsize=256)
 def _remembered(
     dtype: torch.dtype, device: torch.device, replace_all: bool, k_major: bool, _state: object
 ) -> str | None:
@@ -77,7 +77,7 @@ def _remembered(
     return why_keep_pytorch(dtype, device, replace_all=replace_all, k_major=k_major)
 
 
-@cache
+@lru_cache(maxsize=256)
 def _remembered_grouped(
     dtype: torch.dtype, device: torch.device, replace_all: bool, _state: object
 ) -> str | None:

@@ -15,12 +15,14 @@ from .matrices import ceil_div, round_up
 from .problem import Options
 from .routes import Route, padded_length
 from .schedules import Schedule, Workload, schedules
-from .sm80_cost import copies_that_fit
+from .sm80_cost import copies_that_fit, is_small_fp32_tile
 from .tasks import Task
 
 MAX_SPLIT_BYTES = 64 * MIB
 # Chunks of K are multiples of this: aligned for any type, and long enough to fill a pipeline.
 K_CHUNK_STEP = 256
+# cuBLAS adds up small or thin FP32 products in a tree. Our sums must be this short to keep up.
+LONGEST_FP32_SUM, THIN_SIDE = 768, 32
 COUNTER_BYTES = 4
 
 
@@ -64,7 +66,7 @@ class Search:
 
     def candidates(self, spec: KernelSpec) -> Iterator[Candidate]:
         """One for each schedule of the first launch. Launches of other sizes take their best."""
-        for k_chunk in (None, *self._k_chunks(spec)):
+        for k_chunk in self._k_chunks(spec):
             priced = self._route(interface(spec), k_chunk)
             first, *others = dict.fromkeys(priced.workloads)
             seconds, rest = priced.seconds, {}
@@ -105,21 +107,26 @@ class Search:
             priced = self._routes[kernel, k_chunk] = PricedRoute(route, workloads, seconds)
         return priced
 
-    def _k_chunks(self, spec: KernelSpec) -> list[int]:
-        """Lengths of K that fill the GPU once or twice, for kernels that cannot split it."""
+    def _k_chunks(self, spec: KernelSpec) -> list[int | None]:
+        """Lengths of K that fill the GPU once or twice, for kernels that cannot split it.
+
+        None is all of K.
+        """
         task, dtype = self._task, spec.accumulator
         if spec.family == "dsl" or spec.dtype_out != dtype.name or self._options.batch_invariant:
-            return []
-        if task.scaling or task.grouping:
-            return []
+            return [None]
         batch, m, n = task.shape
+        if task.scaling or task.grouping or batch > 1:
+            return [None]
         fitting = copies_that_fit(spec, m, n, self._gpu)
-        if batch > 1 or fitting < 2:
-            return []
+        least = 1
+        if is_small_fp32_tile(spec) and (fitting or min(m, n) <= THIN_SIDE):
+            least = ceil_div(task.k, LONGEST_FP32_SUM)
+        wanted = (1, fitting, 2 * fitting) if fitting > 1 else (1,)
         products = OPERATIONS[task.problem.operation].products
         most = (MAX_SPLIT_BYTES - 1) // (products * m * padded_length(n, dtype) * dtype.bytes)
-        counts = {min(count, most) for count in (fitting, 2 * fitting)}
+        counts = {max(1, min(max(count, least), most)) for count in wanted}
         chunks = {round_up(ceil_div(task.k, count), K_CHUNK_STEP) for count in counts}
         # One length for each number of chunks, since that number names the choice.
         by_count = {ceil_div(task.k, chunk): chunk for chunk in sorted(chunks, reverse=True)}
-        return [chunk for count, chunk in by_count.items() if count > 1]
+        return [chunk if count > 1 else None for count, chunk in by_count.items()]

@@ -6,8 +6,8 @@ from ..catalog.architectures import ARCHITECTURES, why_not_buildable
 from ..catalog.dtypes import COMPLEX_TYPES, DTYPES
 from ..catalog.microscaling import FIRST_ARCH, format_of
 from ..catalog.narrow import BLOCKWISE, MAX_INTEGER_K, packed_block_k
-from ..catalog.rules.sm80 import result_alignment
 from ..catalog.spec import KernelSpec
+from ..catalog.variants import result_alignment
 from .expansion import FEW_ROWS, expanded_major
 from .gpus import Gpu
 from .interfaces import GATHERED, MAX_EXTENT, interface
@@ -46,7 +46,17 @@ def why_unsupported(spec: KernelSpec, problem: Problem, gpu: Gpu, options: Optio
         return reason
     if problem.scales and (reason := _why_not_these_scales(spec, problem, problem.scales)):
         return reason
+    if options.kernel != spec.name and rounds_early(spec, problem):
+        return "it rounds before the last addend, so it runs only when forced by name"
     return _why_not_this_epilogue(spec, problem) or why_not_these_options(spec, options)
+
+
+def rounds_early(spec: KernelSpec, problem: Problem) -> bool:
+    kernel, addends = interface(spec), {"c": problem.c, "bias": problem.bias}
+    if kernel.results[-1].bits >= 32:
+        return False
+    dtypes = {role: view.dtype for role, view in addends.items() if view}
+    return len(kernel.fused_addends(dtypes, bool(problem.groups))) < len(dtypes)
 
 
 def _why_not_this_epilogue(spec: KernelSpec, problem: Problem) -> str | None:
@@ -57,6 +67,8 @@ def _why_not_this_epilogue(spec: KernelSpec, problem: Problem) -> str | None:
         can_round and (wanted.bits == 8 or not kernel.fuses_all)
     ):
         return f"it rounds to {kernel.results[0].torch_name}, and the result is {wanted.torch_name}"
+    if problem.activation and kernel.results[-1].bits == 8:
+        return "it would round to 8 bits before the activation"
     if spec.no_source and problem.c:
         return "it was compiled without the source operand, and the call adds `c`"
     return None

@@ -1,13 +1,13 @@
 """What each kind of kernel asks of its arguments, and how much of an epilogue it fuses."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cache
 
 from ..catalog.dtypes import DTYPES, DType
 from ..catalog.epilogues import OPERATIONS
-from ..catalog.rules.sm80 import result_alignment
 from ..catalog.spec import KernelSpec
-from ..catalog.variants import NARROW_SOURCE, TRANSPOSED, stores_directly
+from ..catalog.variants import NARROW_SOURCE, TRANSPOSED, result_alignment, stores_directly
 from .matrices import Need
 from .scaling import GLOBAL_SCALE, SCALE_FIELDS
 from .schedules import tile_rows
@@ -84,7 +84,19 @@ class Interface:
         if role in SCALE_FIELDS:
             return self.scale_dtype
         is_known = dtype in self.results or dtype == self.addend
-        return self.results[-1] if role == "bias" and not is_known else dtype
+        return self._widest_addend if role == "bias" and not is_known else dtype
+
+    def fused_addends(self, dtypes: Mapping[str, DType], is_grouped: bool) -> list[str]:
+        """Which of `c` and the bias it adds before it rounds, if a finish may do the rest."""
+        addend = self.addend or self.results[-1]
+        # A finish does not know the group of a row, so a bias of another type is widened instead.
+        widens = is_grouped or self.results[-1].bits == 8
+        fitting = [x for x in ("c", "bias") if x in dtypes and (widens or dtypes[x] == addend)]
+        return fitting if self.bias else fitting[:1]
+
+    @property
+    def _widest_addend(self) -> DType:
+        return DTYPES["f32"] if self.results[-1].bits == 8 else self.results[-1]
 
 
 @cache
@@ -131,10 +143,16 @@ def interface(spec: KernelSpec) -> Interface:
         limits=limits,
         tile_rows=tile_rows(spec) if spec.ragged == "m" else 0,
         gathers=spec.gathers,
-        addend=spec.operand if NARROW_SOURCE in spec.traits else None,
+        addend=_addend(spec),
         spare_rows=spec.tile[2] if spec.ragged == "k" and spec.family == "dsl" else 0,
     )
     return _with_scales(kernel, spec)
+
+
+def _addend(spec: KernelSpec) -> DType | None:
+    if NARROW_SOURCE in spec.traits:
+        return spec.operand
+    return DTYPES["f32"] if spec.family == "cutlass" and DTYPES[spec.dtype_out].bits == 8 else None
 
 
 def _grid_limits(spec: KernelSpec) -> tuple[int, int, int]:

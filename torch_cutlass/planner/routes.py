@@ -125,11 +125,8 @@ class Route:
         """The kernel adds what it can before it rounds, and a finish does the rest."""
         task, problem = self._task, self._problem
         dtype, out = kernel.results[-1], task.outputs["out"]
-        fitting = [role for role in ("c", "bias") if role in task.inputs]
-        # A finish does not know the group of a row, so a bias of another type is widened instead.
-        addend = kernel.addend or dtype
-        fitting = [role for role in fitting if task.grouping or task.inputs[role].dtype == addend]
-        fused = fitting if kernel.bias else fitting[:1]
+        dtypes = {role: matrix.dtype for role, matrix in task.inputs.items()}
+        fused = kernel.fused_addends(dtypes, bool(task.grouping))
         left = {role: matrix for role, matrix in task.inputs.items() if role not in fused}
 
         operands = self._read(task.operands, kernel)

@@ -13,9 +13,8 @@ RATES = {
 }
 # Unlike those of a data centre, these architectures have half the tensor cores' rate.
 HALF_RATE_ARCHS = (70, 75, 86, 89, 120)
-# Such a SIMT warp reads more shared memory for each product, and may add in two levels.
-SMALL_WARP_TILE = (32, 32, 8)
-SMALL_WARP_EFFICIENCY = 0.7
+# The share of that rate that a small FP32 tile reaches, by the operands' bytes.
+SMALL_TILE_EFFICIENCY = {4: 0.5, 8: 0.78}
 # Loads of any width that an SM gets through in a cycle.
 LOADS_PER_CYCLE = 3.125
 
@@ -27,6 +26,11 @@ GEMV_BLOCKS_PER_SM = 4
 GEMV_LANES = 8
 
 
+def is_small_fp32_tile(spec: KernelSpec) -> bool:
+    """It adds in two levels (csrc/kernels/staged_sums.cuh), and loads much for each product."""
+    return spec.dtype_a in ("f32", "c64") and spec.warp_tile == (32, 32, 8)
+
+
 def sm80_style_cycles(spec: KernelSpec, work: Workload, gpu: Gpu, frequency: float) -> float:
     bytes_per_cycle = gpu.bandwidth / frequency
     if spec.schedule == "gemv":
@@ -35,8 +39,8 @@ def sm80_style_cycles(spec: KernelSpec, work: Workload, gpu: Gpu, frequency: flo
     rate = RATES[spec.schedule][spec.operand.bytes]
     if spec.schedule == "tensorop" and gpu.arch in HALF_RATE_ARCHS:
         rate //= 2
-    if spec.schedule == "simt" and spec.operand.bytes < 16 and spec.warp_tile == SMALL_WARP_TILE:
-        rate = round(rate * SMALL_WARP_EFFICIENCY)
+    if is_small_fp32_tile(spec):
+        rate = round(rate * SMALL_TILE_EFFICIENCY[spec.operand.bytes])
     loading = (rows + columns) / (LOADS_PER_CYCLE * spec.operand_alignment)
     tiles = work.batch * ceil_div(work.m, rows) * ceil_div(work.n, columns)
     busiest = ceil_div(tiles, gpu.sms) * work.k * max(rows * columns / rate, loading)

@@ -8,7 +8,7 @@ from pathlib import Path
 from ..catalog import abi
 from ..catalog.architectures import ARCHITECTURES
 from ..catalog.dtypes import DTYPES
-from ..catalog.manifest import ALL_OPS, load_specs, pack_file
+from ..catalog.manifest import ALL_OPS, load_named_specs, pack_file
 from ..catalog.spec import KernelSpec
 from .libraries import REPLACE, LibraryError, library_folder, open_library
 from .settings import forget_plans
@@ -77,18 +77,18 @@ def _specs(library: CDLL) -> list[KernelSpec]:
     if version != abi.VERSION:
         raise ValueError(f"its ABI is version {version}, and this release's is {abi.VERSION}")
     library.tc_pack_manifest.restype = c_char_p
-    specs = load_specs(library.tc_pack_manifest())
-    for spec in specs:
-        if not _is_known(spec, library):
+    names, specs = load_named_specs(library.tc_pack_manifest())
+    for name, spec in zip(names, specs, strict=True):
+        if not _is_known(spec, name):
             raise ValueError(f"this release does not know its {spec.op} kernel for sm_{spec.arch}")
     return specs
 
 
-def _is_known(spec: KernelSpec, library: CDLL) -> bool:
-    """A field that this release lacks is dropped, which leaves a name that the pack lacks."""
+def _is_known(spec: KernelSpec, stored_name: str) -> bool:
+    """A field that this release lacks is dropped, which changes the name."""
     return (
         spec.arch in ARCHITECTURES
         and spec.op in ALL_OPS
         and {spec.dtype_a, spec.dtype_b, spec.dtype_out} <= DTYPES.keys()
-        and hasattr(library, f"tc_{spec.name}")
+        and spec.name == stored_name
     )

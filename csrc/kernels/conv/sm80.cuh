@@ -61,6 +61,10 @@ struct Sm80Conv {
     static constexpr int kThreads = 32 * Warps::kCount;
     static constexpr int kPitch = Tile::kN + 4;
 
+    // A third level of FP32 sums, where registers allow: cuDNN splits K if pixels are few.
+    static constexpr bool kAddsInRuns = std::is_same_v<Element, float> && WarpTile::kMN <= 32 * 32;
+    static constexpr int kRunSteps = 24;
+
     struct Sums {
       Sum values[Tile::kM][kPitch];
       int64_t row_offsets[Tile::kM];
@@ -81,11 +85,21 @@ struct Sm80Conv {
       const int first_k = split * steps * Tile::kK;
 
       const int warp = cutlass::canonical_warp_idx_sync(), lane = threadIdx.x % 32;
-      const A a(problem, kPass == kWgrad ? problem.y : problem.x, group, row, first_k);
-      const B b(problem, kPass == kWgrad ? problem.x : problem.weight, group, column, first_k);
-      typename Mainloop::FragmentC sums;
-      sums.clear();
-      Mainloop(shared.stages, threadIdx.x, warp, lane)(steps, sums, a, b, sums);
+      const auto multiply = [&](int first_step, int count) {
+        const int k = first_k + first_step * Tile::kK;
+        const A a(problem, kPass == kWgrad ? problem.y : problem.x, group, row, k);
+        const B b(problem, kPass == kWgrad ? problem.x : problem.weight, group, column, k);
+        typename Mainloop::FragmentC part;
+        part.clear();
+        Mainloop(shared.stages, threadIdx.x, warp, lane)(count, part, a, b, part);
+        return part;
+      };
+      auto sums = multiply(0, kAddsInRuns ? min(steps, kRunSteps) : steps);
+      if constexpr (kAddsInRuns) {
+        for (int step = kRunSteps; step < steps; step += kRunSteps) {
+          sums = sums + multiply(step, min(steps - step, kRunSteps));
+        }
+      }
 
       typename Mainloop::Operator::IteratorC own({shared.sums.values[0], RowMajor(kPitch)}, lane);
       own.add_tile_offset({warp % Warps::kM, warp / Warps::kM});

@@ -20,8 +20,6 @@ BATCHING = (4, 1.5, 0.4)
 
 RANK_UPDATES = ("syrk", "syr2k")
 OPS = (*RANK_UPDATES, "symm", "trmm")
-# These round in ways that PyTorch's switches do not cover.
-FORCED_ONLY = ("3xtf32", "gaussian")
 # The tile, a warp's share of it, and the stages.
 Blocking = tuple[Shape, Shape, int]
 # The most elements that SIMT kernels pad a stage's two operands by, for each step of K.

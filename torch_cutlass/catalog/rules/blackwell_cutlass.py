@@ -17,7 +17,7 @@ EPILOGUE_THREADS = 128
 
 def cutlass_kind(spec: KernelSpec) -> Rules:
     yield spec.op == "gemm" or spec.no_source, "only gemm has a `c`, so the others are no_source"
-    yield DTYPES[spec.dtype_out].bits > 8, "CUTLASS's bias has the result's type, of 16 or 32 bits"
+    yield DTYPES[spec.dtype_out].bits > 8, "on Blackwell only the dsl family rounds to 8 bits"
     if spec.ragged:
         yield spec.scheduler is None, "CUTLASS deals out the tiles of groups in a fixed round"
         yield (

@@ -76,6 +76,7 @@ def _grouped(spec: KernelSpec) -> Rules:
     yield spec.uses_tma or not spec.ragged, "SM80-style kernels take no groups"
     if spec.ragged:
         yield spec.dtype_a in (*HALF_TYPES, *FP8_TYPES), "groups are for 16-bit and FP8 operands"
+        yield not spec.fast_accum, "grouped_gemm has no fast_accum"
     if spec.ragged == "k":
         yield spec.layout == "cr", "a ragged K must be the outer axis of both operands"
         yield spec.dense_op == "gemm", "a ragged K is for plain products"
@@ -101,6 +102,11 @@ def _types(spec: KernelSpec) -> Rules:
 
 def _scaled_types(spec: KernelSpec) -> Rules:
     yield spec.dtype_out in SCALED_RESULTS, f"the result must be one of {list(SCALED_RESULTS)}"
+    result = DTYPES[spec.dtype_out]
+    yield (
+        result.bits > 8 or result.is_integer == spec.operand.is_integer,
+        "int8 operands give no FP8, and FP8 or FP4 ones no int8",
+    )
     if spec.scale_type:
         yield from _microscaled_types(spec)
         return

@@ -6,6 +6,7 @@ from ..architectures import ARCHITECTURES
 from ..dtypes import COMPLEX_TYPES, HALF_TYPES
 from ..layouts import LAYOUTS
 from ..spec import KernelSpec, Shape
+from ..variants import GAUSSIAN, TRIPLE_TF32, VECTOR_BITS
 from .rule import Rules
 
 SCALAR, DP4A = (1, 1, 1), (1, 1, 4)
@@ -19,10 +20,6 @@ WARP_INSTRUCTIONS: dict[tuple[str, str], dict[Shape, int]] = {
     **{("simt", dtype): {SCALAR: 61} for dtype in (*HALF_TYPES, "f32", "f64", *COMPLEX_TYPES)},
     ("simt", "s8"): {DP4A: 61},
 }
-# Arithmetic that trades accuracy for speed: three real products for a complex one, and three TF32
-# products for one of FP32.
-GAUSSIAN, TRIPLE_TF32 = "gaussian", "3xtf32"
-INEXACT_TRAITS = (GAUSSIAN, TRIPLE_TF32)
 # What a tensor-op kernel's traits may be, if not only empty.
 TENSOR_OP_TRAITS: dict[str, tuple[tuple[str, ...], ...]] = {
     "f32": ((TRIPLE_TF32,),),
@@ -33,7 +30,6 @@ GEMV_TYPES = (*HALF_TYPES, "f32", "f64")
 
 FIRST_ARCH_WITH_CP_ASYNC = 80
 WARP_THREADS = 32
-VECTOR_BITS = 128
 # For each thread: registers of sums, and loads whose bounds CUTLASS's iterators can remember.
 MOST_SUM_REGISTERS = 128
 MOST_LOADS = 64
@@ -76,12 +72,6 @@ def alignments_of(spec: KernelSpec) -> tuple[int, ...]:
     if spec.schedule != "tensorop" or spec.operand.bits >= 64:
         return (DP4A[2] if spec.instruction == DP4A else 1,)
     return tuple(size for size in (16, 8, 4, 2, 1) if size * spec.operand.bits <= VECTOR_BITS)
-
-
-def result_alignment(spec: KernelSpec, result_bits: int) -> int:
-    """The elements that one store takes."""
-    is_vectorised = spec.schedule == "tensorop"
-    return min(spec.operand_alignment, VECTOR_BITS // result_bits) if is_vectorised else 1
 
 
 def shared_bytes(spec: KernelSpec) -> int:

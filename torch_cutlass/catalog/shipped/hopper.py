@@ -68,12 +68,14 @@ QUANTIZED_ROWS = (
 
 _cutlass = partial(Row, "cutlass", "scaled_gemm", "rc")
 
-# One of each main loop, with bf16 results: they are slow to compile.
+# They are slow to compile. FP32 results serve every other type, and every type of bias.
 CUTLASS_QUANTIZED_ROWS = (
     _cutlass("cooperative", "128x128/2x1", E4M3[:1]),
     _cutlass("cooperative", "128x256/2x1", E4M3[:1], fast_accum=True),
     _cutlass("cooperative", "128x128/1x2", E4M3[:1], BLOCKWISE),
     _cutlass("pingpong", "128x128/2x1", INT8[:1]),
+    _cutlass("cooperative", "128x128/2x1", (("e4m3", "e4m3", "f32"), ("s8", "s8", "f32"))),
+    _cutlass("cooperative", "128x128/1x2", (("e4m3", "e4m3", "f32"),), BLOCKWISE),
     Row("cutlass", "mixed_gemm", "rc", "cooperative", "64x128x128", INT4[:1], (1, 1, 128)),
 )
 

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from itertools import product
 
 from ..dtypes import COMPLEX_TYPES, HALF_TYPES, RESULT_TYPES
-from ..rules.sm80 import GAUSSIAN, TRIPLE_TF32, WARP_INSTRUCTIONS
+from ..rules.sm80 import WARP_INSTRUCTIONS
 from ..spec import KernelSpec, Shape
+from ..variants import GAUSSIAN, TRIPLE_TF32
 
 # There the TMA kernels serve all but FP32, FP64, complex and unaligned operands.
 TMA_ARCHS = (90, 100)

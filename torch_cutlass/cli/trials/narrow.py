@@ -134,6 +134,7 @@ def _whole_numbers(name: str) -> tuple[int, int]:
 
 def _scaled(spec: KernelSpec, sizes: Sizes) -> Iterator[NarrowTrial]:
     *coarser, finest = recipes_of(spec)
+    relu = RELU if interface(spec).results[-1].bits > 8 else ()
     fast = (("fast_accum", True),) if spec.fast_accum else ()
 
     def trial(size: Size, recipe: tuple[Block, Block], major: str, **others: Any) -> NarrowTrial:
@@ -148,9 +149,9 @@ def _scaled(spec: KernelSpec, sizes: Sizes) -> Iterator[NarrowTrial]:
         a, b = (Factor(*_whole_numbers(spec.dtype_a), block, scale=1 / 64) for block in finest)
         plain = replace(plain, a=a, b=b)
     yield plain
-    yield trial(sizes.many_waves, finest, "c", scalars=fast + RELU)
+    yield trial(sizes.many_waves, finest, "c", scalars=fast + relu)
     yield trial(sizes.unaligned, finest, "r")
-    yield trial(sizes.long_k, finest, "r", scalars=fast + RELU)
+    yield trial(sizes.long_k, finest, "r", scalars=fast + relu)
     if (result := torch_dtype(spec.dtype_out)).itemsize == 1:
         # So large that the result saturates at both ends.
         scale = 2.0 ** (int(LARGEST[result]).bit_length() - 5)
