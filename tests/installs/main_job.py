@@ -22,7 +22,10 @@ commands = []
 
 def log_commands(event, arguments):
     if event in ("subprocess.Popen", "os.exec", "os.posix_spawn", "os.system"):
-        commands.append(repr(arguments[:2]))
+        command = repr(arguments[:2])
+        # On a GPU, Inductor notes nvcc's version for its bug reports.
+        if "--version" not in command:
+            commands.append(command)
 
 
 def integers(*shape, dtype=torch.bfloat16):
