@@ -242,10 +242,10 @@ def test_the_packs_divide_the_shipped_kernels():
 @pytest.mark.parametrize(
     ("glob", "start"),
     [
-        ("*scaled*_e4m3_*cooperative", f"Sm90ScaledGemm<{E4M3_TO_BF16}, float, false,"),
+        ("*_e4m3_bf16_*cooperative", f"Sm90ScaledGemm<{E4M3_TO_BF16}, float, false,"),
         ("*_fast", f"Sm90ScaledGemm<{E4M3_TO_BF16}, float, true,"),
-        ("*_b1x128x128", f"Sm90BlockwiseGemm<{E4M3_TO_BF16}, 128, 128,"),
-        ("*scaled*_s8_*", "Sm90ScaledGemm<int8_t, int8_t, cutlass::bfloat16_t, int32_t, false,"),
+        ("*_bf16_*_b1x128x128", f"Sm90BlockwiseGemm<{E4M3_TO_BF16}, 128, 128,"),
+        ("*_s8_bf16_*", "Sm90ScaledGemm<int8_t, int8_t, cutlass::bfloat16_t, int32_t, false,"),
         ("*mixed*", "Sm90MixedGemm<cutlass::bfloat16_t, cutlass::uint4b_t, 128,"),
         ("*grouped*_cr_*", "Sm90GroupedGemm<cutlass::bfloat16_t, cutlass::layout::ColumnMajor,"),
     ],
