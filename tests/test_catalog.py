@@ -147,6 +147,7 @@ ILLEGAL = [
     (DSL, {"tile": (128, 128, 32)}, "128-byte swizzle"),
     (DSL, {"cluster": (1, 1, 2)}, "extent in K"),
     (DSL, {"cluster": (3, 1, 1)}, "1, 2, 4, 8 or 16 blocks"),
+    (HOPPER, {"layout": "cr", "cluster": (1, 16, 1)}, "whole 8-row swizzle groups"),
     (DSL, {"cluster": (4, 4, 1)}, "must be portable"),
     (HOPPER, {"stages": 1}, "needs two stages"),
     (HOPPER, {"schedule": "decode"}, "only the dsl family has the decode"),

@@ -79,7 +79,7 @@ def test_an_empty_axis(op):
 def test_autocast_picks_the_dtype(op, dtype):
     tensors, first = op.tensors(SMALL), op.trained.split()[0]
     tensors[first] = tensors[first].float()
-    is_cutlass_grouped = (op.pack, current_options().family) == ("grouped", "cutlass")
+    is_cutlass_grouped = "grouped" in op.name and current_options().family == "cutlass"
     with torch.autocast(op.device, dtype):
         if is_cutlass_grouped and dtype == torch.float16 and this_gpu().arch == 90:
             # On Hopper that family has groups in bf16 only.

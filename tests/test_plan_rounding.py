@@ -7,7 +7,7 @@ import torch
 from emulated_gpu import CPU, EmulatedGpu
 from small_trials import shrink_trials
 
-from torch_cutlass import gemm, options, scaled_gemm
+from torch_cutlass import explain, gemm, options, scaled_gemm
 from torch_cutlass.catalog.manifest import Manifest
 from torch_cutlass.cli.verify import verify
 from torch_cutlass.planner.plan import PlanError
@@ -46,3 +46,17 @@ def test_cutlass_rounds_to_8_bits_after_the_bias(monkeypatch):
         a, one = torch.ones(16, 16).to(torch.float8_e4m3fn), torch.ones(())
         with options(kernel=specs[0].name), pytest.raises(PlanError, match="before the activ"):
             scaled_gemm(a, a.T, one, one, activation="gelu", out_dtype=a.dtype)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.complex64], ids=str)
+@pytest.mark.parametrize(("of_a", "of_b"), [((), ()), ((3,), (3,)), ((2, 1), (1, 3))])
+def test_the_sums_of_a_thin_fp32_product_are_short(of_a, of_b, dtype, monkeypatch):
+    a, b, c = (
+        torch.randint(-2, 3, shape).to(dtype)
+        for shape in ((*of_a, 5, 2000), (*of_b, 2000, 70), (5, 70))
+    )
+    with EmulatedGpu(monkeypatch, list(Manifest(ops=["gemm", "complex_gemm"]))):
+        steps = explain("gemm", a, b, gpu="H100").steps
+        assert torch.equal(gemm(a, b, c=c, alpha=2, beta=-1), 2 * a @ b - c)
+    depths = [x.arguments.k for x in steps if "_gemm_" in x.entry]
+    assert 0 < max(depths) <= 768

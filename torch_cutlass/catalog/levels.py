@@ -18,6 +18,8 @@ class Level:
     multipliers: int
     clusters: int
     prune: bool
+    # Whether tiles also come with fewer stages than fit.
+    varies_stages: bool = False
 
     @classmethod
     def parse(cls, text: str) -> "Level":
@@ -26,7 +28,7 @@ class Level:
         if not (digits.isascii() and digits.isdigit() and len(digits) <= 4):
             raise ValueError(f"level must be 'default', 'max' or up to four digits, not {text!r}")
         unpruned, clusters, multipliers, instructions = map(int, digits.zfill(4))
-        return cls(instructions, multipliers, clusters, prune=not unpruned)
+        return cls(instructions, multipliers, clusters, not unpruned, unpruned > 1)
 
     def wanted(
         self, specs: Iterable[KernelSpec], why_pruned: Callable[[KernelSpec], str | None]

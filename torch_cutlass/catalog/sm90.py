@@ -11,7 +11,7 @@ from .geometry import WGMMA_ROWS, geometry
 from .layouts import LAYOUTS
 from .levels import Level, up_to
 from .narrow import BLOCKWISE, GROUPWISE, SCALE_BLOCK, WEIGHT_GROUPS
-from .rules import WGMMA_TYPES, why_illegal_kind
+from .rules import WGMMA_TYPES, why_illegal_blocking, why_illegal_kind
 from .rules.hopper_variants import ASYNC_BYTES
 from .spec import FAMILIES, HOPPER_SCHEDULES, KernelSpec, Shape
 from .variants import DIRECT, HALF_SUMS, NARROW_SOURCE, TRANSPOSED
@@ -43,6 +43,8 @@ CLUSTERS = (
 )
 # Fewer stages cannot hide the latency of a load.
 LEAST_STAGES = 3
+# Shorter pipelines leave shared memory to the epilogue, or to a second block.
+SHORT_PIPELINES = (3, 4)
 
 
 def why_pruned(spec: KernelSpec) -> str | None:
@@ -77,9 +79,21 @@ def blockings(kind: KernelSpec, level: Level) -> Iterator[KernelSpec]:
     clusters = up_to(CLUSTERS, level.clusters)
     tiled = (_tiled(kind, width, *times) for width, times in product(widths, multipliers))
     # No cluster mends a tile, so most of the space is never looked at.
-    for spec in level.wanted(tiled, why_pruned):
-        clustered = (replace(spec, cluster=(m, n, 1)) for m, n in clusters)
-        yield from level.wanted(clustered, why_pruned)
+    for tile in level.wanted(tiled, why_pruned):
+        for spec in (tile, *(_shortened(tile) if level.varies_stages else ())):
+            clustered = (replace(spec, cluster=(m, n, 1)) for m, n in clusters)
+            yield from level.wanted(clustered, why_pruned)
+
+
+def _shortened(spec: KernelSpec) -> Iterator[KernelSpec]:
+    """With fewer stages than it has."""
+    for stages in SHORT_PIPELINES:
+        if spec.family == "dsl":
+            has_more = geometry(spec).stages > stages
+        else:
+            has_more = not why_illegal_blocking(replace(spec, stages=stages + 1))
+        if has_more:
+            yield replace(spec, stages=stages)
 
 
 def _kinds(op: str) -> Iterator[KernelSpec]:

@@ -89,7 +89,7 @@ class KernelSpec:
             self.no_source and "noc",
             *self.traits,
         ]
-        return "_".join(part for part in parts if isinstance(part, str))
+        return "_".join([part for part in parts if type(part) is str])
 
     def __hash__(self) -> int:
         # Planning looks specs up hundreds of times, and a string remembers its hash.

@@ -116,15 +116,17 @@ class Search:
         if spec.family == "dsl" or spec.dtype_out != dtype.name or self._options.batch_invariant:
             return [None]
         batch, m, n = task.shape
-        if task.scaling or task.grouping or batch > 1:
+        if task.scaling or task.grouping:
             return [None]
-        fitting = copies_that_fit(spec, m, n, self._gpu)
+        # The chunks of a batch are launches in turn, and so fill the GPU no better.
+        fitting = copies_that_fit(spec, m, n, self._gpu) if batch == 1 else 0
         least = 1
         if is_small_fp32_tile(spec) and (fitting or min(m, n) <= THIN_SIDE):
             least = ceil_div(task.k, LONGEST_FP32_SUM)
         wanted = (1, fitting, 2 * fitting) if fitting > 1 else (1,)
         products = OPERATIONS[task.problem.operation].products
-        most = (MAX_SPLIT_BYTES - 1) // (products * m * padded_length(n, dtype) * dtype.bytes)
+        term_bytes = products * batch * m * padded_length(n, dtype) * dtype.bytes
+        most = (MAX_SPLIT_BYTES - 1) // term_bytes
         counts = {max(1, min(max(count, least), most)) for count in wanted}
         chunks = {round_up(ceil_div(task.k, count), K_CHUNK_STEP) for count in counts}
         # One length for each number of chunks, since that number names the choice.

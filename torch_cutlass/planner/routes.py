@@ -34,7 +34,7 @@ class Route:
     """
 
     def __init__(self, task: Task, kernel: Interface | None, k_chunk: int | None = None) -> None:
-        """`kernel` is None if nothing is multiplied. `k_chunk` splits K over a launch's batch."""
+        """`kernel` is None if nothing is multiplied. `k_chunk` splits K into terms of a sum."""
         self.launches: list[Launch] = []
         self.workspace: list[Buffer] = []
         self.copies: list[str] = []
@@ -156,22 +156,26 @@ class Route:
     def _chunked(self, kernel: Interface, chunk: int) -> None:
         """Each chunk of K gives one term of the product, and a finish adds them in order."""
         task = self._task
-        _, m, n = task.shape
-        whole, rest = divmod(task.k, chunk)
+        (batch, m, n), count = task.shape, ceil_div(task.k, chunk)
+        # The whole chunks of one matrix are the batch of one launch. Others take a launch each.
+        batched = task.k // chunk if batch == 1 else 0
         operands = self._read(task.operands, kernel)
         products = {}
         for weight, role in self._products().items():
-            terms = self._allocate(role, kernel.results[-1], (ceil_div(task.k, chunk), m, n))
-            a, b, start = operands["a"], operands[weight], whole * chunk
-            parts = [(a.chunked(COLUMNS, chunk), b.chunked(ROWS, chunk), (0, whole))]
-            if rest:
-                parts += [(a.window(COLUMNS, start, rest), b.window(ROWS, start, rest), (whole, 1))]
+            terms = self._allocate(role, kernel.results[-1], (count * batch, m, n))
+            a, b, parts = operands["a"], operands[weight], []
+            if batched:
+                parts.append((a.chunked(COLUMNS, chunk), b.chunked(ROWS, chunk), (0, batched)))
+            for index in range(batched, count):
+                along_k = index * chunk, min(chunk, task.k - index * chunk)
+                which = (index * batch, batch)
+                parts.append((a.window(COLUMNS, *along_k), b.window(ROWS, *along_k), which))
             for a_part, b_part, which in parts:
                 outputs = {"out": terms.window(BATCH, *which)}
                 epilogue = Epilogue({}, outputs, scalars=self._scalars("alpha"))
                 self._gemm(kernel, {"a": a_part, "b": b_part}, epilogue)
-            products[role] = terms.window(BATCH, 0, 1)
-        self._finish(task.inputs, products, terms.shape[BATCH], terms.strides[BATCH])
+            products[role] = terms.window(BATCH, 0, batch)
+        self._finish(task.inputs, products, count, batch * terms.strides[BATCH])
 
     def _gemm(self, kernel: Interface, operands: Matrices, epilogue: Epilogue) -> None:
         task, scaling = self._task, self._task.scaling

@@ -1,5 +1,7 @@
 """Which 2:4-sparse kernels compile and run, and which of those are worth building."""
 
+from math import gcd
+
 from ..architectures import ARCHITECTURES
 from ..dtypes import DTYPES, FP8_TYPES, HALF_TYPES
 from ..geometry import GROUP_THREADS, WGMMA_ROWS
@@ -91,8 +93,9 @@ def blocking_rules(spec: KernelSpec) -> Rules:
     yield spec.cluster_size in (1, 2, 4, 8, 16), "a cluster has 1, 2, 4, 8 or 16 blocks"
     # Transposed, `values` is cut along its half of K.
     cut = rows if spec.layout[0] == "r" else depth // 2
+    b_cut = columns if spec.layout[1] == "c" else gcd(columns, depth)
     yield (
-        cut % (8 * along_n) == 0 and columns % (8 * along_m) == 0,
+        cut % (8 * along_n) == 0 and b_cut % (8 * along_m) == 0,
         "each block of a cluster loads whole 8-row swizzle groups",
     )
     yield meta_bytes(spec) >= 128 * along_n, "TMA aligns each block's part of `meta` to 128 bytes"

@@ -3,9 +3,10 @@
 from ..architectures import ARCHITECTURES
 from ..dtypes import DTYPES
 from ..geometry import GROUP_THREADS, WGMMA_ROWS
+from ..layouts import LAYOUTS
 from ..narrow import BLOCKWISE, GROUPWISE, SCALE_BLOCK, packed_block_k
 from ..spec import KernelSpec
-from ..variants import HALF_SUMS, stores_directly
+from ..variants import HALF_SUMS, TRANSPOSED, stores_directly
 from .hopper_variants import variant_blocking, variant_kind
 from .rule import Rules
 
@@ -58,7 +59,7 @@ def cutlass_blocking(spec: KernelSpec) -> Rules:
         registers += columns // 4
     yield registers <= CUTLASS_REGISTERS, "the accumulators would spill"
     yield (
-        tile_m % (8 * spec.cluster[1]) == 0 and tile_n % (8 * spec.cluster[0]) == 0,
+        all(rows % (8 * peers) == 0 for rows, peers in _shared_rows(spec)),
         "each block of a cluster loads whole 8-row swizzle groups",
     )
     stage_bytes = (tile_m * spec.operand.bits + tile_n * DTYPES[spec.dtype_b].bits) * tile_k // 8
@@ -68,6 +69,20 @@ def cutlass_blocking(spec: KernelSpec) -> Rules:
     room = ARCHITECTURES[spec.arch].smem_bytes - reserved
     yield tile_k <= 256, "a TMA box is at most 256 long"
     yield (spec.stages or 2) * stage_bytes <= room, "the stages do not fit in shared memory"
+
+
+def _shared_rows(spec: KernelSpec) -> list[tuple[int, int]]:
+    """What the blocks of a cluster divide among them, and how many they are."""
+    (tile_m, tile_n, tile_k), (along_m, along_n, _) = spec.tile, spec.cluster
+    layout = LAYOUTS[spec.layout]
+    k_majors = (layout.a_is_k_major, layout.b_is_k_major)
+    # With swapped operands, CUTLASS's tile and cluster are those of the transpose.
+    k_majors = k_majors[::-1] if TRANSPOSED in spec.traits else k_majors
+    # The rows of an operand that does not run along K are its steps of K.
+    across_k = [
+        (tile_k, x) for x, runs in zip((along_n, along_m), k_majors, strict=True) if not runs
+    ]
+    return [(tile_m, along_n), (tile_n, along_m), *across_k]
 
 
 def _cutlass_scales(spec: KernelSpec) -> Rules:
