@@ -36,8 +36,8 @@ def convert(
     Args:
         precision: None keeps the model's own dtypes. "fp8" and "fp8_block" train in FP8, with row
             or block scales. "fp8_inference" and "fp8_block_inference" hold the weights in FP8. FP8
-            layers always run our ops, which need Hopper or the CPU. The output head, experts,
-            their routers and small layers keep their precision.
+            layers always run our ops, which need Hopper, Blackwell or the CPU. The output head,
+            experts, their routers and small layers keep their precision.
         replace_all: use our ops wherever they work, even where they are slower, as on the CPU.
         exclude: globs of the names of layers, or of blocks, that do not take `precision`.
     """

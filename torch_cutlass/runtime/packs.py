@@ -60,7 +60,8 @@ def _files(folder: Path) -> list[Path]:
 
 
 def _read(path: Path) -> _Kernels:
-    library = open_library(path, REPLACE)
+    is_ours = path.is_file() and path.name.endswith(".so")
+    library = open_library(path, REPLACE if is_ours else "`torch-cutlass build` makes a pack")
     if not hasattr(library, "tc_pack_manifest"):
         raise LibraryError(f"{path} is not a kernel pack; `torch-cutlass build` makes one")
     try:
