@@ -48,6 +48,8 @@ DSL_MIXED = replace(MIXED, family="dsl", schedule="decode")
 GROUPS = replace(DSL, op="grouped_gemm")
 GATHERS = replace(GROUPS, gathers=True)
 CUTLASS_GROUPS = replace(HOPPER, op="grouped_gemm", layout="cr")
+TURNED_TF32 = {"dtype_a": "tf32", "dtype_b": "tf32", "dtype_out": "f32", "layout": "cr"}
+TURNED_TF32 |= {"tile": (128, 128, 32)}
 FP8_GROUPS = replace(FP8, op="grouped_scaled_gemm", family="dsl")
 FP8_NAME = "cutlass_sm90_scaled_gemm_e4m3_e5m2_bf16_rc_128x128x128_1x1x1_cooperative"
 
@@ -148,6 +150,9 @@ ILLEGAL = [
     (DSL, {"cluster": (1, 1, 2)}, "extent in K"),
     (DSL, {"cluster": (3, 1, 1)}, "1, 2, 4, 8 or 16 blocks"),
     (HOPPER, {"layout": "cr", "cluster": (1, 16, 1)}, "whole 8-row swizzle groups"),
+    (FP8_GROUPS, {"fast_accum": True}, "grouped_gemm has no fast_accum"),
+    (FP8, {"dtype_out": "s8"}, "FP8 or FP4 ones no int8"),
+    (HOPPER, {**TURNED_TF32, "stages": 4}, "CUTLASS counts the stages itself"),
     (DSL, {"cluster": (4, 4, 1)}, "must be portable"),
     (HOPPER, {"stages": 1}, "needs two stages"),
     (HOPPER, {"schedule": "decode"}, "only the dsl family has the decode"),
@@ -273,7 +278,7 @@ def test_the_lowest_level_has_every_kind_of_scaled_kernel(family, op):
     in_blocks = product(pairs if family == "dsl" else fp8, (BLOCKWISE, GROUPWISE))
     assert kinds(family, op) == {
         *((*pair, None, False) for pair in pairs),
-        *((*pair, None, True) for pair in fp8),
+        *((*pair, None, True) for pair in fp8 if op == "scaled_gemm"),
         *((*pair, block, False) for pair, block in in_blocks),
     }
 

@@ -3,7 +3,7 @@
 import gc
 import weakref
 from copy import deepcopy
-from functools import partial
+from functools import cache, partial
 
 import pytest
 import torch
@@ -340,7 +340,7 @@ def test_the_policy_is_asked_about_each_calls_dtype_and_only_once(monkeypatch):
         return None if dtype == torch.bfloat16 else "slower"
 
     monkeypatch.setattr(choice, "why_keep_pytorch", only_bf16)
-    monkeypatch.setattr(choice, "_remembered", choice.cache(choice._remembered.__wrapped__))
+    monkeypatch.setattr(choice, "_remembered", cache(choice._remembered.__wrapped__))
     model = convert(Block())
     assert ops_of(model, torch.float32) == ["mm", "gelu", "mm"]
     with torch.autocast("cpu", torch.bfloat16):
@@ -406,7 +406,7 @@ def test_bad_arguments_are_refused(arguments, error, message):
 
 def test_an_activation_that_has_only_a_formula_is_recognised(monkeypatch):
     monkeypatch.setitem(FORMULAS, "swish2", lambda x, f: (x * f.sigmoid(2 * x), None))
-    table = {"swish2": activations._by_formula("swish2"), **activations.ACTIVATIONS}
+    table = {"swish2": activations.by_formula("swish2"), **activations.ACTIVATIONS}
     monkeypatch.setattr(tracing, "ACTIVATIONS", table)
     assert tracing.identify_activation(lambda x: x * torch.sigmoid(2 * x)) == ("swish2", {})
     assert tracing.identify_activation(torch.relu) == ("relu", {})

@@ -22,13 +22,17 @@ MMAS = {
 SAMPLE = {spec.name: spec for spec in Manifest([100], include=list(MMAS))}
 
 
-@pytest.fixture(scope="module")
-def functions():
-    """The SASS of each function by its symbol. One unit parses CUTLASS's headers only once."""
+@pytest.fixture(scope="module", autouse=True)
+def _needs_the_tools():
     try:
         nvcc(), cutlass_include(), cuobjdump()
     except BuildError as error:
         pytest.skip(str(error))
+
+
+@pytest.fixture(scope="module")
+def functions():
+    """The SASS of each function by its symbol. One unit parses CUTLASS's headers only once."""
     source = "\n".join(emit.cutlass_source([spec]) for spec in SAMPLE.values())
     objects = Objects()
     objects.add_cuda("a sample of CUTLASS's Blackwell kernels", source, [100], 6 * GIB)
@@ -52,7 +56,7 @@ def test_a_kernel_uses_tensor_memory_and_tma_and_spills_nothing(name, functions)
     assert re.findall(r"\b(?:STL|LDL)\b", sass) == []
 
 
-def test_no_kernel_spills(functions):
+def test_no_kernel_spills():
     """TORCH_CUTLASS_TEST_ALL_SASS=1 checks a whole default build."""
     is_whole = os.environ.get("TORCH_CUTLASS_TEST_ALL_SASS")
     patterns = ["cutlass_*"] if is_whole else ["*_f32_*_gemv_*"]

@@ -56,6 +56,7 @@ def variant_kind(spec: KernelSpec) -> Rules:
 def variant_blocking(spec: KernelSpec) -> Rules:
     (tile_m, tile_n, tile_k), layout = spec.tile, LAYOUTS[spec.layout]
     if spec.dtype_a == "tf32" and spec.layout != "rc":
+        yield spec.stages is None, "where it transposes TF32, CUTLASS counts the stages itself"
         yield tile_k == 32, "CUTLASS transposes TF32 in steps of 32 along K"
         yield tile_n in (32, 64, 128, 256), "it does so in a power of two of 32 columns"
     if not spec.alignment:
