@@ -20,6 +20,8 @@ SCHEDULERS = ("dynamic", "streamk")
 
 
 def _joined(shape: tuple[int, ...]) -> str:
+    if len(shape) == 3:
+        return f"{shape[0]}x{shape[1]}x{shape[2]}"
     return "x".join(map(str, shape))
 
 
@@ -167,4 +169,9 @@ class KernelSpec:
         values: dict[str, Any] = {
             name: tuple(x) if type(x) is list else x for name, x in record.items() if name in known
         }
-        return cls(**values)
+        if len(values) < len(known):
+            return cls(**values)
+        # The first call reads hundreds of these, and a frozen class is slow to initialise.
+        spec = object.__new__(cls)
+        vars(spec).update(values)
+        return spec
