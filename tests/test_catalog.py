@@ -153,6 +153,7 @@ ILLEGAL = [
     (FP8_GROUPS, {"fast_accum": True}, "grouped_gemm has no fast_accum"),
     (FP8, {"dtype_out": "s8"}, "FP8 or FP4 ones no int8"),
     (HOPPER, {**TURNED_TF32, "stages": 4}, "CUTLASS counts the stages itself"),
+    (FP8, {"tile": (128, 24, 128)}, "below 32 columns whole"),
     (DSL, {"cluster": (4, 4, 1)}, "must be portable"),
     (HOPPER, {"stages": 1}, "needs two stages"),
     (HOPPER, {"schedule": "decode"}, "only the dsl family has the decode"),

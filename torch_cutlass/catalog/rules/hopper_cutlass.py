@@ -44,6 +44,7 @@ def cutlass_blocking(spec: KernelSpec) -> Rules:
         yield columns % 16 == 0, "TMA stores rows of 16 bytes or more"
     if not stores_directly(spec):
         yield rows != 192, "CUTLASS's TMA epilogue needs a count of rows that is a power of two"
+        yield columns != 24, "it takes a tile below 32 columns whole, which must be a power of two"
         is_plain_product = spec.op == "gemm" or (spec.op == "scaled_gemm" and not spec.scale_block)
         yield (
             is_plain_product or columns % 32 == 0,
