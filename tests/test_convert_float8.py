@@ -1,5 +1,6 @@
 """`convert` with a precision."""
 
+import warnings
 from copy import deepcopy
 
 import pytest
@@ -165,6 +166,20 @@ def test_excluding_a_block_excludes_its_layers(container):
     model = nn.ModuleDict({"text_out": mlp(), "text": mlp(), "vision": mlp()})
     convert(model, "fp8_inference", exclude=container(["text", "vision.2"]))
     assert conversion_report(model).names("kept") == ["text.0", "text.2", "vision.2"]
+
+
+def test_a_glob_that_matches_nothing_warns_before_a_weight_is_dropped():
+    model = nn.ModuleDict({"text": mlp(), "vision": mlp()})
+    weight, globs = model.vision[2].weight, ["text", "2", "Vision"]
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        with pytest.raises(UserWarning, match="nothing in the model matches '2', 'Vision' in"):
+            convert(model, "fp8_inference", exclude=globs)
+    assert model.vision[2].weight is weight
+    with pytest.warns(UserWarning, match="nothing in the model matches") as notices:
+        convert(model, "fp8_inference", exclude=globs)
+    assert notices[0].filename == __file__
+    assert conversion_report(model).names("kept") == ["text.0", "text.2"]
 
 
 @pytest.mark.parametrize("exclude", [None, [nn.Linear]], ids=str)

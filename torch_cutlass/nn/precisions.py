@@ -1,5 +1,6 @@
 """`convert`'s FP8 precisions: which layers take them, and how."""
 
+import warnings
 from collections.abc import Collection, Iterable, Iterator
 from fnmatch import fnmatchcase
 from typing import NamedTuple
@@ -41,6 +42,7 @@ def lower_precision(
     exclude: Collection[str],
     any_size: bool,
 ) -> None:
+    _warn_of_idle_globs(model, exclude)
     stacked: list[nn.Module] = [x for x in model.modules() if isinstance(x, Experts)]
     stacked += [experts for _, experts in declared_experts(model)]
     for experts in stacked:
@@ -48,7 +50,7 @@ def lower_precision(
     routers = dict.fromkeys(_routers(model, stacked), "it may be a router")
     sensitive = routers | _sensitive_layers(model)
     for name, layer in layers:
-        is_excluded = any(fnmatchcase(name, x) or fnmatchcase(name, f"{x}.*") for x in exclude)
+        is_excluded = any(_covers(glob, name) for glob in exclude)
         reason = "it is excluded" if is_excluded else sensitive.get(layer)
         if reason := reason or _why_unfit(layer, any_size):
             vars(layer)[WHY_HIGH_PRECISION] = reason
@@ -60,6 +62,21 @@ def lower_precision(
                 layer.__class__ = converted_class(original_class(layer), (), form)
             vars(layer)["recipe"] = precision.recipe
     call_narrow_layers(model)
+
+
+def _covers(glob: str, name: str) -> bool:
+    return fnmatchcase(name, glob) or fnmatchcase(name, f"{glob}.*")
+
+
+def _warn_of_idle_globs(model: nn.Module, globs: Iterable[str]) -> None:
+    """Before any change, since an inference precision drops the weights that a typo leaves in."""
+    names = [name for name, _ in model.named_modules()]
+    if idle := [glob for glob in globs if not any(_covers(glob, name) for name in names)]:
+        warnings.warn(
+            f"convert: nothing in the model matches {', '.join(map(repr, idle))} in exclude; "
+            "a glob must match a whole name from model.named_modules(), as '*.router' does",
+            stacklevel=4,
+        )
 
 
 def call_narrow_layers(model: nn.Module) -> None:
