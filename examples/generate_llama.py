@@ -1,6 +1,7 @@
 """Generates greedily with a converted Llama-style model, one CUDA graph replay for each token."""
 
 import argparse
+import inspect
 import time
 from collections.abc import Callable
 from typing import Any
@@ -32,13 +33,15 @@ class Decoder:
         self.forward = model if forward is None else forward
         # It counts its tokens on the device, and the model takes the positions from that count.
         self.cache = StaticCache(model.config, max_cache_len=capacity)
-        out = model(prompt, past_key_values=self.cache, use_cache=True, logits_to_keep=1)
-        self.token = out.logits.argmax(-1)
+        # Newer releases of transformers have renamed this argument.
+        is_renamed = "cache" in inspect.signature(model.forward).parameters
+        self.options = {"cache" if is_renamed else "past_key_values": self.cache, "use_cache": True}
+        self.token = model(prompt, logits_to_keep=1, **self.options).logits.argmax(-1)
 
     @torch.no_grad()
     def step(self) -> Tensor:
         """Returns the logits. Each step fills a place in the cache, which must have one left."""
-        logits = self.forward(self.token, past_key_values=self.cache, use_cache=True).logits
+        logits = self.forward(self.token, **self.options).logits
         self.token.copy_(logits.argmax(-1))
         return logits
 

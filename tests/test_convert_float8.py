@@ -101,10 +101,12 @@ def test_layers_keep_their_identity_and_hooks_and_can_be_copied(precision, tmp_p
 
 
 @pytest.mark.parametrize("precision", ["fp8", "fp8_inference"])
-@pytest.mark.parametrize("make", [mlp, lambda: torch_cutlass.nn.MLP(64, 128)])
-def test_no_fusion_bypasses_an_fp8_layer(precision, make):
+@pytest.mark.parametrize(
+    ("make", "first"), [(mlp, "0"), (lambda: torch_cutlass.nn.MLP(64, 128), "up_*")]
+)
+def test_no_fusion_bypasses_an_fp8_layer(precision, make, first):
     model, x = convert(make(), replace_all=True), torch.randn(3, 64)
-    assert fp8_products(convert(model, precision, exclude=["0", "up_*"]), x) == 1
+    assert fp8_products(convert(model, precision, exclude=[first]), x) == 1
     assert fp8_products(convert(model, precision, replace_all=True), x) == 2
     assert fp8_products(convert(model, replace_all=True), x) == 2
     assert not conversion_report(model).names("fused")
