@@ -90,6 +90,7 @@ def main():
     for number in range(1, ROUNDS + 1):
         one_round(number, ops, problems, products, CACHED_PLANS // ROUNDS + 1)
         usages.append(usage())
+        print(f"round {number} of {ROUNDS}:", *usages[-1], flush=True)
     for op, tensors in problems["trained"]:
         op.check(tensors)
 
