@@ -69,7 +69,9 @@ def test_generate_writes_each_instance_and_the_registry(capsys, tmp_path):
     registry = files.pop("registry.cpp")
     assert files.keys() == {f"{spec.name}.cu" for spec in specs if spec.family == "cutlass"}
     assert all(f"{name.removesuffix('.cu')}," in source for name, source in files.items())
-    assert all(spec.name in registry for spec in specs)
+    assert all((spec.name in registry) == (spec.family == "cutlass") for spec in specs)
+    lines = printed(capsys, "generate --include dsl*_gemm_f16_rc_* --output out")
+    assert lines[-1] == f"The folder also has {len(files)} .cu files that the registry omits."
 
 
 def test_info_names_what_is_missing(capsys, tmp_path, monkeypatch):
@@ -143,6 +145,7 @@ def test_each_selection_gets_a_pack_of_its_own(capsys, built):
         ("list --op conv", 2, "--op: invalid choice"),
         ("list --level high", 1, "level must be 'default', 'max' or up to four digits"),
         ("list --include bf16", 1, "a glob must match a whole name"),
+        ("list --arch 89 --op scaled_gemm", 1, "sm_89 has no scaled_gemm"),
         ("generate --output file.txt/out", 1, "file.txt/out: Not a directory"),
         ("build --arch 80 --name gemm", 1, "must not replace"),
         ("build --name ../up", 1, "--name takes letters"),

@@ -62,7 +62,7 @@ def test_an_illegal_spec_is_refused_before_any_compiler_starts(change, rule, tmp
 
 
 def test_a_generated_registry_needs_no_pytorch(tmp_path):
-    selection = ["--arch", "100", "--include", custom_mxfp8.SPEC.name]
+    selection = ["--arch", "100", "--include", custom_mxfp8.SPEC.name, "--include", "dsl_*"]
     assert main(["generate", *selection, "--output", str(tmp_path)]) == 0
     command = [host_compiler().path, "-std=c++17", "-shared", "-fPIC", f"-I{CSRC}", "registry.cpp"]
     run([*command, "-o", "registry.so"], cwd=tmp_path)

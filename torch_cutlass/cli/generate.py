@@ -32,7 +32,7 @@ def run(arguments: Namespace) -> int:
     instances = [spec for spec in specs if spec.family == "cutlass"]
     folder: Path = arguments.output
     sources = {folder / f"{spec.name}.cu": emit.cutlass_source([spec]) for spec in instances}
-    sources[folder / REGISTRY_FILE] = emit.registry_source(specs)
+    sources[folder / REGISTRY_FILE] = emit.registry_source(instances)
     folder.mkdir(parents=True, exist_ok=True)
     for path, source in sources.items():
         if not (arguments.force or _may_replace(path, source)):
@@ -45,8 +45,10 @@ def run(arguments: Namespace) -> int:
     written = f"{counted(len(instances), 'CUTLASS instance')} and {REGISTRY_FILE}"
     print(f"Wrote {written} to {place(folder)}.")
     print(f"They include headers from {CSRC}.")
-    if exported := len(specs) - len(instances):
-        print(f"The registry also enters {counted(exported, 'DSL kernel')}, which `build` exports.")
+    if left_out := len(specs) - len(instances):
+        print(f"Left out {counted(left_out, 'DSL kernel')}, which only `build` can make.")
+    if others := set(folder.glob("*.cu")) - set(sources):
+        print(f"The folder also has {counted(len(others), '.cu file')} that the registry omits.")
     return 0
 
 

@@ -3,6 +3,7 @@
 import re
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -124,6 +125,9 @@ def selected_specs(arguments: Namespace) -> Iterator[KernelSpec]:
     specs = filtered(manifest, arguments.include, arguments.exclude)
     if first := next(specs, None):
         return chain([first], specs)
+    if arguments.op and not next(iter(replace(manifest, level="max")), None):
+        archs = " or ".join(f"sm_{arch}" for arch in manifest.archs)
+        raise CommandError(f"no kernel is selected; {archs} has no {' or '.join(arguments.op)}")
     raise CommandError(
         "no kernel is selected; a glob must match a whole name, as '*bf16_rc*' does, "
         "--include-from reads a file of them, and --level max enumerates more kernels"
