@@ -113,3 +113,12 @@ def check_opinfo_samples(device):
     printed = run_python("opinfo_conv.py", device, "bfloat16", "float16", "float32", "float64")
     names = {name.removeprefix("nn.functional.") for name in printed.split()}
     assert names == {"conv2d", "conv3d", "conv_transpose2d"}
+
+
+def check_named_padding(device, padding):
+    """An even filter gets more padding after than before."""
+    x, weight = (torch.randint(-8, 8, s, dtype=torch.int8) for s in ((2, 16, 7, 6), (8, 16, 3, 2)))
+    tensors = (each.to(device) for each in (x, weight, torch.tensor(1.0)))
+    out = conv.quantized_conv2d(*tensors, padding=padding, out_dtype=torch.float32)
+    padded = F.pad(x, (0, 1, 1, 1)) if padding == "same" else x
+    assert torch.equal(out.cpu().double(), F.conv2d(padded.double(), weight.double()))

@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -10,6 +11,7 @@ from conv_cases import (
     FAR,
     QUANTIZED_RESULTS,
     channels_last,
+    check_named_padding,
     check_opinfo_samples,
     check_quantized,
 )
@@ -122,6 +124,18 @@ def test_four_bit_operands_saturate_and_one_scale_serves_all():
     assert out.flatten().tolist() == [14, 14, -16, -16]
 
 
+@pytest.mark.parametrize("padding", ["same", "valid"])
+def test_integer_convolution_takes_padding_by_name(padding):
+    check_named_padding("cpu", padding)
+
+
+@pytest.mark.parametrize("op", [conv2d, conv3d, conv_transpose2d])
+def test_sizes_may_be_numpy_integers(op):
+    x, weight = (torch.randint(-2, 3, (2, 2, 5, 5, 5)[: 4 + (op is conv3d)]).double() for _ in "xw")
+    sizes = {"stride": np.int64(2), "padding": np.int32(3), "dilation": np.uint8(2)}
+    assert torch.equal(op(x, weight, **sizes), getattr(F, op.__name__)(x, weight, **sizes))
+
+
 def test_a_scale_has_no_gradient():
     x, scale = torch.ones(1, 1, 2, 2, dtype=INT8), torch.ones(1, requires_grad=True)
     out = quantized_conv2d(x, x, scale, out_dtype=torch.float32)
@@ -165,6 +179,7 @@ def test_errors_name_the_op_and_the_argument(op, changes, message, device):
         ({"scale": torch.ones(3)}, "scale has shape"),
         ({"bias": torch.ones(2).half()}, "bias is torch.float16"),
         ({"bits": 2}, "bits is 2"),
+        ({"padding": "same", "transposed": True}, "a transposed convolution takes integers"),
         ({"out_dtype": torch.int16}, "out_dtype is torch.int16"),
         ({"out_bits": 4, "out_dtype": torch.float32}, "out_bits=4 takes torch.int8"),
     ],

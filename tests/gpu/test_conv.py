@@ -13,6 +13,7 @@ from conv_cases import (
     QUANTIZED_RESULTS,
     Case,
     channels_last,
+    check_named_padding,
     check_opinfo_samples,
     check_quantized,
 )
@@ -105,3 +106,8 @@ def test_tensors_past_32_bits(groups):
         (out[-1:, :, -8:], x_grad[-1:, :, -8:], weight_grad), exact, strict=True
     ):
         assert torch.equal(ours.cpu(), right.to(BF16))
+
+
+@pytest.mark.parametrize("padding", ["same", "valid"])
+def test_integer_convolution_takes_padding_by_name(padding):
+    check_named_padding("cuda", padding)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from numbers import Integral
 from typing import Any, TypeAlias
 
 import torch
@@ -12,7 +13,7 @@ from ...planner.conv.form import Form, Ints, is_channels_last
 from ...planner.views import View
 from ...runtime.operators import OPERATORS, Operator
 from ..checks import Checks
-from ..library import by_name, common_device
+from ..library import TensorOp, by_name, common_device
 from ..machinery import implement_composite
 
 Sizes: TypeAlias = int | Sequence[int]
@@ -21,6 +22,16 @@ Lowering = Callable[..., dict[str, Any]]
 
 # These ops have overloads, and take the layout of the ops that they are made of.
 _LIBRARY = torch.library.Library("cutlass", "FRAGMENT")
+
+
+def schema_sizes(*values: Sizes | str) -> list[Any]:
+    """The dispatcher spreads only Python's own integers over the axes, not NumPy's."""
+    return [int(value) if isinstance(value, Integral) else value for value in values]
+
+
+def overload_for(op: Any, padding: Sizes | str) -> TensorOp:
+    overload: TensorOp = op.padding if isinstance(padding, str) else op.default
+    return overload
 
 
 def _per_axis(checks: Checks, name: str, value: Sizes, rank: int, least: int) -> Ints:
@@ -55,6 +66,8 @@ def form_of(
         checks.fail(f"groups is {groups}, but must be 1 or more")
     stride = _per_axis(checks, "stride", stride, rank, 1)
     dilation = _per_axis(checks, "dilation", dilation, rank, 1)
+    if transposed and isinstance(padding, str):
+        checks.fail(f"padding is {padding!r}, but a transposed convolution takes integers")
     if padding == "same":
         if max(stride) > 1:
             checks.fail(f'stride is {stride}, but padding="same" takes a stride of 1')

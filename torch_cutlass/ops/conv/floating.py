@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 
 from ...planner.conv.form import written
-from ..library import TensorOp
-from .arguments import Sizes, compose, form_of
+from .arguments import Sizes, compose, form_of, overload_for, schema_sizes
 from .derivatives import differentiate_convolutions
 from .passes import CONV
 
@@ -30,8 +29,9 @@ def conv2d(
         padding: Integers, "same" or "valid".
         activation: "relu", "gelu", "gelu_tanh" or "silu".
     """
-    op = _overload(torch.ops.cutlass.conv2d, padding)
-    return op(input, weight, bias, stride, padding, dilation, groups, activation=activation)
+    op = overload_for(torch.ops.cutlass.conv2d, padding)
+    geometry = schema_sizes(stride, padding, dilation, groups)
+    return op(input, weight, bias, *geometry, activation=activation)
 
 
 def conv3d(
@@ -46,8 +46,9 @@ def conv3d(
     activation: str | None = None,
 ) -> Tensor:
     """Returns `activation(F.conv3d(...))`. The arguments are as for `conv2d`."""
-    op = _overload(torch.ops.cutlass.conv3d, padding)
-    return op(input, weight, bias, stride, padding, dilation, groups, activation=activation)
+    op = overload_for(torch.ops.cutlass.conv3d, padding)
+    geometry = schema_sizes(stride, padding, dilation, groups)
+    return op(input, weight, bias, *geometry, activation=activation)
 
 
 def conv_transpose2d(
@@ -64,14 +65,9 @@ def conv_transpose2d(
 ) -> Tensor:
     """Returns `activation(F.conv_transpose2d(...))`, in the memory format of `input`."""
     op = torch.ops.cutlass.conv_transpose2d.default
-    geometry = stride, padding, output_padding, groups, dilation
+    geometry = schema_sizes(stride, padding, output_padding, groups, dilation)
     result: Tensor = op(input, weight, bias, *geometry, activation=activation)
     return result
-
-
-def _overload(op: Any, padding: Sizes | str) -> TensorOp:
-    overload: TensorOp = op.padding if isinstance(padding, str) else op.default
-    return overload
 
 
 def _lower(op: str, input: Any, weight: Any, bias: Any, **others: Any) -> dict[str, Any]:

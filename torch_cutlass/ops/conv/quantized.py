@@ -13,7 +13,7 @@ from ..autograd import differentiate, recorder
 from ..checks import Checks, shape_of
 from ..library import Result, TensorOp, declare, implement
 from ..no_gradient import Constants, NoGradient
-from .arguments import Sizes, compose, form_of
+from .arguments import Sizes, compose, form_of, overload_for, schema_sizes
 from .checks import check_convolution, check_operands
 from .passes import describe_convolution, pose, products_of
 from .reference import convolved, per_channel
@@ -32,7 +32,7 @@ def quantized_conv2d(
     scale: Tensor,
     bias: Tensor | None = None,
     stride: Sizes = 1,
-    padding: Sizes = 0,
+    padding: Sizes | str = 0,
     dilation: Sizes = 1,
     *,
     transposed: bool = False,
@@ -46,19 +46,19 @@ def quantized_conv2d(
     Args:
         x, weight: int8. With `bits=4` they hold -8 to 7, and other values saturate to those.
         scale, bias: FP32, with a value for each channel of the result. One scale may serve all.
+        padding: Integers or, unless `transposed`, "same" or "valid".
         transposed: As `conv_transpose2d`, whose weight has the input's channels first.
         out_bits: 4 saturates an int8 result to -8 to 7.
         out_dtype: int8 by default, rounded to nearest even; or bfloat16, float16 or float32.
     """
-    result: Tensor = torch.ops.cutlass.quantized_conv2d.default(
-        *(x, weight, scale, bias, stride, padding, dilation),
+    return overload_for(torch.ops.cutlass.quantized_conv2d, padding)(
+        *(x, weight, scale, bias, *schema_sizes(stride, padding, dilation)),
         transposed=transposed,
         bits=bits,
         out_bits=out_bits,
         activation=activation,
         out_dtype=out_dtype,
     )
-    return result
 
 
 def _check(
@@ -148,10 +148,11 @@ implement(
 )
 differentiate(QUANTIZED_CONV, _refuse_gradients)
 describe_convolution(QUANTIZED_CONV, products_of)
-compose(
-    "quantized_conv2d(Tensor x, Tensor weight, Tensor scale, Tensor? bias=None, int[2] stride=1, "
-    "int[2] padding=0, int[2] dilation=1, *, bool transposed=False, int bits=8, int out_bits=8, "
-    "str? activation=None, ScalarType? out_dtype=None) -> Tensor",
-    QUANTIZED_CONV,
-    _lower,
-)
+for _suffix, _padding in (("", "int[2] padding=0"), (".padding", 'str padding="valid"')):
+    compose(
+        f"quantized_conv2d{_suffix}(Tensor x, Tensor weight, Tensor scale, Tensor? bias=None, "
+        f"int[2] stride=1, {_padding}, int[2] dilation=1, *, bool transposed=False, int bits=8, "
+        "int out_bits=8, str? activation=None, ScalarType? out_dtype=None) -> Tensor",
+        QUANTIZED_CONV,
+        _lower,
+    )
