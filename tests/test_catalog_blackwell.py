@@ -141,7 +141,7 @@ def test_clusters_reach_sixteen_blocks_in_both_families():
 
 
 def test_the_default_set_is_small_and_worth_building():
-    assert len(SHIPPED) <= 36
+    assert len(SHIPPED) <= 60
     assert {spec.name for spec in SHIPPED if why_illegal(spec) or why_pruned(spec)} == set()
     assert all(spec.scheduler != "streamk" for spec in SHIPPED)
 
@@ -157,7 +157,7 @@ def test_the_default_set_serves_gemm_under_a_margin_of_sms():
     static = (s for s in SHIPPED if s.op == "gemm" and s.scheduler is None and not s.no_source)
     assert {(s.dtype_a, s.dtype_out, s.layout) for s in static} == {
         *((half, half, layout) for half, layout in product(HALF_TYPES, LAYOUTS)),
-        *((half, "f32", "cr") for half in HALF_TYPES),
+        *product(HALF_TYPES, ["f32"], LAYOUTS),
         *(("tf32", "f32", "rc"), ("s8", "s32", "rc"), ("u8", "s32", "rc")),
     }
 
@@ -166,8 +166,12 @@ def test_the_default_set_serves_every_recipe_with_an_fp32_result():
     wide = (s for s in SHIPPED if s.op == "scaled_gemm" and s.dtype_out == "f32")
     assert {(s.dtype_a, s.dtype_b, s.scale_block, s.scale_type) for s in wide} == {
         *((*pair, None, None) for pair in SCALED_PAIRS),
-        *(("e4m3", "e4m3", block, None) for block in (BLOCKWISE, GROUPWISE)),
-        *((f.elements[0], f.elements[0], (1, 1, f.block), f.scale_type) for f in FORMATS),
+        *product(FP8_TYPES, FP8_TYPES, (BLOCKWISE, GROUPWISE), [None]),
+        *(
+            (a, b, (1, 1, f.block), f.scale_type)
+            for f in FORMATS
+            for a, b in product(f.elements, repeat=2)
+        ),
     }
 
 

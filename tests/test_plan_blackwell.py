@@ -6,8 +6,9 @@ from itertools import product
 import pytest
 import torch
 from emulator import run_plan
+from grouped_plan_cases import ragged_k, ragged_m, ragged_n
 from microscaled_cases import FORMATS, MXFP8, NVFP4, laid_out
-from narrow_plan_cases import BF16, E4M3, E5M2, F32, Call, mixed, scaled
+from narrow_plan_cases import BF16, E4M3, E5M2, F16, F32, Call, mixed, scaled
 from plan_cases import H100, Case, integers, meta
 
 from torch_cutlass import explain, options
@@ -46,6 +47,8 @@ def test_aligned_halves_are_never_copied(family, layout, dtype):
             plan = explain("gemm", a, b, gpu="B200")
         assert (plan.family, plan.spec.arch, plan.copies) == (family, 100, ())
         assert plan.spec.is_blackwell or m == 8
+        with options(family=family):
+            assert explain("gemm", a, b, out_dtype=F32, gpu="B200").copies == ()
 
 
 @each_family
@@ -122,8 +125,36 @@ def test_an_8_bit_result_saturates_and_is_rounded_once(gpu, family, dtype, k):
     "recipe", [("tensor", "tensor"), ("row", "row"), ("block", "block"), ("block", "group")]
 )
 def test_every_fp32_recipe_has_a_kernel_in_the_default_family(recipe):
-    call = scaled(130, 264, 300, recipe, bias=BF16)
-    call.check(call.plan(BOTH, B200, family="cutlass"))
+    for dtypes in product((E4M3, E5M2), repeat=2):
+        call = scaled(130, 264, 300, recipe, dtypes, bias=BF16)
+        call.check(call.plan(BOTH, B200, family="cutlass"))
+
+
+@each_family
+@pytest.mark.parametrize("dtype", [BF16, F16, F32], ids=str)
+def test_mxfp8_takes_every_pair_of_types(family, dtype):
+    for first, second in product((E4M3, E5M2), repeat=2):
+        call = microscaled(MXFP8, 40, 48, 64, out_dtype=dtype)
+        for name, element in (("a", first), ("b", second)):
+            call.arguments[name] = call.arguments[name].to(element)
+        call.check(call.plan(BOTH, B200, family=family))
+
+
+@each_family
+@pytest.mark.parametrize("form", [ragged_m, ragged_n, ragged_k])
+def test_groups_may_have_an_fp32_result(family, form):
+    call = form([8, 8, 37], 40, 48, 56, out_dtype=F32)
+    call.check(call.plan(BOTH, B200, family=family))
+
+
+def test_the_error_names_a_kernel_that_could_be_built():
+    grouped = ragged_m([8, 37], 40, 48, 256, recipe=("block", "block"), out_dtype=F16)
+    with pytest.raises(PlanError, match=r"in a default build; run .*--level 0 --include") as error:
+        grouped.plan(BOTH, B200)
+    specs = list(Manifest([100], level="0", include=[str(error.value).split()[-1].strip("`")]))
+    grouped.check(grouped.plan(specs, B200))
+    with pytest.raises(PlanError, match=r"\(sm_100\); call gemm on operands converted"):
+        scaled(130, 264, 300, ("block", "block"), (torch.int8,) * 2).plan(BOTH, B200)
 
 
 @each_family

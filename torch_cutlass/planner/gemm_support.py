@@ -253,8 +253,13 @@ def _what_is_missing(problem: Problem, gpu: Gpu, options: Options) -> str:
     missing = f"there is no {family}kernel for {types} on {device}"
     if can_be_built(Options(allow_tf32=options.allow_tf32)):
         return f"{missing}; leave the family option unset"
+    if not (problem.groups or problem.operation == "scaled_gemm"):
+        return missing
+    unshipped = Manifest((arch,), (problem.kernel_op,), "0")
+    if spec := next((s for s in unshipped if not why_unsupported(s, problem, gpu, options)), None):
+        flags = f"--arch {arch} --op {spec.op} --level 0 --include {spec.name}"
+        return f"{missing} in a default build; run `torch-cutlass build {flags}`"
+    move = "" if arch in (90, 100) else "use an sm_90 or sm_100 GPU, or "
     if problem.groups:
-        return f"{missing}; use an sm_90 or sm_100 GPU, or call gemm for each group"
-    if problem.operation == "scaled_gemm":
-        return f"{missing}; use an sm_90 or sm_100 GPU, or gemm on operands converted to bfloat16"
-    return missing
+        return f"{missing}; {move}call gemm for each group"
+    return f"{missing}; {move}call gemm on operands converted to bfloat16"

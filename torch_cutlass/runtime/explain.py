@@ -22,7 +22,7 @@ def explain(op_name: str, *args: Any, gpu: str | None = None, **kwargs: Any) -> 
 
     The plan has the `.kernel`, its `.family`, the operands that get `.copies`, and why each other
     kernel was `.rejected`. Tensors may be meta tensors. With the name of a `gpu`, such as "H100",
-    it chooses among the kernels of a default build, and needs neither the GPU nor the build.
+    it chooses among the shipped kernels of all packs, and needs neither the GPU nor a build.
     None of those then counts as verified.
     """
     if op_name not in OPERATORS:

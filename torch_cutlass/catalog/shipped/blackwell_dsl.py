@@ -7,7 +7,7 @@ from ..dtypes import FP8_TYPES, HALF_TYPES
 from .rows import ALL_SCALED, E4M3, INT8, Row
 
 EVERY_LAYOUT = "rc rr cr cc"
-MXFP8 = tuple((*pair, "bf16") for pair in product(FP8_TYPES, repeat=2))
+MXFP8 = tuple(product(FP8_TYPES, FP8_TYPES, HALF_TYPES))
 FP4 = tuple(("e2m1", "e2m1", out) for out in HALF_TYPES)
 
 _gemm = partial(Row, "dsl", "gemm")
@@ -34,7 +34,7 @@ ROWS = (
     _scaled("rc", "1sm", "64x64", E4M3 + INT8),
     _scaled("rr cr", "2sm", "256x256", E4M3[:1]),
     _scaled("rc", "2sm", "256x256", (("e4m3",) * 3, ("e4m3", "e4m3", "e5m2"), ("s8",) * 3)),
-    _mx("rc", "2sm", "256x256", MXFP8 + E4M3[1:] + FP4),
+    _mx("rc", "2sm", "256x256", MXFP8 + FP4),
     _mx("rc", "1sm", "128x64", E4M3[:1] + FP4[:1]),
     _mx("rc", "2sm", "256x192", E4M3[:1]),
     _nvfp4("rc", "2sm", "256x256", FP4),
