@@ -1,10 +1,14 @@
 """What tests/gpu/sanitize.py picks, and how it reads the sanitizer's output."""
 
 import pytest
+import torch
+from emulated_gpu import EmulatedGpu
+from gpu import sanitize
 from gpu.sanitize import BEGIN, END, FAILED, PASSED, TIMED_OUT, one_of_each_template, outcomes_in
 
 from torch_cutlass.catalog.manifest import ALL_OPS, Manifest
 from torch_cutlass.codegen.emit import header_of
+from torch_cutlass.planner.gpus import GPUS
 
 MARK = "========="
 FIRST = f"{MARK} COMPUTE-SANITIZER\n{BEGIN}a\n{END}a\n"
@@ -18,6 +22,16 @@ def test_each_header_operation_and_schedule_is_picked():
     picked = one_of_each_template(shipped)
     assert kinds(picked) == kinds(shipped)
     assert len(picked) < len(shipped) / 5
+
+
+@pytest.mark.parametrize("schedule", ["decode", "cooperative"])
+def test_racecheck_leaves_a_kernel_enough_sms_to_run(schedule, monkeypatch):
+    spec = next(iter(Manifest(include=[f"dsl_sm90_gated_gemm_bf16_rc_*_{schedule}*"])))
+    monkeypatch.setattr(sanitize, "built_kernels", lambda: [spec])
+    monkeypatch.setattr(sanitize, "this_gpu", lambda: GPUS["H100"])
+    with EmulatedGpu(monkeypatch, [spec]) as gpu:
+        assert sanitize.faults_of(spec.name, "racecheck", torch.device("cpu")) == []
+    assert {plan.kernel for plan in gpu.plans} == {spec.name}
 
 
 @pytest.mark.parametrize(
