@@ -24,12 +24,20 @@ def test_each_header_operation_and_schedule_is_picked():
     assert len(picked) < len(shipped) / 5
 
 
-@pytest.mark.parametrize("schedule", ["decode", "cooperative"])
-def test_racecheck_leaves_a_kernel_enough_sms_to_run(schedule, monkeypatch):
-    spec = next(iter(Manifest(include=[f"dsl_sm90_gated_gemm_bf16_rc_*_{schedule}*"])))
+@pytest.mark.parametrize(
+    ("card", "glob"),
+    [
+        ("H100", "dsl_sm90_gated_gemm_bf16_rc_*_decode"),
+        ("H100", "dsl_sm90_gated_gemm_bf16_rc_*_cooperative"),
+        ("B200", "cutlass_sm100_gemm_bf16_rc_*_dynamic"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore::torch_cutlass.runtime.notices.NeverRunWarning")
+def test_racecheck_leaves_a_kernel_enough_sms_to_run(card, glob, monkeypatch):
+    spec = next(iter(Manifest(archs=[GPUS[card].arch], include=[glob])))
     monkeypatch.setattr(sanitize, "built_kernels", lambda: [spec])
-    monkeypatch.setattr(sanitize, "this_gpu", lambda: GPUS["H100"])
-    with EmulatedGpu(monkeypatch, [spec]) as gpu:
+    monkeypatch.setattr(sanitize, "this_gpu", lambda: GPUS[card])
+    with EmulatedGpu(monkeypatch, [spec], gpu=card) as gpu:
         assert sanitize.faults_of(spec.name, "racecheck", torch.device("cpu")) == []
     assert {plan.kernel for plan in gpu.plans} == {spec.name}
 

@@ -70,8 +70,9 @@ def faults_of(name, tool, device):
         return examiner.faults(spec)
     examiner._cases = [x for x in examiner._cases if x.expected[0].numel() <= RACECHECK_ELEMENTS]
     assert examiner._cases
-    # A decode kernel has a block for each tile, and so refuses so large a margin.
-    margin = 0 if spec.schedule == "decode" else max(0, this_gpu().sms - RACECHECK_SMS)
+    # Kernels that do not choose their own tiles refuse so large a margin.
+    takes_all_sms = spec.schedule in ("decode", "plain") or spec.scheduler or spec.dynamic_cluster
+    margin = 0 if takes_all_sms else max(0, this_gpu().sms - RACECHECK_SMS)
     with options(sm_margin=margin):
         return examiner.faults(spec)
 
