@@ -66,3 +66,18 @@ def test_a_kernel_uses_wgmma_and_tma_and_spills_nothing(name, objects, tmp_path)
     assert re.findall(r"\b(?:STL|LDL|HMMA)\b", sass) == []
     # Where it cannot keep MMAs in flight, the assembler waits after each.
     assert sass.count("WARPGROUP.DEPBAR") <= sass.count("GMMA") // 2
+
+
+@pytest.mark.parametrize("name", [name for name in SAMPLE if "scaled" in name or "mixed" in name])
+def test_a_proxy_fence_keeps_tma_from_overwriting_what_is_still_read(name, objects, tmp_path):
+    spec, sass = SAMPLE[name], dump(objects[name], tmp_path)
+    letters = {"TRYWAIT": "w", "FENCE.VIEW": "f", "UBLKCP": "s", "UTMALDG": "t", "SYNCS.ARR": "a"}
+    order = "".join(letters[found] for found in re.findall("|".join(letters), sass))
+    if not spec.scale_block:
+        # Math warps wait for the scales, read them, fence, and release the stage.
+        assert re.search("wfa(?![st])", order)
+    else:
+        # A loader waits for the empty stage, fences, and announces its copy.
+        assert "wfas" in order
+        assert "was" not in order
+    assert ("wfat" in order) == (spec.op == "mixed_gemm")

@@ -106,6 +106,8 @@ class Loader:
         pipeline, stop = self._pipeline, first_step + steps
         copier = ScaleCopier(self._spec, self._args, origin)
         with loop(first_step, stop) as step, self._empty_stage() as stage:
+            if not pipeline.has_scale_step:
+                self._follow_plain_loads()
             full, count = pipeline.full(stage), self._cursor.count.value
             copier.fill_stage(step, pipeline.scales(stage), full)
             copier.fill_table(step, step == first_step, stop, count, pipeline.table, full)
@@ -114,6 +116,13 @@ class Loader:
     def close(self) -> None:
         if OPERATIONS[self._spec.op].is_quantized or self._spec.gathers:
             ptx.wait_for_copies()
+
+    def _follow_plain_loads(self) -> None:
+        """The empty barrier alone does not keep TMA behind what math warps read with `ld.shared`.
+
+        The fence may stand on either side of the barrier. Here it does not hold WGMMA up.
+        """
+        cute.arch.fence_proxy("async.shared", space="cta")
 
     def _hand_over(self, stage: Value) -> None:
         cute.arch.sync_warp()
@@ -157,6 +166,8 @@ class Producer(Loader):
 
     def load(self, origin: Origin, first_step: Value, steps: Value) -> None:
         with loop(first_step, first_step + steps) as step, self._empty_stage() as stage:
+            if self._spec.dense_op == "mixed_gemm":
+                self._follow_plain_loads()
             self._fill(stage, origin, step)
         if self._pipeline.has_scale_step:
             self.load_scales(origin, 0, 1)

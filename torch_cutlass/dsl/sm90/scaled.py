@@ -61,6 +61,8 @@ class ScaledConsumer(Consumer):
                     scaled = [factors.apply(x, row, column, index) for index, x in values]
                     self.accumulators.write(scaled, first)
         self._cursor.advance()
+        # The scales lie where a tile goes next, which any block of the cluster may load.
+        ptx.hand_to_tma()
         self._release_previous()
 
     def _index(self, row: int, column: int) -> int:
