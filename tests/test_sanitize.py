@@ -1,5 +1,8 @@
 """What tests/gpu/sanitize.py picks, and how it reads the sanitizer's output."""
 
+import re
+from fnmatch import fnmatchcase
+
 import pytest
 import torch
 from emulated_gpu import EmulatedGpu
@@ -40,6 +43,36 @@ def test_racecheck_leaves_a_kernel_enough_sms_to_run(card, glob, monkeypatch):
     with EmulatedGpu(monkeypatch, [spec], gpu=card) as gpu:
         assert sanitize.faults_of(spec.name, "racecheck", torch.device("cpu")) == []
     assert {plan.kernel for plan in gpu.plans} == {spec.name}
+
+
+@pytest.fixture
+def hopper(monkeypatch, tmp_path):
+    """The names of its templates."""
+    shipped = list(Manifest(archs=[90], ops=ALL_OPS))
+    monkeypatch.setattr(sanitize, "built_kernels", lambda: shipped)
+    monkeypatch.setattr(sanitize, "this_gpu", lambda: GPUS["H100"])
+    monkeypatch.setenv("TORCH_CUTLASS_LIB_DIR", str(tmp_path))
+    return {spec.name for spec in one_of_each_template(shipped)}
+
+
+@pytest.mark.parametrize("jobs", [1, 2, 16])
+def test_racecheck_gets_each_kernel_once_and_in_a_form_that_it_can_follow(jobs, hopper):
+    sanitize.every_lane_folder().mkdir(parents=True)
+    batches = list(sanitize.batches_for("racecheck", ["*"], jobs))
+    names = [name for batch in batches for name in batch.names]
+    assert len(set(names)) == len(names)
+    assert [fnmatchcase(x, "cutlass_*_b1x128x128") for x in hopper - set(names)] == [True]
+    patched = {x for b in batches if b.libraries == sanitize.every_lane_folder() for x in b.names}
+    assert patched == {x for x in hopper if re.match(r"dsl_.*(scaled|mixed)_gemm", x)}
+    assert all(re.search(batch.pattern, name) for batch in batches for name in hopper)
+
+
+def test_racecheck_asks_for_its_pack_only_if_a_kernel_needs_it(hopper):
+    with pytest.raises(SystemExit, match=r"racecheck_pack\.py"):
+        list(sanitize.batches_for("racecheck", ["*scaled*"], 4))
+    for tool, glob in ("racecheck", "*conv*"), ("memcheck", "*scaled*"):
+        names = {x for batch in sanitize.batches_for(tool, [glob], 4) for x in batch.names}
+        assert names & hopper == {x for x in hopper if fnmatchcase(x, glob)}
 
 
 @pytest.mark.parametrize(

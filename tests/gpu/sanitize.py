@@ -15,8 +15,10 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from fnmatch import fnmatchcase
+from math import ceil
 from pathlib import Path
 from time import monotonic
+from typing import NamedTuple
 
 import torch
 
@@ -26,9 +28,11 @@ from capabilities import built_kernels, this_gpu
 from op_table import BY_NAME, OPS, RAGGED
 
 from torch_cutlass import options
+from torch_cutlass.catalog.epilogues import OPERATIONS
 from torch_cutlass.cli.examiner import Examiner
 from torch_cutlass.codegen.emit import header_of
 from torch_cutlass.runtime.devices import has_run
+from torch_cutlass.runtime.libraries import library_folder
 
 TOOLS = ("memcheck", "racecheck", "initcheck", "synccheck")
 GEMM_KERNELS, LAUNCHER_KERNELS = "dsl_|cutlass", "items_kernel|tiles_kernel|blocks_kernel"
@@ -37,6 +41,14 @@ RACECHECK_ELEMENTS, RACECHECK_SMS = 1 << 20, 16
 BEGIN, END = "sanitize: begin ", "sanitize: end "
 PASSED, FAILED, TIMED_OUT, NOT_REACHED = "passed", "failed", "timed out", "not reached"
 _REPORT = re.compile(r"={9} (?!COMPUTE-SANITIZER|\w+ SUMMARY: 0 )\S")
+
+
+class Batch(NamedTuple):
+    """Kernels or ops for one child, the pattern of the kernels to check, and the packs to use."""
+
+    names: list[str]
+    pattern: str
+    libraries: Path
 
 
 def template_of(spec):
@@ -57,6 +69,22 @@ def copies_asynchronously(spec):
     """synccheck hangs or aborts on the instruction with which these wait for scales or rows."""
     is_narrow = spec.dense_op in ("scaled_gemm", "mixed_gemm")
     return spec.family == "dsl" and (is_narrow or spec.gathers)
+
+
+def needs_every_lane(spec):
+    """racecheck_pack.py says why."""
+    return spec.family == "dsl" and spec.arch == 90 and OPERATIONS[spec.op].is_quantized
+
+
+def every_lane_folder():
+    return library_folder() / "tests" / "every_lane"
+
+
+def can_check(tool, spec):
+    if tool == "racecheck" and spec.arch == 90:
+        # One thread releases this kernel's scales for a warp group, and the code is not ours.
+        return (spec.family, spec.op, bool(spec.scale_block)) != ("cutlass", "scaled_gemm", True)
+    return not (tool == "synccheck" and copies_asynchronously(spec))
 
 
 def faults_of(name, tool, device):
@@ -109,13 +137,14 @@ def _ending(log):
     return ["no output", *(x for x in log.splitlines() if x.strip() and x[0] != "=")][-1]
 
 
-def run_child(tool, names, pattern, log, seconds):
+def run_child(tool, batch, log, seconds):
     """Returns whether it had to be killed."""
     # initcheck must see PyTorch's kernels write, too.
-    only_ours = [] if tool == "initcheck" else ["--kernel-name", f"regex={pattern}"]
+    only_ours = [] if tool == "initcheck" else ["--kernel-name", f"regex={batch.pattern}"]
     flags = ["--tool", tool, "--report-api-errors", "no", "--print-limit", "5", *only_ours]
-    command = ["compute-sanitizer", *flags, sys.executable, __file__, tool, "--serve", *names]
+    command = ["compute-sanitizer", *flags, sys.executable, __file__, tool, "--serve", *batch.names]
     environment = {**os.environ, "PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "OMP_NUM_THREADS": "1"}
+    environment["TORCH_CUTLASS_LIB_DIR"] = str(batch.libraries)
     with log.open("w") as file:
         child = subprocess.Popen(
             command, stdout=file, stderr=file, env=environment, start_new_session=True
@@ -129,36 +158,48 @@ def run_child(tool, names, pattern, log, seconds):
         return True
 
 
-def run_batch(tool, names, pattern, folder, deadline):
+def run_batch(tool, batch, folder, deadline):
     """A new child goes on after each failure."""
-    outcomes = {}
+    names, outcomes = batch.names, {}
     while (left := [name for name in names if name not in outcomes]) and monotonic() < deadline:
         log = folder / f"{tool}-{left[0]}.txt"
-        has_timed_out = run_child(tool, left, pattern, log, deadline - monotonic())
+        has_timed_out = run_child(tool, batch._replace(names=left), log, deadline - monotonic())
         outcomes |= outcomes_in(log.read_text(errors="replace"), left, has_timed_out)
     return {name: outcomes.get(name, (NOT_REACHED, "")) for name in names}
 
 
 def batches_for(tool, globs, jobs):
-    """Each with the pattern of the kernels to check. An op takes far less time than a kernel."""
+    """An op takes far less time than a kernel."""
+
+    def chosen(things):
+        return sorted(x.name for x in things if any(fnmatchcase(x.name, glob) for glob in globs))
+
     specs = one_of_each_template(built_kernels())
-    kernels = [x.name for x in specs if not (tool == "synccheck" and copies_asynchronously(x))]
+    kernels = chosen(x for x in specs if can_check(tool, x))
+    patched = chosen(x for x in specs if tool == "racecheck" and needs_every_lane(x))
+    if patched and not every_lane_folder().is_dir():
+        sys.exit("racecheck needs the pack that `python tests/gpu/racecheck_pack.py` builds")
     wanted = OPS if has_run(this_gpu()) else [op for op in OPS if op.name.startswith("gemm")]
-    ops = [op.name for op in wanted if op.is_built(specs)]
+    ops = chosen(op for op in wanted if op.is_built(specs))
+    # Under racecheck, a kernel in clusters crashes if the pattern leaves it out.
+    in_ops = f"{LAUNCHER_KERNELS}|{GEMM_KERNELS}" if tool == "racecheck" else LAUNCHER_KERNELS
     op_jobs = max(1, jobs // 8)
-    for names, pattern, count in (
-        (kernels, GEMM_KERNELS, max(1, jobs - op_jobs)),
-        (ops, LAUNCHER_KERNELS, op_jobs),
+    patched_jobs = ceil((jobs - op_jobs) * len(patched) / max(1, len(kernels)))
+    shipped = [name for name in kernels if name not in patched]
+    for count, batch in (
+        (jobs - op_jobs - patched_jobs, Batch(shipped, GEMM_KERNELS, library_folder())),
+        (patched_jobs, Batch(patched, GEMM_KERNELS, every_lane_folder())),
+        (op_jobs, Batch(ops, in_ops, library_folder())),
     ):
-        chosen = sorted(x for x in names if any(fnmatchcase(x, glob) for glob in globs))
-        yield from ((chosen[job::count], pattern) for job in range(count))
+        children = max(1, count)
+        yield from (batch._replace(names=batch.names[job::children]) for job in range(children))
 
 
 def sanitize(tool, arguments):
     deadline = monotonic() + arguments.time_limit
     batches = list(batches_for(tool, arguments.include or ["*"], arguments.jobs))
     with ThreadPoolExecutor(len(batches)) as pool:
-        found = pool.map(lambda batch: run_batch(tool, *batch, arguments.logs, deadline), batches)
+        found = pool.map(lambda batch: run_batch(tool, batch, arguments.logs, deadline), batches)
         return {name: outcome for outcomes in found for name, outcome in outcomes.items()}
 
 
