@@ -57,14 +57,15 @@ def hopper(monkeypatch, tmp_path):
 
 @pytest.mark.parametrize("jobs", [1, 2, 16])
 def test_racecheck_gets_each_kernel_once_and_in_a_form_that_it_can_follow(jobs, hopper):
-    sanitize.every_lane_folder().mkdir(parents=True)
+    sanitize.racecheck_folder().mkdir(parents=True)
     batches = list(sanitize.batches_for("racecheck", ["*"], jobs))
     names = [name for batch in batches for name in batch.names]
     assert len(set(names)) == len(names)
     assert [fnmatchcase(x, "cutlass_*_b1x128x128") for x in hopper - set(names)] == [True]
-    patched = {x for b in batches if b.libraries == sanitize.every_lane_folder() for x in b.names}
-    assert patched == {x for x in hopper if re.match(r"dsl_.*(scaled|mixed)_gemm", x)}
-    assert all(re.search(batch.pattern, name) for batch in batches for name in hopper)
+    patched = {x for b in batches if b.libraries == sanitize.racecheck_folder() for x in b.names}
+    assert patched == {x for x in hopper if re.match(r"dsl_.*(scaled_gemm|mixed_gemm|decode)", x)}
+    clustered = [x.name for x in Manifest(archs=[90, 100], ops=ALL_OPS) if x.cluster_size > 1]
+    assert all(re.search(batch.pattern, name) for batch in batches for name in clustered)
 
 
 def test_racecheck_asks_for_its_pack_only_if_a_kernel_needs_it(hopper):

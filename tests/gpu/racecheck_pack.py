@@ -1,9 +1,7 @@
-"""Builds the kernels that read scales from a stage in a form that racecheck can follow.
+"""Builds kernels in a form whose synchronisation racecheck can follow.
 
-One lane releases a stage for its whole warp, after a warp sync. racecheck credits that arrival to
-the one lane, and so reports the reads of all others. Here every lane arrives, at the same place.
-
-`python tests/gpu/racecheck_pack.py` leaves the pack where sanitize.py looks for it.
+`python tests/gpu/racecheck_pack.py` leaves the pack where sanitize.py looks for it. No barrier is
+added or moved: more threads take part in two that are there.
 """
 
 import os
@@ -13,16 +11,16 @@ from unittest.mock import patch
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from gpu.sanitize import every_lane_folder, needs_every_lane, one_of_each_template
+from gpu.sanitize import misleads_racecheck, one_of_each_template, racecheck_folder
 from patched_packs import build_patched_pack
 
-from torch_cutlass.catalog.geometry import WARP_THREADS
+from torch_cutlass.catalog.geometry import WARP_THREADS, geometry
 from torch_cutlass.catalog.manifest import Manifest, pack_file
 from torch_cutlass.codegen.build import build_launcher
 
 
 def release_by_every_lane():
-    os.environ["CUTE_DSL_ARCH"] = "sm_90a"
+    """racecheck credits an arrival to its own lane alone, even after a warp sync."""
     from torch_cutlass.dsl import ptx
     from torch_cutlass.dsl.pipeline import Pipeline
     from torch_cutlass.dsl.sm90.mainloop import Consumer
@@ -42,8 +40,38 @@ def release_by_every_lane():
     patch.object(Pipeline, "init", lambda self, warps: init(self, WARP_THREADS * warps)).start()
 
 
+def bring_loaders_to_the_math_barrier():
+    """racecheck loses a block's barrier for warps that had no part in a named one before it."""
+    from cutlass import cute
+
+    from torch_cutlass.dsl.pipeline import Loader
+    from torch_cutlass.dsl.sm90.decode import MATH_BARRIER, Block
+
+    barrier, close, multiply = cute.arch.barrier, Loader.close, Block._multiply
+
+    def meet(spec):
+        barrier(barrier_id=MATH_BARRIER, number_of_threads=geometry(spec).threads)
+
+    def close_and_meet(self):
+        close(self)
+        if self._spec.schedule == "decode":
+            meet(self._spec)
+
+    def multiply_and_meet(self):
+        with patch.object(cute.arch, "barrier", lambda **_: meet(self._spec)):
+            multiply(self)
+
+    patch.object(Loader, "close", close_and_meet).start()
+    patch.object(Block, "_multiply", multiply_and_meet).start()
+
+
+def patch_kernels():
+    os.environ["CUTE_DSL_ARCH"] = "sm_90a"
+    release_by_every_lane()
+    bring_loaders_to_the_math_barrier()
+
+
 if __name__ == "__main__":
-    specs = list(filter(needs_every_lane, one_of_each_template(Manifest(archs=[90]))))
-    folder = every_lane_folder()
-    build_launcher(folder)
-    print(build_patched_pack(specs, folder / pack_file("every_lane"), release_by_every_lane))
+    specs = list(filter(misleads_racecheck, one_of_each_template(Manifest(archs=[90]))))
+    build_launcher(racecheck_folder())
+    print(build_patched_pack(specs, racecheck_folder() / pack_file("racecheck"), patch_kernels))

@@ -28,7 +28,6 @@ from capabilities import built_kernels, this_gpu
 from op_table import BY_NAME, OPS, RAGGED
 
 from torch_cutlass import options
-from torch_cutlass.catalog.epilogues import OPERATIONS
 from torch_cutlass.cli.examiner import Examiner
 from torch_cutlass.codegen.emit import header_of
 from torch_cutlass.runtime.devices import has_run
@@ -36,6 +35,8 @@ from torch_cutlass.runtime.libraries import library_folder
 
 TOOLS = ("memcheck", "racecheck", "initcheck", "synccheck")
 GEMM_KERNELS, LAUNCHER_KERNELS = "dsl_|cutlass", "items_kernel|tiles_kernel|blocks_kernel"
+# Under racecheck, a kernel in clusters crashes if the pattern leaves it out.
+CLUSTER_KERNELS = "cooperative|pingpong|1sm|2sm"
 # racecheck is too slow for the large trials. On so few SMs the others take several waves too.
 RACECHECK_ELEMENTS, RACECHECK_SMS = 1 << 20, 16
 BEGIN, END = "sanitize: begin ", "sanitize: end "
@@ -65,19 +66,23 @@ def one_of_each_template(specs):
     return list({template_of(spec): spec for spec in ranked}.values())
 
 
+def is_narrow(spec):
+    return spec.dense_op in ("scaled_gemm", "mixed_gemm")
+
+
 def copies_asynchronously(spec):
     """synccheck hangs or aborts on the instruction with which these wait for scales or rows."""
-    is_narrow = spec.dense_op in ("scaled_gemm", "mixed_gemm")
-    return spec.family == "dsl" and (is_narrow or spec.gathers)
+    return spec.family == "dsl" and (is_narrow(spec) or spec.gathers)
 
 
-def needs_every_lane(spec):
-    """racecheck_pack.py says why."""
-    return spec.family == "dsl" and spec.arch == 90 and OPERATIONS[spec.op].is_quantized
+def misleads_racecheck(spec):
+    """racecheck_pack.py says how."""
+    is_ours_for_hopper = spec.family == "dsl" and spec.arch == 90
+    return is_ours_for_hopper and (is_narrow(spec) or spec.schedule == "decode")
 
 
-def every_lane_folder():
-    return library_folder() / "tests" / "every_lane"
+def racecheck_folder():
+    return library_folder() / "tests" / "racecheck"
 
 
 def can_check(tool, spec):
@@ -176,19 +181,18 @@ def batches_for(tool, globs, jobs):
 
     specs = one_of_each_template(built_kernels())
     kernels = chosen(x for x in specs if can_check(tool, x))
-    patched = chosen(x for x in specs if tool == "racecheck" and needs_every_lane(x))
-    if patched and not every_lane_folder().is_dir():
+    patched = chosen(x for x in specs if tool == "racecheck" and misleads_racecheck(x))
+    if patched and not racecheck_folder().is_dir():
         sys.exit("racecheck needs the pack that `python tests/gpu/racecheck_pack.py` builds")
     wanted = OPS if has_run(this_gpu()) else [op for op in OPS if op.name.startswith("gemm")]
     ops = chosen(op for op in wanted if op.is_built(specs))
-    # Under racecheck, a kernel in clusters crashes if the pattern leaves it out.
-    in_ops = f"{LAUNCHER_KERNELS}|{GEMM_KERNELS}" if tool == "racecheck" else LAUNCHER_KERNELS
+    in_ops = f"{LAUNCHER_KERNELS}|{CLUSTER_KERNELS}" if tool == "racecheck" else LAUNCHER_KERNELS
     op_jobs = max(1, jobs // 8)
     patched_jobs = ceil((jobs - op_jobs) * len(patched) / max(1, len(kernels)))
     shipped = [name for name in kernels if name not in patched]
     for count, batch in (
         (jobs - op_jobs - patched_jobs, Batch(shipped, GEMM_KERNELS, library_folder())),
-        (patched_jobs, Batch(patched, GEMM_KERNELS, every_lane_folder())),
+        (patched_jobs, Batch(patched, GEMM_KERNELS, racecheck_folder())),
         (op_jobs, Batch(ops, in_ops, library_folder())),
     ):
         children = max(1, count)
