@@ -1,7 +1,8 @@
 """Builds kernels in a form whose synchronisation racecheck can follow.
 
 `python tests/gpu/racecheck_pack.py` leaves the pack where sanitize.py looks for it. No barrier is
-added or moved: more threads take part in two that are there.
+added or moved: more threads take part in two that are there. The warp sync before a release goes,
+so this build does not check it.
 """
 
 import os

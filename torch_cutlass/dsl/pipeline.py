@@ -120,7 +120,7 @@ class Loader:
     def _follow_plain_loads(self) -> None:
         """The empty barrier alone does not keep TMA behind what math warps read with `ld.shared`.
 
-        The fence may stand on either side of the barrier. Here it does not hold WGMMA up.
+        The fence may stand on either side of the barrier. It costs less on this one.
         """
         cute.arch.fence_proxy("async.shared", space="cta")
 
