@@ -70,6 +70,11 @@ def current_options() -> Options:
     return numbered_options(SETTINGS.options, allows_tf32())
 
 
+def is_batch_invariant() -> bool:
+    """`current_options().batch_invariant`, cheap enough to ask at every call."""
+    return _by_number[SETTINGS.options].batch_invariant
+
+
 def numbered_options(number: int, allow_tf32: bool = False) -> Options:
     return replace(_by_number[number], allow_tf32=allow_tf32)
 
