@@ -15,6 +15,16 @@ class Scheme(NamedTuple):
     method: str
     layout: str = ""
     group_size: int | None = None
+    # The weight is codes / scales.
+    inverse_scales: bool = False
+    # A row of activations has the scale min(amax, bound) / 448, and larger values saturate.
+    activation_bound: float | None = None
+    # Dynamic scales of activations are rounded up to powers of two.
+    power_of_two_scales: bool = False
+    # True: each layer has an input scale. False: none is used. None: it is used where there is one.
+    static_inputs: bool | None = None
+    # FP8 weights meet activations that are not quantized.
+    weight_only: bool = False
 
 
 def read_config(config: Any) -> Scheme:
