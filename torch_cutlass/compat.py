@@ -1,0 +1,353 @@
+"""Every private name of PyTorch's that the package uses.
+
+Any release may drop one. So each has a way out: a slower path through public names, or an error
+that is raised only when the feature is used. Nothing here imports Dynamo, Inductor or DTensor
+before it is needed.
+"""
+
+import sys
+from collections.abc import Callable
+from contextlib import AbstractContextManager, suppress
+from functools import partial, wraps
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
+
+if TYPE_CHECKING:
+    from torch._C import DispatchKey as DispatchKey
+    from torch._C import DispatchKeySet as DispatchKeySet
+    from torch._C import FunctionSchema
+    from torch._ops import OpOverload as OpOverload
+else:
+    from torch import DispatchKey, DispatchKeySet, FunctionSchema
+
+    OpOverload = type(torch.ops.aten.mm.default)
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def _find(name: str) -> Any:
+    """What "module:attribute" names, or None."""
+    try:
+        return resolve_name(name)
+    except (ImportError, AttributeError):
+        return None
+
+
+def _refuse(name: str, feature: str, /, *_args: object, **_kwargs: object) -> NoReturn:
+    raise RuntimeError(
+        f"torch {torch.__version__} has no {name.replace(':', '.')}, which torch_cutlass needs "
+        f"for {feature}; install a newer torch_cutlass or an older torch"
+    )
+
+
+def _needed_for(feature: str, name: str) -> Any:
+    """The function of this name, or one that raises when it is called."""
+    return _find(name) or partial(_refuse, name, feature)
+
+
+class _Late:
+    """Names from modules that are slow to import. Each is found, or raises, when first read."""
+
+    def __init__(self, feature: str, **names: str) -> None:
+        self._feature, self._names = feature, names
+
+    def __getattr__(self, key: str) -> Any:
+        if key not in vars(self).get("_names", ()):
+            raise AttributeError(key)
+        if (found := _find(self._names[key])) is None:
+            _refuse(self._names[key], self._feature)
+        setattr(self, key, found)
+        return found
+
+
+# The dispatcher
+
+
+def schema_of(op: OpOverload) -> FunctionSchema:
+    schema: FunctionSchema | None = getattr(op, "_schema", None)
+    if schema is None:
+        from torch.fx.operator_schemas import get_signature_for_torch_op
+
+        _, (schema,) = get_signature_for_torch_op(op, return_schemas=True)
+    return schema
+
+
+def redispatcher(op: OpOverload) -> Callable[..., Any]:
+    """`op.redispatch`, without its Python frame."""
+    return getattr(getattr(op, "_handle", None), "redispatch_boxed", op.redispatch)
+
+
+def _keys_after(key: DispatchKey) -> DispatchKeySet:
+    """A key's bit lies above the bits of all keys that the dispatcher tries later."""
+    later = DispatchKeySet.from_raw_repr(DispatchKeySet(key).raw_repr() - 1)
+    return later.add(DispatchKey.PythonDispatcher)
+
+
+AFTER_AUTOGRAD: DispatchKeySet = _find("torch._C:_after_autograd_keyset") or _keys_after(
+    DispatchKey.AutogradOther
+)
+AFTER_IN_PLACE: DispatchKeySet = _find("torch._C:_after_ADInplaceOrView_keyset") or _keys_after(
+    DispatchKey.ADInplaceOrView
+)
+
+_Guard = Callable[..., AbstractContextManager[object]]
+exclude_keys: _Guard = _find("torch._C:_ExcludeDispatchKeyGuard") or _needed_for(
+    "autocast and vmap", "torch:ExcludeDispatchKeyGuard"
+)
+
+
+def _excluding(*names: str) -> AbstractContextManager[object]:
+    keys = DispatchKeySet(DispatchKey.Undefined)
+    for name in ("AutogradFunctionality", "AutogradOther", "AutogradNestedTensor", *names):
+        keys |= DispatchKeySet(getattr(DispatchKey, name))
+    return exclude_keys(keys)
+
+
+dispatch_below_autograd: _Guard = _find("torch._C:_AutoDispatchBelowAutograd") or _excluding
+dispatch_below_in_place: _Guard = _find("torch._C:_AutoDispatchBelowADInplaceOrView") or partial(
+    _excluding, "ADInplaceOrView"
+)
+neg_view: Callable[[Tensor], Tensor] = _needed_for("gemm_ on a negated view", "torch:_neg_view")
+# A real tensor may pass for a fake one: callers then take a path that serves both.
+may_be_fake: Callable[[Tensor], bool] = _find("torch._subclasses.fake_tensor:is_fake") or (
+    lambda _: True
+)
+any_autocast_enabled: Callable[[], bool] = _find("torch._C:_is_any_autocast_enabled") or (
+    lambda: torch.is_autocast_enabled("cuda") or torch.is_autocast_enabled("cpu")
+)
+
+
+# Autograd and torch.func
+
+
+class _Probe(torch.autograd.Function):
+    """It has no `setup_context`, so the transforms refuse it."""
+
+    @staticmethod
+    def forward(ctx: object) -> None:
+        pass
+
+
+def _raises(probe: Callable[..., object], *args: object) -> bool:
+    try:
+        probe(*args)
+    except (RuntimeError, TypeError):
+        return True
+    return False
+
+
+transforms_are_active: Callable[[], bool] = _find(
+    "torch._C:_are_functorch_transforms_active"
+) or partial(_raises, _Probe.apply)
+any_requires_grad: Callable[..., bool] = _find("torch._C:_any_requires_grad") or (
+    lambda *args: any(isinstance(x, Tensor) and x.requires_grad for x in args)
+)
+
+if _find("torch.autograd.forward_ad:_current_level") is not None:
+
+    def is_transformed() -> bool:
+        """Whether forward-mode AD or a `torch.func` transform is active."""
+        return forward_ad._current_level >= 0 or transforms_are_active()
+
+else:
+
+    def is_transformed() -> bool:
+        # Only inside a dual level does `unpack_dual` look at its argument.
+        return _raises(forward_ad.unpack_dual, None) or transforms_are_active()
+
+
+# Its `apply` records one node, and leaves the transforms to the dispatcher.
+SingleLevelFunction: type[torch.autograd.Function] = (
+    _find("torch.autograd.function:_SingleLevelFunction") or torch.autograd.Function
+)
+allow_single_level: _Guard = _needed_for(
+    "torch.func", "torch._functorch.utils:enable_single_level_autograd_function"
+)
+set_forward_grad_enabled: _Guard = _needed_for(
+    "torch.func and forward-mode AD", "torch.autograd.forward_ad:_set_fwd_grad_enabled"
+)
+add_batch_dim: Callable[[Tensor, int, int], Tensor] = _needed_for(
+    "vmap", "torch._C:_functorch._add_batch_dim"
+)
+unwrap_batched: Callable[[Tensor, int], tuple[Tensor, int | None]] = _needed_for(
+    "vmap", "torch._C:_functorch._unwrap_batched"
+)
+current_level: Callable[[], int] = _needed_for("vmap", "torch._C:_functorch.current_level")
+
+
+# Modules and modes
+
+_any_global_hook = _find("torch.nn.modules.module:_has_any_global_hook")
+_HOOKS = {"_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"}
+_CAN_SEE_HOOKS = _any_global_hook is not None and vars(nn.Module()).keys() >= _HOOKS
+
+
+def has_hooks(module: nn.Module) -> bool:
+    """Whether calling `module` may run a hook, its own or a global one."""
+    return bool(
+        not _CAN_SEE_HOOKS
+        or module._forward_pre_hooks
+        or module._forward_hooks
+        or module._backward_pre_hooks
+        or module._backward_hooks
+        or _any_global_hook()
+    )
+
+
+# Stands for the modes on a stack that cannot be read.
+UNKNOWN_MODE = object()
+_has_function_mode = _find("torch._C:_is_torch_function_mode_enabled") or (
+    lambda: torch.overrides.has_torch_function_unary(None)
+)
+_function_mode_count = _find("torch._C:_len_torch_function_stack")
+_function_mode_at = _find("torch._C:_get_function_stack_at")
+_dispatch_mode_count = _find("torch._C:_len_torch_dispatch_stack")
+_dispatch_mode_at = _find("torch._C:_get_dispatch_stack_at")
+_DeviceMode = _find("torch.utils._device:DeviceContext") or ()
+
+
+def function_modes() -> tuple[object, ...]:
+    """The active `TorchFunctionMode`s, outermost first."""
+    if not _has_function_mode():
+        return ()
+    if _function_mode_count is None or _function_mode_at is None:
+        return (UNKNOWN_MODE,)
+    return tuple(_function_mode_at(i) for i in range(_function_mode_count()))
+
+
+def dispatch_modes() -> tuple[object, ...]:
+    """The active `TorchDispatchMode`s, outermost first. A tracer's own modes are among them."""
+    if is_dynamo_compiling():  # It cannot read the stack, and does not trace under a user's mode.
+        return ()
+    if _dispatch_mode_count is None or _dispatch_mode_at is None:
+        return (UNKNOWN_MODE,)
+    count = _dispatch_mode_count()
+    return tuple(map(_dispatch_mode_at, range(count))) if count else ()
+
+
+def is_device_mode(mode: object) -> bool:
+    """Whether it is the mode of `torch.set_default_device` and `with torch.device(...)`."""
+    return isinstance(mode, _DeviceMode)
+
+
+# torch.compile. The modules of DYNAMO_REGISTRY and PARTITIONER may never be imported.
+
+DYNAMO_REGISTRY = "torch._dynamo.backends.registry"
+PARTITIONER = "torch._functorch.partitioners"
+
+_set_strategy = _find("torch._C:_dynamo.eval_frame.set_code_exec_strategy")
+_Strategy = _find("torch._C:_dynamo.eval_frame._FrameExecStrategy")
+_SKIP = _find("torch._C:_dynamo.eval_frame._FrameAction.SKIP")
+
+
+def hidden_from_dynamo(function: Function) -> Function:
+    """Like `torch.compiler.disable`, which would take over a second to import Dynamo."""
+    if _set_strategy and _Strategy and _SKIP is not None:
+        _set_strategy(function.__code__, _Strategy(_SKIP, _SKIP))
+        return function
+
+    @wraps(function)
+    def disabled(*args: Any, **kwargs: Any) -> Any:
+        run = torch.compiler.disable(function) if "torch._dynamo" in sys.modules else function
+        return run(*args, **kwargs)
+
+    return disabled  # type: ignore[return-value]
+
+
+def constant_for_dynamo(function: Function) -> Function:
+    """`torch.compiler.assume_constant_result`, without importing Dynamo.
+
+    A Dynamo that does not know the mark traces the function, or runs it after a graph break.
+    """
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
+
+
+def name_backend(name: str, entry_point: object) -> None:
+    """Failing this, Dynamo knows the backend only where the package is installed."""
+    if (backends := _find(f"{DYNAMO_REGISTRY}:_BACKENDS")) is not None:
+        backends.setdefault(name, entry_point)
+
+
+def add_costly_ops(ops: list[OpOverload]) -> None:
+    """The partitioner builds its list of costly ops in a function, and has no way to add one.
+
+    Failing this, a backward pass under a memory budget may recompute them sooner than it should.
+    """
+    if (pytorch_op_list := _find(f"{PARTITIONER}:get_default_op_list")) is None:
+        return
+
+    @wraps(pytorch_op_list)
+    def op_list(*args: Any, **kwargs: Any) -> Any:
+        op_types = pytorch_op_list(*args, **kwargs)
+        with suppress(AttributeError):
+            op_types.compute_intensive_ops.update(op.overloadpacket for op in ops)
+        return op_types
+
+    vars(sys.modules[PARTITIONER])["get_default_op_list"] = op_list
+
+
+def is_erased(node: "torch.fx.Node") -> bool:
+    erased: bool | None = getattr(node, "_erased", None)
+    return node not in node.graph.nodes if erased is None else erased
+
+
+def _aten(name: str) -> Any:
+    """No graph holds an op that is gone, so any other object serves in its place."""
+    return _find(f"torch:ops.aten.{name}.default") or object()
+
+
+ATEN_UNSAFE_VIEW = _aten("_unsafe_view")
+ATEN_SCALED_MM = _aten("_scaled_mm")
+ATEN_SCALED_MM_V2 = _aten("_scaled_mm_v2")
+ATEN_GROUPED_MM = _aten("_grouped_mm")
+ATEN_SCALED_GROUPED_MM = _aten("_scaled_grouped_mm")
+
+inductor = _Late(
+    'backend="cutlass"',
+    CustomGraphPass="torch._inductor.custom_graph_pass:CustomGraphPass",
+    V="torch._inductor.virtualized:V",
+    Wrapper="torch:_TorchCompileInductorWrapper",
+    as_storage_and_layout="torch._inductor.ir:as_storage_and_layout",
+    clone="torch._inductor.lowering:clone",
+    compile_fx="torch._inductor.compile_fx:compile_fx",
+    config="torch._inductor.config",
+    convert_shape="torch._inductor.utils:convert_shape_to_inductor",
+    counters="torch._dynamo.utils:counters",
+    enable_python_dispatcher="torch._dispatch.python:enable_python_dispatcher",
+    hash_files="torch._inductor.custom_graph_pass:get_hash_for_files",
+    joint_patterns="torch._inductor.fx_passes.joint_graph:patterns",
+    needs_realized_inputs="torch._inductor.lowering:needs_realized_inputs",
+    register_lowering="torch._inductor.lowering:register_lowering",
+    reset_cuda_graphs="torch._inductor.cudagraph_trees:reset_cudagraph_trees",
+)
+
+
+def listed_passes(passes: object) -> list[Any] | None:
+    """What one of Inductor's options for custom passes holds, or None if it can hold only one."""
+    listed = _find("torch._inductor.custom_graph_pass:get_custom_graph_passes")
+    return listed and list(listed(passes))
+
+
+# DTensor
+
+dtensor = _Late(
+    "DTensor",
+    expand_to_mesh="torch.distributed.tensor._ops.utils:expand_to_full_mesh_op_strategy",
+)
+
+
+def register_strategy(
+    op: OpOverload, strategy: Callable[[Any], Any], first_static: int, keywords: list[str]
+) -> None:
+    """Failing this, DTensor raises when it meets the op, and says that it has no strategy."""
+    propagator = "torch.distributed.tensor:DTensor._op_dispatcher.sharding_propagator"
+    register = _find(f"{propagator}.register_op_strategy")
+    cached_by = _find("torch.distributed.tensor._op_schema:RuntimeSchemaInfo")
+    if register and cached_by:
+        register(op, strategy, cached_by(first_static, keywords or None))
