@@ -20,7 +20,7 @@ from .arguments import Record, address_of, halves, is_plain, is_present, is_wide
 from .flow import Registers, Value, Variable, branches, cases, loop, when
 from .groups import Origin
 from .scheduler import ceil_div
-from .staging import STRIP_WINDOW, Inbox, Outbox, Target, byte_box, piece_map, turned_box
+from .staging import Inbox, Outbox, Target, byte_box, piece_map, strip_window, turned_box
 from .tma import Coordinates, TensorMap
 
 # The matrices of TcEpilogue that each operation reads and writes through TMA.
@@ -49,7 +49,7 @@ PHASES = 3
 def epilogue_maps(spec: KernelSpec, args: Record) -> dict[str, TensorMap]:
     """On the host."""
     shape, fields = geometry(spec), args.epilogue
-    map_of = partial(piece_map, has_ragged_rows=spec.ragged == "m")
+    map_of = partial(piece_map, window=strip_window(spec))
     maps = {
         name: map_of(
             shape.chunk_columns, args, getattr(fields, name), name in OUTPUTS[spec.dense_op]
@@ -89,6 +89,7 @@ class Epilogue:
         self._spec, self._args, self._maps, self._accumulators = spec, args, maps, accumulators
         self._shape = shape = geometry(spec)
         self._fields = fields = args.epilogue
+        self._window = strip_window(spec)
         self._products = OPERATIONS[spec.op].products
         self._is_linear = OPERATIONS[spec.op].is_linear
         # Of the narrow result. A linear operation can also write 32 bits.
@@ -109,7 +110,7 @@ class Epilogue:
             pieces = Int32(is_present(fields.c)) * halves(fields.c) * shape.chunks
         self._inbox = Inbox(shape, staging, barriers, pieces, self._visit_input)
         is_aligned = bool(spec.ragged) or args.schedule.tma_stores != 0
-        self._outbox = Outbox(shape, args, staging, Boolean(pieces > 0), is_aligned)
+        self._outbox = Outbox(spec, args, staging, Boolean(pieces > 0), is_aligned)
 
     def begin(self, origin: Origin, first_row: Value) -> None:
         """Turn to a new tile, given this warp's first row in it."""
@@ -134,6 +135,9 @@ class Epilogue:
             in_strips = is_complete & is_plain(self._args) & ~is_hidden
             if self._spec.op == "triangular_gemm":
                 in_strips &= ~self._is_mirrored
+            if self._window and self._window.stays_inside:
+                # Only chunks can be stored without TMA.
+                in_strips &= self._origin.read()[2] >= STRIP_ROWS
             in_chunks &= ~in_strips
             with when(in_strips):
                 self._store_strips()
@@ -183,8 +187,8 @@ class Epilogue:
         strip = sum(Int32(chunk >= index * self._strip_chunks) for index in strips)
         column += (chunk - strip * self._strip_chunks) * self._shape.chunk_columns
         row += strip * WGMMA_ROWS
-        if self._spec.ragged == "m":
-            return column, *(STRIP_WINDOW.at(row, last) if stores else (row, 0))
+        if self._window:
+            return column, *(self._window.at(row, last) if stores else (row, 0))
         return column, row, last
 
     def _target(self, name: str) -> Target:

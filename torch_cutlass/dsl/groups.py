@@ -64,18 +64,25 @@ class Window:
     have two axes that both step by one row: a window as long as the box, and one that slides it.
     Outside the window, loads give zeros and stores do nothing.
 
-    A store's coordinates cannot be negative, so its window ends where the group does, and its map
-    starts before the matrix. A load that gives zeros reads from its map's start, which must
-    therefore exist: its window starts with the group's rows, and the zeros come before them.
+    A load that gives zeros reads from its map's start, which must therefore exist: its window
+    starts with the group's rows, and the zeros come before them. A store's coordinates cannot be
+    negative, so its window ends where the group does. The window of a group that ends within the
+    first `rows` rows would then start before the matrix. On Hopper the map does so too. Blackwell
+    may touch a map's first 128 KiB for any access out of bounds, so there it `stays_inside`: such a
+    group gets a negative coordinate, and must be stored without TMA.
     """
 
     rows: int
     stores: bool
+    stays_inside: bool = False
 
     def map_of(
         self, data: Value, width: Value, height: Value, stride: Value
     ) -> tuple[Value, Coordinates, tuple[Value, Value]]:
         """The address, sizes and strides, in 16-bit units, of a matrix's tensor map."""
+        if self.stays_inside:
+            slides = (height - self.rows) * (height > self.rows) + 1
+            return data, (width, self.rows, slides), (stride, stride)
         spare = self.rows * self.stores
         return data - 2 * spare * stride, (width, self.rows, height + self.stores), (stride, stride)
 
@@ -83,4 +90,6 @@ class Window:
         """The last two coordinates of a box for the rows from `row` on."""
         stop = ptx.minimum(row + self.rows, end)
         missing = row + self.rows - stop
+        if self.stays_inside:
+            return missing, stop - self.rows
         return (missing, stop) if self.stores else (-missing, row)

@@ -13,7 +13,8 @@ from dataclasses import dataclass
 from cutlass import Int32, Int64, cute
 
 from ..catalog.epilogues import STRIP_ROWS
-from ..catalog.geometry import WARP_THREADS, Geometry
+from ..catalog.geometry import WARP_THREADS, Geometry, geometry
+from ..catalog.spec import KernelSpec
 from . import ptx
 from .arguments import Record, halves
 from .flow import Value, Variable, branches, loop, when
@@ -22,7 +23,13 @@ from .tma import Box, Coordinates, TensorMap, swizzled
 
 # Barriers that each warp has for its inputs.
 MAX_INPUT_SLOTS = 4
-STRIP_WINDOW = Window(STRIP_ROWS, stores=True)
+
+
+def strip_window(spec: KernelSpec) -> Window | None:
+    """For the stores of a ragged M."""
+    if spec.ragged != "m":
+        return None
+    return Window(STRIP_ROWS, stores=True, stays_inside=spec.is_blackwell)
 
 
 def piece_box(columns: int) -> Box:
@@ -30,14 +37,14 @@ def piece_box(columns: int) -> Box:
 
 
 def piece_map(
-    columns: int, args: Record, matrix: Record, store: bool, has_ragged_rows: bool
+    columns: int, args: Record, matrix: Record, store: bool, window: Window | None
 ) -> TensorMap:
     """On the host."""
     units = Int64(halves(matrix))
     sizes = (args.n * units, args.m, args.batch)
     strides = (matrix.row_stride * units, matrix.batch_stride * units)
-    if has_ragged_rows and store:
-        slid = STRIP_WINDOW.map_of(matrix.data, *sizes[:2], strides[0])
+    if window and store:
+        slid = window.map_of(matrix.data, *sizes[:2], strides[0])
         return piece_box(columns).tensor_map(*slid, store)
     return piece_box(columns).tensor_map(matrix.data, sizes, strides, store)
 
@@ -92,9 +99,10 @@ class Outbox:
     """Two buffers that take turns on the way to global memory."""
 
     def __init__(
-        self, shape: Geometry, args: Record, address: Value, halved: Value, is_aligned: Value
+        self, spec: KernelSpec, args: Record, address: Value, halved: Value, is_aligned: Value
     ) -> None:
         """If `halved`, an Inbox has the upper half of the warp's memory."""
+        shape, self._window = geometry(spec), strip_window(spec)
         self._shape, self._args, self._address, self._halved = shape, args, address, halved
         self._box, self._fragments = piece_box(shape.chunk_columns), Fragments(shape.chunk_columns)
         self._is_aligned, self._turn = is_aligned, Variable()
@@ -175,23 +183,29 @@ class Outbox:
         return self._address + self._turn.value
 
     def _send(self, target: Target, at: Coordinates, piece: Value, units: int) -> None:
-        aligned, unaligned = branches(self._is_aligned)
+        by_tma, place, end = self._is_aligned, at, self._args.m
+        if self._window and self._window.stays_inside:
+            column, missing, slide = at
+            by_tma, place, end = slide >= 0, (column, missing + slide, 0), slide + STRIP_ROWS
+        aligned, unaligned = branches(by_tma)
         with aligned:
             ptx.hand_to_tma()
             self._box.store(target.tensor_map, at, piece)
             cute.arch.cp_async_bulk_commit_group()
         with unaligned:
             cute.arch.sync_warp()
-            self._store_by_lanes(target.matrix, at, piece, units)
+            self._store_by_lanes(target.matrix, place, end, piece, units)
 
-    def _store_by_lanes(self, matrix: Record, at: Coordinates, piece: Value, units: int) -> None:
-        """Neighbouring lanes store neighbouring units, whatever the alignment of a row."""
+    def _store_by_lanes(
+        self, matrix: Record, at: Coordinates, end: Value, piece: Value, units: int
+    ) -> None:
+        """Neighbouring lanes store neighbouring units of the rows before `end`, aligned or not."""
         width, lane = self._shape.chunk_columns, cute.arch.lane_idx()
         first_column, first_row, batch = at
         column, row = lane & (width - 1), lane >> (width.bit_length() - 1)
         rows_at_once = WARP_THREADS // width
         inside = Int64(first_column + column) < self._args.n * units
-        rows = ptx.select(inside, Int32(self._args.m) - first_row - row, 0)
+        rows = ptx.select(inside, Int32(end) - first_row - row, 0)
         start = Int64(batch) * matrix.batch_stride + Int64(first_row + row) * matrix.row_stride
         address = Variable(matrix.data + 2 * (start * units + Int64(first_column + column)), Int64)
         with loop(0, STRIP_ROWS, 4 * rows_at_once) as top:
