@@ -1,6 +1,7 @@
 """Turns specs and C++ sources into cached object files."""
 
 import json
+import os
 import platform
 import re
 import sys
@@ -9,15 +10,17 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import chain
 from pathlib import Path
 
 from ..catalog.architectures import ARCHITECTURES, BUILDABLE, why_not_buildable
-from ..catalog.geometry import geometry
 from ..catalog.kinds import kind_of
 from ..catalog.rules import why_illegal
 from ..catalog.spec import KernelSpec
+from ..dsl.modules import module_of
 from . import emit
-from .cache import cached_path, folder_digest, install, source_digest, workshop
+from .cache import cached_path, digest, folder_digest, install, source_digest, workshop
+from .imports import imported_sources
 from .jobs import GIB, Job, run_jobs
 from .toolchain import (
     CSRC,
@@ -37,6 +40,7 @@ NVCC_FLAGS = (
 )
 # Parsing CUTLASS's headers costs as much as an instance, and starting the DSL as much as a kernel.
 DSL_KERNELS_PER_PROCESS = 12
+DSL_EXPORTER = f"{__package__}.dsl_export"
 # By header: the most instances in a file, and nvcc's GiB for the file and for each instance.
 CUTLASS_BATCHING = {
     "kernels/sm80_gemm.cuh": (12, 1.0, 0.15),
@@ -52,6 +56,8 @@ CUTLASS_BATCHING = {
     "kernels/sm100_microscaled_gemm.cuh": (5, 2.5, 1.45),
     "kernels/sm100_grouped_gemm.cuh": (4, 2.5, 1.0),
 }
+# Such an object would be stored under the key of the old sources.
+_EDITED = "a source file changed during the build; run it again"
 
 
 @dataclass
@@ -68,6 +74,7 @@ class Objects:
     ) -> None:
         flags = [*NVCC_FLAGS, *map(self._target_flag, archs)]
         key = [nvcc().version, folder_digest(cutlass_include()), *flags]
+        key += _settings("NVCC_(PRE|AP)PEND_FLAGS")
         command = [
             _for_nvcc(nvcc().path),
             f"-ccbin={_for_nvcc(host_compiler().path)}",
@@ -125,21 +132,15 @@ class Objects:
         memory_bytes: int,
     ) -> None:
         host = (platform.machine(), host_compiler().version)
-        path = cached_path(".o", source_digest(source), *host, *key)
+        sources = source_digest(source)
+        path = cached_path(".o", sources, *host, *key)
         self.paths.append(path)
         if not path.exists():
-            work = partial(_compile, [*command, f"-I{CSRC}"], source, file_name, path)
+            work = partial(_compile, [*command, f"-I{CSRC}"], source, file_name, sources, path)
             self.jobs.append(Job(label, memory_bytes, work))
 
     def _add_dsl(self, specs: Sequence[KernelSpec], arch: int) -> None:
-        shared = (
-            platform.machine(),
-            dsl_version(),
-            *(path.read_text() for path in sorted((PACKAGE / "dsl").glob("*.py"))),
-            folder_digest(PACKAGE / "dsl" / f"sm{arch}", "*.py"),
-            *((PACKAGE / name).read_text() for name in _DSL_DEPENDENCIES),
-        )
-        paths = {s: cached_path(".o", s.name, repr(geometry(s)), *shared) for s in specs}
+        paths = _dsl_paths(specs)
         self.paths += paths.values()
         missing = [spec for spec, path in paths.items() if not path.exists()]
         for batch in _batches(missing, DSL_KERNELS_PER_PROCESS):
@@ -147,11 +148,20 @@ class Objects:
             self.jobs.append(Job(_label(batch), GIB + GIB // 2, work))
 
 
-_DSL_DEPENDENCIES = (
-    "codegen/dsl_export.py",
-    *(f"catalog/{name}.py" for name in ("abi", "activations", "dtypes", "epilogues", "geometry")),
-    *(f"catalog/{name}.py" for name in ("layouts", "microscaling", "narrow", "tensor_memory")),
-)
+def _dsl_paths(specs: Sequence[KernelSpec]) -> dict[KernelSpec, Path]:
+    # `_export` sets the architecture, and a folder for logs or dumps changes no code.
+    shared = (platform.machine(), dsl_version(), *_settings(r"CUTE_DSL_(?!ARCH$|.*_DIR$).*"))
+    sources = {
+        module: digest(*chain.from_iterable(imported_sources(DSL_EXPORTER, module).items()))
+        for module in set(map(module_of, specs))
+    }
+    return {spec: cached_path(".o", spec.name, sources[module_of(spec)], *shared) for spec in specs}
+
+
+def _settings(pattern: str) -> list[str]:
+    """The environment's variables that a compiler reads for itself."""
+    found = (name for name, value in os.environ.items() if value and re.fullmatch(pattern, name))
+    return [f"{name}={os.environ[name]}" for name in sorted(found)]
 
 
 def _for_nvcc(path: Path) -> str:
@@ -173,11 +183,15 @@ def _label(specs: Sequence[KernelSpec]) -> str:
     return specs[0].name + (f" and {len(specs) - 1} more" if len(specs) > 1 else "")
 
 
-def _compile(command: Sequence[str | Path], source: str, file_name: str, product: Path) -> None:
+def _compile(
+    command: Sequence[str | Path], source: str, file_name: str, sources: str, product: Path
+) -> None:
     with workshop(product) as folder:
         if not product.exists():
             (folder / file_name).write_text(source)
             run([*command, "-c", file_name, "-o", "unit.o"], cwd=folder)
+            if source_digest(source) != sources:
+                raise BuildError(_EDITED)
             install(folder / "unit.o", product)
 
 
@@ -187,12 +201,13 @@ def _export(products: dict[KernelSpec, Path], arch: int) -> None:
         if not missing:
             return
         run(
-            [sys.executable, "-m", f"{__package__}.dsl_export"]
-            + [json.dumps(spec.to_json()) for spec in missing],
+            [sys.executable, "-m", DSL_EXPORTER] + [json.dumps(spec.to_json()) for spec in missing],
             cwd=folder,
             # The DSL reads its target once, on import.
             CUTE_DSL_ARCH=f"sm_{ARCHITECTURES[arch].target}",
             PYTHONPATH=":".join([str(PACKAGE.parent), *filter(None, sys.path)]),
         )
+        if _dsl_paths(list(products)) != products:
+            raise BuildError(_EDITED)
         for spec in missing:
             install(folder / f"{spec.name}.o", products[spec])

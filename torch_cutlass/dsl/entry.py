@@ -1,5 +1,6 @@
 """The host function that an export holds: it reads TcGemmArgs and launches the kernel."""
 
+from importlib import import_module
 from typing import Any
 
 from cuda.bindings.driver import CUstream
@@ -9,12 +10,11 @@ from ..catalog.abi import GemmArgs
 from ..catalog.geometry import geometry
 from ..catalog.spec import KernelSpec
 from .arguments import Record, cluster_parts
-from .sm90 import decode, persistent
-from .sm100 import block
+from .modules import module_of
 
 
 def entry_of(spec: KernelSpec) -> Any:
-    module: Any = block if spec.is_blackwell else {"decode": decode}.get(spec.schedule, persistent)
+    module = import_module(module_of(spec))
     shape, arithmetic = geometry(spec), "s32" if spec.dtype_out == "s32" else "f32"
 
     @cute.kernel(preprocess=False)

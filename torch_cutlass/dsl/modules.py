@@ -1,0 +1,9 @@
+"""Which module holds a kernel. A compile imports no other kernel, and its cache key has none."""
+
+from ..catalog.spec import KernelSpec
+
+
+def module_of(spec: KernelSpec) -> str:
+    if spec.is_blackwell:
+        return f"{__package__}.sm100.block"
+    return f"{__package__}.sm90.{'decode' if spec.schedule == 'decode' else 'persistent'}"
