@@ -77,9 +77,18 @@ def schema_of(op: OpOverload) -> FunctionSchema:
     return schema
 
 
+def name_of(op: OpOverload) -> str:
+    """Without the namespace."""
+    name: str = op.overloadpacket.__name__
+    return name
+
+
 def redispatcher(op: OpOverload) -> Callable[..., Any]:
     """`op.redispatch`, without its Python frame."""
-    return getattr(getattr(op, "_handle", None), "redispatch_boxed", op.redispatch)
+    try:
+        return op._handle.redispatch_boxed
+    except AttributeError:
+        return op.redispatch
 
 
 def _keys_after(key: DispatchKey) -> DispatchKeySet:

@@ -10,19 +10,22 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch._C import (
-    DispatchKeySet,
-    _after_autograd_keyset,
-    _any_requires_grad,
-    _are_functorch_transforms_active,
-    is_grad_enabled,
-)
-from torch._functorch.utils import enable_single_level_autograd_function
-from torch._ops import OpOverload
+from torch import Tensor, is_grad_enabled
 from torch.autograd import forward_ad
 
-from ..runtime.tracing import hidden_from_dynamo
+from ..compat import (
+    AFTER_AUTOGRAD,
+    DispatchKeySet,
+    OpOverload,
+    allow_single_level,
+    any_requires_grad,
+    dispatch_below_autograd,
+    hidden_from_dynamo,
+    is_transformed,
+    redispatcher,
+    set_forward_grad_enabled,
+    transforms_are_active,
+)
 from .library import kernel
 
 # The `ctx` of an autograd function, which takes any attribute.
@@ -30,22 +33,17 @@ Context = Any
 Gradients = tuple[Tensor | None, ...]
 
 
-def is_transformed() -> bool:
-    """Whether forward-mode AD or a `torch.func` transform is active."""
-    return forward_ad._current_level >= 0 or _are_functorch_transforms_active()
-
-
 def may_be_differentiated(*arguments: object) -> bool:
-    return (is_grad_enabled() and _any_requires_grad(*arguments)) or is_transformed()
+    return (is_grad_enabled() and any_requires_grad(*arguments)) or is_transformed()
 
 
 def differentiate(op: OpOverload, record: Callable[..., Any]) -> None:
     """Sends the calls of `op` that may be differentiated to `record(keyset, *args, **kwargs)`."""
-    redispatch = op._handle.redispatch_boxed
+    redispatch = redispatcher(op)
 
     @kernel(op, "Autograd", with_keyset=True)
     def on_autograd(keyset: DispatchKeySet, *args: Any, **kwargs: Any) -> Any:
-        keyset &= _after_autograd_keyset
+        keyset &= AFTER_AUTOGRAD
         if may_be_differentiated(*args):
             return record(keyset, *args, **kwargs)
         return redispatch(keyset, *args, **kwargs)
@@ -63,9 +61,9 @@ def recorder(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     apply_at_this_level = single_level_apply(function)
 
     def record(*args: Any) -> Any:
-        if not _are_functorch_transforms_active():
+        if not transforms_are_active():
             return apply_at_this_level(*args)
-        with enable_single_level_autograd_function():
+        with allow_single_level():
             return apply_at_this_level(*args)
 
     return record
@@ -73,21 +71,21 @@ def recorder(function: type[torch.autograd.Function]) -> Callable[..., Any]:
 
 def below_autograd(op: OpOverload, keyset: DispatchKeySet, *args: Any, **kwargs: Any) -> Any:
     """Runs `op` from the `forward` of an autograd function."""
-    if not _are_functorch_transforms_active():
-        return op._handle.redispatch_boxed(keyset, *args, **kwargs)
+    if not transforms_are_active():
+        return redispatcher(op)(keyset, *args, **kwargs)
     # `forward` runs with both modes off, which would hide the call from the outer transforms.
     with (
         torch.enable_grad(),
-        forward_ad._set_fwd_grad_enabled(True),
-        torch._C._AutoDispatchBelowAutograd(),
+        set_forward_grad_enabled(True),
+        dispatch_below_autograd(),
     ):
-        return op._handle.redispatch_boxed(keyset, *args, **kwargs)
+        return redispatcher(op)(keyset, *args, **kwargs)
 
 
 @contextmanager
 def primals(ctx: Context) -> Iterator[list[Any]]:
     """The tensors saved for `jvp`, whose work inside this block outer transforms can see."""
-    with forward_ad._set_fwd_grad_enabled(True):
+    with set_forward_grad_enabled(True):
         yield [x if x is None else forward_ad.unpack_dual(x).primal for x in ctx.saved_tensors]
 
 

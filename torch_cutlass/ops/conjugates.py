@@ -7,11 +7,10 @@ the Conjugate key pass what the views hold to two private ops, which take the bi
 from dataclasses import replace
 from typing import Any
 
-import torch
 from torch import Tensor
-from torch._C import DispatchKeySet
 
 from ..catalog.dtypes import COMPLEX_TYPES
+from ..compat import DispatchKeySet, dispatch_below_autograd, dispatch_below_in_place
 from ..planner.problem import Problem
 from ..planner.views import View
 from . import gemm, gemm_in_place, linear
@@ -48,7 +47,7 @@ def _gemm(
     if others:  # With complex operands they can only be wrong, or say nothing.
         gemm.check(a, b, bias, c, alpha, beta, **_PLAIN | others)
     bits = {"conjugate_a": a.is_conj(), "conjugate_b": b.is_conj()}
-    with torch._C._AutoDispatchBelowAutograd():
+    with dispatch_below_autograd():
         addends = (x if x is None else x.resolve_conj() for x in (bias, c))
         return CONJUGATE_GEMM(_stored(a), _stored(b), *addends, alpha=alpha, beta=beta, **bits)
 
@@ -58,7 +57,7 @@ def _linear(
     x: Tensor, weight: Tensor, bias: Tensor | None = None, *, activation: str | None = None
 ) -> Any:
     linear.check(x, weight, bias, activation)
-    with torch._C._AutoDispatchBelowAutograd():
+    with dispatch_below_autograd():
         return _gemm(x, weight.t(), c=bias)
 
 
@@ -66,7 +65,7 @@ def _linear(
 def _gemm_in_place(out: Tensor, a: Tensor, b: Tensor, **scalars: float) -> None:
     """A conjugated `out` holds the product of the conjugates, since the scalars are real."""
     bits = {f"conjugate_{name}": x.is_conj() != out.is_conj() for name, x in (("a", a), ("b", b))}
-    with torch._C._AutoDispatchBelowADInplaceOrView():
+    with dispatch_below_in_place():
         CONJUGATE_GEMM_IN_PLACE(_stored(out), _stored(a), _stored(b), **scalars, **bits)
 
 

@@ -5,8 +5,9 @@ from math import prod
 from torch import Tensor
 
 from ..catalog.abi import MAX_GROUPS
+from ..compat import is_transformed
 from ..runtime.dtypes import INDEX_DTYPES
-from .autograd import is_transformed, may_be_differentiated
+from .autograd import may_be_differentiated
 from .checks import Checks, shape_of
 from .experts_passes import expert_rows, gated, weighted_sum
 from .grouped_gemm import GROUPED_GEMM

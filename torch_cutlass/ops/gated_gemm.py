@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import DispatchKeySet
 
+from ..compat import DispatchKeySet
 from ..planner.problem import Problem
 from ..planner.views import View
 from .activations import ACTIVATIONS, gate_backward

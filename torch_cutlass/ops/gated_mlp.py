@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from .autograd import Context, Gradients, is_transformed, may_be_differentiated, single_level_apply
+from ..compat import is_transformed
+from .autograd import Context, Gradients, may_be_differentiated, single_level_apply
 from .derivatives import form_of, shared_operand, weight_gradient
 from .gate_grad import GATE_GRAD
 from .gated_gemm import GATED_GEMM_SAVING, gated_gemm

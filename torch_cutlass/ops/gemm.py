@@ -6,10 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import DispatchKeySet
-from torch._ops import OpOverload
 
 from ..catalog.dtypes import DType
+from ..compat import DispatchKeySet, OpOverload
 from ..planner.problem import Problem
 from ..planner.views import View
 from .activations import ACTIVATIONS

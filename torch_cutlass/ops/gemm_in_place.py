@@ -4,9 +4,8 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch._C import DispatchKeySet
-from torch._ops import OpOverload
 
+from ..compat import AFTER_IN_PLACE, DispatchKeySet, OpOverload, dispatch_below_in_place, neg_view
 from ..planner.problem import Problem
 from ..planner.views import View
 from ..runtime.calls import Operand
@@ -92,8 +91,8 @@ def track_writes(op: OpOverload) -> None:
 
     @kernel(op, "ADInplaceOrView", with_keyset=True)
     def bump_version(keyset: DispatchKeySet, out: Tensor, *args: Tensor, **kwargs: Any) -> None:
-        with torch._C._AutoDispatchBelowADInplaceOrView():
-            op.redispatch(keyset & torch._C._after_ADInplaceOrView_keyset, out, *args, **kwargs)
+        with dispatch_below_in_place():
+            op.redispatch(keyset & AFTER_IN_PLACE, out, *args, **kwargs)
         torch.autograd.graph.increment_version(out)
 
     differentiate(op, _refuse_gradient)
@@ -103,7 +102,7 @@ def track_writes(op: OpOverload) -> None:
 def _fold_signs(*tensors: Tensor, alpha: float = 1.0, beta: float = 1.0) -> None:
     """Moves lazy negations into alpha. PyTorch's fallback needs an op to return what it wrote."""
     sign = (-1) ** sum(x.is_neg() for x in tensors)
-    stored = (x._neg_view() if x.is_neg() else x for x in tensors)
+    stored = (neg_view(x) if x.is_neg() else x for x in tensors)
     GEMM_IN_PLACE(*stored, alpha=sign * alpha, beta=beta)
 
 

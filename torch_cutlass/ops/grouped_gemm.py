@@ -6,9 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import DispatchKeySet
-from torch._ops import OpOverload
 
+from ..compat import DispatchKeySet, OpOverload
 from ..planner.problem import Problem
 from .autograd import differentiate, recorder
 from .grouped.checks import GroupedChecks, check_grouped_gemm

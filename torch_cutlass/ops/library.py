@@ -6,11 +6,10 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 
+from ..compat import OpOverload, hidden_from_dynamo, name_of, schema_of
 from ..planner.planning import AnyProblem
 from ..runtime import dispatch
-from ..runtime.tracing import hidden_from_dynamo
 
 Kernel = TypeVar("Kernel", bound=Callable[..., Any])
 TensorOp: TypeAlias = "OpOverload[..., Tensor]"
@@ -82,7 +81,7 @@ def implement(
             result.copy_(value)
         return returned(results)
 
-    dispatch.register(op._opname, check, problem)
+    dispatch.register(name_of(op), check, problem)
 
 
 def by_name(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
@@ -93,7 +92,7 @@ def by_name(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> d
 
 @cache
 def _defaults(op: OpOverload) -> dict[str, Any]:
-    return {argument.name: argument.default_value for argument in op._schema.arguments}
+    return {argument.name: argument.default_value for argument in schema_of(op).arguments}
 
 
 def common_device(op: OpOverload, arguments: dict[str, Any]) -> torch.device:
@@ -101,7 +100,7 @@ def common_device(op: OpOverload, arguments: dict[str, Any]) -> torch.device:
     device, *others = set(devices.values())
     if others:
         places = ", ".join(f"{name} is on {place}" for name, place in devices.items())
-        raise RuntimeError(f"cutlass.{op._opname}: {places}; move them to one device")
+        raise RuntimeError(f"cutlass.{name_of(op)}: {places}; move them to one device")
     return device
 
 

@@ -3,8 +3,8 @@
 from typing import Any, TypeVar
 
 from torch import Tensor
-from torch._C import DispatchKeySet
 
+from ..compat import DispatchKeySet
 from ..planner.problem import Problem
 from ..planner.views import View
 from .activations import ACTIVATIONS

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import DispatchKeySet
 
 from ..catalog.narrow import DEFAULT_ZEROS
+from ..compat import DispatchKeySet
 from ..planner.problem import Problem, Scales
 from ..planner.views import View
 from ..runtime.dtypes import FLOAT_DTYPES, HALF_DTYPES

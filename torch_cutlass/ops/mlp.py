@@ -6,9 +6,10 @@ It is an op so that `torch.compile` traces its backward pass with the true strid
 import torch
 from torch import Tensor
 
+from ..compat import is_transformed
 from .activation_grad import ACTIVATION_BIAS_GRAD, ACTIVATION_GRAD
 from .activations import ACTIVATIONS
-from .autograd import Context, Gradients, is_transformed, may_be_differentiated, single_level_apply
+from .autograd import Context, Gradients, may_be_differentiated, single_level_apply
 from .derivatives import form_of, shared_operand, weight_gradient
 from .gemm import GEMM_SAVING
 from .library import TensorOp, declare

@@ -5,10 +5,8 @@ from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
-from torch._C import DispatchKeySet
-from torch._ops import OpOverload
-from torch._subclasses.fake_tensor import is_fake
 
+from ..compat import DispatchKeySet, OpOverload, may_be_fake, name_of, schema_of
 from .autograd import Context, Gradients, below_autograd, differentiate, recorder
 from .library import declare, kernel
 
@@ -45,7 +43,7 @@ class Constants(NamedTuple):
         self, grad: Tensor, needs: Iterable[bool], forms: Iterable[_Form | None]
     ) -> Gradients:
         """What `backward` returns for these arguments, if it may return."""
-        refuse = _NO_GRADIENT if is_fake(grad) else _raise
+        refuse = _NO_GRADIENT if may_be_fake(grad) else _raise
         return tuple(
             refuse(grad, *form, self._message(name)) if needed and form else None
             for name, needed, form in zip(self.names, needs, forms, strict=False)
@@ -88,7 +86,7 @@ _record = recorder(NoGradient)
 
 def refusal(op: OpOverload, advice: str) -> Callable[..., Any]:
     """Records a call of an op with one result, whose positional arguments are all tensors."""
-    constants = Constants(op._opname, [x.name for x in op._schema.arguments], advice)
+    constants = Constants(name_of(op), [x.name for x in schema_of(op).arguments], advice)
     return lambda keyset, *xs, **keywords: _record((constants, op, keyset, keywords), *xs)
 
 

@@ -2,11 +2,11 @@
 
 import torch
 from torch import Tensor
-from torch._C import DispatchKeySet
 from torch.nn import functional
 
 from ..catalog.dtypes import DTYPES
 from ..catalog.narrow import PACKED_BLOCK_BYTES, packed_block_k
+from ..compat import DispatchKeySet
 from .autograd import below_autograd, differentiate
 from .library import Result, common_device, declare, kernel
 from .narrow_checks import WEIGHT_DTYPES, NarrowChecks, blocks_in

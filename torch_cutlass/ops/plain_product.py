@@ -7,11 +7,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch._C import DispatchKeySet, _after_autograd_keyset, is_grad_enabled
-from torch._ops import OpOverload
+from torch import Tensor, is_grad_enabled
 
-from .autograd import Context, Gradients, is_transformed, may_be_differentiated, single_level_apply
+from ..compat import AFTER_AUTOGRAD, DispatchKeySet, OpOverload, is_transformed, redispatcher
+from .autograd import Context, Gradients, may_be_differentiated, single_level_apply
 from .derivatives import (
     Form,
     form_of,
@@ -28,7 +27,7 @@ def differentiate_product(op: OpOverload, record: Callable[..., Any], *, b_is_we
 
     `op` multiplies by its second argument, or by the transpose of that if it is a weight.
     """
-    redispatch = op._handle.redispatch_boxed
+    redispatch = redispatcher(op)
     b_gradient = weight_gradient if b_is_weight else right_gradient
 
     class Product(torch.autograd.Function):
@@ -69,7 +68,7 @@ def differentiate_product(op: OpOverload, record: Callable[..., Any], *, b_is_we
         *rest: Tensor,
         **keywords: Any,
     ) -> Any:
-        keyset &= _after_autograd_keyset
+        keyset &= AFTER_AUTOGRAD
         if rest or keywords or is_transformed():
             run = record if may_be_differentiated(a, b, bias, *rest) else redispatch
             return run(keyset, a, b, bias, *rest, **keywords)

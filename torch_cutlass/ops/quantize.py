@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..catalog.dtypes import DType
 from ..catalog.microscaling import Format
+from ..compat import schema_of
 from ..planner.scale_blocks import (
     BLOCKS,
     MICROSCALED_BLOCKS,
@@ -226,7 +227,7 @@ def _call_problem(
 
 
 # For `explain`.
-OPERATORS["quantize"] = Operator(QUANTIZE._schema, _check_call, _call_problem)
+OPERATORS["quantize"] = Operator(schema_of(QUANTIZE), _check_call, _call_problem)
 
 for _op, _transposed in ((QUANTIZE_ONCE, False), (QUANTIZE_BOTH, True)):
     implement(

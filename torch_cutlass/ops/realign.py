@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import DispatchKeySet
 
+from ..compat import DispatchKeySet
 from ..planner.problem import Realignment
 from ..planner.views import TMA_ALIGNMENT_BYTES, View
 from .autograd import Context, Gradients, below_autograd, differentiate, recorder

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import DispatchKeySet
 
+from ..compat import DispatchKeySet
 from ..planner.standalone import LauncherProblem
 from ..planner.views import View
 from ..runtime.dtypes import INDEX_DTYPES, REAL_DTYPES

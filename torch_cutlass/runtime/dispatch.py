@@ -6,6 +6,7 @@ from typing import NamedTuple, NoReturn
 
 import torch
 
+from ..compat import schema_of
 from ..planner.gpus import Gpu
 from ..planner.plan import Plan
 from ..planner.planning import AnyProblem
@@ -37,7 +38,7 @@ def register(name: str, check: Callable[..., object], problem: Callable[..., Any
     bad input; `problem` gets a View for each tensor and a DType for each dtype. Their outcome is
     cached, so of a float they may ask only whether it is 0, 1 or another whole number in int32.
     """
-    operator = Operator(getattr(torch.ops.cutlass, name).default._schema, check, problem)
+    operator = Operator(schema_of(getattr(torch.ops.cutlass, name).default), check, problem)
     OPERATORS[name] = operator
     try:
         install(operator, installed_launcher(), "CUDA")

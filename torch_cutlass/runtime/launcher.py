@@ -25,13 +25,13 @@ import torch
 
 from ..catalog import abi
 from ..catalog.manifest import LAUNCHER_FILE
+from ..compat import hidden_from_dynamo
 from ..host import driver
 from ..planner.plan import LAUNCHER_ENTRIES, Plan
 from . import packs
 from .libraries import REBUILD, LibraryError, library_folder, open_library
 from .options import allows_tf32
 from .settings import SETTINGS
-from .tracing import hidden_from_dynamo
 
 # Equal to kProtocolVersion in csrc/launcher/ops.cpp.
 PROTOCOL_VERSION = 4

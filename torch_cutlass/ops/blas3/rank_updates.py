@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import DispatchKeySet
 
+from ...compat import DispatchKeySet, name_of
 from ...planner.standalone import Standalone
 from ...planner.views import View
 from ..arithmetic import widened
@@ -74,7 +74,7 @@ def _call(
     if not (alpha.imag or beta.imag):
         return op(*factors, c, alpha=alpha.real, beta=beta.real, hermitian=hermitian)
     if not factors[0].is_complex():
-        Checks(op._opname).fail(
+        Checks(name_of(op)).fail(
             f"alpha is {alpha} and beta is {beta}, but with {factors[0].dtype} factors both must "
             "be real"
         )

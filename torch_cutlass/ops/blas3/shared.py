@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 
 from ...catalog.dtypes import COMPLEX_TYPES
+from ...compat import OpOverload
 from ...planner.standalone import Standalone
 from ...planner.views import View
 from ...runtime.dtypes import REAL_DTYPES, torch_dtypes

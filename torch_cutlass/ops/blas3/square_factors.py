@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import DispatchKeySet
 
+from ...compat import DispatchKeySet
 from ..arithmetic import widened
 from ..autograd import Context, Gradients, below_autograd, differentiate, plus, primals, recorder
 from ..checks import Checks, shape_of

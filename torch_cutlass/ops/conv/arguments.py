@@ -7,8 +7,8 @@ from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 
+from ...compat import OpOverload, name_of, schema_of
 from ...planner.conv.form import Form, Ints, is_channels_last
 from ...planner.views import View
 from ...runtime.operators import OPERATORS, Operator
@@ -95,7 +95,7 @@ def compose(schema: str, private: OpOverload, lower: Lowering) -> None:
     _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
     name, _, overload = schema.partition("(")[0].partition(".")
     op: OpOverload = getattr(getattr(torch.ops.cutlass, name), overload or "default")
-    first, rank = op._schema.arguments[0].name, 3 if name == "conv3d" else 2
+    first, rank = schema_of(op).arguments[0].name, 3 if name == "conv3d" else 2
 
     def lowered(arguments: dict[str, Any]) -> dict[str, Any]:
         x = arguments[first]
@@ -112,9 +112,9 @@ def compose(schema: str, private: OpOverload, lower: Lowering) -> None:
 
     implement_composite(op, call, *(("scale", "bias") if name.startswith("quantized") else ()))
     if not overload:
-        inner = OPERATORS[private._opname]
+        inner = OPERATORS[name_of(private)]
         OPERATORS[name] = Operator(
-            op._schema,
+            schema_of(op),
             lambda **arguments: inner.check(**lowered(arguments)),
             lambda **arguments: inner.problem(**lowered(arguments)),
         )

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import DispatchKeySet
 
+from ...compat import DispatchKeySet
 from ...planner.conv.form import Form, is_channels_last, read, written
 from ..activations import ACTIVATIONS
 from ..autograd import Context, Gradients, below_autograd, differentiate, plus, primals, recorder

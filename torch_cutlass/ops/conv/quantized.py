@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import DispatchKeySet
 
+from ...compat import DispatchKeySet
 from ...planner.conv.form import read, written
 from ...runtime.dtypes import FLOAT_DTYPES
 from ..activations import ACTIVATIONS

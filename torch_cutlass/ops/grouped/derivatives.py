@@ -7,9 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._C import DispatchKeySet
-from torch._ops import OpOverload
 
+from ...compat import DispatchKeySet, OpOverload
 from ...planner.views import TMA_ALIGNMENT_BYTES
 from ..activations import ACTIVATIONS, gate_backward
 from ..autograd import Context, Gradients, below_autograd, plus, primals

@@ -4,8 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from torch._ops import OpOverload
-
+from ...compat import OpOverload
 from ..library import kernel
 from .autocast import follow_autocast
 from .axes import Axes

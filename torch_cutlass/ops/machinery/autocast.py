@@ -5,9 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import DispatchKey, DispatchKeySet
-from torch._ops import OpOverload
 
+from ...compat import DispatchKey, DispatchKeySet, OpOverload, exclude_keys, schema_of
 from ..library import kernel
 
 _KEYS = {"cpu": DispatchKey.AutocastCPU, "cuda": DispatchKey.AutocastCUDA}
@@ -43,8 +42,8 @@ def _follow_on(
 ) -> None:
     key = _KEYS[device_type]
     keyset = DispatchKeySet(key)
-    roles = [(x.is_write or x.name in kept, x.name in addends) for x in op._schema.arguments]
-    exempting = [i for i, x in enumerate(op._schema.arguments) if x.name == unless]
+    roles = [(x.is_write or x.name in kept, x.name in addends) for x in schema_of(op).arguments]
+    exempting = [i for i, x in enumerate(schema_of(op).arguments) if x.name == unless]
 
     def cast(args: tuple[Any, ...], out_dtype: torch.dtype | None) -> list[Any]:
         if exempting and exempting[0] < len(args) and args[exempting[0]] is not None:
@@ -63,7 +62,7 @@ def _follow_on(
     @kernel(op, key.name)
     def cast_and_call(*args: Any, **kwargs: Any) -> Any:
         lowered = cast(args, kwargs.get("out_dtype"))
-        with torch._C._ExcludeDispatchKeyGuard(keyset):
+        with exclude_keys(keyset):
             return op(*lowered, **kwargs)
 
 

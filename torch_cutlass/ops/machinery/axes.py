@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from math import prod
 from typing import Any, NamedTuple
 
-from torch._ops import OpOverload
-
+from ...compat import OpOverload, schema_of
 from ..microscaling import values_per_element
 
 # A letter, or the place of a batch axis counted from the last one, which is -1.
@@ -53,7 +52,7 @@ class Axes:
 
     def __init__(self, op: OpOverload, equation: str, activated: bool) -> None:
         operands, results = (side.replace(",", " ").split() for side in equation.split("->"))
-        tensors = [x for x in op._schema.arguments if "Tensor" in str(x.type)]
+        tensors = [x for x in schema_of(op).arguments if "Tensor" in str(x.type)]
         terms = dict(zip((x.name for x in tensors), operands, strict=True))
         self.op = op
         self.activated = activated

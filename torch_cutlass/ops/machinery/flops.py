@@ -4,8 +4,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
-from torch._ops import OpOverload
-
+from ...compat import OpOverload
 from ..library import by_name
 from .imports import after_import
 from .recomputation import MATMUL_OPS

@@ -5,8 +5,7 @@ from functools import partial
 from math import prod
 from typing import Any
 
-from torch._ops import OpOverload
-
+from ...compat import OpOverload, schema_of
 from ..grouped.checks import ragged_axis
 from .autocast import follow_autocast
 from .flops import count_as_matmul
@@ -47,7 +46,7 @@ def _shard(op: OpOverload, splits: Callable[..., Iterable[list[Any]]]) -> None:
     from .sharding import register_choices
 
     def choices(arguments: Mapping[str, Any], _ranks: int) -> Iterator[list[Any]]:
-        results = len(op._schema.returns)
+        results = len(schema_of(op).returns)
         tensors = {name: x for name, x in arguments.items() if hasattr(x, "shape")}
         yield [Replicate()] * (results + len(tensors))
         yield from splits(tensors, arguments.get("activation"), results)

@@ -4,12 +4,10 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
-from torch._ops import OpOverload
-from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
-from torch.distributed.tensor._op_schema import OpSchema, OpStrategy, RuntimeSchemaInfo
-from torch.distributed.tensor._ops.utils import expand_to_full_mesh_op_strategy
+from torch.distributed.tensor import Partial, Placement, Replicate, Shard
 
 from ...catalog.narrow import SCALE_BLOCK, WEIGHT_GROUPS
+from ...compat import OpOverload, dtensor, register_strategy, schema_of
 from ..library import by_name
 from ..microscaling import MICROSCALE_DTYPES
 from .axes import Axes, Label, LabelledCall, Labels
@@ -27,23 +25,22 @@ def register_choices(
 ) -> None:
     """`choices` may depend on the positional arguments from `first_static` on."""
 
-    def strategy(schema: OpSchema) -> OpStrategy:
+    def strategy(schema: Any) -> Any:
         arguments = by_name(op, schema.args_schema, schema.kwargs_schema)
         mesh = schema.get_mesh_from_args()
-        return expand_to_full_mesh_op_strategy(
+        return dtensor.expand_to_mesh(
             mesh,
             schema,
             [list(placements) for placements in choices(arguments, mesh.size())],
-            input_index=len(op._schema.returns),
-            inplace_op=op._schema.is_mutable,
+            input_index=len(schema_of(op).returns),
+            inplace_op=schema_of(op).is_mutable,
         )
 
     # DTensor caches its choice by these keywords. `register_sharding` would name only integers,
     # and so reuse a partial sum for a call with an activation.
-    keywords = [x.name for x in op._schema.arguments if x.kwarg_only]
+    keywords = [x.name for x in schema_of(op).arguments if x.kwarg_only]
     keywords = [name for name in keywords if name not in ("alpha", "beta")]
-    cached_by = RuntimeSchemaInfo(first_static, keywords or None)
-    DTensor._op_dispatcher.sharding_propagator.register_op_strategy(op, strategy, cached_by)
+    register_strategy(op, strategy, first_static, keywords)
 
 
 def _choices(axes: Axes, arguments: Mapping[str, Any], ranks: int) -> Iterator[list[Placement]]:
@@ -102,7 +99,7 @@ def _may_stay_partial(axes: Axes, arguments: Mapping[str, Any]) -> bool:
     return all(x is None or x.tensor_meta.dtype.is_floating_point for x in divided)
 
 
-def _split(call: LabelledCall, label: Label, name: str, operand: OpStrategy) -> Placement:
+def _split(call: LabelledCall, label: Label, name: str, operand: Any) -> Placement:
     """Shards the operand on the axis with this label, unless it is broadcast along it."""
     labels = call.operands[name]
     if label in labels and operand.shape[labels.index(label)] == call.sizes[label]:

@@ -6,10 +6,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import DispatchKey, DispatchKeySet
-from torch._C._functorch import _add_batch_dim, _unwrap_batched, current_level
-from torch._ops import OpOverload
 
+from ...compat import (
+    DispatchKey,
+    DispatchKeySet,
+    OpOverload,
+    add_batch_dim,
+    current_level,
+    exclude_keys,
+    name_of,
+    unwrap_batched,
+)
 from ...runtime.operators import OPERATORS
 from ..checks import Checks
 from ..library import by_name, kernel, returned
@@ -33,14 +40,14 @@ def batch(axes: Axes, general: Callable[..., Any] | None) -> None:
             name: plain.shape[axis]
             for name, x in zip(axes.operands, args, strict=False)
             if x is not None
-            for plain, axis in [_unwrap_batched(x, level)]
+            for plain, axis in [unwrap_batched(x, level)]
             if axis is not None
         }
         if not mapped:  # They are mapped by an outer vmap.
             with _next_level():
                 return op(*args, **kwargs)
         arguments = by_name(op, as_autocast_would(op, args, kwargs), kwargs)
-        if operator := OPERATORS.get(op._opname):
+        if operator := OPERATORS.get(name_of(op)):
             operator.check(**arguments)  # An error should show the shapes of one sample.
         if general and (without_batch & mapped.keys() or not results_have_batch):
             return general(**arguments)
@@ -57,7 +64,7 @@ def sample_by_sample(op: OpOverload, **arguments: Any) -> Any:
     """The general form of an op whose kernels have no batch axis: one call for each sample."""
     level = current_level()
     unwrapped = {
-        name: _unwrap_batched(x, level) for name, x in arguments.items() if isinstance(x, Tensor)
+        name: unwrap_batched(x, level) for name, x in arguments.items() if isinstance(x, Tensor)
     }
     with _next_level():
         mapped = {name: x.unbind(axis) for name, (x, axis) in unwrapped.items() if axis is not None}
@@ -65,22 +72,22 @@ def sample_by_sample(op: OpOverload, **arguments: Any) -> Any:
             return op(**arguments)
         samples = [dict(zip(mapped, xs, strict=True)) for xs in zip(*mapped.values(), strict=True)]
         if not samples:
-            Checks(op._opname).fail(f"vmap maps {' and '.join(mapped)} over no samples")
+            Checks(name_of(op)).fail(f"vmap maps {' and '.join(mapped)} over no samples")
         outcomes = [op(**arguments | sample) for sample in samples]
         by_result = [outcomes] if isinstance(outcomes[0], Tensor) else zip(*outcomes, strict=True)
         results = [torch.stack(each) for each in by_result]
-    return returned([_add_batch_dim(result, 0, level) for result in results])
+    return returned([add_batch_dim(result, 0, level) for result in results])
 
 
 def _next_level() -> AbstractContextManager[object]:
-    return torch._C._ExcludeDispatchKeyGuard(_BATCHED)
+    return exclude_keys(_BATCHED)
 
 
 def _carriers(axes: Axes, mapped: Collection[str]) -> set[str]:
     """The arguments that must have the mapped axis, since the op does not broadcast them."""
     for name in axes.written:
         if name not in mapped:
-            Checks(axes.op._opname).fail(
+            Checks(name_of(axes.op)).fail(
                 f"vmap maps {' and '.join(mapped)} but not {name}, so every sample would write "
                 f"to the same memory; map {name} too"
             )
@@ -95,7 +102,7 @@ def _call_once(axes: Axes, arguments: dict[str, Any], carriers: set[str], size: 
     for name, labels in call.operands.items():
         own_rank = sum(isinstance(label, int) for label in labels)
         wanted = axes.operands[name].labels(call.batch_rank if name in carriers else own_rank)
-        x, axis = _unwrap_batched(_unsqueezed(arguments[name], labels, wanted), level)
+        x, axis = unwrap_batched(_unsqueezed(arguments[name], labels, wanted), level)
         if name in carriers:
             with _next_level():
                 x = x.expand(size, *x.shape) if axis is None else x.movedim(axis, 0)
@@ -105,7 +112,7 @@ def _call_once(axes: Axes, arguments: dict[str, Any], carriers: set[str], size: 
     results = [outcome] if isinstance(outcome, Tensor) else outcome or []
     return returned(
         [
-            _squeezed(_add_batch_dim(result, 0, level), pattern.labels(call.batch_rank), labels)
+            _squeezed(add_batch_dim(result, 0, level), pattern.labels(call.batch_rank), labels)
             for result, pattern, labels in zip(results, axes.results, call.results, strict=True)
         ]
     )

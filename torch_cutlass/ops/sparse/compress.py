@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch._C import DispatchKeySet
 from torch.nn import functional
 
+from ...compat import DispatchKeySet
 from ..autograd import below_autograd, differentiate
 from ..library import Result, TensorOp, common_device, declare, kernel
 from ..machinery import describe_whole

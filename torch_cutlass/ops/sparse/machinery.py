@@ -6,9 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import DispatchKey, DispatchKeySet
-from torch._ops import OpOverload
 
+from ...compat import DispatchKey, DispatchKeySet, OpOverload, exclude_keys
 from ..library import kernel
 from ..machinery.flops import count_as_matmul
 from ..machinery.imports import after_import
@@ -41,7 +40,7 @@ def _follow_autocast(op: OpOverload, device_type: str, key: DispatchKey) -> None
             dtype = torch.get_autocast_dtype(device_type)
             values, b = _cast(values, dtype), _cast(b, dtype)
             bias = None if bias is None else _cast(bias, keywords.get("out_dtype") or dtype)
-        with torch._C._ExcludeDispatchKeyGuard(DispatchKeySet(key)):
+        with exclude_keys(DispatchKeySet(key)):
             return op(values, meta, b, bias, **keywords)
 
 

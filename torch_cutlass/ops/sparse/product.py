@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import DispatchKeySet
 
 from ...catalog.dtypes import DType
+from ...compat import DispatchKeySet
 from ...planner.standalone import Standalone
 from ...planner.views import View
 from ...runtime.dtypes import storage_type, torch_dtype
