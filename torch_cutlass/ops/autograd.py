@@ -17,6 +17,7 @@ from ..compat import (
     AFTER_AUTOGRAD,
     DispatchKeySet,
     OpOverload,
+    SingleLevelFunction,
     allow_single_level,
     any_requires_grad,
     dispatch_below_autograd,
@@ -50,9 +51,18 @@ def differentiate(op: OpOverload, record: Callable[..., Any]) -> None:
 
 
 def single_level_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
-    """The `apply` that `function` inherits from `_SingleLevelFunction`: it records one node."""
-    hidden_from_dynamo(function.backward)
-    apply: Callable[..., Any] = super(torch.autograd.Function, function).apply  # type: ignore[misc]
+    """An `apply` of `function` that records one node, whatever transforms are active.
+
+    It is that of a twin class, since a `Function`'s own hands the call to the transforms.
+    """
+    members = {
+        "__module__": function.__module__,
+        "forward": staticmethod(function.forward),
+        "backward": staticmethod(hidden_from_dynamo(function.backward)),
+        "jvp": staticmethod(function.jvp),
+    }
+    twin: Any = type(function.__name__, (SingleLevelFunction,), members)
+    apply: Callable[..., Any] = twin.apply
     return apply
 
 
