@@ -217,7 +217,6 @@ _function_mode_count = _find("torch._C:_len_torch_function_stack")
 _function_mode_at = _find("torch._C:_get_function_stack_at")
 _dispatch_mode_count = _find("torch._C:_len_torch_dispatch_stack")
 _dispatch_mode_at = _find("torch._C:_get_dispatch_stack_at")
-_DeviceMode = _find("torch.utils._device:DeviceContext") or ()
 
 
 def function_modes() -> tuple[object, ...]:
@@ -241,7 +240,8 @@ def dispatch_modes() -> tuple[object, ...]:
 
 def is_device_mode(mode: object) -> bool:
     """Whether it is the mode of `torch.set_default_device` and `with torch.device(...)`."""
-    return isinstance(mode, _DeviceMode)
+    kind = type(mode)  # By name, since its module is imported only with the first such mode.
+    return kind.__name__ == "DeviceContext" and kind.__module__.startswith("torch.")
 
 
 # torch.compile. The modules of DYNAMO_REGISTRY and PARTITIONER may never be imported.
