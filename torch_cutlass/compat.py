@@ -129,6 +129,17 @@ may_be_fake: Callable[[Tensor], bool] = _find("torch._subclasses.fake_tensor:is_
 any_autocast_enabled: Callable[[], bool] = _find("torch._C:_is_any_autocast_enabled") or (
     lambda: torch.is_autocast_enabled("cuda") or torch.is_autocast_enabled("cpu")
 )
+_get_precision = _find("torch._C:_get_fp32_precision_getter")
+# `torch.backends.cuda.matmul.fp32_precision`, which takes several times as long.
+matmul_precision: Callable[[], str] = (
+    partial(_get_precision, "cuda", "matmul")
+    if _get_precision
+    else lambda: torch.backends.cuda.matmul.fp32_precision
+)
+# The SMs that PyTorch's products leave free. The launcher reads the same number in C++.
+sm_carveout: Callable[[], int | None] = _find("torch._C:_get_sm_carveout_experimental") or (
+    lambda: None
+)
 
 
 # Autograd and torch.func

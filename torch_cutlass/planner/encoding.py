@@ -30,7 +30,7 @@ CopyAxis = tuple[int, int, int]
 
 def overlaps_launches(gpu: Gpu, options: Options) -> bool:
     """A kernel that starts early would wait on the SMs that a margin is meant to leave free."""
-    return gpu.arch >= 90 and options.sm_margin == 0
+    return gpu.arch >= 90 and options.sm_margin == 0 and not gpu.is_carved_out
 
 
 def group_array_bytes(spec: KernelSpec, schedule: Schedule, groups: int) -> int:

@@ -15,6 +15,8 @@ class Gpu:
     bandwidth: float
     # Clusters of 1, 2, ... 8 blocks that are resident at once, at one block to an SM.
     resident_clusters: tuple[int, ...] = ()
+    # Whether a launch can reach more than `sms` SMs, and the others are meant for other work.
+    is_carved_out: bool = False
 
     @property
     def description(self) -> str:

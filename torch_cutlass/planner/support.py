@@ -14,7 +14,7 @@ NO_SCHEDULE = "it has no schedule for these sizes and options"
 OVERRUNS_MARGIN = "it cannot leave SMs free"
 NEEDS_FAST_ACCUM = "it keeps its sums in the tensor cores, which takes fast_accum=True"
 ROUNDS_OTHERWISE = "batch_invariant keeps to kernels that round alike"
-TF32_SWITCH = 'torch.set_float32_matmul_precision("high")'
+TF32_SWITCH = 'torch.set_float32_matmul_precision("high"), and no NVIDIA_TF32_OVERRIDE=0'
 
 # The kernels that may run a problem, and by name the reason against each other.
 Admission = tuple[list[KernelSpec], dict[str, str]]
