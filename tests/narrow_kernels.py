@@ -163,7 +163,7 @@ class NarrowKernels:
             scales = torch.randn(n, k // group).to(kind).T
             zeros = torch.rand(k // group, n) * 15
             zeros = {"whole": zeros.round().to(kind), "fractional": zeros.to(kind)}.get(zeros_are)
-            weight = torch_cutlass.pack_weight(q, torch.ones(1, n))[0].to(self.device)
+            weight = torch_cutlass.pack_weight(q, torch.ones(1, n))[0].flatten(2).to(self.device)
             padded = k + -k % 8
             out, is_intact = self.guarded(dtype, (padded, n), (1, padded))
             operands = (x if x is None else x.to(self.device) for x in (scales, zeros))

@@ -245,8 +245,10 @@ def _scaled(name, recipes, dtype=E4M3, **keywords):
 def _mixed(name, dtype):
     def make(draw, m, n, k):
         weight = Weight(k, n, None if k % 128 else 128, dtype, "whole")
-        packed = zip(("weight", "scales", "zeros"), weight.make(draw.device)[0], strict=True)
-        return {"a": draw(m, k), **dict(packed), "bias": draw(n)}
+        packed, scales, zeros = weight.make(draw.device)[0]
+        # Tests pad each axis, so it has as few as it can.
+        parts = {"weight": packed.flatten(2), "scales": scales, "zeros": zeros}
+        return {"a": draw(m, k), **parts, "bias": draw(n)}
 
     def exact(a, weight, scales, zeros, bias):
         k = a.shape[-1]
@@ -342,7 +344,7 @@ def _sparse():
     def make(draw, m, n, k):
         places = torch.arange(k, device=draw.device) + draw.below(4, n)[:, None]
         values, meta = ours.compress_2to4(draw(n, k) * (places % 4 < 2))
-        return {"values": values, "meta": meta, "b": draw(m, k).T, "bias": draw(n)}
+        return {"values": values, "meta": meta.flatten(2), "b": draw(m, k).T, "bias": draw(n)}
 
     def exact(values, meta, b, bias):
         return ours.decompress_2to4(values.to(BF16), meta, len(b)).double() @ b + bias[:, None]

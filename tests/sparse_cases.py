@@ -63,7 +63,8 @@ class SparseValues:
     @pytest.mark.parametrize("dtype", [BF16, torch.int8], ids=str)
     def test_any_strides_of_each_argument(self, dtype, layout):
         a, b, bias = self.operands(130, 48, 160, dtype)
-        arguments = [*compress_2to4(a), b.contiguous(), bias]
+        values, meta = compress_2to4(a)
+        arguments = [values, meta.flatten(2), b.contiguous(), bias]
         for index, x in enumerate(arguments):
             changed = [*arguments[:index], LAYOUTS[layout](x), *arguments[index + 1 :]]
             assert_exact(sparse_gemm(*changed), a, b, bias)

@@ -140,7 +140,8 @@ MODULES = {
 
 def _write_state_dicts(path):
     def packed(name):
-        parts = zip(("weight", "scales", "zeros"), pack_weight(*NARROW_WEIGHTS[name]), strict=True)
+        weight, *others = pack_weight(*NARROW_WEIGHTS[name])
+        parts = zip(("weight", "scales", "zeros"), (weight.flatten(2), *others), strict=True)
         return {key: x for key, x in parts if x is not None} | {"bias": BIAS}
 
     projections = {"up_proj.weight": UP, "down_proj.weight": DOWN}

@@ -175,7 +175,7 @@ def test_the_packed_bytes_are_those_of_format_1(dtype, device):
     value_at, lanes, k = GOLDEN[dtype]
     q = value_at(torch.arange(k, device=device)).to(dtype)[:, None]
     weight, _, _ = pack_weight(q, torch.ones(1, 1, device=device))
-    assert weight.shape == (1, 1, 64)
+    assert weight.flatten(2).shape == (1, 1, 64)
     assert bytes(weight.view(torch.uint8).flatten().tolist()).hex(" ", 16).split() == lanes
 
 
@@ -183,7 +183,7 @@ def test_the_packed_bytes_are_those_of_format_1(dtype, device):
 def test_each_value_lies_where_the_manual_says(dtype, bits):
     per_half, block_k = 16 // bits, 512 // bits
     codes = torch.randint(1 << bits, (2 * block_k, 3), dtype=torch.uint8)
-    words = pack_weight(codes.view(dtype), torch.ones(1, 3))[0].view(torch.int32)
+    words = pack_weight(codes.view(dtype), torch.ones(1, 3))[0].flatten(2).view(torch.int32)
     for c, w, p, e in product(range(4), range(4), range(per_half), range(2)):
         found = (words[..., 4 * c + w] >> (16 * e + bits * p)) & ((1 << bits) - 1)
         assert torch.equal(found.T, codes[8 * (per_half * w + p) + 2 * c + e :: block_k].int())

@@ -56,7 +56,9 @@ def test_the_stored_sample_is_read_and_written_alike(device, dtype):
     a = stored[f"{dtype.itemsize}.a"].to(device, dtype)
     values, meta = (stored[f"{dtype.itemsize}.{name}"].to(device) for name in ("values", "meta"))
     assert same_bits(decompress_2to4(values, meta, a.shape[1]), a)
-    assert all(map(same_bits, compress_2to4(a), (values, meta)))
+    new_values, new_meta = compress_2to4(a)
+    assert same_bits(new_values, values)
+    assert same_bits(new_meta.flatten(2), meta)
 
 
 def test_every_pattern_of_a_group(device):

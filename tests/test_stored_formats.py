@@ -71,7 +71,7 @@ def test_packed_weights(device, name):
     parts = NARROW_WEIGHTS[name]
     weight, scales, zeros = torch.load(STORED / "packed_weights_1.pt", device)[name]
     assert unpack_weight(weight.cpu(), len(parts[0])).double().equal(parts[0].double())
-    assert pack_weight(*parts)[0].view(torch.uint8).equal(weight.cpu().view(torch.uint8))
+    assert pack_weight(*parts)[0].flatten(2).view(torch.uint8).equal(weight.cpu().view(torch.uint8))
     x = integers(5, len(parts[0]), seed=10)
     result = mixed_gemm(x.to(device, BF16), weight, scales, zeros)
     assert result.cpu().equal((x.double() @ meaning(*parts)).to(BF16))

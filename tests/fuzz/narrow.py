@@ -130,7 +130,7 @@ def mixed_gemm(build: Builder) -> Problem:
     def call(a, q, scales, zeros=None, bias=None) -> tuple[Tensor, Tensor]:
         weight, *others = torch_cutlass.pack_weight(q, scales, zeros)
         if layout:
-            weight = layout.holding(weight)
+            weight = layout.holding(weight.flatten(2)).unflatten(2, weight.shape[2:])
             others = [scales, zeros if zeros_dtype == scales_dtype else others[1]]
         out = torch_cutlass.mixed_gemm(a, weight, *others, bias)
         return out, torch_cutlass.unpack_weight(weight, k)
@@ -180,7 +180,10 @@ def sparse_gemm(build: Builder) -> Problem:
 
     def call(a: Tensor, **others: Tensor) -> tuple[Tensor, Tensor]:
         pairs = zip(layouts, torch_cutlass.compress_2to4(a), strict=True)
-        compressed = [layout.holding(x) if layout else x for layout, x in pairs]
+        compressed = [
+            layout.holding(x.view(layout.shape)).view(x.shape) if layout else x
+            for layout, x in pairs
+        ]
         out = torch_cutlass.sparse_gemm(
             *compressed, **others, out_dtype=result, fast_accum=fast_accum
         )

@@ -70,5 +70,5 @@ def test_offsets_past_32_bits(large):
     if large == "b":
         last = sparse_gemm(values, meta, b.T.repeat(copies, 1).T)[:, -64:]
     else:
-        last = sparse_gemm(values.repeat(copies, 1), meta.repeat(1, copies, 1), b)[-64:]
+        last = sparse_gemm(values.repeat(copies, 1), meta.repeat(1, copies, 1, 1), b)[-64:]
     assert_exact(last.contiguous(), a, b)

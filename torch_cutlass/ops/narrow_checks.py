@@ -11,6 +11,7 @@ from ..catalog.narrow import PACKED_BLOCK_BYTES, WEIGHT_GROUPS, packed_block_k
 from ..runtime.dtypes import FLOAT_DTYPES, SCALED_DTYPES, torch_dtype
 from .checks import Checks, known, shape_of
 from .microscaling import FORMAT_OF, FP4, MICROSCALE_DTYPES, values_per_element
+from .padding_axes import padding_of, plain_shape
 
 # The catalog's type of the values that a weight of each dtype holds.
 WEIGHT_DTYPES = {torch_dtype(name): name for name in WEIGHT_TYPES}
@@ -97,16 +98,25 @@ class NarrowChecks(Checks):
 
     def packed_weight(self, weight: Tensor, k: int) -> None:
         self.dtype("weight", weight.dtype, WEIGHT_DTYPES)
-        if weight.dim() != 3 or weight.shape[2] != PACKED_BLOCK_BYTES:
+        if plain_shape(weight)[2:] != (PACKED_BLOCK_BYTES,):
             self.fail(
                 f"weight has shape {shape_of(weight)}, but must be packed, "
                 f"(N, blocks, {PACKED_BLOCK_BYTES}); call pack_weight(q, scales, zeros) first"
             )
         if k < 0:
             self.fail(f"k is {k}, but must be the K of the weight")
-        blocks = blocks_in(k, packed_block_k(WEIGHT_DTYPES[weight.dtype]))
-        meaning = f"the shape that pack_weight gives for K = {k}"
-        self.exact_shape("weight", weight, (weight.shape[0], blocks, PACKED_BLOCK_BYTES), meaning)
+        block_k = packed_block_k(WEIGHT_DTYPES[weight.dtype])
+        self.recorded_k("weight", weight, weight.shape[1] * block_k, k)
+        shape = weight.shape[0], blocks_in(k, block_k), *weight.shape[2:]
+        self.exact_shape("weight", weight, shape, f"the shape that pack_weight gives for K = {k}")
+
+    def recorded_k(self, name: str, stored: Tensor, padded_k: int, k: int) -> None:
+        padding = padding_of(stored)
+        if padding is not None and padded_k - padding != k:
+            self.fail(
+                f"{name} has shape {shape_of(stored)}, which was made for K = {padded_k - padding}"
+                f", but this call has K = {k}"
+            )
 
     def weight_scales(self, scales: Tensor, zeros: Tensor | None, k: int, n: int) -> None:
         """Checks the scales of a `(k, n)` weight, and the shape of its zero points."""

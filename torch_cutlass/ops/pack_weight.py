@@ -10,6 +10,7 @@ from ..compat import DispatchKeySet
 from .autograd import below_autograd, differentiate
 from .library import Result, common_device, declare, kernel
 from .narrow_checks import WEIGHT_DTYPES, NarrowChecks, blocks_in
+from .padding_axes import with_padding
 
 PackedWeight = tuple[Tensor, Tensor, Tensor | None]
 
@@ -43,7 +44,7 @@ def pack_weight(q: Tensor, scales: Tensor, zeros: Tensor | None = None) -> Packe
 def unpack_weight(weight: Tensor, k: int) -> Tensor:
     """Returns the `q (K, N)` that `pack_weight` made `weight` from. It is contiguous along K."""
     NarrowChecks("unpack_weight").packed_weight(weight, k)
-    values, per_half = weight.view(torch.uint8), _values_per_half(weight.dtype)
+    values, per_half = weight.view(torch.uint8).flatten(2), _values_per_half(weight.dtype)
     if weight.dtype == torch.uint8:
         values = torch.stack((values & 0xF, values >> 4), -1).flatten(2)
     values = torch.unflatten(values, 2, (_LANES, _WORDS_PER_LANE, _HALVES, per_half))
@@ -73,8 +74,11 @@ def _allocate(q: Tensor, scales: Tensor, zeros: Tensor | None = None) -> PackedW
     _CHECKS.weight_scales(scales, zeros, k, n)
     if zeros is not None and (zeros.is_complex() or zeros.dtype == torch.bool):
         _CHECKS.fail(f"zeros is {zeros.dtype}, but must hold integers or floats")
-    blocks = blocks_in(k, packed_block_k(WEIGHT_DTYPES[q.dtype]))
-    weight = Result((n, blocks, PACKED_BLOCK_BYTES), q.dtype).allocate(device)
+    block_k = packed_block_k(WEIGHT_DTYPES[q.dtype])
+    shape, padding = (n, blocks_in(k, block_k), PACKED_BLOCK_BYTES), -k % block_k
+    # Beside the number of blocks, that of the groups fixes K only from three on.
+    is_implied = scales.shape[0] > 2 and padding == 0
+    weight = Result(shape if is_implied else with_padding(shape, padding), q.dtype).allocate(device)
     groups = Result(scales.shape, scales.dtype)
     return weight, groups.allocate(device), None if zeros is None else groups.allocate(device)
 
@@ -95,7 +99,7 @@ def _pack(q: Tensor, scales: Tensor, zeros: Tensor | None = None) -> PackedWeigh
         )
     width = max(1, _SLICE_VALUES // q.shape[0])
     for target, columns in zip(weight.split(width), q.split(width, 1), strict=True):
-        target.view(torch.uint8).copy_(_packed_columns(columns))
+        target.view(torch.uint8).flatten(2).copy_(_packed_columns(columns))
     return weight, packed_scales, packed_zeros
 
 

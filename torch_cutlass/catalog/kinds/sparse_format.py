@@ -1,6 +1,6 @@
 """The stored form of a 2:4-sparse matrix, which docs/sparse.md describes, and its types.
 
-Users keep these tensors, so the format never changes. Another would get a `meta` of another rank.
+Users keep these tensors, so the format never changes. Another would get a `meta` of another form.
 """
 
 from dataclasses import dataclass

@@ -22,6 +22,9 @@ class Pattern(NamedTuple):
     def parse(cls, term: str) -> "Pattern":
         return cls("..." in term, tuple(term.lstrip("+*.")))
 
+    def named_sizes(self, shape: Sequence[int]) -> Sequence[int]:
+        return shape[: len(self.letters)] if self.letters[-1:] == (_UNNAMED,) else shape
+
     def labels(self, batch_rank: int, without: Sequence[str] = ()) -> Labels:
         batch = range(-batch_rank, 0) if self.has_batch else ()
         return (*batch, *(letter for letter in self.letters if letter not in without))
@@ -45,9 +48,10 @@ class Axes:
     a factor that is a vector has that letter alone, as in `torch.matmul`. "+" marks an *addend*,
     which is broadcast and added to the product. An op that writes in place lists no result.
 
-    Quantized ops need more. A capital letter counts blocks of the small letter's axis, and "_" is
-    an axis that nothing else has. "*" marks a *scale*, which is no factor, repeats along an axis of
-    size 1, and may be one value of any rank. A letter that no argument has names an `int` argument.
+    Quantized ops need more. A capital letter counts blocks of the small letter's axis, and a last
+    "_" is one or more axes that nothing else has. "*" marks a *scale*, which is no factor, repeats
+    along an axis of size 1, and may be one value of any rank. A letter that no argument has names
+    an `int` argument.
     """
 
     def __init__(self, op: OpOverload, equation: str, activated: bool) -> None:
@@ -76,7 +80,11 @@ class Axes:
 
     def label(self, arguments: Mapping[str, Any]) -> LabelledCall:
         """Takes arguments that pass the op's check. Of a tensor it needs only the `shape`."""
-        shapes = {n: arguments[n].shape for n in self.operands if arguments[n] is not None}
+        shapes = {
+            name: pattern.named_sizes(arguments[name].shape)
+            for name, pattern in self.operands.items()
+            if arguments[name] is not None
+        }
         dropped = [
             letter
             for name in self.factors

@@ -9,6 +9,7 @@ from torch import Tensor
 from ...runtime.dtypes import torch_dtype
 from ..checks import shape_of
 from ..narrow_checks import NarrowChecks
+from ..padding_axes import plain_shape
 
 if TYPE_CHECKING:
     from ...catalog.kinds.sparse_format import Format
@@ -42,5 +43,10 @@ class SparseChecks(NarrowChecks):
             )
         self.dtype("meta", meta.dtype, [torch.uint8])
         shape = stored.meta_shape(values.shape[0], k)
-        self.exact_shape("meta", meta, shape, "the shape that compress_2to4 gives it")
+        if plain_shape(meta) != shape:
+            self.fail(
+                f"meta has shape {shape_of(meta)}, but must be as compress_2to4 gives it, {shape} "
+                "after flatten(2)"
+            )
+        self.recorded_k("meta", meta, 2 * values.shape[1], k)
         return stored

@@ -11,6 +11,7 @@ from ...compat import DispatchKeySet
 from ..autograd import below_autograd, differentiate
 from ..library import Result, TensorOp, common_device, declare, kernel
 from ..machinery import describe_whole
+from ..padding_axes import with_padding
 from .checks import SparseChecks
 
 if TYPE_CHECKING:
@@ -50,7 +51,7 @@ def _allocate(a: Tensor) -> tuple[Tensor, Tensor]:
     stored = SparseChecks("compress_2to4").format_of("a", a, "(M, K)")
     m, k = a.shape
     values = Result((m, stored.columns(k)), a.dtype)
-    meta = Result(stored.meta_shape(m, k), torch.uint8)
+    meta = Result(with_padding(stored.meta_shape(m, k), -k % stored.group), torch.uint8)
     return values.allocate(a.device), meta.allocate(a.device)
 
 
@@ -73,7 +74,7 @@ def _compress(a: Tensor) -> tuple[Tensor, Tensor]:
             _refuse(a, is_dense, rows.start, stored)
         kept, codes = (_two_of_four if stored.group == 4 else _one_of_two)(groups, is_held)
         _words(values)[rows] = kept[:m, : values.shape[1]]
-        meta[:, blocks] = to_blocks(codes, stored)
+        meta.flatten(2)[:, blocks] = to_blocks(codes, stored)
     return values, meta
 
 
@@ -124,7 +125,8 @@ def expanded(values: Tensor, meta: Tensor, k: int) -> Tensor:
     places = torch.arange(0, 4, 4 // stored.group, dtype=torch.uint8, device=a.device)
     for rows, blocks in _slices(*a.shape):
         kept = _words(values)[rows].unflatten(1, (-1, stored.group // 2))
-        codes = from_blocks(meta[:, blocks], stored)[: kept.shape[0], : kept.shape[1], None]
+        codes = from_blocks(meta[:, blocks].flatten(2), stored)
+        codes = codes[: kept.shape[0], : kept.shape[1], None]
         groups = torch.where(codes & 3 == places, kept[..., :1], 0)
         if stored.group == 4:
             groups = torch.where(codes >> 2 == places, kept[..., 1:], groups)
