@@ -126,7 +126,7 @@ class Int4Linear(FrozenLinear):
             raise ValueError(f"nn.Int4Linear: bias has shape {tuple(bias.shape)}, not ({n},)")
         layer = cls(k, n, False, "meta", group_size=k // len(weight.scales), bits=weight.bits)
         packed, layer.scales, layer.zeros = pack_weight(*weight.operands(dtype))
-        layer.register_buffer("weight", packed)
+        layer.register_buffer("weight", packed.flatten(2))
         layer.register_parameter("bias", copied_bias(bias, dtype))
         layer.input_order = weight.order
         return layer
