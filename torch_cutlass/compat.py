@@ -255,6 +255,29 @@ def is_device_mode(mode: object) -> bool:
     return kind.__name__ == "DeviceContext" and kind.__module__.startswith("torch.")
 
 
+# Tensor subclasses and sharded modules
+
+make_wrapper_subclass: Callable[..., Any] = _needed_for(
+    "a quantized layer's weight", "torch:Tensor._make_wrapper_subclass"
+)
+
+
+def gathered_dtype(module: nn.Module) -> torch.dtype | None:
+    """The dtype to which FSDP2 casts the parameters of a sharded module, if it is known to."""
+    try:
+        dtype: torch.dtype | None = module._get_fsdp_state()._mp_policy.param_dtype  # type: ignore[operator]
+    except AttributeError:
+        return None
+    return dtype
+
+
+def remove_forward_pre_hook(module: nn.Module, hook: Callable[..., object]) -> None:
+    """For a hook whose handle is gone, as a copied module's is."""
+    hooks = getattr(module, "_forward_pre_hooks", {})
+    for key in [key for key, each in hooks.items() if each is hook]:
+        del hooks[key]
+
+
 # torch.compile. The modules of DYNAMO_REGISTRY and PARTITIONER may never be imported.
 
 DYNAMO_REGISTRY = "torch._dynamo.backends.registry"
