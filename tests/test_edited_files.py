@@ -137,6 +137,12 @@ def test_a_huge_file_or_a_pipe_is_refused(path):
         tuning.read_document(path)
 
 
+def test_a_flood_of_brackets_is_refused_before_it_is_parsed(path):
+    path.write_text('{"a": [' + "[]," * 1_000_000)
+    with pytest.raises(tuning.TuningError, match="limit of 2,000,000 strings and brackets"):
+        tuning.read_document(path)
+
+
 def test_a_file_never_grows_past_what_can_be_read(path, monkeypatch):
     path.write_text(TUNING)
     monkeypatch.setattr(user_files, "MOST_BYTES", len(TUNING))

@@ -108,8 +108,29 @@ def test_an_unclear_file_is_refused_in_one_line(capsys, content, cause):
 
 def test_too_many_wildcards_are_refused(capsys):
     path = write("\n".join(f"*_{index}" for index in range(MOST_WILDCARD_GLOBS + 1)))
-    _, [message] = listed(capsys, *SMALL, "--exclude-from", path, status=1)
+    _, [message] = listed(capsys, *SMALL, "--exclude-from", path, status=2)
     assert "list.txt, line 1001: a list is over the limit" in message
+
+
+def test_the_wildcards_of_several_lists_add_up(capsys):
+    path = write("\n".join(f"*_{index}" for index in range(MOST_WILDCARD_GLOBS)))
+    _, [message] = listed(capsys, *SMALL, "--exclude", "*z", "--exclude-from", path, status=1)
+    assert "list.txt, line 1000: a list is over the limit" in message
+
+
+@pytest.mark.parametrize(
+    ("line", "count", "cause"),
+    [
+        ("*{:05}* " + "*a " * 107, 99_000, "line 1000: a list is over the limit of 1,000 globs"),
+        ("*a," * 100, 6000, "line 5001: it is over the limit of 500,000 words"),
+        ("some words " * 29, 200, "line 1: its title is over the limit of 100 lines"),
+    ],
+    ids=["wildcards", "words", "title"],
+)
+def test_a_huge_list_is_refused_at_the_line_that_passes_a_limit(capsys, line, count, cause):
+    path = write("\n".join(map(line.format, range(count))))
+    _, [message] = listed(capsys, *SMALL, "--include-from", path, status=2)
+    assert cause in message
 
 
 @pytest.mark.parametrize(

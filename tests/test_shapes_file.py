@@ -1,8 +1,9 @@
 from pathlib import Path
 
+import numpy as np
 import pytest
 
-from torch_cutlass.cli.lines import LONGEST_LINE, MOST_LINES
+from torch_cutlass.cli.lines import LONGEST_LINE, MOST_LINES, MOST_TITLE_LINES
 from torch_cutlass.cli.shapes import Shape, read_shapes
 
 SHAPES = [Shape(8, 4096, 1024), Shape(256, 64, 32, "f16", "rr")]
@@ -64,6 +65,7 @@ def test_a_title_is_passed_over_with_a_note(tmp_path, capsys, content):
         ("4k 4k 4k", "M must be a positive integer"),
         ("8x8x8 bf16", "expected `M N K"),
         ("tokens,in,out", "a header names the columns M, N and K"),
+        ("Sizes as KxMxN", "a header names the columns M, N and K"),
         ("M_size K_size N_size", "a header names the columns M, N and K"),
     ],
 )
@@ -71,6 +73,61 @@ def test_a_mistyped_row_or_an_unknown_header_is_no_title(tmp_path, first, cause)
     with pytest.raises(ValueError, match=r"shapes\.txt, line 1: ") as refusal:
         read(tmp_path, f"{first}\n8,16,32\n")
     assert cause in str(refusal.value)
+
+
+@pytest.mark.parametrize("delimiter", " ,\t;")
+@pytest.mark.parametrize("form", ["%d", "%.18e"])
+def test_the_header_that_numpy_writes_orders_the_columns(tmp_path, delimiter, form):
+    with (path := tmp_path / "shapes.txt").open("w") as file:
+        for columns in ("KMN", "MNK", "NKM"):
+            np.savetxt(file, [[64, 128, 256]], form, delimiter, header=delimiter.join(columns))
+    assert read_shapes(path) == [Shape(128, 256, 64), Shape(64, 128, 256), Shape(256, 64, 128)]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "#K M N [dtype] [layout]\n1024 8 4096\n32 256 64 f16 rr",
+        "## K M N dtype layout\n# decode\n\n1024 8 4096\n32 256 64 f16 rr",
+        '"# layout","K","M","N","dtype"\n,1024,8,4096\nrr,32,256,64,f16',
+        "# name,M,N,K,dtype,layout\nup proj,8,4096,1024\ndown,256,64,32,f16,rr",
+        "# M N K\n8 4096 1024\n256 64 32 f16 rr",
+        "# M N K [dtype] [layout]\n8 4096 1024\n256 64 32 f16 rr",
+        "# model M N K\n8 4096 1024\n256 64 32 f16 rr",
+        "# sizes: M x N x K\n8 4096 1024  # M N K\n256 64 32 f16 rr",
+        "# vary K with M and N fixed\n8 4096 1024\n# a (K, N) weight\n256 64 32 f16 rr",
+        "# (M, K) times (K, N)\n8 4096 1024\n256 64 32 f16 rr\n# K M N",
+        "# K M N\nM N K dtype layout\n8 4096 1024\n256 64 32 f16 rr",
+    ],
+)
+def test_a_comment_is_a_header_or_prose(tmp_path, content):
+    assert read(tmp_path, content) == SHAPES
+
+
+@pytest.mark.parametrize(
+    "start",
+    [
+        "# columns: K, M, N\n",
+        "# shapes as (K, M, N)\n",
+        "# K x M x N\n",
+        "# sizes in KxMxN order\n",
+        "# order: KMN\n",
+        "# size_k size_m size_n\n",
+        "# K (hidden size) M (tokens) N (outputs)\n",
+        "# K=in M=tokens N=out\n",
+        "# K is hidden, M is tokens, N is out\n",
+        "# K M N\n# N M K\n",
+        "8 16 32  # K M N\n",
+    ],
+)
+def test_a_comment_that_seems_to_reorder_the_columns_is_refused(tmp_path, start):
+    with pytest.raises(ValueError, match=r"line 1: the comment .* put a header below it"):
+        read(tmp_path, f"{start}8 16 32\n")
+
+
+def test_a_comment_does_not_overrule_a_header(tmp_path):
+    with pytest.raises(ValueError, match=r"line 2: the comment 'k m n' .* than N M K"):
+        read(tmp_path, "N M K\n# K M N\n8 16 32\n")
 
 
 def test_a_row_of_totals_is_refused(tmp_path):
@@ -134,6 +191,11 @@ def test_the_largest_matrix_is_taken(tmp_path):
 def test_a_file_that_is_no_list_is_refused_whole(tmp_path, content, cause):
     with pytest.raises(ValueError, match=rf"shapes\.txt: .*{cause}"):
         read(tmp_path, content)
+
+
+def test_a_long_text_is_no_title(tmp_path):
+    with pytest.raises(ValueError, match="line 1: its title is over the limit of 100 lines"):
+        read(tmp_path, "some words\n" * (MOST_TITLE_LINES + 1) + "8 8 8")
 
 
 def test_an_endless_stream_is_refused():

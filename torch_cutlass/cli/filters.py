@@ -3,21 +3,26 @@
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from fnmatch import translate
+from itertools import filterfalse
 from pathlib import Path
 
 from ..catalog.spec import FAMILIES, KernelSpec
 from ..runtime.user_files import ContentError, place, quoted
 from .console import note
-from .lines import name_of, naming, note_title, read_lines
+from .lines import AS_COMMENT, Titles, name_of, naming, read_lines
 
 LONGEST_GLOB = 256
 # Each is tried on every kernel. Whole names are looked up, so they do not count.
 MOST_WILDCARD_GLOBS = 1_000
+# Of one file. Its bytes have room for about as many names.
+MOST_WORDS = 500_000
 UNMATCHED_NAMED = 10
+_TOO_MANY_WILDCARDS = f"a list is over the limit of {MOST_WILDCARD_GLOBS:,} globs with wildcards"
+_STEMS = tuple(f"{family}_sm" for family in FAMILIES)
 _WILDCARD = re.compile(r"[*?[]")
 # A separator inside brackets is one of a set of characters.
-_WORD = re.compile(rf"""(?:\[[^][\s]{{1,{LONGEST_GLOB}}}\]|[^\s,;|"'])+""")
-_GLOB = re.compile(r"(?:[a-z0-9_*?]|\[[a-z0-9_!,-]+\])+")
+_WORD = re.compile(rf"""(?:[^\s,;|"'[]+|\[[^][\s]{{1,{LONGEST_GLOB}}}\]|\[)+""")
+_GLOB = re.compile(r"[a-z0-9_*?]*(?:\[[a-z0-9_!,-]+\][a-z0-9_*?]*)*")
 
 
 class Glob(str):
@@ -28,46 +33,57 @@ class Glob(str):
 
 
 def split_globs(text: str, source: str) -> list[Glob]:
-    globs = [Glob(word) for word in _WORD.findall(text.lower())]
-    for glob in globs:
-        if len(glob) > LONGEST_GLOB:
-            raise ContentError(f"a glob is over the limit of {LONGEST_GLOB} characters")
-        glob.source = source
-    return globs
+    return [_glob(word, source) for word in _words(text.lower())]
 
 
 def read_globs(path: Path) -> list[Glob]:
-    globs: list[Glob] = []
-    titles: dict[int, str] = {}
+    """The distinct ones. A limit is checked as the lines come, so the rest is never parsed."""
+    globs: dict[str, Glob] = {}
+    titles, word_count, wild_count = Titles(), 0, 0
     with naming(path):
-        for number, line in read_lines(path):
-            try:
-                words = split_globs(line, place(name_of(path), number))
-            except ContentError as error:
-                raise ContentError(str(error), number) from None
-            strays = [word for word in words if not _could_match(word)]
-            if not strays:
-                globs += words
-            elif not re.search(r"[\w*?]", line):
+        for line in read_lines(path):
+            words = _words(line.text, line.number)
+            if (word_count := word_count + len(words)) > MOST_WORDS:
+                raise ContentError(f"it is over the limit of {MOST_WORDS:,} words", line.number)
+            new = [word for word in dict.fromkeys(words) if word not in globs]
+            if not (stray := next(filterfalse(_could_match, new), None)):
+                wild_count += len(list(filter(_WILDCARD.search, new)))
+                if wild_count > MOST_WILDCARD_GLOBS:
+                    raise ContentError(_TOO_MANY_WILDCARDS, line.number)
+                source = place(name_of(path), line.number)
+                globs |= {word: _glob(word, source) for word in new}
+            elif not re.search(r"[\w*?]", line.text):
                 continue  # A rule.
-            elif globs or re.search(r"\*|sm\d+_", line):
-                cause = "can match no kernel's whole name; a comment starts with #"
-                raise ContentError(f"{quoted(str(strays[0]))} {cause}", number)
+            elif globs or re.search(r"\*|sm\d+_", line.text):
+                cause = f"{quoted(stray)} can match no kernel's whole name; {AS_COMMENT}"
+                raise ContentError(cause, line.number)
             else:
-                titles[number] = line
+                titles.add(line)
         if titles and not globs:
             cause = "it has no kernel's name and no glob, such as *bf16_rc*"
             raise ContentError(cause, min(titles))
-    for number, line in titles.items():
-        note_title(path, number, line)
-    return globs
+    titles.note(path)
+    return list(globs.values())
+
+
+def _words(text: str, line: int | None = None) -> list[str]:
+    words: list[str] = _WORD.findall(text)
+    if max(map(len, words), default=0) > LONGEST_GLOB:
+        raise ContentError(f"a glob is over the limit of {LONGEST_GLOB} characters", line)
+    return words
+
+
+def _glob(word: str, source: str) -> Glob:
+    glob = Glob(word)
+    glob.source = source
+    return glob
 
 
 def _could_match(word: str) -> bool:
     """A row of stars is more likely a rule than a wish for every kernel."""
-    start, *rest = _WILDCARD.split(word, maxsplit=1)
-    stems = [f"{family}_sm" for family in FAMILIES]
-    starts_well = any(start.startswith(x) or (rest and x.startswith(start)) for x in stems)
+    starts_well = word.startswith(_STEMS)
+    if not starts_well and (wildcard := _WILDCARD.search(word)):
+        starts_well = any(stem.startswith(word[: wildcard.start()]) for stem in _STEMS)
     return starts_well and bool(_GLOB.fullmatch(word)) and "***" not in word
 
 
@@ -77,10 +93,7 @@ class _List:
         self._unmatched = set(globs)
         wild = list(filter(_WILDCARD.search, self._sources))
         if len(wild) > MOST_WILDCARD_GLOBS:
-            raise ValueError(
-                f"{self._sources[wild[MOST_WILDCARD_GLOBS]]}: a list is over the limit of "
-                f"{MOST_WILDCARD_GLOBS:,} globs with wildcards"
-            )
+            raise ValueError(f"{self._sources[wild[MOST_WILDCARD_GLOBS]]}: {_TOO_MANY_WILDCARDS}")
         # These never backtrack into an earlier star, so their time is not exponential.
         self._patterns = {glob: re.compile(translate(glob)).match for glob in wild}
 

@@ -5,18 +5,28 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
+from typing import NamedTuple
 
 from ..runtime.user_files import ContentError, place, quoted, read_text
 from .console import note
 
 MOST_LINES = 100_000
 LONGEST_LINE = 100_000
+MOST_TITLE_LINES = 100
+AS_COMMENT = "a comment starts with #"
 STANDARD_INPUT = Path("-")
 # A spreadsheet's errors, such as #REF! and #N/A, are no comments. It quotes one with a comma in it.
-_COMMENT = re.compile(r'(?:^")?#(?!n/a|[a-z/0]+[!?]).*')
+_COMMENT = re.compile(r'(?:^")?#(?!n/a|[a-z/0]+[!?])(.*)')
 # Byte order marks stay inside files that were joined, and the others come from web pages.
 _INVISIBLE = re.compile("[\ufeff\u200b\u2060]")
 _ODD_SPACE = re.compile(r"[^\S\t ]")
+
+
+class Line(NamedTuple):
+    number: int
+    # What comes before the #, and what after.
+    text: str
+    comment: str
 
 
 @contextmanager
@@ -32,8 +42,8 @@ def name_of(path: Path) -> str:
     return "standard input" if path == STANDARD_INPUT else str(path)
 
 
-def read_lines(path: Path) -> Iterator[tuple[int, str]]:
-    """The number of each line that is not blank, and its text in lower case with no comment."""
+def read_lines(path: Path) -> Iterator[Line]:
+    """Those that are not blank, in lower case."""
     with nullcontext(sys.stdin.buffer) if path == STANDARD_INPUT else path.open("rb") as file:
         # Only a comment or a title can hold anything but ASCII.
         text = read_text(file, errors="replace").rstrip().lower()
@@ -41,13 +51,29 @@ def read_lines(path: Path) -> Iterator[tuple[int, str]]:
         raise ContentError("it is not text; save a workbook as CSV")
     if text.count("\n") >= MOST_LINES:
         raise ContentError(f"it is over the limit of {MOST_LINES:,} lines")
-    for number, line in enumerate(text.split("\n"), start=1):
+    lines = list(enumerate(text.split("\n"), start=1))
+    for number, line in lines:
         if len(line) > LONGEST_LINE:
             raise ContentError(f"it is over the limit of {LONGEST_LINE:,} characters", number)
-        line = _COMMENT.sub("", _ODD_SPACE.sub(" ", _INVISIBLE.sub("", line)))
-        if line.strip():
-            yield number, line.strip(" ")
+    for number, line in lines:
+        if not (line.isascii() and line.isprintable()):
+            line = _ODD_SPACE.sub(" ", _INVISIBLE.sub("", line))
+        comment = ""
+        if "#" in line and (found := _COMMENT.search(line)):
+            line, comment = line[: found.start()], found[1]
+        if line.strip() or comment:
+            yield Line(number, line.strip(" ") if line.strip() else "", comment)
 
 
-def note_title(path: Path, number: int, line: str) -> None:
-    note(f"{place(name_of(path), number)}: taking {quoted(line)} for a title")
+class Titles(dict[int, str]):
+    """The lines above a file's contents, by their numbers."""
+
+    def add(self, line: Line) -> None:
+        if len(self) == MOST_TITLE_LINES:
+            cause = f"its title is over the limit of {MOST_TITLE_LINES} lines"
+            raise ContentError(f"{cause}; {AS_COMMENT}", min(self))
+        self[line.number] = line.text
+
+    def note(self, path: Path) -> None:
+        for number, text in self.items():
+            note(f"{place(name_of(path), number)}: taking {quoted(text)} for a title")

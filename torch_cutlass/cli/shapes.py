@@ -2,16 +2,19 @@
 
 import csv
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from ..catalog.dtypes import BY_TORCH_NAME, DTYPES, RESULT_TYPES
 from ..catalog.layouts import LAYOUTS
 from ..runtime.user_files import ContentError, quoted
-from .lines import naming, note_title, read_lines
+from .lines import AS_COMMENT, Line, Titles, naming, read_lines
+
+Columns = tuple[str, ...]
 
 SIZES = ("m", "n", "k")
-COLUMNS = (*SIZES, "dtype", "layout")
+COLUMNS: Columns = (*SIZES, "dtype", "layout")
 # Columns for people to read. Any other might change the problem, as `batch` would.
 LABELS = ("name", "model", "layer", "description", "note", "notes", "comment", "remarks")
 SEPARATORS = ";|\t,"
@@ -26,7 +29,10 @@ DTYPE_SPELLINGS = {
 _SIZE = re.compile(r"([1-9][0-9]*)(?:\.00?)?")
 # As NumPy writes it. A spreadsheet's 2.87E+04 has too few digits to be exact.
 _SCIENTIFIC = re.compile(r"([1-9])(?:\.([0-9]+))?e\+?([0-9]{1,2})")
-_AS_COMMENT = "a comment starts with #"
+_CONTENT = re.compile(r"[^\W_]|#")
+_SIZE_WORD = re.compile(r"(?<![^\W_])(?:[mnk](?:x?[mnk]){2}|[mnk])(?![^\W_])")
+# What explains one column, as in `K (hidden size)` or `M=tokens`.
+_GLOSS = re.compile(r"(?<=\b[mnk])(?: ?\([^()]{0,99}\)| ?= ?\w+)")
 
 
 @dataclass(frozen=True)
@@ -39,38 +45,46 @@ class Shape:
 
 
 def read_shapes(path: Path) -> list[Shape]:
-    """The file's distinct problems. A header may name the columns, in any order."""
-    header: tuple[str, ...] | None = None
-    titles: dict[int, str] = {}
+    """The file's distinct problems. A header, even after a #, may name the columns in any order."""
+    header: Columns | None = None
+    commented_header = COLUMNS
+    titles = Titles()
+    # Those since the last row or header.
+    comments: list[Line] = []
     shapes: list[Shape] = []
     with naming(path):
-        for number, line in read_lines(path):
-            if not re.search(r"[^\W_]|#", line):
+        for line in read_lines(path):
+            comments += [line] if set(_sizes_in(line.comment)) == set(SIZES) else []
+            if not _CONTENT.search(line.text):
                 continue  # An empty row of a spreadsheet, or a rule.
             try:
-                fields = _fields(line, header)
+                fields = _fields(line.text, header or commented_header)
                 if set(SIZES) <= set(fields):
-                    header = _header(fields)
-                elif not (header or shapes) and _is_title(line, fields):
-                    titles[number] = line
-                else:
-                    if not (header or shapes):
-                        _refuse_unknown_header(titles, line)
-                    shapes.append(_shape(header or COLUMNS, fields))
+                    header, comments = _header(fields), []
+                    continue
+                if not header and (named := _columns_named_by(comments, line.text)):
+                    commented_header, fields = named, _fields(line.text, named)
+                if not (header or shapes) and _is_title(line.text, fields):
+                    titles.add(line)
+                    continue
+                if not (header or shapes):
+                    _refuse_unknown_header(titles, line.text, commented_header)
+                _refuse_other_orders(comments, header or commented_header, len(fields))
+                shapes.append(_shape(header or commented_header, fields))
+                comments = []
             except ContentError as error:
-                raise ContentError(str(error), error.line or number) from None
+                raise ContentError(str(error), error.line or line.number) from None
         if not shapes:
             cause = "it has no shapes; a line reads `M N K [dtype] [layout]`"
             raise ContentError(cause, None if header else min(titles, default=None))
-    for number, line in titles.items():
-        note_title(path, number, line)
+    titles.note(path)
     return list(dict.fromkeys(shapes))
 
 
-def _fields(line: str, header: tuple[str, ...] | None) -> list[str]:
+def _fields(line: str, header: Columns) -> list[str]:
     """A line has one kind of separator, so that `1,024 8 8` is refused and not misread."""
     # Tabs may also be mere spacing, and commas part of a number.
-    has_spacing = re.search(r"\w +\w", line) and not set(header or ()) & {*LABELS, ""}
+    has_spacing = re.search(r"\w +\w", line) and not set(header) & {*LABELS, ""}
     for separator in ";|" if has_spacing else SEPARATORS:
         if len(parts := _split(line, separator)) >= len(SIZES):
             break
@@ -95,17 +109,64 @@ def _is_title(line: str, fields: list[str]) -> bool:
     return numbers < 2 and (starts_with_word or any(x.isalpha() for x in line.split() if x[2:]))
 
 
-def _refuse_unknown_header(titles: dict[int, str], first_row: str) -> None:
+def _sizes_in(text: str) -> Columns:
+    """The letters that stand alone, as in `dim_k`, or together, as in `KxMxN`."""
+    return tuple(x for word in _SIZE_WORD.findall(text) for x in word if x != "x")
+
+
+def _columns_named_by(comments: list[Line], row: str) -> Columns | None:
+    """Those of the last comment that is nothing but a header, as NumPy writes one."""
+    for line in reversed(comments):
+        fields = _fields(re.sub(r'[][#"]', "", line.comment).strip(" "), COLUMNS)
+        if not line.text and set(SIZES) <= set(fields):
+            with suppress(ContentError):
+                columns = _header(fields)
+                # `# M N K` also heads rows that have a dtype, and `# model M N K` may be prose.
+                is_usual = _order(columns) == SIZES and _is_usual(row)
+                return COLUMNS if is_usual else columns
+    return None
+
+
+def _is_usual(row: str) -> bool:
+    with suppress(ContentError):
+        return bool(_shape(COLUMNS, _fields(row, COLUMNS)))
+    return False
+
+
+def _order(columns: Columns) -> Columns:
+    return tuple(name for name in columns if name in SIZES)
+
+
+def _refuse_other_orders(comments: list[Line], columns: Columns, width: int) -> None:
+    """A comment may list the columns in words of its own. One that only mentions them is prose."""
+    order = _order(columns)
+    for line in comments:
+        words = re.findall(r"\w+", _GLOSS.sub(" ", line.comment))
+        letters = "".join("".join(_sizes_in(word)) or " " for word in words if word != "x")
+        listed = {tuple(run) for run in letters.split() if sorted(run) == sorted(SIZES)}
+        is_as_wide = width in (len(words), len(_fields(line.comment.strip(" "), LABELS)))
+        if is_as_wide and len(sizes := _sizes_in(line.comment)) == len(SIZES):
+            listed.add(sizes)
+        if listed - {order}:
+            raise ContentError(
+                f"the comment {quoted(line.comment.strip())} seems to order the columns otherwise "
+                f"than {' '.join(order).upper()}; make it a header such as `K M N`, or put a "
+                "header below it",
+                line.number,
+            )
+
+
+def _refuse_unknown_header(titles: Titles, first_row: str, columns: Columns) -> None:
     """Passing over a header might swap the sizes."""
     for number, line in titles.items():
-        sizes = tuple(re.findall(r"(?<![^\W_])[mnk](?![^\W_])", line))
+        sizes = _sizes_in(line)
         is_tabular = any(line.strip(x).count(x) >= 2 and x in first_row for x in SEPARATORS)
-        if sizes != SIZES and (sizes or is_tabular):
-            cause = f"a header names the columns M, N and K, not {quoted(line)}; {_AS_COMMENT}"
+        if sizes != _order(columns) and (sizes or is_tabular):
+            cause = f"a header names the columns M, N and K, not {quoted(line)}; {AS_COMMENT}"
             raise ContentError(cause, number)
 
 
-def _header(fields: list[str]) -> tuple[str, ...]:
+def _header(fields: list[str]) -> Columns:
     # pandas numbers the rows in a first column with no name.
     names = fields if fields[0] else fields[1:]
     known = (*COLUMNS, *LABELS)
@@ -113,18 +174,18 @@ def _header(fields: list[str]) -> tuple[str, ...]:
         if name not in known or names.count(name) > 1:
             raise ContentError(
                 f"the column {quoted(name)} is {'repeated' if name in known else 'unknown'}; "
-                f"a header names each of {', '.join(known)} at most once, and {_AS_COMMENT}"
+                f"a header names each of {', '.join(known)} at most once, and {AS_COMMENT}"
             )
     return tuple(fields)
 
 
-def _shape(columns: tuple[str, ...], fields: list[str]) -> Shape:
+def _shape(columns: Columns, fields: list[str]) -> Shape:
     row = dict(zip(columns, fields, strict=False))
     if len(fields) > len(columns) or not set(SIZES) <= set(row):
         form = " ".join(name.upper() if name in SIZES else f"[{name}]" for name in columns)
-        raise ContentError(f"expected `{form}`, not {quoted(fields)}; {_AS_COMMENT}")
+        raise ContentError(f"expected `{form}`, not {quoted(fields)}; {AS_COMMENT}")
     if {"total", "sum"} & {row.get(label) for label in (*LABELS, "")}:
-        raise ContentError(f"a row of totals is no problem to time; {_AS_COMMENT}")
+        raise ContentError(f"a row of totals is no problem to time; {AS_COMMENT}")
     m, n, k = (_size(name, row[name]) for name in SIZES)
     if max(m * k, k * n, m * n) > 1 << ELEMENT_BITS:
         raise ContentError(f"a matrix is over the limit of 2^{ELEMENT_BITS} elements")

@@ -12,11 +12,13 @@ from .user_files import ContentError, quoted, read_text
 
 MOST_DEPTH = 32
 MOST_DIGITS = 64
+# Each is looked at in Python. A tuning file of the largest size has fewer.
+MOST_TOKENS = 2_000_000
 _FIRST_BRACE = re.compile(r"^[ \t]*\{", re.MULTILINE)
 # A string's end is optional, so that one with none is not scanned again from each quote in it.
 _TOKEN = re.compile(
     r'(?P<string>"[^"\\]*(?:\\.[^"\\]*)*"?)(?P<name>\s*:)?|(?P<open>[{[])|(?P<close>[]}])'
-    rf"|(?P<number>[0-9]{{{MOST_DIGITS + 1}}})"
+    rf"|(?P<number>(?<![0-9])[0-9]{{{MOST_DIGITS + 1}}})"
 )
 
 
@@ -49,6 +51,8 @@ def read_json(path: Path) -> JsonFile:
     start = found.start() if (found := _FIRST_BRACE.search(text)) else 0
     title = text[:start]
     body = "\n" * title.count("\n") + text[start:]
+    if body.count('"') // 2 + sum(map(body.count, "{}[]")) > MOST_TOKENS:
+        raise ContentError(f"it is over the limit of {MOST_TOKENS:,} strings and brackets")
     lines = _member_lines(body)
     try:
         return JsonFile(title, json.loads(body), lines)
