@@ -14,11 +14,14 @@ from dataclasses import replace
 
 import pytest
 
+from torch_cutlass.catalog.architectures import BUILDABLE
 from torch_cutlass.catalog.manifest import ALL_OPS, PACKS, Manifest
 from torch_cutlass.codegen import build, cache, emit, jobs, toolchain
 from torch_cutlass.codegen.jobs import GIB, Job
 from torch_cutlass.codegen.objects import Objects
 from torch_cutlass.codegen.toolchain import CSRC, PACKAGE, BuildError, host_compiler, run
+from torch_cutlass.planner.gpus import GPUS
+from torch_cutlass.planner.support import runs_on
 
 SOURCE = '#include "abi.h"\nTC_EXPORT int tc_answer() { return 41 + TC_ABI_VERSION; }\n'
 ANSWER = 42
@@ -166,7 +169,21 @@ def test_jobs_keep_within_max_jobs_and_memory(monkeypatch, max_jobs, job_gib, at
 
 @pytest.mark.parametrize(
     ("listed", "archs"),
-    [("9.0", [90]), ("9.0a", [90]), ("10.0a;8.0 8.6+PTX", [80, 86, 100]), ("9.0,9.0a;", [90])],
+    [
+        ("9.0", [90]),
+        ("9.0a", [90]),
+        ("10.0a;8.0 8.6+PTX", [80, 86, 100]),
+        ("9.0,9.0a;", [90]),
+        ('"8.9;9.0a+PTX"', [89, 90]),
+        ("10.0f 12.0f 12.1a", [100, 120]),
+        ("8.6(8.0)", [86]),
+        ("Ampere;Ada Hopper+PTX", [80, 86, 89, 90]),
+        ("Blackwell", [100, 120]),
+        ("All", [75, 80, 86, 89, 90, 100, 120]),
+        # Those of NVIDIA's containers.
+        ("7.5 8.0 8.6 9.0 10.0 11.0 12.0+PTX", [75, 80, 86, 90, 100, 120]),
+        ("5.2 6.0 6.1 7.0 7.2 7.5 8.0 8.6 8.7 9.0+PTX", [75, 80, 86, 90]),
+    ],
 )
 def test_targets_come_from_the_arch_list(monkeypatch, listed, archs):
     monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", listed)
@@ -174,11 +191,40 @@ def test_targets_come_from_the_arch_list(monkeypatch, listed, archs):
 
 
 @pytest.mark.parametrize(
-    ("visible", "archs"), [([], [90]), (["8.9", "7.0", "7.5", "8.9"], [75, 89])]
+    ("visible", "archs"), [([], [90]), (["8.9", "7.0", "7.5", "8.9"], [75, 89]), (["12.1"], [120])]
 )
-def test_targets_are_otherwise_the_visible_gpus_or_hopper(monkeypatch, visible, archs):
+@pytest.mark.parametrize("listed", ["", "native", "Auto"])
+def test_targets_are_otherwise_the_visible_gpus_or_hopper(monkeypatch, listed, visible, archs):
+    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", listed)
     monkeypatch.setattr(toolchain, "_visible_capabilities", lambda: visible)
     assert toolchain.target_archs() == archs
+
+
+def test_a_gpu_that_gets_no_kernels_is_named(monkeypatch, capsys):
+    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "9.0 11.0 12.1")
+    assert toolchain.target_archs() == [90, 120]
+    [note] = capsys.readouterr().err.splitlines()
+    assert "names '11.0', but sm_110 runs the code of none of" in note
+
+
+@pytest.mark.parametrize(
+    ("capability", "arch"),
+    [
+        *((capability, None) for capability in (52, 61, 70, 72, 87, 103, 110, 130)),
+        *((capability, capability) for capability in (75, 86, 90, 100)),
+        (88, 86),
+        (121, 120),
+    ],
+)
+def test_the_build_and_the_planner_agree_on_what_a_gpu_runs(monkeypatch, capability, arch):
+    name, gpu = f"{capability / 10}", replace(GPUS["A100"], arch=capability)
+    monkeypatch.setattr(toolchain, "_visible_capabilities", lambda: [name])
+    assert max((each for each in BUILDABLE if runs_on(each, gpu)), default=None) == arch
+    if arch:
+        assert toolchain.target_archs() == [arch]
+    else:
+        with pytest.raises(BuildError, match=f"a visible GPU is '{name}', but sm_"):
+            toolchain.target_archs()
 
 
 @pytest.mark.parametrize(
@@ -202,6 +248,7 @@ def test_packs_come_from_the_environment(monkeypatch, setting, packs):
         ("MAX_JOBS", "0", jobs.max_jobs),
         ("MAX_JOBS", "many", jobs.max_jobs),
         ("TORCH_CUDA_ARCH_LIST", "7.0", toolchain.target_archs),
+        ("TORCH_CUDA_ARCH_LIST", "10.3", toolchain.target_archs),
         ("TORCH_CUDA_ARCH_LIST", "sm_90", toolchain.target_archs),
         ("TORCH_CUTLASS_PACKS", "gem", build.selected_packs),
         ("TORCH_CUTLASS_DSL_RUNTIME", "both", toolchain.shares_dsl_runtime),

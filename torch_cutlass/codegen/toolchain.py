@@ -5,6 +5,7 @@ import re
 import shlex
 import shutil
 import subprocess
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from functools import cache
 from importlib import metadata
 from pathlib import Path
 
-from ..catalog.architectures import ARCHITECTURES, BUILDABLE, dotted, why_not_buildable
+from ..catalog.targets import capabilities_of, target_for, why_no_build
 from ..host import packages
 from ..host.driver import CUDA_MAJOR
 from ..host.driver import visible_capabilities as _visible_capabilities
@@ -184,18 +185,27 @@ def cuobjdump() -> Path:
 
 
 def target_archs() -> list[int]:
-    """From TORCH_CUDA_ARCH_LIST, else the visible GPUs, else Hopper."""
-    listed = os.environ.get("TORCH_CUDA_ARCH_LIST", "").strip()
-    names = re.split(r"[;,\s]+", listed) if listed else _visible_capabilities()
-    archs = []
-    for name in filter(None, names):
-        found = re.fullmatch(r"(\d+)\.(\d)[af]?(\+PTX)?", name, re.IGNORECASE)
-        arch = int(found[1] + found[2]) if found else 0
-        if arch in BUILDABLE:
-            archs.append(arch)
-        elif listed and arch in ARCHITECTURES:
-            raise BuildError(f"TORCH_CUDA_ARCH_LIST names {name!r}, but {why_not_buildable(arch)}")
-        elif listed:
-            known = ", ".join(map(dotted, BUILDABLE))
-            raise BuildError(f"TORCH_CUDA_ARCH_LIST names {name!r}; the targets are {known}")
-    return sorted(set(archs)) or [90]
+    """From TORCH_CUDA_ARCH_LIST, else the visible GPUs, else Hopper.
+
+    A GPU that runs none of our code is passed over with a note, unless all are such.
+    """
+    listed = re.findall(r"[^;,\s\"']+", os.environ.get("TORCH_CUDA_ARCH_LIST", ""))
+    is_native = [word.lower() for word in listed] in ([], ["native"], ["auto"])
+    source = "a visible GPU is" if is_native else "TORCH_CUDA_ARCH_LIST names"
+    archs, faults = set(), []
+    for word in dict.fromkeys((_visible_capabilities() or ["9.0"]) if is_native else listed):
+        if not (capabilities := capabilities_of(word)):
+            raise BuildError(
+                f"{source} {word!r}, which is no capability such as 9.0a or 8.6+PTX, "
+                "and no name such as Hopper"
+            )
+        for capability in capabilities:
+            if reason := why_no_build(capability):
+                faults.append(f"{source} {word!r}, but {reason}")
+            else:
+                archs.add(target_for(capability))
+    if not archs:
+        raise BuildError(f"{faults[0]}; set TORCH_CUDA_ARCH_LIST to the GPUs to build for")
+    for fault in faults:
+        print(f"note: {fault}; it gets no kernels", file=sys.stderr)
+    return sorted(filter(None, archs))

@@ -39,7 +39,7 @@ GPUS: dict[str, Gpu] = {
     gpu.name: gpu
     for gpu in (
         Gpu("H100", 90, 132, 50 * MIB, 3.35e12, _HOPPER_CLUSTERS),
-        Gpu("H200", 90, 132, 50 * MIB, 4.8e12, _HOPPER_CLUSTERS),
+        Gpu("H200", 90, 132, 60 * MIB, 4.8e12, _HOPPER_CLUSTERS),
         Gpu("B200", 100, 148, 126 * MIB, 8e12),
         Gpu("A100", 80, 108, 40 * MIB, 2.04e12),
         Gpu("L40S", 89, 142, 96 * MIB, 0.864e12),

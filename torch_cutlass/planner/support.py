@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from difflib import get_close_matches
 
-from ..catalog.architectures import ARCHITECTURES
 from ..catalog.spec import FAMILIES, KernelSpec
+from ..catalog.targets import is_compatible, target_for
 from ..catalog.variants import why_only_forced
 from .gpus import Gpu
 from .plan import PlanError
@@ -21,14 +21,12 @@ Admission = tuple[list[KernelSpec], dict[str, str]]
 
 
 def runs_on(arch: int, gpu: Gpu) -> bool:
-    """Code also runs on the later minor versions of its target, unless that has a suffix."""
-    is_later_minor = arch // 10 == gpu.arch // 10 and arch < gpu.arch
-    return arch == gpu.arch or (is_later_minor and ARCHITECTURES[arch].target.isdigit())
+    return is_compatible(arch, gpu.arch)
 
 
 def arch_for(gpu: Gpu) -> int | None:
     """The latest architecture whose code runs on it."""
-    return max((arch for arch in ARCHITECTURES if runs_on(arch, gpu)), default=None)
+    return target_for(gpu.arch)
 
 
 def check_options(operation: str, specs: Sequence[KernelSpec], gpu: Gpu, options: Options) -> None:
