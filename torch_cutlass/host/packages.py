@@ -8,7 +8,8 @@ from .driver import CUDA_MAJOR
 
 DSL_RELEASE = "4.9.0"
 # These three are pyproject.toml's `build` extra.
-TOOLKIT = f"cuda-toolkit[nvcc,cccl,cudart]=={CUDA_MAJOR}.0.*"
+# torch pins the toolkit's release. Some releases of nvcc do not pin nvvm and crt, and need theirs.
+TOOLKIT = f"cuda-toolkit[nvcc,nvvm,crt,cccl,cudart]=={CUDA_MAJOR}.*"
 CUTLASS = "nvidia-cutlass==4.2.0.0"
 DSL = f"nvidia-cutlass-dsl[cu{CUDA_MAJOR}]=={DSL_RELEASE}"
 # The part of the DSL that has its run-time library, in both forms.
