@@ -8,7 +8,7 @@ from blackwell.hopper_pack import pack_path
 from blackwell.samples import SAMPLES
 from cases import assert_exact, integers, normal, wide
 
-from torch_cutlass import gemm, gemm_, options
+from torch_cutlass import gemm, gemm_, grouped_gemm, options
 from torch_cutlass.cli.operands import tf32_allowed
 from torch_cutlass.cli.verify import verify
 from torch_cutlass.runtime import devices, packs, trust
@@ -65,3 +65,13 @@ def test_an_activation_is_rounded_as_on_hopper(activation):
     exact = getattr(torch.nn.functional, activation)(pre)
     ours = gemm(a, b, bias, alpha=0.125, activation=activation)
     torch.testing.assert_close(wide(ours), exact, rtol=2**-8, atol=2e-5)
+
+
+@pytest.mark.parametrize("ends", [[5], [0, 1, 7, 15], [3, 15, 16, 17, 40], [9, 9, 300]])
+@pytest.mark.parametrize("out_dtype", [torch.bfloat16, torch.float32])
+def test_groups_that_end_within_the_first_strip_are_stored_by_lanes(ends, out_dtype):
+    a, b = integers(ends[-1], 72, device="cuda"), integers(len(ends), 136, 72, device="cuda").mT
+    spans = enumerate(zip([0, *ends], ends, strict=False))
+    exact = torch.cat([wide(a)[start:end] @ wide(b)[group] for group, (start, end) in spans])
+    offs = torch.tensor(ends, dtype=torch.int32, device="cuda")
+    assert_exact(grouped_gemm(a, b, offs, out_dtype=out_dtype), exact)
