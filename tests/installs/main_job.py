@@ -2,9 +2,12 @@
 
 It runs on the GPU if there is one, and checks that the package came from FOLDER, that the values
 are right, and that nothing is compiled. `compile` must come first, as it tests the entry point.
+`real` needs transformers, this file's neighbours, and in TORCH_CUTLASS_REAL_BLOCKS the file that
+`real_blocks.py` saves.
 """
 
 import copy
+import os
 import re
 import sys
 from pathlib import Path
@@ -110,12 +113,21 @@ def run_grouped():
     assert_exact(torch_cutlass.grouped_gemm(x, weights, offs), torch.cat(parts))
 
 
+def run_real():
+    import precisions
+    import real_blocks
+
+    for block in real_blocks.load(os.environ["TORCH_CUTLASS_REAL_BLOCKS"]):
+        precisions.check(block, DEVICE)
+
+
 PARTS = {
     "compile": run_compile,
     "convert": run_convert,
     "dense": run_dense,
     "narrow": run_narrow,
     "grouped": run_grouped,
+    "real": run_real,
 }
 
 
