@@ -1,6 +1,6 @@
 """The emulated `route`, `take` and `combine`, and a grouped launch as one plain launch a group."""
 
-from itertools import groupby
+from itertools import groupby, pairwise
 
 import torch
 from emulated_memory import TORCH_DTYPES, check_layout, element_bytes
@@ -28,10 +28,13 @@ def run_route(memory, args):
     assert 0 < args.groups <= 1024
     assert 0 < args.extent < 1 << 30
     assert TORCH_DTYPES[args.offs.dtype] == torch.int32
-    spans, start = [], 0
-    for group, given in enumerate(memory.matrix(args.offs, (1, 1, args.groups)).flatten().tolist()):
+    spans, start, parts = [], 0, max(args.parts, 1)
+    assert args.groups % parts == 0
+    for given in memory.matrix(args.offs, (1, 1, args.groups // parts)).flatten().tolist():
         end = min(max(start, given), args.extent)
-        spans.append((group, start, end))
+        cuts = [start + (end - start) * part // parts for part in range(parts + 1)]
+        for span in pairwise(cuts):
+            spans.append((len(spans), *span))
         start = end
     entries = []
     if args.tile_rows:

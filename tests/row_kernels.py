@@ -70,13 +70,15 @@ def layouts(x):
 class RowKernels:
     """Goes with SupportKernels and NarrowKernels."""
 
-    def route(self, offs, extent, tile_rows, outputs=()):
+    def route(self, offs, extent, tile_rows, outputs=(), parts=1):
         """Checks the table, which has no more room than the routing needs."""
-        expected = expected_table(offs, extent, tile_rows)
+        shares = range(1, parts + 1)
+        cuts = [x + (y - x) * share // parts for x, y in spans(offs, extent) for share in shares]
+        expected = expected_table(cuts, extent, tile_rows)
         table, is_intact = self.guarded(torch.int32, (len(expected), 4), (4, 1))
         ends = torch.tensor([[offs]], dtype=torch.int32, device=self.device).repeat_interleave(2, 2)
-        sizes = (len(offs), extent, tile_rows, table.data_ptr())
-        arguments = support_abi.RouteArgs(abi.Header(), matrix(ends[..., ::2]), *sizes)
+        sizes = (len(cuts), extent, tile_rows, table.data_ptr())
+        arguments = support_abi.RouteArgs(abi.Header(), matrix(ends[..., ::2]), *sizes, parts=parts)
         for i, output in enumerate(outputs):
             _, arguments.m, arguments.n = output.shape
             arguments.zeroed[i] = matrix(output)
@@ -122,6 +124,12 @@ class RowKernels:
     @pytest.mark.parametrize("routing", ROUTINGS)
     def test_routes_a_ragged_k(self, routing):
         self.check_zeroing(*ROUTINGS[routing], 0, 3, 5)
+
+    @pytest.mark.parametrize("routing", ["uneven", "falling", "too large"])
+    def test_cuts_the_groups_of_a_ragged_k(self, routing):
+        for parts in (2, 31):
+            self.route(*ROUTINGS[routing], 0, parts=parts)
+        self.route([5, INT32.max], INT32.max, 0, parts=3)
 
     def test_zeroes_rows_of_several_pieces(self):
         self.check_zeroing([1, 2], 9, 8, 9, 4100)

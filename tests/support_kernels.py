@@ -279,6 +279,23 @@ class SupportKernels:
         assert torch.equal(padded[..., :n].double(), rows.double().sum(0))
         assert padded[..., n:].isnan().all()
 
+    @pytest.mark.parametrize("terms", [12, 130, 2000, 60_000])
+    def test_a_sum_of_many_terms_errs_as_little_as_one_rounding(self, terms):
+        rows = torch.rand(terms, 1, 1, 64).to(self.device)
+        out, exact = self.blank(1, 1, 64, dtype=torch.float32), rows.double().sum(0)
+        self.finish(rows, out=out)
+        assert (out - exact).norm() < 2**-24 * exact.norm()
+
+    @pytest.mark.parametrize("terms", [9, 70])
+    def test_gates_and_gradients_take_many_terms(self, terms):
+        product, up = torch.randint(-8, 9, (2, terms, 2, 9, 77), device=self.device).float()
+        out, out_up = (self.blank(2, 9, 77, dtype=torch.float32) for _ in "ou")
+        self.finish(product, "gated_gemm", "relu", up=up, out=out)
+        assert torch.equal(out, product.sum(0).relu() * up.sum(0))
+        self.finish(product, "gate_grad", "relu", pre=up[0], pre_up=up[1], out=out, out_up=out_up)
+        assert torch.equal(out, product.sum(0) * up[1] * (up[0] > 0))
+        assert torch.equal(out_up, product.sum(0) * up[0].relu())
+
     def test_a_sum_does_not_depend_on_alignment(self):
         rows = self.random(700, 1, 1, 64, dtype=torch.float32)
         whole, part = (self.blank(1, 1, n, dtype=torch.float32) for n in (64, 61))

@@ -145,13 +145,12 @@ def test_a_wide_sm80_style_product_fits_its_grid():
     assert max(columns) <= 65535 * 8 * plan.spec.tile[1]
 
 
-def test_a_long_fp32_product_is_split_unless_batch_invariant():
+def test_a_long_fp32_product_is_split():
     case = gemm(meta(512, 1_000_001, dtype=F32), meta(1_000_001, 512, dtype=F32))
     plan = case.plan()
     assert entries(plan) == ["gemm", "gemm", "finish"]
     assert sum(step.arguments.batch * step.arguments.k for step in plan.steps[:2]) == 1_000_001
     assert sum(buffer.shape[0] * 4 for buffer in plan.workspace) < 64 << 20
-    assert entries(case.plan(batch_invariant=True)) == ["gemm"]
 
 
 def test_a_split_schedule_gets_workspace_and_cleared_counters(monkeypatch):

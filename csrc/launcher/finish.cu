@@ -8,8 +8,6 @@
 
 namespace tc {
 
-constexpr int kTermsInFlight = 4;
-
 // To the nearest finite value of an 8-bit type. NaN stays NaN, or gives 0 in int8.
 __device__ __forceinline__ void store_saturated(const Run<float>& run, const TcMatrix& matrix,
                                                 const Place& place) {
@@ -75,14 +73,13 @@ __device__ __forceinline__ void backward(const TcEpilogue& epilogue, const Place
   gradient.store(epilogue.out, place);
 }
 
-// The place of the `offset`th run in a group of `runs`, where groups tile each row.
+// The place of a run, where runs tile each row.
 template <class Value>
-__device__ __forceinline__ Place place_of(const TcFinishArgs& args, int64_t group, int runs = 1,
-                                          int offset = 0) {
+__device__ __forceinline__ Place place_of(const TcFinishArgs& args, int64_t run) {
   constexpr int kLength = Run<Value>::kLength;
-  const int64_t column = (peel(group, ceil_div(args.n, runs * kLength)) * runs + offset) * kLength;
-  const int64_t row = peel(group, args.m);
-  return {group, row, column, args.n - column};
+  const int64_t column = peel(run, ceil_div(args.n, kLength)) * kLength;
+  const int64_t row = peel(run, args.m);
+  return {run, row, column, args.n - column};
 }
 
 // A thread for each run of the result.
@@ -102,42 +99,94 @@ struct Finish {
   }
 };
 
-// A block for each few runs, whose threads share the terms. Only `terms` sets the order of the sum.
-template <class Value>
+// Up to 128 threads, the slices, share the terms of each run, and then add their sums pairwise.
+// Only `terms` sets the order of the sum.
+template <class Value, bool kBackward>
 struct Reduce {
-  static constexpr int kRuns = 4;
-  static constexpr int kSlices = 128;
-  static constexpr int kThreads = kRuns * kSlices;
+  static constexpr int kMostThreads = 512, kBlocksPerSm = 2;
+  static constexpr int kMostSlices = 128, kTermsInFlight = 4;
 
   struct Shared {
-    alignas(uint4) Run<Value> sums[kSlices][kRuns];
+    alignas(uint4) Run<Value> sums[kMostThreads];
   };
 
   TcFinishArgs args;
+  int64_t items;
+  // Their product is the threads of a block. Neighbouring threads have neighbouring runs.
+  int slices, runs;
+  // A slice adds up so many terms at a time, and then those sums: about the root of its share.
+  int chain;
 
-  __device__ Place locate(int64_t tile, unsigned thread) const {
-    return place_of<Value>(args, tile, kRuns, thread % kRuns);
+  static int launch(const TcFinishArgs& args, int64_t items) {
+    int slices = 1;
+    while (slices < kMostSlices && slices * kTermsInFlight < args.terms) slices *= 2;
+    int chain = 4 * kTermsInFlight;
+    while (int64_t{slices} * chain * chain < args.terms) chain *= 2;
+    const Reduce work{args, items, slices, kMostThreads / slices, chain};
+    return launch_blocks(args.header, work, ceil_div(items, work.runs));
   }
 
-  __device__ void gather(const Place& place, unsigned thread, Shared& shared) const {
-    const int run = thread % kRuns, slice = thread / kRuns;
-    const int64_t terms = place.columns_left > 0 ? ceil_div(args.terms - slice, kSlices) : 0;
-    TcMatrix first = args.product;
-    with_type<Value>(first.dtype, [&](auto type) {
-      first.data = static_cast<decltype(type)*>(first.data) + slice * args.term_stride;
-    });
-    shared.sums[slice][run] =
-        Run<Value>::template load<kTermsInFlight>(first, place, terms, kSlices * args.term_stride);
+  __device__ void operator()(int64_t block, unsigned thread, Shared& shared) const {
+    const int slice = thread / runs;
+    const int64_t item = block * runs + thread % runs;
+    const int64_t terms = item < items ? ceil_div(args.terms - slice, slices) : 0;
+    const bool is_gated = !kBackward && args.product_up.data != nullptr;
+    Run<Value> sum;
+#pragma unroll 1
+    for (int is_up = is_gated; is_up >= 0; --is_up) {
+      sum = of_slice(is_up ? args.product_up : args.product, item, slice, terms);
+      add_slices(sum, thread, shared);
+      if (is_up && slice == 0) shared.sums[thread] = sum;
+    }
+    if (slice != 0 || item >= items) return;
+    const Place place = place_of<Value>(args, item);
+    if constexpr (kBackward) {
+      backward(args.epilogue, place, sum);
+    } else {
+      forward(args.epilogue, place, sum, is_gated ? shared.sums[thread] : Run<Value>{});
+    }
   }
 
-  __device__ void scatter(const Place& place, unsigned run, Shared& shared) const {
-    if (run >= kRuns) return;
+  __device__ __forceinline__ Run<Value> of_slice(const TcMatrix& matrix, int64_t item, int slice,
+                                                 int64_t terms) const {
+    const Place place = place_of<Value>(args, item);
+    const int size = element_bytes(matrix.dtype);
+    const int64_t stride = slices * args.term_stride;
+    const int64_t first = place.in<char>(matrix) - static_cast<char*>(matrix.data);
+    TcMatrix rest{static_cast<char*>(matrix.data) + (first + slice * args.term_stride) * size};
+    rest.column_stride = matrix.column_stride;
+    rest.dtype = matrix.dtype;
+    const Place start{0, 0, 0, place.columns_left};
     Run<Value> sum{};
-#pragma unroll 8
-    for (int slice = 0; slice < kSlices; ++slice) sum.add(shared.sums[slice][run].values);
-    if (place.columns_left > 0) forward(args.epilogue, place, sum, {});
+#pragma unroll 1
+    for (; terms > 0; terms -= chain) {
+      const int count = terms < chain ? terms : chain;
+      sum.add(Run<Value>::template load<kTermsInFlight>(rest, start, count, stride).values);
+      rest.data = static_cast<char*>(rest.data) + chain * stride * size;
+    }
+    return sum;
+  }
+
+  // The first slice gets the sum. Each round writes another part of shared memory than the last,
+  // and none writes the first slice's.
+  __device__ __forceinline__ void add_slices(Run<Value>& sum, unsigned thread,
+                                             Shared& shared) const {
+    for (unsigned half = kMostThreads / 2; half >= runs; half /= 2) {
+      if (half <= thread && thread < 2 * half) shared.sums[thread] = sum;
+      __syncthreads();
+      if (thread < half) sum.add(shared.sums[thread + half].values);
+    }
   }
 };
+
+template <class Value, bool kBackward>
+int launch_finish(const TcFinishArgs& args) {
+  // With fewer, one thread's walk over the terms is no slower than a block's.
+  constexpr int64_t kManyTerms = 8;
+  const int64_t items = args.batch * args.m * ceil_div(args.n, Run<Value>::kLength);
+  if (args.terms > kManyTerms) return Reduce<Value, kBackward>::launch(args, items);
+  return launch_items(args.header, Finish<Value, kBackward>{args}, items);
+}
 
 template <class Value>
 bool computes_with(const TcMatrix& matrix) {
@@ -148,8 +197,6 @@ bool computes_with(const TcMatrix& matrix) {
 
 template <class Value>
 int finish_as(const TcFinishArgs& args) {
-  // With fewer, one thread's walk over the terms is no slower than a block's.
-  constexpr int64_t kManyTerms = 8;
   const TcEpilogue& e = args.epilogue;
   const bool is_backward = e.operation == TC_ACTIVATION_GRAD || e.operation == TC_GATE_GRAD;
   const bool saturates =
@@ -158,17 +205,12 @@ int finish_as(const TcFinishArgs& args) {
   for (const TcMatrix& matrix : {args.product_up, e.bias, e.c, e.pre, e.pre_up, out, e.out_up}) {
     if (matrix.data != nullptr && !computes_with<Value>(matrix)) return TC_REFUSED;
   }
-  const int64_t rows = args.batch * args.m, runs = ceil_div(args.n, Run<Value>::kLength);
   if constexpr (std::is_integral_v<Value>) {
     if (is_backward || e.activation > TC_RELU) return TC_REFUSED;
   } else if (is_backward) {
-    return launch_items(args.header, Finish<Value, true>{args}, rows * runs);
+    return launch_finish<Value, true>(args);
   }
-  if (e.operation == TC_GEMM && args.terms > kManyTerms) {
-    const int64_t tiles = rows * ceil_div(runs, Reduce<Value>::kRuns);
-    return launch_tiles(args.header, Reduce<Value>{args}, tiles);
-  }
-  return launch_items(args.header, Finish<Value, false>{args}, rows * runs);
+  return launch_finish<Value, false>(args);
 }
 
 // The scalars are real and there is no activation, so each part of a number is finished alone:

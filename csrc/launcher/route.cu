@@ -42,13 +42,14 @@ struct Route {
   };
 
   TcRouteArgs args;
-  int groups, blocks, threads;
+  int groups, parts, blocks, threads;
 
   __device__ void operator()(unsigned block, unsigned thread, Shared& shared) const {
     const auto* offs = static_cast<const int32_t*>(args.offs.data);
-    const int32_t given = thread < groups ? offs[thread * args.offs.column_stride] : 0;
+    const int32_t given = thread < groups ? offs[thread / parts * args.offs.column_stride] : 0;
     const int32_t end = given < 0 ? 0 : given < args.extent ? given : args.extent;
     block_scan<Largest>(end, thread, shared.ends, shared.of_warps);
+    if (parts > 1) cut_into_parts(thread, shared);
     const uint32_t length = shared.length(thread), tile_rows = args.tile_rows;
     const uint32_t count = tile_rows ? (length + tile_rows - 1) / tile_rows : length == 0;
     block_scan<Sum>(count, thread, shared.counts, shared.of_warps);
@@ -66,6 +67,15 @@ struct Route {
     for (const TcMatrix& output : args.zeroed) {
       if (output.data) zero(output, matrices, first_row, worker, shared);
     }
+  }
+
+  // All the parts of a group come with that group's end.
+  __device__ void cut_into_parts(unsigned thread, Shared& shared) const {
+    const uint32_t part = thread % parts, start = shared.start(thread - part);
+    const uint32_t end = start + uint64_t{shared.ends[thread] - start} * (part + 1) / parts;
+    __syncthreads();
+    shared.ends[thread] = end;
+    __syncthreads();
   }
 
   __device__ void write(uint32_t entry, uint32_t group, uint32_t start, uint32_t end,
@@ -134,10 +144,11 @@ struct Route {
 static int route(const TcRouteArgs& args) {
   const auto is_within = [](int64_t x, int64_t most) { return 0 <= x && x <= most; };
   if (!is_within(args.groups, Route::kMostThreads) || !is_within(args.extent, INT32_MAX) ||
-      !is_within(args.tile_rows, INT32_MAX) || args.offs.dtype != TC_S32) {
+      !is_within(args.tile_rows, INT32_MAX) || !is_within(args.parts, Route::kMostThreads) ||
+      args.offs.dtype != TC_S32) {
     return TC_REFUSED;
   }
-  const int groups = args.groups;
+  const int groups = args.groups, parts = std::max<int64_t>(args.parts, 1);
   const int threads = std::max<int>(Route::kLeastThreads, ceil_div(groups, kWarp) * kWarp);
   // The host cannot see `offs`, so the grid is one for the worst routing.
   int64_t warps = groups;
@@ -149,7 +160,8 @@ static int route(const TcRouteArgs& args) {
     warps = std::max(warps, ceil_div(elements * element_bytes(output.dtype), kPieceBytes));
   }
   const int blocks = std::clamp<int64_t>(ceil_div(warps * kWarp, threads), 1, Route::kMostBlocks);
-  return launch_blocks(args.header, Route{args, groups, blocks, threads}, blocks, threads);
+  const Route work{args, groups, parts, blocks, threads};
+  return launch_blocks(args.header, work, blocks, threads);
 }
 
 }  // namespace tc

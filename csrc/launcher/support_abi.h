@@ -58,6 +58,8 @@ struct TcRouteArgs {
   // Of each output: one matrix for a ragged M, and one for each group for a ragged K.
   int64_t m, n;
   TcMatrix zeroed[3];  // With a column stride of 1.
+  // If above 1, each group of `offs` is cut evenly into this many, which `groups` then counts.
+  int64_t parts;
 };
 
 // out[i] = source[index[0, i]] * weights[0, i], or zeros where `source` has no such row.

@@ -55,6 +55,7 @@ class RouteArgs(Structure):
         ("m", c_int64),
         ("n", c_int64),
         ("zeroed", Matrix * 3),
+        ("parts", c_int64),
     )
 
 

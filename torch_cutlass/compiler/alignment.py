@@ -12,7 +12,7 @@ from torch._inductor.virtualized import V
 from torch.fx import Node
 
 from ..ops.gemm import GEMM
-from ..planner.routes import padded_length
+from ..planner.matrices import padded_length
 from ..planner.views import TMA_ALIGNMENT_BYTES
 from ..runtime.dtypes import HALF_DTYPES, storage_type
 from .nodes import aten, equal, erase_unused, insert, is_in_memory, replace, source, value

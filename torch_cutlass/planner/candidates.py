@@ -5,24 +5,18 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
-from ..catalog.epilogues import OPERATIONS
 from ..catalog.spec import KernelSpec
+from .chunking import chain_limit, chunkings
 from .cost import elementwise_seconds, gemm_seconds
-from .gpus import MIB, Gpu
+from .gpus import Gpu
 from .interfaces import Interface, interface
 from .launches import Gemm
-from .matrices import ceil_div, round_up
+from .matrices import ceil_div
 from .problem import Options
-from .routes import Route, padded_length
+from .routes import Chunks, Route
 from .schedules import Schedule, Workload, schedules
-from .sm80_cost import copies_that_fit, is_small_fp32_tile
 from .tasks import Task
 
-MAX_SPLIT_BYTES = 64 * MIB
-# Chunks of K are multiples of this: aligned for any type, and long enough to fill a pipeline.
-K_CHUNK_STEP = 256
-# cuBLAS adds up small or thin FP32 products in a tree. Our sums must be this short to keep up.
-LONGEST_FP32_SUM, THIN_SIDE = 768, 32
 COUNTER_BYTES = 4
 
 
@@ -60,27 +54,40 @@ class Candidate(NamedTuple):
 class Search:
     """Prices kernels for one task. Those with one interface share their routes."""
 
-    def __init__(self, task: Task, gpu: Gpu, options: Options) -> None:
-        self._task, self._gpu, self._options = task, gpu, options
-        self._routes: dict[tuple[Interface, int | None], PricedRoute] = {}
+    def __init__(self, task: Task, gpu: Gpu, options: Options, may_drift: bool = False) -> None:
+        self._task, self._gpu, self._options, self._may_drift = task, gpu, options, may_drift
+        self._routes: dict[tuple[Interface, Chunks | None], PricedRoute] = {}
+        self._limits: dict[object, int] = {}
+
+    def longest(self, spec: KernelSpec) -> int:
+        """The most of K that one of the kernel's accumulators may sum."""
+        # All that the limit depends on, of the kernels that one task admits.
+        kind = (spec.dtype_a, spec.fast_accum) if spec.uses_tma else spec
+        limit = self._limits.get(kind)
+        if limit is None:
+            task = self._task
+            limit = task.k if self._may_drift else chain_limit(spec, task, self._gpu, self._options)
+            self._limits[kind] = limit
+        return limit
 
     def candidates(self, spec: KernelSpec) -> Iterator[Candidate]:
         """One for each schedule of the first launch. Launches of other sizes take their best."""
-        for k_chunk in self._k_chunks(spec):
-            priced = self._route(interface(spec), k_chunk)
+        longest = self.longest(spec)
+        for chunks in chunkings(spec, self._task, self._gpu, self._options, longest):
+            priced = self._route(interface(spec), chunks)
             first, *others = dict.fromkeys(priced.workloads)
             seconds, rest = priced.seconds, {}
             for work in others:
                 price = partial(self._seconds, spec, work)
-                best = min(self._schedules(spec, work), key=price, default=None)
+                best = min(self._schedules(spec, work, longest), key=price, default=None)
                 if best is None:
                     break
                 rest[work] = best
                 seconds += priced.workloads.count(work) * price(best)
             else:
-                k_chunks = ceil_div(self._task.k, k_chunk) if k_chunk else 1
+                k_chunks = ceil_div(self._task.k, chunks.length) if chunks else 1
                 launches = priced.workloads.count(first)
-                for schedule in self._schedules(spec, first):
+                for schedule in self._schedules(spec, first, longest):
                     total = seconds + launches * self._seconds(spec, first, schedule)
                     yield Candidate(total, spec, priced.route, {first: schedule, **rest}, k_chunks)
 
@@ -88,8 +95,8 @@ class Search:
         """The seconds of the copies and the finish that this kernel needs."""
         return self._route(interface(spec), None).seconds
 
-    def _schedules(self, spec: KernelSpec, work: Workload) -> Iterator[Schedule]:
-        return schedules(spec, work, self._gpu, self._options)
+    def _schedules(self, spec: KernelSpec, work: Workload, longest: int) -> Iterator[Schedule]:
+        return schedules(spec, work, self._gpu, self._options, longest)
 
     def _seconds(self, spec: KernelSpec, work: Workload, schedule: Schedule) -> float:
         seconds = gemm_seconds(spec, work, schedule, self._gpu)
@@ -97,38 +104,12 @@ class Search:
             seconds += elementwise_seconds(schedule.counter_words * COUNTER_BYTES, self._gpu)
         return seconds
 
-    def _route(self, kernel: Interface, k_chunk: int | None) -> PricedRoute:
-        priced = self._routes.get((kernel, k_chunk))
+    def _route(self, kernel: Interface, chunks: Chunks | None) -> PricedRoute:
+        priced = self._routes.get((kernel, chunks))
         if priced is None:
-            route = Route(self._task, kernel, k_chunk)
+            route = Route(self._task, kernel, chunks)
             workloads = [each.workload for each in route.launches if isinstance(each, Gemm)]
             moved = [each.bytes_moved for each in route.launches if not isinstance(each, Gemm)]
             seconds = sum(elementwise_seconds(size, self._gpu) for size in moved)
-            priced = self._routes[kernel, k_chunk] = PricedRoute(route, workloads, seconds)
+            priced = self._routes[kernel, chunks] = PricedRoute(route, workloads, seconds)
         return priced
-
-    def _k_chunks(self, spec: KernelSpec) -> list[int | None]:
-        """Lengths of K that fill the GPU once or twice, for kernels that cannot split it.
-
-        None is all of K.
-        """
-        task, dtype = self._task, spec.accumulator
-        if spec.family == "dsl" or spec.dtype_out != dtype.name or self._options.batch_invariant:
-            return [None]
-        batch, m, n = task.shape
-        if task.scaling or task.grouping:
-            return [None]
-        # The chunks of a batch are launches in turn, and so fill the GPU no better.
-        fitting = copies_that_fit(spec, m, n, self._gpu) if batch == 1 else 0
-        least = 1
-        if is_small_fp32_tile(spec) and (fitting or min(m, n) <= THIN_SIDE):
-            least = ceil_div(task.k, LONGEST_FP32_SUM)
-        wanted = (1, fitting, 2 * fitting) if fitting > 1 else (1,)
-        products = OPERATIONS[task.problem.operation].products
-        term_bytes = products * batch * m * padded_length(n, dtype) * dtype.bytes
-        most = (MAX_SPLIT_BYTES - 1) // term_bytes
-        counts = {max(1, min(max(count, least), most)) for count in wanted}
-        chunks = {round_up(ceil_div(task.k, count), K_CHUNK_STEP) for count in counts}
-        # One length for each number of chunks, since that number names the choice.
-        by_count = {ceil_div(task.k, chunk): chunk for chunk in sorted(chunks, reverse=True)}
-        return [chunk if count > 1 else None for count, chunk in by_count.items()]

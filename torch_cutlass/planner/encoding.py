@@ -132,7 +132,11 @@ def clear_step(buffer: str, words: int, overlap: bool) -> Step:
 
 
 def route_step(routing: Routing, overlap: bool) -> Step:
-    sizes = {"extent": routing.extent, "tile_rows": routing.tile_rows}
+    sizes = {
+        "extent": routing.extent,
+        "tile_rows": routing.tile_rows,
+        "parts": routing.grouping.parts,
+    }
     writer = Writer(support_abi.RouteArgs, overlap, groups=routing.grouping.count, **sizes)
     arguments = writer.arguments
     writer.matrix(arguments, "offs", routing.grouping.offs)

@@ -1,19 +1,23 @@
 """Which kernels may run a GEMM's task, and why the others may not."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from ..catalog.architectures import ARCHITECTURES, why_not_buildable
-from ..catalog.dtypes import COMPLEX_TYPES, DTYPES
+from ..catalog.dtypes import COMPLEX_TYPES, DTYPES, HALF_TYPES
 from ..catalog.microscaling import FIRST_ARCH, format_of
 from ..catalog.narrow import BLOCKWISE, MAX_INTEGER_K, packed_block_k
 from ..catalog.spec import KernelSpec
 from ..catalog.variants import result_alignment
+from .chunking import chain_limit, splits_alike, writes_terms
 from .expansion import FEW_ROWS, expanded_major
 from .gpus import Gpu
 from .interfaces import GATHERED, MAX_EXTENT, interface
-from .matrices import ROWS
+from .long_sums import CHAIN_STEP
+from .matrices import ROWS, ceil_div
 from .plan import PlanError
 from .problem import Groups, Options, Problem, Scales
+from .sm80_cost import is_small_fp32_tile
 from .support import (
     NEEDS_FAST_ACCUM,
     ROUNDS_OTHERWISE,
@@ -144,11 +148,31 @@ def why_second_choice(spec: KernelSpec, task: Task) -> str | None:
     if task.grouping and task.grouping.index and not spec.gathers:
         can_gather = GATHERED.accepts(task.operands["a"])
         return "it needs the indexed rows copied, which others gather" if can_gather else None
+    if spec.dtype_a == "tf32" and 1 in task.shape[ROWS:] and not task.is_batch_invariant:
+        return "PyTorch keeps to FP32 for a product with a vector"
     if task.problem.operation != "mixed_gemm":
         return None
     if task.shape[ROWS] <= FEW_ROWS:
         return f"up to {FEW_ROWS} rows, the weight stays packed" if spec.op == "gemm" else None
     return None if spec.op == "gemm" else f"past {FEW_ROWS} rows, expanding the weight pays"
+
+
+def widened_dot(task: Task, specs: Sequence[KernelSpec], gpu: Gpu, options: Options) -> Task:
+    """A 16-bit dot product with an FP32 result, as one of FP32 copies. Others stay as they are.
+
+    cuBLAS keeps it off the tensor cores, whose shortest chains err many times as much.
+    """
+    problem, wide = task.problem, DTYPES["f32"]
+    if task.shape[ROWS:] != (1, 1) or task.k <= CHAIN_STEP or task.scaling or task.grouping:
+        return task
+    if task.dtype.name not in HALF_TYPES or problem.out_dtype != wide or task.is_batch_invariant:
+        return task
+    a, b = (replace(view, dtype=wide) for view in (problem.a, problem.b))
+    problem = replace(problem, a=a, b=b)
+    is_regular = all(matrix.is_regular for matrix in task.operands.values())
+    if is_regular and any(not why_unsupported(spec, problem, gpu, options) for spec in specs):
+        return replace(task, problem=problem)
+    return task
 
 
 def check_format(problem: Problem, gpu: Gpu) -> None:
@@ -175,7 +199,7 @@ def admit(task: Task, specs: Sequence[KernelSpec], gpu: Gpu, options: Options) -
         raise PlanError(f"{problem.name}: {_what_is_missing(problem, gpu, options)}")
     admitted, rejected = within_margin(admitted, rejected, options)
     if options.batch_invariant:
-        ranks = {spec.name: _arithmetic(spec, task, options) for spec in admitted}
+        ranks = {spec.name: _arithmetic(spec, task, gpu, options) for spec in admitted}
         chosen = min(ranks.values())
         for name, rank in ranks.items():
             if rank != chosen:
@@ -202,12 +226,14 @@ def _check_extents(task: Task) -> None:
         )
 
 
-def _arithmetic(spec: KernelSpec, task: Task, options: Options) -> tuple[int | str, ...]:
+def _arithmetic(spec: KernelSpec, task: Task, gpu: Gpu, options: Options) -> tuple[int | str, ...]:
     """Equal for kernels that give the same bits, and least for the best. M plays no part."""
     problem = task.problem
     # Our mixed kernels are not persistent, so whether they keep within a margin depends on M.
     operation = "gemm" if problem.is_mixed and options.sm_margin else problem.operation
+    parts = ceil_div(task.k, chain_limit(spec, task, gpu, options))
     rank = (
+        not (splits_alike(spec, task, gpu, options, parts) or writes_terms(spec)),
         not spec.uses_tma,
         spec.family != "dsl",
         spec.dense_op != operation,
@@ -220,7 +246,8 @@ def _arithmetic(spec: KernelSpec, task: Task, options: Options) -> tuple[int | s
         return rank if spec.family == "dsl" else (*rank, str(spec.scale_block))
     # An SM80-style kernel's order within K depends on its layout and blocking: keep to one.
     b_major = "c" if task.operands["b"].strides[ROWS] == 1 else "r"
-    return (*rank, spec.layout != "r" + b_major, -spec.operand_alignment, spec.name)
+    sums_coarsely = parts > 1 and not is_small_fp32_tile(spec)
+    return (*rank, spec.layout != "r" + b_major, -spec.operand_alignment, sums_coarsely, spec.name)
 
 
 def _what_is_missing(problem: Problem, gpu: Gpu, options: Options) -> str:

@@ -17,6 +17,8 @@ class Grouping:
     # Each is one row.
     offs: Matrix
     index: Matrix | None = None
+    # Each group of `offs` is cut into this many, which `count` counts.
+    parts: int = 1
 
 
 def most_entries(ragged: str, groups: int, extent: int, tile_rows: int) -> int:

@@ -10,6 +10,8 @@ from .views import TMA_ALIGNMENT_BYTES, View
 
 # Of the GPU's caches.
 LINE_BYTES = 128
+# From here on, starting each row on a cache line wastes at most an eighth of a buffer.
+LONG_ROW_BYTES = 8 * LINE_BYTES
 BATCH, ROWS, COLUMNS = range(3)
 MAX_TMA_STRIDE_BYTES = 1 << 40
 # If a tensor map spans this much, TMA reads anywhere in that range while it fills a box with zeros.
@@ -25,6 +27,12 @@ def ceil_div(size: int, step: int) -> int:
 
 def round_up(size: int, step: int) -> int:
     return ceil_div(size, step) * step
+
+
+def padded_length(length: int, dtype: DType) -> int:
+    """The leading stride of a temporary."""
+    is_long = length * dtype.bytes >= LONG_ROW_BYTES
+    return round_up(length, LINE_BYTES // dtype.bytes if is_long else dtype.tma_alignment)
 
 
 def merged(axes: Iterable[tuple[int, int]]) -> Axes:

@@ -21,9 +21,10 @@ from .encoding import (
     route_step,
     take_step,
 )
-from .gemm_support import admit, check_format, why_second_choice
+from .gemm_support import admit, check_format, why_second_choice, widened_dot
 from .gpus import Gpu
 from .launches import Copy, Expand, Finish, Routing, Take
+from .long_sums import DRIFTS
 from .matrices import Matrix, Need
 from .plan import Buffer, Plan, PlanError, Step
 from .problem import Options, Problem, Realignment
@@ -59,7 +60,7 @@ def make_plan(
     if isinstance(problem, Standalone):
         return problem.plan(specs, gpu, options)
     check_format(problem, gpu)
-    task = normalise(problem, options)
+    task = widened_dot(normalise(problem, options), specs, gpu, options)
     if not task.multiplies:
         return _encode(task, Route(task, None), None, overlap)
 
@@ -81,7 +82,7 @@ def candidate_plans(
 ) -> Iterator[tuple[Choice, Plan]]:
     """Best estimate first. Empty if there is nothing to multiply."""
     check_options(problem.name, specs, gpu, options)
-    task = normalise(problem, options)
+    task = widened_dot(normalise(problem, options), specs, gpu, options)
     ranked = _rank(task, specs, gpu, options)[0] if task.multiplies else []
     overlap = overlaps_launches(gpu, options)
     return ((each.choice, _encode(task, each.route, each, overlap)) for each in ranked)
@@ -105,7 +106,7 @@ def _key(task: Task, options: Options) -> str:
         "fast_accum" if problem.fast_accum else None,
         problem.activation,
         "sums_rows" if problem.sums_rows else None,
-        "tf32" if options.allow_tf32 and task.dtype.name == "f32" else None,
+        "tf32" if options.allow_tf32 and task.operands["a"].dtype.name == "f32" else None,
         "batch_invariant" if options.batch_invariant else None,
         f"sm_margin={options.sm_margin}" if options.sm_margin else None,
         options.kernel or options.family,
@@ -131,11 +132,11 @@ def _layout_word(matrix: Matrix) -> str:
 
 
 def _rank(
-    task: Task, specs: Sequence[KernelSpec], gpu: Gpu, options: Options
+    task: Task, specs: Sequence[KernelSpec], gpu: Gpu, options: Options, may_drift: bool = False
 ) -> tuple[list[Candidate], dict[str, str]]:
     """The candidates, best first, and the reason against each kernel that has none."""
     admitted, rejected = admit(task, specs, gpu, options)
-    search = Search(task, gpu, options)
+    search = Search(task, gpu, options, may_drift)
     ranked: list[Candidate] = []
     overheads: list[float] = []
     entries = [(spec, why_second_choice(spec, task), search.overhead(spec)) for spec in admitted]
@@ -154,7 +155,10 @@ def _rank(
             if spec.is_blackwell:
                 unmeasured_overhead = overhead
         else:
-            rejected[spec.name] = NO_SCHEDULE
+            rejected[spec.name] = DRIFTS if search.longest(spec) < task.k else NO_SCHEDULE
+    if not ranked and not may_drift:
+        # Options that force a kernel are obeyed, even if it cannot split K.
+        return _rank(task, specs, gpu, options, may_drift=True)
     if not ranked:
         who = f"kernel {options.kernel} cannot" if options.kernel else "no kernel can"
         raise PlanError(

@@ -1,8 +1,9 @@
 """The launches that take a task through one kind of kernel: copies, products and finishes."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from math import prod
+from typing import NamedTuple
 
 from ..catalog.abi import GROUP_ENTRY_BYTES
 from ..catalog.dtypes import DTYPES, DType
@@ -11,20 +12,20 @@ from .expansion import in_packed_order, slice_columns, sliced
 from .grouping import TABLE, Grouping, most_entries
 from .interfaces import ANY_STRIDES, MAX_EXTENT, TMA_STORE, Interface
 from .launches import Copy, Epilogue, Finish, Gemm, Launch, Routing, Take, split
-from .matrices import BATCH, COLUMNS, LINE_BYTES, ROWS, Matrix, Need, ceil_div, merged, round_up
+from .matrices import BATCH, COLUMNS, ROWS, Matrix, Need, ceil_div, merged, padded_length
 from .plan import Buffer
+from .split_k import along_k, in_turn, piece_shape, side_by_side
 from .tasks import ZEROS, Matrices, Task
 from .views import TMA_ALIGNMENT_BYTES, packed_strides
 
-# From here on, starting each row on a cache line wastes at most an eighth of a buffer.
-LONG_ROW_BYTES = 8 * LINE_BYTES
 PRODUCT_ROLES = {"b": "product", "b_up": "product_up"}
 
 
-def padded_length(length: int, dtype: DType) -> int:
-    """The leading stride of a temporary."""
-    is_long = length * dtype.bytes >= LONG_ROW_BYTES
-    return round_up(length, LINE_BYTES // dtype.bytes if is_long else dtype.tma_alignment)
+class Chunks(NamedTuple):
+    """A split of K by the plan: side by side through a workspace, or added in turn."""
+
+    length: int
+    in_turn: bool = False
 
 
 class Route:
@@ -33,29 +34,36 @@ class Route:
     Strides and alignment only ever add copies, so they cannot change the result's bits.
     """
 
-    def __init__(self, task: Task, kernel: Interface | None, k_chunk: int | None = None) -> None:
-        """`kernel` is None if nothing is multiplied. `k_chunk` splits K into terms of a sum."""
+    def __init__(self, task: Task, kernel: Interface | None, chunks: Chunks | None = None) -> None:
+        """`kernel` is None if nothing is multiplied."""
         self.launches: list[Launch] = []
         self.workspace: list[Buffer] = []
         self.copies: list[str] = []
         self._task = task
         self._problem = task.problem
+        self._chunks = chunks
         self._write_backs: list[Copy] = []
         self._expands = task.problem.is_mixed and kernel is not None and kernel.operation == "gemm"
 
         if task.operands["a"].buffer == ZEROS:
             self._zero(self._allocate(ZEROS, DTYPES["f32"], (1, 1, 1)))
-        if kernel and task.grouping:
-            self._prepare_groups(kernel, task.grouping)
+        if kernel and (grouping := task.grouping):
+            if chunks and grouping.ragged == "k":
+                parts = ceil_div(task.k, chunks.length)
+                grouping = replace(grouping, count=parts * grouping.count, parts=parts)
+                self._task = replace(task, grouping=grouping)
+            self._prepare_groups(kernel, grouping)
 
         summands = task.outputs["out"]
         if kernel is None:
             if all(task.shape):
                 self._without_product()
+        elif chunks and (grouping := self._task.grouping):
+            self._chunked_groups(kernel, grouping, chunks.length)
+        elif chunks and not chunks.in_turn:
+            self._chunked(kernel, chunks.length)
         elif kernel.fuses_all and self._is_all_for(kernel):
             summands = self._fused(kernel) or summands
-        elif k_chunk:
-            self._chunked(kernel, k_chunk)
         else:
             self._unfused(kernel)
         self.launches += self._write_backs
@@ -154,37 +162,61 @@ class Route:
                 self._route(kernel, task.grouping, outputs)
 
     def _chunked(self, kernel: Interface, chunk: int) -> None:
-        """Each chunk of K gives one term of the product, and a finish adds them in order."""
-        task = self._task
-        (batch, m, n), count = task.shape, ceil_div(task.k, chunk)
-        # The whole chunks of one matrix are the batch of one launch. Others take a launch each.
-        batched = task.k // chunk if batch == 1 else 0
+        task, dtype = self._task, kernel.results[-1]
         operands = self._read(task.operands, kernel)
-        products = {}
+        whole = Gemm(operands, self._epilogue(task.inputs), spills=kernel.output == TMA_STORE)
+        count = ceil_div(task.k, chunk)
+        batch, rows, columns = piece_shape(task, count, dtype)
+        rooms = {
+            weight: self._allocate(role, dtype, (count * batch, rows, columns))
+            for weight, role in self._products().items()
+        }
+        for part in self._expanded(kernel, whole):
+            for launch in side_by_side(part, chunk, rooms):
+                limits = kernel.limits if isinstance(launch, Gemm) else [MAX_EXTENT] * 3
+                self.launches += split(launch, limits)
+
+    def _chunked_groups(self, kernel: Interface, grouping: Grouping, chunk: int) -> None:
+        """A ragged K has a group for each term, and a ragged M a launch."""
+        task, dtype = self._task, kernel.results[-1]
+        (batch, m, n), count = task.shape, ceil_div(task.k, chunk)
+        operands, inputs, products = self._read(task.operands, kernel), dict(task.inputs), {}
         for weight, role in self._products().items():
-            terms = self._allocate(role, kernel.results[-1], (count * batch, m, n))
-            a, b, parts = operands["a"], operands[weight], []
-            if batched:
-                parts.append((a.chunked(COLUMNS, chunk), b.chunked(ROWS, chunk), (0, batched)))
-            for index in range(batched, count):
-                along_k = index * chunk, min(chunk, task.k - index * chunk)
-                which = (index * batch, batch)
-                parts.append((a.window(COLUMNS, *along_k), b.window(ROWS, *along_k), which))
-            for a_part, b_part, which in parts:
-                outputs = {"out": terms.window(BATCH, *which)}
-                epilogue = Epilogue({}, outputs, scalars=self._scalars("alpha"))
-                self._gemm(kernel, {"a": a_part, "b": b_part}, epilogue)
-            products[role] = terms.window(BATCH, 0, batch)
-        self._finish(task.inputs, products, count, batch * terms.strides[BATCH])
+            terms = self._allocate(role, dtype, (count * batch, m, n))
+            a, b, stride = operands["a"], operands[weight], terms.strides[BATCH]
+            products[role] = terms.with_axis(BATCH, batch, count * stride)
+            if grouping.ragged == "k":
+                self._gemm(kernel, operands, Epilogue({}, {"out": terms}))
+                continue
+            for index in range(count):
+                # A finish does not know the group of a row, so the first term has the bias.
+                bias = self._read({"bias": inputs.pop("bias")}, kernel) if "bias" in inputs else {}
+                epilogue = Epilogue(bias, {"out": terms.window(BATCH, index, 1)})
+                self._gemm(kernel, along_k(a, b, index * chunk, chunk), epilogue)
+        outputs = self._finish(inputs, products, count, stride)
+        if "pre" in inputs:
+            self._route(kernel, grouping, outputs)
+
+    def _expanded(self, kernel: Interface, gemm: Gemm) -> Iterator[Gemm]:
+        """`gemm`, or its slices. Each must be launched before the next one is expanded."""
+        task = self._task
+        if not (task.scaling and self._expands):
+            yield gemm
+            return
+        shape = (1, task.k, slice_columns(task))
+        room = self._allocate("expanded", task.dtype, shape, kernel.layout[1])
+        for expand, part in sliced(task, gemm, task.scaling, room):
+            self.launches.append(expand)
+            yield part
 
     def _gemm(self, kernel: Interface, operands: Matrices, epilogue: Epilogue) -> None:
         task, scaling = self._task, self._task.scaling
         gemm = Gemm(operands, epilogue, spills=kernel.output == TMA_STORE)
-        if scaling and self._expands:
-            shape = (1, task.k, slice_columns(task))
-            room = self._allocate("expanded", task.dtype, shape, kernel.layout[1])
-            for expand, part in sliced(task, gemm, scaling, room):
-                self.launches += [expand, *split(part, kernel.limits)]
+        chunk = self._chunks.length if self._chunks and self._chunks.in_turn else None
+        if self._expands or chunk:
+            for part in self._expanded(kernel, gemm):
+                for each in in_turn(part, chunk) if chunk else [part]:
+                    self.launches += split(each, kernel.limits)
             return
         if scaling:
             scaling = replace(scaling, matrices=self._read(scaling.matrices, kernel))
@@ -211,15 +243,19 @@ class Route:
         self, inputs: Matrices, products: Matrices, terms: int, stride: int = 0
     ) -> Matrices:
         """Returns what it writes."""
-        epilogue = Epilogue(
+        epilogue = replace(self._epilogue(inputs), scalars=self._scalars("beta"))
+        self.launches += split(Finish(epilogue, products, terms, stride), [MAX_EXTENT] * 3)
+        return epilogue.outputs
+
+    def _epilogue(self, inputs: Matrices) -> Epilogue:
+        """In matrices that a finish can take."""
+        return Epilogue(
             self._read(inputs, None),
             self._write(ANY_STRIDES),
             self._task.operation,
             self._problem.activation,
-            self._scalars("beta"),
+            self._scalars("alpha", "beta"),
         )
-        self.launches += split(Finish(epilogue, products, terms, stride), [MAX_EXTENT] * 3)
-        return epilogue.outputs
 
     def _sum_rows(self, summands: Matrix, sums: Matrix) -> None:
         terms, stride = summands.shape[ROWS], summands.strides[ROWS]
@@ -244,6 +280,8 @@ class Route:
             elif role == "b" and self._expands:
                 need = replace(need, alignment_bytes=TMA_ALIGNMENT_BYTES)
             dtype = kernel.read_as(role, matrix.dtype) if kernel else matrix.dtype
+            if role in ("a", "b") and not self._task.scaling:
+                dtype = self._task.dtype
             if dtype != matrix.dtype or not need.accepts(source):
                 readable[role] = self._copy(f"{role}_copy", source, need, dtype)
         return readable
@@ -260,7 +298,9 @@ class Route:
         if dtype == source.dtype:
             self.launches.append(Copy(source, copy))
         else:
-            conversion = Finish(Epilogue({}, {"out": copy}), {"product": source}, terms=1)
+            # A finish walks along rows.
+            old, new = (x.transposed() if need.major == "c" else x for x in (source, copy))
+            conversion = Finish(Epilogue({}, {"out": new}), {"product": old}, terms=1)
             self.launches += split(conversion, [MAX_EXTENT] * 3)
         self.copies.append(matrix.buffer)
         for group in repeated:

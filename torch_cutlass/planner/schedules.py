@@ -102,8 +102,26 @@ def _entries(spec: KernelSpec, work: Workload) -> int:
     return most_entries("m", work.groups, work.m, tile_rows(spec))
 
 
-def schedules(spec: KernelSpec, work: Workload, gpu: Gpu, options: Options) -> Iterator[Schedule]:
-    """None, if `options` rules the kernel out for this workload."""
+def schedules(
+    spec: KernelSpec, work: Workload, gpu: Gpu, options: Options, longest: int | None = None
+) -> Iterator[Schedule]:
+    """Those that `options` allows, and in which no accumulator sums more of K than `longest`."""
+    # A ragged K is split by cutting its groups.
+    parts = ceil_div(work.k, longest) if longest and spec.ragged != "k" else 1
+    found = _schedules(spec, work, gpu, options, parts)
+    return found if parts == 1 else (each for each in found if _parts(spec, work, each) >= parts)
+
+
+def _parts(spec: KernelSpec, work: Workload, schedule: Schedule) -> int:
+    """The fewest that any tile's K is split into."""
+    if schedule.sharers and not schedule.whole_tiles:
+        return schedule.sharers // tile_grid(spec, work).tiles
+    return schedule.cluster_split
+
+
+def _schedules(
+    spec: KernelSpec, work: Workload, gpu: Gpu, options: Options, parts: int
+) -> Iterator[Schedule]:
     grid = tile_grid(spec, work)
     if not spec.uses_tma:
         yield Schedule(grid.tiles)
@@ -118,7 +136,7 @@ def schedules(spec: KernelSpec, work: Workload, gpu: Gpu, options: Options) -> I
             whole = Schedule(min(workers, most), along_m, group, grid.tiles)
             yield from _unsplit(spec, whole, workers, most, gpu, options)
         return
-    for split in _cluster_splits(spec, work, grid, gpu, options):
+    for split in _cluster_splits(spec, work, grid, gpu, options, parts):
         blocks = spec.cluster_size * split
         if most * blocks > MAX_BLOCKS or not gpu.holds(blocks):
             continue
@@ -160,29 +178,40 @@ def _can_split(spec: KernelSpec) -> bool:
 
 
 def _cluster_splits(
-    spec: KernelSpec, work: Workload, grid: Grid, gpu: Gpu, options: Options
+    spec: KernelSpec, work: Workload, grid: Grid, gpu: Gpu, options: Options, parts: int
 ) -> list[int]:
     if options.batch_invariant:
-        split = _invariant_split(spec, work, gpu, options)
+        split = invariant_split(spec, work.n, work.k, gpu, options, parts)
         tile_k = SCALE_BLOCK if OPERATIONS[spec.op].is_quantized else INVARIANT_TILE_K
         is_able = split == 1 or (spec.tile[2] == tile_k and _fits_cluster(spec, split))
         return [split] if is_able else []
     blocks = geometry(spec).resident_blocks if spec.family == "dsl" else 1
     splits = range(2, min(MAX_CLUSTER, grid.k_steps // 2) + 1)
-    in_one_wave = (s for s in splits if grid.tiles <= blocks * gpu.workers(spec.cluster_size * s))
-    return [1, *(split for split in in_one_wave if _fits_cluster(spec, split))]
+    # A split pays only within one wave, but a long sum may need one in any case.
+    useful = (
+        s for s in splits if s == parts or grid.tiles <= blocks * gpu.workers(spec.cluster_size * s)
+    )
+    return [1, *(split for split in useful if _fits_cluster(spec, split))]
 
 
-def _invariant_split(spec: KernelSpec, work: Workload, gpu: Gpu, options: Options) -> int:
-    """The split is all that sets the order of a sum, so neither M nor the batch may enter it."""
+def invariant_split(
+    spec: KernelSpec, n: int, k: int, gpu: Gpu, options: Options, parts: int
+) -> int:
+    """The split is all that sets the order of a sum, so neither M nor the batch may enter it.
+
+    It is at least `parts`, if a cluster can be that large.
+    """
     # A margin needs persistent blocks, which cannot split in a cluster.
-    if spec.family != "dsl" or spec.op.endswith("_grad") or options.sm_margin or spec.ragged:
+    is_able = spec.family == "dsl" and not (spec.is_blackwell or spec.op.endswith("_grad"))
+    if not is_able or options.sm_margin or spec.ragged:
         return 1
-    columns, split = work.n * OPERATIONS[spec.op].products, 1
+    columns, split = n * OPERATIONS[spec.op].products, 1
     while split < MAX_CLUSTER and columns * split < INVARIANT_COLUMNS:
         split *= 2
-    while split > 1 and (work.k < split * INVARIANT_LEAST_K or not gpu.holds(split)):
+    while split > 1 and (k < split * INVARIANT_LEAST_K or not gpu.holds(split)):
         split //= 2
+    while split < parts <= MAX_CLUSTER and gpu.holds(2 * split):
+        split *= 2
     return split
 
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from ...catalog import blas3_abi
+from ..long_sums import Sums
 from ..matrices import Matrix, grouped
 from ..views import View, common_batch, packed_strides
 
@@ -37,6 +38,11 @@ class Blas3Call:
     @property
     def k(self) -> int:
         return self.a.shape[-1]
+
+    @property
+    def sums(self) -> Sums:
+        batch, m, n = self.batched(self.out).shape
+        return Sums(batch, m, n, self.k, self.out.dtype)
 
     @property
     def form(self) -> int:

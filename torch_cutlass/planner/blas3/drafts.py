@@ -10,9 +10,8 @@ from ..cost import elementwise_seconds
 from ..encoding import Writer, copy_steps
 from ..gpus import Gpu
 from ..launches import Copy
-from ..matrices import BATCH, Matrix, Need
+from ..matrices import BATCH, Matrix, Need, padded_length
 from ..plan import MIRROR, Buffer, Plan, Step
-from ..routes import padded_length
 from ..views import View, packed_strides
 from .call import Blas3Call, own_batches
 

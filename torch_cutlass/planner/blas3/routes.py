@@ -10,16 +10,18 @@ from ...catalog.dtypes import COMPLEX_TYPES, DTYPES
 from ...catalog.spec import KernelSpec
 from ..candidates import COUNTER_BYTES
 from ..cost import elementwise_seconds, gemm_seconds
-from ..encoding import COUNTERS, PARTIALS, Writer, gemm_steps
+from ..encoding import COUNTERS, PARTIALS, Writer, finish_step, gemm_steps
 from ..gpus import Gpu
 from ..interfaces import TMA_STORE
-from ..launches import Epilogue, Gemm
-from ..matrices import Need, ceil_div
+from ..launches import Epilogue, Finish, Gemm
+from ..long_sums import CHAIN_STEP, MOST_TURNS, longest_chain
+from ..matrices import COLUMNS, ROWS, Matrix, Need, ceil_div, round_up
 from ..plan import Buffer, Plan
 from ..problem import Options, Problem
 from ..schedules import Schedule, Workload, schedules, tile_grid
 from ..views import TMA_ALIGNMENT_BYTES
 from .drafts import Draft
+from .support import adds_in_turn
 
 
 def through_gemm(draft: Draft, plan_gemm: Callable[[Problem], Plan]) -> Plan:
@@ -70,7 +72,12 @@ def through_triangle(
     if is_direct:
         gemm = replace(gemm, epilogue=replace(epilogue, outputs={"out": out, "out_up": out}))
 
-    for schedule in schedules(spec, work, draft.gpu, options):
+    longest = longest_chain(spec, call.sums, draft.gpu)
+    found = list(schedules(spec, work, draft.gpu, options, longest))
+    # A kernel that is forced by name runs even if it cannot split K that finely.
+    for schedule in (
+        schedules(spec, work, draft.gpu, options) if options.kernel and not found else found
+    ):
         each = copy(draft)
         each.steps = [*draft.steps, *gemm_steps(gemm, spec, schedule, draft.overlap)]
         each.workspace, each.copies = list(draft.workspace), list(draft.copies)
@@ -101,16 +108,20 @@ def through_cutlass(draft: Draft, spec: KernelSpec) -> tuple[Schedule, Plan]:
     if call.op != "syrk":
         b = draft.readable(call.batched(right), Need(spec.layout[1]))
 
-    batch, m, n = out.shape
-    writer = Writer(blas3_abi.Blas3Args, False, batch=batch, m=m, n=n, k=call.k, alpha=1)
-    for role, matrix, major in zip(("a", "b", "out"), (a, b, out), spec.layout + "r", strict=True):
-        writer.matrix(writer.arguments, role, matrix, major)
-    if call.is_rank_update:
-        writer.relocate(writer.arguments, "alpha", "alpha")
-    draft.steps.append(writer.step(spec.name))
-    draft.seconds += _cutlass_seconds(
-        spec, Workload(batch, m, n, call.k, out.dtype.bytes), draft.gpu
+    turns = min(ceil_div(call.k, longest_chain(spec, call.sums, draft.gpu)), MOST_TURNS)
+    chunk = round_up(ceil_div(call.k, turns), CHAIN_STEP) if adds_in_turn(spec, call) else call.k
+    term = (
+        call.batched(draft.allocate("term", out.dtype, call.out.shape)) if chunk < call.k else out
     )
+    for start in range(0, call.k, chunk):
+        span = start, min(chunk, call.k - start)
+        _multiply(
+            draft, spec, a.window(COLUMNS, *span), b.window(ROWS, *span), term if start else out
+        )
+        if start:
+            addition = Finish(Epilogue({"c": out}, {"out": out}), {"product": term}, terms=1)
+            draft.steps.append(finish_step(addition, draft.overlap))
+            draft.seconds += elementwise_seconds(addition.bytes_moved, draft.gpu)
 
     if call.is_rank_update:
         is_upper = "upper" in spec.traits
@@ -118,6 +129,17 @@ def through_cutlass(draft: Draft, spec: KernelSpec) -> tuple[Schedule, Plan]:
         conjugates = call.hermitian and is_upper != (spec.layout == "cr")
         draft.complete(blas3_abi.SYMMETRIC, out.transposed() if is_upper else out, conjugates)
     return Schedule(workers=0), draft.plan(spec)
+
+
+def _multiply(draft: Draft, spec: KernelSpec, a: Matrix, b: Matrix, out: Matrix) -> None:
+    (batch, m, n), k = out.shape, a.shape[COLUMNS]
+    writer = Writer(blas3_abi.Blas3Args, False, batch=batch, m=m, n=n, k=k, alpha=1)
+    for role, matrix, major in zip(("a", "b", "out"), (a, b, out), spec.layout + "r", strict=True):
+        writer.matrix(writer.arguments, role, matrix, major)
+    if draft.call.is_rank_update:
+        writer.relocate(writer.arguments, "alpha", "alpha")
+    draft.steps.append(writer.step(spec.name))
+    draft.seconds += _cutlass_seconds(spec, Workload(batch, m, n, k, out.dtype.bytes), draft.gpu)
 
 
 def _cutlass_seconds(spec: KernelSpec, work: Workload, gpu: Gpu) -> float:

@@ -3,6 +3,7 @@
 from ...catalog.spec import KernelSpec
 from ..gpus import Gpu
 from ..interfaces import MAX_EXTENT, MAX_GRID_EXTENT, SM80_SWIZZLE
+from ..long_sums import DRIFTS, MOST_TURNS, longest_chain
 from ..problem import Options
 from ..support import why_not_these_options, why_not_this_gpu
 from .call import Blas3Call
@@ -21,7 +22,21 @@ def why_unsupported(spec: KernelSpec, call: Blas3Call, gpu: Gpu, options: Option
         return "it takes unit_diagonal=True"
     if options.batch_invariant and options.kernel != spec.name:
         return "batch_invariant keeps to the plain GEMM, whose sums do not depend on the batch"
-    return _why_too_large(spec, call) or why_not_these_options(spec, options)
+    if reason := _why_too_large(spec, call) or why_not_these_options(spec, options):
+        return reason
+    is_cutlass = spec.family == "cutlass"
+    return DRIFTS if is_cutlass and not options.kernel and _drifts(spec, call, gpu) else None
+
+
+def adds_in_turn(spec: KernelSpec, call: Blas3Call) -> bool:
+    """Whether the results of a `cutlass` kernel for chunks of K can be added up unrounded."""
+    return call.is_rank_update and call.out.dtype == spec.accumulator
+
+
+def _drifts(spec: KernelSpec, call: Blas3Call, gpu: Gpu) -> bool:
+    turns = MOST_TURNS if adds_in_turn(spec, call) else 1
+    # The mean row of a triangle has half of K.
+    return call.k // (2 if call.op == "trmm" else 1) > turns * longest_chain(spec, call.sums, gpu)
 
 
 def _why_too_large(spec: KernelSpec, call: Blas3Call) -> str | None:

@@ -6,8 +6,10 @@ from math import prod
 from ...catalog.kinds.conv.tables import DIRECT, pass_of, rank_of, run_of, stage_bytes
 from ...catalog.spec import KernelSpec
 from ..gpus import Gpu
+from ..long_sums import Sums, longest_chain
 from ..matrices import ceil_div
 from ..problem import Options
+from ..split_k import MAX_SPLIT_BYTES
 from .task import Task, pixels_of, taps_of
 from .tensors import OUTER, SPACE, suits, swapped
 
@@ -33,11 +35,19 @@ def workers(gpu: Gpu, options: Options) -> int:
     return gpu.workers(1, options.sm_margin)
 
 
-def split_of(task: Task, spec: KernelSpec, pixels: int, sms: int) -> tuple[int, int]:
-    """The splits of a weight gradient's pixels that fill the GPU once, and the steps in each."""
+def split_of(task: Task, spec: KernelSpec, pixels: int, gpu: Gpu, sms: int) -> tuple[int, int]:
+    """The splits of a weight gradient's pixels, and the steps in each.
+
+    They fill the GPU once, unless a long sum needs more.
+    """
     slots = TILES_TO_AN_SM.get(spec.schedule, 1) * sms
     steps = ceil_div(pixels, spec.tile[2])
-    wanted = min(slots // _weight_tiles(task, spec), steps // FEWEST_SPLIT_STEPS, MOST_SPLITS)
+    depth = task.channels * prod(task.weight.shape[SPACE])
+    sums = Sums(task.groups, task.filters, depth, max(1, pixels), task.weight.dtype)
+    least = min(ceil_div(pixels, longest_chain(spec, sums, gpu)), _room_for_parts(task, spec))
+    wanted = min(
+        max(least, slots // _weight_tiles(task, spec)), steps // FEWEST_SPLIT_STEPS, MOST_SPLITS
+    )
     each = ceil_div(steps, max(1, wanted))
     return ceil_div(steps, each) if each else 1, each
 
@@ -47,7 +57,7 @@ def estimate(task: Task, spec: KernelSpec, gpu: Gpu, options: Options) -> float:
     sms, (m, n, k) = workers(gpu, options), spec.tile
     batch = TYPICAL_BATCH if options.batch_invariant else task.batch
     if task.is_weight_gradient:
-        splits, steps = split_of(task, spec, batch * pixels_of(task.launches[0]), sms)
+        splits, steps = split_of(task, spec, batch * pixels_of(task.launches[0]), gpu, sms)
         parts_bytes = 2 * splits * task.part_size(spec) * spec.accumulator.bytes
         product = _launch_seconds(spec, splits * _weight_tiles(task, spec), steps, sms)
         return product + LAUNCH_SECONDS + parts_bytes / gpu.bandwidth
@@ -64,6 +74,10 @@ def estimate(task: Task, spec: KernelSpec, gpu: Gpu, options: Options) -> float:
         copied.append(batch * prod(task.x.shape[OUTER + 1 :]))
     size = task.x.dtype.bytes
     return seconds + sum(LAUNCH_SECONDS + 2 * count * size / gpu.bandwidth for count in copied)
+
+
+def _room_for_parts(task: Task, spec: KernelSpec) -> int:
+    return (MAX_SPLIT_BYTES - 1) // max(1, task.part_size(spec) * spec.accumulator.bytes)
 
 
 def _weight_tiles(task: Task, spec: KernelSpec) -> int:

@@ -49,7 +49,7 @@ class Convolution(Standalone):
         seconds = {spec: estimate(task, spec, gpu, options) for spec in admitted}
         best, losers = fastest(seconds)
         draft = Draft(overlaps_launches(gpu, options))
-        add_steps(draft, task, best, workers(gpu, options))
+        add_steps(draft, task, best, gpu, workers(gpu, options))
         return Plan(
             results=(result,),
             workspace=tuple(draft.workspace),

@@ -8,6 +8,7 @@ from ...catalog.epilogues import ACTIVATIONS
 from ...catalog.kinds.conv.tables import pass_of
 from ...catalog.spec import KernelSpec
 from ..encoding import Writer
+from ..gpus import Gpu
 from ..matrices import grouped
 from .cost import split_of
 from .task import MAX_EXTENT, Task, pixels_of
@@ -17,10 +18,12 @@ from .windows import Phase
 PARTS = "parts"
 
 
-def add_steps(draft: Draft, task: Task, spec: KernelSpec, workers: int) -> None:
+def add_steps(draft: Draft, task: Task, spec: KernelSpec, gpu: Gpu, workers: int) -> None:
     task = replace(task, x=draft.readable(task.x, spec))
     if task.is_weight_gradient:
-        _add_weight_gradient(draft, replace(task, y=draft.readable(task.y, spec)), spec, workers)
+        _add_weight_gradient(
+            draft, replace(task, y=draft.readable(task.y, spec)), spec, gpu, workers
+        )
         return
     if pass_of(spec) == "dgrad":
         weight = swapped(draft.readable(swapped(task.weight), spec))
@@ -37,13 +40,15 @@ def add_steps(draft: Draft, task: Task, spec: KernelSpec, workers: int) -> None:
         draft.copy(y, result)
 
 
-def _add_weight_gradient(draft: Draft, task: Task, spec: KernelSpec, workers: int) -> None:
+def _add_weight_gradient(
+    draft: Draft, task: Task, spec: KernelSpec, gpu: Gpu, workers: int
+) -> None:
     (launch,), parts = task.launches, 0
     for piece in _pieces(task, launch):
         writer = _writer(draft, piece, launch, workers)
         arguments = writer.arguments
         pixels = piece.batch * pixels_of(launch)
-        arguments.splits, arguments.split_steps = split_of(task, spec, pixels, workers)
+        arguments.splits, arguments.split_steps = split_of(task, spec, pixels, gpu, workers)
         arguments.first_part = parts
         parts += arguments.splits
         writer.relocate(arguments, "parts", PARTS)
