@@ -64,7 +64,10 @@ def microscaled_product(memory, spec, args):
         k = args.k * 8 // DTYPES[dtype].bits
         size = 512 * blocks(len(stored), 7) * blocks(-(-k // recipe.block), 2)
         assert scales.data % 16 == 0
-        return recipe.meaning(stored, memory.tensor(scales.data, recipe.scale_dtype, (size,), (1,)))
+        flat = memory.tensor(scales.data, recipe.scale_dtype, (size,), (1,))
+        # The scales past K multiply zeros, up to the end of their atom.
+        whole = recipe.scales(flat, len(stored), k + -k % (4 * recipe.block))
+        return recipe.meaning(stored, flat) + 0 * whole.sum(1, keepdim=True)
 
     a = args.a
     left = meaning(a, spec.dtype_a, spec.layout[0], args.scales.a, (1, args.m, args.k))

@@ -150,8 +150,9 @@ class MicroscaledProducts:
         for shape in ((256, -1), (-1, 32, 4, 4)):
             assert_exact(scaled_gemm(a, b, scale_a.view(shape), repeated), expected)
 
-    def test_finite_padding_is_ignored(self, recipe):
-        tensors, expected = recipe.problem(9, 72, 40, self.device, padding=0x7E)
+    @pytest.mark.parametrize("padding", [0x7E, NAN])
+    def test_padding_is_ignored(self, recipe, padding):
+        tensors, expected = recipe.problem(9, 72, 40, self.device, padding=padding)
         assert_exact(scaled_gemm(*tensors), expected)
 
     def test_every_finite_value_and_many_scales_are_read_as_their_types_say(self, recipe):

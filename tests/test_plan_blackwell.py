@@ -7,7 +7,7 @@ import pytest
 import torch
 from emulator import run_plan
 from grouped_plan_cases import ragged_k, ragged_m, ragged_n
-from microscaled_cases import FORMATS, MXFP8, NVFP4, laid_out
+from microscaled_cases import FORMATS, MXFP8, NAN, NVFP4, laid_out, swizzled
 from narrow_plan_cases import BF16, E4M3, E5M2, F16, F32, Call, mixed, scaled
 from plan_cases import H100, Case, integers, meta
 
@@ -91,9 +91,22 @@ def test_microscaled_products(family, recipe):
 
 
 @each_family
+@pytest.mark.parametrize("recipe", FORMATS, ids=str)
+def test_nan_in_the_padding_of_scales_is_overwritten_in_a_copy(family, recipe):
+    for blocks in (1, 6, 7):
+        sizes = 131, 264, blocks * recipe.block - 2
+        call = microscaled(recipe, *sizes)
+        for name, rows in (("scale_a", 131), ("scale_b", 264)):
+            own = recipe.scales(call.arguments[name], rows, sizes[2]).to(recipe.scale_dtype)
+            call.arguments[name] = swizzled(own, NAN)
+        call.check(call.plan(BOTH, B200, family=family))
+        assert call.arguments["scale_a"].float().isnan().any()
+
+
+@each_family
 @pytest.mark.parametrize("layout", ["unaligned", "strided"])
 def test_atoms_that_tma_cannot_read_are_copied(family, layout):
-    call = microscaled(NVFP4, 130, 136, 96, global_scale=torch.tensor([0.25]))
+    call = microscaled(NVFP4, 130, 136, 128, global_scale=torch.tensor([0.25]))
     call.arguments["scale_b"] = laid_out(call.arguments["scale_b"], layout)
     plan = call.plan(BOTH, B200, family=family)
     assert plan.copies == ("scale_b",)

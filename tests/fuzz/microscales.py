@@ -58,4 +58,5 @@ def microscaled_factor(
     build.add(name, stored, stored_dtype, order, may_repeat=False)
     scales = 2 ** build.integers(f"scale_{name}", (rows, -(-k // block)), -2, 0)
     build.add(f"scale_{name}", swizzled(scales, 1), scale_dtype, may_repeat=False)
+    build.spoil(f"scale_{name}", swizzled(scales, 0) == 0)
     return values * scales[:, torch.arange(k) // block]

@@ -45,7 +45,7 @@ def scaled_gemm(
 
     The shapes of FP32 scales name their recipe. Below, KB and NB are K / 128 and N / 128, rounded
     up. MX scales are e8m0fnu and NVFP4 scales e4m3fn, in the swizzled order that `quantize` makes
-    and `torch._scaled_mm` takes; their padding must not be NaN. Every tensor may have any strides.
+    and `torch._scaled_mm` takes; their padding is ignored. Every tensor may have any strides.
 
     Args:
         a, b: `(M, K)` and `(K, N)`; both FP8, in any pairing of e4m3fn and e5m2, or both int8.

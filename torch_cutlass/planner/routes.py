@@ -14,6 +14,7 @@ from .interfaces import ANY_STRIDES, MAX_EXTENT, TMA_STORE, Interface
 from .launches import Copy, Epilogue, Finish, Gemm, Launch, Routing, Take, split
 from .matrices import BATCH, COLUMNS, ROWS, Matrix, Need, ceil_div, merged, padded_length
 from .plan import Buffer
+from .scale_padding import padding_windows
 from .split_k import along_k, in_turn, piece_shape, side_by_side
 from .tasks import ZEROS, Matrices, Task
 from .views import TMA_ALIGNMENT_BYTES, packed_strides
@@ -219,7 +220,8 @@ class Route:
                     self.launches += split(each, kernel.limits)
             return
         if scaling:
-            scaling = replace(scaling, matrices=self._read(scaling.matrices, kernel))
+            scales = self._read(self._with_clean_padding(scaling.matrices, kernel), kernel)
+            scaling = replace(scaling, matrices=scales)
         gemm = replace(gemm, scaling=scaling, grouping=task.grouping)
         if task.grouping is None:
             self.launches += split(gemm, kernel.limits)
@@ -231,6 +233,15 @@ class Route:
         else:
             self._route(kernel, task.grouping, epilogue.outputs)
         self.launches.append(gemm)
+
+    def _with_clean_padding(self, scales: Matrices, kernel: Interface) -> Matrices:
+        """Past K the tensor cores multiply MX and NVFP4 scales by zero, which a NaN survives."""
+        cleaned = dict(scales)
+        for role, windows in padding_windows(self._task).items():
+            matrix = scales[role]
+            cleaned[role] = self._copy(f"{role}_copy", matrix, kernel.need(role), matrix.dtype)
+            self.launches.append(Copy(*(replace(x, buffer=cleaned[role].buffer) for x in windows)))
+        return cleaned
 
     def _route(self, kernel: Interface, grouping: Grouping, zeroed: Matrices) -> None:
         extent = self._task.shape[ROWS] if grouping.ragged == "m" else self._task.k
