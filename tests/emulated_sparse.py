@@ -74,7 +74,11 @@ def run_sparse(memory, spec, args):
         tensors.append(memory.matrix(matrix, (1, *shape))[0])
     values, meta, b, out = tensors
 
-    product = decoded(values, meta, k) @ b.double()
+    a, b = decoded(values, meta, k), b.double()
+    product = a @ b
+    if not b.isfinite().all():  # A zero that was dropped multiplies nothing.
+        is_kept = decoded(torch.ones_like(values), meta, k) != 0
+        product = (a[..., None] * b).where(is_kept[..., None], 0).sum(1)
     if args.bias.data:
         product += memory.tensor(args.bias.data, TORCH_DTYPES[args.out.dtype], (m, 1), (1, 1))
     # A row that ends within 16 bytes is taken to spoil the rest of them.

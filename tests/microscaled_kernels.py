@@ -53,6 +53,11 @@ class MicroscaledKernels:
         x = special(torch.float32)[100:170, 100:420]
         self.check_recipe(x, NVFP4, True, torch.tensor([7, float(factor)])[1])
 
+    def test_the_largest_nvfp4_scale_is_followed_by_nan(self):
+        edge = torch.tensor(6 * 464.0)
+        maxima = torch.stack([edge * 0.96, edge, edge.nextafter(edge * 2), edge * 1.01, edge * 99])
+        self.check_recipe(maxima[:, None].repeat(1, 16), NVFP4, True)
+
     def test_refuses_scales_that_do_not_go_with_the_values(self):
         source = View("x", catalogued(torch.float32), (8, 32), (32, 1))
         plan = plan_quantization(Quantization(source, catalogued(FP4), (1, 16)), False)

@@ -91,7 +91,9 @@ class NarrowKernels:
         return [tensors[each.name] for each in plan.results]
 
     def check_quantize(self, x, dtype, block, transposed, launches=None, global_scale=None):
-        expected = torch_cutlass.quantize(x, dtype, block, transposed, global_scale)
+        # To the kernel itself, no global scale is one of 1.
+        factor = torch.ones(()) if global_scale is None and block == (1, 16) else global_scale
+        expected = torch_cutlass.quantize(x, dtype, block, transposed, factor)
         given = {"x": x, "global_scale": global_scale}
         tensors = {name: self.moved(each) for name, each in given.items() if each is not None}
         views = {

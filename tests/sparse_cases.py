@@ -82,6 +82,16 @@ class SparseValues:
         assert_exact(sparse_gemm(*compress_2to4(a), b, bias), a, b, bias)
         assert_exact(sparse_gemm(*compress_2to4(a), b), a, b)
 
+    def test_a_dropped_zero_meets_no_infinity(self):
+        a = torch.tensor([[1, 2, 0, 0], [0, 0, 3, 4], [0, 0, 0, 5]], device=self.device).to(BF16)
+        b = torch.ones(4, 2, dtype=BF16, device=self.device)
+        b[0, 0], b[2, 1] = torch.inf, torch.nan
+        # The last row keeps its first zero.
+        expected = torch.tensor([[torch.inf, 3], [7, torch.nan], [torch.nan, 5]], dtype=BF16)
+        torch.testing.assert_close(
+            sparse_gemm(*compress_2to4(a), b).cpu(), expected, equal_nan=True
+        )
+
     def test_whole_blocks_can_be_cut_out(self):
         a, b, _ = self.operands(250, 16, 256)
         values, meta = compress_2to4(a)

@@ -23,7 +23,7 @@ from narrow_cases import E4M3
 from narrow_kernels import uneven
 from torch._dynamo.testing import CompileCounterWithBackend
 
-from torch_cutlass import explain, quantize
+from torch_cutlass import explain, quantize, scaled_gemm
 from torch_cutlass.planner import quantizing
 from torch_cutlass.planner.gpus import GPUS
 from torch_cutlass.planner.plan import PlanError
@@ -74,9 +74,32 @@ def test_nvfp4_scales_and_values_are_the_nearest(factor):
     x, given = uneven(131, 70, torch.bfloat16), factor and torch.tensor([[factor]])
     q, flat = NVFP4.quantize(x, global_scale=given)
     scales, common = NVFP4.scales(flat, 131, 70), given.item() if factor else 1
+    wanted = (maxima(x, 16) / 6 / common).clamp(min=2**-9)
+    assert torch.equal(scales.isnan(), wanted > 464)
+    values = x / (scales * common).repeat_interleave(16, 1)[:, :70]
     # Each takes up to three roundings in FP32, which can move a near tie.
-    assert_nearest(scales, (maxima(x, 16) / 6 / common).clamp(min=2**-9), E4M3, 2**-21)
-    assert_nearest(decoded(q), x / (scales * common).repeat_interleave(16, 1)[:, :70], FP4, 2**-21)
+    assert_nearest(scales[wanted <= 464], wanted[wanted <= 464], E4M3, 2**-21)
+    assert_nearest(decoded(q), values.nan_to_num(0), FP4, 2**-21)
+
+
+@pytest.mark.parametrize("factor", [None, 2.0**-10])
+def test_a_block_past_the_largest_nvfp4_scale_gives_nan(factor):
+    given, unit = factor and torch.tensor(factor), factor or 1
+    x = unit * torch.tensor([[6 * 448.0], [6 * 464], [6 * 465], [30000]]).expand(4, 32)
+    (q, scale), (ones, its_scale) = NVFP4.quantize(x, False, given), NVFP4.quantize(x[:1] * 0 + 6)
+    out = scaled_gemm(q, ones.T, scale, its_scale, None, given, out_dtype=torch.float32)
+    assert out[:2].eq(unit * 6 * 448 * 6 * 32).all()
+    assert out[2:].isnan().all()
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_a_matrix_below_the_least_nvfp4_scales_gives_nan_without_a_global_scale(transposed):
+    x = torch.full((16, 16), 6 * 2.0**-16)
+    assert NVFP4.meaning(*NVFP4.quantize(x, transposed)[-2:]).isnan().all()
+    scaled = NVFP4.quantize(x, transposed, torch.tensor(2.0**-16))[-2:]
+    assert NVFP4.meaning(*scaled).eq(6).all()
+    x[0, 0] = 6  # Beside which the others count for nothing.
+    assert NVFP4.meaning(*NVFP4.quantize(x, transposed)[-2:]).sum() == 6
 
 
 def test_fp4_ties_go_to_the_even_code_and_the_first_value_is_the_low_half():

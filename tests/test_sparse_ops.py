@@ -79,10 +79,14 @@ def test_values_have_no_gradient(arguments):
         out.sum().backward()
 
 
-def test_gradients_of_an_fp32_result_of_fp8():
-    a, b = sparse_integers(E4M3, 4, K), integers(E4M3, K, N).requires_grad_()
-    sparse_gemm(*compress_2to4(a), b, out_dtype=F32).sum().backward()
-    assert torch.equal(b.grad.double(), a.double().sum(0)[:, None].expand(K, N))
+def test_with_fp8_operands_only_the_bias_has_a_gradient():
+    a, b = sparse_integers(E4M3, 4, K), integers(E4M3, K, N)
+    bias = integers(BF16, 4).requires_grad_()
+    sparse_gemm(*compress_2to4(a), b, bias).sum().backward()
+    assert bias.grad.eq(N).all()
+    out = sparse_gemm(*compress_2to4(a), b.requires_grad_())
+    with pytest.raises(RuntimeError, match="sparse_gemm: an FP8 b has no gradient"):
+        out.sum().backward()
 
 
 def test_transforms():

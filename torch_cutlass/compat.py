@@ -122,6 +122,10 @@ dispatch_below_in_place: _Guard = _find("torch._C:_AutoDispatchBelowADInplaceOrV
     _excluding, "ADInplaceOrView"
 )
 neg_view: Callable[[Tensor], Tensor] = _needed_for("gemm_ on a negated view", "torch:_neg_view")
+# Reshapes a temporary that nothing has saved into a tensor that autograd does not take for a view.
+unsafe_view: Callable[[Tensor, tuple[int, ...]], Tensor] = _find(
+    "torch:ops.aten._unsafe_view.default"
+) or (lambda x, shape: x.view(shape).clone())
 # A real tensor may pass for a fake one: callers then take a path that serves both.
 may_be_fake: Callable[[Tensor], bool] = _find("torch._subclasses.fake_tensor:is_fake") or (
     lambda _: True

@@ -12,7 +12,8 @@ namespace tc {
 
 constexpr float kLargestFp4 = 6;
 
-// What is stored for a block, and the factor of its values. Both are NaN if it is not finite.
+// What is stored for a block, and the factor of its values. Both are NaN if it is not finite, or
+// too large for any scale.
 struct Microscale {
   uint32_t code;
   float factor;
@@ -31,13 +32,13 @@ __device__ __forceinline__ Microscale mx_scale(int dtype, Magnitude maximum) {
 }
 
 __device__ __forceinline__ Microscale nvfp4_scale(Magnitude maximum, float global_scale) {
-  constexpr float kSmallestE4m3 = 0x1p-9f;
-  if (maximum >= kInfinity || !(0 <= global_scale && global_scale <= FLT_MAX)) {
-    return {0x7f, bit_cast<float>(kNan)};
-  }
+  // The second is halfway from 448 to the next step, which e4m3 lacks.
+  constexpr float kSmallestE4m3 = 0x1p-9f, kE4m3Overflow = 464;
   // A matrix of zeros has a global scale of 0.
   const float common = fmaxf(global_scale, FLT_MIN);
   const float wanted = fmaxf(bit_cast<float>(maximum) / kLargestFp4 / common, kSmallestE4m3);
+  const bool is_valid = maximum < kInfinity && 0 <= global_scale && global_scale <= FLT_MAX;
+  if (!is_valid || wanted > kE4m3Overflow) return {0x7f, bit_cast<float>(kNan)};
   __nv_fp8_e4m3 scale;
   scale.__x = fp8_word(TC_E4M3, {wanted, 0, 0, 0});
   return {scale.__x, 1 / fmaxf(static_cast<float>(scale) * common, FLT_MIN)};

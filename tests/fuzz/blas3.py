@@ -44,6 +44,7 @@ def rank_update(op: str, build: Builder) -> Problem:
     else:
         build.factors(arithmetic, "rows rows", a=(*batches[0], n, k), b=(*batches[1], n, k))
     scalars = {name: build.scalar(name, dtype) for name in ("alpha", "beta")}
+    build.spoil_factors(scalars["alpha"], *build.operands)
     hermitian = build.draw.flag("hermitian", 0.5 if dtype.is_complex else 0.1)
     if build.draw.flag("c", 0.4):
         build.addend("c", build.broadcast("c", shape), dtype)

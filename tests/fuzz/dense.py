@@ -58,6 +58,7 @@ def gemm(build: Builder, dtypes: tuple[torch.dtype, ...] = ALL[:-2]) -> Problem:
     arithmetic = _arithmetic(build, dtype, a[-1], longest, activation, may_widen=True)
     build.factors(arithmetic, "rows columns", a=a, b=b)
     scalars = {name: build.scalar(name, dtype) for name in ("alpha", "beta")}
+    build.spoil_factors(scalars["alpha"], "a", "b")
     if len(b) > 1 and draw.flag("bias", 0.4):
         build.addend("bias", shape[-1:], _addend_dtype(build, "bias", arithmetic))
     if draw.flag("c", 0.4):
@@ -88,6 +89,7 @@ def gemm_in_place(build: Builder) -> Problem:
     build.factors(arithmetic, "rows columns", a=a, b=b)
     build.addend("out", shape, arithmetic.result, may_repeat=False)
     scalars = {name: build.scalar(name, dtype) for name in ("alpha", "beta")}
+    build.spoil_factors(scalars["alpha"], "a", "b")
     if scalars["beta"] == 0:
         build.spoil("out")
 

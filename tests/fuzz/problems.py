@@ -114,6 +114,11 @@ class Builder:
         if is_able and (unread is True or not operand.layout.repeats):
             self.operands[name] = Operand(operand.values, operand.layout, torch.as_tensor(unread))
 
+    def spoil_factors(self, alpha: complex, *names: str) -> None:
+        if alpha == 0:
+            for name in names:
+                self.spoil(name)
+
     def activation(self, chance: float = 0.35) -> str | None:
         return self.draw.pick("activation", (None, *ACTIVATIONS), chance)
 
@@ -188,6 +193,8 @@ class Builder:
         values = self.integers(GRAD, shape, -1, 1, arithmetic.result.is_complex)
         if not arithmetic.is_exact and (thinning := arithmetic.longest // MOST_INEXACT_TERMS):
             values *= self.integers("thinning", shape, 0, thinning) == 0
+        if arithmetic.is_exact and arithmetic.result == torch.float32 != arithmetic.operand:
+            values *= self.draw.pick("grad.size", (1, 2.0**-26, 2.0**17))  # Both are past fp16.
         order = "rows" if memory_format == torch.contiguous_format else "channels_last"
         return self.add(GRAD, values, arithmetic.result, order)
 

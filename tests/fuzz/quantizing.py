@@ -44,6 +44,8 @@ def quantize(build: Builder) -> Problem:
     if recipe == "nvfp4" and draw.flag("global_scale"):
         given = torch.tensor(draw.pick("factor", (0.5, 0.013, 37.0))).double()
         factor = build.add("global_scale", given, torch.float32).item()
+    elif recipe == "nvfp4" and x.numel() and 0 < x.abs().max() < 6 * 2.0**-8:
+        factor = torch.nan
 
     def call(x: Tensor, global_scale: Tensor | None = None) -> list[Tensor]:
         results = torch_cutlass.quantize(x, dtype, block, transposed, global_scale)
@@ -111,6 +113,7 @@ def _microscaled(
     maxima, own = _block_maxima(x, (1, FORMATS[recipe].block))
     if recipe == "nvfp4":
         wanted = _in_fp32(_in_fp32(maxima / 6) / factor).clamp(min=2.0**-9)
+        wanted = wanted.where(wanted <= 464, torch.nan)
         scale, padding = rounded(wanted, FP8[0]).double(), 0
         q = _in_fp32(x * _in_fp32(1 / _in_fp32(scale * factor))[own])
     else:

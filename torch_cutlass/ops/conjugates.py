@@ -17,6 +17,7 @@ from . import gemm, gemm_in_place, linear
 from .autograd import differentiate
 from .library import Result, declare, implement, kernel
 from .machinery import describe
+from .storage import check_storage
 
 _KEYWORDS = "float alpha=1., float beta=1., bool conjugate_a=False, bool conjugate_b=False"
 CONJUGATE_GEMM = declare(
@@ -46,6 +47,7 @@ def _gemm(
 ) -> Any:
     if others:  # With complex operands they can only be wrong, or say nothing.
         gemm.check(a, b, bias, c, alpha, beta, **_PLAIN | others)
+    check_storage("gemm", bias=bias, c=c)
     bits = {"conjugate_a": a.is_conj(), "conjugate_b": b.is_conj()}
     with dispatch_below_autograd():
         addends = (x if x is None else x.resolve_conj() for x in (bias, c))

@@ -1,5 +1,6 @@
 """The derivatives of `a @ b`, as calls of our own ops on views."""
 
+from collections.abc import Callable
 from math import prod
 
 import torch
@@ -7,8 +8,8 @@ from torch import Tensor
 
 from ..planner.views import TMA_ALIGNMENT_BYTES
 from .checks import known
-from .library import TensorOp
 from .realign import REALIGN
+from .wide_gradients import needs_range, wide_gemm
 
 # An operand's shape and strides: all that its own gradient needs of it.
 Form = tuple[tuple[int, ...], tuple[int, ...]]
@@ -100,7 +101,9 @@ def _product_in_form(
     """
     shape, strides = form
     rank = max(left.dim(), right.dim())
-    gemm: TensorOp = torch.ops.cutlass.gemm.default
+    gemm: Callable[..., Tensor] = torch.ops.cutlass.gemm.default
+    if left.dtype is not right.dtype and needs_range(left, right):
+        gemm = wide_gemm
     if rank > 2 and len(shape) == 2 and hasattr(left, "placements"):  # It is a DTensor.
         gemm = torch.ops.cutlass._summed_gemm.default
     elif rank > 2:

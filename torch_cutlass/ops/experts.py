@@ -2,10 +2,11 @@
 
 from math import prod
 
+import torch
 from torch import Tensor
 
 from ..catalog.abi import MAX_GROUPS
-from ..compat import is_transformed
+from ..compat import is_transformed, unsafe_view
 from ..runtime.dtypes import INDEX_DTYPES
 from .autograd import may_be_differentiated
 from .checks import Checks, shape_of
@@ -15,6 +16,7 @@ from .library import TensorOp, common_device, declare
 from .machinery import implement_composite
 from .rows import COMBINE_ROWS
 from .sort_by_expert import sort_by_expert
+from .storage import check_storage
 
 EXPERTS: TensorOp = declare(
     "_experts(Tensor tokens, Tensor expert_ids, Tensor weights, Tensor gate_up_proj, "
@@ -67,6 +69,10 @@ def _experts(
     activation: str,
 ) -> Tensor:
     _check(tokens, expert_ids, weights, gate_up, down)
+    if not (tokens.is_contiguous() and expert_ids.is_contiguous() and weights.is_contiguous()):
+        check_storage("nn.Experts", tokens=tokens, expert_ids=expert_ids, weights=weights)
+    if weights.dtype not in (tokens.dtype, torch.float32):
+        check_storage("nn.Experts", weights=weights)
     x = _as_matrix(tokens)
     weights = _as_matrix(weights if weights.dtype == x.dtype else weights.float())
     routing = sort_by_expert(_as_matrix(expert_ids), down.shape[0])
@@ -81,7 +87,10 @@ def _experts(
         out: Tensor = weighted_sum(rows, weights, routing)
     else:
         out = COMBINE_ROWS(rows, routing.positions, weights)
-    return out if tokens.dim() == 2 else out.view(tokens.shape)
+    if tokens.dim() == 2:
+        return out
+    # A view would lose its hooks in an in-place op.
+    return unsafe_view(out, tokens.shape) if out.requires_grad else out.view(tokens.shape)
 
 
 implement_composite(EXPERTS, _experts, "weights")  # Autocast leaves these as wide as they are.

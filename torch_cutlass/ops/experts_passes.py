@@ -16,6 +16,7 @@ from .grouped_gemm import GROUPED_GATED_GEMM_SAVING, GROUPED_GEMM
 from .library import TensorOp
 from .rows import COMBINE_ROWS, COMBINE_ROWS_GRAD, TAKE_ROWS
 from .sort_by_expert import Routing
+from .storage import check_storage
 
 
 def gated(
@@ -88,6 +89,7 @@ class WeightedSum(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Context, grad: Tensor) -> Gradients:
         rows, weights, choices, sources, positions, _ = ctx.saved_tensors
+        check_storage("nn.Experts", weights=weights)
         row_weights = weights.flatten().index_select(0, choices)
         if rows is None:
             return TAKE_ROWS(grad, sources, row_weights), None, None

@@ -12,7 +12,7 @@ from ..compat import DispatchKeySet, OpOverload
 from ..planner.problem import Problem
 from ..planner.views import View
 from .activations import ACTIVATIONS
-from .arithmetic import default_result, is_integer, pre_activation
+from .arithmetic import default_result, factors, is_integer, pre_activation
 from .autograd import (
     Context,
     Gradients,
@@ -28,6 +28,8 @@ from .derivatives import form_of, left_gradient, product_tangent, right_gradient
 from .library import Result, TensorOp, declare, implement
 from .machinery import describe
 from .plain_product import differentiate_product
+from .storage import check_storage
+from .wide_gradients import as_operand
 
 _ARGUMENTS = (
     "Tensor a, Tensor b, Tensor? bias=None, Tensor? c=None, *, "
@@ -55,6 +57,7 @@ def gemm(
         bias: Of shape `(N,)`, in the operands' dtype or the result's.
         c: Broadcasts to the result, in either dtype too. It is not read when `beta` is 0.
         alpha, beta: Complex only with complex operands, and then at the cost of a further pass.
+            `a` and `b` are not read when `alpha` is 0.
         activation: "relu", "gelu", "gelu_tanh" or "silu".
         out_dtype: `torch.float32` widens the result of 16-bit operands. int8 and uint8 give int32.
     """
@@ -73,6 +76,7 @@ def _with_complex_scalars(
     a: Tensor, b: Tensor, bias: Tensor | None, c: Tensor | None, alpha: complex, beta: complex
 ) -> Tensor:
     """A schema has only real scalars, so the others scale a tensor."""
+    check_storage("gemm", bias=bias, c=c)
     if c is not None and beta.imag:
         c, beta = c * beta, 1
     if not alpha.imag:
@@ -128,8 +132,7 @@ def problem(
 ) -> Problem:
     return Problem(
         "gemm",
-        a,
-        b,
+        *factors(a, b, alpha),
         out_dtype or default_result(a),
         bias=bias,
         c=c if beta != 0 else None,
@@ -143,7 +146,9 @@ def _with_bias_in_c(
 ) -> Any:
     """Unlike the bias, `c` may differ from batch to batch."""
     if c is not None and beta != 0:
-        bias = bias.add(c, alpha=int(beta) if is_integer(c) else beta)
+        bias = bias.to(arguments["out_dtype"] or bias.dtype).add(
+            c, alpha=int(beta) if is_integer(c) else beta
+        )
     return op(c=bias, **arguments)
 
 
@@ -182,7 +187,7 @@ class Gemm(torch.autograd.Function):
         grad = plus(grad, grad_pre)
         if grad is None:
             return (None,) * 5
-        operand = shared_operand(grad.to(operand_dtype), readers=needs_a + needs_b)
+        operand = shared_operand(as_operand(grad, operand_dtype), readers=needs_a + needs_b)
         # Autograd itself sums the last two over the axes that they were broadcast along.
         return (
             None,
@@ -198,7 +203,8 @@ class Gemm(torch.autograd.Function):
         saves, keywords, *_forms = ctx.call
         alpha, beta = keywords.get("alpha", 1.0), keywords.get("beta", 1.0)
         with primals(ctx) as (a, b, pre):
-            addend = plus(bias_tangent, None if c_tangent is None else times(c_tangent, beta))
+            of_c = None if c_tangent is None else times(c_tangent.to(pre.dtype), beta)
+            addend = plus(bias_tangent, of_c)
             tangent = product_tangent(a, b, a_tangent, b_tangent, pre, alpha, addend)
             if not saves:
                 return tangent

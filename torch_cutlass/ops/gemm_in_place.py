@@ -10,12 +10,13 @@ from ..planner.problem import Problem
 from ..planner.views import View
 from ..runtime.calls import Operand
 from ..runtime.overlap import overlap, overlaps_itself
-from .arithmetic import pre_activation
+from .arithmetic import factors, pre_activation
 from .autograd import differentiate
 from .checks import Checks
 from .gemm import gemm
 from .library import Result, declare, implement, kernel
 from .machinery import describe
+from .storage import check_storage
 
 GEMM_IN_PLACE = declare(
     "gemm_(Tensor(a!) out, Tensor a, Tensor b, *, float alpha=1., float beta=1.) -> ()"
@@ -27,7 +28,7 @@ def gemm_(out: Tensor, a: Tensor, b: Tensor, *, alpha: complex = 1, beta: comple
     """Sets `out = alpha * a @ b + beta * out` and returns `out`. It has no gradient.
 
     `out` has the product's shape and any strides, and shares no memory with an operand. It may be
-    FP32 with 16-bit operands, and is not read when `beta` is 0.
+    FP32 with 16-bit operands, and is not read when `beta` is 0, nor are they when `alpha` is.
     """
     if out.dtype.is_complex and torch.compiler.is_compiling():
         # Inductor cannot compile an op of ours that writes to a complex tensor.
@@ -40,8 +41,9 @@ def gemm_(out: Tensor, a: Tensor, b: Tensor, *, alpha: complex = 1, beta: comple
         _CHECKS.complex_scalars(a, alpha=alpha, beta=beta)
         if alpha.imag or beta.imag:
             # A schema has only real scalars. The op makes its checks before `out` changes.
+            check_storage("gemm_", out=out)
             kept = out * beta if beta else 0
-            GEMM_IN_PLACE(out, a, b, beta=0.0)
+            GEMM_IN_PLACE(out, a, b, alpha=float(alpha != 0), beta=0.0)
             return out.mul_(alpha).add_(kept)
         alpha, beta = alpha.real, beta.real
     GEMM_IN_PLACE(out, a, b, alpha=alpha, beta=beta)
@@ -76,7 +78,8 @@ def reference(out: Tensor, a: Tensor, b: Tensor, alpha: float, beta: float) -> l
 
 
 def problem(out: View, a: View, b: View, alpha: float, beta: float) -> Problem:
-    return Problem("gemm", a, b, out.dtype, c=out if beta != 0 else None, out=out, has_scalars=True)
+    c = out if beta != 0 else None
+    return Problem("gemm", *factors(a, b, alpha), out.dtype, c=c, out=out, has_scalars=True)
 
 
 def _refuse_gradient(*args: Any, **kwargs: Any) -> NoReturn:

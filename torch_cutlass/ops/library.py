@@ -10,6 +10,7 @@ from torch import Tensor
 from ..compat import OpOverload, hidden_from_dynamo, name_of, schema_of
 from ..planner.planning import AnyProblem
 from ..runtime import dispatch
+from .storage import check_storage
 
 Kernel = TypeVar("Kernel", bound=Callable[..., Any])
 TensorOp: TypeAlias = "OpOverload[..., Tensor]"
@@ -77,6 +78,7 @@ def implement(
     def on_cpu(*args: Any, **kwargs: Any) -> Tensor | tuple[Tensor, ...] | None:
         arguments = by_name(op, args, kwargs)
         results = allocate(arguments)
+        check_storage(name_of(op), **arguments)
         for result, value in zip(results, reference(**arguments), strict=True):
             result.copy_(value)
         return returned(results)

@@ -11,6 +11,7 @@ from .autograd import below_autograd, differentiate
 from .library import Result, common_device, declare, kernel
 from .narrow_checks import WEIGHT_DTYPES, NarrowChecks, blocks_in
 from .padding_axes import with_padding
+from .storage import check_storage
 
 PackedWeight = tuple[Tensor, Tensor, Tensor | None]
 
@@ -44,6 +45,7 @@ def pack_weight(q: Tensor, scales: Tensor, zeros: Tensor | None = None) -> Packe
 def unpack_weight(weight: Tensor, k: int) -> Tensor:
     """Returns the `q (K, N)` that `pack_weight` made `weight` from. It is contiguous along K."""
     NarrowChecks("unpack_weight").packed_weight(weight, k)
+    check_storage("unpack_weight", weight=weight)
     values, per_half = weight.view(torch.uint8).flatten(2), _values_per_half(weight.dtype)
     if weight.dtype == torch.uint8:
         values = torch.stack((values & 0xF, values >> 4), -1).flatten(2)
@@ -87,6 +89,7 @@ def _allocate(q: Tensor, scales: Tensor, zeros: Tensor | None = None) -> PackedW
 @kernel(PACK_WEIGHT, "CUDA")
 def _pack(q: Tensor, scales: Tensor, zeros: Tensor | None = None) -> PackedWeight:
     weight, packed_scales, packed_zeros = _allocate(q, scales, zeros)
+    check_storage("pack_weight", q=q, scales=scales, zeros=zeros)
     packed_scales.copy_(scales)
     if zeros is not None and packed_zeros is not None:
         packed_zeros.copy_(zeros)

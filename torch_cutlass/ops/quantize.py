@@ -28,7 +28,8 @@ from .checks import either
 from .library import Result, declare, implement, kernel
 from .microscaling import FORMAT_OF, FP4
 from .narrow_checks import NarrowChecks
-from .rounding import LARGEST, microscaled_pair, scaled_pair
+from .rounding import LARGEST, default_global_scale, microscaled_pair, scaled_pair
+from .storage import check_storage
 
 QUANTIZE = declare(
     "quantize(Tensor x, ScalarType dtype, int[]? block, bool transposed=False, "
@@ -44,6 +45,7 @@ QUANTIZE_BOTH = declare(f"_quantize_both({_ARGUMENTS}) -> (Tensor, Tensor, Tenso
 
 _FORMATS = {(dtype, (1, each.block)): each for (dtype, _), each in FORMAT_OF.items()}
 _ALL_BLOCKS = (*BLOCKS, *MICROSCALED_BLOCKS)
+_NVFP4_BLOCK = (1, 16)
 _CHECKS = NarrowChecks("quantize")
 Block = Sequence[int] | None
 
@@ -90,6 +92,7 @@ def quantize(
             `(1, 32)` is MX, for FP8 or FP4, and `(1, 16)` is NVFP4: their scales are swizzled.
         transposed: Whether to add the pair that `x.T` would give.
         global_scale: For NVFP4, one FP32 value: `x` is then about `q * scale * global_scale`.
+            None means 1. Where it leaves the scales' range too small for `x`, they are NaN.
     """
     return tuple(QUANTIZE(x, dtype, block, transposed, global_scale))
 
@@ -104,6 +107,9 @@ def _composed(
 ) -> list[Tensor]:
     extents = _extents(block)
     matrix = _as_matrix(x, extents, transposed)
+    if extents == _NVFP4_BLOCK and global_scale is None and x.dtype in FLOAT_DTYPES and x.numel():
+        check_storage("quantize", x=x)
+        global_scale = default_global_scale(x)
     op = QUANTIZE_BOTH if transposed else QUANTIZE_ONCE
     results = list(op(matrix, dtype, *extents, global_scale))
     if matrix is not x:
@@ -120,6 +126,8 @@ def _as_matrix(x: Tensor, block: tuple[int, ...], transposed: bool) -> Tensor:
     """Leading axes become rows, where that keeps the meaning of the block."""
     if x.dim() in (0, 2) or transposed or (block[0] != 1 and block != (WHOLE, WHOLE)):
         return x
+    if not x.is_contiguous():  # It may be copied.
+        check_storage("quantize", x=x)
     return x.reshape(prod(x.shape[:-1]), x.shape[-1])
 
 

@@ -14,6 +14,8 @@ LARGEST = {**{dtype: torch.finfo(dtype).max for dtype in FP8_DTYPES}, torch.int8
 SMALLEST_SCALE = torch.finfo(torch.float32).smallest_normal
 
 _SMALLEST_E4M3 = 2.0**-9
+# Halfway from 448 to the next step, which e4m3 lacks.
+_E4M3_OVERFLOW = 464.0
 _E8M0_BIAS = 127
 
 
@@ -79,8 +81,16 @@ def _nvfp4_scales(maxima: Tensor, global_scale: Tensor | None) -> tuple[Tensor, 
     # Division by one number may multiply by its reciprocal.
     common = given.clamp(min=SMALLEST_SCALE).expand_as(maxima).contiguous()
     wanted = (maxima / torch.full_like(maxima, LARGEST[FP4]) / common).clamp(min=_SMALLEST_E4M3)
+    is_lost |= wanted > _E4M3_OVERFLOW
     scales = saturated(wanted.masked_fill(is_lost, torch.nan), torch.float8_e4m3fn)
     return scales, (scales.float() * common).clamp(min=SMALLEST_SCALE)
+
+
+def default_global_scale(x: Tensor) -> Tensor:
+    """1, or NaN if all of `x` is so small that NVFP4's scales alone would lose it."""
+    largest = torch.linalg.vector_norm(x.detach(), torch.inf).float()
+    is_lost = (largest > 0) & (largest < 2 * _SMALLEST_E4M3 * LARGEST[FP4])
+    return torch.ones_like(largest).masked_fill(is_lost, torch.nan)
 
 
 def _fp4_pairs(x: Tensor) -> Tensor:

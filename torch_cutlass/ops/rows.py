@@ -15,6 +15,7 @@ from .autograd import Context, Gradients, below_autograd, differentiate, primals
 from .checks import Checks, shape_of
 from .library import Result, TensorOp, common_device, declare, implement, kernel
 from .machinery import describe_whole
+from .storage import check_storage
 
 # Row i is x[index[i]] * weights[i]
 TAKE_ROWS: TensorOp = declare("_take_rows(Tensor x, Tensor index, Tensor? weights=None) -> Tensor")
@@ -147,6 +148,7 @@ def _fake_sum(x: Tensor, index: Tensor, rows: int) -> Tensor:
 def _sum_in_order(x: Tensor, index: Tensor, rows: int) -> Tensor:
     _check_sum(x, index, rows)
     device = common_device(SUM_ROWS, {"x": x, "index": index})
+    check_storage("_sum_rows", index=index)
     keys, positions = torch.sort(index, stable=True)
     bounds = torch.searchsorted(keys, torch.arange(rows + 1, dtype=index.dtype, device=device))
     return _SUM_SEGMENTS(x, positions, bounds)

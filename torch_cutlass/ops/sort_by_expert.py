@@ -10,6 +10,7 @@ from torch import Tensor
 
 from .library import declare, kernel
 from .machinery import describe_whole
+from .storage import check_storage
 
 _SORT_BY_EXPERT = declare(
     "_sort_by_expert(Tensor expert_ids, int experts)"
@@ -43,6 +44,7 @@ def _keys(expert_ids: Tensor, experts: int) -> Tensor:
 
 @kernel(_SORT_BY_EXPERT, "CompositeExplicitAutograd")
 def _sort(expert_ids: Tensor, experts: int) -> tuple[Tensor, ...]:
+    check_storage("nn.Experts", expert_ids=expert_ids)
     device = expert_ids.device
     keys, choices = _keys(expert_ids, experts).sort(stable=True)
     every_expert = torch.arange(experts, dtype=keys.dtype, device=device)

@@ -11,6 +11,7 @@ from .derivatives import batches_folded
 from .gemm import gemm
 from .library import declare, kernel
 from .machinery import describe
+from .wide_gradients import needs_range, wide_gemm
 
 SUMMED_GEMM = declare(
     "_summed_gemm(Tensor a, Tensor b, Tensor? bias=None, Tensor? c=None, *, float alpha=1.)"
@@ -22,7 +23,8 @@ SUMMED_GEMM = declare(
 def _summed_gemm(
     a: Tensor, b: Tensor, bias: Tensor | None = None, c: Tensor | None = None, *, alpha: float = 1.0
 ) -> Tensor:
-    return gemm(*batches_folded(a, b, (1,) * (a.dim() - 2)), bias, c, alpha=alpha)
+    product = wide_gemm if needs_range(a, b) else gemm
+    return product(*batches_folded(a, b, (1,) * (a.dim() - 2)), bias, c, alpha=alpha)
 
 
 differentiate(SUMMED_GEMM, lambda _keyset, *args, **kwargs: _summed_gemm(*args, **kwargs))

@@ -9,7 +9,7 @@ from torch import Tensor
 from ...compat import DispatchKeySet, name_of
 from ...planner.standalone import Standalone
 from ...planner.views import View
-from ..arithmetic import widened
+from ..arithmetic import emptied, widened
 from ..autograd import (
     Context,
     Gradients,
@@ -22,6 +22,7 @@ from ..autograd import (
 )
 from ..checks import Checks
 from ..library import Result, TensorOp, declare, implement
+from ..storage import check_storage
 from . import shared
 
 _ARGUMENTS = "Tensor? c=None, *, float alpha=1., float beta=1., bool hermitian=False"
@@ -40,7 +41,7 @@ def syrk(
     """Returns `alpha * a @ a.mT + beta * c`, whole and contiguous.
 
     Args:
-        a: Of shape `(..., N, K)` and any strides.
+        a: Of shape `(..., N, K)` and any strides. It is not read when `alpha` is 0.
         c: Broadcasts to the result, and need not be symmetric. It is not read when `beta` is 0.
         hermitian: Takes `a.mH` in place of `a.mT`.
     """
@@ -78,7 +79,8 @@ def _call(
             f"alpha is {alpha} and beta is {beta}, but with {factors[0].dtype} factors both must "
             "be real"
         )
-    product = op(*factors, c, beta=0, hermitian=hermitian) * alpha
+    check_storage(name_of(op), c=c)
+    product = op(*factors, c, alpha=float(alpha != 0), beta=0, hermitian=hermitian) * alpha
     return product if c is None or beta == 0 else product + beta * c
 
 
@@ -95,6 +97,8 @@ def _check(op: str, a: Tensor, c: Tensor | None, b: Tensor | None = None, **_: A
 def _reference(
     a: Tensor, c: Tensor | None, alpha: float, beta: float, hermitian: bool, b: Tensor | None = None
 ) -> list[Tensor]:
+    if alpha == 0:
+        a, b = a[..., :0], None if b is None else b[..., :0]
     product = widened(a) @ shared.mirrored(widened(a if b is None else b), hermitian)
     if b is not None:
         product = product + shared.mirrored(product, hermitian)
@@ -105,6 +109,8 @@ def _reference(
 def _problem(
     a: View, c: View | None, alpha: float, beta: float, hermitian: bool, b: View | None = None
 ) -> Standalone:
+    if alpha == 0:
+        a, b = emptied(a, -1), b and emptied(b, -1)
     return shared.pose("syr2k" if b else "syrk", a, b or a, hermitian, c=c if beta != 0 else None)
 
 
@@ -136,7 +142,11 @@ class RankUpdate(torch.autograd.Function):
         a, b = ctx.saved_tensors
         _, needs_a, needs_b, needs_c = ctx.needs_input_grad
         alpha, beta, hermitian = ctx.keywords.values()
-        both = grad + (grad.mH if hermitian else grad.mT) if needs_a or needs_b else grad
+        both = grad
+        if needs_a or needs_b:
+            # In fp16 the sum could overflow where the gradients do not.
+            both = grad.float() if grad.dtype == torch.float16 else grad
+            both = both + (grad.mH if hermitian else grad.mT)
 
         def gradient(factor: Tensor, partner: Tensor) -> Tensor:
             partner = partner if hermitian else partner.conj()

@@ -19,6 +19,7 @@ from ..derivatives import batches_folded
 from ..gemm import gemm
 from ..machinery import describe_axes
 from ..machinery.axes import Axes, LabelledCall
+from ..wide_gradients import needs_range, wide_gemm
 
 DTYPES = (*REAL_DTYPES, *torch_dtypes(COMPLEX_TYPES))
 
@@ -55,11 +56,19 @@ def from_lower(x: Tensor, hermitian: bool) -> Tensor:
     return whole
 
 
-def summed_product(left: Tensor, right: Tensor, shape: tuple[int, ...], alpha: float = 1) -> Tensor:
+def summed_product(
+    left: Tensor,
+    right: Tensor,
+    shape: tuple[int, ...],
+    alpha: float = 1,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
     """`alpha * left @ right`, summed over the batch axes that `shape` was broadcast along."""
     rank = max(left.dim(), right.dim())
     left, right = batches_folded(left, right, (1,) * (rank - len(shape)) + shape[:-2])
-    return gemm(left, right, alpha=alpha).view(shape)
+    if needs_range(left, right):
+        return wide_gemm(left, right, alpha=alpha).view(shape)
+    return gemm(left, right, alpha=alpha, out_dtype=out_dtype).view(shape)
 
 
 class _BatchAxes(Axes):

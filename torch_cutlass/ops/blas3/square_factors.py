@@ -95,7 +95,9 @@ class SquareProduct(torch.autograd.Function):
         a_grad = b_grad = None
         if grad is not None and b is not None:
             left, right = (grad, b.mH) if keywords["left"] else (b.mH, grad)
-            whole = shared.summed_product(left, right, a_shape)
+            is_doubled = op is SYMM and grad.dtype == torch.float16
+            dtype = torch.float32 if is_doubled else None  # The sum below could overflow fp16.
+            whole = shared.summed_product(left, right, a_shape, out_dtype=dtype)
             if op is TRMM:
                 a_grad = _triangle(whole, upper, keywords.get("unit_diagonal", False))
             else:

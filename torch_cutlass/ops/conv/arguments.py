@@ -108,7 +108,10 @@ def compose(schema: str, private: OpOverload, lower: Lowering) -> None:
         arguments = by_name(op, args, kwargs)
         common_device(op, arguments)
         result: Tensor = private(*lowered(arguments).values())
-        return result if args[0].dim() == rank + 2 else result.squeeze(0)
+        if args[0].dim() == rank + 2:
+            return result
+        # A view would lose its hooks in an in-place op.
+        return result.squeeze(0).clone() if result.requires_grad else result.squeeze(0)
 
     implement_composite(op, call, *(("scale", "bias") if name.startswith("quantized") else ()))
     if not overload:

@@ -3,6 +3,7 @@
 Those read nothing past the last group, so whatever a gradient holds there needs no mask.
 """
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +15,14 @@ from ..activations import ACTIVATIONS, gate_backward
 from ..autograd import Context, Gradients, below_autograd, plus, primals
 from ..derivatives import Form, form_of, is_column_major, shared_operand
 from ..rows import SUM_ROWS, TAKE_ROWS
+from ..wide_gradients import (
+    as_operand,
+    needs_range,
+    split_product,
+    terms_of,
+    wide_gemm,
+    without_autocast,
+)
 from .checks import ragged_axis
 
 
@@ -31,20 +40,35 @@ def _product(*args: Tensor | None, **keywords: Any) -> Tensor:
 
 def product_in_form(left: Tensor, right: Tensor, offs: Tensor | None, form: Form) -> Tensor:
     """In the form's layout, so that autograd can keep a weight's gradient without a copy."""
+    product = _wide_product if left.dtype is not right.dtype else _product
     if is_column_major(form[1]):
-        return _product(right.mT, left.mT, offs).mT
-    return _product(left, right, offs)
+        return product(right.mT, left.mT, offs).mT
+    return product(left, right, offs)
 
 
-def _group_sums(grad: Tensor, rounded: Tensor, offs: Tensor) -> Tensor:
-    """The sum of each group's rows of `grad`, which is `rounded` in the operands' dtype."""
+def _wide_product(left: Tensor, right: Tensor, offs: Tensor | None) -> Tensor:
+    if not needs_range(left, right):  # Autocast is on, and gives them one dtype.
+        return _product(left, right, offs)
+    if offs is None:
+        return wide_gemm(left, right)
+    return split_product(partial(_product, offs=offs), left, right)
+
+
+def _group_sums(grad: Tensor, operand: Tensor, offs: Tensor, dtype: torch.dtype) -> Tensor:
+    """The sum of each group's rows of `grad`, which is `operand` to products in `dtype`."""
+    if grad.dtype == dtype:
+        return _summed_terms([operand], offs, dtype)
+    if operand.dtype == dtype:
+        return _summed_terms([operand, (grad - operand).to(dtype)], offs, grad.dtype)
+    with without_autocast(grad):
+        return _summed_terms(terms_of(grad, 3), offs, grad.dtype)
+
+
+def _summed_terms(terms: list[Tensor], offs: Tensor, dtype: torch.dtype) -> Tensor:
     # Spaced out, since TMA steps along K by multiples of 16 bytes.
-    ones = rounded.new_ones(grad.shape[0], TMA_ALIGNMENT_BYTES // rounded.itemsize)[:, :1].mT
-    sums = _product(ones, rounded, offs, out_dtype=grad.dtype)
-    if grad.dtype != rounded.dtype:
-        lost = (grad - rounded).to(rounded.dtype)
-        sums = sums + _product(ones, lost, offs, out_dtype=grad.dtype)
-    return sums.squeeze(1)
+    ones = terms[0].new_ones(terms[0].shape[0], TMA_ALIGNMENT_BYTES // terms[0].itemsize)[:, :1].mT
+    first, *others = (_product(ones, term, offs, out_dtype=dtype) for term in terms)
+    return sum(others, first).squeeze(1)
 
 
 class GroupedGemm(torch.autograd.Function):
@@ -87,14 +111,17 @@ class GroupedGemm(torch.autograd.Function):
         for i, total in enumerate(_before_epilogue(ctx.call, grad, product_grads, products)):
             if total is None:
                 continue
-            operand = shared_operand(total.to(ctx.dtype), needs_a + needs_weights[i] + needs_bias)
+            readers = needs_a + needs_weights[i] + needs_bias
+            operand = shared_operand(as_operand(total, ctx.dtype), readers)
             if needs_a:
                 form = a_form if index is None else ((), ())
                 grad_a = plus(grad_a, product_in_form(operand, (b, b_up)[i].mT, offs, form))
             if needs_weights[i]:
                 weight_grads[i] = product_in_form(a.mT, operand, offs, weight_forms[i])
-            if needs_bias:
-                grad_bias = _group_sums(total, operand, offs) if ctx.ragged == "m" else total.sum(1)
+            if needs_bias and ctx.ragged == "m":
+                grad_bias = _group_sums(total, operand, offs, ctx.dtype)
+            elif needs_bias:
+                grad_bias = total.sum(1)
         if grad_a is not None and index is not None:
             grad_a = SUM_ROWS(grad_a, index, a_form[0][0])
         return None, None, None, grad_bias, grad_a, *weight_grads

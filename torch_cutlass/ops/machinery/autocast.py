@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ...compat import DispatchKey, DispatchKeySet, OpOverload, exclude_keys, schema_of
 from ..library import kernel
+from ..storage import check_before_cast
 
 _KEYS = {"cpu": DispatchKey.AutocastCPU, "cuda": DispatchKey.AutocastCUDA}
 _Cast = Callable[[tuple[Any, ...], torch.dtype | None], list[Any]]
@@ -69,6 +70,7 @@ def _follow_on(
 def _lowered(x: Tensor, dtype: torch.dtype) -> Tensor:
     if x.dtype in (dtype, torch.float64) or not x.is_floating_point():
         return x
+    check_before_cast(x)
     if not torch.is_grad_enabled() and _is_cacheable(x):
         # Generation casts each weight once a token unless autocast's cache keeps it. Python can
         # reach that cache only through an op that uses it, and this one merely returns a view.

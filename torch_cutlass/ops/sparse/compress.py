@@ -12,6 +12,7 @@ from ..autograd import below_autograd, differentiate
 from ..library import Result, TensorOp, common_device, declare, kernel
 from ..machinery import describe_whole
 from ..padding_axes import with_padding
+from ..storage import check_storage
 from .checks import SparseChecks
 
 if TYPE_CHECKING:
@@ -62,6 +63,7 @@ def _compress(a: Tensor) -> tuple[Tensor, Tensor]:
     from .metadata import to_blocks
 
     values, meta = _allocate(a)
+    check_storage("compress_2to4", a=a)
     stored = FORMATS[a.dtype.itemsize]
     for rows, blocks in _slices(*a.shape):
         words = _words(a)[rows]
@@ -121,6 +123,7 @@ def expanded(values: Tensor, meta: Tensor, k: int) -> Tensor:
     from .metadata import from_blocks
 
     a = _allocate_dense(values, meta, k)
+    check_storage("decompress_2to4", values=values, meta=meta)
     stored = FORMATS[a.dtype.itemsize]
     places = torch.arange(0, 4, 4 // stored.group, dtype=torch.uint8, device=a.device)
     for rows, blocks in _slices(*a.shape):

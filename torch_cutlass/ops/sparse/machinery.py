@@ -12,6 +12,7 @@ from ..library import kernel
 from ..machinery.flops import count_as_matmul
 from ..machinery.imports import after_import
 from ..machinery.vmap import batch_by_sample
+from ..storage import check_before_cast
 
 
 def describe_sparse(op: OpOverload) -> None:
@@ -45,7 +46,10 @@ def _follow_autocast(op: OpOverload, device_type: str, key: DispatchKey) -> None
 
 
 def _cast(x: Tensor, dtype: torch.dtype) -> Tensor:
-    return x.to(dtype) if x.is_floating_point() and x.dtype != torch.float64 else x
+    if x.dtype in (dtype, torch.float64) or not x.is_floating_point():
+        return x
+    check_before_cast(x)
+    return x.to(dtype)
 
 
 def _shard(op: OpOverload) -> None:

@@ -15,6 +15,7 @@ from ..checks import either
 from ..gemm import gemm
 from ..library import Result, TensorOp, declare, implement
 from ..no_gradient import Constants
+from ..wide_gradients import as_operand, needs_range, wide_gemm
 from .checks import SparseChecks, result_dtypes
 from .compress import DECOMPRESS, expanded
 from .machinery import describe_sparse
@@ -37,7 +38,7 @@ def sparse_gemm(
 ) -> Tensor:
     """Returns `a @ b + bias[:, None]` for a 2:4-sparse `a (M, K)`, contiguous.
 
-    Only `b` and `bias` have gradients.
+    Only `bias`, and a `b` of 16 or 32 bits, have gradients.
 
     Args:
         values, meta: What `compress_2to4(a)` returned.
@@ -76,7 +77,14 @@ def _reference(
 ) -> list[Tensor]:
     # FP64 holds every sum of 8-bit integers, and int64 then wraps them to 32 bits.
     wide = torch.float32 if b.is_floating_point() else torch.float64
-    product = expanded(values, meta, b.shape[0]).to(wide) @ b.to(wide)
+    a, rows = expanded(values, meta, b.shape[0]).to(wide), b.to(wide)
+    is_finite = rows.isfinite().all(1)
+    product = a[:, is_finite] @ rows[is_finite]
+    if not is_finite.all():
+        # The tensor cores never multiply by a zero that was dropped.
+        is_kept = expanded(torch.ones_like(values), meta, b.shape[0]).to(wide) != 0
+        for k in is_finite.logical_not().nonzero().flatten().tolist():
+            product += torch.outer(a[:, k], rows[k]).where(is_kept[:, k, None], 0)
     product = product if bias is None else product + bias[:, None]
     return [product if b.is_floating_point() else product.long()]
 
@@ -96,6 +104,11 @@ _COMPRESSED = Constants(
     ("values",),
     "only b and bias have one, so detach it, or train the dense matrix under a mask",
 )
+_FP8_OPERAND = Constants(
+    "sparse_gemm",
+    ("an FP8 b",),
+    "FP8 could not hold it without a scale, so detach b, or train with 16-bit operands",
+)
 
 
 class SparseGemm(torch.autograd.Function):
@@ -112,7 +125,7 @@ class SparseGemm(torch.autograd.Function):
         ctx.save_for_backward(values, meta)
         ctx.save_for_forward(values, meta)
         ctx.set_materialize_grads(False)
-        ctx.k, ctx.n = b.shape
+        (ctx.k, ctx.n), ctx.dtype = b.shape, b.dtype
         return below_autograd(SPARSE_GEMM, keyset, values, meta, b, bias, **ctx.keywords)
 
     @staticmethod
@@ -123,10 +136,12 @@ class SparseGemm(torch.autograd.Function):
         values, meta = ctx.saved_tensors
         (refused,) = _COMPRESSED.gradients(grad, [needs_values], [_COMPRESSED.form(values)])
         grad_b = None
-        if needs_b:
-            # The transpose is not 2:4, so this product is dense. FP8 widens without loss.
-            dtype = values.dtype if values.dtype.itemsize > 1 else grad.dtype
-            grad_b = gemm(DECOMPRESS(values, meta, ctx.k).to(dtype).T, grad.to(dtype))
+        if needs_b and values.dtype.itemsize == 1:
+            (grad_b,) = _FP8_OPERAND.gradients(grad, [True], [((ctx.k, ctx.n), ctx.dtype)])
+        elif needs_b:
+            # The transpose is not 2:4, so this product is dense.
+            factors = DECOMPRESS(values, meta, ctx.k).T, as_operand(grad, values.dtype)
+            grad_b = wide_gemm(*factors) if needs_range(*factors) else gemm(*factors)
         return None, refused, None, grad_b, grad.sum(1) if needs_bias else None
 
     @staticmethod
