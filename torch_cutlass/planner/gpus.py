@@ -15,7 +15,7 @@ class Gpu:
     bandwidth: float
     # Clusters of 1, 2, ... 8 blocks that are resident at once, at one block to an SM.
     resident_clusters: tuple[int, ...] = ()
-    # Whether a launch can reach more than `sms` SMs, and the others are meant for other work.
+    # Whether a launch can reach more SMs than those clusters take, which are for other work.
     is_carved_out: bool = False
 
     @property

@@ -43,7 +43,7 @@ def sm80_style_cycles(spec: KernelSpec, work: Workload, gpu: Gpu, frequency: flo
         rate = round(rate * SMALL_TILE_EFFICIENCY[spec.operand.bytes])
     loading = (rows + columns) / (LOADS_PER_CYCLE * spec.operand_alignment)
     tiles = work.batch * ceil_div(work.m, rows) * ceil_div(work.n, columns)
-    busiest = ceil_div(tiles, gpu.sms) * work.k * max(rows * columns / rate, loading)
+    busiest = ceil_div(tiles, gpu.workers(1)) * work.k * max(rows * columns / rate, loading)
     operand_bytes = work.batch * (work.m + work.n) * work.k * spec.operand.bytes
     return START_CYCLES + max(busiest, operand_bytes / bytes_per_cycle)
 
