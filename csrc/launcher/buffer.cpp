@@ -1,59 +1,71 @@
 #include "launcher/buffer.h"
 
-#include <dlfcn.h>
-
-#include <algorithm>
 #include <optional>
+
+#include "launcher/symbols.h"
 
 namespace tc {
 namespace {
 
-// at::_ops::resize_::call(const Tensor&, SymIntArrayRef, std::optional<MemoryFormat>), which is no
-// part of the stable ABI. Its name spells its parameters, so a release that changes them lacks it.
-constexpr char kResizeSymbol[] =
-    "_ZN2at4_ops7resize_4callERKNS_6TensorEN3c108ArrayRefINS5_6SymIntEEE"
-    "St8optionalINS5_12MemoryFormatEE";
-struct Sizes {
+// The stable ABI turns every exception into one error code, and torch 2.11 also logs it with a C++
+// trace. So buffers come from at::detail::empty_strided_cuda, as those of Inductor's code do.
+// These mirror its types: c10::IntArrayRef, c10::Device and at::TensorBase.
+struct IntArray {
   const int64_t* data;
   size_t count;
 };
-using Resize = const void* (*)(AtenTensorHandle, Sizes, std::optional<int8_t>);
+struct TorchDevice {
+  int8_t type, index;
+};
+// An AtenTensorHandle points to one. The destructor has it returned in memory, as PyTorch's is.
+struct TorchTensor {
+  void* impl;
+  ~TorchTensor() {}
+};
 
-// Null if it fails.
-Tensor try_to_allocate(const Buffer& buffer, Device device) {
-  AtenTensorHandle tensor = nullptr;
-  const auto status =
-      aoti_torch_empty_strided(buffer.sizes.size(), buffer.sizes.data(), buffer.strides.data(),
-                               buffer.dtype, device.type, device.index, &tensor);
-  return Tensor(status == AOTI_TORCH_SUCCESS ? tensor : nullptr);
+// Whether PyTorch reads a TorchDevice as it is meant. No symbol's name says so.
+bool mirrors_device() {
+  const auto name_of = find_symbol<std::string(const void*)>("_ZNK3c106Device3strB5cxx11Ev");
+  const TorchDevice devices[2] = {{static_cast<int8_t>(kCuda), 3}};
+  return name_of && name_of(devices) == "cuda:3";
 }
 
-// The elements from the first to the last, as far as 64 bits count.
-int64_t span_of(const Buffer& buffer) {
-  __int128 span = 1;
-  for (size_t axis = 0; axis < buffer.sizes.size(); ++axis) {
-    span += __int128{buffer.sizes[axis] - 1} * buffer.strides[axis];
-  }
-  return std::clamp<__int128>(span, 0, INT64_MAX);
-}
+template <class Last>
+using EmptyStrided = TorchTensor(IntArray sizes, IntArray strides, int8_t dtype, Last);
 
-// Every function of the stable ABI turns exceptions into one error code. This asks for the same
-// bytes through one that does not, and so the allocator's exception passes up the dispatcher.
-void throw_allocators_error(const Buffer& buffer, Device device) {
-  const auto resize = reinterpret_cast<Resize>(dlsym(RTLD_DEFAULT, kResizeSymbol));
-  const Tensor empty = try_to_allocate({buffer.dtype, {0}, {1}}, device);
-  const int64_t span = span_of(buffer);
-  if (resize && empty) resize(empty.get(), {&span, 1}, std::nullopt);
+const auto kEmptyOnGpu = find_symbol<EmptyStrided<std::optional<TorchDevice>>>(
+    "_ZN2at6detail18empty_strided_cudaEN3c108ArrayRefIlEES3_NS1_10ScalarTypeE"
+    "St8optionalINS1_6DeviceEE");
+// Tests run CPU tensors. The last parameter asks for pinned memory.
+const auto kEmptyOnCpu = find_symbol<EmptyStrided<bool>>(
+    "_ZN2at6detail17empty_strided_cpuEN3c108ArrayRefIlEES3_NS1_10ScalarTypeEb");
+const bool kMirrorsDevice = mirrors_device();
+
+template <class Last>
+Tensor allocate_with(EmptyStrided<Last>* empty, const Buffer& buffer, Last last) {
+  const size_t rank = buffer.sizes.size();
+  auto* tensor = new TorchTensor(empty({buffer.sizes.data(), rank}, {buffer.strides.data(), rank},
+                                       static_cast<int8_t>(buffer.dtype), last));
+  return Tensor(reinterpret_cast<AtenTensorHandle>(tensor));
 }
 
 }  // namespace
 
 Tensor Buffer::allocate(const std::string& op, Device device) const {
-  if (Tensor tensor = try_to_allocate(*this, device)) return tensor;
-  throw_allocators_error(*this, device);
-  // Another thread may have freed memory meanwhile.
-  if (Tensor tensor = try_to_allocate(*this, device)) return tensor;
+  if (device.type == kCuda && kEmptyOnGpu && kMirrorsDevice) {
+    const TorchDevice gpu{static_cast<int8_t>(device.type), static_cast<int8_t>(device.index)};
+    return allocate_with(kEmptyOnGpu, *this, std::optional(gpu));
+  }
+  if (device.type != kCuda && kEmptyOnCpu && kMirrorsDevice) {
+    return allocate_with(kEmptyOnCpu, *this, false);
+  }
 
+  // For a PyTorch that has changed those.
+  AtenTensorHandle tensor = nullptr;
+  if (aoti_torch_empty_strided(sizes.size(), sizes.data(), strides.data(), dtype, device.type,
+                               device.index, &tensor) == AOTI_TORCH_SUCCESS) {
+    return Tensor(tensor);
+  }
   // Batch-size searches look for the first words.
   std::string shape;
   for (const int64_t size : sizes) shape += (shape.empty() ? "" : ", ") + std::to_string(size);

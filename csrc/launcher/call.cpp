@@ -108,15 +108,26 @@ int64_t Call::describe_tensor(Argument& argument) {
   const auto address = reinterpret_cast<int64_t>(
       argument.kind == Kind::kMutated ? ask<void*>(torch_get_mutable_data_ptr, tensor)
                                       : ask<const void*>(torch_get_const_data_ptr, tensor));
-  key_.insert(key_.end(), {device.type, device.index, dtype, address % kTmaAlignmentBytes, rank});
-  key_.insert(key_.end(), sizes, sizes + rank);
-  key_.insert(key_.end(), strides, strides + rank);
+  extend_key({device.type, device.index, dtype, address % kTmaAlignmentBytes, rank});
 
-  if (std::count(sizes, sizes + rank, 0) == 0) {
-    int64_t span = 1;
-    for (int64_t axis = 0; axis < rank; ++axis) span += (sizes[axis] - 1) * strides[axis];
-    argument.span_bytes = span * aoti_torch_dtype_element_size(dtype);
+  int64_t span = 1;
+  bool is_empty = false;
+  for (int64_t axis = 0; axis < rank; ++axis) {
+    extend_key({sizes[axis], strides[axis]});
+    span += (sizes[axis] - 1) * strides[axis];
+    is_empty |= sizes[axis] == 0;
   }
+  int64_t missing_bytes = 0;
+  if (!is_empty) {
+    const int64_t element_bytes = aoti_torch_dtype_element_size(dtype);
+    const int64_t start = ask<int64_t>(aoti_torch_get_storage_offset, tensor) * element_bytes;
+    // A storage can be resized under its tensors, and one with no address holds nothing.
+    const int64_t held = address == start ? 0 : ask<int64_t>(aoti_torch_get_storage_size, tensor);
+    argument.span_bytes = span * element_bytes;
+    missing_bytes = std::max<int64_t>(0, start + argument.span_bytes - held);
+  }
+  // The planner refuses any but 0, and can name the argument.
+  key_.push_back(missing_bytes);
   if (!has_tensor_) device_ = device;
   has_tensor_ = true;
   if (operand_dtype_ < 0 && argument.kind != Kind::kMutated) operand_dtype_ = dtype;
@@ -129,7 +140,7 @@ void Call::describe_overlaps(size_t mutated) {
     const int64_t span = arguments_[mutated].span_bytes, other_span = arguments_[other].span_bytes;
     const int64_t distance = span && other_span ? values_[other] - values_[mutated] : span;
     const bool spans_meet = -other_span < distance && distance < span;
-    key_.insert(key_.end(), {spans_meet, spans_meet ? distance : 0});
+    extend_key({spans_meet, spans_meet ? distance : 0});
   }
 }
 

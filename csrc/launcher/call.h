@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <initializer_list>
 #include <memory_resource>
 #include <string_view>
 #include <vector>
@@ -31,6 +32,10 @@ struct Parameter {
 // A letter for each parameter, in lower case if it may be None.
 std::vector<Parameter> parse_signature(std::string_view signature);
 
+// The stable ABI gives its numbers through functions. These two are needed at every call.
+inline const int32_t kCuda = aoti_torch_device_type_cuda();
+inline const int32_t kFloat32 = aoti_torch_dtype_float32();
+
 struct Device {
   int32_t type = 0;
   int32_t index = -1;
@@ -44,7 +49,9 @@ class Call {
 
   // The arguments in order, then how far each tensor is from each mutated one that it may overlap.
   const Words& key() const { return key_; }
-  void extend_key(int64_t word) { key_.push_back(word); }
+  void extend_key(std::initializer_list<int64_t> words) {
+    for (const int64_t word : words) key_.push_back(word);
+  }
   // For each argument, a tensor's address or a float's bits.
   const Words& values() const { return values_; }
   bool is_float(size_t value) const {
@@ -53,7 +60,7 @@ class Call {
   // Of the first tensor. A plan exists only if the others agree.
   Device device() const { return device_; }
   // Whether the first tensor that the op only reads is FP32. Scales and indices come later.
-  bool multiplies_fp32() const { return operand_dtype_ == aoti_torch_dtype_float32(); }
+  bool multiplies_fp32() const { return operand_dtype_ == kFloat32; }
 
  private:
   struct Argument {

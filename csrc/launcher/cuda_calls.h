@@ -1,12 +1,14 @@
-// The launcher's uses of the CUDA runtime, for the files that are compiled without its headers.
+// The launcher's uses of CUDA, for the files that are compiled without its headers.
 #pragma once
 
+#include <cstdint>
 #include <string>
 
 namespace tc {
 
-// A new thread has no context, and the runtime inside each pack would then pick device 0.
-void bind_context(int device);
+// A number for the context in which `stream` launches, such as a green one. 0 is the primary one.
+// PyTorch must have made `device` current. A thread that has no context gets the primary one.
+int64_t partition_of(int device, void* stream);
 
 std::string describe_cuda_error(int error);
 

@@ -6,6 +6,8 @@
 
 #include "launcher/cuda_calls.h"
 #include "launcher/plan_cache.h"
+#include "launcher/python.h"
+#include "launcher/symbols.h"
 
 // CPU builds of PyTorch lack these.
 #pragma weak aoti_torch_create_cuda_guard
@@ -23,19 +25,17 @@ struct Settings {
 namespace {
 
 // Of all that the launcher and torch_cutlass/runtime agree on, apart from abi.h.
-constexpr int kProtocolVersion = 4;
+constexpr int kProtocolVersion = 5;
 constexpr size_t kMaxOps = 128;
 constexpr size_t kScratchBytes = 8192;
-
-// An interrupted Python callback returns garbage, so both answer through a pointer.
-using Planner = void (*)(const int64_t* key, int64_t length, const int64_t* values, Program*);
-using Tf32Reader = void (*)(int64_t* allowed);
 
 struct Op {
   std::string name;
   std::vector<Parameter> parameters;
-  Planner plan;
-  Tf32Reader read_tf32;
+  // Takes the key's address and length, and the addresses of the values and of an empty Program.
+  PythonObject* plan;
+  // Takes the number of the options.
+  PythonObject* allows_tf32;
   const Settings* settings;
   PlanCache cache;
 };
@@ -44,29 +44,35 @@ struct Op {
 class DeviceScope {
  public:
   explicit DeviceScope(Device device) {
-    if (device.type != aoti_torch_device_type_cuda()) return;
+    if (device.type != kCuda) return;
     if (!aoti_torch_create_cuda_guard || !aoti_torch_get_current_cuda_stream) {
       throw std::runtime_error("torch_cutlass: this build of PyTorch has no CUDA support");
     }
     guard_.reset(ask<CUDAGuardHandle>(aoti_torch_create_cuda_guard, device.index));
-    bind_context(device.index);
     stream_ = ask<void*>(aoti_torch_get_current_cuda_stream, device.index);
+    partition_ = partition_of(device.index, stream_);
   }
 
   bool is_cuda() const { return guard_ != nullptr; }
   void* stream() const { return stream_; }
+  int64_t partition() const { return partition_; }
 
  private:
   Owned<CUDAGuardHandle, aoti_torch_delete_cuda_guard> guard_;
   void* stream_ = nullptr;
+  int64_t partition_ = 0;
 };
 
-int64_t allows_tf32(const Op& op) {
-  int64_t allowed = -1;
-  op.read_tf32(&allowed);
-  if (allowed < 0) throw std::runtime_error(op.name + ": interrupted");
-  return allowed;
+// at::globalContext() and its _SMCarveout_EXPERIMENTAL(). A callback would cost too much each call.
+const auto kTorchContext = find_symbol<const void*()>("_ZN2at13globalContextEv");
+const auto kCarveoutOf = find_symbol<std::optional<int32_t>(const void*)>(
+    "_ZNK2at7Context24_SMCarveout_EXPERIMENTALEv");
+
+int64_t sm_carveout() {
+  return kTorchContext && kCarveoutOf ? kCarveoutOf(kTorchContext()).value_or(0) : 0;
 }
+
+int64_t address_of(const void* pointer) { return reinterpret_cast<int64_t>(pointer); }
 
 void run(Op& op, StableIValue* stack, size_t result_count) {
   // On the stack: a usual call takes nothing from the heap, and a callback may call an op again.
@@ -74,11 +80,12 @@ void run(Op& op, StableIValue* stack, size_t result_count) {
   std::pmr::monotonic_buffer_resource scratch(memory, sizeof memory);
 
   Call call(op.parameters, stack, &scratch);
-  call.extend_key(op.settings->options);
-  call.extend_key(call.multiplies_fp32() && allows_tf32(op));
-  call.extend_key(op.settings->generation);
-
+  const int64_t options = op.settings->options;
+  const bool allows_tf32 = call.multiplies_fp32() && call_python(op.allows_tf32, {options});
   const DeviceScope device(call.device());
+  call.extend_key(
+      {options, allows_tf32, sm_carveout(), device.partition(), op.settings->generation});
+
   if (const PlanCache::Entry program = op.cache.find(call.key())) {
     return program->run(op.name, call, device.stream(), stack, result_count, &scratch);
   }
@@ -87,7 +94,8 @@ void run(Op& op, StableIValue* stack, size_t result_count) {
   if (device.is_cuda()) relaxed.emplace();
   // No lock is held here: the planner takes the GIL.
   const auto program = std::make_shared<Program>();
-  op.plan(call.key().data(), call.key().size(), call.values().data(), program.get());
+  call_python(op.plan, {address_of(call.key().data()), static_cast<int64_t>(call.key().size()),
+                        address_of(call.values().data()), address_of(program.get())});
   if (!program->error.empty()) throw std::runtime_error(program->error);
   program->run(op.name, call, device.stream(), stack, result_count, &scratch);
   // Only now, so that a program in the cache has all its kernels loaded.
@@ -118,8 +126,9 @@ TC_EXPORT int tc_abi_version() { return TC_ABI_VERSION; }
 
 // Installs the kernel of `space::name` for a dispatch key. Returns whether that worked.
 TC_EXPORT bool tc_register_op(const char* space, const char* name, const char* dispatch_key,
-                              const char* signature, tc::Planner plan, tc::Tf32Reader read_tf32,
-                              const tc::Settings* settings, int64_t cached_plans) {
+                              const char* signature, tc::PythonObject* plan,
+                              tc::PythonObject* allows_tf32, const tc::Settings* settings,
+                              int64_t cached_plans) {
   using namespace tc;
   static constexpr auto kKernels = boxed_kernels(std::make_index_sequence<kMaxOps>());
   const size_t slot = op_count++;
@@ -127,7 +136,7 @@ TC_EXPORT bool tc_register_op(const char* space, const char* name, const char* d
   ops[slot] = new Op{std::string(space) + "." + name,
                      parse_signature(signature),
                      plan,
-                     read_tf32,
+                     allows_tf32,
                      settings,
                      PlanCache(cached_plans)};
   // Deleting the library would remove the kernel.

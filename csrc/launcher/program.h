@@ -28,8 +28,8 @@ struct Program {
   // The results, then the workspace.
   std::vector<Buffer> buffers;
   std::vector<Step> steps;
-  // Empty once the planner has succeeded.
-  std::string error = "torch_cutlass: interrupted while planning";
+  // Why the planner refused the call, if it did.
+  std::string error;
 
   // Allocates, launches, and leaves the first `result_count` buffers in `results`.
   void run(const std::string& op, const Call& call, void* stream, StableIValue* results,

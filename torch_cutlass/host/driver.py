@@ -1,6 +1,6 @@
 """Asks NVIDIA's driver itself: the torch in pip's isolated build may be one that sees no GPU."""
 
-from ctypes import CDLL, byref, c_int
+from ctypes import CDLL, PyDLL, byref, c_char_p, c_int
 from functools import cache
 
 CUDA_MAJOR = 13
@@ -9,6 +9,9 @@ FIRST_RELEASE = 580
 LIBRARY = "libcuda.so.1"
 # The CUdevice_attribute of each part of the compute capability.
 _MAJOR, _MINOR = 75, 76
+# It is asked at every TF32 call, where `os.environ.get` would take several times as long.
+_getenv = PyDLL(None).getenv
+_getenv.restype = c_char_p
 
 
 def cuda_version() -> tuple[int, int] | None:
@@ -25,6 +28,11 @@ def why_too_old() -> str | None:
         f"the NVIDIA driver supports CUDA {version[0]}.{version[1]}, and the kernels need CUDA "
         f"{CUDA_MAJOR}; update the driver to release {FIRST_RELEASE} or later"
     )
+
+
+def forbids_tf32() -> bool:
+    """NVIDIA's switch for all of its libraries, which overrides what a program asks of them."""
+    return bool(_getenv(b"NVIDIA_TF32_OVERRIDE") == b"0")
 
 
 def visible_capabilities() -> list[str]:

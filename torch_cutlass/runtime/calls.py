@@ -17,6 +17,10 @@ _WHOLE_TYPES = {"I": int, "B": bool}
 _DEVICE_TYPES = {0: "cpu", 1: "cuda"}
 
 
+class ArgumentError(ValueError, TypeError):
+    """A fault that only the launcher's key shows. The op raises it as a RuntimeError."""
+
+
 @dataclass(frozen=True)
 class Operand:
     """All that a plan may know of a tensor."""
@@ -43,6 +47,10 @@ class Call(NamedTuple):
     # Bytes from a mutated tensor to another, for each such pair whose address ranges meet.
     distances: dict[tuple[str, str], int]
     options: Options
+    # SMs that PyTorch asks every product to leave free.
+    sm_carveout: int = 0
+    # Whether the stream is of a context other than the device's primary one, such as a green one.
+    is_partitioned: bool = False
 
     @property
     def operands(self) -> dict[str, Operand]:
@@ -75,7 +83,7 @@ def read_call(
 
     def read_dtype(name: str) -> torch.dtype:
         if (dtype := dtypes.get(next(words))) is None:
-            raise TypeError(f"{schema.name}: no kernel takes the dtype of {name}")
+            raise ArgumentError(f"{schema.name}: no kernel takes the dtype of {name}")
         return dtype
 
     def read_argument(name: str, value: float) -> Any:
@@ -92,13 +100,19 @@ def read_call(
             return read_dtype(name)
         device, dtype = _read_device(words), read_dtype(name)
         misalignment, rank = islice(words, 2)
-        shape, strides = tuple(islice(words, rank)), tuple(islice(words, rank))
-        return Operand(device, dtype, shape, strides, misalignment)
+        axes = tuple(islice(words, 2 * rank))
+        if missing_bytes := next(words):
+            raise ArgumentError(
+                f"{schema.name.replace('::', '.')}: the storage of {name} was freed or shrunk, and "
+                f"lacks {missing_bytes} bytes for its shape {axes[::2]}; restore it before the call"
+            )
+        return Operand(device, dtype, axes[::2], axes[1::2], misalignment)
 
     arguments = {name: read_argument(name, x) for name, x in zip(names, floats, strict=True)}
     distances = _read_distances(words, letters)
-    options_number, allow_tf32, _generation = words
-    return Call(arguments, distances, numbered_options(options_number, bool(allow_tf32)))
+    options_number, allow_tf32, sm_carveout, partition, _generation = words
+    options = numbered_options(options_number, bool(allow_tf32))
+    return Call(arguments, distances, options, sm_carveout, bool(partition))
 
 
 def _read_distances(words: Iterator[int], letters: Mapping[str, str]) -> dict[tuple[str, str], int]:

@@ -21,6 +21,8 @@ FIRST_ARCH_WITH_CLUSTERS = 90
 LARGEST_CLUSTER = 8
 _PROBE_THREADS = 128
 _DRIVER_FILE = Path("/proc/driver/nvidia/version")
+# By the ID of the context.
+_partitions: dict[int, tuple[int, ...]] = {}
 
 
 @cache
@@ -30,6 +32,27 @@ def describe(index: int) -> Gpu:
     if gpu.arch >= FIRST_ARCH_WITH_CLUSTERS and any(runs_on(arch, gpu) for arch in BUILDABLE):
         return replace(gpu, resident_clusters=_resident_clusters(index))
     return gpu
+
+
+def partition(index: int) -> tuple[int, ...]:
+    """The resident clusters of the current stream's context, unless that is the primary one."""
+    driver, stream = _driver(), torch.cuda.current_stream(index).cuda_stream
+    # The null stream is of the current context, which may be none, or another device's.
+    if stream:
+        context = _call("cuStreamGetCtx", driver.CUstream(stream))
+    elif not int(context := _call("cuCtxGetCurrent")) or int(_call("cuCtxGetDevice")) != index:
+        return ()
+    if int(context) == int(_primary_context(index)):
+        return ()
+    if (number := int(_call("cuCtxGetId", context))) not in _partitions:
+        kind = driver.CUdevResourceType.CU_DEV_RESOURCE_TYPE_SM
+        # Its members point into it, and do not keep it alive.
+        resource = _call("cuCtxGetDevResource", context, kind)
+        sms = resource.sm.smCount
+        has_clusters = describe(index).resident_clusters
+        counts = _resident_clusters(index, context) if has_clusters else (sms,)
+        _partitions[number] = tuple(min(n, sms // size) for size, n in enumerate(counts, 1))
+    return _partitions[number]
 
 
 def identify(index: int) -> Gpu:
@@ -63,7 +86,13 @@ def driver_versions() -> dict[str, str]:
     return versions
 
 
-def _resident_clusters(index: int) -> tuple[int, ...]:
+@cache
+def _primary_context(index: int) -> Any:
+    return _call("cuDevicePrimaryCtxRetain", _call("cuDeviceGet", index))
+
+
+def _resident_clusters(index: int, context: Any = None) -> tuple[int, ...]:
+    """In `context`, or else in the primary one. The current context is left as it was."""
     try:
         launcher = installed_launcher()
     except LibraryError:
@@ -72,12 +101,22 @@ def _resident_clusters(index: int) -> tuple[int, ...]:
     driver = _driver()
     # With all the shared memory, one block fills an SM.
     smem_bytes = _attribute(index, "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
-    with torch.cuda.device(index):
+    previous = _call("cuCtxGetCurrent")
+    try:
+        _call("cuCtxSetCurrent", _primary_context(index) if context is None else context)
         probe = driver.CUfunction(launcher.occupancy_probe(index))
         limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         _call("cuFuncSetAttribute", probe, limit, smem_bytes)
-        configs = (_one_cluster(size, smem_bytes) for size in range(1, LARGEST_CLUSTER + 1))
-        return tuple(_call("cuOccupancyMaxActiveClusters", probe, config) for config in configs)
+        return tuple(_clusters(probe, size, smem_bytes) for size in range(1, LARGEST_CLUSTER + 1))
+    finally:
+        # Called directly, as a signal's exception could keep a Python function from starting.
+        driver.cuCtxSetCurrent(previous)
+
+
+def _clusters(probe: Any, size: int, smem_bytes: int) -> int:
+    """A partition may have no room for a large cluster."""
+    function, config = "cuOccupancyMaxActiveClusters", _one_cluster(size, smem_bytes)
+    return int(_call(function, probe, config, none_if="CUDA_ERROR_INVALID_CLUSTER_SIZE") or 0)
 
 
 def _one_cluster(size: int, smem_bytes: int) -> Any:
@@ -98,8 +137,10 @@ def _attribute(index: int, name: str) -> int:
     return int(_call("cuDeviceGetAttribute", attribute, _call("cuDeviceGet", index)))
 
 
-def _call(function: str, *arguments: object) -> Any:
+def _call(function: str, *arguments: object, none_if: str = "") -> Any:
     status, *answers = getattr(_driver(), function)(*arguments)
+    if status.name == none_if:
+        return None
     if int(status):
         raise RuntimeError(f"torch_cutlass cannot query the GPU: {function} gave {status.name}")
     return answers[0] if answers else None

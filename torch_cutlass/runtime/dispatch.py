@@ -12,12 +12,13 @@ from ..planner.plan import Plan
 from ..planner.planning import AnyProblem
 from ..planner.problem import Options
 from . import devices, packs
-from .calls import Call, read_call, signature_of
+from .calls import ArgumentError, Call, read_call, signature_of
 from .launcher import Launcher, installed_launcher
 from .libraries import LibraryError
 from .operators import OPERATORS, Operator
 from .overlap import overlap, overlaps_itself
 from .settings import forget_plans
+from .shares import Share
 
 
 class PlannedCall(NamedTuple):
@@ -78,7 +79,9 @@ def _plan(operator: Operator, call: Call) -> Plan:
     problem = operator.pose(call.arguments)
     _check_writes(operator, call)
     gpu = devices.describe(device.index)
-    plan = operator.plan(problem, packs.kernels(), gpu, call.options)
+    partition = devices.partition(device.index) if call.is_partitioned else ()
+    share = Share(call.sm_carveout, partition)
+    plan = operator.plan(problem, packs.kernels(), gpu, call.options, share=share)
     for recording in list(_recordings.values()):
         recording.append(PlannedCall(operator.name, problem, plan, call.options, gpu))
     return plan
@@ -88,7 +91,7 @@ def _shared_device(operator: Operator, call: Call) -> torch.device:
     (first_name, first), *others = call.operands.items()
     for name, other in others:
         if other.device != first.device:
-            raise ValueError(
+            raise ArgumentError(
                 f"{operator}: {name} is on {other.device} and {first_name} on "
                 f"{first.device}; all tensors must be on one device"
             )
@@ -99,10 +102,10 @@ def _check_writes(operator: Operator, call: Call) -> None:
     operands = call.operands
     for name in (argument.name for argument in operator.schema.arguments if argument.is_write):
         if overlaps_itself(written := operands[name]):
-            raise ValueError(
+            raise ArgumentError(
                 f"{operator}: elements of {name} overlap in memory (shape {written.shape}, "
                 f"strides {written.strides}); write to a clone"
             )
     for (name, other), distance in call.distances.items():
         if overlap(operands[name], operands[other], distance):
-            raise ValueError(f"{operator}: {name} overlaps {other} in memory; clone one of them")
+            raise ArgumentError(f"{operator}: {name} overlaps {other} in memory; clone one of them")

@@ -9,12 +9,14 @@ import torch
 
 from ..catalog.architectures import ARCHITECTURES
 from ..catalog.spec import KernelSpec
+from ..compat import sm_carveout
 from ..planner.gpus import GPUS, Gpu
 from ..planner.plan import Plan
 from . import devices, packs
 from .calls import Operand
 from .operators import OPERATORS, Operator
 from .options import current_options
+from .shares import Share
 
 
 def explain(op_name: str, *args: Any, gpu: str | None = None, **kwargs: Any) -> Plan:
@@ -31,8 +33,14 @@ def explain(op_name: str, *args: Any, gpu: str | None = None, **kwargs: Any) -> 
     operator = OPERATORS[op_name]
     arguments = _bind(operator, args, kwargs)
     problem = operator.pose(arguments)
-    specs, description = _this_machine(arguments) if gpu is None else _named_gpu(gpu)
-    return operator.plan(problem, specs, description, current_options(), is_loaded=gpu is None)
+    if gpu is None:
+        index = _device_index(arguments)
+        specs: Sequence[KernelSpec] = packs.kernels()
+        description, partition = devices.describe(index), devices.partition(index)
+    else:
+        (specs, description), partition = _named_gpu(gpu), ()
+    share = Share(sm_carveout() or 0, partition)
+    return operator.plan(problem, specs, description, current_options(), gpu is None, share)
 
 
 def _bind(operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
@@ -77,12 +85,11 @@ def _real(operator: Operator, name: str, value: Any) -> float:
         raise TypeError(f"{operator}: {name} must be a real number, not {value!r}") from None
 
 
-def _this_machine(arguments: Mapping[str, Any]) -> tuple[Sequence[KernelSpec], Gpu]:
+def _device_index(arguments: Mapping[str, Any]) -> int:
     if not torch.cuda.is_available():
         raise ValueError(f"explain: this machine has no GPU, so pass gpu= one of {list(GPUS)}")
     used = (x.device for x in arguments.values() if isinstance(x, Operand))
-    index = next((d.index for d in used if d.type == "cuda"), torch.cuda.current_device())
-    return packs.kernels(), devices.describe(index)
+    return next((d.index for d in used if d.type == "cuda"), torch.cuda.current_device())
 
 
 @cache

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from ctypes import (
     CDLL,
-    CFUNCTYPE,
     POINTER,
     Array,
     byref,
@@ -15,11 +14,13 @@ from ctypes import (
     c_int64,
     c_void_p,
     cast,
+    py_object,
     sizeof,
 )
 from functools import cache, cached_property
 from pathlib import Path
-from typing import Any
+from types import TracebackType
+from typing import Any, NoReturn
 
 import torch
 
@@ -34,7 +35,7 @@ from .options import allows_tf32
 from .settings import SETTINGS
 
 # Equal to kProtocolVersion in csrc/launcher/ops.cpp.
-PROTOCOL_VERSION = 4
+PROTOCOL_VERSION = 5
 # For each op. A plan with its key takes about 2 KB.
 CACHED_PLANS = 4096
 
@@ -42,17 +43,30 @@ CACHED_PLANS = 4096
 Planner = Callable[[Sequence[int], Sequence[float]], Plan]
 
 _WORDS = POINTER(c_int64)
-_PlanCallback = CFUNCTYPE(None, _WORDS, c_int64, POINTER(c_double), c_void_p)
-_Tf32Callback = CFUNCTYPE(None, _WORDS)
 _PROTOTYPES: dict[str, tuple[Any, ...]] = {
-    "tc_register_op": (c_bool, *[c_char_p] * 4, _PlanCallback, _Tf32Callback, c_void_p, c_int64),
+    "tc_set_carrier": (None, py_object),
+    "tc_register_op": (c_bool, *[c_char_p] * 4, py_object, py_object, c_void_p, c_int64),
     "tc_add_buffer": (None, c_void_p, c_int32, c_int64, _WORDS, _WORDS),
     "tc_add_step": (None, c_void_p, c_char_p, c_void_p, c_void_p, c_int64, _WORDS, c_int64),
     "tc_set_error": (None, c_void_p, c_char_p),
-    "tc_occupancy_probe": (c_int, c_int, POINTER(c_void_p)),
+    "tc_occupancy_probe": (c_int, POINTER(c_void_p)),
 }
 # The launcher may call these for as long as the process lives.
 _callbacks: list[object] = []
+
+
+class Carrier:
+    """Raises an exception when `isinstance` looks at it. csrc/launcher/python.cpp says why."""
+
+    @hidden_from_dynamo
+    def __init__(self, error: BaseException, traceback: TracebackType | None = None) -> None:
+        self.errors = [error.with_traceback(traceback)]
+
+    @property  # type: ignore[misc]
+    @hidden_from_dynamo
+    def __class__(self) -> NoReturn:
+        # This frame joins the traceback, and must not keep the exception in a cycle.
+        raise self.errors.pop()
 
 
 class Launcher:
@@ -65,6 +79,7 @@ class Launcher:
         for symbol, (result, *parameters) in _PROTOTYPES.items():
             function = getattr(self.library, symbol)
             function.restype, function.argtypes = result, parameters
+        self.library.tc_set_carrier(Carrier)
 
     @cached_property
     def dtype_codes(self) -> dict[torch.dtype, int]:
@@ -83,16 +98,18 @@ class Launcher:
         """Give "namespace::name", whose arguments are `names`, a kernel that runs plans."""
 
         @hidden_from_dynamo
-        def plan(key: Any, length: int, floats: Any, program: int) -> None:
+        def plan(key: int, length: int, values: int, program: int) -> None:
+            words, floats = cast(key, _WORDS), cast(values, POINTER(c_double))
             try:
-                self._fill(program, planner(key[:length], floats[: len(names)]), names)
-                message = ""
-            except Exception as error:  # It cannot pass through C.
+                self._fill(program, planner(words[:length], floats[: len(names)]), names)
+            except Exception as error:
+                if not _is_refusal(error):
+                    raise
                 message = str(error) or repr(error)
-            self.library.tc_set_error(program, message.encode(errors="replace"))
+                self.library.tc_set_error(program, message.encode(errors="replace"))
 
-        callbacks = _PlanCallback(plan), _Tf32Callback(_read_tf32)
-        _callbacks.append((callbacks, SETTINGS))
+        callbacks = plan, allows_tf32
+        _callbacks.append((callbacks, SETTINGS, Carrier))
         texts = (text.encode() for text in (*op.split("::"), dispatch_key, signature))
         if not self.library.tc_register_op(*texts, *callbacks, byref(SETTINGS), CACHED_PLANS):
             raise LibraryError(f"the launcher could not register {op}; {REBUILD}")
@@ -102,9 +119,9 @@ class Launcher:
         return cast(library[f"tc_{name}"], c_void_p)
 
     def occupancy_probe(self, device: int) -> int:
-        """The CUfunction of an empty kernel. Leaves `device` current."""
+        """The CUfunction of an empty kernel in the current context, which is on `device`."""
         function = c_void_p()
-        if status := self.library.tc_occupancy_probe(device, byref(function)):
+        if status := self.library.tc_occupancy_probe(byref(function)):
             raise LibraryError(
                 f"the launcher cannot run on cuda:{device} (CUDA error {status}); it needs a "
                 "CUDA 13 driver and a GPU of an architecture that `torch-cutlass info` lists"
@@ -140,6 +157,10 @@ def _words(values: Sequence[int]) -> "Array[c_int64]":
     return (c_int64 * len(values))(*values)
 
 
-@hidden_from_dynamo
-def _read_tf32(allowed: Any) -> None:
-    allowed[0] = allows_tf32()
+def _is_refusal(error: Exception) -> bool:
+    """A refusal is thrown by the launcher, so that callers in C++ get its message too.
+
+    Any other exception, such as a signal handler's, keeps its type.
+    """
+    kind, package = type(error), __name__.partition(".")[0]
+    return kind is RuntimeError or kind.__module__.startswith(f"{package}.")

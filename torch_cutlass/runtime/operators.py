@@ -1,6 +1,7 @@
 """From an op's arguments to its plan: the steps that a real call and `explain` share."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,15 +10,16 @@ import torch
 from ..catalog.dtypes import BY_TORCH_NAME, DType
 from ..catalog.spec import KernelSpec
 from ..planner.gpus import Gpu
-from ..planner.plan import Plan
+from ..planner.plan import Plan, PlanError
 from ..planner.planning import AnyProblem, make_plan, tuning_key
 from ..planner.problem import Options, Problem
 from ..planner.standalone import Standalone
 from ..planner.views import View
 from . import tuning
-from .calls import Operand
+from .calls import ArgumentError, Operand
 from .devices import has_run
 from .dtypes import torch_name
+from .shares import WHOLE, Share
 
 
 @dataclass(frozen=True)
@@ -47,9 +49,26 @@ class Operator:
         gpu: Gpu,
         options: Options,
         is_loaded: bool = True,
+        share: Share = WHOLE,
     ) -> Plan:
         """Unless `is_loaded`, the kernels are those of a build that need not exist."""
-        tuned = tuning.tuned_choices(gpu.name)
+        *wishes, last = share.attempts(gpu, options)
+        for part, wished in wishes:
+            with suppress(PlanError):
+                return self._plan(problem, specs, part, wished, part == gpu, is_loaded)
+        return self._plan(problem, specs, *last, last[0] == gpu, is_loaded)
+
+    def _plan(
+        self,
+        problem: AnyProblem,
+        specs: Sequence[KernelSpec],
+        gpu: Gpu,
+        options: Options,
+        is_whole: bool,
+        is_loaded: bool,
+    ) -> Plan:
+        # A tuned schedule has workers for all of the GPU.
+        tuned = tuning.tuned_choices(gpu.name) if is_whole else {}
         withheld: Mapping[str, str] = {}
         if has_run(gpu) or not isinstance(problem, Problem | Standalone):
             plan = make_plan(problem, specs, gpu, options, tuned)
@@ -71,7 +90,8 @@ class Operator:
     def _dtype(self, name: str, dtype: torch.dtype) -> DType:
         if found := BY_TORCH_NAME.get(torch_name(dtype)):
             return found
-        raise TypeError(f"{self}: {name} is {dtype}, but must be one of {sorted(BY_TORCH_NAME)}")
+        known = sorted(BY_TORCH_NAME)
+        raise ArgumentError(f"{self}: {name} is {dtype}, but must be one of {known}")
 
 
 # By name, without the namespace.

@@ -1,14 +1,17 @@
 """The process-wide options that steer the choice of kernel."""
 
-import threading
 from dataclasses import replace
 from enum import Enum
+from itertools import count
 from typing import Any
 
 import torch
 
 from ..catalog.spec import FAMILIES
+from ..compat import hidden_from_dynamo, matmul_precision
+from ..host.driver import forbids_tf32
 from ..planner.problem import Options
+from .layers import Layers
 from .settings import SETTINGS
 
 
@@ -21,16 +24,17 @@ class _Unset(Enum):
 
 _UNSET = _Unset.UNSET
 # The launcher keys its cache by a number, so plans survive a switch back and forth.
-_by_number = [Options()]
+_by_number = {0: Options()}
 _numbers = {Options(): 0}
-_lock = threading.Lock()
+_unused_numbers = count(1)
 
 
 class options:  # noqa: N801 - it reads as a function, like torch.set_grad_enabled.
     """Set options for the whole process: from now on, or until the `with` block ends.
 
     An option that is not named keeps its value. Options are read at each launch, so set them
-    outside compiled code, and round the backward pass too.
+    outside compiled code, and round the backward pass too. Blocks may overlap and end in any order:
+    each takes away only its own options, and where two name the same one, the later holds.
 
     Args:
         family: run only "dsl" or only "cutlass" kernels. At first None, which allows both.
@@ -53,21 +57,22 @@ class options:  # noqa: N801 - it reads as a function, like torch.set_grad_enabl
             "batch_invariant": batch_invariant,
             "sm_margin": sm_margin,
         }
-        self._previous = numbered_options(SETTINGS.options)
-        chosen = replace(self._previous, **{k: v for k, v in given.items() if v is not _UNSET})
-        _validate(chosen)
-        self._chosen = chosen
-        _install(chosen)
+        self._changes = {name: x for name, x in given.items() if x is not _UNSET}
+        _validate(Options(**self._changes))
+        _LAYERS.lay(self, self._changes)
 
     def __enter__(self) -> None:
-        _install(self._chosen)
+        _refuse_tracing()
+        _LAYERS.enter(self._changes)
 
     def __exit__(self, *exception: object) -> None:
-        _install(self._previous)
+        _refuse_tracing()
+        _LAYERS.exit(self._changes)
 
 
 def current_options() -> Options:
-    return numbered_options(SETTINGS.options, allows_tf32())
+    number = SETTINGS.options
+    return numbered_options(number, allows_tf32(number))
 
 
 def is_batch_invariant() -> bool:
@@ -79,9 +84,16 @@ def numbered_options(number: int, allow_tf32: bool = False) -> Options:
     return replace(_by_number[number], allow_tf32=allow_tf32)
 
 
-def allows_tf32() -> bool:
+@hidden_from_dynamo
+def allows_tf32(number: int | None = None) -> bool:
+    """Under the options of this number, or else under the current ones."""
     # The older switches write this one too, whereas reading them raises once the two are mixed.
-    return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
+    if matmul_precision() != "tf32":
+        return False
+    if not forbids_tf32():
+        return True
+    # A kernel that is forced by name still runs.
+    return _by_number[SETTINGS.options if number is None else number].kernel is not None
 
 
 def _validate(chosen: Options) -> None:
@@ -96,13 +108,14 @@ def _validate(chosen: Options) -> None:
             raise ValueError(f"options: {name} must be {wanted}, not {getattr(chosen, name)!r}")
 
 
-def _install(chosen: Options) -> None:
-    _refuse_tracing()
-    with _lock:
-        if chosen not in _numbers:
-            _numbers[chosen] = len(_by_number)
-            _by_number.append(chosen)
-        SETTINGS.options = _numbers[chosen]
+def _install(changes: dict[str, Any]) -> None:
+    chosen = Options(**changes)
+    number = _numbers.setdefault(chosen, next(_unused_numbers))
+    _by_number[number] = chosen
+    SETTINGS.options = number
+
+
+_LAYERS = Layers(_install)
 
 
 def _refuse_tracing() -> None:

@@ -1,0 +1,40 @@
+"""Keeps a plan to the SMs that PyTorch's carve-out and a green context leave it."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+from ..catalog.geometry import MAX_CLUSTER
+from ..planner.gpus import Gpu
+from ..planner.problem import Options
+
+
+class Share(NamedTuple):
+    """What the platform gives a call. Unlike an option, it is never a reason to refuse one.
+
+    It lowers a GPU's `resident_clusters`, which size the grids. Its `sms` stay: a margin counts
+    from all of them, and so does the split of K that accuracy needs.
+    """
+
+    # SMs of the whole GPU to leave free, as in PyTorch.
+    carveout: int = 0
+    # The resident clusters of the stream's context, unless that is the primary one.
+    partition: tuple[int, ...] = ()
+
+    def attempts(self, gpu: Gpu, options: Options) -> Iterator[tuple[Gpu, Options]]:
+        """What to plan for, from the strictest on. The last rules out no kernel that fits."""
+        if self.partition:
+            gpu = replace(gpu, resident_clusters=self.partition)
+        # A carve-out that leaves no SM cannot be kept.
+        if not 0 < gpu.sms - self.carveout < gpu.workers(1, options.sm_margin):
+            yield gpu, options
+            return
+        # A margin changes how K is split, and so the bits that batch_invariant holds fixed.
+        if not options.batch_invariant:
+            yield gpu, replace(options, sm_margin=self.carveout)
+        sizes = range(1, MAX_CLUSTER + 1)
+        clusters = (gpu.workers(size, self.carveout) if gpu.holds(size) else 0 for size in sizes)
+        yield replace(gpu, resident_clusters=tuple(clusters), is_carved_out=True), options
+
+
+WHOLE = Share()
