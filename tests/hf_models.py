@@ -55,6 +55,30 @@ def _vit(width, layers):
 MODELS = {"gpt2": _gpt2, "llama": _llama, "bert": _bert, "distilbert": _distilbert, "vit": _vit}
 
 
+TOKENS = torch.arange(16).view(2, 8)
+
+
+@torch.no_grad()
+def logits_of(model):
+    return model(TOKENS.to(model.device)).logits
+
+
+def assert_near(actual, expected, limit):
+    assert actual.shape == expected.shape
+    assert (wide(actual) - wide(expected)).norm() <= limit * wide(expected).norm()
+
+
+def quantized(model, precision):
+    """For "int4", it swaps the layers that a precision would take."""
+    if precision != "int4":
+        return torch_cutlass.convert(model, precision)
+    report = torch_cutlass.conversion_report(torch_cutlass.convert(deepcopy(model), "fp8"))
+    for name in report.names("fp8"):
+        layer = torch_cutlass.nn.Int4Linear.from_linear(model.get_submodule(name), group_size=32)
+        model.set_submodule(name, layer)
+    return model
+
+
 def build(name, width=16, layers=2):
     """In evaluation mode, with biases that are not zero."""
     model = MODELS[name](width, layers).eval()

@@ -7,6 +7,7 @@ from copy import deepcopy
 from datetime import timedelta
 from functools import partial
 from itertools import product
+from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
@@ -22,7 +23,17 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
-from torch_cutlass import gemm, gemm_, linear, mixed_gemm, nn, scaled_gemm
+from torch_cutlass import (
+    conversion_report,
+    convert,
+    gemm,
+    gemm_,
+    linear,
+    mixed_gemm,
+    nn,
+    scaled_gemm,
+)
+from torch_cutlass.nn import choice
 
 
 def spread(mesh, x, *placements):
@@ -304,6 +315,66 @@ def fsdp2_in_mixed_precision(mesh):
     assert_close(actual, [grad.float() for grad in expected], rtol=0, atol=0)
 
 
+def _quantized_blocks(mesh, width=512):
+    for kind, bias in product(("fp8_inference", "fp8_block_inference", "int4"), (True, False)):
+        layers = torch.nn.Linear(128, width, bias), torch.nn.Linear(width, 128, bias)
+        model = torch.nn.Sequential(layers[0], torch.nn.ReLU(), layers[1])
+        model.to(mesh.device_type, torch.bfloat16)
+        if kind == "int4":
+            model[0], model[2] = map(nn.Int4Linear.from_linear, layers)
+        yield convert(model, None if kind == "int4" else kind)
+
+
+def quantized_layers_in_tensor_parallel(mesh):
+    """Of 384 hidden features, two ranks cannot each have whole blocks of 128."""
+    x = normal(2, 3, 128, device=mesh.device_type)
+    for model in (*_quantized_blocks(mesh), *_quantized_blocks(mesh, 384)):
+        expected, weight = step(model, x), model[2].weight.dequantize()
+        parallelize_module(model, mesh, {"0": ColwiseParallel(), "2": RowwiseParallel()})
+        # With row scales, each rank finds the scales of its own part of the hidden rows.
+        limit = 0.06 if getattr(model[0], "recipe", None) == "row" else 0.02
+        with Calls() as calls:
+            actual = step(model, x)
+        assert not {"mm", "addmm"} & set(calls.names)
+        for ours, whole_layers in zip(map(wide, actual), map(wide, expected), strict=True):
+            assert (ours - whole_layers).norm() <= limit * whole_layers.norm()
+        assert torch.equal(model[2].weight.full_tensor(), weight)
+        if weight.shape[1] == 512:
+            stored = [layer.state_dict()["weight"] for layer in model[::2]]
+            assert [x.placements for x in stored] == [(Shard(0),), (Shard(1),)]
+
+
+def quantized_layers_under_fsdp2_and_ddp(mesh):
+    x = normal(2, 3, 128, device=mesh.device_type)
+    policy = MixedPrecisionPolicy(torch.bfloat16)
+    for model in _quantized_blocks(mesh):
+        model.append(torch.nn.LayerNorm(128, device=x.device, dtype=x.dtype))
+        expected = model(x)
+        sharded = fully_shard(deepcopy(model).float(), mesh=mesh, mp_policy=policy)
+        for each in (sharded, DistributedDataParallel(model)):
+            out = each(x)
+            assert torch.equal(out, expected)
+            out.sum().backward()
+
+
+def the_report_knows_what_fsdp2_gathers(mesh):
+    layers = torch.nn.Linear(64, 64), torch.nn.GELU(), torch.nn.Linear(64, 64)
+    model = convert(torch.nn.Sequential(*layers).to(mesh.device_type))
+    fully_shard(model, mesh=mesh, mp_policy=MixedPrecisionPolicy(torch.bfloat16))
+
+    def only_bf16(dtype, *_, **__):
+        return None if dtype == torch.bfloat16 else "slower"
+
+    with patch.object(choice, "_remembered", only_bf16):
+        assert conversion_report(model).names("fused") == ["forward"]
+        with Calls() as calls:
+            out = model(torch.randn(3, 64, device=mesh.device_type))
+    out.sum().backward()
+    assert "addmm" not in calls.names
+    entries = conversion_report(convert(model, "fp8_inference")).entries
+    assert ["sharded" in x.detail for x in entries if x.outcome in ("kept", "fp8")] == [True] * 2
+
+
 SCENARIOS = [
     every_op_with_any_one_axis_sharded,
     quantized_ops_with_any_one_axis_sharded,
@@ -323,6 +394,9 @@ SCENARIOS = [
     ddp,
     fsdp2,
     fsdp2_in_mixed_precision,
+    quantized_layers_in_tensor_parallel,
+    quantized_layers_under_fsdp2_and_ddp,
+    the_report_knows_what_fsdp2_gathers,
 ]
 
 

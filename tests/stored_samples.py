@@ -1,7 +1,8 @@
 """What the samples in tests/stored hold. They stand for users' files, so they never change.
 
 When a format gets a new version, `python tests/stored_samples.py` writes the samples that are
-missing. Keep the old ones, and their tests.
+missing. Keep the old ones, and their tests. pickles_1.pt holds MODULES with their stored
+state_dicts, and layers and Sequentials of WEIGHT, UP and DOWN that `convert` has changed.
 """
 
 import os

@@ -408,5 +408,5 @@ def test_an_activation_that_has_only_a_formula_is_recognised(monkeypatch):
     monkeypatch.setitem(FORMULAS, "swish2", lambda x, f: (x * f.sigmoid(2 * x), None))
     table = {"swish2": activations.by_formula("swish2"), **activations.ACTIVATIONS}
     monkeypatch.setattr(tracing, "ACTIVATIONS", table)
-    assert tracing.identify_activation(lambda x: x * torch.sigmoid(2 * x)) == ("swish2", {})
-    assert tracing.identify_activation(torch.relu) == ("relu", {})
+    assert tracing.identify_activation(lambda x: x * torch.sigmoid(2 * x)) == ("swish2", {}, False)
+    assert tracing.identify_activation(torch.relu) == ("relu", {}, False)

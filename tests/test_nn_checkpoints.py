@@ -201,3 +201,66 @@ def test_a_model_that_is_quantized_already_is_refused():
     load_quantized(model, state, AWQ)
     with pytest.raises(ValueError, match="0 is quantized already; pass a model in high precision"):
         load_quantized(model, state, AWQ)
+
+
+FP8 = torch.float8_e4m3fn
+
+
+def loaded_layer(config, device="cpu", **tensors):
+    n, k = tensors["weight"].shape
+    model = torch.nn.Sequential(torch.nn.Linear(k, n, bias=False, device=device))
+    return load_quantized(model, under("0", tensors), config)
+
+
+def test_inverse_scales_divide_and_the_input_stays_wide(device):
+    weight, x = 0.02 * torch.randn(64, 128), torch.randn(4, 128)
+    scale = 448 / weight.abs().amax(1, keepdim=True)
+    codes, config = (weight * scale).to(FP8), {"weight_scale_semantics": "inverse"}
+    layer = loaded_layer(
+        config | {"quant_method": "fp8"}, device, weight=codes, weight_scale_inv=scale
+    )
+    expected = wide(x) @ (wide(codes) / wide(scale)).T
+    torch.testing.assert_close(layer(x.to(device)).cpu(), expected.float())
+
+
+@pytest.mark.parametrize(
+    "settings", [{"activation_scale_ub": 1200.0}, {}], ids=["given", "default"]
+)
+def test_inputs_saturate_at_their_bound(settings, device):
+    x = torch.ones(2, 128, device=device)
+    x[0, 0], x[1, 0] = 1e6, -1e6
+    tensors = {"weight": torch.eye(128).to(FP8), "weight_scale": torch.ones(128, 1)}
+    layer = loaded_layer({"quant_method": "fbgemm_fp8"} | settings, device, **tensors)
+    layer.load_state_dict(layer.state_dict())
+    torch.testing.assert_close(deepcopy(layer)(x), x.clamp(-1200, 1200), rtol=0.07, atol=0)
+
+
+@pytest.mark.parametrize("one", [torch.ones(1, 2), torch.full((1, 2), 127, dtype=torch.uint8)])
+def test_power_of_two_scales_pass_small_integers_exactly(one, device):
+    x = (torch.arange(200.0, device=device) % 16) * torch.tensor(
+        [[1], [2**-20], [0]], device=device
+    )
+    config = {"quant_method": "fp8", "weight_block_size": [128, 128], "scale_fmt": "ue8m0"}
+    layer = loaded_layer(config, device, weight=torch.eye(128, 200).to(FP8), weight_scale_inv=one)
+    assert torch.equal(layer(x), x[:, :128])
+    x[0, 199] = torch.inf
+    assert layer(x)[0].isnan().all()
+
+
+def test_the_activation_scheme_says_whether_an_input_scale_counts():
+    tensors = {"weight": torch.eye(128).to(FP8), "weight_scale": torch.ones(())}
+    dynamic, static = (
+        {"quant_method": "fp8", "activation_scheme": x} for x in ("dynamic", "static")
+    )
+    assert loaded_layer(dynamic, **tensors, input_scale=torch.ones(()))[0].input_scale is None
+    with pytest.raises(ValueError, match="static activations, but state_dict has no input_scale"):
+        loaded_layer(static, **tensors)
+
+
+def test_tensors_that_belie_the_config_are_refused():
+    config = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    with pytest.raises(ValueError, match="weight_block_size"):
+        loaded_layer(config, weight=torch.eye(128).to(FP8), weight_scale_inv=torch.ones(128))
+    tensors = under("0", {k: x for k, x in saved("autogptq_act_order").items() if k != "g_idx"})
+    with pytest.raises(ValueError, match="g_idx"):
+        load_quantized(torch.nn.Sequential(torch.nn.Linear(128, 32)), tensors, GPTQ)

@@ -72,7 +72,7 @@ def test_casts_and_copies_keep_the_weight_and_scales(name, shape, device):
     assert layer.bias.dtype == torch.float16
     layer.type(torch.float32).bfloat16()
     on_meta = loaded(state, "meta", assign=True).to(device)
-    assert {x.dtype for x in layer.buffers()} == {FP8, torch.float32}
+    assert {x.dtype for x in layer.weight.parts if x is not None} == {FP8, torch.float32}
     with torch.no_grad():
         expected = loaded(state, device)(x)
         for copy in (layer, on_meta, deepcopy(layer)):
@@ -94,7 +94,7 @@ def test_a_trained_layer_gives_the_same_bits_for_inference(recipe, device):
     new.load_state_dict(trained.state_dict())
     x = normal(9, K, device=device)
     for layer in (trained.for_inference(), new):
-        assert layer.weight.dtype == FP8
+        assert (layer.weight.dtype, layer.weight.parts.codes.dtype) == (torch.bfloat16, FP8)
         assert torch.equal(layer(x), trained(x))
 
 

@@ -38,7 +38,7 @@ def test_from_linear_rounds_to_the_nearest_level(bits, zero_points, k, group_siz
     steps = wide(layer.scales).repeat_interleave(layer.group_size, 0)
     default = {4: 8, 8: 0}[bits]
     zeros = wide(layer.zeros).repeat_interleave(layer.group_size, 0) if zero_points else default
-    held = (wide(unpack_weight(layer.weight, k)) - zeros) * steps
+    held = (wide(unpack_weight(layer.weight.parts.codes, k)) - zeros) * steps
     assert ((held - wide(linear.weight).T).abs() <= steps * 0.5001).all()
     assert (steps[:, 1:] <= 1.01 * k**-0.5 / (2 ** (bits - 1) - 1)).all()
     weight = held.T.to(device, torch.bfloat16)
@@ -78,7 +78,7 @@ def test_a_copy_gives_the_same_bits(copy, device):
     layer, x = packed_and_plain(device)[0], normal(7, 128, device=device)
     expected = layer(x)
     assert torch.equal(COPIES[copy](layer)(x), expected)
-    assert (layer.weight.dtype, layer.input_order.dtype) == (torch.uint8, torch.int32)
+    assert (layer.codes.dtype, layer.input_order.dtype) == (torch.uint8, torch.int32)
 
 
 def test_a_state_dict_fills_a_new_layer(device):
@@ -98,7 +98,7 @@ def test_a_newer_format_is_refused():
     layer.format_version = 2
     with pytest.raises(RuntimeError, match=r"format_version is 2, but .* a newer torch_cutlass"):
         new.load_state_dict(layer.state_dict(), strict=False)
-    assert not new.weight.any()
+    assert not new.codes.any()
     with pytest.raises(RuntimeError, match="format_version is 2"):
         pickle.loads(pickle.dumps(layer))
 

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from copy import deepcopy
 
 import pytest
 import stored_samples as known
@@ -9,7 +10,14 @@ import torch
 from stored_samples import BF16, BIAS, E4M3, NARROW_WEIGHTS, STORED, integers, meaning
 from torch.nn import functional as F
 
-from torch_cutlass import explain, mixed_gemm, pack_weight, unpack_weight
+from torch_cutlass import (
+    conversion_report,
+    convert,
+    explain,
+    mixed_gemm,
+    pack_weight,
+    unpack_weight,
+)
 from torch_cutlass.catalog.manifest import load_specs
 from torch_cutlass.runtime import tuning, verdicts
 
@@ -103,11 +111,49 @@ def test_the_state_dict_of_a_layer(device, name):
     assert result.cpu().equal((x.double() @ WEIGHTS[name].double() + BIAS).to(BF16))
 
 
+@pytest.fixture
+def pickled():
+    return torch.load(STORED / "pickles_1.pt", weights_only=False)
+
+
+CONVERTED = [
+    f"{kind} converted to {precision}"
+    for kind in ("Linear", "Conv1D")
+    for precision in (None, "fp8", "fp8_block_inference")
+]
+
+
+@pytest.mark.parametrize(
+    "name", [*WEIGHTS, *CONVERTED, "Float8InferenceLinear with an input scale"]
+)
+def test_a_pickled_layer(device, name, pickled):
+    weight, layer = WEIGHTS.get(name, known.WEIGHT.T).double(), pickled[name].to(device)
+    x = 7 * torch.eye(len(weight))
+    for copy in (layer, deepcopy(layer)):
+        assert copy(x.to(device, BF16)).cpu().equal((x.double() @ weight + BIAS).to(BF16))
+    assert layer.weight.dtype == BF16
+    assert layer.weight.cpu().equal((weight if "Conv1D" in name else weight.T).to(BF16))
+    if name in WEIGHTS:
+        stored = torch.load(STORED / "state_dicts_1.pt")[name]
+        assert {k: (x.dtype, x.shape) for k, x in layer.state_dict().items()} == {
+            k: (x.dtype, x.shape) for k, x in stored.items()
+        }
+
+
+def test_pickled_models_stay_fused_and_excluded(pickled):
+    x, bias, model = integers(4, 8, seed=11) / 8, BIAS.double(), pickled["fused Sequential"]
+    hidden = F.gelu(x.double() @ known.UP.double().T + bias[:8])
+    torch.testing.assert_close(model(x), (hidden @ known.DOWN.double().T + bias[8:]).float())
+    assert conversion_report(model).names("fused") == ["forward"]
+    model = convert(pickled["excluded layer"], "fp8_inference", replace_all=True)
+    assert conversion_report(model).names("fp8") == ["1"]
+
+
 def gated(x, gate, up, down):
     return (F.silu(x @ gate.double().T) * (x @ up.double().T)) @ down.double().T
 
 
-def test_the_state_dicts_of_blocks():
+def test_the_state_dicts_and_pickles_of_blocks(pickled):
     x, bias = integers(4, 8, seed=11).double() / 8, BIAS.double()
     ids, shares = torch.tensor([[0], [1], [1], [0]]), torch.ones(4, 1)
     experts = [gated(x, *known.GATE_UP[e].chunk(2), known.DOWNS[e]) for e in range(2)]
@@ -117,5 +163,6 @@ def test_the_state_dicts_of_blocks():
         "Experts": torch.where(ids == 0, *experts),
     }
     for name, reference in expected.items():
-        result = loaded(name, "cpu")(x.float(), *((ids, shares) if name == "Experts" else ()))
-        torch.testing.assert_close(result, reference.float())
+        for block in (loaded(name, "cpu"), pickled[name]):
+            result = block(x.float(), *((ids, shares) if name == "Experts" else ()))
+            torch.testing.assert_close(result, reference.float())

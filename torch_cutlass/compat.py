@@ -208,6 +208,7 @@ current_level: Callable[[], int] = _needed_for("vmap", "torch._C:_functorch.curr
 
 _any_global_hook = _find("torch.nn.modules.module:_has_any_global_hook")
 _HOOKS = {"_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"}
+_GLOBAL_HOOKS = [_find(f"torch.nn.modules.module:_global{name}") for name in _HOOKS]
 _CAN_SEE_HOOKS = _any_global_hook is not None and vars(nn.Module()).keys() >= _HOOKS
 
 
@@ -219,8 +220,16 @@ def has_hooks(module: nn.Module) -> bool:
         or module._forward_hooks
         or module._backward_pre_hooks
         or module._backward_hooks
-        or _any_global_hook()
+        or (_any_global_hook() and not _global_hooks_only_watch())
     )
+
+
+def _global_hooks_only_watch() -> bool:
+    """`FlopCounterMode` has such hooks, to learn which module is running."""
+    if is_dynamo_compiling() or None in _GLOBAL_HOOKS:
+        return False
+    owners = (getattr(hook, "__self__", None) for hooks in _GLOBAL_HOOKS for hook in hooks.values())
+    return all(type(owner).__module__ == "torch.utils.module_tracker" for owner in owners)
 
 
 # Stands for the modes on a stack that cannot be read.

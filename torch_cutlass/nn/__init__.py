@@ -8,6 +8,7 @@ from .float8_linear import Float8Linear
 from .int4_linear import Int4Linear
 from .linear import Linear
 from .mlp import MLP, GatedMLP
+from .quantized_weight import QuantizedWeight
 from .report import conversion_report
 
 __all__ = [
@@ -18,6 +19,7 @@ __all__ = [
     "GatedMLP",
     "Int4Linear",
     "Linear",
+    "QuantizedWeight",
     "conversion_report",
     "convert",
     "load_quantized",

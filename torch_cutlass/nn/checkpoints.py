@@ -1,7 +1,7 @@
 """`load_quantized`, which loads a whole GPTQ, AWQ or FP8 checkpoint into a model."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -9,19 +9,21 @@ from typing import Any
 from torch import Tensor, nn
 
 from .checkpoint_configs import Scheme, read_config
+from .checkpoint_weights import WEIGHT_KEYS, read_weight
 from .conversion import Model, check_model, linear_layers
-from .float8_formats import INPUT_SCALE_NAMES, SCALE_NAMES, is_float8
-from .float8_inference import Float8InferenceLinear
-from .frozen import FrozenLinear, weight_of
-from .int4_linear import Int4Linear
+from .float8_formats import (
+    is_float8,
+)
+from .float8_inference import FLOAT8_FORMS
+from .frozen import FrozenLayer, freeze, weight_of
+from .fusion import reads_its_parameters
+from .int4_linear import INT4_FORMS
+from .invariance import set_guard
 from .precisions import call_narrow_layers
+from .quantized_weight import QuantizedWeight
+from .saving import without_mark
+from .wrappers import offloaded_modules
 
-_INT4_KEYS = ("qweight", "qzeros", "scales")
-_LAYER_KEYS = {
-    "gptq": (*_INT4_KEYS, "g_idx", "bias"),
-    "awq": (*_INT4_KEYS, "bias"),
-    "fp8": ("weight", "bias", *SCALE_NAMES.values(), *INPUT_SCALE_NAMES),
-}
 # The scales of an FP8 cache of keys and values, and what older models saved but newer ones compute.
 _UNUSED = (".k_scale", ".v_scale", ".kv_scale", ".rotary_emb.inv_freq")
 
@@ -29,7 +31,7 @@ _UNUSED = (".k_scale", ".v_scale", ".kv_scale", ".rotary_emb.inv_freq")
 def load_quantized(
     model: Model, state_dict: Mapping[str, Tensor], quantization_config: Any
 ) -> Model:
-    """Load a quantized checkpoint into `model`, replacing the layers that it has quantized.
+    """Load a quantized checkpoint into `model`, whose layers then hold its quantized weights.
 
     Tensors go to the model's devices and dtypes. Parameters on the meta device take the
     checkpoint's device. If the checkpoint is refused, the model is unchanged.
@@ -39,21 +41,14 @@ def load_quantized(
         quantization_config: the dict of that name in a Hugging Face `config.json`, or its object.
     """
     check_model("load_quantized", model)
-    scheme = read_config(quantization_config)
-    for name, module in model.named_modules():
-        if isinstance(module, FrozenLinear) and _holds_quantized(state_dict, name):
-            raise ValueError(
-                f"load_quantized: {name} is quantized already; pass a model in high precision, "
-                "or use load_state_dict for what a quantized model has saved"
-            )
-    rest = {key: x for key, x in state_dict.items() if not key.endswith(_UNUSED)}
-    layers: dict[nn.Module, nn.Module] = {}
+    scheme = read_config(without_mark(quantization_config))
+    _check_fresh(model, state_dict)
+    rest = dict(state_dict)
+    layers: dict[nn.Module, QuantizedWeight] = {}
     for name, layer, reason in linear_layers(model, ours_too=True):
         if _holds_quantized(rest, name):
-            keys = [key for key in _LAYER_KEYS[scheme.method] if f"{name}.{key}" in rest]
-            tensors = {key: rest.pop(f"{name}.{key}") for key in keys}
             try:
-                layers[layer] = _quantized_layer(layer, reason, scheme, tensors)
+                layers[layer] = _take_weight(rest, name, layer, reason, scheme)
             except (ValueError, TypeError, RuntimeError) as error:
                 raise ValueError(f"load_quantized: {name}: {error}") from error
     if not layers:
@@ -62,8 +57,9 @@ def load_quantized(
             f"of this {type(model).__name__}; its keys start with {list(state_dict)[:3]}"
         )
     loads = _match_the_rest(model, rest, layers)
-    for block in list(model.modules()):
-        block._modules.update({k: layers[x] for k, x in block._modules.items() if x in layers})
+    for layer, weight in layers.items():
+        freeze(layer, weight, FLOAT8_FORMS if scheme.method == "fp8" else INT4_FORMS)
+        set_guard(layer, False)
     for load in loads:
         load()
     call_narrow_layers(model)
@@ -75,45 +71,38 @@ def _holds_quantized(state_dict: Mapping[str, Tensor], layer: str) -> bool:
     return f"{layer}.qweight" in state_dict or (weight is not None and is_float8(weight))
 
 
-def _quantized_layer(
-    old: nn.Module, obstacle: str | None, scheme: Scheme, tensors: dict[str, Tensor]
-) -> FrozenLinear:
-    if obstacle:
-        raise ValueError(f"the layer cannot be replaced, as {obstacle}")
-    needed = ("weight",) if scheme.method == "fp8" else _INT4_KEYS
-    if missing := [key for key in needed if key not in tensors]:
-        raise ValueError(f"{scheme.method} layers have {missing}, but state_dict does not")
-    weight = weight_of("its place in the model", old)
-    device = tensors[needed[0]].device if weight.is_meta else weight.device
-    if getattr(old, "bias", None) is None:
-        if "bias" in tensors and not tensors["bias"].any():
-            del tensors["bias"]  # AutoGPTQ saves one of zeros for a layer with none.
-    elif "bias" not in tensors:
-        raise ValueError("the layer has a bias, but state_dict does not")
-    (n, k), dtype = weight.shape, weight.dtype
-    layer: FrozenLinear
-    if scheme.method == "fp8":
-        layer = Float8InferenceLinear(k, n, "bias" in tensors, device, dtype)
-        layer.load_state_dict(tensors)
-    else:
-        arguments: dict[str, Any] = {key: x.to(device) for key, x in tensors.items()}
-        arguments |= {"group_size": scheme.group_size, "dtype": dtype}
-        if scheme.method == "awq":
-            layer = Int4Linear.from_awq(**arguments)
-        else:
-            layer = Int4Linear.from_gptq(**arguments, checkpoint_format=scheme.layout)
-    if (shape := (layer.out_features, layer.in_features)) != (n, k):
-        raise ValueError(f"the weight is {shape} in state_dict, but {(n, k)} in the model")
-    return layer.train(old.training)
+def _check_fresh(model: nn.Module, state_dict: Mapping[str, Tensor]) -> None:
+    if offloaded_modules(model):
+        raise ValueError("load_quantized: the model is offloaded; dispatch it after loading")
+    for name, module in model.named_modules():
+        if isinstance(module, FrozenLayer) and _holds_quantized(state_dict, name):
+            raise ValueError(
+                f"load_quantized: {name} is quantized already; pass a model in high precision, "
+                "or use load_state_dict for what a quantized model has saved"
+            )
+
+
+def _take_weight(
+    rest: dict[str, Tensor], name: str, layer: nn.Module, obstacle: str | None, scheme: Scheme
+) -> QuantizedWeight:
+    if obstacle or not reads_its_parameters(layer):
+        cause = obstacle or "its weight is not a plain parameter"
+        raise ValueError(f"the layer cannot be quantized, as {cause}")
+    keys = [key for key in WEIGHT_KEYS[scheme.method] if f"{name}.{key}" in rest]
+    tensors = {key: rest.pop(f"{name}.{key}") for key in keys}
+    bias = rest.get(f"{name}.bias")
+    if layer._parameters["bias"] is None and bias is not None and not bias.any():
+        del rest[f"{name}.bias"]  # AutoGPTQ saves one of zeros for a layer with none.
+    return read_weight(scheme, tensors, weight_of("its place in the model", layer))
 
 
 def _match_the_rest(
-    model: nn.Module, rest: dict[str, Tensor], replaced: Mapping[nn.Module, nn.Module]
+    model: nn.Module, rest: dict[str, Tensor], quantized: Collection[nn.Module]
 ) -> list[Callable[[], None]]:
     """Checks the tensors that are not quantized. Returns what loads each."""
     loads: list[Callable[[], None]] = []
     faults = []
-    for tensor, uses in _places(model, replaced).items():
+    for tensor, uses in _places(model, quantized).items():
         # A checkpoint holds tied tensors under any of their names.
         found = [rest.pop(key) for key, _, _ in uses if key in rest]
         key, block, name = uses[0]
@@ -127,20 +116,21 @@ def _match_the_rest(
             faults.append(f"{key} has shape {tuple(found[0].shape)}, not {tuple(tensor.shape)}")
         elif found:
             loads.append(partial(_load, tensor, found[0], [use[1:] for use in uses]))
-    if faults := faults + [f"{key} has no place in the model" for key in rest]:
+    faults += [f"{key} has no place in the model" for key in rest if not key.endswith(_UNUSED)]
+    if faults:
         more = f"; and {len(faults) - 5} more" if len(faults) > 5 else ""
         raise ValueError(f"load_quantized: {'; '.join(faults[:5])}{more}")
     return loads
 
 
 def _places(
-    model: nn.Module, replaced: Mapping[nn.Module, nn.Module]
+    model: nn.Module, quantized: Collection[nn.Module]
 ) -> dict[Tensor, list[tuple[str, nn.Module, str]]]:
     """Each tensor that stays in the model, with the key, module and attribute of each use."""
     places: dict[Tensor, list[tuple[str, nn.Module, str]]] = defaultdict(list)
     for prefix, block in model.named_modules(remove_duplicate=False):
         for name, tensor in chain(block._parameters.items(), block._buffers.items()):
-            if tensor is not None and block not in replaced:
+            if tensor is not None and not (block in quantized and name == "weight"):
                 places[tensor].append((f"{prefix}.{name}".lstrip("."), block, name))
     return places
 

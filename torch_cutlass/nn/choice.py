@@ -5,7 +5,8 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from ..runtime.options import allows_tf32
+from .. import compat
+from ..runtime.options import allows_tf32, is_batch_invariant
 from ..runtime.policy import why_keep_pytorch, why_keep_pytorch_grouped
 from ..runtime.settings import SETTINGS
 
@@ -31,18 +32,25 @@ def why_keep(x: Tensor, replace_all: bool, k_major: bool) -> str | None:
     if not x.dtype.is_floating_point:
         return "our layers take real floating-point tensors"
     # A backward pass multiplies in the other layouts too.
-    return _policy(multiplied_as(x), x.device, replace_all, k_major and not torch.is_grad_enabled())
+    k_major = k_major and not torch.is_grad_enabled()
+    return _policy(multiplied_as(x), x.device, replace_all or needs_invariance(), k_major)
 
 
 def why_keep_grouped(x: Tensor, replace_all: bool) -> str | None:
     """Why PyTorch should multiply the rows of `x` by their experts' weights, or None."""
-    return _grouped_policy(multiplied_as(x), x.device, replace_all)
+    return _grouped_policy(multiplied_as(x), x.device, replace_all or needs_invariance())
+
+
+@compat.constant_for_dynamo
+def needs_invariance() -> bool:
+    """Only our kernels are batch invariant, so speed is then no reason to leave a product."""
+    return is_batch_invariant()
 
 
 def multiplied_as(x: Tensor) -> torch.dtype:
     """The dtype that autocast, if it is on, gives an operand."""
     dtype = x.dtype
-    if torch._C._is_any_autocast_enabled() and dtype.is_floating_point and dtype != torch.float64:
+    if compat.any_autocast_enabled() and dtype.is_floating_point and dtype != torch.float64:
         return autocast_dtype(x.device.type) or dtype
     return dtype
 
@@ -53,6 +61,7 @@ def autocast_dtype(device_type: str) -> torch.dtype | None:
     return None
 
 
+@compat.constant_for_dynamo
 def _policy(
     dtype: torch.dtype, device: torch.device, replace_all: bool, k_major: bool
 ) -> str | None:
@@ -60,13 +69,9 @@ def _policy(
     return _remembered(dtype, device, replace_all, k_major, (SETTINGS.generation, tf32))
 
 
+@compat.constant_for_dynamo
 def _grouped_policy(dtype: torch.dtype, device: torch.device, replace_all: bool) -> str | None:
     return _remembered_grouped(dtype, device, replace_all, SETTINGS.generation)
-
-
-# What `torch.compiler.assume_constant_result` does, without a second spent importing Dynamo.
-vars(_policy)["_dynamo_marked_constant"] = True
-vars(_grouped_policy)["_dynamo_marked_constant"] = True
 
 
 @lru_cache(maxsize=256)

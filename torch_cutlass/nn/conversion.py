@@ -7,15 +7,23 @@ from torch import fx, nn
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.utils import parametrize
 
-from .classes import converted_class, original_class
+from .classes import CHAINS, change_class, install_chains, original_class
 from .declared_experts import ConvertedExperts, declared_experts, prove_experts
+from .exclusion import EXCLUDED, apply_exclusions, excluded_modules, is_left_out
 from .float8_linear import Float8Conv1D, Float8Layer, Float8Linear
-from .frozen import FrozenLinear
+from .frozen import FrozenLayer
 from .fusion import Activation, Chain
+from .interception import genuine
+from .invariance import GuardedAttention, set_guard
 from .layers import ConvertedLayer, layer_kinds
 from .linear import Linear
 from .patterns import prove
-from .precisions import PRECISIONS, lower_precision
+from .precisions import PRECISIONS, Lowering
+from .wrappers import has_instance_forward
+
+OWN_FORWARD = "it has a forward of its own"
+_UNCALLED = "MultiheadAttention reads its weight without calling it"
+_OUR_FORWARDS = (Linear.forward, Float8Linear.forward, Float8Conv1D.forward)
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -39,7 +47,8 @@ def convert(
             layers always run our ops, which need Hopper, Blackwell or the CPU. The output head,
             experts, their routers and small layers keep their precision.
         replace_all: use our ops wherever they work, even where they are slower, as on the CPU.
-        exclude: globs of the names of layers, or of blocks, that do not take `precision`.
+        exclude: globs of the names of layers, or of blocks, that do not take `precision`, or with
+            no precision are left to PyTorch. Each must match something. Later calls obey them too.
     """
     check_model("convert", model)
     if precision not in (None, *PRECISIONS):
@@ -50,29 +59,54 @@ def convert(
     globs = None if isinstance(exclude, str) or not isinstance(exclude, Iterable) else list(exclude)
     if globs is None or not all(isinstance(glob, str) for glob in globs):
         raise TypeError(f"convert: exclude is {exclude!r}, but must be a list of globs of names")
+    # First all that can fail, so that an error leaves the model as it was.
+    excluded = excluded_modules(model, globs, entirely=precision is None)
+    lowering = None
     if precision is not None:
-        found = linear_layers(model, ours_too=True)
-        layers = [(name, x) for name, x, reason in found if reason is None]
-        lower_precision(model, layers, PRECISIONS[precision], globs, any_size=replace_all)
-    for _, layer, reason in linear_layers(model):
-        if reason is None:
-            if not isinstance(layer, ConvertedLayer):
-                layer.__class__ = converted_class(original_class(layer), (), None)
-            vars(layer)["cutlass_replace_all"] = replace_all
+        layers = [x for _, x, reason in linear_layers(model, ours_too=True) if reason is None]
+        lowering = Lowering(model, layers, PRECISIONS[precision], excluded, any_size=replace_all)
+    apply_exclusions(model, globs, precision is None, excluded)
+    if lowering:
+        lowering.apply()
+    _convert_layers(model, replace_all)
+    _fuse_blocks(model)
+    _convert_experts(model, replace_all)
+    return model
+
+
+def _convert_layers(model: nn.Module, replace_all: bool) -> None:
+    reasons = {layer: reason for _, layer, reason in linear_layers(model)}
+    for module in model.modules():
+        reason = reasons.get(module)
+        if module in reasons and reason is None:
+            if not isinstance(module, ConvertedLayer):
+                change_class(module)
+            vars(module)["cutlass_replace_all"] = replace_all
+        if isinstance(module, nn.MultiheadAttention) and not _why_class_must_stay(module):
+            change_class(module, GuardedAttention)
+        else:
+            is_left = reason not in (None, _UNCALLED) and not isinstance(module, ConvertedLayer)
+            set_guard(module, is_left or isinstance(module, nn.MultiheadAttention))
+
+
+def _fuse_blocks(model: nn.Module) -> None:
     for block in model.modules():
         chains = {name: c for name, c in fusions_of(block).items() if isinstance(c, Chain)}
         if chains:
-            block.__class__ = converted_class(original_class(block), tuple(chains), None)
-            vars(block)["cutlass_chains"] = chains
-    _convert_experts(model, replace_all)
-    return model
+            install_chains(block, chains)
+        elif CHAINS in vars(block):
+            # Those that still hold are under a class that FSDP2 has put over ours.
+            old = vars(block)[CHAINS]
+            vars(block)[CHAINS] = {name: c for name, c in old.items() if c.holds_for(block)}
 
 
 def _convert_experts(model: nn.Module, replace_all: bool) -> None:
     for _, experts, outcome in experts_of(model):
         if isinstance(outcome, Activation):
-            experts.__class__ = converted_class(original_class(experts), (), ConvertedExperts)
+            if not isinstance(experts, ConvertedExperts):
+                change_class(experts, ConvertedExperts)
             vars(experts).update(cutlass_activation=outcome, cutlass_replace_all=replace_all)
+        set_guard(experts, not isinstance(experts, ConvertedExperts))
 
 
 def check_model(function: str, model: object) -> None:
@@ -94,17 +128,18 @@ def linear_layers(
     for name, layer in model.named_modules():
         kind = next((kind for kind in kinds if isinstance(layer, kind)), None)
         is_ours = isinstance(layer, Linear | Float8Layer)
-        if kind is None or isinstance(layer, FrozenLinear) or (is_ours and not ours_too):
+        if kind is None or isinstance(layer, FrozenLayer) or (is_ours and not ours_too):
             continue
-        forwards = (Linear.forward, Float8Linear.forward, Float8Conv1D.forward, kind.forward)
+        forwards = (*_OUR_FORWARDS, kinds[kind].forward, genuine(kind, "forward"))
         if layer in uncalled:
-            yield name, layer, "MultiheadAttention reads its weight without calling it"
-        elif isinstance(layer, ConvertedLayer):
-            yield name, layer, None
-        elif type(layer).forward not in forwards or "forward" in vars(layer):
-            yield name, layer, "it has a forward of its own"
+            yield name, layer, _UNCALLED
+        elif is_left_out(layer):
+            yield name, layer, EXCLUDED
+        elif type(layer).forward not in forwards or has_instance_forward(layer):
+            yield name, layer, OWN_FORWARD
         else:
-            yield name, layer, _why_class_must_stay(layer)
+            is_converted = isinstance(layer, ConvertedLayer)
+            yield name, layer, None if is_converted else _why_class_must_stay(layer)
 
 
 def fusions_of(block: nn.Module) -> dict[str, Chain | str]:
@@ -118,8 +153,10 @@ def fusions_of(block: nn.Module) -> dict[str, Chain | str]:
 def experts_of(model: nn.Module) -> Iterator[tuple[str, nn.Module, Activation | str]]:
     """Each module of Hugging Face's experts, with its activation or why it cannot be converted."""
     for name, experts in declared_experts(model):
-        outcome = _why_class_must_stay(experts) or prove_experts(experts, original_class(experts))
-        yield name, experts, outcome
+        # FSDP2 may have put a class of its own over ours.
+        original, _ = getattr(experts, "cutlass_replaces", None) or (type(experts), None)
+        obstacle = EXCLUDED if is_left_out(experts) else _why_class_must_stay(experts)
+        yield name, experts, obstacle or prove_experts(experts, original)
 
 
 def _why_class_must_stay(module: nn.Module) -> str | None:

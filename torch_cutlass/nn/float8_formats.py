@@ -54,13 +54,6 @@ def take_input_scale(state_dict: dict[str, Any], prefix: str) -> Tensor | None:
     return scale.reshape(1)
 
 
-def dequantized(weight: Tensor, recipe: str, scale: Tensor) -> Tensor:
-    if recipe == "block":
-        n, k = weight.shape
-        scale = scale.repeat_interleave(SCALE_BLOCK, 0).repeat_interleave(SCALE_BLOCK, 1)[:n, :k]
-    return weight.float() * scale
-
-
 def _in_fp32(key: str, scale: Tensor) -> Tensor:
     if not scale.is_floating_point():
         raise RuntimeError(f"{key} is {scale.dtype}, but must be floating-point")

@@ -1,41 +1,150 @@
 """The linear layer that holds its weight in FP8."""
 
+from dataclasses import replace
+from pkgutil import resolve_name
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from ..ops.autograd import Context, Gradients
-from .float8_formats import SCALE_NAMES, scale_shape, take_input_scale, take_weight_scale
-from .float8_products import (
-    FP8,
-    RECIPES,
-    as_matrix,
-    check_recipe,
-    multiply,
-    quantized,
-    refuse_second_derivatives,
-    result_dtype,
+from ..catalog.weight_formats import FP8_FORMATS, WeightFormat
+from .classes import converted_class
+from .float8_formats import (
+    INPUT_SCALE_NAMES,
+    SCALE_NAMES,
+    scale_shape,
+    take_input_scale,
+    take_weight_scale,
 )
-from .frozen import FrozenLinear, check_input, copied_bias, is_wide, weight_of
+from .float8_products import FP8, check_recipe, quantized
+from .frozen import FrozenLayer, check_shape, copied_bias, is_wide, weight_of, zero_bias
+from .quantized_weight import QuantizedWeight
+from .weight_parts import WeightParts
 
-_LARGEST = torch.finfo(FP8).max
+
+def quantize_to_float8(weight: Tensor, format: WeightFormat) -> QuantizedWeight:
+    parts = WeightParts(*quantized(weight.detach(), format.group))
+    return QuantizedWeight(format, parts, weight.shape[1], weight.dtype)
 
 
-class Float8InferenceLinear(FrozenLinear):
-    """Multiplies an FP8 weight by an input that it quantizes. `dtype` is the bias's.
+class Float8InferenceLayer(FrozenLayer):
+    """Libraries cast every floating-point buffer, so the parts are held as integers of their bits.
+
+    `dtype_marker` takes those casts, and so has the dtype that the weight stands for.
+    """
+
+    buffer_names = ("code_bits", "scale_bits", "input_scale_bits", "dtype_marker")
+
+    @property
+    def parts(self) -> WeightParts:
+        buffers: dict[str, Any] = self._buffers
+        codes, scales = buffers["code_bits"].view(FP8), buffers["scale_bits"].view(torch.float32)
+        static = buffers["input_scale_bits"]
+        static = None if static is None else static.view(torch.float32)
+        return WeightParts(codes, scales, None, None, static)
+
+    @property
+    def weight_dtype(self) -> torch.dtype:
+        return self.get_buffer("dtype_marker").dtype
+
+    def _as_buffers(self, parts: WeightParts, dtype: torch.dtype) -> tuple[Tensor | None, ...]:
+        static = None if parts.input_scale is None else parts.input_scale.view(torch.int32)
+        marker = torch.zeros(1, dtype=dtype, device=parts.codes.device)
+        return parts.codes.view(torch.uint8), parts.scales.view(torch.int32), static, marker
+
+    @property
+    def recipe(self) -> str:
+        return self.format.recipe
+
+    @property
+    def weight_scale(self) -> Tensor | None:
+        return self.stored().get("weight_scale")
+
+    @property
+    def weight_scale_inv(self) -> Tensor | None:
+        return self.stored().get("weight_scale_inv")
+
+    @property
+    def input_scale(self) -> Tensor | None:
+        """A checkpoint's one scale for all inputs. Without it, each call finds the input's."""
+        return self.parts.input_scale
+
+    @input_scale.setter
+    def input_scale(self, scale: Tensor | None) -> None:
+        parts = self.parts
+        if scale is not None:
+            scale = scale.detach().to(parts.codes.device, torch.float32).reshape(1)
+        self._hold_parts(parts._replace(input_scale=scale), self.weight_dtype)
+
+    def stored(self) -> dict[str, Tensor]:
+        parts = self.parts
+        entries = {"weight": parts.codes, SCALE_NAMES[self.recipe]: parts.scales}
+        return (
+            entries if parts.input_scale is None else entries | {"input_scale": parts.input_scale}
+        )
+
+    def take_weight(self, state_dict: dict[str, Any], prefix: str) -> QuantizedWeight:
+        (n, k), format, parts = (self.out_features, self.in_features), self.format, self.parts
+        if found := take_weight_scale(state_dict, prefix, n, k):
+            parts = parts._replace(scales=found[1])
+            if found[0] != self.recipe:
+                format = with_recipe(format, found[0])
+        if (weight := state_dict.pop(f"{prefix}weight", None)) is not None:
+            if is_wide(weight) and not isinstance(self, nn.Linear):
+                weight = weight.T
+            check_shape(f"{prefix}weight", weight, (n, k))
+            if is_wide(weight):
+                parts = quantize_to_float8(weight, format).parts
+            else:  # A static input scale belonged to the previous weight.
+                parts = WeightParts(weight.detach(), parts.scales)
+        if (input_scale := take_input_scale(state_dict, prefix)) is not None:
+            parts = parts._replace(input_scale=input_scale)
+        return QuantizedWeight(format, parts, k, self.weight_dtype)
+
+    def _missing_from(self, state_dict: dict[str, Any], prefix: str) -> list[str]:
+        def has(*names: str) -> bool:
+            return any(prefix + name in state_dict for name in names)
+
+        if not has("weight"):
+            others = {
+                SCALE_NAMES[self.recipe]: SCALE_NAMES.values(),
+                "input_scale": INPUT_SCALE_NAMES,
+            }
+            return [key for key in self.stored() if not has(*others.get(key, ()))]
+        has_scales = has(*SCALE_NAMES.values()) or is_wide(state_dict[f"{prefix}weight"])
+        return [] if has_scales else [SCALE_NAMES[self.recipe]]
+
+    def reset_parameters(self) -> None:
+        parts = self.parts
+        parts.codes.zero_()
+        parts.scales.fill_(1)
+        self.input_scale = None
+        if self.bias is not None:
+            nn.init.zeros_(self.bias)
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, recipe={self.recipe!r}, fast_accum={self.fast_accum}"
+
+
+def with_recipe(format: WeightFormat, recipe: str) -> WeightFormat:
+    """Other groups, with the same rules for activations."""
+    usual = FP8_FORMATS[recipe]
+    assert usual.activations is not None
+    activations = format.activations and replace(format.activations, group=usual.activations.group)
+    return replace(usual, activations=activations)
+
+
+class Float8InferenceLinear(Float8InferenceLayer, nn.Linear):  # type: ignore[misc]
+    """Multiplies an FP8 weight by an input that it quantizes.
 
     `load_state_dict` takes FP8 checkpoints, whose scales then set the recipe, and quantizes a
     high-precision weight. Gradients reach the input and the bias.
 
     Args:
+        dtype: of the bias, and of the weight that the codes stand for.
         recipe: "row" keeps `weight_scale (N, 1)`, and "block" `weight_scale_inv (N/128, K/128)`.
         fast_accum: lets the "row" recipe sum in the tensor cores' own precision.
     """
-
-    fixed_dtype = ("weight", *SCALE_NAMES.values(), "input_scale")
-    # A checkpoint's one scale for all inputs. Without it, each call finds the input's scales.
-    input_scale: Tensor | None
 
     def __init__(
         self,
@@ -48,120 +157,43 @@ class Float8InferenceLinear(FrozenLinear):
         recipe: str = "row",
         fast_accum: bool = False,
     ) -> None:
-        super().__init__(in_features, out_features, bias, device, dtype)
         check_recipe("Float8InferenceLinear", recipe)
+        codes = torch.zeros(out_features, in_features, device=device, dtype=FP8)
+        scales = codes.new_ones(scale_shape(recipe, *codes.shape), dtype=torch.float32)
+        parts, dtype = WeightParts(codes, scales), dtype or torch.get_default_dtype()
+        weight = QuantizedWeight(FP8_FORMATS[recipe], parts, in_features, dtype)
+        self._init(weight, zero_bias(bias, out_features, device, dtype))
         self.fast_accum = fast_accum
-        shape = out_features, in_features
-        self.register_buffer("weight", torch.zeros(shape, device=device, dtype=FP8))
-        self.register_buffer("input_scale", None)
-        self._use(recipe)
 
     @classmethod
     def from_linear(
-        cls, linear: torch.nn.Module, *, recipe: str = "row", fast_accum: bool = False
+        cls, linear: nn.Module, *, recipe: str = "row", fast_accum: bool = False
     ) -> "Float8InferenceLinear":
         """Quantizes the weight of a `Linear` or a `Conv1D`."""
         weight = weight_of("nn.Float8InferenceLinear.from_linear", linear)
-        n, k = weight.shape
-        layer = cls(k, n, False, "meta", recipe=recipe, fast_accum=fast_accum)
-        values, scales = quantized(weight, RECIPES[recipe].weights)
-        layer.register_buffer("weight", values)
-        layer.register_buffer(SCALE_NAMES[recipe], scales)
+        layer = cls(1, 1, False, "meta", recipe=recipe, fast_accum=fast_accum)
+        layer.hold(quantize_to_float8(weight, FP8_FORMATS[recipe]))
         layer.register_parameter("bias", copied_bias(getattr(linear, "bias", None), weight.dtype))
         return layer.train(linear.training)
 
-    def _use(self, recipe: str) -> None:
-        self.recipe = recipe
-        shape = scale_shape(recipe, self.out_features, self.in_features)
-        for owner, name in SCALE_NAMES.items():
-            ones = self.weight.new_ones(shape, dtype=torch.float32) if owner == recipe else None
-            self.register_buffer(name, ones)
-
-    def reset_parameters(self) -> None:
-        self.weight.zero_()
-        self.input_scale = None
-        self._use(self.recipe)
-        if self.bias is not None:
-            torch.nn.init.zeros_(self.bias)
-
-    def forward(self, input: Tensor) -> Tensor:
-        check_input("Float8InferenceLinear", input, self.in_features)
-        scale = getattr(self, SCALE_NAMES[self.recipe])
-        tensors = as_matrix(input), self.bias, self.weight, scale, self.input_scale
-        settings = self.recipe, self.fast_accum, result_dtype(input)
-        needs_bias = self.bias is not None and self.bias.requires_grad
-        if torch.is_grad_enabled() and (input.requires_grad or needs_bias):
-            out: Tensor = FrozenProduct.apply(*tensors, *settings)  # type: ignore[no-untyped-call]
-        else:
-            out = _product(*tensors, *settings)
-        return out.view(*input.shape[:-1], self.out_features)
-
-    def extra_repr(self) -> str:
-        return f"{super().extra_repr()}, recipe={self.recipe!r}, fast_accum={self.fast_accum}"
-
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
-        key = f"{prefix}weight"
-        if found := take_weight_scale(state_dict, prefix, self.out_features, self.in_features):
-            if found[0] != self.recipe:
-                self._use(found[0])
-            state_dict[prefix + SCALE_NAMES[self.recipe]] = found[1]
-        elif key in state_dict and is_wide(state_dict[key]):
-            pair = quantized(state_dict[key].detach(), RECIPES[self.recipe].weights)
-            state_dict[key], state_dict[prefix + SCALE_NAMES[self.recipe]] = pair
-        if (input_scale := take_input_scale(state_dict, prefix)) is not None:
-            if self.input_scale is None:
-                self.input_scale = self.weight.new_ones(1, dtype=torch.float32)
-            state_dict[f"{prefix}input_scale"] = input_scale
-        elif key in state_dict:
-            self.input_scale = None  # It belonged to the previous weight.
-        super()._load_from_state_dict(state_dict, prefix, *rest)
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        if "weight" in self._buffers:
+            _migrate_version_1(self)
 
 
-def _product(
-    x: Tensor,
-    bias: Tensor | None,
-    weight: Tensor,
-    scale: Tensor,
-    input_scale: Tensor | None,
-    recipe: str,
-    fast_accum: bool,
-    dtype: torch.dtype,
-) -> Tensor:
-    if input_scale is None:
-        tokens = quantized(x, RECIPES[recipe].tokens)
-    else:
-        tokens = (x / input_scale).clamp_(-_LARGEST, _LARGEST).to(FP8), input_scale
-    return multiply(tokens, (weight, scale), dtype, bias, fast_accum)
+def _migrate_version_1(layer: Float8InferenceLinear) -> None:
+    """Its buffers were its `state_dict`'s entries, and only its bias had the weight's dtype."""
+    names = ("weight", *SCALE_NAMES.values(), "input_scale")
+    entries: dict[str, Any] = {name: layer._buffers.pop(name) for name in names}
+    recipe = vars(layer).pop("recipe")
+    parts = WeightParts(entries["weight"], entries[SCALE_NAMES[recipe]])
+    dtype = torch.bfloat16 if layer.bias is None else layer.bias.dtype
+    parts = parts._replace(input_scale=entries["input_scale"])
+    layer.hold(QuantizedWeight(FP8_FORMATS[recipe], parts, layer.in_features, dtype))
+    if "nf" in vars(layer):  # It was a Conv1D, as its parent still takes it to be.
+        conv1d = resolve_name("transformers.pytorch_utils:Conv1D")
+        layer.__class__ = converted_class(conv1d, (), Float8InferenceLayer)  # type: ignore[assignment]
 
 
-class FrozenProduct(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Context,
-        x: Tensor,
-        bias: Tensor | None,
-        weight: Tensor,
-        scale: Tensor,
-        input_scale: Tensor | None,
-        recipe: str,
-        fast_accum: bool,
-        dtype: torch.dtype,
-    ) -> Tensor:
-        ctx.save_for_backward(weight, scale)
-        ctx.recipe, ctx.dtypes = recipe, (x.dtype, None if bias is None else bias.dtype)
-        return _product(x, bias, weight, scale, input_scale, recipe, fast_accum, dtype)
-
-    @staticmethod
-    def backward(ctx: Context, grad: Tensor) -> Gradients:
-        if torch.is_grad_enabled():
-            refuse_second_derivatives()
-        weight, scale = ctx.saved_tensors
-        x_dtype, bias_dtype = ctx.dtypes
-        grad_bias = grad.sum(0, dtype=bias_dtype) if ctx.needs_input_grad[1] else None
-        grad_x = None
-        if ctx.needs_input_grad[0]:
-            if ctx.recipe == "row":  # These scales now vary along the sum, so `grad` takes them.
-                grad, scale = grad * scale.T, scale.new_ones(1, 1)
-            grads = quantized(grad, RECIPES[ctx.recipe].tokens)
-            grad_x = multiply(grads, (weight.T, scale.T), x_dtype)
-        return grad_x, grad_bias, None, None, None, None, None, None
+FLOAT8_FORMS = Float8InferenceLinear, Float8InferenceLayer

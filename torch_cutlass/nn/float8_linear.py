@@ -5,13 +5,17 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from .float8_formats import dequantized, is_float8, take_input_scale, take_weight_scale
+from ..catalog.weight_formats import FP8_FORMATS
+from .float8_formats import is_float8, take_input_scale, take_weight_scale
 from .float8_inference import Float8InferenceLinear
 from .float8_products import check_recipe, float8_linear
 from .frozen import check_input
+from .interception import Replacement
+from .invariance import refuse_if_invariant
+from .weight_parts import WeightParts, dequantize
 
 
-class Float8Layer(torch.nn.Module):
+class Float8Layer(Replacement):
     """Goes before a layer's own class among the bases of its FP8 form."""
 
     weight: Tensor
@@ -22,6 +26,10 @@ class Float8Layer(torch.nn.Module):
     k_major: ClassVar[bool]
 
     def multiply(self, x: Tensor) -> Tensor:
+        if reason := self.why_intercepted():
+            refuse_if_invariant(self, reason)
+            out: Tensor = self.own_forward(x)
+            return out
         weight = self.weight  # Once, as a parametrization computes it anew on each read.
         check_input("Float8Linear", x, weight.shape[1 if self.k_major else 0])
         return float8_linear(x, weight, self.bias, self.recipe, self.fast_accum, self.k_major)
@@ -81,6 +89,7 @@ class Float8Linear(Float8Layer, torch.nn.Linear):
             found = take_weight_scale(state_dict, prefix, *weight.shape)
             if found is None:
                 raise RuntimeError(f"{key} is FP8, but has no weight_scale or weight_scale_inv")
-            state_dict[key] = dequantized(weight, *found).to(self.weight.dtype)
+            format, parts = FP8_FORMATS[found[0]], WeightParts(weight, found[1])
+            state_dict[key] = dequantize(format, parts, weight.shape[1], self.weight.dtype)
             take_input_scale(state_dict, prefix)  # Training finds its own.
         super()._load_from_state_dict(state_dict, prefix, *rest)

@@ -5,12 +5,12 @@ backward products need operands that were quantized for them, transposed.
 """
 
 from math import prod
-from typing import NamedTuple, NoReturn
+from typing import NoReturn
 
 import torch
 from torch import Tensor
 
-from ..catalog.narrow import SCALE_BLOCK
+from ..catalog.weight_formats import FP8_FORMATS, Group
 from ..ops.autograd import Context, Gradients
 from ..ops.quantize import quantize
 from ..ops.scaled_gemm import scaled_gemm
@@ -18,37 +18,29 @@ from .choice import autocast_dtype
 
 # Of gradients too: the fast kernels take no other, and a scale to each row makes up for its range.
 FP8 = torch.float8_e4m3fn
-Block = tuple[int, int]
 # Values with K as their last axis, and their scales.
 Operand = tuple[Tensor, Tensor]
 
 
-class Recipe(NamedTuple):
-    # Activations and gradients.
-    tokens: Block
-    weights: Block
-
-
-RECIPES = {
-    "row": Recipe((1, -1), (1, -1)),
-    "block": Recipe((1, SCALE_BLOCK), (SCALE_BLOCK, SCALE_BLOCK)),
-}
-
-
 def check_recipe(module: str, recipe: str) -> None:
-    if recipe not in RECIPES:
+    if recipe not in FP8_FORMATS:
         raise ValueError(f"nn.{module}: recipe is {recipe!r}, but must be 'row' or 'block'")
 
 
 def as_matrix(x: Tensor) -> Tensor:
-    return x.reshape(prod(x.shape[:-1]), x.shape[-1])
+    return x if x.dim() == 2 else x.reshape(prod(x.shape[:-1]), x.shape[-1])
+
+
+def with_leading_axes(rows: Tensor, x: Tensor) -> Tensor:
+    """Autograd must not take the result for a view: one loses its hooks when it is written to."""
+    return rows if x.dim() == 2 else rows.view(*x.shape[:-1], rows.shape[1]).detach()
 
 
 def result_dtype(x: Tensor) -> torch.dtype:
     return autocast_dtype(x.device.type) or x.dtype
 
 
-def quantized(x: Tensor, block: Block) -> Operand:
+def quantized(x: Tensor, block: Group) -> Operand:
     values, scales = quantize(x, FP8, block)
     return values, scales
 
@@ -71,18 +63,28 @@ def float8_linear(
     x: Tensor, weight: Tensor, bias: Tensor | None, recipe: str, fast_accum: bool, k_major: bool
 ) -> Tensor:
     """`k_major` says that `weight` is (out_features, in_features), and not the reverse."""
-    rows, dtype = as_matrix(x), result_dtype(x)
+    if bias is not None and bias.shape != (weight.shape[0 if k_major else 1],):
+        out = float8_linear(x, weight, None, recipe, fast_accum, k_major)
+        return out + bias.to(out.dtype)
+    dtype = result_dtype(x)
     if torch.is_grad_enabled():
-        arguments = rows, weight, bias, recipe, fast_accum, k_major, dtype
-        out: Tensor = Float8Product.apply(*arguments)  # type: ignore[no-untyped-call]
-    else:
-        blocks = RECIPES[recipe]
-        weights = quantized(weight if k_major else weight.T, blocks.weights)
-        out = multiply(quantized(rows, blocks.tokens), weights, dtype, bias, fast_accum)
-    return out.view(*x.shape[:-1], out.shape[1])
+        arguments = x, weight, bias, recipe, fast_accum, k_major, dtype
+        result: Tensor = Float8Product.apply(*arguments)  # type: ignore[no-untyped-call]
+        return result
+    token_group, weight_group = _groups(recipe)
+    weights = quantized(weight if k_major else weight.T, weight_group)
+    out = multiply(quantized(as_matrix(x), token_group), weights, dtype, bias, fast_accum)
+    return with_leading_axes(out, x)
 
 
-def _both_ways(x: Tensor, block: Block, plain: bool, transposed: bool) -> tuple[Operand, Operand]:
+def _groups(recipe: str) -> tuple[Group, Group]:
+    """Of activations and gradients, and of the weight."""
+    format = FP8_FORMATS[recipe]
+    assert format.activations is not None
+    return format.activations.group, format.group
+
+
+def _both_ways(x: Tensor, block: Group, plain: bool, transposed: bool) -> tuple[Operand, Operand]:
     """`x` and `x.T` from one pass over `x`. One that is not asked for is a pair of None."""
     absent: Context = None, None
     if plain and transposed:
@@ -106,17 +108,17 @@ class Float8Product(torch.autograd.Function):
         k_major: bool,
         dtype: torch.dtype,
     ) -> Tensor:
-        blocks = RECIPES[recipe]
+        token_group, weight_group = _groups(recipe)
         needs_x, needs_weight = ctx.needs_input_grad[:2]
-        tokens, tokens_t = _both_ways(x, blocks.tokens, True, needs_weight)
+        tokens, tokens_t = _both_ways(as_matrix(x), token_group, True, needs_weight)
         if k_major:
-            weights, weights_t = _both_ways(weight, blocks.weights, True, needs_x)
+            weights, weights_t = _both_ways(weight, weight_group, True, needs_x)
         else:
-            weights_t, weights = _both_ways(weight, blocks.weights, needs_x, True)
+            weights_t, weights = _both_ways(weight, weight_group, needs_x, True)
         ctx.save_for_backward(*tokens_t, *weights_t)
-        ctx.block, ctx.k_major = blocks.tokens, k_major
+        ctx.block, ctx.k_major = token_group, k_major
         ctx.dtypes = x.dtype, weight.dtype, None if bias is None else bias.dtype
-        return multiply(tokens, weights, dtype, bias, fast_accum)
+        return with_leading_axes(multiply(tokens, weights, dtype, bias, fast_accum), x)
 
     @staticmethod
     def backward(ctx: Context, grad: Tensor) -> Gradients:
@@ -126,9 +128,10 @@ class Float8Product(torch.autograd.Function):
         tokens_t, weights_t = (saved[0], saved[1]), (saved[2], saved[3])
         needs_x, needs_weight, needs_bias = ctx.needs_input_grad[:3]
         x_dtype, weight_dtype, bias_dtype = ctx.dtypes
-        grads, grads_t = _both_ways(grad, ctx.block, needs_x, needs_weight)
-        grad_x = multiply(grads, weights_t, x_dtype) if needs_x else None
+        rows = as_matrix(grad)
+        grads, grads_t = _both_ways(rows, ctx.block, needs_x, needs_weight)
+        grad_x = with_leading_axes(multiply(grads, weights_t, x_dtype), grad) if needs_x else None
         left, right = (grads_t, tokens_t) if ctx.k_major else (tokens_t, grads_t)
         grad_weight = multiply(left, right, weight_dtype) if needs_weight else None
-        grad_bias = grad.sum(0, dtype=bias_dtype) if needs_bias else None
+        grad_bias = rows.sum(0, dtype=bias_dtype) if needs_bias else None
         return grad_x, grad_weight, grad_bias, None, None, None, None

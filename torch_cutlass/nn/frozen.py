@@ -1,39 +1,159 @@
-"""What the layers that hold a quantized weight share."""
+"""What the layers that hold a quantized weight share.
+
+The parts are the layer's buffers, and `weight` wraps them when it is read. So DDP, FSDP2, tracers
+and exporters meet only plain tensors, and a call pays nothing for the subclass.
+"""
 
 from collections.abc import Callable
-from typing import ClassVar, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from .. import compat
+from ..catalog.weight_formats import WeightFormat
 from ..runtime.dtypes import FLOAT_DTYPES
+from . import frozen_parallel
 from .choice import is_dense
-from .layers import layer_kinds
+from .classes import converted_class, original_class
+from .frozen_products import frozen_linear
+from .interception import Replacement
+from .invariance import refuse_if_invariant
+from .layers import WHY_HIGH_PRECISION, layer_kinds
+from .quantized_weight import QuantizedWeight
+from .weight_parts import WeightParts, dequantize
+from .wrappers import set_class
 
-Layer = TypeVar("Layer", bound="FrozenLinear")
+Layer = TypeVar("Layer", bound="FrozenLayer")
+WIDENED = "its weight was written to after it was quantized"
 
 
-class FrozenLinear(torch.nn.Linear):
-    """Its weight is an untrained buffer. It is a `Linear` so that LoRA libraries wrap it."""
+class FrozenLayer(Replacement):
+    """Goes before `nn.Linear` or `Conv1D` among the bases of a layer with a quantized weight."""
 
-    # The buffers that follow the module to a device, but not to a dtype.
-    fixed_dtype: ClassVar[tuple[str, ...]]
+    format: WeightFormat
+    in_features: int
+    out_features: int
+    bias: Any
+    fast_accum: bool = False
+    # The buffers that hold the parts. They are not persistent: `stored` names them for saving.
+    buffer_names: ClassVar[tuple[str, ...]]
 
-    def __init__(
-        self,
-        in_features: int,
-        out_features: int,
-        bias: bool,
-        device: torch.device | str | None,
-        dtype: torch.dtype | None,
-    ) -> None:
-        torch.nn.Module.__init__(self)  # Linear's own would allocate the wide weight.
-        self.in_features, self.out_features = in_features, out_features
-        zeros = torch.zeros(out_features, device=device, dtype=dtype)
-        self.register_parameter("bias", torch.nn.Parameter(zeros) if bias else None)
+    @property
+    def parts(self) -> WeightParts:
+        raise NotImplementedError
+
+    @property
+    def weight_dtype(self) -> torch.dtype:
+        raise NotImplementedError
+
+    def _as_buffers(self, parts: WeightParts, dtype: torch.dtype) -> tuple[Tensor | None, ...]:
+        raise NotImplementedError
+
+    def stored(self) -> dict[str, Tensor]:
+        """The weight's entries in the `state_dict`."""
+        raise NotImplementedError
+
+    def take_weight(self, state_dict: dict[str, Any], prefix: str) -> QuantizedWeight:
+        """Removes the weight's entries. What they lack stays as the layer has it."""
+        raise NotImplementedError
+
+    def _init(self, weight: QuantizedWeight, bias: nn.Parameter | None) -> None:
+        nn.Module.__init__(self)  # Linear's own would allocate the wide weight.
+        self.register_parameter("bias", bias)
+        self.hold(weight)
+
+    def hold(self, weight: QuantizedWeight) -> None:
+        """Takes the parts of an (N, K) weight, with no copy."""
+        self.out_features, self.in_features = weight.shape
+        self.format = weight.format
+        self._hold_parts(weight.parts, weight.dtype)
+
+    def _hold_parts(self, parts: WeightParts, dtype: torch.dtype) -> None:
+        for name, buffer in zip(self.buffer_names, self._as_buffers(parts, dtype), strict=True):
+            # accelerate takes every buffer that is not persistent to be a tensor.
+            self.register_buffer(name, buffer, persistent=buffer is None)
+
+    @property
+    def weight(self) -> Tensor:
+        parts, k, dtype = self.parts, self.in_features, self.weight_dtype
+        if hasattr(parts.codes, "placements"):
+            weight = frozen_parallel.distributed_weight(self.format, parts, k, dtype)
+        elif torch.compiler.is_compiling():  # The graph drops this unless the values are used.
+            weight = dequantize(self.format, parts, k, dtype)
+        else:
+            weight = QuantizedWeight(self.format, parts, k, dtype, self)
+        return weight if isinstance(self, nn.Linear) else weight.T
+
+    def forward(self, input: Tensor) -> Tensor:
+        if reason := self.why_intercepted():
+            refuse_if_invariant(self, reason)
+            out: Tensor = self.own_forward(input)
+            return out
+        check_input(type(self).__name__, input, self.in_features)
+        parts, bias = self.parts, self.bias
+        if not hasattr(parts.codes, "placements"):
+            return frozen_linear(input, self.format, parts, bias, self.fast_accum)
+        # ColwiseParallel splits only parameters. It shows in a whole input, and in its hooks.
+        if frozen_parallel.is_whole(parts.codes, input) and compat.has_hooks(self):
+            parts = frozen_parallel.split_by_outputs(self.format, parts)
+            if not torch.compiler.is_compiling():
+                self._hold_parts(parts, self.weight_dtype)
+        return frozen_parallel.parallel_linear(input, self.format, parts, bias, self.fast_accum)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "weight":
+            self._assign(value)
+        else:
+            super().__setattr__(name, value)
+
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        if name == "weight":
+            self._assign(param)
+        else:
+            super().register_parameter(name, param)
+
+    def _assign(self, value: object) -> None:
+        """The same values, moved, cast or distributed, leave the weight quantized."""
+        if not isinstance(value, Tensor) or not value.is_floating_point() or value.itemsize == 1:
+            raise TypeError(
+                f"{type(self).__name__}: the weight is quantized, and takes only high-precision "
+                "values; load_state_dict takes its stored parts"
+            )
+        weight = self.weight
+        if isinstance(value, QuantizedWeight):
+            if value.format == self.format and value.is_whole(weight):
+                return self._hold_parts(value.parts, value.dtype)
+            value = value.dequantize()
+        if hasattr(value, "placements"):
+            is_linear = isinstance(self, nn.Linear)
+            sizes = self.in_features, self.weight_dtype
+            parts = frozen_parallel.distribute(self.format, self.parts, *sizes, value, is_linear)
+            return self._hold_parts(parts, self.weight_dtype)
+        if not value.requires_grad and _has_same_values(weight, value):
+            return self._hold_parts(self.parts.map(lambda x: x.to(value.device)), value.dtype)
+        return self._widen(value)
+
+    def _widen(self, weight: Tensor) -> None:
+        """Rounding again would lose a small change, such as an adapter's."""
+        original = original_class(self)
+        if issubclass(original, FrozenLayer):
+            if not original.__module__.startswith("torch_cutlass.nn."):
+                raise RuntimeError(f"{original.__name__}: its quantized weight cannot be changed")
+            original = nn.Linear
+        if not isinstance(weight, nn.Parameter):
+            weight = nn.Parameter(weight.contiguous(), requires_grad=False)
+        for name in self.buffer_names:
+            delattr(self, name)
+        del self.format
+        set_class(self, converted_class(original, (), None))
+        self._parameters = {"weight": weight, **self._parameters}
+        vars(self)[WHY_HIGH_PRECISION] = WIDENED
 
     def _apply(self: Layer, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Layer:
-        fixed = {id(self._buffers[name]) for name in self.fixed_dtype}
+        """`Module.type` would cast integers too."""
+        buffers = (self._buffers[name] for name in self.buffer_names)
+        fixed = {id(x) for x in buffers if x is not None and not x.is_floating_point()}
 
         def keeping_dtypes(tensor: Tensor) -> Tensor:
             if id(tensor) in fixed and (probe := fn(tensor.new_empty(0))).dtype != tensor.dtype:
@@ -43,30 +163,96 @@ class FrozenLinear(torch.nn.Linear):
         super()._apply(keeping_dtypes, recurse)  # type: ignore[no-untyped-call]
         return self
 
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)  # type: ignore[no-untyped-call]
+        destination.update({prefix + key: x for key, x in self.stored().items()})
 
-def weight_of(function: str, layer: torch.nn.Module) -> Tensor:
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        metadata: Any,
+        strict: bool,
+        missing_keys: list[str],
+        *rest: Any,
+    ) -> None:
+        missing_keys += [prefix + key for key in self._missing_from(state_dict, prefix)]
+        new, old = self.take_weight(state_dict, prefix), self.parts
+        super()._load_from_state_dict(state_dict, prefix, metadata, strict, missing_keys, *rest)  # type: ignore[no-untyped-call]
+        if not metadata.get("assign_to_params_buffers"):
+            # In place where it can be, since a CUDA graph may hold the addresses.
+            copies = (_copied(x, y, old.codes) for x, y in zip(new.parts, old, strict=True))
+            parts = WeightParts(*copies)  # type: ignore[arg-type]
+            new = QuantizedWeight(new.format, parts, self.in_features, self.weight_dtype)
+        self.hold(new)
+
+    def _missing_from(self, state_dict: dict[str, Any], prefix: str) -> list[str]:
+        return [key for key in self.stored() if prefix + key not in state_dict]
+
+
+def _has_same_values(weight: Tensor, value: Tensor) -> bool:
+    if weight.shape != value.shape or (weight.is_meta and not value.is_meta):
+        return False
+    return value.is_meta or torch.equal(weight.to(value.device, value.dtype), value)
+
+
+def _copied(source: Tensor | None, target: Tensor | None, codes: Tensor) -> Tensor | None:
+    if source is None:
+        return None
+    if target is None or target.shape != source.shape:
+        return source.to(codes.device, copy=True)
+    return target.copy_(source)
+
+
+def check_shape(key: str, tensor: Tensor, shape: tuple[int, ...]) -> None:
+    if tensor.shape != shape:
+        raise RuntimeError(
+            f"size mismatch for {key}: it has shape {tuple(tensor.shape)}, "
+            f"but the layer takes {tuple(shape)}"
+        )
+
+
+def freeze(layer: nn.Module, weight: QuantizedWeight, forms: tuple[type, type]) -> None:
+    """Gives `layer` itself this (N, K) weight. `forms` are a Linear's and a Conv1D's."""
+    original = original_class(layer)
+    if original.__module__.startswith("torch_cutlass."):
+        original = nn.Linear
+    del layer._parameters["weight"]
+    set_class(layer, converted_class(original, (), forms[not isinstance(layer, nn.Linear)]))
+    assert isinstance(layer, FrozenLayer)
+    layer.hold(weight)
+    for name in (WHY_HIGH_PRECISION, "recipe"):  # An FP8 training layer has its own recipe.
+        vars(layer).pop(name, None)
+
+
+def weight_of(function: str, layer: nn.Module) -> Tensor:
     """The high-precision weight of a `Linear` or a `Conv1D`, as (out_features, in_features)."""
-    if isinstance(layer, FrozenLinear) or not isinstance(layer, tuple(layer_kinds())):
+    if isinstance(layer, FrozenLayer) or not isinstance(layer, tuple(layer_kinds())):
         raise TypeError(
             f"{function}: the layer is a {type(layer).__name__}, "
             "but must be a torch.nn.Linear or a Conv1D that is not quantized"
         )
     weight = layer.weight
-    if not (isinstance(weight, Tensor) and is_wide(weight) and is_dense(weight)):
+    is_plain = isinstance(weight, Tensor) and is_dense(weight) and not hasattr(weight, "placements")
+    if not (isinstance(weight, Tensor) and is_plain and is_wide(weight)):
         raise TypeError(f"{function}: the layer's weight must be a plain tensor of 16 or 32 bits")
     if getattr(layer, "activation", None) is not None:
         raise ValueError(f"{function}: the layer has an activation, which would be lost")
-    return weight.detach() if isinstance(layer, torch.nn.Linear) else weight.detach().T
+    return weight.detach() if isinstance(layer, nn.Linear) else weight.detach().T
 
 
 def is_wide(tensor: Tensor) -> bool:
     return tensor.dtype in FLOAT_DTYPES
 
 
-def copied_bias(bias: Tensor | None, dtype: torch.dtype) -> torch.nn.Parameter | None:
+def zero_bias(wanted: bool, n: int, device: Any, dtype: torch.dtype | None) -> nn.Parameter | None:
+    return nn.Parameter(torch.zeros(n, device=device, dtype=dtype)) if wanted else None
+
+
+def copied_bias(bias: Tensor | None, dtype: torch.dtype) -> nn.Parameter | None:
     if bias is None:
         return None
-    return torch.nn.Parameter(bias.detach().to(dtype, copy=True), bias.requires_grad)
+    return nn.Parameter(bias.detach().to(dtype, copy=True), bias.requires_grad)
 
 
 def check_input(module: str, x: Tensor, in_features: int) -> None:

@@ -6,6 +6,7 @@ They hold names and no modules, so a copy of the block runs its own children.
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from ..ops.activations import ACTIVATIONS
@@ -13,18 +14,28 @@ from ..ops.gated_gemm import gated_gemm
 from ..ops.gated_mlp import GATED_MLP
 from ..ops.linear import linear
 from ..ops.mlp import MLP
-from .bypass import only_runs_forward
+from .choice import autocast_dtype
+from .interception import activations_are_unpatched, genuine, only_runs_forward
 from .layers import ConvertedConv1D, ConvertedLinear
 
 _LAYER_FORWARDS = (ConvertedLinear.forward, ConvertedConv1D.forward)
+_DROPOUT, _IDENTITY = genuine(nn.Dropout, "forward"), genuine(nn.Identity, "forward")
 
 
 def is_plain_layer(layer: Any) -> bool:
     """Whether `layer` is converted, and its parameters are all that it would multiply by."""
+    return getattr(type(layer), "forward", None) in _LAYER_FORWARDS and reads_its_parameters(layer)
+
+
+def reads_its_parameters(layer: Any) -> bool:
+    """Whether `layer.weight` and `layer.bias` are parameters, with no code in between."""
+    kind = type(layer)
     return (
-        getattr(type(layer), "forward", None) in _LAYER_FORWARDS
-        and "weight" in layer._parameters
+        "weight" in layer._parameters
         and "bias" in layer._parameters
+        and not ("weight" in layer.__dict__ or "bias" in layer.__dict__)
+        and not (hasattr(kind, "weight") or hasattr(kind, "bias"))
+        and kind.__getattr__ is nn.Module.__getattr__
     )
 
 
@@ -33,9 +44,23 @@ def _weight_and_bias(layer: Any) -> tuple[Tensor, Tensor | None]:
     return parameters["weight"] if layer.k_major else parameters["weight"].t(), parameters["bias"]
 
 
+def _why_pytorch_runs(layer: Any, x: Tensor) -> Any:
+    return layer.why_pytorch_runs(x, layer._parameters["weight"], layer._parameters["bias"])
+
+
+def _fits_an_epilogue(layer: Any, takes_bias: bool) -> bool:
+    """`F.linear` also takes a vector as its weight, and a bias that broadcasts."""
+    weight, bias = layer._parameters["weight"], layer._parameters["bias"]
+    if weight.dim() != 2:
+        return False
+    outputs = weight.shape[0 if layer.k_major else 1]
+    return bias is None or (takes_bias and bias.shape == (outputs,))
+
+
 def _is_idle(module: Any) -> bool:
-    is_off = type(module) is nn.Dropout and not (module.training and module.p > 0)
-    return (is_off or type(module) is nn.Identity) and only_runs_forward(module)
+    forward = getattr(type(module), "forward", None)
+    is_off = forward is _DROPOUT and not (module.training and module.p > 0)
+    return (is_off or forward is _IDENTITY) and only_runs_forward(module)
 
 
 @dataclass(frozen=True)
@@ -46,8 +71,14 @@ class Activation:
     # What the proof rests on: the attribute's class and those of its own attributes, or itself.
     identity: object = None
     attributes: tuple[tuple[str, object], ...] = ()
+    # That class's `forward`.
+    forward: object = None
+    # Whether it uses an op that CUDA's autocast runs in FP32, and so returns FP32 there.
+    widens: bool = False
 
     def holds_for(self, block: nn.Module) -> bool:
+        if not activations_are_unpatched():
+            return False
         if self.source is None:
             return True
         function = getattr(block, self.source)
@@ -55,9 +86,14 @@ class Activation:
             return function is self.identity
         return (
             type(function) is self.identity
+            and type(function).forward is self.forward
             and only_runs_forward(function)
             and all(getattr(function, name) == value for name, value in self.attributes)
         )
+
+    def in_own_dtype(self, hidden: Tensor) -> Tensor:
+        is_widened = self.widens and hidden.is_cuda and autocast_dtype("cuda") is not None
+        return hidden.float() if is_widened and hidden.dtype != torch.float64 else hidden
 
     def unfused(self, block: nn.Module, x: Tensor) -> Tensor:
         if self.source is None:
@@ -100,20 +136,26 @@ class Fusion:
             layer = getattr(block, name)
             if not (is_plain_layer(layer) and only_runs_forward(layer)):
                 return False
-            if self.up and layer._parameters["bias"] is not None:
+            if layer.why_intercepted() or not _fits_an_epilogue(layer, self.up is None):
+                return False
+        if self.up:
+            gate, up = (
+                getattr(block, name)._parameters["weight"] for name in (self.first, self.up)
+            )
+            if gate.numel() != up.numel():  # Their product broadcasts.
                 return False
         return self.activation.holds_for(block)
 
     def run(self, block: nn.Module, x: Tensor) -> Tensor:
         layers = [getattr(block, name) for name in (self.first, self.up, self.down) if name]
         between = [getattr(block, name) for name in self.between]
-        if not all(layer.runs_ours(x, layer._parameters["weight"]) for layer in layers):
+        if any(_why_pytorch_runs(layer, x) for layer in layers):
             hidden = self.activation.unfused(block, layers[0](x))
             hidden = hidden * layers[1](x) if self.up else hidden
         elif self.down and all(_is_idle(module) for module in between):
             return self._whole(x, layers)
         else:
-            hidden = self._hidden(x, layers)
+            hidden = self.activation.in_own_dtype(self._hidden(x, layers))
         for module in between:
             hidden = module(hidden)
         return layers[-1](hidden) if self.down else hidden
@@ -137,6 +179,8 @@ class Chain:
     """All that one method of a block does to its one argument."""
 
     steps: tuple[Call | Fusion, ...]
+    # The function that was traced.
+    method: object
     # The code of a Sequential is the list of its children.
     children: tuple[str, ...] | None = None
 

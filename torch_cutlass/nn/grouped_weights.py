@@ -6,6 +6,10 @@ import torch
 from torch import Tensor
 
 from ..catalog.narrow import DEFAULT_ZEROS, WEIGHT_GROUPS
+from ..catalog.weight_formats import WHOLE, integer_format
+from ..ops.pack_weight import pack_weight
+from .quantized_weight import QuantizedWeight
+from .weight_parts import WeightParts
 
 BITS = (4, 8)
 
@@ -22,12 +26,22 @@ class GroupedWeight(NamedTuple):
     # The input feature that each row of `levels` multiplies, if they are not in order.
     order: Tensor | None = None
 
-    def operands(self, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor | None]:
-        """What `pack_weight` takes: its 8-bit values are signed."""
+    def packed(self, dtype: torch.dtype) -> QuantizedWeight:
+        # The 8-bit values of `pack_weight` are signed.
         shift = middle_level(self.bits) - DEFAULT_ZEROS.get(f"u{self.bits}", 0)
         q = (self.levels.short() - shift).to(torch.int8) if shift else self.levels
         zeros = None if self.zeros is None else self.zeros.to(dtype) - shift
-        return q, self.scales.to(dtype), zeros
+        codes, scales, zeros = pack_weight(q, self.scales.to(dtype), zeros)
+        # The layer knows K, so its codes need no axes that record it.
+        parts = WeightParts(codes.flatten(2), scales, zeros, self.order)
+        return packed_weight(self.bits, parts, len(self.levels))
+
+
+def packed_weight(bits: int, parts: WeightParts, k: int) -> QuantizedWeight:
+    groups = len(parts.scales)
+    features = parts.zeros is not None, parts.input_order is not None
+    format = integer_format(bits, WHOLE if groups == 1 else k // groups, *features)
+    return QuantizedWeight(format, parts, k, parts.scales.dtype)
 
 
 def middle_level(bits: int) -> int:

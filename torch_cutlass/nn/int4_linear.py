@@ -3,19 +3,106 @@
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from ..catalog.dtypes import DTYPES
 from ..catalog.narrow import PACKED_BLOCK_BYTES, PACKED_FORMAT_VERSION, packed_block_k
-from ..ops.mixed_gemm import mixed_gemm
-from ..ops.pack_weight import pack_weight
-from .choice import autocast_dtype
-from .frozen import FrozenLinear, check_input, copied_bias, weight_of
-from .grouped_weights import BITS, GroupedWeight, count_groups, round_to_nearest
+from ..catalog.weight_formats import WHOLE, integer_format
+from ..runtime.dtypes import torch_dtype
+from .frozen import FrozenLayer, check_shape, copied_bias, weight_of, zero_bias
+from .grouped_weights import BITS, GroupedWeight, count_groups, packed_weight, round_to_nearest
 from .int4_formats import read_awq, read_gptq
+from .quantized_weight import QuantizedWeight
+from .weight_parts import WeightParts
+
+# In a state_dict, for the first fields of WeightParts.
+_KEYS = ("weight", "scales", "zeros", "input_order")
 
 
-class Int4Linear(FrozenLinear):
-    """`x @ ((q - zeros) * scales) + bias`, with `q` packed in `weight` for `mixed_gemm`.
+class Int4Layer(FrozenLayer):
+    """The scales and the zero points follow casts, and have the dtype of the weight."""
+
+    buffer_names = ("codes", "scales", "zeros", "input_order")
+    codes: Tensor
+    scales: Tensor
+    zeros: Tensor | None
+    input_order: Tensor | None
+    format_version = PACKED_FORMAT_VERSION
+
+    @property
+    def parts(self) -> WeightParts:
+        held: dict[str, Any] = self._buffers
+        return WeightParts(held["codes"], held["scales"], held["zeros"], held["input_order"])
+
+    @property
+    def weight_dtype(self) -> torch.dtype:
+        return self.scales.dtype
+
+    def _as_buffers(self, parts: WeightParts, dtype: torch.dtype) -> tuple[Tensor | None, ...]:
+        zeros = None if parts.zeros is None else parts.zeros.to(dtype)
+        return parts.codes, parts.scales.to(dtype), zeros, parts.input_order
+
+    @property
+    def bits(self) -> int:
+        return DTYPES[self.format.element].bits
+
+    @property
+    def group_size(self) -> int:
+        return self.in_features if self.format.group[1] == WHOLE else self.format.group[1]
+
+    def stored(self) -> dict[str, Tensor]:
+        entries = {key: x for key, x in zip(_KEYS, self.parts, strict=False) if x is not None}
+        return entries | {"format_version": torch.tensor(self.format_version, device="cpu")}
+
+    def take_weight(self, state_dict: dict[str, Any], prefix: str) -> QuantizedWeight:
+        version = f"{prefix}format_version"
+        _check_version(version, int(state_dict.pop(version, PACKED_FORMAT_VERSION)))
+        weight = state_dict.get(f"{prefix}weight")
+        if weight is not None and weight.dtype != self.codes.dtype:
+            raise RuntimeError(
+                f"nn.Int4Linear: {prefix}weight is {weight.dtype}, but with bits={self.bits} it "
+                f"must be packed {self.codes.dtype}; from_linear quantizes a wide weight"
+            )
+        tensors: list[Any] = []
+        for key, held in zip(_KEYS, self.parts, strict=False):
+            given = state_dict.pop(prefix + key, held)
+            if given is not held:
+                if held is None:  # Without it the codes mean something else, strict or not.
+                    raise RuntimeError(f"nn.Int4Linear: {prefix}{key} has no place in {self}")
+                check_shape(prefix + key, given, held.shape)
+            tensors.append(given if given is held else given.detach())
+        parts = WeightParts(*tensors)
+        return QuantizedWeight(self.format, parts, self.in_features, parts.scales.dtype)
+
+    def reset_parameters(self) -> None:
+        for tensor in (self.codes, self.scales, self.zeros, self.bias):
+            if tensor is not None:
+                tensor.detach().zero_()
+        if self.input_order is not None:
+            self.input_order.copy_(torch.arange(self.in_features))
+
+    def extra_repr(self) -> str:
+        return (
+            f"{super().extra_repr()}, group_size={self.group_size}, "
+            f"zero_points={self.zeros is not None}, bits={self.bits}, "
+            f"act_order={self.input_order is not None}"
+        )
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "format_version": self.format_version}  # type: ignore[no-untyped-call]
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        _check_version("format_version", state["format_version"])
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        if "weight" in self._buffers:  # Version 1 had no `format`, and held the codes there.
+            tensors: list[Any] = [self._buffers.pop(key) for key in _KEYS]
+            parts, bits = WeightParts(*tensors), vars(self).pop("bits")
+            del vars(self)["group_size"]
+            self.hold(packed_weight(bits, parts, self.in_features))
+
+
+class Int4Linear(Int4Layer, nn.Linear):  # type: ignore[misc]
+    """`x @ ((q - zeros) * scales) + bias`, with `q` packed in `codes` for `mixed_gemm`.
 
     A new layer gives zeros: fill it with `load_state_dict`, or use one of the `from_` methods.
     Gradients reach the input and the bias.
@@ -26,11 +113,6 @@ class Int4Linear(FrozenLinear):
         bits: 4 or 8.
         act_order: whether the groups are runs of `x[..., input_order]` rather than of `x`.
     """
-
-    fixed_dtype = ("weight", "input_order")
-    scales: Tensor
-    zeros: Tensor | None
-    input_order: Tensor | None
 
     def __init__(
         self,
@@ -45,25 +127,22 @@ class Int4Linear(FrozenLinear):
         bits: int = 4,
         act_order: bool = False,
     ) -> None:
-        super().__init__(in_features, out_features, bias, device, dtype)
         if bits not in BITS:
             raise ValueError(f"nn.Int4Linear: bits is {bits!r}, but must be 4 or 8")
         groups = count_groups("nn.Int4Linear", in_features, group_size)
-        self.bits, self.group_size = bits, in_features // groups
-        self.format_version = PACKED_FORMAT_VERSION
-        name, storage = ("u4", torch.uint8) if bits == 4 else ("s8", torch.int8)
-        shape = out_features, -(-in_features // packed_block_k(name)), PACKED_BLOCK_BYTES
+        element = integer_format(bits, group_size, zero_points, act_order).element
+        shape = out_features, -(-in_features // packed_block_k(element)), PACKED_BLOCK_BYTES
+        codes = torch.zeros(shape, device=device, dtype=torch_dtype(element))
         scales = torch.zeros(groups, out_features, device=device, dtype=dtype)
         order = torch.arange(in_features, device=device, dtype=torch.int32) if act_order else None
-        self.register_buffer("weight", torch.zeros(shape, device=device, dtype=storage))
-        self.register_buffer("scales", scales)
-        self.register_buffer("zeros", torch.zeros_like(scales) if zero_points else None)
-        self.register_buffer("input_order", order)
+        parts = WeightParts(codes, scales, torch.zeros_like(scales) if zero_points else None, order)
+        weight = packed_weight(bits, parts, in_features)
+        self._init(weight, zero_bias(bias, out_features, device, dtype))
 
     @classmethod
     def from_linear(
         cls,
-        linear: torch.nn.Module,
+        linear: nn.Module,
         *,
         group_size: int = 128,
         zero_points: bool = True,
@@ -121,73 +200,16 @@ class Int4Linear(FrozenLinear):
     def _holding(
         cls, weight: GroupedWeight, bias: Tensor | None, dtype: torch.dtype | None
     ) -> "Int4Linear":
-        (k, n), dtype = weight.levels.shape, dtype or weight.scales.dtype
+        n, dtype = weight.levels.shape[1], dtype or weight.scales.dtype
         if bias is not None and bias.shape != (n,):
             raise ValueError(f"nn.Int4Linear: bias has shape {tuple(bias.shape)}, not ({n},)")
-        layer = cls(k, n, False, "meta", group_size=k // len(weight.scales), bits=weight.bits)
-        packed, layer.scales, layer.zeros = pack_weight(*weight.operands(dtype))
-        layer.register_buffer("weight", packed.flatten(2))
+        layer = cls(1, 1, False, "meta", group_size=-1)
+        layer.hold(weight.packed(dtype))
         layer.register_parameter("bias", copied_bias(bias, dtype))
-        layer.input_order = weight.order
         return layer
 
-    def reset_parameters(self) -> None:
-        for tensor in (self.weight, self.scales, self.zeros, self.bias):
-            if tensor is not None:
-                tensor.detach().zero_()
-        if self.input_order is not None:
-            self.input_order.copy_(torch.arange(self.in_features))
 
-    def forward(self, input: Tensor) -> Tensor:
-        check_input("Int4Linear", input, self.in_features)
-        bias: Tensor | None = self.bias
-        if autocast_dtype(input.device.type) is None:
-            if input.dtype == torch.float32:
-                return self.forward(input.bfloat16()).float()
-            if bias is not None and bias.dtype != input.dtype:
-                bias = bias.to(input.dtype)
-        if self.input_order is not None:
-            input = input.index_select(-1, self.input_order)
-        return mixed_gemm(input, self.weight, self.scales, self.zeros, bias)
-
-    def extra_repr(self) -> str:
-        return (
-            f"{super().extra_repr()}, group_size={self.group_size}, "
-            f"zero_points={self.zeros is not None}, bits={self.bits}, "
-            f"act_order={self.input_order is not None}"
-        )
-
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-        destination[f"{prefix}format_version"] = torch.tensor(self.format_version, device="cpu")
-
-    def _load_from_state_dict(
-        self,
-        state_dict: dict[str, Any],
-        prefix: str,
-        local_metadata: Any,
-        strict: bool,
-        missing_keys: list[str],
-        *rest: Any,
-    ) -> None:
-        key = f"{prefix}format_version"
-        if key in state_dict:
-            _check_version(key, int(state_dict.pop(key)))
-        else:
-            missing_keys.append(key)
-        weight = state_dict.get(f"{prefix}weight")
-        if weight is not None and weight.dtype != self.weight.dtype:
-            raise RuntimeError(
-                f"nn.Int4Linear: {prefix}weight is {weight.dtype}, but with bits={self.bits} it "
-                f"must be packed {self.weight.dtype}; from_linear quantizes a wide weight"
-            )
-        super()._load_from_state_dict(
-            state_dict, prefix, local_metadata, strict, missing_keys, *rest
-        )
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        _check_version("format_version", state["format_version"])
-        super().__setstate__(state)  # type: ignore[no-untyped-call]
+INT4_FORMS = Int4Linear, Int4Layer
 
 
 def _check_version(key: str, version: int) -> None:

@@ -9,9 +9,14 @@ from torch.nn import functional
 from ..ops.gemm import gemm
 from ..ops.linear import linear
 from .choice import is_dense, why_keep
+from .interception import Replacement
+from .invariance import refuse_if_invariant
+
+# Where a layer keeps the reason that it does not have the precision that was asked for.
+WHY_HIGH_PRECISION = "cutlass_why_high_precision"
 
 
-class ConvertedLayer(nn.Module):
+class ConvertedLayer(Replacement):
     """Goes before the layer's own class among the bases of its new one."""
 
     weight: Tensor
@@ -20,33 +25,44 @@ class ConvertedLayer(nn.Module):
     # Whether the weight is (out_features, in_features).
     k_major: ClassVar[bool]
 
-    def runs_ours(self, x: Tensor, weight: Tensor) -> bool:
-        return (
-            is_dense(x)
-            and is_dense(weight)
-            and why_keep(x, self.cutlass_replace_all, self.k_major) is None
-        )
+    def why_pytorch_runs(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> str | None:
+        if not is_dense(weight) or not (bias is None or is_dense(bias)):
+            return "its weight or its bias is not a plain dense tensor"
+        if not is_dense(x):
+            return "its input is not a plain dense tensor"
+        return why_keep(x, self.cutlass_replace_all, self.k_major)
+
+    def _stand_aside(self, x: Tensor, reason: str) -> Tensor:
+        refuse_if_invariant(self, reason)
+        out: Tensor = self.own_forward(x)
+        return out
 
 
 class ConvertedLinear(ConvertedLayer):
     k_major = True
 
     def forward(self, input: Tensor) -> Tensor:
-        weight = self.weight  # Once, as a parametrization computes it anew on each read.
-        if self.runs_ours(input, weight):
-            return linear(input, weight, self.bias)
-        return functional.linear(input, weight, self.bias)
+        if reason := self.why_intercepted():
+            return self._stand_aside(input, reason)
+        weight, bias = self.weight, self.bias  # Once, as a parametrization computes them anew.
+        if reason := self.why_pytorch_runs(input, weight, bias):
+            refuse_if_invariant(self, reason)
+            return functional.linear(input, weight, bias)
+        return linear(input, weight, bias)
 
 
 class ConvertedConv1D(ConvertedLayer):
     k_major = False
 
     def forward(self, x: Tensor) -> Tensor:
-        weight = self.weight
-        if self.runs_ours(x, weight):
-            return gemm(x, weight, self.bias)
-        out: Tensor = super().forward(x)
-        return out
+        if reason := self.why_intercepted():
+            return self._stand_aside(x, reason)
+        weight, bias = self.weight, self.bias
+        if reason := self.why_pytorch_runs(x, weight, bias):
+            return self._stand_aside(x, reason)
+        if bias is None or bias.shape == weight.shape[1:]:
+            return gemm(x, weight, bias)
+        return self._stand_aside(x, "its bias is not one value for each output")
 
 
 def layer_kinds() -> dict[type[nn.Module], type[ConvertedLayer]]:

@@ -6,13 +6,16 @@ from torch import Tensor
 from ..ops import gated_mlp, mlp
 from ..ops.activations import ACTIVATIONS
 from ..ops.checks import Checks
-from .bypass import only_runs_forward
+from .interception import only_runs_forward
 from .linear import Linear
+
+_FORWARD = Linear.forward
 
 
 def _is_plain(layer: torch.nn.Module) -> bool:
     """Whether calling `layer` would do nothing but multiply, so that it may be bypassed."""
-    return type(layer) is Linear and layer.activation is None and only_runs_forward(layer)
+    is_ours = type(layer) is Linear and Linear.forward is _FORWARD
+    return is_ours and layer.activation is None and only_runs_forward(layer)
 
 
 def check_activation(module: str, activation: str, weight: Tensor) -> None:

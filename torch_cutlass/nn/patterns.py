@@ -11,7 +11,9 @@ import torch
 from torch import fx, nn
 
 from .fusion import Activation, Call, Chain, Fusion, is_plain_layer
+from .interception import genuine
 from .tracing import NOT_A_CHAIN, UnprovedError, identify_activation, trace_calls
+from .wrappers import has_instance_forward
 
 # What may stand between an activation and the next layer, and often does nothing.
 _PASSIVE = (nn.Dropout, nn.Identity)
@@ -38,14 +40,14 @@ def _methods(block_class: type[nn.Module]) -> dict[str, FunctionType]:
 
 
 def _chain(block: nn.Module, name: str, method: FunctionType) -> Chain:
-    if name in vars(block):
+    if has_instance_forward(block) if name == "forward" else name in vars(block):
         raise UnprovedError("is replaced on the instance")
     iterate = getattr(type(block), "__iter__", None)
-    if method is nn.Sequential.forward and iterate is nn.Sequential.__iter__:
+    if method is genuine(nn.Sequential, "forward") and iterate is nn.Sequential.__iter__:
         children = tuple(block._modules)
-        chain = Chain(_steps(block, _in_sequence(children)), children)
+        chain = Chain(_steps(block, _in_sequence(children)), method, children)
     else:
-        chain = Chain(_steps(block, trace_calls(method)))
+        chain = Chain(_steps(block, trace_calls(method)), method)
     if all(isinstance(step, Call) for step in chain.steps):
         raise UnprovedError("has no plain layer followed by an activation of ours")
     return chain
@@ -119,9 +121,12 @@ def attribute_activation(block: nn.Module, name: str) -> Activation | None:
     function = getattr(block, name, None)
     if not _has_usual_call(function):
         return None
-    identity = type(function) if isinstance(function, nn.Module) else function
-    found = identify_activation(function)
-    return found and Activation(found[0], name, identity, tuple(found[1].items()))
+    is_module = isinstance(function, nn.Module)
+    identity: Any = type(function) if is_module else function
+    if (found := identify_activation(function)) is None:
+        return None
+    attributes, forward = tuple(found.attributes.items()), identity.forward if is_module else None
+    return Activation(found.name, name, identity, attributes, forward, found.widens)
 
 
 def _activation(block: nn.Module, node: Any) -> Activation | None:
@@ -131,7 +136,7 @@ def _activation(block: nn.Module, node: Any) -> Activation | None:
     if function is None or len(node.args) > 1:
         return None
     found = identify_activation(partial(function, **node.kwargs))
-    return found and Activation(found[0])
+    return found and Activation(found.name, widens=found.widens)
 
 
 def _is_call(node: Any) -> bool:

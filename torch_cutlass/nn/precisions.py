@@ -1,22 +1,28 @@
 """`convert`'s FP8 precisions: which layers take them, and how."""
 
-import warnings
-from collections.abc import Collection, Iterable, Iterator
-from fnmatch import fnmatchcase
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
+import torch
 from torch import nn
 
+from ..catalog.weight_formats import FP8_FORMATS, WeightFormat
+from ..runtime.policy import why_keep_pytorch_scaled
 from .choice import is_dense
-from .classes import converted_class, original_class
+from .classes import change_class
 from .declared_experts import declared_experts
+from .exclusion import EXCLUDED, keeps_precision
 from .experts import Experts
-from .float8_inference import Float8InferenceLinear
+from .float8_inference import FLOAT8_FORMS, quantize_to_float8
 from .float8_linear import Float8Conv1D, Float8Layer, Float8Linear
-from .frozen import is_wide
+from .float8_products import FP8
+from .frozen import freeze, is_wide, weight_of
+from .fusion import reads_its_parameters
+from .layers import WHY_HIGH_PRECISION
+from .quantized_weight import QuantizedWeight
+from .sensitive import sensitive_layers
+from .wrappers import offloaded_modules
 
-# Where a layer keeps the reason that it did not take the precision.
-WHY_HIGH_PRECISION = "cutlass_why_high_precision"
 # FP8 rows of any other length are copied on each call, to align them.
 _ALIGNMENT = 16
 _MIN_FEATURES = 64
@@ -35,48 +41,70 @@ PRECISIONS = {
 }
 
 
-def lower_precision(
-    model: nn.Module,
-    layers: Iterable[tuple[str, nn.Module]],
-    precision: Precision,
-    exclude: Collection[str],
-    any_size: bool,
-) -> None:
-    _warn_of_idle_globs(model, exclude)
-    stacked: list[nn.Module] = [x for x in model.modules() if isinstance(x, Experts)]
-    stacked += [experts for _, experts in declared_experts(model)]
-    for experts in stacked:
-        vars(experts)[WHY_HIGH_PRECISION] = "stacked experts have no FP8 form"
-    routers = dict.fromkeys(_routers(model, stacked), "it may be a router")
-    sensitive = routers | _sensitive_layers(model)
-    for name, layer in layers:
-        is_excluded = any(_covers(glob, name) for glob in exclude)
-        reason = "it is excluded" if is_excluded else sensitive.get(layer)
-        if reason := reason or _why_unfit(layer, any_size):
+class Lowering:
+    """Making one does all that can fail, and changes nothing. `apply` then changes the model."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        layers: Iterable[nn.Module],
+        precision: Precision,
+        excluded: Collection[nn.Module],
+        any_size: bool,
+    ) -> None:
+        stacked: list[nn.Module] = [x for x in model.modules() if isinstance(x, Experts)]
+        stacked += [experts for _, experts in declared_experts(model)]
+        self._model, self._recipe = model, precision.recipe
+        self._kept = dict.fromkeys(stacked, "stacked experts have no FP8 form")
+        self._lowered: list[nn.Module] = []
+        sensitive = sensitive_layers(model, stacked)
+        elsewhere = offloaded_modules(model) if precision.inference else {}
+        for layer in layers:
+            reason = sensitive.get(layer) or _why_unfit(layer, any_size)
+            if layer in excluded or keeps_precision(layer):
+                reason = EXCLUDED
+            if not reason and precision.inference:
+                reason = _why_not_at_hand(layer, elsewhere)
+            if reason:
+                self._kept[layer] = reason
+            else:
+                self._lowered.append(layer)
+        frozen = self._lowered if precision.inference else []
+        self._weights = _quantize_all(frozen, FP8_FORMATS[precision.recipe])
+
+    def apply(self) -> None:
+        for layer, reason in self._kept.items():
             vars(layer)[WHY_HIGH_PRECISION] = reason
-        elif precision.inference:
-            _freeze(layer, precision.recipe)
-        else:
+        for layer in self._lowered:
+            if layer in self._weights:
+                device = layer.get_parameter("weight").device
+                freeze(layer, self._weights.pop(layer).moved(device), FLOAT8_FORMS)
+                continue
             if not isinstance(layer, Float8Layer):
-                form = Float8Linear if isinstance(layer, nn.Linear) else Float8Conv1D
-                layer.__class__ = converted_class(original_class(layer), (), form)
-            vars(layer)["recipe"] = precision.recipe
-    call_narrow_layers(model)
+                change_class(layer, Float8Linear if isinstance(layer, nn.Linear) else Float8Conv1D)
+            vars(layer)["recipe"] = self._recipe
+        call_narrow_layers(self._model)
 
 
-def _covers(glob: str, name: str) -> bool:
-    return fnmatchcase(name, glob) or fnmatchcase(name, f"{glob}.*")
-
-
-def _warn_of_idle_globs(model: nn.Module, globs: Iterable[str]) -> None:
-    """Before any change, since an inference precision drops the weights that a typo leaves in."""
-    names = [name for name, _ in model.named_modules()]
-    if idle := [glob for glob in globs if not any(_covers(glob, name) for name in names)]:
-        warnings.warn(
-            f"convert: nothing in the model matches {', '.join(map(repr, idle))} in exclude; "
-            "a glob must match a whole name from model.named_modules(), as '*.router' does",
-            stacklevel=4,
-        )
+def _quantize_all(
+    layers: list[nn.Module], format: WeightFormat
+) -> dict[nn.Module, QuantizedWeight]:
+    """Where the wide weights and these do not both fit on the GPU, these wait on the host."""
+    for device in {layer.get_parameter("weight").device for layer in layers}:
+        reason = why_keep_pytorch_scaled(FP8, FP8, device, replace_all=True)
+        if reason and device.type != "meta":
+            raise RuntimeError(f"convert: FP8 layers cannot run on {device}: {reason}")
+    weights: dict[nn.Module, QuantizedWeight] = {}
+    for layer in layers:
+        wide = weight_of("convert", layer)
+        try:
+            weights[layer] = quantize_to_float8(wide, format)
+        except torch.OutOfMemoryError:
+            if not any(x.is_cuda for x in weights.values()):
+                raise
+            weights = {owner: x.moved("cpu") for owner, x in weights.items()}
+            weights[layer] = quantize_to_float8(wide, format)
+    return weights
 
 
 def call_narrow_layers(model: nn.Module) -> None:
@@ -88,43 +116,9 @@ def call_narrow_layers(model: nn.Module) -> None:
             block.use_nested_tensor = False
 
 
-def _routers(model: nn.Module, stacked: Collection[nn.Module]) -> Iterator[nn.Module]:
-    """The layers beside experts with an output for each. Rounding would change their choices."""
-    for block in model.modules():
-        for name, experts in block.named_children():
-            if experts in stacked:
-                count = getattr(experts, "num_experts", None)
-            elif name == "experts" and isinstance(experts, nn.ModuleList | nn.ModuleDict):
-                count = len(experts)
-            else:
-                continue
-            for sibling in (x for x in block.children() if x is not experts):
-                layers = (x for x in sibling.modules() if isinstance(x, nn.Linear))
-                yield from (layer for layer in layers if layer.out_features == count)
-
-
-def _sensitive_layers(model: nn.Module) -> dict[nn.Module, str]:
-    embeddings = [x for x in model.modules() if isinstance(x, nn.Embedding)]
-    tables = {id(x._parameters.get("weight")) for x in embeddings} - {id(None)}
-    linears = [x for x in model.modules() if isinstance(x, nn.Linear)]
-    heads = [x for x in linears[-1:] if x.out_features in {y.num_embeddings for y in embeddings}]
-    reasons: dict[nn.Module, str] = {}
-    for block in model.modules():
-        # How Hugging Face models name their head, and the layers that must stay wide.
-        if callable(get_head := getattr(block, "get_output_embeddings", None)):
-            heads.append(get_head())
-        wide = set(getattr(block, "_keep_in_fp32_modules", None) or ())
-        for name, layer in block.named_modules() if wide else ():
-            if wide.intersection(name.split(".")):
-                reasons[layer] = "its model keeps it in FP32"
-        if block not in embeddings and id(block._parameters.get("weight")) in tables:
-            reasons[block] = "its weight is tied to an embedding"
-    return dict.fromkeys(heads, "it is the output head") | reasons
-
-
 def _why_unfit(layer: nn.Module, any_size: bool) -> str | None:
-    weight = layer._parameters.get("weight")
-    if weight is None or not is_dense(weight):
+    weight = layer._parameters["weight"] if reads_its_parameters(layer) else None
+    if weight is None or weight.dim() != 2 or not is_dense(weight):
         return "its weight is not a plain dense parameter"
     if not is_wide(weight):
         return f"its weight is {weight.dtype}"
@@ -137,12 +131,10 @@ def _why_unfit(layer: nn.Module, any_size: bool) -> str | None:
     return None
 
 
-def _freeze(layer: nn.Module, recipe: str) -> None:
-    """Makes `layer` itself a `Float8InferenceLinear`, with its bias and its hooks."""
-    frozen = Float8InferenceLinear.from_linear(layer, recipe=recipe)
-    del layer._parameters["weight"]
-    layer.__class__ = Float8InferenceLinear
-    layer._buffers.update(frozen._buffers)
-    state = vars(layer)
-    state |= {name: vars(frozen)[name] for name in ("in_features", "out_features", "recipe")}
-    state.setdefault("fast_accum", False)
+def _why_not_at_hand(layer: nn.Module, offloaded: Collection[nn.Module]) -> str | None:
+    """A library that owns the weight would go on handing it to the layer."""
+    if layer in offloaded:
+        return "its weight is offloaded; convert the model before dispatching it"
+    if hasattr(layer.weight, "placements"):
+        return "its weight is sharded; convert the model before sharding it"
+    return None

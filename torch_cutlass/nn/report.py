@@ -2,20 +2,25 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+import torch
 from torch import nn
 
-from .choice import is_dense, why_keep
-from .conversion import check_model, experts_of, fusions_of, linear_layers
+from .. import compat
+from .classes import CHAINS, runs_chain
+from .conversion import OWN_FORWARD, check_model, experts_of, fusions_of, linear_layers
 from .declared_experts import ConvertedExperts
-from .float8_inference import Float8InferenceLinear
-from .float8_linear import Float8Layer
+from .float8_inference import Float8InferenceLayer
+from .float8_linear import Float8Conv1D, Float8Layer, Float8Linear
+from .frozen import FrozenLayer
 from .fusion import Activation, Chain, Fusion
-from .layers import ConvertedLayer
-from .precisions import WHY_HIGH_PRECISION
+from .layers import WHY_HIGH_PRECISION, ConvertedLayer
+from .wrappers import WeightsAsCalled, has_instance_forward
+
+_FP8_FORWARDS = (Float8Linear.forward, Float8Conv1D.forward, FrozenLayer.forward)
 
 
 class Entry(NamedTuple):
@@ -48,49 +53,78 @@ class ConversionReport:
 def conversion_report(model: nn.Module) -> ConversionReport:
     """What a call of `model` would run now, given its dtype and device, autocast and grad mode."""
     check_model("conversion_report", model)
-    entries = [_layer_entry(*layer) for layer in linear_layers(model)]
-    entries += [_experts_entry(*experts) for experts in experts_of(model)]
+    seen = WeightsAsCalled(model)
+    bypassed = dict.fromkeys(_on_fast_path(model), "its encoder layer's fast path bypasses it")
+    entries = [
+        _layer_entry(name, layer, reason or bypassed.get(layer) or _why_pytorch_runs(layer, seen))
+        for name, layer, reason in linear_layers(model)
+    ]
+    entries += [_experts_entry(*experts, seen) for experts in experts_of(model)]
     for name, block in model.named_modules():
         entries += _precision_entries(name, block)
-        entries += _block_entries(name, block)
+        entries += _block_entries(name, block, seen, bypassed)
     return ConversionReport(tuple(entries))
 
 
+def _on_fast_path(model: nn.Module) -> Iterator[nn.Module]:
+    """As far as the module tells. PyTorch also looks at the input and the masks."""
+    if torch.is_autocast_enabled() or not torch.backends.mha.get_fastpath_enabled():
+        return
+    for block in model.modules():
+        if isinstance(block, nn.TransformerEncoderLayer) and block.activation_relu_or_gelu:
+            needs_grad = torch.is_grad_enabled() and any(
+                x.requires_grad for x in block.parameters()
+            )
+            attention = block.self_attn
+            is_usual = attention.batch_first and attention.num_heads % 2 == 0
+            is_hooked = any(map(compat.has_hooks, block.modules()))
+            has_biases = attention.in_proj_bias is not None
+            if is_usual and has_biases and not (block.training or needs_grad or is_hooked):
+                yield from (block.linear1, block.linear2)
+
+
 def _layer_entry(name: str, layer: nn.Module, reason: str | None) -> Entry:
-    reason = reason or _why_pytorch_runs(layer)
     return Entry(name, "left", reason) if reason else Entry(name, "replaced", type(layer).__name__)
 
 
-def _why_pytorch_runs(layer: nn.Module) -> str | None:
+def _why_pytorch_runs(layer: nn.Module, seen: WeightsAsCalled) -> str | None:
     if not isinstance(layer, ConvertedLayer):
         return "it has not been converted"
-    weight = layer.weight
-    if not is_dense(weight):
-        return "its weight is not a plain dense tensor"
-    return why_keep(weight, layer.cutlass_replace_all, layer.k_major)
+    weight = seen(layer, layer.weight)
+    return layer.why_intercepted() or layer.why_pytorch_runs(weight, weight, layer.bias)
 
 
-def _experts_entry(name: str, experts: nn.Module, outcome: Activation | str) -> Entry:
+def _experts_entry(
+    name: str, experts: nn.Module, outcome: Activation | str, seen: WeightsAsCalled
+) -> Entry:
     if isinstance(outcome, str):
         return Entry(name, "left", outcome)
     if not isinstance(experts, ConvertedExperts):
         return Entry(name, "left", "it has not been converted")
-    gate_up, down = experts.gate_up_proj, experts.down_proj
+    if type(experts).forward is not ConvertedExperts.forward:
+        return Entry(name, "left", OWN_FORWARD)
+    gate_up, down = seen(experts, experts.gate_up_proj), seen(experts, experts.down_proj)
     if reason := experts.why_pytorch_runs(gate_up, gate_up, down):
         return Entry(name, "left", reason)
     return Entry(name, "replaced", type(experts).__name__)
 
 
 def _precision_entries(name: str, layer: nn.Module) -> Iterator[Entry]:
-    if isinstance(layer, Float8Layer | Float8InferenceLinear):
+    if isinstance(layer, Float8Layer | Float8InferenceLayer):
+        is_patched = has_instance_forward(layer) or type(layer).forward not in _FP8_FORWARDS
         use = "training" if isinstance(layer, Float8Layer) else "inference"
-        yield Entry(name, "fp8", f"{use}, with {layer.recipe} scales")
+        if reason := OWN_FORWARD if is_patched else layer.why_intercepted():
+            yield Entry(name, "left", reason)
+        else:
+            yield Entry(name, "fp8", f"{use}, with {layer.recipe} scales")
     elif reason := vars(layer).get(WHY_HIGH_PRECISION):
         yield Entry(name, "kept", f"in high precision, as {reason}")
 
 
-def _block_entries(name: str, block: nn.Module) -> Iterator[Entry]:
-    installed = vars(block).get("cutlass_chains", {})
+def _block_entries(
+    name: str, block: nn.Module, seen: WeightsAsCalled, bypassed: Mapping[nn.Module, str]
+) -> Iterator[Entry]:
+    installed = vars(block).get(CHAINS, {})
     for method, chain in (fusions_of(block) | installed).items():
         place = f"{name}.{method}".lstrip(".")
         if not isinstance(chain, Chain):
@@ -98,9 +132,13 @@ def _block_entries(name: str, block: nn.Module) -> Iterator[Entry]:
                 yield Entry(place, "left", f"not fused: it {chain}")
         elif method not in installed:
             yield Entry(place, "left", "not fused: it has not been converted")
+        elif not runs_chain(block, method, chain):
+            yield Entry(place, "left", "not fused: it is patched")
         elif not chain.holds_for(block):
             yield Entry(place, "left", "not fused: a child is hooked, or has changed")
         else:
             for fusion in (step for step in chain.steps if isinstance(step, Fusion)):
-                reason = _why_pytorch_runs(getattr(block, fusion.first))
+                layers = [getattr(block, x) for x in (fusion.first, fusion.up, fusion.down) if x]
+                reasons = (bypassed.get(x) or _why_pytorch_runs(x, seen) for x in layers)
+                reason = next(filter(None, reasons), None)
                 yield Entry(place, "left", reason) if reason else Entry(place, "fused", str(fusion))

@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable, Iterator
 from functools import partial
 from types import FunctionType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx, nn
@@ -30,6 +30,8 @@ _ELEMENTWISE = {
     *("add", "sub", "rsub", "mul", "div", "truediv", "neg", "pow"),
     *("tanh", "erf", "sigmoid", *FORMULAS),
 }
+# Those of them that CUDA's autocast runs in FP32.
+_WIDENING = {"pow"}
 _PURE_GLOBALS = (
     math.pi,
     math.sqrt,
@@ -61,9 +63,18 @@ def trace_calls(method: FunctionType) -> fx.Graph:
     return tracer.graph
 
 
-def identify_activation(function: object) -> tuple[str, dict[str, object]] | None:
-    """Which of our activations a module or function is, and the attributes that this rests on."""
+class Identified(NamedTuple):
+    name: str
+    # Those of the module on which this rests.
+    attributes: dict[str, object]
+    # Whether it returns FP32 under CUDA's autocast.
+    widens: bool
+
+
+def identify_activation(function: object) -> Identified | None:
+    """Which of our activations a module or function is."""
     attributes: dict[str, object] = {}
+    mode = _ElementwiseOnly()
 
     def read(name: str) -> object:
         attributes[name] = value = getattr(function, name)
@@ -74,13 +85,13 @@ def identify_activation(function: object) -> tuple[str, dict[str, object]] | Non
     try:
         if isinstance(function, nn.Module):
             _check_straight(type(function).forward)
-            values = _probe(partial(type(function).forward, _stand_in(read)))
+            values = _probe(partial(type(function).forward, _stand_in(read)), mode)
         else:
-            values = _probe(_check_pure(function))
+            values = _probe(_check_pure(function), mode)
         for name, activation in ACTIVATIONS.items():
             ours = activation.forward(_points())
             if name and torch.allclose(values, ours, _TOLERANCE, _TOLERANCE):
-                return name, attributes
+                return Identified(name, attributes, not _WIDENING.isdisjoint(mode.used))
     except (UnprovedError, AttributeError, RuntimeError, TypeError):
         return None
     return None
@@ -134,16 +145,21 @@ def _points() -> Tensor:
     return torch.cat([near, -near, far, -far])
 
 
-def _probe(function: Callable[[Tensor], Tensor]) -> Tensor:
+def _probe(function: Callable[[Tensor], Tensor], mode: TorchFunctionMode) -> Tensor:
     points = _points()
-    with _ElementwiseOnly():
+    with mode:
         return function(points)
 
 
 class _ElementwiseOnly(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.used: set[str] = set()
+
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        if func.__name__.strip("_") not in _ELEMENTWISE:
+        self.used.add(name := func.__name__.strip("_"))
+        if name not in _ELEMENTWISE:
             raise UnprovedError(f"uses {func.__name__}")
         return func(*args, **(kwargs or {}))

@@ -1,0 +1,214 @@
+"""The tensor that stands for a quantized weight."""
+
+from collections.abc import Callable
+from copy import deepcopy
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+from torch.fx.node import map_aggregate
+
+from .. import compat
+from ..catalog.weight_formats import WeightFormat
+from .weight_parts import WeightParts, dequantize
+
+# Each takes the values, and gives a view of them.
+Views = tuple[Callable[[Tensor], Tensor], ...]
+
+_aten = torch.ops.aten
+_PRODUCTS = (_aten.mm, _aten.addmm, _aten.bmm, _aten.mv, _aten.matmul, _aten.linear)
+
+
+class QuantizedWeight(Tensor):
+    """Has the shape and dtype of the weight that its parts stand for, and no memory of its own.
+
+    An op that reads it gets the dequantized values. A view of it is another `QuantizedWeight`, so
+    a write through either reaches its layer, which then holds the new values in high precision.
+
+    Attributes:
+        format: how the weight is stored.
+        parts: the stored tensors: `codes`, `scales`, `zeros`, `input_order` and `input_scale`.
+    """
+
+    format: WeightFormat
+    parts: WeightParts
+    # Of the whole (N, K) weight, of which this may be a view.
+    _k: int
+    _dtype: torch.dtype
+    _views: Views
+    # The module whose `weight` this is.
+    _layer: nn.Module | None
+
+    def __new__(
+        cls,
+        format: WeightFormat,
+        parts: WeightParts,
+        k: int,
+        dtype: torch.dtype,
+        layer: nn.Module | None = None,
+        views: Views = (),
+    ) -> "QuantizedWeight":
+        geometry = _viewed(torch.empty(len(parts.codes), k, dtype=dtype, device="meta"), views)
+        self: QuantizedWeight = compat.make_wrapper_subclass(
+            cls,
+            geometry.shape,
+            strides=geometry.stride(),
+            storage_offset=geometry.storage_offset(),
+            dtype=geometry.dtype,
+            device=parts.codes.device,
+        )
+        self.format, self.parts, self._k, self._dtype = format, parts, k, dtype
+        self._layer, self._views = layer, views
+        return self
+
+    def dequantize(self) -> Tensor:
+        """The values, as a plain tensor."""
+        return _viewed(self._whole(), self._views)
+
+    def moved(self, device: torch.device | str) -> "QuantizedWeight":
+        """The whole weight on `device`, still quantized. `to` would dequantize it."""
+        parts = self.parts.map(lambda x: x.to(device))
+        return QuantizedWeight(self.format, parts, self._k, self._dtype)
+
+    def is_whole(self, like: Tensor) -> bool:
+        """Whether `parts` hold just its values, in the order of the weight `like`."""
+        geometry = self.shape, self.stride(), self.dtype
+        expected = like.shape, like.stride(), self._dtype
+        stored = len(self.parts.codes) * self._k
+        return geometry == expected and self.numel() == stored and self._widened() is None
+
+    def _widened(self) -> Tensor | None:
+        """The layer's weight as (N, K), if a write has replaced the parts since this was made."""
+        weight = None if self._layer is None else self._layer._parameters.get("weight")
+        return None if weight is None else self._swapped_for_conv1d(weight.detach())
+
+    def _whole(self) -> Tensor:
+        if (weight := self._widened()) is not None:
+            return weight
+        return dequantize(self.format, self.parts, self._k, self._dtype)
+
+    def _swapped_for_conv1d(self, weight: Tensor) -> Tensor:
+        return weight if isinstance(self._layer, nn.Linear) else weight.T
+
+    def _store(self, whole: Tensor) -> None:
+        if self._layer is None:
+            _refuse("this one belongs to no layer, so it cannot be written to")
+        if self._widened() is None:
+            self._layer.weight = self._swapped_for_conv1d(whole)
+
+    def _with_view(self, view: Callable[[Tensor], Tensor]) -> "QuantizedWeight":
+        state = self.format, self.parts, self._k, self._dtype, self._layer
+        # Autograd gives a view its base's version counter, which an inference tensor cannot take.
+        with torch.inference_mode(self.is_inference()):
+            return QuantizedWeight(*state, (*self._views, view))
+
+    @classmethod
+    @compat.hidden_from_dynamo
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, op: compat.OpOverload, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if torch.Tag.inplace_view in op.tags:
+            _refuse(f"{op} cannot change its shape in place")
+        # A collective writes to its first argument, later, and its schema does not say so.
+        if op.namespace == "c10d" and any(map(is_quantized, _listed(args[0]))):
+            _refuse(f"{op} cannot write to it; send its layer's buffers")
+        if op.is_view and op.overloadpacket is not _aten.to:
+            return _view(op, *args, **kwargs)
+        return _run(op, args, kwargs)
+
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        if self._layer is None:
+            _refuse("this one belongs to no layer, so it cannot be written to")
+        if self._widened() is None:
+            self._layer.weight = value
+        else:
+            self._layer.weight.data = value.dequantize() if is_quantized(value) else value
+
+    def requires_grad_(self, mode: bool = True) -> Tensor:
+        if mode:
+            _refuse("it has no gradient; to train it, assign nn.Parameter(weight.dequantize())")
+        return self
+
+    @property
+    def requires_grad(self) -> bool:
+        return False
+
+    @requires_grad.setter
+    def requires_grad(self, mode: bool) -> None:
+        self.requires_grad_(mode)
+
+    def data_ptr(self) -> int:
+        _refuse("it has no memory for a kernel to read; pass weight.dequantize()")
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return self.dequantize().numpy(force=force)
+
+    def tolist(self) -> list[Any]:
+        return self.dequantize().tolist()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.dequantize().__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return deepcopy(self.dequantize())
+
+    def __repr__(self, *, tensor_contents: object = None) -> str:
+        return f"QuantizedWeight({self.dequantize()}, dtype={self.dtype}, format={self.format})"
+
+
+def is_quantized(x: object) -> bool:
+    return isinstance(x, QuantizedWeight)
+
+
+def _listed(argument: Any) -> list[Any] | tuple[Any, ...]:
+    return argument if isinstance(argument, list | tuple) else (argument,)
+
+
+def _viewed(x: Tensor, views: Views) -> Tensor:
+    for view in views:
+        x = view(x)
+    return x
+
+
+def _view(op: compat.OpOverload, x: QuantizedWeight, *args: Any, **kwargs: Any) -> Any:
+    def view(values: Tensor) -> Any:
+        return op(values, *args, **kwargs)
+
+    geometry = view(torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta"))
+    if isinstance(geometry, Tensor):
+        return x._with_view(view)
+    return [x._with_view(lambda values, i=i: view(values)[i]) for i in range(len(geometry))]  # type: ignore[misc]
+
+
+def _run(op: compat.OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Runs `op` on the values, and hands those that it wrote to their layers."""
+    wholes: dict[int, Tensor] = {}
+    # A cast of a model's parameters passes its weights by, as FSDP2's does.
+    others = [x.dtype for x in args if isinstance(x, Tensor) and not is_quantized(x)]
+    dtype = others[0] if others and op.overloadpacket in _PRODUCTS else None
+
+    def unwrapped(x: Any) -> Any:
+        if not isinstance(x, QuantizedWeight):
+            return x
+        wholes[id(x)] = x._whole()
+        return _viewed(wholes[id(x)], x._views).to(dtype or x.dtype)
+
+    result = op(*map_aggregate(tuple(args), unwrapped), **map_aggregate(kwargs, unwrapped))
+    for place, argument in enumerate(compat.schema_of(op).arguments):
+        if argument.is_write:
+            target = args[place] if place < len(args) else kwargs.get(argument.name)
+            for x in _listed(target):
+                if isinstance(x, QuantizedWeight):
+                    x._store(wholes[id(x)])
+                    result = target if isinstance(result, Tensor) else result
+    return result
+
+
+def _refuse(cause: str) -> NoReturn:
+    raise RuntimeError(f"torch_cutlass: a weight is quantized, and {cause}")

@@ -1,0 +1,176 @@
+"""Makes Hugging Face's `save_pretrained` write what its `from_pretrained` reads right, or refuses.
+
+Those loaders take any tensor of the right shape, so they would take FP8 codes for values. A layer
+cannot tell who asks for its `state_dict`, nor know its parents. So the libraries' own methods are
+wrapped, and do as before for a model that has none of our quantized layers.
+"""
+
+import inspect
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import partial, wraps
+from pkgutil import resolve_name
+from typing import Any
+
+from torch import nn
+
+from ..catalog.narrow import SCALE_BLOCK
+from ..ops.machinery.imports import after_import
+from .checkpoint_configs import read_config
+from .float8_inference import Float8InferenceLayer
+from .float8_linear import Float8Layer
+from .frozen import WIDENED, FrozenLayer
+from .layers import WHY_HIGH_PRECISION
+
+# transformers and vLLM refuse a scheme that they do not know, and show it in their message.
+_MARK = {"activation_scheme": "for torch_cutlass.load_quantized"}
+
+
+def without_mark(config: Any) -> Any:
+    if isinstance(config, Mapping) and _MARK.items() <= config.items():
+        return {key: value for key, value in config.items() if key not in _MARK}
+    return config
+
+
+def _dequantize_entries(layer: FrozenLayer, state_dict: Any, prefix: str, *_: object) -> None:
+    """On the host, since the wide model may not fit where the quantized one is."""
+    if f"{prefix}weight" in state_dict:
+        weight = layer.take_weight(state_dict, prefix).dequantize()
+        weight = weight if isinstance(layer, nn.Linear) else weight.T.contiguous()
+        state_dict[f"{prefix}weight"] = weight.cpu()
+
+
+@contextmanager
+def _dequantizing(layers: Mapping[str, FrozenLayer]) -> Iterator[None]:
+    with ExitStack() as hooks:
+        for layer in set(layers.values()):
+            if hasattr(layer.parts.codes, "placements"):
+                raise RuntimeError("save_pretrained: a quantized weight is distributed")
+            hooks.enter_context(layer.register_state_dict_post_hook(_dequantize_entries))
+        yield
+
+
+@contextmanager
+def _quantization_config(config: Any, value: object) -> Iterator[None]:
+    """transformers also looks for one in the text model's config."""
+    owners = config, config.get_text_config(decoder=True)
+    before = [vars(owner).pop("quantization_config", None) for owner in owners]
+    if value is not None:
+        config.quantization_config = value
+    try:
+        yield
+    finally:
+        vars(config).pop("quantization_config", None)
+        for owner, old in zip(owners, before, strict=True):
+            if old is not None:
+                owner.quantization_config = old
+
+
+def _fp8_config(model: Any, layers: Mapping[str, FrozenLayer]) -> Any:
+    """The config to save FP8 tensors under, if the model's own asks for them. Otherwise None."""
+    given = getattr(model.config, "quantization_config", None)
+    config = given.to_dict() if hasattr(given, "to_dict") else given
+    if not layers or not isinstance(config, Mapping) or config.get("quant_method") != "fp8":
+        return None
+    if not all(isinstance(layer, Float8InferenceLayer) for layer in layers.values()):
+        return None
+    (rules, *others) = {layer.format.activations for layer in layers.values()}
+    if rules is None or rules.bound is not None or any(x is None for x in others):
+        return None
+    if any(x and (x.bound, x.power_of_two) != (None, rules.power_of_two) for x in others):
+        return None
+    if _transformers_reads(model, config, layers, rules.power_of_two):
+        return given
+    return {"quant_method": "fp8", "scale_fmt": "ue8m0" if rules.power_of_two else "float"} | _MARK
+
+
+def _transformers_reads(
+    model: Any, config: Mapping[str, Any], layers: Mapping[str, FrozenLayer], power_of_two: bool
+) -> bool:
+    """Whether its fine-grained FP8, under this config, expects just these layers, as they are."""
+    scheme = read_config(without_mark(config))
+    is_plain = not (scheme.static_inputs or scheme.inverse_scales or scheme.weight_only)
+    if _MARK.items() <= config.items() or not (scheme.block_scales and is_plain):
+        return False
+    for layer in layers.values():
+        is_ragged = layer.in_features % SCALE_BLOCK or layer.out_features % SCALE_BLOCK
+        if is_ragged or layer.format.recipe != "block" or layer.parts.input_scale is not None:
+            return False
+    should_convert = resolve_name("transformers.quantizers.quantizers_utils:should_convert_module")
+    skipped = config.get("modules_to_not_convert", config.get("ignored_layers"))
+    head = model.get_output_embeddings()
+    if skipped is None:
+        skipped = [name for name, module in model.named_modules() if module is head]
+    # It differs between releases whether these are quantized.
+    unsure = list(getattr(model, "_keep_in_fp32_modules", None) or ())
+    expected = {
+        name
+        for name, module in model.named_modules()
+        if (isinstance(module, nn.Linear) or name.endswith(".experts"))
+        and should_convert(name, skipped)
+    }
+    has_head = head is not None or "modules_to_not_convert" in config
+    is_sure = has_head and all(should_convert(name, unsure) for name in layers)
+    return is_sure and scheme.power_of_two_scales == power_of_two and expected == layers.keys()
+
+
+def _frozen_layers(model: nn.Module) -> dict[str, FrozenLayer]:
+    modules = model.named_modules(remove_duplicate=False)
+    return {name: x for name, x in modules if isinstance(x, FrozenLayer)}
+
+
+def _was_ours(module: nn.Module) -> bool:
+    """Whether its weight may have been quantized when the model's config was written."""
+    return isinstance(module, Float8Layer) or vars(module).get(WHY_HIGH_PRECISION) == WIDENED
+
+
+def _save_transformer(save: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
+    layers = _frozen_layers(model)
+    saves_adapters = getattr(model, "_hf_peft_config_loaded", False)
+    if saves_adapters or not (layers or any(map(_was_ours, model.modules()))):
+        return save(model, *args, **kwargs)
+    call = inspect.signature(save).bind(model, *args, **kwargs)
+    with ExitStack() as changes:
+        config = None
+        if getattr(model, "hf_quantizer", None) is None:  # Or the config describes its layers.
+            config = _fp8_config(model, layers)
+            changes.enter_context(_quantization_config(model.config, config))
+        if config is not None:
+            # Splitting or merging weights into the original checkpoint's would leave their scales.
+            call.arguments["save_original_format"] = False
+        elif (given := call.arguments.get("state_dict")) is None:
+            changes.enter_context(_dequantizing(layers))
+        else:
+            call.arguments["state_dict"] = state_dict = dict(given)
+            for name, layer in layers.items():
+                _dequantize_entries(layer, state_dict, f"{name}.")
+        return save(*call.args, **call.kwargs)
+
+
+def _save_converted(save: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
+    """A class may build `Int4Linear`s itself, and they load only what they store."""
+    layers = _frozen_layers(model).items() if isinstance(model, nn.Module) else ()
+    with _dequantizing(
+        {k: x for k, x in layers if x.cutlass_replaces or isinstance(x, Float8InferenceLayer)}
+    ):
+        return save(model, *args, **kwargs)
+
+
+def _wrap(module: str, class_name: str, saver: Callable[..., Any]) -> None:
+    owner = getattr(sys.modules[module], class_name)
+    save = owner.save_pretrained
+
+    @wraps(save)
+    def save_pretrained(self: object, *args: Any, **kwargs: Any) -> Any:
+        return saver(save, self, *args, **kwargs)
+
+    owner.save_pretrained = save_pretrained
+
+
+for _module, _class_name, _saver in (
+    ("transformers.modeling_utils", "PreTrainedModel", _save_transformer),
+    ("diffusers.models.modeling_utils", "ModelMixin", _save_converted),
+    ("huggingface_hub.hub_mixin", "ModelHubMixin", _save_converted),
+):
+    after_import(_module, partial(_wrap, _module, _class_name, _saver))
