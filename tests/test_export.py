@@ -5,10 +5,12 @@ import torch
 import torch._inductor.config
 from cases import assert_exact, normal, run_python
 from every_op import QUANTIZED, SAMPLES
+from torch._inductor import extern_node_serializer
 from torch.export import Dim
 from torch.testing import assert_close
 
-from torch_cutlass import gemm, gemm_, nn
+from torch_cutlass import compat, gemm, gemm_, nn, quantize, scaled_gemm
+from torch_cutlass.ops.machinery import aot_inductor
 
 QUICK_BUILD = {
     "aot_inductor.compile_wrapper_opt_level": "O0",
@@ -26,15 +28,14 @@ class EveryOp(torch.nn.Module):
 
 
 class Model(torch.nn.Module):
-    def __init__(self, out_dtype=torch.float32):
+    def __init__(self):
         super().__init__()
         layers = nn.Linear(16, 24, activation="gelu"), nn.MLP(24, 40), nn.GatedMLP(24, 40)
         self.layers = torch.nn.Sequential(*layers)
-        self.out_dtype = out_dtype
 
     def forward(self, x):
         hidden = self.layers(x).detach()
-        scores = gemm(hidden, hidden.mT, alpha=0.5, out_dtype=self.out_dtype)
+        scores = gemm(hidden, hidden.mT, alpha=0.5, out_dtype=torch.float32)
         return gemm_(scores, x, x.mT, beta=2)
 
 
@@ -77,12 +78,25 @@ def test_a_loaded_program_takes_any_batch_and_length(decomposes, device, tmp_pat
             assert_close(program.module()(x), model(x), rtol=0, atol=0)
 
 
+class WithDtypes(Model):
+    """Passes a dtype by position and by keyword, to ops with one result and with several."""
+
+    def forward(self, x):
+        rows = x.flatten(0, 1)
+        codes, scales = quantize(rows, torch.float8_e4m3fn, (1, -1))
+        scaled = scaled_gemm(codes, codes.T, scales, scales.T, out_dtype=torch.float16)
+        return super().forward(x), scaled, gemm(rows, rows.T, out_dtype=torch.bfloat16)
+
+
 def test_aot_inductor_runs_in_a_process_that_imports_the_ops(device, tmp_path, monkeypatch):
     # Each process would otherwise compile a probe for every vector instruction set.
     monkeypatch.setenv("TORCHINDUCTOR_VEC_ISA_OK", "1")
-    # AOTInductor in torch 2.11 misreads the dtype arguments of custom ops.
-    out_dtype = torch.float32 if torch.__version__ >= "2.13" else None
-    model, x = Model(out_dtype).to(device, torch.bfloat16), _input(2, 17, device)
+    # What torch 2.11 needs must work on every torch, which may load its packages.
+    if torch.__version__ >= "2.13":
+        serialize = extern_node_serializer.extern_node_json_serializer
+        monkeypatch.setattr(extern_node_serializer, serialize.__name__, serialize)
+        compat.edit_aot_calls(aot_inductor.call_twins)
+    model, x = WithDtypes().to(device, torch.bfloat16), _input(2, 17, device)
     package, data = str(tmp_path / "model.pt2"), str(tmp_path / "data.pt")
     with torch.no_grad(), torch._inductor.config.patch({"cpp.vec_isa_ok": True}):
         torch._inductor.aoti_compile_and_package(
@@ -92,6 +106,7 @@ def test_aot_inductor_runs_in_a_process_that_imports_the_ops(device, tmp_path, m
     script = (
         "import sys, torch, torch_cutlass;"
         "x, expected = torch.load(sys.argv[2]);"
-        "print(torch.equal(torch._inductor.aoti_load_package(sys.argv[1])(x), expected))"
+        "actual = torch._inductor.aoti_load_package(sys.argv[1])(x);"
+        "print([y.dtype == z.dtype and torch.equal(y, z) for y, z in zip(actual, expected)])"
     )
-    assert run_python("-c", script, package, data).strip() == "True"
+    assert run_python("-c", script, package, data).strip() == "[True, True, True]"

@@ -8,7 +8,7 @@ before it is needed.
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
-from functools import partial, wraps
+from functools import partial, reduce, wraps
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
@@ -51,7 +51,7 @@ def _needed_for(feature: str, name: str) -> Any:
 
 
 class _Late:
-    """Names from modules that are slow to import. Each is found, or raises, when first read."""
+    """Names from modules that are slow to import. Each is found, or raises, when it is read."""
 
     def __init__(self, feature: str, **names: str) -> None:
         self._feature, self._names = feature, names
@@ -61,7 +61,6 @@ class _Late:
             raise AttributeError(key)
         if (found := _find(self._names[key])) is None:
             _refuse(self._names[key], self._feature)
-        setattr(self, key, found)
         return found
 
 
@@ -324,6 +323,25 @@ def constant_for_dynamo(function: Function) -> Function:
     return function
 
 
+def recompile_on_change(function: Callable[[], bool | int]) -> bool:
+    """Guards the frame that Dynamo is compiling on what `function` returns, if it can.
+
+    `function` must be at the top level of its module.
+    """
+    imported, attribute, called = (
+        _find(f"torch._dynamo.source:{name}")
+        for name in ("ImportSource", "AttrSource", "CallFunctionNoArgsSource")
+    )
+    install = _find("torch._dynamo.guards:install_guard")
+    equals = _find("torch._dynamo.guards:GuardBuilder.EQUALS_MATCH")
+    context = _find("torch._guards:TracingContext.try_get")
+    if not (imported and attribute and called and install and equals and context and context()):
+        return False
+    package, *path = f"{function.__module__}.{function.__name__}".split(".")
+    install(called(reduce(attribute, path, imported(package))).make_guard(equals))
+    return True
+
+
 def name_backend(name: str, entry_point: object) -> None:
     """Failing this, Dynamo knows the backend only where the package is installed."""
     if (backends := _find(f"{DYNAMO_REGISTRY}:_BACKENDS")) is not None:
@@ -380,6 +398,7 @@ inductor = _Late(
     joint_patterns="torch._inductor.fx_passes.joint_graph:patterns",
     needs_realized_inputs="torch._inductor.lowering:needs_realized_inputs",
     register_lowering="torch._inductor.lowering:register_lowering",
+    select_decompositions="torch._inductor.decomposition:select_decomp_table",
     reset_cuda_graphs="torch._inductor.cudagraph_trees:reset_cudagraph_trees",
 )
 
@@ -388,6 +407,22 @@ def listed_passes(passes: object) -> list[Any] | None:
     """What one of Inductor's options for custom passes holds, or None if it can hold only one."""
     listed = _find("torch._inductor.custom_graph_pass:get_custom_graph_passes")
     return listed and list(listed(passes))
+
+
+# AOTInductor
+
+AOT_SERIALIZER = "torch._inductor.extern_node_serializer"
+aot_inductor = _Late(
+    "dtype arguments, such as out_dtype, under AOTInductor",
+    dtypes="torch._export.serde.serialize:_SERIALIZE_TO_TORCH_DTYPE",
+    serialize=f"{AOT_SERIALIZER}:extern_node_json_serializer",
+)
+
+
+def edit_aot_calls(edit: Callable[[str], str]) -> None:
+    """Passes each package's list of calls through `edit`. Only torch 2.11 and 2.12 get here."""
+    serialize = aot_inductor.serialize
+    vars(sys.modules[AOT_SERIALIZER])[serialize.__name__] = lambda calls: edit(serialize(calls))
 
 
 # DTensor

@@ -24,6 +24,9 @@ from . import (
     sparse,
     summed_gemm,
 )
+from .machinery.aot_inductor import pass_dtypes_by_name
+
+pass_dtypes_by_name()
 
 __all__ = [
     "activation_grad",

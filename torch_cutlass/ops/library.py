@@ -16,6 +16,8 @@ Kernel = TypeVar("Kernel", bound=Callable[..., Any])
 TensorOp: TypeAlias = "OpOverload[..., Tensor]"
 
 _LIBRARY = torch.library.Library("cutlass", "FRAGMENT")
+# Each op, and its schema as it was written.
+DECLARED: dict[OpOverload, str] = {}
 
 
 class Result(NamedTuple):
@@ -38,6 +40,7 @@ def declare(schema: str, *, copies_other_layouts: bool = False) -> OpOverload:
     )
     _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag, layout))
     op: OpOverload = getattr(torch.ops.cutlass, schema.partition("(")[0]).default
+    DECLARED[op] = schema
     return op
 
 

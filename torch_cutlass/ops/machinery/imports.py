@@ -1,7 +1,9 @@
 """Defers work on a part of PyTorch that is slow to import until someone else imports it."""
 
+import logging
 import sys
 from collections.abc import Callable, Sequence
+from functools import cache
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
@@ -12,9 +14,22 @@ _waiting: dict[str, list[Callable[[], None]]] = {}
 def after_import(module: str, callback: Callable[[], None]) -> None:
     """Calls back as soon as `module` has been imported, which may be now."""
     if module in sys.modules:
-        callback()
+        _call(module, callback)
     else:
         _waiting.setdefault(module, []).append(callback)
+
+
+def _call(module: str, callback: Callable[[], None]) -> None:
+    """The importer may have no use for our ops, so a torch that has changed must not stop it."""
+    try:
+        callback()
+    except Exception as error:
+        _report(module, repr(error))
+
+
+@cache
+def _report(module: str, error: str) -> None:
+    logging.getLogger("torch_cutlass").warning("%s does not know our ops: %s", module, error)
 
 
 class _Finder:
@@ -45,7 +60,7 @@ class _Loader:
         module.__loader__ = self._spec.loader = self._loader
         self._loader.exec_module(module)
         for callback in _waiting.pop(self._spec.name, ()):
-            callback()
+            _call(self._spec.name, callback)
 
 
 sys.meta_path.insert(0, _Finder())
