@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from cases import integers, normal
 from compiling import REPLACE_ALL, assert_as_accurate, calls, compiled, fusions, interpreted
 from torch._dynamo.utils import counters
-from torch._inductor import config
+from torch._inductor import compile_fx, config
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._inductor.fx_passes import pad_mm
 from torch._inductor.utils import get_code, run_and_get_code
@@ -100,9 +100,9 @@ def test_the_report_survives_a_cache_hit_and_the_key_holds_the_options(device):
 def test_the_cache_key_holds_the_policy(monkeypatch):
     keys = []
     monkeypatch.setattr(
-        backend.compile_fx,
+        compile_fx,
         "compile_fx",
-        lambda module, _, config_patches: keys.append(repr(config_patches)) or module,
+        lambda module, _, config_patches, **__: keys.append(repr(config_patches)) or module,
     )
     for reason in (None, "no kernel is built"):
         monkeypatch.setattr(backend, "why_keep_pytorch", lambda *_, reason=reason, **__: reason)
@@ -148,8 +148,9 @@ def test_inductor_pads_only_the_products_that_it_keeps(monkeypatch):
         return "slower" if dtype == torch.float32 else None
 
     monkeypatch.setattr(products, "why_keep_pytorch", why_keep)
-    monkeypatch.setattr(pad_mm, "check_device", lambda a, b: True)
-    monkeypatch.setattr(pad_mm, "has_triton", lambda: True)
+    # Inductor pads only on a GPU, and each release asks some of these.
+    for name in ("check_device", "has_triton", "has_triton_for_device", "_pad_pass_measured"):
+        monkeypatch.setattr(pad_mm, name, lambda *_: True, raising=False)
     a, b = integers(8, 16), integers(16, 13)
     with interpreted():
         both = compiled(lambda a, b: (a @ b, a.float() @ b.float()), {"force_shape_pad": True})

@@ -6,11 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._inductor import ir, lowering
-from torch._inductor.utils import convert_shape_to_inductor
-from torch._inductor.virtualized import V
 from torch.fx import Node
 
+from ..compat import inductor
 from ..ops.gemm import GEMM
 from ..planner.matrices import padded_length
 from ..planner.views import TMA_ALIGNMENT_BYTES
@@ -35,14 +33,14 @@ STORE_ALIGNED = torch.ops.cutlass_compiler.store_aligned.default
 
 def _lower(x: Any) -> Any:
     """A copy, which Inductor merges into the kernel that computes `x`."""
-    strides = convert_shape_to_inductor(value(V.graph.current_node).stride())
-    copy = lowering.clone(x)
+    strides = inductor.convert_shape(value(inductor.V.graph.current_node).stride())
+    copy = inductor.clone(x)
     copy.realize()
-    ir.as_storage_and_layout(copy, freeze=True, exact_strides=strides)
+    inductor.as_storage_and_layout(copy, freeze=True, exact_strides=strides)
     return copy
 
 
-lowering.register_lowering(STORE_ALIGNED, type_promotion_kind=None)(_lower)
+inductor.register_lowering(STORE_ALIGNED, type_promotion_kind=None)(_lower)
 
 
 def align_operands(products: Iterable[Product]) -> None:

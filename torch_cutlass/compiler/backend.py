@@ -7,18 +7,20 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch._inductor import compile_fx, config, custom_graph_pass
-from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
 from torch.fx import Graph, GraphModule
-from torch.utils._pytree import tree_leaves
+from torch.fx.node import map_aggregate
 
+from ..compat import inductor, listed_passes, recompile_on_change
 from ..runtime.dtypes import OPERAND_DTYPES, SCALED_DTYPES
+from ..runtime.options import is_batch_invariant
 from ..runtime.policy import (
     GROUPED_DTYPES,
     why_keep_pytorch,
     why_keep_pytorch_grouped,
     why_keep_pytorch_scaled,
 )
+from ..runtime.settings import SETTINGS
+from .decompositions import Decompositions
 from .preparation import prepare
 from .rewrite import rewrite
 from .settings import PREFIX, Settings
@@ -30,10 +32,12 @@ _SOURCES = tuple(
     for folder in ("compiler", "ops", "planner", "catalog")
     for path in sorted(Path(__file__).parents[1].glob(f"{folder}/**/*.py"))
 )
+# Under `batch_invariant`, these would make other kernels of products before our pass sees them.
+_NO_REWRITES = {"pattern_matcher": False, "freezing": False, "b2b_gemm_pass": False}
 
 
 @dataclass(frozen=True)
-class _Pass(CustomGraphPass):
+class _Pass(inductor.CustomGraphPass):  # type: ignore[misc,name-defined]
     run: Callable[[Graph], None]
     # All that its result depends on, other than the graph and the sources.
     key: str
@@ -46,22 +50,22 @@ class _Pass(CustomGraphPass):
         self.run(graph)
 
     def uuid(self) -> object:
-        own = get_hash_for_files(_SOURCES, self.key)
+        own = inductor.hash_files(_SOURCES, self.key)
         if self.first is None:
             return own
-        theirs = self.first.uuid() if isinstance(self.first, CustomGraphPass) else None
+        theirs = self.first.uuid() if isinstance(self.first, inductor.CustomGraphPass) else None
         return (theirs, own) if theirs else None
 
 
 def _after(users: Any, run: Callable[[Graph], None], key: str) -> object:
-    if listed := getattr(custom_graph_pass, "get_custom_graph_passes", None):
-        return [*listed(users), _Pass(run, key)]
-    return _Pass(run, key, users)
+    listed = listed_passes(users)
+    return _Pass(run, key, users) if listed is None else [*listed, _Pass(run, key)]
 
 
 def _verdicts(module: GraphModule, settings: Settings) -> list[str | None]:
     """Everything that the policy may say of this graph."""
-    values = tree_leaves([node.meta.get("example_value") for node in module.graph.nodes])
+    values: list[object] = []
+    map_aggregate([node.meta.get("example_value") for node in module.graph.nodes], values.append)
     devices = {value.device for value in values if isinstance(value, torch.Tensor)}
     verdicts = []
     for device in sorted(devices, key=str):
@@ -81,6 +85,23 @@ def _verdicts(module: GraphModule, settings: Settings) -> list[str | None]:
     return verdicts
 
 
+def _options_number() -> int:
+    number: int = SETTINGS.options
+    return number
+
+
+def _unless_batch_invariant(compiled: Callable[..., Any]) -> Callable[..., Any]:
+    def checked(*args: Any) -> Any:
+        if is_batch_invariant():
+            raise RuntimeError(
+                "cutlass backend: this graph was compiled without batch_invariant; "
+                "call torch.compiler.reset() after setting the option"
+            )
+        return compiled(*args)
+
+    return checked
+
+
 class _Backend:
     __name__ = "cutlass"
 
@@ -98,9 +119,29 @@ class _Backend:
         options = options or {}
         settings = Settings.parse(options)
         theirs = {key: value for key, value in options.items() if not key.startswith(PREFIX)}
-        patches = torch._TorchCompileInductorWrapper(mode, theirs, None).config
+        patches = inductor.Wrapper(mode, theirs, None).config
+        is_guarded = recompile_on_change(is_batch_invariant)
+        if is_batch_invariant():
+            settings, patches = settings.made_batch_invariant(), patches | _NO_REWRITES
+        compiled = self._compile(module, example_inputs, settings, patches)
+        if settings.batch_invariant:
+            return compiled
+        if is_batch_invariant():  # The guard, which is built last, would take this graph for it.
+            raise RuntimeError("cutlass backend: batch_invariant was set while a graph compiled")
+        return compiled if is_guarded else _unless_batch_invariant(compiled)
+
+    def _compile(
+        self,
+        module: GraphModule,
+        example_inputs: Sequence[Any],
+        settings: Settings,
+        patches: dict[str, Any],
+    ) -> Any:
+        config = inductor.config
         with config.patch(patches):
-            self._used_cuda_graphs |= config.triton.cudagraphs
+            if config.triton.cudagraphs:
+                self._used_cuda_graphs = True
+                recompile_on_change(_options_number)  # A replay reads no options.
             pads = config.shape_padding
             key = repr((settings, pads, _verdicts(module, settings)))
             passes = {
@@ -108,16 +149,17 @@ class _Backend:
                 "post_grad_custom_post_pass": partial(rewrite, settings=settings),
             }
             chained = {name: _after(getattr(config, name), passes[name], key) for name in passes}
+            table = Decompositions(settings.batch_invariant)
         # As patches, and not as a context, they also reach the backward graph, compiled later.
         patches = {**patches, **chained, "shape_padding": False}
-        return compile_fx.compile_fx(module, example_inputs, config_patches=patches)
+        return inductor.compile_fx(
+            module, example_inputs, config_patches=patches, decompositions=table
+        )
 
     def reset(self) -> None:
         """Called by `torch.compiler.reset`."""
         if self._used_cuda_graphs:
-            from torch._inductor.cudagraph_trees import reset_cudagraph_trees
-
-            reset_cudagraph_trees()
+            inductor.reset_cuda_graphs()
             self._used_cuda_graphs = False
 
 

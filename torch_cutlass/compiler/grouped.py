@@ -4,16 +4,17 @@ from typing import Any
 
 from torch.fx import Node, map_arg
 
+from ..compat import ATEN_GROUPED_MM, ATEN_SCALED_GROUPED_MM
 from ..ops.grouped.checks import check_grouped_gemm, ragged_axis
 from ..ops.grouped_gemm import GROUPED_GEMM
 from ..ops.library import by_name
 from ..ops.realign import REALIGN
 from ..runtime.policy import why_keep_pytorch_grouped
-from .nodes import aten, insert, is_contiguous, is_elementwise, replace, value
+from .nodes import insert, is_contiguous, is_elementwise, replace, value
 from .products import Product
 from .settings import Settings
 
-GROUPED_PRODUCTS = (aten._grouped_mm.default, aten._scaled_grouped_mm.default)
+GROUPED_PRODUCTS = (ATEN_GROUPED_MM, ATEN_SCALED_GROUPED_MM)
 
 
 def why_grouped_left(node: Node, settings: Settings) -> str | None:
@@ -41,7 +42,7 @@ def take_grouped(node: Node) -> Product:
 def may_be_gated(node: Node) -> bool:
     """Whether it is a grouped product, PyTorch's or ours, that could take a `b_up`."""
     is_ours = node.target is GROUPED_GEMM and len(node.args) == 3
-    if not (is_ours or node.target is aten._grouped_mm.default):
+    if not (is_ours or node.target is ATEN_GROUPED_MM):
         return False
     fakes: Any = map_arg(node.args[:2], value)
     return ragged_axis(*fakes) in ("m", None)

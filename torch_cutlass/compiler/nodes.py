@@ -6,17 +6,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._dispatch.python import enable_python_dispatcher
-from torch._inductor.lowering import needs_realized_inputs
-from torch._inductor.virtualized import V
-from torch._ops import OpOverload
 from torch.fx import Node, map_arg
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
+
+from ..compat import ATEN_UNSAFE_VIEW, OpOverload, inductor, is_erased
 
 aten = torch.ops.aten
 
 # They keep the order of the elements. Inductor turns views into reshapes after partitioning.
-RESHAPES = (aten.view.default, aten.reshape.default, aten._unsafe_view.default)
+RESHAPES = (aten.view.default, aten.reshape.default, ATEN_UNSAFE_VIEW)
 CONVERT = torch.ops.prims.convert_element_type.default
 CONSTANTS = (aten.full.default, aten.scalar_tensor.default)
 
@@ -83,7 +81,7 @@ def is_opaque(node: Node) -> bool:
         return is_opaque(source(node))
     if not isinstance(target, OpOverload):
         return True
-    return target in needs_realized_inputs or target.namespace not in ("aten", "prims")
+    return target in inductor.needs_realized_inputs or target.namespace not in ("aten", "prims")
 
 
 def is_in_memory(node: Node) -> bool:
@@ -113,7 +111,7 @@ def insert(place: Node, target: Callable[..., Any], *args: Any, **kwargs: Any) -
     stale = ("tensor_meta", "eager_input_vals", "unbacked_bindings")
     node.meta = {key: entry for key, entry in place.meta.items() if key not in stale}
     fake_args: Any = map_arg(args, value)
-    with V.fake_mode, enable_python_dispatcher():
+    with inductor.V.fake_mode, inductor.enable_python_dispatcher():
         node.meta["val"] = target(*fake_args, **kwargs)
     return node
 
@@ -127,7 +125,7 @@ def outputs(place: Node, call: Node) -> list[Node]:
 
 def erase_unused(node: Node) -> None:
     """Erases a node that has no effect but its value, and the views and arithmetic left unused."""
-    if node.users or node._erased:
+    if node.users or is_erased(node):
         return
     inputs = node.all_input_nodes
     node.graph.erase_node(node)

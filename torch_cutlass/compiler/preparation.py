@@ -6,10 +6,9 @@ It adds only PyTorch's ops, which the partitioner and the later passes understan
 import operator
 from collections.abc import Sequence
 
-from torch._inductor import config
-from torch._inductor.fx_passes import joint_graph
 from torch.fx import Graph, Node
 
+from ..compat import inductor
 from ..ops.gemm import GEMM
 from ..planner.views import TMA_ALIGNMENT_BYTES
 from .addends import addition_to
@@ -33,6 +32,8 @@ from .settings import Settings
 
 def prepare(graph: Graph, settings: Settings, pads: bool) -> None:
     products = list(pytorch_products(graph))
+    for node in products:
+        _drop_unread_addend(node)
     ours = [node for node in products if not why_left(node, settings)]
     if pads and len(ours) < len(products):
         _pad_all_but(ours, graph)
@@ -50,14 +51,22 @@ def prepare(graph: Graph, settings: Settings, pads: bool) -> None:
             _split_gate(node)
 
 
+def _drop_unread_addend(product: Node) -> None:
+    """On a GPU Inductor may take the addend out, and multiply it by a `beta` of 0 even if NaN."""
+    is_adding = product.target in (aten.addmm.default, aten.baddbmm.default)
+    if is_adding and product.kwargs.get("beta") == 0:
+        like = {"dtype": value(product).dtype, "device": value(product).device}
+        product.update_arg(0, insert(product, aten.full.default, [1], 0, **like))
+
+
 def _pad_all_but(ours: Sequence[Node], graph: Graph) -> None:
     """Inductor's padding of misaligned products is all or nothing, so ours hide from it."""
     targets = {node: node.target for node in ours}
     for node in ours:
         node.target = GEMM
-    with config.patch(shape_padding=True):
-        if config.pattern_matcher:
-            joint_graph.patterns.apply(graph)
+    with inductor.config.patch(shape_padding=True):
+        if inductor.config.pattern_matcher:
+            inductor.joint_patterns.apply(graph)
     for node, target in targets.items():
         node.target = target
 

@@ -17,7 +17,11 @@ from .settings import Settings
 
 _ADDING = ("addmm", "baddbmm")
 _REPLACEABLE = ("mm", "bmm", "_int_mm", *_ADDING)
-_OTHERS = ("_scaled_mm", "_scaled_mm_v2", "_grouped_mm", "_scaled_grouped_mm", "addbmm")
+_OTHERS = (
+    *("_scaled_mm", "_scaled_mm_v2", "_grouped_mm", "_scaled_grouped_mm", "_scaled_grouped_mm_v2"),
+    *("addbmm", "_trilinear", "_cslt_sparse_mm", "_sparse_semi_structured_mm"),
+    *("_weight_int4pack_mm", "_weight_int4pack_mm_for_cpu", "_weight_int8pack_mm"),
+)
 
 
 @dataclass(eq=False)
@@ -79,6 +83,10 @@ def why_left(node: Node, settings: Settings) -> str | None:
         return "the batch size depends on the data"
     k_major = _has_aligned_rows(a, -1, -2) and _has_aligned_rows(b, -2, -1)
     return why_keep_pytorch(a.dtype, a.device, replace_all=settings.replace_all, k_major=k_major)
+
+
+def is_integer(node: Node) -> bool:
+    return not (value(node).is_floating_point() or value(node).is_complex())
 
 
 def has_epilogues(node: Node, settings: Settings) -> bool:

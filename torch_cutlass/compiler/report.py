@@ -7,6 +7,8 @@ import json
 from collections import Counter
 from dataclasses import astuple, dataclass
 
+from ..compat import inductor
+
 _PREFIX = "cutlass "
 
 
@@ -76,6 +78,5 @@ def record(outcome: Outcome) -> None:
 
 
 def _counters() -> Counter[str]:
-    from torch._dynamo.utils import counters  # Slow to import.
-
-    return counters["inductor"]
+    counters: Counter[str] = inductor.counters["inductor"]
+    return counters

@@ -15,7 +15,7 @@ from .cone import Cone
 from .gradients import fuse_gradient
 from .grouped import GROUPED_PRODUCTS, may_be_gated, take_grouped, why_grouped_left
 from .nodes import dependents
-from .products import Product, describe, has_epilogues, pytorch_products, take, why_left
+from .products import Product, describe, has_epilogues, is_integer, pytorch_products, take, why_left
 from .report import Outcome, record
 from .scaled import SCALED_PRODUCTS, take_scaled
 from .scaling import fuse_scaling
@@ -35,6 +35,12 @@ def rewrite(graph: Graph, settings: Settings) -> None:
         else:
             taken = why_left(node, settings) or take(node)
         if isinstance(taken, str):
+            # A sum of integers is the same in any order.
+            if settings.batch_invariant and not is_integer(node):
+                raise RuntimeError(
+                    f"cutlass backend: under batch_invariant the {direction} {description} "
+                    f"cannot be left to PyTorch, but {taken}"
+                )
             record(Outcome(direction, description, taken))
         else:
             descriptions[taken] = description

@@ -5,6 +5,7 @@ from typing import Any
 from torch.fx import Node, map_arg
 from torch.nn.functional import ScalingType
 
+from ..compat import ATEN_SCALED_MM, ATEN_SCALED_MM_V2
 from ..ops.library import by_name
 from ..ops.microscaling import MICROSCALE_DTYPES
 from ..ops.scaled_gemm import SCALED_GEMM, check_scaled_gemm
@@ -13,7 +14,7 @@ from .nodes import aten, erase_unused, insert, value
 from .products import Product, as_vector
 from .settings import Settings
 
-SCALED_PRODUCTS = (aten._scaled_mm.default, aten._scaled_mm_v2.default)
+SCALED_PRODUCTS = (ATEN_SCALED_MM, ATEN_SCALED_MM_V2)
 
 _RECIPES = (
     (ScalingType.TensorWise, ScalingType.TensorWise),

@@ -4,16 +4,20 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from torch._inductor import config
+from ..compat import inductor
 
 PREFIX = "cutlass."
 FUSIONS = ("bias", "residual", "sum", "activation", "gate", "gradient", "scale")
+# With one row, a residual looks like a bias. So whether it fused would depend on the batch.
+_ADDITIONS = ("bias", "residual", "sum")
 
 
 @dataclass(frozen=True)
 class Settings:
     replace_all: bool = False
     skip_fusions: tuple[str, ...] = ()
+    # The option of `torch_cutlass.options` that the graph is compiled for.
+    batch_invariant: bool = False
 
     @classmethod
     def parse(cls, options: Mapping[str, Any]) -> "Settings":
@@ -36,6 +40,9 @@ class Settings:
             )
         return cls(replace_all, tuple(sorted(skipped)))
 
+    def made_batch_invariant(self) -> "Settings":
+        return Settings(True, tuple(sorted({*self.skip_fusions, *_ADDITIONS})), True)
+
     def allows(self, fusion: str) -> bool:
         # That option asks for every rounding of eager mode, and a fused op skips some.
-        return fusion not in self.skip_fusions and not config.emulate_precision_casts
+        return fusion not in self.skip_fusions and not inductor.config.emulate_precision_casts
