@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..catalog.dtypes import DTYPES, RESULT_TYPES, DType
 from ..planner.views import View
+from .row_by_row import matmul
 
 
 def is_integer(x: Tensor) -> bool:
@@ -19,7 +20,7 @@ def widened(x: Tensor) -> Tensor:
 
 
 def wide_product(a: Tensor, b: Tensor) -> Tensor:
-    return widened(a) @ widened(b)
+    return matmul(widened(a), widened(b))
 
 
 def pre_activation(

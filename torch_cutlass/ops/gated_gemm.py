@@ -16,6 +16,7 @@ from .checks import Checks
 from .derivatives import form_of, left_gradient, product_tangent, right_gradient, shared_operand
 from .library import Result, TensorOp, declare, implement
 from .machinery import describe
+from .row_by_row import activated
 
 _ARGUMENTS = 'Tensor a, Tensor b_gate, Tensor b_up, *, str activation="silu"'
 GATED_GEMM: TensorOp = declare(f"gated_gemm({_ARGUMENTS}) -> Tensor")
@@ -44,7 +45,7 @@ def _check(a: Tensor, b_gate: Tensor, b_up: Tensor, activation: str) -> list[Res
 def _reference(a: Tensor, b_gate: Tensor, b_up: Tensor, activation: str) -> list[Tensor]:
     """Returns the result and the two products."""
     gate, up = wide_product(a, b_gate), wide_product(a, b_up)
-    return [ACTIVATIONS[activation].forward(gate) * up, gate, up]
+    return [activated(activation, gate) * up, gate, up]
 
 
 def _problem(a: View, b_gate: View, b_up: View, activation: str) -> Problem:

@@ -28,6 +28,7 @@ from .derivatives import form_of, left_gradient, product_tangent, right_gradient
 from .library import Result, TensorOp, declare, implement
 from .machinery import describe
 from .plain_product import differentiate_product
+from .row_by_row import activated
 from .storage import check_storage
 from .wide_gradients import as_operand
 
@@ -117,7 +118,7 @@ def check(
 def reference(activation: str | None, out_dtype: object, **terms: Any) -> list[Tensor]:
     """Returns the result and the pre-activation."""
     pre = pre_activation(**terms)
-    return [ACTIVATIONS[activation].forward(pre), pre]
+    return [activated(activation, pre), pre]
 
 
 def problem(

@@ -7,13 +7,13 @@ from torch import Tensor
 from ..compat import DispatchKeySet
 from ..planner.problem import Problem
 from ..planner.views import View
-from .activations import ACTIVATIONS
 from .arithmetic import default_result, pre_activation
 from .checks import Checks
 from .gemm import gemm, record_gemm
 from .library import Result, TensorOp, declare, implement
 from .machinery import describe
 from .plain_product import differentiate_product
+from .row_by_row import activated
 
 Array = TypeVar("Array", Tensor, View)
 
@@ -56,7 +56,7 @@ def _as_bias_and_c(weight: Array, bias: Array | None) -> tuple[Array | None, Arr
 def _reference(
     x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None
 ) -> list[Tensor]:
-    return [ACTIVATIONS[activation].forward(pre_activation(x, weight.t(), bias))]
+    return [activated(activation, pre_activation(x, weight.t(), bias))]
 
 
 def _problem(x: View, weight: View, bias: View | None, activation: str | None) -> Problem:

@@ -17,6 +17,7 @@ from .machinery import describe, sample_by_sample
 from .narrow_checks import WEIGHT_DTYPES, NarrowChecks
 from .no_gradient import Constants
 from .pack_weight import unpack_weight
+from .row_by_row import matmul
 
 MIXED_GEMM: TensorOp = declare(
     "mixed_gemm(Tensor a, Tensor weight, Tensor scales, Tensor? zeros=None, Tensor? bias=None)"
@@ -99,12 +100,12 @@ def _expanded(
 
 
 def _reference(a: Tensor, bias: Tensor | None, **packed: Any) -> list[Tensor]:
-    product = a.float() @ _expanded(**packed, k=a.shape[-1], dtype=a.dtype)
+    product = matmul(a.float(), _expanded(**packed, k=a.shape[-1], dtype=a.dtype))
     return [product if bias is None else product + bias]
 
 
 def _grad_reference(grad: Tensor, **packed: Any) -> list[Tensor]:
-    return [grad.float() @ _expanded(**packed, dtype=grad.dtype).T]
+    return [matmul(grad.float(), _expanded(**packed, dtype=grad.dtype).T)]
 
 
 def _posed(

@@ -20,6 +20,7 @@ from .microscaling import MICROSCALE_DTYPES, microscaled
 from .narrow_checks import NarrowChecks, blocks_in
 from .no_gradient import refuse_gradients
 from .rounding import saturated
+from .row_by_row import matmul
 
 SCALED_GEMM: TensorOp = declare(
     "scaled_gemm(Tensor a, Tensor b, Tensor scale_a, Tensor scale_b, Tensor? bias=None, "
@@ -142,9 +143,9 @@ def _reference(
 ) -> list[Tensor]:
     """In FP64, which holds each product of a value and its scale exactly."""
     if scale_a.dtype in MICROSCALE_DTYPES:
-        pre = microscaled(a, scale_a) @ microscaled(b.T, scale_b).T
+        pre = matmul(microscaled(a, scale_a), microscaled(b.T, scale_b).T)
     else:
-        pre = dequantized(a, scale_a) @ dequantized(b, scale_b)
+        pre = matmul(dequantized(a, scale_a), dequantized(b, scale_b))
     if global_scale is not None:
         pre = pre * global_scale.reshape(())
     out = ACTIVATIONS[activation].forward(pre if bias is None else pre + bias)

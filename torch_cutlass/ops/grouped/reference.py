@@ -5,8 +5,8 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from ..activations import ACTIVATIONS
 from ..arithmetic import widened
+from ..row_by_row import activated, matmul
 from ..scaled_gemm import dequantized
 from .checks import ragged_axis
 
@@ -21,7 +21,7 @@ def grouped_product(a: Tensor, b: Tensor, offs: Tensor | None, bias: Tensor | No
     """Of operands that are wide already."""
     form = ragged_axis(a, b)
     if offs is None:
-        total = a @ b
+        total = matmul(a, b)
     elif form == "n":
         return grouped_product(b.mT, a.mT, offs, None).mT
     elif form == "k":
@@ -31,7 +31,7 @@ def grouped_product(a: Tensor, b: Tensor, offs: Tensor | None, bias: Tensor | No
     else:
         total = a.new_zeros(len(a), b.shape[2])
         for group, part in enumerate(group_slices(offs, len(a))):
-            total[part] = a[part] @ b[group] + (0 if bias is None else bias[group])
+            total[part] = matmul(a[part], b[group]) + (0 if bias is None else bias[group])
         return total
     return total if bias is None else total + bias.unsqueeze(1)
 
@@ -55,9 +55,9 @@ def reference(
     a = widened(a if index is None else _taken(a, index))
     pre = grouped_product(a, widened(b), offs, bias)
     if b_up is None:
-        return [ACTIVATIONS[activation].forward(pre), pre]
+        return [activated(activation, pre), pre]
     up = grouped_product(a, widened(b_up), offs, None)
-    return [ACTIVATIONS[activation or "silu"].forward(pre) * up, pre, up]
+    return [activated(activation or "silu", pre) * up, pre, up]
 
 
 def _with_three_axes(scale: Tensor) -> Tensor:
