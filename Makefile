@@ -11,6 +11,11 @@ TORCH ?= torch==2.13.0
 # Compiling every module that is installed would take longer than all the rest.
 PIP_FLAGS := --quiet --no-compile
 SUITES ?= train prefill decode
+NEWEST := .venv-newest
+# The tests of PyTorch's features, less those that spend their time in a C++ compiler.
+NEWEST_TESTS := $(addprefix tests/test_,compat.py compiler_backend.py compiler_options.py \
+	distributed.py export.py ops_accounting.py ops_compile.py ops_transforms.py) \
+	-m 'not gpu' -k 'not (aot_inductor or inductor_trains or entry_point)'
 
 # Build tools export PYTHON for their own ends, so only the command line counts.
 ifneq ($(origin PYTHON),command line)
@@ -24,7 +29,7 @@ export TORCH_CUTLASS_LIB_DIR := $(if $(filter /%,$(firstword $(value PACKS))),,$
 endif
 export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
 
-.PHONY: demo test test-installs lint build wheel bench packs
+.PHONY: demo test test-installs test-newest install-newest lint build wheel bench packs
 
 demo: packs
 	$(PYTHON) examples/demo.py $(ARGS)
@@ -36,6 +41,11 @@ test: packs
 test-installs: export OTHER_PYTHON := $(value OTHER)
 test-installs: $(ENVIRONMENT)
 	$(PYTHON) -m pytest tests/installs/check_routes.py $(ARGS)
+
+test-newest: install-newest
+	$(NEWEST)/bin/python -m pytest -p no:cacheprovider $(NEWEST_TESTS) $(ARGS)
+
+install-newest: $(NEWEST)/.installed
 
 lint: $(ENVIRONMENT)
 	$(PYTHON) -m ruff check .
@@ -65,4 +75,9 @@ $(VENV)/.installed: pyproject.toml setup.py
 	test -x $(PYTHON) || python3 -m venv $(VENV)
 	$(PYTHON) -m pip install $(PIP_FLAGS) '$(TORCH)' 'setuptools>=77' numpy
 	TORCH_CUTLASS_PACKS=none $(PYTHON) -m pip install $(PIP_FLAGS) --no-build-isolation -e '.[dev]'
+	touch $@
+
+$(NEWEST)/.installed: requirements-newest.txt
+	test -x $(NEWEST)/bin/python || python3 -m venv $(NEWEST)
+	$(NEWEST)/bin/python -m pip install $(PIP_FLAGS) --no-cache-dir -r $<
 	touch $@
