@@ -148,11 +148,12 @@ WRITES = {
 @torch.no_grad()
 def test_a_write_is_kept_exactly(precision, write):
     layer, x = layer_in(precision, dtype=torch.float32)[0], torch.randn(5, K)
-    plain, earlier = nn.Linear(K, N), layer.weight
+    plain, earlier = nn.Linear(K, N), layer.weight.data
     plain.load_state_dict({"weight": earlier, "bias": layer.bias})
+    earlier_plain = plain.weight.data
     for each in (layer, plain):
         write(each)
-    assert torch.equal(earlier, plain.weight)
+    assert torch.equal(earlier, earlier_plain)
     torch.testing.assert_close(layer.state_dict(), plain.state_dict(), rtol=0, atol=0)
     torch.testing.assert_close(layer(x), plain(x))
     assert "written to" in str(conversion_report(layer))

@@ -41,10 +41,15 @@ def why_keep_grouped(x: Tensor, replace_all: bool) -> str | None:
     return _grouped_policy(multiplied_as(x), x.device, replace_all or needs_invariance())
 
 
-@compat.constant_for_dynamo
 def needs_invariance() -> bool:
     """Only our kernels are batch invariant, so speed is then no reason to leave a product."""
-    return is_batch_invariant()
+    return _guarded_invariance() if torch.compiler.is_dynamo_compiling() else is_batch_invariant()
+
+
+@compat.constant_for_dynamo
+def _guarded_invariance() -> bool:
+    """A graph that cannot follow the option has to be right under it."""
+    return not compat.recompile_on_change(is_batch_invariant) or is_batch_invariant()
 
 
 def multiplied_as(x: Tensor) -> torch.dtype:

@@ -20,7 +20,7 @@ from .frozen_products import frozen_linear
 from .interception import Replacement
 from .invariance import refuse_if_invariant
 from .layers import WHY_HIGH_PRECISION, layer_kinds
-from .quantized_weight import QuantizedWeight
+from .quantized_weight import QuantizedWeight, Storage
 from .weight_parts import WeightParts, dequantize
 from .wrappers import set_class
 
@@ -36,6 +36,7 @@ class FrozenLayer(Replacement):
     out_features: int
     bias: Any
     fast_accum: bool = False
+    weight_storage: Storage
     # The buffers that hold the parts. They are not persistent: `stored` names them for saving.
     buffer_names: ClassVar[tuple[str, ...]]
 
@@ -70,6 +71,7 @@ class FrozenLayer(Replacement):
         self._hold_parts(weight.parts, weight.dtype)
 
     def _hold_parts(self, parts: WeightParts, dtype: torch.dtype) -> None:
+        self.weight_storage = Storage()
         for name, buffer in zip(self.buffer_names, self._as_buffers(parts, dtype), strict=True):
             # accelerate takes every buffer that is not persistent to be a tensor.
             self.register_buffer(name, buffer, persistent=buffer is None)
@@ -82,7 +84,7 @@ class FrozenLayer(Replacement):
         elif torch.compiler.is_compiling():  # The graph drops this unless the values are used.
             weight = dequantize(self.format, parts, k, dtype)
         else:
-            weight = QuantizedWeight(self.format, parts, k, dtype, self)
+            weight = QuantizedWeight(self.format, parts, k, dtype, self, self.weight_storage)
         return weight if isinstance(self, nn.Linear) else weight.T
 
     def forward(self, input: Tensor) -> Tensor:
@@ -145,7 +147,7 @@ class FrozenLayer(Replacement):
             weight = nn.Parameter(weight.contiguous(), requires_grad=False)
         for name in self.buffer_names:
             delattr(self, name)
-        del self.format
+        del self.format, self.weight_storage
         set_class(self, converted_class(original, (), None))
         self._parameters = {"weight": weight, **self._parameters}
         vars(self)[WHY_HIGH_PRECISION] = WIDENED

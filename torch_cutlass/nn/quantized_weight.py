@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from copy import deepcopy
+from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import torch
@@ -17,6 +18,14 @@ Views = tuple[Callable[[Tensor], Tensor], ...]
 
 _aten = torch.ops.aten
 _PRODUCTS = (_aten.mm, _aten.addmm, _aten.bmm, _aten.mv, _aten.matmul, _aten.linear)
+
+
+@dataclass
+class Storage:
+    """What the aliases of one weight share. A layer takes a new one when it is given a weight."""
+
+    # The (N, K) values, once an op has written to them. The parts no longer count then.
+    written: Tensor | None = None
 
 
 class QuantizedWeight(Tensor):
@@ -38,6 +47,7 @@ class QuantizedWeight(Tensor):
     _views: Views
     # The module whose `weight` this is.
     _layer: nn.Module | None
+    _storage: Storage
 
     def __new__(
         cls,
@@ -46,6 +56,7 @@ class QuantizedWeight(Tensor):
         k: int,
         dtype: torch.dtype,
         layer: nn.Module | None = None,
+        storage: Storage | None = None,
         views: Views = (),
     ) -> "QuantizedWeight":
         geometry = _viewed(torch.empty(len(parts.codes), k, dtype=dtype, device="meta"), views)
@@ -58,7 +69,7 @@ class QuantizedWeight(Tensor):
             device=parts.codes.device,
         )
         self.format, self.parts, self._k, self._dtype = format, parts, k, dtype
-        self._layer, self._views = layer, views
+        self._layer, self._storage, self._views = layer, storage or Storage(), views
         return self
 
     def dequantize(self) -> Tensor:
@@ -75,29 +86,31 @@ class QuantizedWeight(Tensor):
         geometry = self.shape, self.stride(), self.dtype
         expected = like.shape, like.stride(), self._dtype
         stored = len(self.parts.codes) * self._k
-        return geometry == expected and self.numel() == stored and self._widened() is None
-
-    def _widened(self) -> Tensor | None:
-        """The layer's weight as (N, K), if a write has replaced the parts since this was made."""
-        weight = None if self._layer is None else self._layer._parameters.get("weight")
-        return None if weight is None else self._swapped_for_conv1d(weight.detach())
+        return geometry == expected and self.numel() == stored and self._storage.written is None
 
     def _whole(self) -> Tensor:
-        if (weight := self._widened()) is not None:
-            return weight
+        if self._storage.written is not None:
+            return self._storage.written
         return dequantize(self.format, self.parts, self._k, self._dtype)
 
-    def _swapped_for_conv1d(self, weight: Tensor) -> Tensor:
-        return weight if isinstance(self._layer, nn.Linear) else weight.T
+    def _owner(self) -> nn.Module:
+        if self._layer is None:
+            _refuse("this one belongs to no layer, or to several ranks, so it cannot be written to")
+        return self._layer
 
     def _store(self, whole: Tensor) -> None:
-        if self._layer is None:
-            _refuse("this one belongs to no layer, so it cannot be written to")
-        if self._widened() is None:
-            self._layer.weight = self._swapped_for_conv1d(whole)
+        layer = self._owner()
+        if vars(layer).get("weight_storage") is self._storage:
+            is_linear = isinstance(layer, nn.Linear)
+            layer.weight = whole if is_linear else whole.T
+            if (wide := layer._parameters.get("weight")) is None:
+                layer.weight_storage = self._storage  # type: ignore[assignment]
+                return  # The values are as they were.
+            whole = wide.detach() if is_linear else wide.detach().T
+        self._storage.written = whole
 
     def _with_view(self, view: Callable[[Tensor], Tensor]) -> "QuantizedWeight":
-        state = self.format, self.parts, self._k, self._dtype, self._layer
+        state = self.format, self.parts, self._k, self._dtype, self._layer, self._storage
         # Autograd gives a view its base's version counter, which an inference tensor cannot take.
         with torch.inference_mode(self.is_inference()):
             return QuantizedWeight(*state, (*self._views, view))
@@ -123,12 +136,11 @@ class QuantizedWeight(Tensor):
 
     @data.setter
     def data(self, value: Tensor) -> None:
-        if self._layer is None:
-            _refuse("this one belongs to no layer, so it cannot be written to")
-        if self._widened() is None:
-            self._layer.weight = value
+        layer = self._owner()
+        if (wide := layer._parameters.get("weight")) is None:
+            layer.weight = value
         else:
-            self._layer.weight.data = value.dequantize() if is_quantized(value) else value
+            wide.data = value.dequantize() if is_quantized(value) else value
 
     def requires_grad_(self, mode: bool = True) -> Tensor:
         if mode:
@@ -196,8 +208,9 @@ def _run(op: compat.OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
     def unwrapped(x: Any) -> Any:
         if not isinstance(x, QuantizedWeight):
             return x
-        wholes[id(x)] = x._whole()
-        return _viewed(wholes[id(x)], x._views).to(dtype or x.dtype)
+        if id(x._storage) not in wholes:
+            wholes[id(x._storage)] = x._whole()
+        return _viewed(wholes[id(x._storage)], x._views).to(dtype or x.dtype)
 
     result = op(*map_aggregate(tuple(args), unwrapped), **map_aggregate(kwargs, unwrapped))
     for place, argument in enumerate(compat.schema_of(op).arguments):
@@ -205,7 +218,7 @@ def _run(op: compat.OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
             target = args[place] if place < len(args) else kwargs.get(argument.name)
             for x in _listed(target):
                 if isinstance(x, QuantizedWeight):
-                    x._store(wholes[id(x)])
+                    x._store(wholes[id(x._storage)])
                     result = target if isinstance(result, Tensor) else result
     return result
 

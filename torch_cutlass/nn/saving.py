@@ -158,8 +158,9 @@ def _save_converted(save: Callable[..., Any], model: Any, *args: Any, **kwargs: 
 
 
 def _wrap(module: str, class_name: str, saver: Callable[..., Any]) -> None:
-    owner = getattr(sys.modules[module], class_name)
-    save = owner.save_pretrained
+    owner: Any = getattr(sys.modules[module], class_name, None)
+    if (save := getattr(owner, "save_pretrained", None)) is None:
+        return  # This runs inside the library's import, which must not fail.
 
     @wraps(save)
     def save_pretrained(self: object, *args: Any, **kwargs: Any) -> Any:
