@@ -7,6 +7,7 @@ from fnmatch import fnmatchcase
 
 from .architectures import ARCHITECTURES
 from .epilogues import OPERATIONS
+from .features import UNRECORDED, Features, pack_features
 from .kinds import KINDS
 from .spec import KernelSpec
 from .variants import is_hopper_cutlass, least_cuda
@@ -74,17 +75,19 @@ def _matches(spec: KernelSpec, globs: Sequence[str]) -> bool:
 
 
 def dump_specs(specs: Iterable[KernelSpec]) -> str:
-    return json.dumps({"format": FORMAT_VERSION, "kernels": [spec.to_json() for spec in specs]})
+    kernels, features = [spec.to_json() for spec in specs], pack_features()._asdict()
+    return json.dumps({"format": FORMAT_VERSION, "features": features, "kernels": kernels})
 
 
 def load_specs(text: str | bytes) -> list[KernelSpec]:
-    return load_named_specs(text)[1]
+    return load_manifest(text)[1]
 
 
-def load_named_specs(text: str | bytes) -> tuple[list[str], list[KernelSpec]]:
-    """With the names under which they were built."""
+def load_manifest(text: str | bytes) -> tuple[list[str], list[KernelSpec], Features]:
+    """The names under which the kernels were built, their specs, and what they all know."""
     document = json.loads(text)
     if document["format"] > FORMAT_VERSION:
         raise ValueError(f"its format is {document['format']}; this release reads {FORMAT_VERSION}")
-    records = document["kernels"]
-    return [record["name"] for record in records], [*map(KernelSpec.from_json, records)]
+    records, found = document["kernels"], document.get("features")
+    features = Features(found["activations"], found["fields"]) if found else UNRECORDED
+    return [x["name"] for x in records], [*map(KernelSpec.from_json, records)], features

@@ -7,6 +7,7 @@ from ..planner.planning import Choice, candidate_plans, tuning_key
 from ..planner.problem import Problem
 from ..runtime import packs, trust
 from ..runtime.dispatch import record_plans
+from ..runtime.old_packs import packs_can_run
 
 
 def choices_of(call: Callable[[], object]) -> tuple[str, Iterator[Choice]]:
@@ -24,5 +25,7 @@ def choices_of(call: Callable[[], object]) -> tuple[str, Iterator[Choice]]:
             ranked = problem.candidates(specs, gpu, options)[0]
             return problem.tuning_key(options), (choice for choice, _ in ranked)
         plans = candidate_plans(problem, specs, gpu, options)
-        return tuning_key(problem, options), (choice for choice, _ in plans)
+        return tuning_key(problem, options), (
+            choice for choice, plan in plans if packs_can_run(plan)
+        )
     return "", iter(())

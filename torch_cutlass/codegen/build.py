@@ -65,6 +65,7 @@ def launcher_objects() -> Objects:
     objects = Objects()
     for source in sorted((CSRC / "launcher").glob("*.cpp")):
         objects.add_cpp(source.name, source.read_text(), STABLE_ABI_FLAGS, torch_path("include"))
+    objects.add_cpp("stamp of the launcher", emit.launcher_stamp_source())
     # The launcher serves packs for any target, and its few kernels are tiny.
     for source in sorted((CSRC / "launcher").glob("*.cu")):
         objects.add_cuda(source.name, source.read_text(), BUILDABLE)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from ..catalog import variants
 from ..catalog.dtypes import DTYPES
+from ..catalog.features import launcher_stamp
 from ..catalog.kinds import kind_of
 from ..catalog.layouts import CPP_LAYOUTS
 from ..catalog.manifest import dump_specs
@@ -114,6 +115,12 @@ def registry_source(specs: Sequence[KernelSpec]) -> str:
         for spec in specs
         if spec.family == "dsl"
     ]
-    manifest = json.dumps(dump_specs(specs))
-    lines += ["", f"TC_EXPORT const char* tc_pack_manifest() {{ return {manifest}; }}", ""]
-    return "\n".join(lines)
+    return "\n".join([*lines, "", _exported_text("tc_pack_manifest", dump_specs(specs))])
+
+
+def launcher_stamp_source() -> str:
+    return f'#include "abi.h"\n\n{_exported_text("tc_launcher_stamp", launcher_stamp())}'
+
+
+def _exported_text(function: str, text: str) -> str:
+    return f"TC_EXPORT const char* {function}() {{ return {json.dumps(text)}; }}\n"

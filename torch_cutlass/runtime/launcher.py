@@ -30,7 +30,7 @@ from ..compat import hidden_from_dynamo
 from ..host import driver
 from ..planner.plan import LAUNCHER_ENTRIES, Plan
 from . import packs
-from .libraries import REBUILD, LibraryError, library_folder, open_library
+from .libraries import REBUILD, LibraryError, check_launcher, library_folder, open_library
 from .options import allows_tf32
 from .settings import SETTINGS
 
@@ -76,6 +76,7 @@ class Launcher:
         for symbol, version in versions.items():
             if not hasattr(self.library, symbol) or self.library[symbol]() != version:
                 raise LibraryError(f"{path} is from another release of torch_cutlass; {REBUILD}")
+        check_launcher(self.library, path)
         for symbol, (result, *parameters) in _PROTOTYPES.items():
             function = getattr(self.library, symbol)
             function.restype, function.argtypes = result, parameters

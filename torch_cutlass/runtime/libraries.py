@@ -1,9 +1,10 @@
 """Finds and opens the shared libraries that a build makes."""
 
-from ctypes import CDLL
+from ctypes import CDLL, c_char_p
 from functools import cache
 from pathlib import Path
 
+from ..catalog.features import launcher_stamp
 from ..host.environment import path_setting
 from ..host.packages import DSL_LIBRARIES, SHARED_DSL_RUNTIME, dsl_library, pip_install
 from .elf import needed_libraries
@@ -11,6 +12,9 @@ from .elf import needed_libraries
 REBUILD = "run `torch-cutlass build`"
 # A plain build would leave an extra pack, or one that is built on request, as it is.
 REPLACE = f"delete it, and {REBUILD} for its kernels"
+
+# The device and inode of each file that has been opened at a path.
+_opened: dict[Path, list[tuple[int, int]]] = {}
 
 
 class LibraryError(RuntimeError):
@@ -31,9 +35,30 @@ def open_library(path: Path, remedy: str = REBUILD) -> CDLL:
     try:
         if links_shared_runtime(path):
             _load_dsl_runtime(path)
-        return CDLL(str(path))
+        return CDLL(_loader_name(path))
     except OSError as error:
         raise LibraryError(f"cannot load {path}: {_cause(error, path)}; {remedy}") from None
+
+
+def _loader_name(path: Path) -> str:
+    """The loader answers a name that it has seen with what it loaded then, rebuilt since or not.
+
+    So each later file at a path gets another spelling of that path.
+    """
+    status = path.stat()
+    files = _opened.setdefault(path, [])
+    if (file := (status.st_dev, status.st_ino)) not in files:
+        files.append(file)
+    return f"{path.parent}/{'./' * files.index(file)}{path.name}"
+
+
+def check_launcher(library: CDLL, path: Path) -> None:
+    """Its kernels serve every pack, so it must know all that this release does."""
+    if hasattr(library, "tc_launcher_stamp"):
+        library.tc_launcher_stamp.restype = c_char_p
+        if library.tc_launcher_stamp().decode() == launcher_stamp():
+            return
+    raise LibraryError(f"{path} is from another release of torch_cutlass; {REBUILD}")
 
 
 def links_shared_runtime(path: Path) -> bool:

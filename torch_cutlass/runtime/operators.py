@@ -19,6 +19,7 @@ from . import tuning
 from .calls import ArgumentError, Operand
 from .devices import has_run
 from .dtypes import torch_name
+from .old_packs import plan_avoiding_old_packs
 from .shares import WHOLE, Share
 
 
@@ -70,12 +71,19 @@ class Operator:
         # A tuned schedule has workers for all of the GPU.
         tuned = tuning.tuned_choices(gpu.name) if is_whole else {}
         withheld: Mapping[str, str] = {}
-        if has_run(gpu) or not isinstance(problem, Problem | Standalone):
-            plan = make_plan(problem, specs, gpu, options, tuned)
-        else:
+
+        def plan_with(specs: Sequence[KernelSpec]) -> Plan:
+            nonlocal withheld
+            if has_run(gpu) or not isinstance(problem, Problem | Standalone):
+                return make_plan(problem, specs, gpu, options, tuned)
             from .trust import guarded_plan
 
             plan, withheld = guarded_plan(problem, specs, gpu, options, tuned, is_loaded)
+            return plan
+
+        plan = (
+            plan_avoiding_old_packs(self.name, specs, plan_with) if is_loaded else plan_with(specs)
+        )
         if tuned and isinstance(problem, Problem) and not plan.is_tuned:
             key = tuning_key(problem, options)
             if key in tuned and tuned[key].kernel not in withheld:

@@ -2,87 +2,121 @@
 
 import os
 from ctypes import CDLL, c_char_p
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
 from ..catalog import abi
 from ..catalog.architectures import ARCHITECTURES
 from ..catalog.dtypes import DTYPES
-from ..catalog.manifest import ALL_OPS, load_named_specs, pack_file
+from ..catalog.features import UNRECORDED, Features, check_layouts, pack_features
+from ..catalog.manifest import ALL_OPS, load_manifest, pack_file
 from ..catalog.spec import KernelSpec
 from .libraries import REPLACE, LibraryError, library_folder, open_library
 from .settings import forget_plans
 
-__all__ = ["added_packs", "installed_packs", "kernels", "library_folder", "library_of", "load_pack"]
+__all__ = [
+    "Pack",
+    "added_packs",
+    "installed_packs",
+    "kernels",
+    "library_folder",
+    "library_of",
+    "load_pack",
+    "pack_of",
+]
 
-_Kernels = dict[str, tuple[KernelSpec, CDLL]]
-_added: _Kernels = {}
-_loads: list[tuple[str, CDLL]] = []
+
+@dataclass(frozen=True, eq=False)
+class Pack:
+    path: Path
+    library: CDLL
+    specs: dict[str, KernelSpec]
+    features: Features
+
+    @property
+    def is_current(self) -> bool:
+        """Whether it is known to have all that this release may ask of a kernel."""
+        return self.features is not UNRECORDED and self.features == pack_features()
+
+
+# By the kernel's name.
+_added: dict[str, Pack] = {}
+_loads: list[Pack] = []
 
 
 def kernels() -> list[KernelSpec]:
     """The kernels that are loaded: those that were built with the package, and `load_pack`'s."""
-    return [spec for spec, _ in (_installed(library_folder()) | _added).values()]
+    return [pack.specs[name] for name, pack in (_installed(library_folder()) | _added).items()]
 
 
 def load_pack(path: str | os.PathLike[str]) -> list[KernelSpec]:
     """Add a pack that was built elsewhere, and return its kernels. They replace their namesakes."""
-    file = Path(path).absolute()
-    pack = _read(file)
-    _added.update(pack)
-    _loads.extend({(str(file), library) for _, library in pack.values()})
+    pack = _read(Path(path).absolute())
+    _added.update(dict.fromkeys(pack.specs, pack))
+    _loads.append(pack)
     forget_plans()
-    return [spec for spec, _ in pack.values()]
+    return list(pack.specs.values())
 
 
 def added_packs() -> list[str]:
     """The files from which `load_pack` has added kernels, in the order of loading."""
-    in_use = {library for _, library in _added.values()}
-    return [path for path, library in _loads if library in in_use]
+    in_use = set(_added.values())
+    return [str(pack.path) for pack in _loads if pack in in_use]
 
 
 def installed_packs() -> dict[Path, list[KernelSpec]]:
     """The kernels of each pack in the library folder."""
-    return {path: [spec for spec, _ in _read(path).values()] for path in _files(library_folder())}
+    return {path: list(_read(path).specs.values()) for path in _files(library_folder())}
+
+
+def pack_of(kernel: str) -> Pack | None:
+    return _added.get(kernel) or _installed(library_folder()).get(kernel)
 
 
 def library_of(kernel: str) -> CDLL:
-    return (_added.get(kernel) or _installed(library_folder())[kernel])[1]
+    return (_added.get(kernel) or _installed(library_folder())[kernel]).library
 
 
 @cache
-def _installed(folder: Path) -> _Kernels:
-    return {name: kernel for path in _files(folder) for name, kernel in _read(path).items()}
+def _installed(folder: Path) -> dict[str, Pack]:
+    found: dict[str, Pack] = {}
+    for pack in map(_read, _files(folder)):
+        # An extra pack that an upgrade has left must not hide the new build of its kernels.
+        hides = pack.is_current
+        found |= {x: pack for x in pack.specs if hides or not (x in found and found[x].is_current)}
+    return found
 
 
 def _files(folder: Path) -> list[Path]:
     return sorted(folder.glob(pack_file("*")))
 
 
-def _read(path: Path) -> _Kernels:
+def _read(path: Path) -> Pack:
     is_ours = path.is_file() and path.name.endswith(".so")
     library = open_library(path, REPLACE if is_ours else "`torch-cutlass build` makes a pack")
     if not hasattr(library, "tc_pack_manifest"):
         raise LibraryError(f"{path} is not a kernel pack; `torch-cutlass build` makes one")
     try:
-        return {spec.name: (spec, library) for spec in _specs(library)}
+        return Pack(path, library, *_contents(library))
     except (ValueError, KeyError, TypeError) as error:
         raise LibraryError(
             f"{path} is from another release of torch_cutlass: {error}; {REPLACE}"
         ) from None
 
 
-def _specs(library: CDLL) -> list[KernelSpec]:
+def _contents(library: CDLL) -> tuple[dict[str, KernelSpec], Features]:
     # The earliest packs do not state it, and are of version 1.
     version = library.tc_abi_version() if hasattr(library, "tc_abi_version") else 1
     if version != abi.VERSION:
         raise ValueError(f"its ABI is version {version}, and this release's is {abi.VERSION}")
     library.tc_pack_manifest.restype = c_char_p
-    names, specs = load_named_specs(library.tc_pack_manifest())
+    names, specs, features = load_manifest(library.tc_pack_manifest())
+    check_layouts(features)
     for name, spec in zip(names, specs, strict=True):
         if not _is_known(spec, name):
             raise ValueError(f"this release does not know its {spec.op} kernel for sm_{spec.arch}")
-    return specs
+    return dict(zip(names, specs, strict=True)), features
 
 
 def _is_known(spec: KernelSpec, stored_name: str) -> bool:
