@@ -149,3 +149,19 @@ def test_dropped_architectures_are_emitted_but_not_built(monkeypatch, arch, word
     with pytest.raises(toolchain.BuildError, match="needs CUDA 12"):
         toolchain.target_archs()
     assert ARCHITECTURES[arch].needs_cuda_12
+
+
+@pytest.mark.parametrize("batch_invariant", [False, True])
+@pytest.mark.parametrize(("dtype", "largest"), [(torch.int8, 128), (torch.uint8, 255)])
+@pytest.mark.parametrize("side", [8, 4096])
+def test_no_integer_sum_is_long_enough_to_saturate(side, dtype, largest, batch_invariant):
+    case = product(side, side, 140_001, dtype, out_dtype=torch.int32)
+    plan = case.plan(gpu=A100, batch_invariant=batch_invariant)
+    chains = [step.arguments.k for step in plan.steps if step.entry == plan.kernel]
+    assert max(chains) * largest**2 < 1 << 31
+
+
+def test_the_chunks_of_an_integer_sum_add_up():
+    a, b = (torch.randint(0, 100, (rows, 33_300), dtype=torch.uint8) for rows in (3, 5))
+    case = Case({"a": a, "b": b.T}, out_dtype=torch.int32)
+    case.check(case.plan(gpu=A100, batch_invariant=True))

@@ -33,6 +33,9 @@ TF32_HIDDEN = 40_000
 # A chain of this length errs by about a third of half a unit in the result's last place.
 HIDDEN_CHAINS = {"f16": 1 << 14, "bf16": 1 << 17}
 
+# Before Hopper, tensor cores saturate an integer sum. These chains stay within int32.
+UNSATURATED_CHAINS = {"s8": (1 << 17) - CHAIN_STEP, "u8": 1 << 15}
+
 # In FP32 cuBLAS also splits to even out its waves. Our chains take sqrt(K * waves) times the first
 # of these, and at least sqrt(K) times the second.
 FP32_PER_WAVE, FP32_LEAST = 20, 5
@@ -67,6 +70,8 @@ class Sums(NamedTuple):
 def longest_chain(spec: KernelSpec, sums: Sums, gpu: Gpu) -> int:
     """All of K, if the kernel need not split it."""
     is_rounded = sums.result.bits < 32
+    if spec.operand.is_integer and (spec.op, spec.schedule) == ("gemm", "tensorop"):
+        return min(sums.k, UNSATURATED_CHAINS[spec.dtype_a])
     if spec.operand.is_integer or sums.k <= CHAIN_STEP:
         return sums.k
     if spec.operand.bits < 16:
