@@ -26,7 +26,7 @@ namespace {
 
 // Of all that the launcher and torch_cutlass/runtime agree on, apart from abi.h.
 constexpr int kProtocolVersion = 5;
-constexpr size_t kMaxOps = 128;
+constexpr size_t kMaxOps = 256;
 constexpr size_t kScratchBytes = 8192;
 
 struct Op {

@@ -64,7 +64,7 @@ class Carrier:
 
     @property  # type: ignore[misc]
     @hidden_from_dynamo
-    def __class__(self) -> NoReturn:
+    def __class__(self) -> NoReturn:  # type: ignore[override]
         # This frame joins the traceback, and must not keep the exception in a cycle.
         raise self.errors.pop()
 
