@@ -3,6 +3,7 @@
 from contextlib import contextmanager
 from dataclasses import replace
 from enum import IntEnum
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -170,7 +171,7 @@ def arguments_of(m, n, k):
 def plan_in(share, shape, **chosen):
     linear = OPERATORS["linear"]
     problem = linear.pose(arguments_of(*shape))
-    return linear.plan(problem, list(SPECS.values()), GPU, Options(**chosen), share=share)
+    return share.plan(partial(linear.plan, problem, list(SPECS.values())), GPU, Options(**chosen))
 
 
 @pytest.mark.parametrize("shape", SHAPES, ids=str)

@@ -15,6 +15,8 @@ class Gpu:
     bandwidth: float
     # Clusters of 1, 2, ... 8 blocks that are resident at once, at one block to an SM.
     resident_clusters: tuple[int, ...] = ()
+    # Whether those are the clusters of a green context, and not of all its SMs.
+    is_partition: bool = False
     # Whether a launch can reach more SMs than those clusters take, which are for other work.
     is_carved_out: bool = False
 

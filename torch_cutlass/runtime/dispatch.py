@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import NamedTuple, NoReturn
 
 import torch
@@ -81,7 +82,7 @@ def _plan(operator: Operator, call: Call) -> Plan:
     gpu = devices.describe(device.index)
     partition = devices.partition(device.index) if call.is_partitioned else ()
     share = Share(call.sm_carveout, partition)
-    plan = operator.plan(problem, packs.kernels(), gpu, call.options, share=share)
+    plan = share.plan(partial(operator.plan, problem, packs.kernels()), gpu, call.options)
     for recording in list(_recordings.values()):
         recording.append(PlannedCall(operator.name, problem, plan, call.options, gpu))
     return plan

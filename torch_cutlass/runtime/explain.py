@@ -1,7 +1,7 @@
 """The plan of a call, without running it."""
 
 from collections.abc import Mapping, Sequence
-from functools import cache
+from functools import cache, partial
 from inspect import Parameter, Signature
 from typing import Any
 
@@ -39,8 +39,8 @@ def explain(op_name: str, *args: Any, gpu: str | None = None, **kwargs: Any) -> 
         description, partition = devices.describe(index), devices.partition(index)
     else:
         (specs, description), partition = _named_gpu(gpu), ()
-    share = Share(sm_carveout() or 0, partition)
-    return operator.plan(problem, specs, description, current_options(), gpu is None, share)
+    planner = partial(operator.plan, problem, specs, is_loaded=gpu is None)
+    return Share(sm_carveout() or 0, partition).plan(planner, description, current_options())
 
 
 def _bind(operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:

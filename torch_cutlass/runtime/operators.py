@@ -1,7 +1,6 @@
 """From an op's arguments to its plan: the steps that a real call and `explain` share."""
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +9,7 @@ import torch
 from ..catalog.dtypes import BY_TORCH_NAME, DType
 from ..catalog.spec import KernelSpec
 from ..planner.gpus import Gpu
-from ..planner.plan import Plan, PlanError
+from ..planner.plan import Plan
 from ..planner.planning import AnyProblem, make_plan, tuning_key
 from ..planner.problem import Options, Problem
 from ..planner.standalone import Standalone
@@ -20,7 +19,6 @@ from .calls import ArgumentError, Operand
 from .devices import has_run
 from .dtypes import torch_name
 from .old_packs import plan_avoiding_old_packs
-from .shares import WHOLE, Share
 
 
 @dataclass(frozen=True)
@@ -50,25 +48,10 @@ class Operator:
         gpu: Gpu,
         options: Options,
         is_loaded: bool = True,
-        share: Share = WHOLE,
     ) -> Plan:
         """Unless `is_loaded`, the kernels are those of a build that need not exist."""
-        *wishes, last = share.attempts(gpu, options)
-        for part, wished in wishes:
-            with suppress(PlanError):
-                return self._plan(problem, specs, part, wished, part == gpu, is_loaded)
-        return self._plan(problem, specs, *last, last[0] == gpu, is_loaded)
-
-    def _plan(
-        self,
-        problem: AnyProblem,
-        specs: Sequence[KernelSpec],
-        gpu: Gpu,
-        options: Options,
-        is_whole: bool,
-        is_loaded: bool,
-    ) -> Plan:
         # A tuned schedule has workers for all of the GPU.
+        is_whole = not (gpu.is_partition or gpu.is_carved_out)
         tuned = tuning.tuned_choices(gpu.name) if is_whole else {}
         withheld: Mapping[str, str] = {}
 

@@ -1,11 +1,13 @@
 """Keeps a plan to the SMs that PyTorch's carve-out and a green context leave it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
 from ..catalog.geometry import MAX_CLUSTER
 from ..planner.gpus import Gpu
+from ..planner.plan import Plan, PlanError
 from ..planner.problem import Options
 
 
@@ -21,10 +23,17 @@ class Share(NamedTuple):
     # The resident clusters of the stream's context, unless that is the primary one.
     partition: tuple[int, ...] = ()
 
-    def attempts(self, gpu: Gpu, options: Options) -> Iterator[tuple[Gpu, Options]]:
+    def plan(self, planner: Callable[[Gpu, Options], Plan], gpu: Gpu, options: Options) -> Plan:
+        *wishes, last = self._attempts(gpu, options)
+        for wish in wishes:
+            with suppress(PlanError):
+                return planner(*wish)
+        return planner(*last)
+
+    def _attempts(self, gpu: Gpu, options: Options) -> Iterator[tuple[Gpu, Options]]:
         """What to plan for, from the strictest on. The last rules out no kernel that fits."""
         if self.partition:
-            gpu = replace(gpu, resident_clusters=self.partition)
+            gpu = replace(gpu, resident_clusters=self.partition, is_partition=True)
         # A carve-out that leaves no SM cannot be kept.
         if not 0 < gpu.sms - self.carveout < gpu.workers(1, options.sm_margin):
             yield gpu, options
@@ -35,6 +44,3 @@ class Share(NamedTuple):
         sizes = range(1, MAX_CLUSTER + 1)
         clusters = (gpu.workers(size, self.carveout) if gpu.holds(size) else 0 for size in sizes)
         yield replace(gpu, resident_clusters=tuple(clusters), is_carved_out=True), options
-
-
-WHOLE = Share()
