@@ -81,3 +81,27 @@ def test_a_transformer_trains_to_within_2_percent_of_bf16():
     # Without attention, which has only FP8 layers, the loss would stay near log(64) = 4.16.
     assert 1.4 < expected < 2
     assert losses == pytest.approx([expected] * 2, rel=0.02)
+
+
+@pytest.mark.exclusive
+def test_a_model_that_fills_the_gpu_can_still_be_quantized():
+    layers = (torch.nn.Linear(4096, 4096, False, DEVICE, torch.bfloat16) for _ in range(8))
+    model, x = torch.nn.Sequential(*layers).requires_grad_(False), normal(8, 4096, device=DEVICE)
+    expected = convert(deepcopy(model), "fp8_inference")(x)
+    torch.cuda.empty_cache()
+    # Room for three of the eight quantized weights.
+    room = torch.cuda.memory_reserved() + (52 << 20)
+    torch.cuda.set_per_process_memory_fraction(room / torch.cuda.mem_get_info()[1])
+    try:
+        convert(model, "fp8_inference")
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert torch.equal(model(x), expected)
+
+
+@pytest.mark.parametrize("name", ["int4", "inference"])
+def test_the_backend_compiles_a_quantized_layer(name):
+    layer, x = LAYERS[name]().to(DEVICE, torch.bfloat16), normal(2, 24, 128, device=DEVICE)
+    torch.compiler.reset()
+    with torch.no_grad():
+        assert torch.equal(torch.compile(layer, backend="cutlass", fullgraph=True)(x), layer(x))

@@ -29,7 +29,7 @@ WEIGHT_KEYS = {
 
 def read_weight(scheme: Scheme, tensors: dict[str, Tensor], wide: Tensor) -> QuantizedWeight:
     """`wide` is the model's own (N, K) weight, which gives the dtype and the device."""
-    needed = ("weight",) if scheme.method == "fp8" else _INT4_KEYS
+    needed: tuple[str, ...] = ("weight",) if scheme.method == "fp8" else _INT4_KEYS
     needed += ("g_idx",) if scheme.needs_order else ()
     if missing := [key for key in needed if key not in tensors]:
         raise ValueError(f"{scheme.method} layers have {missing}, but state_dict does not")
@@ -44,8 +44,13 @@ def read_weight(scheme: Scheme, tensors: dict[str, Tensor], wide: Tensor) -> Qua
     elif scheme.method == "awq":
         weight = read_awq(**arguments, group_size=scheme.group_size).packed(wide.dtype)
     else:
-        settings = {"group_size": scheme.group_size, "checkpoint_format": scheme.layout}
-        weight = read_gptq(**{"g_idx": None} | arguments | settings).packed(wide.dtype)
+        settings: dict[str, Any] = {
+            "group_size": scheme.group_size,
+            "checkpoint_format": scheme.layout,
+        }
+        weight = read_gptq(g_idx=arguments.pop("g_idx", None), **arguments, **settings).packed(
+            wide.dtype
+        )
     if weight.shape != wide.shape:
         raise ValueError(
             f"the weight is {tuple(weight.shape)} in state_dict, "

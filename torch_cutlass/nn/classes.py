@@ -75,7 +75,7 @@ def _blank(original: type, fused: tuple[str, ...], form: type | None = None) -> 
 def _prover(original: type[nn.Module]) -> Callable[[nn.Module, dict[str, Any]], None]:
     def restore(block: nn.Module, state: dict[str, Any]) -> None:
         """The code may have changed since the block was pickled, so it is proved again."""
-        original.__setstate__(block, state | {CHAINS: {}})  # type: ignore[no-untyped-call]
+        original.__setstate__(block, state | {CHAINS: {}})
         # A child that refers to its block may still be empty. The block then stays unfused.
         with suppress(AttributeError):
             outcomes = prove(block, original)
@@ -90,8 +90,8 @@ def _fused_method(original: type, name: str) -> Callable[..., Any]:
         current = getattr(original, name)
         # A slice of a Sequential has its class, but no chains.
         chain = getattr(self, CHAINS, {}).get(name)
-        is_as_traced = chain is not None and current is chain.method
-        if is_as_traced and len(args) == 1 and not kwargs and chain.holds_for(self):
+        is_as_traced = len(args) == 1 and not kwargs
+        if chain is not None and is_as_traced and current is chain.method and chain.holds_for(self):
             return chain.run(self, args[0])
         return current(self, *args, **kwargs)
 

@@ -42,9 +42,12 @@ def excluded_modules(
             raise ValueError(
                 f"convert: exclude covers {name}, but {obstacle}; load the model again"
             )
-    rules = [(x, *rule) for x in model.modules() for rule in vars(x).get(_GLOBS, ())]
+    rules = [
+        (x, glob, is_left) for x in model.modules() for glob, is_left in vars(x).get(_GLOBS, ())
+    ]
+    rules += [(model, glob, entirely) for glob in globs]
     excluded: dict[nn.Module, bool] = {}
-    for owner, glob, is_left in (*rules, *((model, glob, entirely) for glob in globs)):
+    for owner, glob, is_left in rules:
         for _, module in _covered(owner, glob):
             excluded[module] = is_left or excluded.get(module, False)
     return excluded

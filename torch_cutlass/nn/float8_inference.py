@@ -134,7 +134,7 @@ def with_recipe(format: WeightFormat, recipe: str) -> WeightFormat:
     return replace(usual, activations=activations)
 
 
-class Float8InferenceLinear(Float8InferenceLayer, nn.Linear):  # type: ignore[misc]
+class Float8InferenceLinear(Float8InferenceLayer, nn.Linear):  # type: ignore[override]
     """Multiplies an FP8 weight by an input that it quantizes.
 
     `load_state_dict` takes FP8 checkpoints, whose scales then set the recipe, and quantizes a

@@ -138,7 +138,7 @@ class FrozenLayer(Replacement):
 
     def _widen(self, weight: Tensor) -> None:
         """Rounding again would lose a small change, such as an adapter's."""
-        original = original_class(self)
+        original: Any = original_class(self)
         if issubclass(original, FrozenLayer):
             if not original.__module__.startswith("torch_cutlass.nn."):
                 raise RuntimeError(f"{original.__name__}: its quantized weight cannot be changed")
@@ -166,7 +166,7 @@ class FrozenLayer(Replacement):
         return self
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)  # type: ignore[no-untyped-call]
+        super()._save_to_state_dict(destination, prefix, keep_vars)
         destination.update({prefix + key: x for key, x in self.stored().items()})
 
     def _load_from_state_dict(
@@ -180,7 +180,7 @@ class FrozenLayer(Replacement):
     ) -> None:
         missing_keys += [prefix + key for key in self._missing_from(state_dict, prefix)]
         new, old = self.take_weight(state_dict, prefix), self.parts
-        super()._load_from_state_dict(state_dict, prefix, metadata, strict, missing_keys, *rest)  # type: ignore[no-untyped-call]
+        super()._load_from_state_dict(state_dict, prefix, metadata, strict, missing_keys, *rest)
         if not metadata.get("assign_to_params_buffers"):
             # In place where it can be, since a CUDA graph may hold the addresses.
             copies = (_copied(x, y, old.codes) for x, y in zip(new.parts, old, strict=True))

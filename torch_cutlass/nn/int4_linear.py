@@ -101,7 +101,7 @@ class Int4Layer(FrozenLayer):
             self.hold(packed_weight(bits, parts, self.in_features))
 
 
-class Int4Linear(Int4Layer, nn.Linear):  # type: ignore[misc]
+class Int4Linear(Int4Layer, nn.Linear):  # type: ignore[override]
     """`x @ ((q - zeros) * scales) + bias`, with `q` packed in `codes` for `mixed_gemm`.
 
     A new layer gives zeros: fill it with `load_state_dict`, or use one of the `from_` methods.

@@ -170,7 +170,7 @@ class QuantizedWeight(Tensor):
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         return deepcopy(self.dequantize())
 
-    def __repr__(self, *, tensor_contents: object = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"QuantizedWeight({self.dequantize()}, dtype={self.dtype}, format={self.format})"
 
 

@@ -47,7 +47,7 @@ def _dequantizing(layers: Mapping[str, FrozenLayer]) -> Iterator[None]:
         for layer in set(layers.values()):
             if hasattr(layer.parts.codes, "placements"):
                 raise RuntimeError("save_pretrained: a quantized weight is distributed")
-            hooks.enter_context(layer.register_state_dict_post_hook(_dequantize_entries))
+            hooks.enter_context(layer.register_state_dict_post_hook(_dequantize_entries))  # type: ignore[no-untyped-call]
         yield
 
 
@@ -69,7 +69,7 @@ def _quantization_config(config: Any, value: object) -> Iterator[None]:
 
 def _fp8_config(model: Any, layers: Mapping[str, FrozenLayer]) -> Any:
     """The config to save FP8 tensors under, if the model's own asks for them. Otherwise None."""
-    given = getattr(model.config, "quantization_config", None)
+    given: Any = getattr(model.config, "quantization_config", None)
     config = given.to_dict() if hasattr(given, "to_dict") else given
     if not layers or not isinstance(config, Mapping) or config.get("quant_method") != "fp8":
         return None
