@@ -126,6 +126,28 @@ def test_every_schedule_of_the_triangle_is_exact(size):
         check(case, tensors, plan)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.complex64], ids=str)
+def test_a_long_rank_update_adds_its_chunks_in_turn(dtype):
+    longest = []
+    for case in rank_updates(9, 700):
+        tensors = case.tensors(dtype)
+        ranked, _ = pose(case, tensors).candidates(OWN, GPU, Options())
+        for _, plan in ranked:
+            longest.append(max(x.arguments.k for x in plan.steps if x.entry == plan.kernel))
+            check(case, tensors, plan)
+    assert max(longest) <= 256
+
+
+@pytest.mark.parametrize("dtype", [BF16, torch.float32], ids=str)
+def test_a_very_long_rank_update_is_left_to_a_gemm(dtype):
+    problem = pose(Case("syrk", {}), {"a": torch.empty(64, 1 << 22, dtype=dtype, device="meta")})
+    plan = problem.plan([*OWN, *PLAIN], GPU, Options())
+    assert plan.spec.op == "gemm"
+    assert max(x.arguments.terms for x in plan.steps if x.entry == "finish") >= 32
+    if dtype == BF16:
+        assert problem.plan(OWN, GPU, Options(kernel=TRIANGLE)).kernel == TRIANGLE
+
+
 def test_mirror_refuses_what_it_cannot_do(host_mirror):
     case = Case("symm", {"a": (4, 4), "b": (4, 2)})
     step = pose(case, case.tensors(F64)).plan(PLAIN, GPU, Options()).steps[0]

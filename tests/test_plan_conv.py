@@ -18,6 +18,7 @@ from torch_cutlass.cli.trials import trials_of
 from torch_cutlass.codegen.toolchain import CSRC, host_compiler, run
 from torch_cutlass.ops.conv import conv2d
 from torch_cutlass.planner.conv import steps
+from torch_cutlass.planner.conv.form import Form, written
 from torch_cutlass.planner.plan import PlanError
 
 BF16 = torch.bfloat16
@@ -169,3 +170,14 @@ def test_the_mirrors_match_the_header(tmp_path):
     (tmp_path / "facts.cpp").write_text("\n".join(lines))
     command = [host_compiler().path, "-std=c++17", "-fsyntax-only", f"-I{CSRC}", "facts.cpp"]
     assert run(command, cwd=tmp_path) == ""
+
+
+def test_a_long_weight_gradient_is_split_further_than_fills_the_gpu():
+    def splits(dtype):
+        x, ones = meta(512, 384, 56, 56, dtype=dtype), (1, 1)
+        form = Form("conv2d", ones, ones, ones, ones, 1, False, True, filter_size=(3, 3))
+        return (
+            explain("_conv_weight_grad", x, x, written(form), gpu="H200").steps[-1].arguments.splits
+        )
+
+    assert splits(BF16) < 8 < splits(torch.float32)

@@ -53,12 +53,12 @@ def chunkings(
     spec: KernelSpec, task: Task, gpu: Gpu, options: Options, longest: int
 ) -> list[Chunks | None]:
     """None leaves all of K to the kernel, whose schedule must then keep to `longest`."""
-    k, parts = task.k, ceil_div(task.k, longest)
-    is_dsl = spec.family == "dsl"
-    if parts == 1 and (task.grouping or (is_dsl and k < LEAST_K_PAST_CLUSTERS)):
+    k, is_dsl = task.k, spec.family == "dsl"
+    if longest == k and (task.grouping or (is_dsl and k < LEAST_K_PAST_CLUSTERS)):
         return [None]
     if not writes_terms(spec):
         return [] if spec.ragged == "k" else [None]
+    parts = ceil_div(k, longest)
     even = round_up(ceil_div(k, parts), CHAIN_STEP)
     if task.grouping:
         return [Chunks(even)] if spec.ragged == "k" else [None, Chunks(even)]

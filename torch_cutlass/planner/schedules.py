@@ -107,9 +107,11 @@ def schedules(
 ) -> Iterator[Schedule]:
     """Those that `options` allows, and in which no accumulator sums more of K than `longest`."""
     # A ragged K is split by cutting its groups.
-    parts = ceil_div(work.k, longest) if longest and spec.ragged != "k" else 1
+    if longest is None or work.k <= longest or spec.ragged == "k":
+        return _schedules(spec, work, gpu, options, 1)
+    parts = ceil_div(work.k, longest)
     found = _schedules(spec, work, gpu, options, parts)
-    return found if parts == 1 else (each for each in found if _parts(spec, work, each) >= parts)
+    return (each for each in found if _parts(spec, work, each) >= parts)
 
 
 def _parts(spec: KernelSpec, work: Workload, schedule: Schedule) -> int:
@@ -188,9 +190,8 @@ def _cluster_splits(
     blocks = geometry(spec).resident_blocks if spec.family == "dsl" else 1
     splits = range(2, min(MAX_CLUSTER, grid.k_steps // 2) + 1)
     # A split pays only within one wave, but a long sum may need one in any case.
-    useful = (
-        s for s in splits if s == parts or grid.tiles <= blocks * gpu.workers(spec.cluster_size * s)
-    )
+    size = spec.cluster_size
+    useful = [s for s in splits if s == parts or grid.tiles <= blocks * gpu.workers(size * s)]
     return [1, *(split for split in useful if _fits_cluster(spec, split))]
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from math import prod
 
 from ..catalog.dtypes import DTYPES, DType
@@ -34,12 +35,12 @@ class Task:
     # If set, the matrices that its axis runs through are one each, and the others one a group.
     grouping: Grouping | None = None
 
-    @property
+    @cached_property
     def shape(self) -> tuple[int, ...]:
         """Batch, M and N."""
         return self.outputs["out"].shape
 
-    @property
+    @cached_property
     def k(self) -> int:
         return self.operands["a"].shape[COLUMNS]
 

@@ -7,7 +7,7 @@ from ...catalog.kinds.conv.tables import DIRECT, pass_of, rank_of, run_of, stage
 from ...catalog.spec import KernelSpec
 from ..gpus import Gpu
 from ..long_sums import Sums, longest_chain
-from ..matrices import ceil_div
+from ..matrices import ceil_div, round_up
 from ..problem import Options
 from ..split_k import MAX_SPLIT_BYTES
 from .task import Task, pixels_of, taps_of
@@ -38,16 +38,15 @@ def workers(gpu: Gpu, options: Options) -> int:
 def split_of(task: Task, spec: KernelSpec, pixels: int, gpu: Gpu, sms: int) -> tuple[int, int]:
     """The splits of a weight gradient's pixels, and the steps in each.
 
-    They fill the GPU once, unless a long sum needs more.
+    They fill the GPU once, or as often as a long sum needs.
     """
     slots = TILES_TO_AN_SM.get(spec.schedule, 1) * sms
     steps = ceil_div(pixels, spec.tile[2])
     depth = task.channels * prod(task.weight.shape[SPACE])
     sums = Sums(task.groups, task.filters, depth, max(1, pixels), task.weight.dtype)
     least = min(ceil_div(pixels, longest_chain(spec, sums, gpu)), _room_for_parts(task, spec))
-    wanted = min(
-        max(least, slots // _weight_tiles(task, spec)), steps // FEWEST_SPLIT_STEPS, MOST_SPLITS
-    )
+    filling = max(1, slots // _weight_tiles(task, spec))
+    wanted = min(round_up(max(1, least), filling), steps // FEWEST_SPLIT_STEPS, MOST_SPLITS)
     each = ceil_div(steps, max(1, wanted))
     return ceil_div(steps, each) if each else 1, each
 
