@@ -8,7 +8,7 @@ import emulated_sparse  # noqa: F401
 import pytest
 import torch
 from emulated_gpu import CPU, EmulatedGpu
-from sparse_cases import BF16, E4M3, F32, SparseValues
+from sparse_cases import BF16, E4M3, F32, SparseValues, pruned
 
 from torch_cutlass import explain, options
 from torch_cutlass.catalog.manifest import Manifest
@@ -17,6 +17,7 @@ from torch_cutlass.cli.examiner import Examiner
 from torch_cutlass.cli.trials import Size
 from torch_cutlass.cli.trials import sparse as sparse_trials
 from torch_cutlass.ops.sparse import compress_2to4, sparse_gemm
+from torch_cutlass.planner import long_sums
 from torch_cutlass.planner.plan import PlanError
 
 OPS = ["sparse_gemm"]
@@ -147,9 +148,20 @@ def test_refusals():
             planned(8, 8, 16, dtype=torch.int8)
 
 
+@pytest.mark.parametrize("dtype", [BF16, F32], ids=str)
+def test_a_long_sum_is_split_into_fp32_terms(monkeypatch, dtype):
+    monkeypatch.setattr(long_sums, "HIDDEN_CHAINS", {})
+    a = pruned(torch.randint(-1, 2, (70, 9001)).float(), 4).to(BF16)
+    b, bias = torch.randint(-1, 2, (9001, 5)).to(BF16), torch.arange(70).to(dtype)
+    with EmulatedGpu(monkeypatch, SHIPPED) as gpu:
+        result = sparse_gemm(*compress_2to4(a), b, bias, out_dtype=dtype)
+    assert torch.equal(result, (a.double() @ b.double() + bias[:, None]).to(dtype))
+    assert gpu.plans[-1].steps[-1].arguments.terms == 4
+
+
 def test_a_missing_kernel_names_its_build(monkeypatch):
     with pytest.raises(PlanError) as error:
-        planned(8, 8, 16, out_dtype=F32)
+        planned(8, 8, 16, dtype=E4M3, out_dtype=F32)
     level, name = re.search(r"--level (\d+) --include (\w+)`", str(error.value)).groups()
     assert [s.dtype_out for s in Manifest(ops=OPS, level=level, include=[name])] == ["f32"]
     command = "`torch-cutlass build --arch 90 --op sparse_gemm`"

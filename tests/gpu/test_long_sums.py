@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from torch_cutlass import (
+    compress_2to4,
     conv2d,
     gated_gemm,
     gemm,
@@ -15,6 +16,7 @@ from torch_cutlass import (
     mixed_gemm,
     options,
     pack_weight,
+    sparse_gemm,
     syrk,
 )
 
@@ -227,3 +229,14 @@ def test_a_graph_replays_a_split():
     x.copy_(positive(*x.shape))
     graph.replay()
     assert torch.equal(gram, gemm(x.T, x, out_dtype=F32))
+
+
+@pytest.mark.parametrize("dtype", [BF16, F16], ids=str)
+def test_a_sparse_product_stays_within_its_rounding(dtype):
+    if "sparse_gemm" not in {spec.op for spec in kernels()}:
+        pytest.skip("needs the sparse pack")
+    a, x = (positive(rows, 1 << 22, dtype=dtype) / 64 for rows in (16, 8))
+    a[:, ::2] = 0
+    bias = positive(16, dtype=dtype)
+    exact = a.double() @ x.double().T + bias[:, None]
+    assert error(sparse_gemm(*compress_2to4(a), x.T, bias), exact) < torch.finfo(dtype).eps

@@ -50,6 +50,8 @@ def shipped(arch: int) -> Iterator[KernelSpec]:
     for half in HALF_TYPES:
         yield from blocked(half, half, "rc", LARGEST, LARGE, MEDIUM, SMALL, NARROW)
         yield from blocked(half, half, "rr", LARGEST, LARGE, SMALL)
+        # It also writes the terms of a long sum.
+        yield from (replace(spec, dtype_out="f32") for spec in blocked(half, half, "rc", SMALL))
     for a, b in product(FP8_TYPES, FP8_TYPES):
         yield from blocked(a, b, "rc", MEDIUM)
     yield from blocked("e4m3", "e4m3", "rc", SMALL)

@@ -1,9 +1,13 @@
-"""A sparse product takes one kernel, and a copy of each matrix that TMA cannot reach."""
+"""A sparse product takes one kernel, and a copy of each matrix that TMA cannot reach.
+
+A long sum takes a launch for each chunk of K, and a finish that adds their FP32 terms.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
-from ...catalog.dtypes import DType
+from ...catalog.dtypes import DTYPES, DType
+from ...catalog.kinds.sparse_format import FORMATS
 from ...catalog.kinds.sparse_rules import OP
 from ...catalog.sparse_abi import SparseArgs
 from ...catalog.spec import KernelSpec, Shape
@@ -11,7 +15,8 @@ from ..encoding import Writer, copy_steps, finish_step, overlaps_launches
 from ..gpus import Gpu
 from ..interfaces import MAX_EXTENT, TMA_STORE
 from ..launches import Copy, Epilogue, Finish
-from ..matrices import COLUMNS, ROWS, Matrix, Need, grouped, round_up
+from ..long_sums import DRIFTS, Sums, longest_chain
+from ..matrices import BATCH, COLUMNS, ROWS, Matrix, Need, ceil_div, grouped, round_up
 from ..plan import Buffer, Plan, PlanError, Step
 from ..problem import Options
 from ..schedules import Schedule
@@ -19,7 +24,7 @@ from ..standalone import Standalone
 from ..support import fastest
 from ..views import TMA_ALIGNMENT_BYTES, View, packed_strides
 from .cost import LAUNCH_SECONDS, best_schedule, kernel_seconds
-from .support import admit
+from .support import able, admit
 
 
 @dataclass(frozen=True)
@@ -57,7 +62,14 @@ class SparseProduct(Standalone):
             )
 
         admitted, rejected = admit(self, specs, gpu, options)
-        routes = {x: self._route(x, result) for x in {spec.layout for spec in admitted}}
+        chunk = self._chunk(admitted[0], gpu, options)
+        wide = replace(self, out_dtype=DTYPES["f32"])
+        writing = able(wide, specs, gpu, options) if chunk < self.sizes[2] else []
+        if is_split := bool(writing):
+            rejected |= {spec.name: DRIFTS for spec in admitted}
+            for spec in (admitted := writing):
+                del rejected[spec.name]
+        routes = {x: self._route(x, result, is_split) for x in {spec.layout for spec in admitted}}
         workers = {spec: gpu.workers(spec.cluster_size, options.sm_margin) for spec in admitted}
         seconds = {
             spec: kernel_seconds(spec, self.sizes, workers[spec]) + routes[spec.layout].seconds(gpu)
@@ -65,11 +77,15 @@ class SparseProduct(Standalone):
         }
         best, losers = fastest(seconds)
         route = routes[best.layout]
-        product = self._product(best, route, best_schedule(best, self.sizes, workers[best]))
+        schedule = best_schedule(best, self.sizes, workers[best])
+        if is_split:
+            products = list(self._in_chunks(best, route, schedule, chunk, _matrix(result), overlap))
+        else:
+            products = [self._product(best, route.matrices, self.sizes[2], schedule)]
         return Plan(
             results=(result,),
             workspace=tuple(route.workspace),
-            steps=(*_steps(route.before, overlap), product, *_steps(route.after, overlap)),
+            steps=(*_steps(route.before, overlap), *products, *_steps(route.after, overlap)),
             spec=best,
             copies=tuple(copy.source.buffer for copy in route.before),
             rejected=losers | rejected,
@@ -83,20 +99,65 @@ class SparseProduct(Standalone):
             repeated = _matrix(self.bias).with_axis(COLUMNS, out.shape[COLUMNS], 0)
             yield from copy_steps(Copy(repeated, out), overlap)
 
-    def _route(self, layout: str, result: Buffer) -> "_Route":
+    def _chunk(self, spec: KernelSpec, gpu: Gpu, options: Options) -> int:
+        """Of K, of which the tensor cores add half. FP8 is split only by promoting its sums."""
+        m, n, k = self.sizes
+        sums = Sums(1, m, 1 if options.batch_invariant else n, ceil_div(k, 2), self.out_dtype)
+        return 2 * longest_chain(spec, sums, gpu) if spec.operand.bits > 8 else k
+
+    def _route(self, layout: str, result: Buffer, is_split: bool) -> "_Route":
         route = _Route()
         route.read("values", _matrix(self.values), Need(layout[0], TMA_ALIGNMENT_BYTES))
         route.read("meta", _matrix(self.meta), Need("r", TMA_ALIGNMENT_BYTES))
         route.read("b", _matrix(self.b), Need(layout[1], TMA_ALIGNMENT_BYTES))
+        if is_split:
+            return route
         if self.bias:
             route.read("bias", _matrix(self.bias), Need("c"))
         route.write("out", _matrix(result), TMA_STORE)
         return route
 
-    def _product(self, spec: KernelSpec, route: "_Route", schedule: Schedule) -> Step:
-        m, n, k = self.sizes
+    def _in_chunks(
+        self,
+        spec: KernelSpec,
+        route: "_Route",
+        schedule: Schedule,
+        chunk: int,
+        out: Matrix,
+        overlap: bool,
+    ) -> Iterator[Step]:
+        (m, n, k), form = self.sizes, FORMATS[spec.operand.bytes]
+        count = ceil_div(k, chunk)
+        shape = (count, m, round_up(n, spec.accumulator.tma_alignment))
+        route.workspace.append(
+            room := Buffer("terms", spec.accumulator, shape, packed_strides(shape))
+        )
+        terms = grouped(room.view, *zip(shape)).window(COLUMNS, 0, n)
+        for index, start in enumerate(range(0, k, chunk)):
+            size = min(chunk, k - start)
+            windows = {
+                "values": (COLUMNS, start // 2, form.columns(size)),
+                "meta": (ROWS, start // form.block_k, ceil_div(size, form.block_k)),
+                "b": (ROWS, start, size),
+            }
+            part = {
+                x: (all_k.window(*windows[x]), major)
+                for x, (all_k, major) in route.matrices.items()
+            }
+            part["out"] = terms.window(BATCH, index, 1), "r"
+            yield self._product(spec, part, size, schedule)
+        # The bias has a value for each row, as only `c` may.
+        inputs = {"c": _matrix(self.bias).with_axis(COLUMNS, n, 0)} if self.bias else {}
+        first = {"product": terms.window(BATCH, 0, 1)}
+        total = Finish(Epilogue(inputs, {"out": out}), first, count, terms.strides[BATCH])
+        yield finish_step(total, overlap)
+
+    def _product(
+        self, spec: KernelSpec, matrices: dict[str, tuple[Matrix, str]], k: int, schedule: Schedule
+    ) -> Step:
+        m, n, _ = self.sizes
         writer = Writer(SparseArgs, dependent_launch=False, m=m, n=n, k=k)
-        for role, (matrix, major) in route.matrices.items():
+        for role, (matrix, major) in matrices.items():
             writer.place(getattr(writer.arguments, role), matrix, major)
         part = writer.arguments.schedule
         part.workers, part.along_m, part.group = schedule.workers, schedule.along_m, schedule.group

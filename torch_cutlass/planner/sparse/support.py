@@ -44,6 +44,12 @@ def admit(
     return admitted, rejected
 
 
+def able(
+    problem: "SparseProduct", specs: Sequence[KernelSpec], gpu: Gpu, options: Options
+) -> list[KernelSpec]:
+    return [spec for spec in specs if not _why_not(spec, problem, gpu, options)]
+
+
 def _why_not(spec: KernelSpec, problem: "SparseProduct", gpu: Gpu, options: Options) -> str | None:
     if spec.op != OP:
         return f"it computes {spec.op}, not {OP}"
