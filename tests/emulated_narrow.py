@@ -106,12 +106,14 @@ def expanded(memory, scales, weight, q, dtype):
 
     def read(matrix):
         assert TORCH_DTYPES[matrix.dtype] in FLOATS
-        return rounded(per_element(memory, matrix, q.shape, scales.k_shift, 0))
+        return per_element(memory, matrix, q.shape, scales.k_shift, 0).double()
 
     assert scales.n_shift == 0
     assert not scales.a.data
     default = torch.tensor(8.0 if TORCH_DTYPES[weight.dtype] == torch.uint8 else 0.0)
-    scale, zero = read(scales.b), read(scales.zeros) if scales.zeros.data else default
+    scale, zero = read(scales.b), rounded(read(scales.zeros)) if scales.zeros.data else default
+    if dtype != torch.float16 or TORCH_DTYPES[weight.dtype] == torch.uint8:
+        scale = rounded(scale)
     return rounded((q - zero.round()) * scale + rounded((zero.round() - zero) * scale))
 
 

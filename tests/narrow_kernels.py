@@ -173,7 +173,9 @@ class NarrowKernels:
 
             if zeros is None:
                 zeros = torch.full_like(scales, 8 * (stored == torch.uint8))
-            s, z = (x.to(dtype).double().repeat_interleave(group, 0) for x in (scales, zeros))
+            is_rounded = dtype != torch.float16 or stored == torch.uint8
+            factors = scales.to(dtype) if is_rounded else scales, zeros.to(dtype)
+            s, z = (x.double().repeat_interleave(group, 0) for x in factors)
             exact = (q.double() - z.round()) * s + ((z.round() - z) * s).to(dtype)
             assert torch.equal(out[:k].cpu(), exact.float().to(dtype)), (k, n, group)
             assert is_intact()

@@ -92,6 +92,23 @@ def test_each_tensor_may_have_any_layout(m, layout, device):
 
 
 @pytest.mark.parametrize("m", [4, 260])
+def test_scales_that_fp16_cannot_hold(m, device):
+    weight = normal(128, 24, dtype=torch.float32, device=device, scale=1e-3)
+    a = normal(m, 128, dtype=torch.float16, device=device).requires_grad_()
+    for dtype, largest in (
+        (torch.float8_e5m2, 57344),
+        (torch.float8_e4m3fn, 448),
+        (torch.int8, 127),
+    ):
+        scales = weight.abs().amax(0, keepdim=True) / largest
+        q = (weight / scales).to(dtype)
+        dense, out = wide(q) * wide(scales), mixed_gemm(a, *pack_weight(q, scales))
+        (grad,) = torch.autograd.grad(out.sum(), a)
+        for actual, exact in ((out, wide(a) @ dense), (grad, dense.sum(1).expand(m, -1))):
+            assert (wide(actual) - exact).norm() < 2**-11 * exact.norm()
+
+
+@pytest.mark.parametrize("m", [3, 300])
 def test_scales_and_the_weight_are_rounded_to_the_dtype_of_a(m, device):
     q = small(64, 24, dtype=torch.uint8, device=device, low=0, high=15)
     for dtype, scale_dtype in product(HALF_DTYPES, (*HALF_DTYPES, torch.float32)):

@@ -214,3 +214,11 @@ def test_a_forced_kernel_that_cannot_run_gives_its_reason(call, fields, reason):
 def test_a_missing_kernel_says_what_would_work(where, advice):
     with pytest.raises(PlanError, match=f"scaled_gemm: .*{advice}"):
         scaled(64, 256, 512, ("block", "group"), (E5M2, E5M2)).plan(**where)
+
+
+@pytest.mark.parametrize(("scales", "is_expanded"), [(torch.float16, False), (torch.float32, True)])
+def test_wide_scales_of_8_bit_values_are_not_rounded_to_fp16(scales, is_expanded):
+    a = torch.empty(8, 4096, dtype=torch.float16, device="meta")
+    weight = torch.empty(4096, 64, 64, dtype=torch.int8, device="meta")
+    plan = explain("mixed_gemm", a, weight, a.new_empty(1, 4096, dtype=scales), gpu="H100")
+    assert ("mixed" not in plan.kernel) == is_expanded

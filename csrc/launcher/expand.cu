@@ -19,6 +19,8 @@ struct Expand {
   static constexpr int kLanes = 4, kLaneWords = 4;
   static constexpr int kBlockStrips = kLaneWords * kPairsInWord;
   static constexpr float kDefaultZero = kWeight == TC_U8 ? 8 : 0;
+  // The scale of 8-bit values is so much smaller than its weights that fp16 may not hold it.
+  static constexpr bool kRoundsScale = kBits == 4 || !std::is_same_v<T, __half>;
 
   struct Shared {};
 
@@ -66,7 +68,8 @@ struct Expand {
 #pragma unroll
     for (int i = 0; i < kCount; ++i, out += args.out.column_stride) {
       // Taking off a whole zero point is exact. Its fraction comes back as an addend.
-      const float scale = rounded(scales[i]), zero = rounded(zeros[i]), whole = rintf(zero);
+      const float scale = kRoundsScale ? rounded(scales[i]) : scales[i];
+      const float zero = rounded(zeros[i]), whole = rintf(zero);
       const float addend = rounded((whole - zero) * scale);
       uint32_t pairs[kLanes];
 #pragma unroll

@@ -40,7 +40,8 @@ def mixed_gemm(
     """Returns `a @ ((q - zeros) * scales) + bias` in `a`'s dtype, contiguous.
 
     The scales, the zero points and the weight that they give are rounded to that dtype, and the
-    products are summed in FP32. Only `a` and `bias` have gradients.
+    products are summed in FP32. The scales of 8-bit values are not rounded to fp16. Only
+    `a` and `bias` have gradients.
 
     Args:
         a: `(..., K)`, in bf16 or fp16.
@@ -96,7 +97,9 @@ def _expanded(
     q = torch.unflatten(unpack_weight(weight, k).float(), 0, (groups, k // max(groups, 1)))
     default_zero = DEFAULT_ZEROS.get(WEIGHT_DTYPES[weight.dtype], 0)
     centered = q - (default_zero if zeros is None else zeros.to(dtype).unsqueeze(1))
-    return (centered * scales.to(dtype).unsqueeze(1)).flatten(0, 1).to(dtype).float()
+    if dtype != torch.float16 or weight.dtype == torch.uint8:
+        scales = scales.to(dtype)
+    return (centered * scales.unsqueeze(1)).flatten(0, 1).to(dtype).float()
 
 
 def _reference(a: Tensor, bias: Tensor | None, **packed: Any) -> list[Tensor]:

@@ -152,6 +152,9 @@ def why_second_choice(spec: KernelSpec, task: Task) -> str | None:
         return "PyTorch keeps to FP32 for a product with a vector"
     if task.problem.operation != "mixed_gemm":
         return None
+    scales, is_8_bits = task.problem.scales, task.problem.b_dtype.bits == 8
+    if scales and is_8_bits and task.dtype.name == "f16" != scales.b.dtype.name:
+        return None if spec.op == "gemm" else "it rounds scales to fp16, which may not hold them"
     if task.shape[ROWS] <= FEW_ROWS:
         return f"up to {FEW_ROWS} rows, the weight stays packed" if spec.op == "gemm" else None
     return None if spec.op == "gemm" else f"past {FEW_ROWS} rows, expanding the weight pays"
