@@ -78,8 +78,7 @@ def _awq(config: Config) -> Scheme:
 
 
 def _group_size(config: Config, table: Table) -> int | None:
-    size: int | None
-    _, size = _setting(config, "group_size", "q_group_size")
+    size: int | None = _setting(config, "group_size", "q_group_size")[1]
     overrides = [x.get("group_size") for x in _overrides(config, table)]
     sizes = [x for x in (size, *overrides) if x is not None]
     for each in sizes:
