@@ -4,6 +4,7 @@ import csv
 import re
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 
 from ..catalog.dtypes import BY_TORCH_NAME, DTYPES, RESULT_TYPES
@@ -54,7 +55,7 @@ def read_shapes(path: Path) -> list[Shape]:
     shapes: list[Shape] = []
     with naming(path):
         for line in read_lines(path):
-            comments += [line] if set(_sizes_in(line.comment)) == set(SIZES) else []
+            comments += [line] if _names_all_sizes(line.comment) else []
             if not _CONTENT.search(line.text):
                 continue  # An empty row of a spreadsheet, or a rule.
             try:
@@ -114,6 +115,13 @@ def _sizes_in(text: str) -> Columns:
     return tuple(x for word in _SIZE_WORD.findall(text) for x in word if x != "x")
 
 
+def _names_all_sizes(comment: str) -> bool:
+    """Once or twice each, as a list of the columns might."""
+    most = 2 * len(SIZES)
+    words = [found[0] for found in islice(_SIZE_WORD.finditer(comment), most + 1)]
+    return len(words) <= most and set(SIZES) <= set("".join(words))
+
+
 def _columns_named_by(comments: list[Line], row: str) -> Columns | None:
     """Those of the last comment that is nothing but a header, as NumPy writes one."""
     for line in reversed(comments):
@@ -141,11 +149,13 @@ def _refuse_other_orders(comments: list[Line], columns: Columns, width: int) -> 
     """A comment may list the columns in words of its own. One that only mentions them is prose."""
     order = _order(columns)
     for line in comments:
+        if (sizes := _sizes_in(line.comment)) == order:
+            continue
         words = re.findall(r"\w+", _GLOSS.sub(" ", line.comment))
         letters = "".join("".join(_sizes_in(word)) or " " for word in words if word != "x")
         listed = {tuple(run) for run in letters.split() if sorted(run) == sorted(SIZES)}
         is_as_wide = width in (len(words), len(_fields(line.comment.strip(" "), LABELS)))
-        if is_as_wide and len(sizes := _sizes_in(line.comment)) == len(SIZES):
+        if is_as_wide and len(sizes) == len(SIZES):
             listed.add(sizes)
         if listed - {order}:
             raise ContentError(

@@ -10,7 +10,6 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import chain
 from pathlib import Path
 
 from ..catalog.architectures import ARCHITECTURES, BUILDABLE, why_not_buildable
@@ -151,11 +150,15 @@ class Objects:
 def _dsl_paths(specs: Sequence[KernelSpec]) -> dict[KernelSpec, Path]:
     # `_export` sets the architecture, and a folder for logs or dumps changes no code.
     shared = (platform.machine(), dsl_version(), *_settings(r"CUTE_DSL_(?!ARCH$|.*_DIR$).*"))
-    sources = {
-        module: digest(*chain.from_iterable(imported_sources(DSL_EXPORTER, module).items()))
-        for module in set(map(module_of, specs))
-    }
+    sources = {module: _sources_digest(module) for module in set(map(module_of, specs))}
     return {spec: cached_path(".o", spec.name, sources[module_of(spec)], *shared) for spec in specs}
+
+
+def _sources_digest(module: str) -> str:
+    parts: list[str | bytes] = []
+    for name, source in imported_sources(DSL_EXPORTER, module).items():
+        parts += [name, source]
+    return digest(*parts)
 
 
 def _settings(pattern: str) -> list[str]:

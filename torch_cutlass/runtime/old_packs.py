@@ -15,11 +15,12 @@ def plan_avoiding_old_packs(
     op: str, specs: Sequence[KernelSpec], plan_with: Callable[[Sequence[KernelSpec]], Plan]
 ) -> Plan:
     """Plans again, with fewer kernels, until each step's pack has all that the step asks of it."""
-    plan, withheld = plan_with(specs), {}
+    plan = plan_with(specs)
+    withheld: dict[str, str] = {}
     while fault := _first_fault(plan):
         kernel, pack, lack = fault
         reason = f"{pack.path} is from another release of torch_cutlass, and lacks {lack}"
-        # The other family takes its epilogue in a second kernel, or has a main loop of its own.
+        # The other family may not need it: CUTLASS's GEMMs leave activations to a second kernel.
         withheld |= {
             spec.name: reason
             for spec in specs
