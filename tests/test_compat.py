@@ -16,6 +16,7 @@ from torch.overrides import BaseTorchFunctionMode
 from torch.utils.flop_counter import FlopCounterMode
 
 from torch_cutlass import compat, gemm
+from torch_cutlass.ops.library import DECLARED
 from torch_cutlass.ops.machinery.imports import after_import
 
 PACKAGE = Path(compat.__file__).parent
@@ -25,11 +26,12 @@ SOURCES = {
     for path in sorted(PACKAGE.rglob("*.py"))
     if path.relative_to(PACKAGE).parts[0] not in ("compat.py", "dsl", "nn")
 }
-PYTHONS_OWN = {"_replace", "_asdict", "_fields", "_make", "_exit", "_fields_"}
+PYTHONS_OWN = {"_replace", "_asdict", "_fields", "_make", "_exit"}
 
 
 def is_private(name):
-    return any(re.match("_(?!_)", part) for part in name.split("."))
+    """Names that also end in an underscore are Python's own, or those of ctypes."""
+    return any(re.fullmatch("_.*[^_]", part) for part in name.split("."))
 
 
 def private_names(tree, ours=()):
@@ -191,6 +193,11 @@ def test_objects_that_have_lost_their_private_attributes():
     graph.erase_node(erased)
     views = [SimpleNamespace(graph=SimpleNamespace(nodes=[])), kept, erased]
     assert list(map(compat.is_erased, views)) == [True, False, True]
+
+
+def test_schemas_are_found_without_the_private_attribute(monkeypatch):
+    monkeypatch.setattr(compat, "getattr", lambda *_: None, raising=False)
+    assert [compat.schema_of(op) for op in DECLARED] == [op._schema for op in DECLARED]
 
 
 def test_modes_are_seen_compiled_too():

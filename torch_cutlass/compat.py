@@ -72,7 +72,8 @@ def schema_of(op: OpOverload) -> FunctionSchema:
     if schema is None:
         from torch.fx.operator_schemas import get_signature_for_torch_op
 
-        _, (schema,) = get_signature_for_torch_op(op, return_schemas=True)
+        both: Any = get_signature_for_torch_op(op, return_schemas=True)
+        _, (schema,) = both
     return schema
 
 

@@ -19,8 +19,8 @@ class Decompositions(Table):
         self._batch_invariant = batch_invariant
         if batch_invariant:
             # Inductor makes sums of some products with one row, which a batch's would not match.
-            for op in (aten.mm, aten.addmm, aten.bmm):
-                self.pop(op.default, None)
+            for op in (aten.mm.default, aten.addmm.default, aten.bmm.default):
+                self.pop(op, None)
             self.update(_AS_MATRICES)
         for op in (aten.addmm.default, aten.baddbmm.default):
             self[op] = partial(_adding, self.get(op))
