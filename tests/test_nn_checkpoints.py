@@ -261,6 +261,9 @@ def test_tensors_that_belie_the_config_are_refused():
     config = {"quant_method": "fp8", "weight_block_size": [128, 128]}
     with pytest.raises(ValueError, match="weight_block_size"):
         loaded_layer(config, weight=torch.eye(128).to(FP8), weight_scale_inv=torch.ones(128))
+    config, inverse = transformers.FineGrainedFP8Config(), torch.full((1, 1), 448.0)
+    with pytest.raises(ValueError, match="weight_scale_semantics"):
+        loaded_layer(config, weight=(448 * torch.eye(128)).to(FP8), weight_scale_inv=inverse)
     tensors = under("0", {k: x for k, x in saved("autogptq_act_order").items() if k != "g_idx"})
     with pytest.raises(ValueError, match="g_idx"):
         load_quantized(torch.nn.Sequential(torch.nn.Linear(128, 32)), tensors, GPTQ)

@@ -1,7 +1,7 @@
 """`load_quantized`, which loads a whole GPTQ, AWQ or FP8 checkpoint into a model."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -56,6 +56,8 @@ def load_quantized(
             "load_quantized: state_dict has no quantized weight under the name of a linear layer "
             f"of this {type(model).__name__}; its keys start with {list(state_dict)[:3]}"
         )
+    if scheme.method == "fp8" and not isinstance(quantization_config, Mapping):
+        _check_scales_multiply(layers.values())
     loads = _match_the_rest(model, rest, layers)
     for layer, weight in layers.items():
         freeze(layer, weight, FLOAT8_FORMS if scheme.method == "fp8" else INT4_FORMS)
@@ -80,6 +82,15 @@ def _check_fresh(model: nn.Module, state_dict: Mapping[str, Tensor]) -> None:
                 f"load_quantized: {name} is quantized already; pass a model in high precision, "
                 "or use load_state_dict for what a quantized model has saved"
             )
+
+
+def _check_scales_multiply(weights: Iterable[QuantizedWeight]) -> None:
+    """transformers' config objects drop the keys that they do not know."""
+    if all(not x.is_meta and x.parts.scales.min() > 1 for x in weights):
+        raise ValueError(
+            "load_quantized: every scale is above 1, as under weight_scale_semantics='inverse'; "
+            "pass the quantization_config of config.json as a dict, which keeps that key"
+        )
 
 
 def _take_weight(
