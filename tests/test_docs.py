@@ -336,7 +336,10 @@ def signature(function):
 def public_callables():
     named = {name: getattr(torch_cutlass, name) for name in torch_cutlass.__all__}
     functions = {name: x for name, x in named.items() if inspect.isfunction(x)}
-    classes = {name: x for name in nn.__all__ if inspect.isclass(x := getattr(nn, name))}
+    named = {name: getattr(nn, name) for name in nn.__all__}
+    classes = {
+        k: x for k, x in named.items() if inspect.isclass(x) and issubclass(x, torch.nn.Module)
+    }
     makers = [
         (name, getattr(kind, name))
         for kind in classes.values()
@@ -358,7 +361,7 @@ def test_every_public_name_is_documented():
 
 
 def test_every_option_is_documented():
-    rows = re.findall(r"^\| `(\w+)=", DOCS["ops.md"].text, re.MULTILINE)
+    rows = re.findall(r"^\| `([a-z_]+)=", DOCS["ops.md"].text, re.MULTILINE)
     assert rows == list(inspect.signature(torch_cutlass.options).parameters)
     for name in set(re.findall(r'"cutlass\.(?:replace|skip)\w+"', product())):
         assert name in DOCS["compile.md"].text

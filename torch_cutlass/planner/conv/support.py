@@ -92,7 +92,7 @@ def _what_is_missing(task: Task, gpu: Gpu, options: Options) -> str:
     device, arch = gpu.description, arch_for(gpu)
     specs = list(shipped(arch)) if arch else []
     if not specs:
-        return f"there is no kernel for convolutions on {device}; they need sm_80 or later"
+        return f"there is no kernel for convolutions on {device}; they need a target from sm_80 on"
     unforced = replace(options, family=None)
     able = [spec for spec in specs if not why_unsupported(spec, task, gpu, unforced)]
     if not able:
