@@ -24,9 +24,16 @@ PACKAGE = Path(compat.__file__).parent
 SOURCES = {
     path: ast.parse(path.read_text())
     for path in sorted(PACKAGE.rglob("*.py"))
-    if path.relative_to(PACKAGE).parts[0] not in ("compat.py", "dsl", "nn")
+    if path.relative_to(PACKAGE).parts[0] not in ("compat.py", "dsl")
 }
 PYTHONS_OWN = {"_replace", "_asdict", "_fields", "_make", "_exit"}
+# A module's tables and the methods that its subclasses extend. Every pickled module has the tables,
+# so PyTorch cannot rename them. The last three are transformers' own.
+MODULES_OWN = {
+    *("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set"),
+    *("_apply", "_save_to_state_dict", "_load_from_state_dict"),
+    *("_apply_gate", "_default_apply_gate", "_experts_implementation"),
+}
 
 
 def is_private(name):
@@ -59,7 +66,7 @@ def defined_names(tree):
 
 
 def test_no_other_module_uses_a_private_name():
-    ours = PYTHONS_OWN.union(*map(defined_names, SOURCES.values()))
+    ours = PYTHONS_OWN.union(MODULES_OWN, *map(defined_names, SOURCES.values()))
     found = {str(path): list(private_names(tree, ours)) for path, tree in SOURCES.items()}
     assert {path: names for path, names in found.items() if names} == {}
 

@@ -270,6 +270,8 @@ def is_device_mode(mode: object) -> bool:
 
 # Tensor subclasses and sharded modules
 
+# Where fake and functional tensors are defined. Those of another module stay with PyTorch's layers.
+TRACERS_TENSORS = "torch._subclasses."
 make_wrapper_subclass: Callable[..., Any] = _needed_for(
     "a quantized layer's weight", "torch:Tensor._make_wrapper_subclass"
 )

@@ -5,9 +5,9 @@ network. Random data lacks their outliers: block 11 gives the first token an act
 where the usual size is about 1, and block 28 takes it out again.
 """
 
+import argparse
 import gzip
 import io
-import sys
 from pathlib import Path
 from typing import NamedTuple
 
@@ -93,4 +93,6 @@ def load(path):
 
 
 if __name__ == "__main__":
-    save(*sys.argv[1:])
+    parser = argparse.ArgumentParser(description="Save the blocks and their inputs.")
+    parser.add_argument("file")
+    save(parser.parse_args().file)

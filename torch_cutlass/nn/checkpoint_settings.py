@@ -15,7 +15,7 @@ Table = dict[str, tuple[Any, ...] | None]
 
 # The key changes nothing at inference, or its reader checks it.
 ANY = None
-_OFF = (False, {}, [])
+_OFF: tuple[object, ...] = (False, {}, [])
 _BLOCK = [SCALE_BLOCK] * 2
 _E4M3 = ("e4m3", "float8_e4m3", "float8_e4m3fn", "fp8")
 _WIDE = tuple(f"{x}{y}" for x in ("", "torch.") for y in ("float32", "float16", "bfloat16"))

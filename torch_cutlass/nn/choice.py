@@ -11,7 +11,7 @@ from ..runtime.policy import why_keep_pytorch, why_keep_pytorch_grouped
 from ..runtime.settings import SETTINGS
 
 # Any other subclass, such as a quantized weight, knows PyTorch's linear layer but not ours.
-_KNOWN_SUBCLASSES = ("torch._subclasses.", "torch.distributed.tensor")
+_KNOWN_SUBCLASSES = (compat.TRACERS_TENSORS, "torch.distributed.tensor")
 
 
 def is_dense(tensor: Tensor) -> bool:

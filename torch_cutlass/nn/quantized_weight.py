@@ -104,7 +104,7 @@ class QuantizedWeight(Tensor):
             is_linear = isinstance(layer, nn.Linear)
             layer.weight = whole if is_linear else whole.T
             if (wide := layer._parameters.get("weight")) is None:
-                layer.weight_storage = self._storage  # type: ignore[assignment]
+                layer.weight_storage = self._storage
                 return  # The values are as they were.
             whole = wide.detach() if is_linear else wide.detach().T
         self._storage.written = whole
