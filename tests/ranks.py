@@ -330,7 +330,9 @@ def quantized_layers_in_tensor_parallel(mesh):
     x = normal(2, 3, 128, device=mesh.device_type)
     for model in (*_quantized_blocks(mesh), *_quantized_blocks(mesh, 384)):
         expected, weight = step(model, x), model[2].weight.dequantize()
+        state = deepcopy(model.state_dict())
         parallelize_module(model, mesh, {"0": ColwiseParallel(), "2": RowwiseParallel()})
+        model.load_state_dict({k: x for k, x in state.items() if "bias" not in k}, strict=False)
         # With row scales, each rank finds the scales of its own part of the hidden rows.
         limit = 0.06 if getattr(model[0], "recipe", None) == "row" else 0.02
         with Calls() as calls:
@@ -342,6 +344,17 @@ def quantized_layers_in_tensor_parallel(mesh):
         if weight.shape[1] == 512:
             stored = [layer.state_dict()["weight"] for layer in model[::2]]
             assert [x.placements for x in stored] == [(Shard(0),), (Shard(1),)]
+
+
+def fp8_training_in_tensor_parallel(mesh):
+    x = normal(2, 64, 128, device=mesh.device_type)
+    for precision in ("fp8", "fp8_block"):
+        layers = torch.nn.Linear(128, 512), torch.nn.ReLU(), torch.nn.Linear(512, 128)
+        model = convert(torch.nn.Sequential(*layers).to(x), precision)
+        expected = step(model, x)
+        parallelize_module(model, mesh, {"0": ColwiseParallel(), "2": RowwiseParallel()})
+        for ours, whole_layers in zip(map(wide, step(model, x)), map(wide, expected), strict=True):
+            assert (ours - whole_layers).norm() <= 0.06 * whole_layers.norm()
 
 
 def quantized_layers_under_fsdp2_and_ddp(mesh):
@@ -395,6 +408,7 @@ SCENARIOS = [
     fsdp2,
     fsdp2_in_mixed_precision,
     quantized_layers_in_tensor_parallel,
+    fp8_training_in_tensor_parallel,
     quantized_layers_under_fsdp2_and_ddp,
     the_report_knows_what_fsdp2_gathers,
 ]

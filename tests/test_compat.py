@@ -13,7 +13,6 @@ import torch
 from cases import run_python
 from torch.autograd import forward_ad
 from torch.overrides import BaseTorchFunctionMode
-from torch.utils.flop_counter import FlopCounterMode
 
 from torch_cutlass import compat, gemm
 from torch_cutlass.ops.library import DECLARED
@@ -162,7 +161,6 @@ def questions(c):
         c.transforms_are_active(),
         c.function_modes(),
         len(inside(BaseTorchFunctionMode(), c.function_modes)),
-        len(inside(FlopCounterMode(display=False), c.dispatch_modes)),
         c.has_hooks(hooked()),
         c.matmul_precision(),
         c.hidden_from_dynamo(lambda x, y: x - y)(3, y=1),
@@ -210,10 +208,10 @@ def test_schemas_are_found_without_the_private_attribute(monkeypatch):
 def test_modes_are_seen_compiled_too():
     def count(x):
         modes = compat.function_modes()
-        return x + len(modes) + 10 * sum(map(compat.is_device_mode, modes))
+        return x + len(modes)
 
     compiled, x = torch.compile(count, backend="eager", fullgraph=True), torch.zeros(())
-    for mode, expected in (nullcontext(), 0), (Watching(), 1), (torch.device("cpu"), 11):
+    for mode, expected in (nullcontext(), 0), (Watching(), 1), (torch.device("cpu"), 1):
         assert inside(mode, count, x) == inside(mode, compiled, x) == expected
 
 

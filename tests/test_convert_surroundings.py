@@ -81,6 +81,15 @@ def test_the_report_after_a_patch(precision, patched, target, monkeypatch):
     assert not [x for x in ours(model) if x.endswith((name, "mlp.forward"))]
 
 
+def test_a_prepared_model_is_still_reported_as_fused():
+    model = convert(mlp(), replace_all=True)
+    accelerator = accelerate.Accelerator(cpu=True, mixed_precision="bf16")
+    try:
+        assert conversion_report(accelerator.prepare(model)).names("fused") == ["forward"]
+    finally:
+        accelerator.state._reset_state(True)
+
+
 def test_a_patched_layer_takes_no_precision():
     model = convert(mlp(), replace_all=True)
     forward = model[0].forward
@@ -228,6 +237,7 @@ def test_a_fused_block_returns_its_own_dtype_under_autocast(activation, dtype, d
 @pytest.mark.parametrize("precision", PRECISIONS)
 def test_modes_that_change_no_meaning_keep_our_kernels(mode, precision, device):
     model = convert(build("llama", 128, 1).to(device, torch.bfloat16), precision, replace_all=True)
+    model.set_attn_implementation("eager")  # torch 2.11 cannot count grouped queries in SDPA.
     modes = {
         "device": torch.device(device),
         "autocast": torch.autocast(device, torch.bfloat16),
@@ -281,6 +291,7 @@ class Doubling(nn.Linear):
         lambda: convert(nn.Sequential(Doubling(64, 64))),
         lambda: convert(nn.utils.parametrizations.weight_norm(nn.Linear(64, 64))),
         lambda: convert(mlp(), exclude=["2"]),
+        lambda: convert(mlp()).append(mlp()),
         lambda: convert(nn.TransformerEncoderLayer(64, 2, 64, batch_first=True)),
         lambda: convert(nn.TransformerEncoderLayer(64, 2, 64, batch_first=True).eval()),
     ],

@@ -160,6 +160,77 @@ def test_a_write_is_kept_exactly(precision, write):
     assert isinstance(convert(layer, "fp8_inference").weight, QuantizedWeight)
 
 
+def _held_through_casts(layer):
+    weight = layer.weight
+    weight.data = weight.data.bfloat16()
+    layer.bfloat16().load_state_dict(layer.state_dict())
+    weight.data[0] = 1
+    weight.data = weight.data + 1
+    weight.data.mul_(2)
+
+
+def _swapped_and_restored(layer):
+    old = layer.weight.data
+    layer.weight.data = torch.zeros(N, K)
+    layer.weight.data = old
+
+
+def _as_olora_does(layer):
+    weight = layer.weight
+    weight.data -= 0.5
+    layer.weight.data = weight
+
+
+@pytest.mark.parametrize("steps", [_held_through_casts, _swapped_and_restored, _as_olora_does])
+@torch.no_grad()
+def test_a_weight_that_is_kept_at_hand_acts_as_a_parameter(steps):
+    layer, plain = layer_in("fp8_inference", dtype=torch.float32)[0], nn.Linear(K, N)
+    plain.weight.data = layer.weight.data
+    for each in (layer, plain):
+        steps(each)
+    torch.testing.assert_close(layer.weight, plain.weight, rtol=2**-6, atol=0)
+
+
+class Masking(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(64, 64)
+
+    def forward(self, x):
+        self.layer.weight.data *= 0.5
+        return self.layer(x)
+
+
+def test_compiled_code_cannot_drop_a_write():
+    torch.compiler.reset()
+    model = torch.compile(convert(Masking(), "fp8_inference"), backend="eager")
+    with pytest.raises(RuntimeError, match="cannot be written to in compiled code"):
+        model(torch.randn(3, 64))
+
+
+@pytest.mark.parametrize("kind", [nn.Linear, Conv1D])
+def test_a_widened_layer_loads_what_it_stored_before(kind):
+    layer = convert(kind(64, 64), "fp8_inference")
+    state, weight = deepcopy(layer.state_dict()), layer.weight.clone()
+    layer.weight.mul_(2)
+    layer.load_state_dict(state)
+    assert torch.equal(layer.weight, weight)
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_its_own_values_load_back(precision):
+    layer = layer_in(precision)[0]
+    before = deepcopy(layer.state_dict())
+    layer.load_state_dict({"weight": layer.weight.clone(), "bias": layer.bias})
+    torch.testing.assert_close(layer.state_dict(), before, rtol=0, atol=0)
+
+
+def test_layers_that_share_a_weight_keep_it():
+    model = nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 64))
+    model[1].weight = model[0].weight
+    assert convert(model, "fp8_inference")[0].weight is model[1].weight
+
+
 def _cast_all_data(layer):
     for tensor in (*layer.parameters(), *layer.buffers()):
         if tensor.is_floating_point():
@@ -194,6 +265,11 @@ def test_a_cast_leaves_it_quantized(precision, cast):
         (lambda layer: layer.weight.data_ptr(), "dequantize"),
         (lambda layer: layer.weight.t_(), "cannot change its shape"),
         (lambda layer: setattr(layer, "weight", layer.state_dict()["weight"]), "load_state_dict"),
+        (
+            lambda layer: torch.func.functional_call(layer, {"weight": normal(N, K)}, normal(K)),
+            "Parameter",
+        ),
+        (lambda layer: accelerate.cpu_offload(layer, "cpu").weight.mul_(2), "offloaded"),
     ],
 )
 def test_what_it_cannot_do_is_refused(misuse, message):
@@ -272,6 +348,19 @@ def test_an_adapter_loads_onto_quantized_layers(tmp_path):
     with Calls() as calls:
         assert_near(logits_of(model), logits_of(adapted), 0.08)
     assert calls.names.count("scaled_gemm") == 7
+
+
+@pytest.mark.parametrize("precision", ["fp8_inference", "int4"])
+def test_a_module_that_peft_saves_is_trained_and_saved_wide(precision, tmp_path):
+    model = build("llama", 128, 1)
+    config = lora("llama", modules_to_save=["o_proj"])
+    adapted = peft.get_peft_model(quantized(deepcopy(model), precision), config)
+    [weight] = [x for k, x in adapted.named_parameters() if "o_proj" in k and x.requires_grad]
+    weight.data.mul_(-3)
+    adapted.save_pretrained(tmp_path)
+    for base in (deepcopy(model), quantized(model, precision)):
+        loaded = peft.PeftModel.from_pretrained(base, tmp_path)
+        assert_near(logits_of(loaded), logits_of(adapted), 0.2)
 
 
 def test_a_quantized_head_can_be_resized():

@@ -10,6 +10,7 @@ from hf_models import assert_near, build, logits_of, quantized
 from huggingface_hub import PyTorchModelHubMixin
 from safetensors.torch import load_file
 from test_nn_checkpoints import GPTQ, gptq_llama
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from torch_cutlass import convert, load_quantized, quantize
@@ -44,6 +45,17 @@ def test_it_saves_the_values_of_the_weights(name, precision, passes_state, tmp_p
     model.save_pretrained(tmp_path, state_dict=model.state_dict() if passes_state else None)
     assert_loads_with_its_weights(model, tmp_path)
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
+def test_a_state_dict_under_other_names_is_read_or_refused(tmp_path):
+    model = convert(build("llama", 64, 1), "fp8_inference")
+    block = model.model.layers[0]
+    model.model.layers[0] = checkpoint_wrapper(block)
+    model.save_pretrained(tmp_path, state_dict=model.state_dict())
+    model.model.layers[0] = block
+    assert_loads_with_its_weights(model, tmp_path)
+    with pytest.raises(RuntimeError, match="quantized"):
+        model.save_pretrained(tmp_path, state_dict=model.state_dict(prefix="module."))
 
 
 def test_a_model_of_which_a_part_was_converted(tmp_path):

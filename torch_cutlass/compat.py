@@ -234,38 +234,20 @@ def _global_hooks_only_watch() -> bool:
 
 # Stands for the modes on a stack that cannot be read.
 UNKNOWN_MODE = object()
-_has_function_mode = _find("torch._C:_is_torch_function_mode_enabled") or (
+has_function_mode = _find("torch._C:_is_torch_function_mode_enabled") or (
     lambda: torch.overrides.has_torch_function_unary(None)
 )
 _function_mode_count = _find("torch._C:_len_torch_function_stack")
 _function_mode_at = _find("torch._C:_get_function_stack_at")
-_dispatch_mode_count = _find("torch._C:_len_torch_dispatch_stack")
-_dispatch_mode_at = _find("torch._C:_get_dispatch_stack_at")
 
 
 def function_modes() -> tuple[object, ...]:
     """The active `TorchFunctionMode`s, outermost first."""
-    if not _has_function_mode():
+    if not has_function_mode():
         return ()
     if _function_mode_count is None or _function_mode_at is None:
         return (UNKNOWN_MODE,)
     return tuple(_function_mode_at(i) for i in range(_function_mode_count()))
-
-
-def dispatch_modes() -> tuple[object, ...]:
-    """The active `TorchDispatchMode`s, outermost first. A tracer's own modes are among them."""
-    if is_dynamo_compiling():  # It cannot read the stack, and does not trace under a user's mode.
-        return ()
-    if _dispatch_mode_count is None or _dispatch_mode_at is None:
-        return (UNKNOWN_MODE,)
-    count = _dispatch_mode_count()
-    return tuple(map(_dispatch_mode_at, range(count))) if count else ()
-
-
-def is_device_mode(mode: object) -> bool:
-    """Whether it is the mode of `torch.set_default_device` and `with torch.device(...)`."""
-    kind = type(mode)  # By name, since its module is imported only with the first such mode.
-    return kind.__name__ == "DeviceContext" and kind.__module__.startswith("torch.")
 
 
 # Tensor subclasses and sharded modules
@@ -274,6 +256,9 @@ def is_device_mode(mode: object) -> bool:
 TRACERS_TENSORS = "torch._subclasses."
 make_wrapper_subclass: Callable[..., Any] = _needed_for(
     "a quantized layer's weight", "torch:Tensor._make_wrapper_subclass"
+)
+without_subclass_functions: _Guard = _needed_for(
+    "a quantized layer's weight in compiled code", "torch._C:DisableTorchFunctionSubclass"
 )
 
 

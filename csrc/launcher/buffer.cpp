@@ -1,7 +1,9 @@
 #include "launcher/buffer.h"
 
+#include <atomic>
 #include <optional>
 
+#include "abi.h"
 #include "launcher/symbols.h"
 
 namespace tc {
@@ -40,6 +42,7 @@ const auto kEmptyOnGpu = find_symbol<EmptyStrided<std::optional<TorchDevice>>>(
 const auto kEmptyOnCpu = find_symbol<EmptyStrided<bool>>(
     "_ZN2at6detail17empty_strided_cpuEN3c108ArrayRefIlEES3_NS1_10ScalarTypeEb");
 const bool kMirrorsDevice = mirrors_device();
+std::atomic<bool> is_direct = kMirrorsDevice;
 
 template <class Last>
 Tensor allocate_with(EmptyStrided<Last>* empty, const Buffer& buffer, Last last) {
@@ -52,11 +55,11 @@ Tensor allocate_with(EmptyStrided<Last>* empty, const Buffer& buffer, Last last)
 }  // namespace
 
 Tensor Buffer::allocate(const std::string& op, Device device) const {
-  if (device.type == kCuda && kEmptyOnGpu && kMirrorsDevice) {
+  if (device.type == kCuda && kEmptyOnGpu && is_direct) {
     const TorchDevice gpu{static_cast<int8_t>(device.type), static_cast<int8_t>(device.index)};
     return allocate_with(kEmptyOnGpu, *this, std::optional(gpu));
   }
-  if (device.type != kCuda && kEmptyOnCpu && kMirrorsDevice) {
+  if (device.type != kCuda && kEmptyOnCpu && is_direct) {
     return allocate_with(kEmptyOnCpu, *this, false);
   }
 
@@ -74,3 +77,8 @@ Tensor Buffer::allocate(const std::string& op, Device device) const {
 }
 
 }  // namespace tc
+
+// The fuzzer puts guard bands round each buffer by replacing aten::empty_strided.
+TC_EXPORT void tc_allocate_through_dispatcher(bool wanted) {
+  tc::is_direct = !wanted && tc::kMirrorsDevice;
+}

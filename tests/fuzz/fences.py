@@ -1,19 +1,29 @@
 """Puts poison in and round what an op allocates.
 
-The launcher gets its results and its workspace from `aten::empty_strided`, which this replaces.
+This replaces `aten::empty_strided`, and has the launcher get its results and its workspace there.
 """
 
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from ctypes import CDLL
 
 import torch
 from torch import Tensor
+
+from torch_cutlass.catalog.manifest import LAUNCHER_FILE
+from torch_cutlass.runtime.libraries import library_folder
 
 from .layouts import POISON, extent
 
 # It keeps the allocator's alignment.
 FENCE_BYTES = 2048
+
+
+def _allocate_through_dispatcher(wanted: bool) -> None:
+    """The CPU reference needs no launcher."""
+    if (path := library_folder() / LAUNCHER_FILE).exists():
+        CDLL(str(path)).tc_allocate_through_dispatcher(wanted)
 
 
 @contextmanager
@@ -35,8 +45,10 @@ def fenced_allocations(device: torch.device) -> Iterator[list[Tensor]]:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # Of replacing a kernel.
             library.impl("empty_strided", empty_strided, device.type.upper())
+        _allocate_through_dispatcher(True)
         yield bands
     finally:
+        _allocate_through_dispatcher(False)
         library._destroy()
 
 

@@ -240,3 +240,14 @@ def test_a_sparse_product_stays_within_its_rounding(dtype):
     bias = positive(16, dtype=dtype)
     exact = a.double() @ x.double().T + bias[:, None]
     assert error(sparse_gemm(*compress_2to4(a), x.T, bias), exact) < torch.finfo(dtype).eps
+
+
+@pytest.mark.parametrize(
+    ("batch", "m", "n", "k"),
+    [(131, 13, 52, 10003), (1, 1, 118, 120703), (1, 15, 35, 434), (1, 235, 2584, 539)],
+)
+def test_thin_unaligned_products_with_an_fp32_result(batch, m, n, k):
+    a, b = positive(batch, m, k), positive(batch, k, n)
+    exact = a.double() @ b.double()
+    peer = torch.bmm(a, b, out_dtype=F32) if batch > 1 else wide_mm(a[0], b[0])
+    assert error(gemm(a, b, out_dtype=F32), exact) <= 2 * error(peer, exact)

@@ -1,5 +1,6 @@
 """Modules that run on our kernels, and `convert`, which makes other modules do so."""
 
+from . import adapters  # noqa: F401 - It extends PEFT, once that is imported.
 from .checkpoints import load_quantized
 from .conversion import convert
 from .experts import Experts

@@ -16,9 +16,9 @@ from .float8_formats import (
 )
 from .float8_inference import FLOAT8_FORMS
 from .frozen import FrozenLayer, freeze, weight_of
-from .fusion import reads_its_parameters
 from .int4_linear import INT4_FORMS
 from .invariance import set_guard
+from .layers import reads_its_parameters
 from .precisions import call_narrow_layers
 from .quantized_weight import QuantizedWeight
 from .saving import without_mark

@@ -4,6 +4,7 @@ from functools import lru_cache
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from .. import compat
 from ..runtime.options import allows_tf32, is_batch_invariant
@@ -29,11 +30,10 @@ def _is_known(kind: type) -> bool:
 
 def why_keep(x: Tensor, replace_all: bool, k_major: bool) -> str | None:
     """Why PyTorch should multiply `x` by a weight, or None. `k_major` is the weight's layout."""
-    if not x.dtype.is_floating_point:
-        return "our layers take real floating-point tensors"
     # A backward pass multiplies in the other layouts too.
     k_major = k_major and not torch.is_grad_enabled()
-    return _policy(multiplied_as(x), x.device, replace_all or needs_invariance(), k_major)
+    dtype = multiplied_as(x) if compat.any_autocast_enabled() else x.dtype
+    return _policy(dtype, x.device, replace_all or needs_invariance(), k_major)
 
 
 def why_keep_grouped(x: Tensor, replace_all: bool) -> str | None:
@@ -43,7 +43,7 @@ def why_keep_grouped(x: Tensor, replace_all: bool) -> str | None:
 
 def needs_invariance() -> bool:
     """Only our kernels are batch invariant, so speed is then no reason to leave a product."""
-    return _guarded_invariance() if torch.compiler.is_dynamo_compiling() else is_batch_invariant()
+    return _guarded_invariance() if is_dynamo_compiling() else is_batch_invariant()
 
 
 @compat.constant_for_dynamo
@@ -84,6 +84,8 @@ def _remembered(
     dtype: torch.dtype, device: torch.device, replace_all: bool, k_major: bool, _state: object
 ) -> str | None:
     """`_state` holds all else that the answer depends on."""
+    if not dtype.is_floating_point:
+        return "our layers take real floating-point tensors"
     return why_keep_pytorch(dtype, device, replace_all=replace_all, k_major=k_major)
 
 

@@ -13,9 +13,9 @@ from torch import nn
 
 from .fusion import Chain
 from .interception import Replacement
-from .layers import layer_kinds
+from .layers import computes_parameters, layer_kinds
 from .patterns import prove
-from .wrappers import has_instance_forward, set_class
+from .wrappers import hides_class_forward, set_class
 
 _ORIGINAL = "cutlass_original_class"
 CHAINS = "cutlass_chains"
@@ -41,7 +41,7 @@ def runs_chain(block: nn.Module, name: str, chain: Chain) -> bool:
     owner = next(x for x in type(block).__mro__ if name in vars(x))
     if vars(owner).get("cutlass_methods", {}).get(name) is not vars(owner)[name]:
         return False
-    is_patched = has_instance_forward(block) if name == "forward" else name in vars(block)
+    is_patched = hides_class_forward(block) if name == "forward" else name in vars(block)
     return not is_patched and getattr(vars(owner)[_ORIGINAL], name) is chain.method
 
 
@@ -64,6 +64,7 @@ def converted_class(original: type, fused: tuple[str, ...], form: type | None) -
         # FSDP2 may have put a class of its own over one of ours, which knows what it replaced.
         replaces = getattr(original, "cutlass_replaces", None)
         members["cutlass_replaces"] = replaces or (original, kinds[0].usual_forward(original))
+        members["cutlass_computes_parameters"] = computes_parameters(original)
     kinds = [kind for kind in kinds if not issubclass(original, kind)]
     return type(original.__name__, (*kinds, original), {**members, "__module__": __name__})
 

@@ -5,6 +5,7 @@ from typing import TypeVar
 
 from torch import fx, nn
 from torch.nn.modules.lazy import LazyModuleMixin
+from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.utils import parametrize
 
 from .classes import CHAINS, change_class, install_chains, original_class
@@ -23,6 +24,7 @@ from .wrappers import has_instance_forward
 
 OWN_FORWARD = "it has a forward of its own"
 _UNCALLED = "MultiheadAttention reads its weight without calling it"
+_WATCHED = "cutlass_is_watched"
 _OUR_FORWARDS = (Linear.forward, Float8Linear.forward, Float8Conv1D.forward)
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -71,7 +73,24 @@ def convert(
     _convert_layers(model, replace_all)
     _fuse_blocks(model)
     _convert_experts(model, replace_all)
+    _watch(model)
     return model
+
+
+def _watch(model: nn.Module) -> None:
+    for module in model.modules():
+        vars(module)[_WATCHED] = True
+
+
+def _guard_newcomers(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+    """PyTorch calls this for every new child, which in a converted model may hold layers."""
+    if _WATCHED in vars(parent) and child is not None and _WATCHED not in vars(child):
+        _watch(child)
+        for _, layer, _ in linear_layers(child):
+            set_guard(layer, not isinstance(layer, ConvertedLayer))
+
+
+register_module_module_registration_hook(_guard_newcomers)  # type: ignore[no-untyped-call]
 
 
 def _convert_layers(model: nn.Module, replace_all: bool) -> None:

@@ -3,10 +3,12 @@
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..catalog.narrow import SCALE_BLOCK
+from ..catalog.weight_formats import FP8_FORMATS
 from .float8_products import FP8
+from .weight_parts import WeightParts, dequantize
 
 # What checkpoints mostly call each recipe's scales, and we always do. Both multiply.
 SCALE_NAMES = {"row": "weight_scale", "block": "weight_scale_inv"}
@@ -52,6 +54,20 @@ def take_input_scale(state_dict: dict[str, Any], prefix: str) -> Tensor | None:
     if scale.numel() != 1:
         raise RuntimeError(f"{key} has shape {tuple(scale.shape)}, but must hold one value")
     return scale.reshape(1)
+
+
+def widen_entries(layer: nn.Module, state_dict: dict[str, Any], prefix: str) -> None:
+    """Dequantizes an FP8 weight for a high-precision layer, which would take codes for values."""
+    key, held = f"{prefix}weight", layer._parameters.get("weight")
+    codes = state_dict.get(key)
+    if held is None or is_float8(held) or not (isinstance(codes, Tensor) and is_float8(codes)):
+        return
+    if (found := take_weight_scale(state_dict, prefix, *codes.shape)) is None:
+        raise RuntimeError(f"{key} is FP8, but has no weight_scale or weight_scale_inv")
+    format, parts = FP8_FORMATS[found[0]], WeightParts(codes, found[1])
+    weight = dequantize(format, parts, codes.shape[1], held.dtype)
+    state_dict[key] = weight if isinstance(layer, nn.Linear) else weight.T.contiguous()
+    take_input_scale(state_dict, prefix)
 
 
 def _in_fp32(key: str, scale: Tensor) -> Tensor:

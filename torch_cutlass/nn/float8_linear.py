@@ -5,14 +5,13 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from ..catalog.weight_formats import FP8_FORMATS
-from .float8_formats import is_float8, take_input_scale, take_weight_scale
+from .float8_formats import widen_entries
 from .float8_inference import Float8InferenceLinear
 from .float8_products import check_recipe, float8_linear
 from .frozen import check_input
 from .interception import Replacement
 from .invariance import refuse_if_invariant
-from .weight_parts import WeightParts, dequantize
+from .tensor_parallel import local_weight, parallel_linear
 
 
 class Float8Layer(Replacement):
@@ -32,13 +31,24 @@ class Float8Layer(Replacement):
             return out
         weight = self.weight  # Once, as a parametrization computes it anew on each read.
         check_input("Float8Linear", x, weight.shape[1 if self.k_major else 0])
-        return float8_linear(x, weight, self.bias, self.recipe, self.fast_accum, self.k_major)
+        settings = self.recipe, self.fast_accum, self.k_major
+        if not hasattr(weight, "placements"):
+            return float8_linear(x, weight, self.bias, *settings)
+
+        def product(rows: Tensor, bias: Tensor | None) -> Tensor:
+            return float8_linear(rows, local_weight(weight, x), bias, *settings)
+
+        return parallel_linear(x, weight if self.k_major else weight.T, self.bias, product)
 
     def for_inference(self) -> Float8InferenceLinear:
         """A layer that gives the same results from a weight that it holds in FP8."""
         return Float8InferenceLinear.from_linear(
             self, recipe=self.recipe, fast_accum=self.fast_accum
         )
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        widen_entries(self, state_dict, prefix)
+        super()._load_from_state_dict(state_dict, prefix, *rest)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, recipe={self.recipe!r}, fast_accum={self.fast_accum}"
@@ -82,14 +92,3 @@ class Float8Linear(Float8Layer, torch.nn.Linear):
 
     def forward(self, input: Tensor) -> Tensor:
         return self.multiply(input)
-
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
-        key = f"{prefix}weight"
-        if key in state_dict and is_float8(weight := state_dict[key]):
-            found = take_weight_scale(state_dict, prefix, *weight.shape)
-            if found is None:
-                raise RuntimeError(f"{key} is FP8, but has no weight_scale or weight_scale_inv")
-            format, parts = FP8_FORMATS[found[0]], WeightParts(weight, found[1])
-            state_dict[key] = dequantize(format, parts, weight.shape[1], self.weight.dtype)
-            take_input_scale(state_dict, prefix)  # Training finds its own.
-        super()._load_from_state_dict(state_dict, prefix, *rest)

@@ -21,8 +21,10 @@ from .interception import Replacement
 from .invariance import refuse_if_invariant
 from .layers import WHY_HIGH_PRECISION, layer_kinds
 from .quantized_weight import QuantizedWeight, Storage
+from .tensor_parallel import dtensor, parallel_linear
+from .traced_weight import TracedWeight
 from .weight_parts import WeightParts, dequantize
-from .wrappers import set_class
+from .wrappers import has_instance_forward, offloaded_modules, set_class
 
 Layer = TypeVar("Layer", bound="FrozenLayer")
 WIDENED = "its weight was written to after it was quantized"
@@ -68,10 +70,10 @@ class FrozenLayer(Replacement):
         """Takes the parts of an (N, K) weight, with no copy."""
         self.out_features, self.in_features = weight.shape
         self.format = weight.format
+        vars(self).setdefault("weight_storage", Storage())
         self._hold_parts(weight.parts, weight.dtype)
 
     def _hold_parts(self, parts: WeightParts, dtype: torch.dtype) -> None:
-        self.weight_storage = Storage()
         for name, buffer in zip(self.buffer_names, self._as_buffers(parts, dtype), strict=True):
             # accelerate takes every buffer that is not persistent to be a tensor.
             self.register_buffer(name, buffer, persistent=buffer is None)
@@ -83,6 +85,8 @@ class FrozenLayer(Replacement):
             weight = frozen_parallel.distributed_weight(self.format, parts, k, dtype)
         elif torch.compiler.is_compiling():  # The graph drops this unless the values are used.
             weight = dequantize(self.format, parts, k, dtype)
+            if torch.compiler.is_dynamo_compiling():
+                weight = weight.as_subclass(TracedWeight)
         else:
             weight = QuantizedWeight(self.format, parts, k, dtype, self, self.weight_storage)
         return weight if isinstance(self, nn.Linear) else weight.T
@@ -101,21 +105,26 @@ class FrozenLayer(Replacement):
             parts = frozen_parallel.split_by_outputs(self.format, parts)
             if not torch.compiler.is_compiling():
                 self._hold_parts(parts, self.weight_dtype)
-        return frozen_parallel.parallel_linear(input, self.format, parts, bias, self.fast_accum)
+        local = parts.map(lambda x: x.to_local())  # type: ignore[attr-defined]
+
+        def product(rows: Tensor, bias: Tensor | None) -> Tensor:
+            return frozen_linear(rows, self.format, local, bias, self.fast_accum)
+
+        return parallel_linear(input, parts.codes, bias, product)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "weight":
-            self._assign(value)
+            self.assign(value, may_change=isinstance(value, nn.Parameter))
         else:
             super().__setattr__(name, value)
 
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
         if name == "weight":
-            self._assign(param)
+            self.assign(param)
         else:
             super().register_parameter(name, param)
 
-    def _assign(self, value: object) -> None:
+    def assign(self, value: object, may_change: bool = True) -> None:
         """The same values, moved, cast or distributed, leave the weight quantized."""
         if not isinstance(value, Tensor) or not value.is_floating_point() or value.itemsize == 1:
             raise TypeError(
@@ -134,19 +143,32 @@ class FrozenLayer(Replacement):
             return self._hold_parts(parts, self.weight_dtype)
         if not value.requires_grad and _has_same_values(weight, value):
             return self._hold_parts(self.parts.map(lambda x: x.to(value.device)), value.dtype)
-        return self._widen(value)
+        if not may_change:  # As for a parameter. `functional_call` could not undo it.
+            raise TypeError(
+                f"{type(self).__name__}: the weight is quantized; to replace it, assign an "
+                "nn.Parameter, or assign to weight.data"
+            )
+        return self.widen(value)
 
-    def _widen(self, weight: Tensor) -> None:
+    def widen(self, weight: Tensor) -> None:
         """Rounding again would lose a small change, such as an adapter's."""
+        if self in offloaded_modules(self) or has_instance_forward(self):
+            raise RuntimeError(
+                f"{type(self).__name__}: its quantized weight cannot be changed while the layer is "
+                "offloaded or its forward is wrapped; change it before that"
+            )
         original: Any = original_class(self)
         if issubclass(original, FrozenLayer):
             if not original.__module__.startswith("torch_cutlass.nn."):
                 raise RuntimeError(f"{original.__name__}: its quantized weight cannot be changed")
             original = nn.Linear
         if not isinstance(weight, nn.Parameter):
-            weight = nn.Parameter(weight.contiguous(), requires_grad=False)
-        for name in self.buffer_names:
-            delattr(self, name)
+            with torch.inference_mode(False):
+                weight = weight.clone() if weight.is_inference() else weight
+                weight = nn.Parameter(weight.contiguous(), requires_grad=False)
+        # A shallow copy of the layer shares these tables.
+        self._buffers = {k: x for k, x in self._buffers.items() if k not in self.buffer_names}
+        self._non_persistent_buffers_set = self._non_persistent_buffers_set - {*self.buffer_names}
         del self.format, self.weight_storage
         set_class(self, converted_class(original, (), None))
         self._parameters = {"weight": weight, **self._parameters}
@@ -178,6 +200,7 @@ class FrozenLayer(Replacement):
         missing_keys: list[str],
         *rest: Any,
     ) -> None:
+        self._drop_if_unchanged(state_dict, prefix)
         missing_keys += [prefix + key for key in self._missing_from(state_dict, prefix)]
         new, old = self.take_weight(state_dict, prefix), self.parts
         super()._load_from_state_dict(state_dict, prefix, metadata, strict, missing_keys, *rest)
@@ -187,6 +210,17 @@ class FrozenLayer(Replacement):
             parts = WeightParts(*copies)  # type: ignore[arg-type]
             new = QuantizedWeight(new.format, parts, self.in_features, self.weight_dtype)
         self.hold(new)
+
+    def _drop_if_unchanged(self, state_dict: dict[str, Any], prefix: str) -> None:
+        """`save_pretrained` writes the weight's values, and a trainer loads them to resume."""
+        given = state_dict.get(f"{prefix}weight")
+        is_values = isinstance(given, Tensor) and is_wide(given) and not given.is_meta
+        if (
+            is_values
+            and not hasattr(self.weight, "placements")
+            and _has_same_values(self.weight, given)
+        ):
+            state_dict.update({prefix + key: x for key, x in self.stored().items()})
 
     def _missing_from(self, state_dict: dict[str, Any], prefix: str) -> list[str]:
         return [key for key in self.stored() if prefix + key not in state_dict]
@@ -203,6 +237,9 @@ def _copied(source: Tensor | None, target: Tensor | None, codes: Tensor) -> Tens
         return None
     if target is None or target.shape != source.shape:
         return source.to(codes.device, copy=True)
+    if hasattr(target, "placements") and not hasattr(source, "placements"):
+        layout = target.device_mesh, target.placements  # type: ignore[attr-defined]
+        source = dtensor().distribute_tensor(source, *layout, src_data_rank=None)
     return target.copy_(source)
 
 

@@ -1,7 +1,7 @@
 """Tensor parallelism for a quantized weight, whose parts are then DTensors.
 
-A rank multiplies by its own parts. An axis is split only if every rank gets the same number of
-whole groups and packed blocks. Otherwise each rank holds all of the weight.
+An axis is split only if every rank gets the same number of whole groups and packed blocks.
+Otherwise each rank holds all of the weight.
 """
 
 from math import lcm
@@ -12,36 +12,22 @@ from torch import Tensor
 
 from ..catalog.narrow import packed_block_k
 from ..catalog.weight_formats import WHOLE, WeightFormat
-from .frozen_products import frozen_linear
 from .quantized_weight import QuantizedWeight
+from .tensor_parallel import K, N, dtensor, split_axis
 from .weight_parts import WeightParts, dequantize
-
-# The axes of a weight, and of its codes.
-_N, _K = 0, 1
-
-
-def _dtensor() -> Any:
-    """It is slow to import, and a process that gets here has imported it."""
-    import torch.distributed.tensor
-
-    return torch.distributed.tensor
 
 
 def _placements(format: WeightFormat, size: int, axis: int | None, mesh: Any) -> list[list[Any]]:
     """Of each part, when the weight is split along an axis of this size."""
-    shard, whole = _dtensor().Shard, [_dtensor().Replicate()] * mesh.ndim
-    if axis is None or mesh.ndim != 1 or (axis == _K and format.act_order):
+    shard, whole = dtensor().Shard, [dtensor().Replicate()] * mesh.ndim
+    if axis is None or mesh.ndim != 1 or (axis == K and format.act_order):
         return [whole] * len(WeightParts._fields)
     is_packed, group = format.layout == "packed", format.group[axis]
-    unit = lcm(abs(group), packed_block_k(format.element) if is_packed and axis == _K else 1)
+    unit = lcm(abs(group), packed_block_k(format.element) if is_packed and axis == K else 1)
     if size % (unit * mesh.size()):
         return [whole] * len(WeightParts._fields)
     groups = whole if group == WHOLE else [shard(1 - axis if is_packed else axis)]
     return [[shard(axis)], groups, groups, whole, whole]
-
-
-def _split_axis(x: Any) -> int | None:
-    return x.placements[0].dim if x.placements[0].is_shard() else None
 
 
 def is_whole(*tensors: Any) -> bool:
@@ -51,7 +37,7 @@ def is_whole(*tensors: Any) -> bool:
 def split_by_outputs(format: WeightFormat, parts: Any) -> WeightParts:
     """Of whole parts, so with no communication."""
     mesh = parts.codes.device_mesh
-    pairs = zip(parts, _placements(format, len(parts.codes), _N, mesh), strict=True)
+    pairs = zip(parts, _placements(format, len(parts.codes), N, mesh), strict=True)
     return WeightParts(*(None if x is None else x.redistribute(mesh, to) for x, to in pairs))  # type: ignore[arg-type]
 
 
@@ -60,12 +46,12 @@ def distribute(
 ) -> WeightParts:
     """Rank 0's parts, split as `like`, which must be the weight that they stand for."""
     like, mesh = (like if is_linear else like.T).detach(), like.device_mesh
-    axis = _split_axis(like)
+    axis = split_axis(like)
     placements = _placements(format, like.shape[axis or 0], axis, mesh)
 
     def send(x: Tensor, to: list[Any]) -> Tensor:
         bits = x.view(torch.uint8) if x.itemsize == 1 else x  # gloo has no FP8.
-        sent: Tensor = _dtensor().distribute_tensor(bits, mesh, to).view(x.dtype)
+        sent: Tensor = dtensor().distribute_tensor(bits, mesh, to).view(x.dtype)
         return sent
 
     if not hasattr(parts.codes, "placements"):
@@ -80,36 +66,9 @@ def distribute(
 
 def distributed_weight(format: WeightFormat, parts: Any, k: int, dtype: torch.dtype) -> Tensor:
     mesh, local = parts.codes.device_mesh, parts.map(lambda x: x.to_local())
-    k //= mesh.size() if _split_axis(parts.codes) == _K else 1
+    k //= mesh.size() if split_axis(parts.codes) == K else 1
     make = dequantize if torch.compiler.is_compiling() else QuantizedWeight
-    weight: Tensor = _dtensor().DTensor.from_local(
+    weight: Tensor = dtensor().DTensor.from_local(
         make(format, local, k, dtype), mesh, parts.codes.placements
     )
     return weight
-
-
-def parallel_linear(
-    x: Any, format: WeightFormat, parts: Any, bias: Any, fast_accum: bool
-) -> Tensor:
-    if not hasattr(x, "placements"):
-        raise RuntimeError("a quantized weight is distributed, so its input must be a DTensor")
-    dt, mesh, axis = _dtensor(), parts.codes.device_mesh, _split_axis(parts.codes)
-    features = dt.Shard(x.dim() - 1)
-    # The placements of the input, of its gradient, and of the result.
-    if axis == _N:
-        taken, gradient, given = [dt.Replicate()], [dt.Partial()], [features]
-    elif axis == _K:
-        taken, gradient, given = [features], [features], [dt.Partial()]
-    else:
-        taken = [dt.Replicate() if p == features or p.is_partial() else p for p in x.placements]
-        gradient = given = taken
-    rows = x.redistribute(mesh, taken).to_local(grad_placements=gradient)
-    local_bias = None
-    if axis == _N and bias is not None and bias.dim() == 1:
-        local_bias, bias = bias.redistribute(mesh, [dt.Shard(0)]).to_local(), None
-    local = frozen_linear(rows, format, parts.map(lambda x: x.to_local()), local_bias, fast_accum)
-    whole = torch.empty(*x.shape[:-1], parts.codes.shape[0], device="meta")
-    out: Tensor = dt.DTensor.from_local(
-        local, mesh, given, shape=whole.shape, stride=whole.stride()
-    )
-    return out if bias is None else out + bias.to(out.dtype)

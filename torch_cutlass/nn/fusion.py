@@ -14,8 +14,13 @@ from ..ops.gated_gemm import gated_gemm
 from ..ops.gated_mlp import GATED_MLP
 from ..ops.linear import linear
 from ..ops.mlp import MLP
-from .choice import autocast_dtype
-from .interception import activations_are_unpatched, genuine, only_runs_forward
+from .choice import autocast_dtype, is_dense, why_keep
+from .interception import (
+    activations_are_unpatched,
+    genuine,
+    only_runs_forward,
+    why_all_are_intercepted,
+)
 from .layers import ConvertedConv1D, ConvertedLinear
 
 _LAYER_FORWARDS = (ConvertedLinear.forward, ConvertedConv1D.forward)
@@ -24,19 +29,8 @@ _DROPOUT, _IDENTITY = genuine(nn.Dropout, "forward"), genuine(nn.Identity, "forw
 
 def is_plain_layer(layer: Any) -> bool:
     """Whether `layer` is converted, and its parameters are all that it would multiply by."""
-    return getattr(type(layer), "forward", None) in _LAYER_FORWARDS and reads_its_parameters(layer)
-
-
-def reads_its_parameters(layer: Any) -> bool:
-    """Whether `layer.weight` and `layer.bias` are parameters, with no code in between."""
-    kind = type(layer)
-    return (
-        "weight" in layer._parameters
-        and "bias" in layer._parameters
-        and not ("weight" in layer.__dict__ or "bias" in layer.__dict__)
-        and not (hasattr(kind, "weight") or hasattr(kind, "bias"))
-        and kind.__getattr__ is nn.Module.__getattr__
-    )
+    is_converted = getattr(type(layer), "forward", None) in _LAYER_FORWARDS
+    return is_converted and layer.plain_parameters() is not None
 
 
 def _weight_and_bias(layer: Any) -> tuple[Tensor, Tensor | None]:
@@ -44,17 +38,30 @@ def _weight_and_bias(layer: Any) -> tuple[Tensor, Tensor | None]:
     return parameters["weight"] if layer.k_major else parameters["weight"].t(), parameters["bias"]
 
 
-def _why_pytorch_runs(layer: Any, x: Tensor) -> Any:
-    return layer.why_pytorch_runs(x, layer._parameters["weight"], layer._parameters["bias"])
+def _outputs_if_skippable(layer: Any, takes_bias: bool) -> int | None:
+    """The layer's output features, if an epilogue can stand for its call."""
+    if not (is_plain_layer(layer) and only_runs_forward(layer)):
+        return None
+    original, forward = layer.cutlass_replaces
+    shape, bias = layer._parameters["weight"].shape, layer._parameters["bias"]
+    # `F.linear` also takes a vector as its weight, and a bias that broadcasts.
+    if original.forward is not forward or len(shape) != 2:
+        return None
+    outputs: int = shape[0 if layer.k_major else 1]
+    return outputs if bias is None or (takes_bias and bias.shape == (outputs,)) else None
 
 
-def _fits_an_epilogue(layer: Any, takes_bias: bool) -> bool:
-    """`F.linear` also takes a vector as its weight, and a bias that broadcasts."""
-    weight, bias = layer._parameters["weight"], layer._parameters["bias"]
-    if weight.dim() != 2:
-        return False
-    outputs = weight.shape[0 if layer.k_major else 1]
-    return bias is None or (takes_bias and bias.shape == (outputs,))
+def _all_run_ours(layers: list[Any], x: Tensor) -> bool:
+    asked = None
+    for layer in layers:
+        weight, bias = layer._parameters["weight"], layer._parameters["bias"]
+        if not is_dense(weight) or not (bias is None or is_dense(bias)):
+            return False
+        question = layer.cutlass_replace_all, layer.k_major
+        if question != asked and (not is_dense(x) or why_keep(x, *question)):
+            return False
+        asked = question
+    return True
 
 
 def _is_idle(module: Any) -> bool:
@@ -130,26 +137,22 @@ class Fusion:
         return f"{self.down}({hidden})" if self.down else hidden
 
     def holds_for(self, block: nn.Module) -> bool:
-        for name in (self.first, self.up, self.down):
-            if name is None:
-                continue
-            layer = getattr(block, name)
-            if not (is_plain_layer(layer) and only_runs_forward(layer)):
-                return False
-            if layer.why_intercepted() or not _fits_an_epilogue(layer, self.up is None):
-                return False
-        if self.up:
-            gate, up = (
-                getattr(block, name)._parameters["weight"] for name in (self.first, self.up)
-            )
-            if gate.numel() != up.numel():  # Their product broadcasts.
-                return False
+        children, takes_bias = block._modules, self.up is None
+        hidden = _outputs_if_skippable(children.get(self.first), takes_bias)
+        if hidden is None or why_all_are_intercepted():
+            return False
+        # With another number of outputs, the gate's product would broadcast.
+        if self.up and _outputs_if_skippable(children.get(self.up), takes_bias) != hidden:
+            return False
+        if self.down and _outputs_if_skippable(children.get(self.down), takes_bias) is None:
+            return False
         return self.activation.holds_for(block)
 
     def run(self, block: nn.Module, x: Tensor) -> Tensor:
-        layers = [getattr(block, name) for name in (self.first, self.up, self.down) if name]
+        children: dict[str, Any] = block._modules
+        layers = [children[name] for name in (self.first, self.up, self.down) if name]
         between = [getattr(block, name) for name in self.between]
-        if any(_why_pytorch_runs(layer, x) for layer in layers):
+        if not _all_run_ours(layers, x):
             hidden = self.activation.unfused(block, layers[0](x))
             hidden = hidden * layers[1](x) if self.up else hidden
         elif self.down and all(_is_idle(module) for module in between):

@@ -52,17 +52,21 @@ class Replacement(nn.Module):
             return None
         if replaces[0].forward is not replaces[1]:
             return "its class's forward is patched"
-        if functional.linear is not _LINEAR or torch.addmm is not _ADDMM:
-            return "PyTorch's function for it is patched"
-        for mode in compat.function_modes():
-            # PyTorch's own set the default device, or trace.
-            if not type(mode).__module__.startswith("torch."):
-                return "a TorchFunctionMode is active"
-        return None
+        return why_all_are_intercepted()
 
     def own_forward(self, *args: Any) -> Any:
         assert self.cutlass_replaces is not None
         return self.cutlass_replaces[0].forward(self, *args)
+
+
+def why_all_are_intercepted() -> str | None:
+    if functional.linear is not _LINEAR or torch.addmm is not _ADDMM:
+        return "PyTorch's function for it is patched"
+    for mode in compat.function_modes() if compat.has_function_mode() else ():
+        # PyTorch's own set the default device, or trace.
+        if not type(mode).__module__.startswith("torch."):
+            return "a TorchFunctionMode is active"
+    return None
 
 
 def activations_are_unpatched() -> bool:

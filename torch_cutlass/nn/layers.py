@@ -1,7 +1,7 @@
 """What a linear layer that we did not write gains by conversion."""
 
 import sys
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from torch import Tensor, nn
 from torch.nn import functional
@@ -9,6 +9,7 @@ from torch.nn import functional
 from ..ops.gemm import gemm
 from ..ops.linear import linear
 from .choice import is_dense, why_keep
+from .float8_formats import widen_entries
 from .interception import Replacement
 from .invariance import refuse_if_invariant
 
@@ -25,12 +26,31 @@ class ConvertedLayer(Replacement):
     # Whether the weight is (out_features, in_features).
     k_major: ClassVar[bool]
 
+    # Whether a base class has code between the layer and its parameters.
+    cutlass_computes_parameters: ClassVar[bool] = True
+
+    def plain_parameters(self) -> dict[str, Any] | None:
+        """`_parameters`, if they are what `weight` and `bias` give. Reading those takes longer."""
+        parameters, kind, replaces = self._parameters, type(self), self.cutlass_replaces
+        if self.cutlass_computes_parameters or replaces is None:
+            return None
+        # A property may have come since the class was made.
+        own, original, instance = kind.__dict__, replaces[0].__dict__, self.__dict__
+        for name in ("weight", "bias"):
+            if name not in parameters or name in own or name in original or name in instance:
+                return None
+        return parameters
+
     def why_pytorch_runs(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> str | None:
         if not is_dense(weight) or not (bias is None or is_dense(bias)):
             return "its weight or its bias is not a plain dense tensor"
         if not is_dense(x):
             return "its input is not a plain dense tensor"
         return why_keep(x, self.cutlass_replace_all, self.k_major)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        widen_entries(self, state_dict, prefix)
+        super()._load_from_state_dict(state_dict, prefix, *rest)
 
     def _stand_aside(self, x: Tensor, reason: str) -> Tensor:
         refuse_if_invariant(self, reason)
@@ -44,7 +64,10 @@ class ConvertedLinear(ConvertedLayer):
     def forward(self, input: Tensor) -> Tensor:
         if reason := self.why_intercepted():
             return self._stand_aside(input, reason)
-        weight, bias = self.weight, self.bias  # Once, as a parametrization computes them anew.
+        if parameters := self.plain_parameters():
+            weight, bias = parameters["weight"], parameters["bias"]
+        else:
+            weight, bias = self.weight, self.bias  # Once, as a parametrization computes them anew.
         if reason := self.why_pytorch_runs(input, weight, bias):
             refuse_if_invariant(self, reason)
             return functional.linear(input, weight, bias)
@@ -63,6 +86,18 @@ class ConvertedConv1D(ConvertedLayer):
         if bias is None or bias.shape == weight.shape[1:]:
             return gemm(x, weight, bias)
         return self._stand_aside(x, "its bias is not one value for each output")
+
+
+def computes_parameters(kind: type[nn.Module]) -> bool:
+    has_property = hasattr(kind, "weight") or hasattr(kind, "bias")
+    return has_property or kind.__getattr__ is not nn.Module.__getattr__
+
+
+def reads_its_parameters(layer: nn.Module) -> bool:
+    """Whether `layer.weight` and `layer.bias` are parameters, with no code in between."""
+    names = {"weight", "bias"}
+    is_registered = names <= layer._parameters.keys() and names.isdisjoint(vars(layer))
+    return is_registered and not computes_parameters(type(layer))
 
 
 def layer_kinds() -> dict[type[nn.Module], type[ConvertedLayer]]:

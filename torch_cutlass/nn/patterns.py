@@ -152,7 +152,8 @@ def _is_call(node: Any) -> bool:
 def _is_layer(block: nn.Module, node: Any, *, bias: bool = True) -> bool:
     """`bias` allows one."""
     layer: Any = getattr(block, node.target, None) if _is_call(node) else None
-    return is_plain_layer(layer) and _has_usual_call(layer) and (bias or layer.bias is None)
+    is_child = is_plain_layer(layer) and layer is block._modules.get(node.target)
+    return is_child and _has_usual_call(layer) and (bias or layer.bias is None)
 
 
 def _has_usual_call(function: object) -> bool:

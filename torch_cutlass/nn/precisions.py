@@ -1,5 +1,6 @@
 """`convert`'s FP8 precisions: which layers take them, and how."""
 
+from collections import Counter
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
@@ -17,11 +18,10 @@ from .float8_inference import FLOAT8_FORMS, quantize_to_float8
 from .float8_linear import Float8Conv1D, Float8Layer, Float8Linear
 from .float8_products import FP8
 from .frozen import freeze, is_wide, weight_of
-from .fusion import reads_its_parameters
-from .layers import WHY_HIGH_PRECISION
+from .layers import WHY_HIGH_PRECISION, reads_its_parameters
 from .quantized_weight import QuantizedWeight
 from .sensitive import sensitive_layers
-from .wrappers import offloaded_modules
+from .wrappers import offloaded_modules, sharded_modules
 
 # FP8 rows of any other length are copied on each call, to align them.
 _ALIGNMENT = 16
@@ -54,17 +54,15 @@ class Lowering:
     ) -> None:
         stacked: list[nn.Module] = [x for x in model.modules() if isinstance(x, Experts)]
         stacked += [experts for _, experts in declared_experts(model)]
-        self._model, self._recipe = model, precision.recipe
+        self._model, self._recipe, self._replace_all = model, precision.recipe, any_size
         self._kept = dict.fromkeys(stacked, "stacked experts have no FP8 form")
         self._lowered: list[nn.Module] = []
         sensitive = sensitive_layers(model, stacked)
-        elsewhere = offloaded_modules(model) if precision.inference else {}
+        owned = _owned_weights(model) if precision.inference else {}
         for layer in layers:
-            reason = sensitive.get(layer) or _why_unfit(layer, any_size)
+            reason = sensitive.get(layer) or _why_unfit(layer, any_size) or owned.get(layer)
             if layer in excluded or keeps_precision(layer):
                 reason = EXCLUDED
-            if not reason and precision.inference:
-                reason = _why_not_at_hand(layer, elsewhere)
             if reason:
                 self._kept[layer] = reason
             else:
@@ -76,6 +74,7 @@ class Lowering:
         for layer, reason in self._kept.items():
             vars(layer)[WHY_HIGH_PRECISION] = reason
         for layer in self._lowered:
+            vars(layer)["cutlass_replace_all"] = self._replace_all  # For when it is widened again.
             if layer in self._weights:
                 device = layer.get_parameter("weight").device
                 freeze(layer, self._weights.pop(layer).moved(device), FLOAT8_FORMS)
@@ -131,10 +130,14 @@ def _why_unfit(layer: nn.Module, any_size: bool) -> str | None:
     return None
 
 
-def _why_not_at_hand(layer: nn.Module, offloaded: Collection[nn.Module]) -> str | None:
-    """A library that owns the weight would go on handing it to the layer."""
-    if layer in offloaded:
-        return "its weight is offloaded; convert the model before dispatching it"
-    if hasattr(layer.weight, "placements"):
-        return "its weight is sharded; convert the model before sharding it"
-    return None
+def _owned_weights(model: nn.Module) -> dict[nn.Module, str]:
+    """The layers whose wide weight a library or another layer would go on using."""
+    weights = {x: w for x in model.modules() if (w := x._parameters.get("weight")) is not None}
+    uses = Counter(map(id, weights.values()))
+    sharded = [*sharded_modules(model), *(x for x in weights if hasattr(weights[x], "placements"))]
+    causes = {
+        "is shared with another layer": [x for x in weights if uses[id(weights[x])] > 1],
+        "is sharded; convert the model before sharding it": sharded,
+        "is offloaded; convert the model before dispatching it": list(offloaded_modules(model)),
+    }
+    return {layer: f"its weight {cause}" for cause, layers in causes.items() for layer in layers}

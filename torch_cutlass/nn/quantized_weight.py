@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from copy import deepcopy
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
@@ -22,17 +23,18 @@ _PRODUCTS = (_aten.mm, _aten.addmm, _aten.bmm, _aten.mv, _aten.matmul, _aten.lin
 
 @dataclass
 class Storage:
-    """What the aliases of one weight share. A layer takes a new one when it is given a weight."""
+    """What the aliases of one weight share. It outlasts casts and loads, but not an assignment."""
 
     # The (N, K) values, once an op has written to them. The parts no longer count then.
     written: Tensor | None = None
 
 
 class QuantizedWeight(Tensor):
-    """Has the shape and dtype of the weight that its parts stand for, and no memory of its own.
+    """Has the shape and dtype of the weight that its parts stand for.
 
     An op that reads it gets the dequantized values. A view of it is another `QuantizedWeight`, so
     a write through either reaches its layer, which then holds the new values in high precision.
+    It has no memory of its own, but its `data` has, since another tensor may be given that.
 
     Attributes:
         format: how the weight is stored.
@@ -48,6 +50,8 @@ class QuantizedWeight(Tensor):
     # The module whose `weight` this is.
     _layer: nn.Module | None
     _storage: Storage
+    # That memory, as (N, K).
+    _values: Tensor | None
 
     def __new__(
         cls,
@@ -58,18 +62,24 @@ class QuantizedWeight(Tensor):
         layer: nn.Module | None = None,
         storage: Storage | None = None,
         views: Views = (),
+        values: Tensor | None = None,
     ) -> "QuantizedWeight":
-        geometry = _viewed(torch.empty(len(parts.codes), k, dtype=dtype, device="meta"), views)
-        self: QuantizedWeight = compat.make_wrapper_subclass(
-            cls,
-            geometry.shape,
-            strides=geometry.stride(),
-            storage_offset=geometry.storage_offset(),
-            dtype=geometry.dtype,
-            device=parts.codes.device,
-        )
+        self: QuantizedWeight
+        if values is not None:
+            self = _viewed(values, views).detach().as_subclass(cls)
+        else:
+            like = _viewed(torch.empty(len(parts.codes), k, dtype=dtype, device="meta"), views)
+            self = compat.make_wrapper_subclass(
+                cls,
+                like.shape,
+                strides=like.stride(),
+                storage_offset=like.storage_offset(),
+                dtype=like.dtype,
+                device=parts.codes.device,
+            )
         self.format, self.parts, self._k, self._dtype = format, parts, k, dtype
-        self._layer, self._storage, self._views = layer, storage or Storage(), views
+        self._layer, self._storage = layer, storage or Storage()
+        self._views, self._values = views, values
         return self
 
     def dequantize(self) -> Tensor:
@@ -88,32 +98,39 @@ class QuantizedWeight(Tensor):
         stored = len(self.parts.codes) * self._k
         return geometry == expected and self.numel() == stored and self._storage.written is None
 
+    def _is_current(self) -> bool:
+        """Whether its layer still holds the weight that this was made from."""
+        return self._layer is not None and vars(self._layer).get("weight_storage") is self._storage
+
     def _whole(self) -> Tensor:
         if self._storage.written is not None:
             return self._storage.written
-        return dequantize(self.format, self.parts, self._k, self._dtype)
+        source: Any = self._layer if self._is_current() else self
+        return dequantize(source.format, source.parts, self._k, self._dtype).to(self.device)
 
-    def _owner(self) -> nn.Module:
+    def _owner(self) -> Any:
         if self._layer is None:
             _refuse("this one belongs to no layer, or to several ranks, so it cannot be written to")
         return self._layer
 
     def _store(self, whole: Tensor) -> None:
         layer = self._owner()
-        if vars(layer).get("weight_storage") is self._storage:
+        if self._values is not None:
+            self._values.copy_(whole)
+        if self._is_current():
             is_linear = isinstance(layer, nn.Linear)
-            layer.weight = whole if is_linear else whole.T
-            if (wide := layer._parameters.get("weight")) is None:
-                layer.weight_storage = self._storage
+            whole = whole.to(layer.parts.codes.device, layer.weight_dtype)
+            layer.assign(whole if is_linear else whole.T)
+            if self._is_current():
                 return  # The values are as they were.
-            whole = wide.detach() if is_linear else wide.detach().T
+            whole = layer.weight.detach() if is_linear else layer.weight.detach().T
         self._storage.written = whole
 
-    def _with_view(self, view: Callable[[Tensor], Tensor]) -> "QuantizedWeight":
+    def _alias(self, views: Views, values: Tensor | None) -> "QuantizedWeight":
         state = self.format, self.parts, self._k, self._dtype, self._layer, self._storage
         # Autograd gives a view its base's version counter, which an inference tensor cannot take.
         with torch.inference_mode(self.is_inference()):
-            return QuantizedWeight(*state, (*self._views, view))
+            return QuantizedWeight(*state, views, values)
 
     @classmethod
     @compat.hidden_from_dynamo
@@ -132,15 +149,28 @@ class QuantizedWeight(Tensor):
 
     @property
     def data(self) -> Tensor:
-        return self.detach()
+        if self._storage.written is not None:
+            return self.dequantize()
+        return self._alias(self._views, self._whole())
 
     @data.setter
     def data(self, value: Tensor) -> None:
         layer = self._owner()
-        if (wide := layer._parameters.get("weight")) is None:
-            layer.weight = value
+        if "weight" in layer._parameters:
+            layer.weight.data = value.dequantize() if is_quantized(value) else value
         else:
-            wide.data = value.dequantize() if is_quantized(value) else value
+            layer.assign(value)
+        # This object goes on standing for the layer's weight, as a parameter would.
+        new = layer.weight
+        if not isinstance(new, QuantizedWeight):
+            wide, is_linear = new.detach(), isinstance(layer, nn.Linear)
+            whole, views = (wide, ()) if is_linear else (wide.T, (torch.t,))
+            sizes = whole.shape[1], whole.dtype
+            new = QuantizedWeight(
+                self.format, self.parts, *sizes, layer, Storage(whole), views, whole
+            )
+        Tensor.data.__set__(self, new)  # type: ignore[attr-defined]
+        vars(self).update(vars(new))
 
     def requires_grad_(self, mode: bool = True) -> Tensor:
         if mode:
@@ -158,8 +188,14 @@ class QuantizedWeight(Tensor):
     def data_ptr(self) -> int:
         _refuse("it has no memory for a kernel to read; pass weight.dequantize()")
 
+    def contiguous(self, *args: Any, **kwargs: Any) -> Tensor:
+        """Callers ask for this before they hand the memory to code that does not dispatch."""
+        return Tensor.contiguous(self.data, *args, **kwargs)
+
     def numpy(self, *, force: bool = False) -> Any:
-        return self.dequantize().numpy(force=force)
+        values = self.dequantize().numpy(force=force)
+        values.flags.writeable = False  # A write would not reach the layer.
+        return values
 
     def tolist(self) -> list[Any]:
         return self.dequantize().tolist()
@@ -194,8 +230,13 @@ def _view(op: compat.OpOverload, x: QuantizedWeight, *args: Any, **kwargs: Any) 
 
     geometry = view(torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta"))
     if isinstance(geometry, Tensor):
-        return x._with_view(view)
-    return [x._with_view(lambda values, i=i: view(values)[i]) for i in range(len(geometry))]  # type: ignore[misc]
+        return x._alias((*x._views, view), x._values)
+    picks = [partial(_pick, view, index) for index in range(len(geometry))]
+    return [x._alias((*x._views, pick), x._values) for pick in picks]
+
+
+def _pick(view: Callable[[Tensor], list[Tensor]], index: int, values: Tensor) -> Tensor:
+    return view(values)[index]
 
 
 def _run(op: compat.OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:

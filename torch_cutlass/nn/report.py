@@ -13,20 +13,20 @@ from .. import compat
 from .classes import CHAINS, runs_chain
 from .conversion import OWN_FORWARD, check_model, experts_of, fusions_of, linear_layers
 from .declared_experts import ConvertedExperts
-from .float8_inference import Float8InferenceLayer
 from .float8_linear import Float8Conv1D, Float8Layer, Float8Linear
 from .frozen import FrozenLayer
 from .fusion import Activation, Chain, Fusion
+from .int4_linear import Int4Layer
 from .layers import WHY_HIGH_PRECISION, ConvertedLayer
-from .wrappers import WeightsAsCalled, has_instance_forward
+from .wrappers import WeightsAsCalled, hides_class_forward
 
-_FP8_FORWARDS = (Float8Linear.forward, Float8Conv1D.forward, FrozenLayer.forward)
+_QUANTIZED_FORWARDS = (Float8Linear.forward, Float8Conv1D.forward, FrozenLayer.forward)
 
 
 class Entry(NamedTuple):
     # A layer, a module of experts, or a block's method.
     name: str
-    outcome: Literal["replaced", "fused", "left", "fp8", "kept"]
+    outcome: Literal["replaced", "fused", "left", "fp8", "int4", "int8", "kept"]
     # The module's class, the fused formula, the FP8 recipe, or the reason.
     detail: str
 
@@ -110,13 +110,18 @@ def _experts_entry(
 
 
 def _precision_entries(name: str, layer: nn.Module) -> Iterator[Entry]:
-    if isinstance(layer, Float8Layer | Float8InferenceLayer):
-        is_patched = has_instance_forward(layer) or type(layer).forward not in _FP8_FORWARDS
-        use = "training" if isinstance(layer, Float8Layer) else "inference"
+    if isinstance(layer, Float8Layer | FrozenLayer):
+        is_patched = hides_class_forward(layer) or type(layer).forward not in _QUANTIZED_FORWARDS
         if reason := OWN_FORWARD if is_patched else layer.why_intercepted():
             yield Entry(name, "left", reason)
+        elif isinstance(layer, Float8Layer):
+            yield Entry(name, "fp8", f"training, with {layer.recipe} scales")
+        elif isinstance(layer, Int4Layer):
+            outcome: Literal["int4", "int8"] = "int4" if layer.bits == 4 else "int8"
+            yield Entry(name, outcome, f"weights only, in groups of {layer.group_size}")
         else:
-            yield Entry(name, "fp8", f"{use}, with {layer.recipe} scales")
+            use = "inference" if layer.format.activations else "weights only"
+            yield Entry(name, "fp8", f"{use}, with {layer.format.recipe} scales")
     elif reason := vars(layer).get(WHY_HIGH_PRECISION):
         yield Entry(name, "kept", f"in high precision, as {reason}")
 

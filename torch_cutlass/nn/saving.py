@@ -6,6 +6,7 @@ wrapped, and do as before for a model that has none of our quantized layers.
 """
 
 import inspect
+import re
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -20,11 +21,13 @@ from ..ops.machinery.imports import after_import
 from .checkpoint_configs import read_config
 from .float8_inference import Float8InferenceLayer
 from .float8_linear import Float8Layer
-from .frozen import WIDENED, FrozenLayer
+from .frozen import WIDENED, FrozenLayer, is_wide
 from .layers import WHY_HIGH_PRECISION
 
 # transformers and vLLM refuse a scheme that they do not know, and show it in their message.
 _MARK = {"activation_scheme": "for torch_cutlass.load_quantized"}
+# What PyTorch's wrappers add to the names of modules, and may take out of a state_dict's keys.
+_WRAPPERS = re.compile(r"\b(_checkpoint_wrapped_module|_orig_mod|_fsdp_wrapped_module)\.")
 
 
 def without_mark(config: Any) -> Any:
@@ -35,10 +38,24 @@ def without_mark(config: Any) -> Any:
 
 def _dequantize_entries(layer: FrozenLayer, state_dict: Any, prefix: str, *_: object) -> None:
     """On the host, since the wide model may not fit where the quantized one is."""
-    if f"{prefix}weight" in state_dict:
+    if f"{prefix}weight" in state_dict and not is_wide(state_dict[f"{prefix}weight"]):
         weight = layer.take_weight(state_dict, prefix).dequantize()
         weight = weight if isinstance(layer, nn.Linear) else weight.T.contiguous()
         state_dict[f"{prefix}weight"] = weight.cpu()
+
+
+def _dequantized(given: Mapping[str, Any], layers: Mapping[str, FrozenLayer]) -> dict[str, Any]:
+    state_dict = dict(given)
+    for name, layer in layers.items():
+        for prefix in {f"{name}.", _WRAPPERS.sub("", f"{name}.")}:
+            _dequantize_entries(layer, state_dict, prefix)
+    parts = {f".{key}" for layer in layers.values() for key in layer.stored()} - {".weight"}
+    if left := [key for key in state_dict if key.endswith(tuple(parts - {".scales", ".zeros"}))]:
+        raise RuntimeError(
+            f"save_pretrained: state_dict has the quantized {left[0]} under a name that no layer "
+            "has; pass it under the model's own names, or pass none"
+        )
+    return state_dict
 
 
 @contextmanager
@@ -142,9 +159,7 @@ def _save_transformer(save: Callable[..., Any], model: Any, *args: Any, **kwargs
         elif (given := call.arguments.get("state_dict")) is None:
             changes.enter_context(_dequantizing(layers))
         else:
-            call.arguments["state_dict"] = state_dict = dict(given)
-            for name, layer in layers.items():
-                _dequantize_entries(layer, state_dict, f"{name}.")
+            call.arguments["state_dict"] = _dequantized(given, layers)
         return save(*call.args, **call.kwargs)
 
 
@@ -158,9 +173,8 @@ def _save_converted(save: Callable[..., Any], model: Any, *args: Any, **kwargs: 
 
 
 def _wrap(module: str, class_name: str, saver: Callable[..., Any]) -> None:
-    owner: Any = getattr(sys.modules[module], class_name, None)
-    if (save := getattr(owner, "save_pretrained", None)) is None:
-        return  # This runs inside the library's import, which must not fail.
+    owner = getattr(sys.modules[module], class_name)
+    save = owner.save_pretrained
 
     @wraps(save)
     def save_pretrained(self: object, *args: Any, **kwargs: Any) -> Any:

@@ -23,6 +23,12 @@ def has_instance_forward(module: nn.Module) -> bool:
     return forward is not None and forward != MethodType(type(module).forward, module)
 
 
+def hides_class_forward(module: nn.Module) -> bool:
+    """`Accelerator.prepare` wraps a model's bound `forward` in autocast, and keeps it."""
+    is_prepared = vars(module).get("_original_forward") == MethodType(type(module).forward, module)
+    return has_instance_forward(module) and not is_prepared
+
+
 def set_class(module: nn.Module, new: type[nn.Module]) -> None:
     """Also moves on a bound `forward`, which would go on running the old class's."""
     slot, follows_class = _forward_slot(module), not has_instance_forward(module)
@@ -45,17 +51,22 @@ def offloaded_modules(model: nn.Module) -> dict[nn.Module, torch.device]:
     return devices
 
 
+def sharded_modules(model: nn.Module) -> dict[nn.Module, torch.dtype | None]:
+    """Those whose parameters FSDP2 gathers for each call, and the dtype that it casts them to."""
+    dtypes: dict[nn.Module, torch.dtype | None] = {}
+    if fsdp := sys.modules.get("torch.distributed.fsdp"):
+        for module in model.modules():  # Parents come first, so the nearest one counts.
+            if isinstance(module, fsdp.FSDPModule):
+                dtypes |= dict.fromkeys(module.modules(), compat.gathered_dtype(module))
+    return dtypes
+
+
 class WeightsAsCalled:
     """Between calls, a weight may be sharded, in another dtype, or elsewhere."""
 
     def __init__(self, model: nn.Module) -> None:
         self._devices = offloaded_modules(model)
-        self._gathered: dict[nn.Module, torch.dtype | None] = {}
-        if fsdp := sys.modules.get("torch.distributed.fsdp"):
-            for module in model.modules():  # Parents come first, so the nearest one counts.
-                if isinstance(module, fsdp.FSDPModule):
-                    dtype = compat.gathered_dtype(module)
-                    self._gathered |= dict.fromkeys(module.modules(), dtype)
+        self._gathered = sharded_modules(model)
 
     def __call__(self, module: nn.Module, weight: Tensor) -> Tensor:
         """`weight`, or an empty tensor with the dtype and the device that it has in a call."""

@@ -13,8 +13,8 @@ from .chunking import chain_limit, splits_alike, writes_terms
 from .expansion import FEW_ROWS, expanded_major
 from .gpus import Gpu
 from .interfaces import GATHERED, MAX_EXTENT, interface
-from .long_sums import CHAIN_STEP
-from .matrices import ROWS, ceil_div
+from .long_sums import CHAIN_STEP, UNALIGNED_SIDE
+from .matrices import ROWS, Need, ceil_div
 from .plan import PlanError
 from .problem import Groups, Options, Problem, Scales
 from .sm80_cost import is_small_fp32_tile
@@ -29,6 +29,7 @@ from .support import (
     within_margin,
 )
 from .tasks import Task
+from .views import TMA_ALIGNMENT_BYTES
 
 # CUTLASS rounds K up to whole tiles in 32 bits.
 MAX_K = (1 << 31) - 1024
@@ -160,15 +161,20 @@ def why_second_choice(spec: KernelSpec, task: Task) -> str | None:
     return None if spec.op == "gemm" else f"past {FEW_ROWS} rows, expanding the weight pays"
 
 
-def widened_dot(task: Task, specs: Sequence[KernelSpec], gpu: Gpu, options: Options) -> Task:
-    """A 16-bit dot product with an FP32 result, as one of FP32 copies. Others stay as they are.
+def widened(task: Task, specs: Sequence[KernelSpec], gpu: Gpu, options: Options) -> Task:
+    """Some 16-bit products with an FP32 result, as products of FP32 copies.
 
-    cuBLAS keeps it off the tensor cores, whose shortest chains err many times as much.
+    cuBLAS keeps dot products and thin unaligned ones off the tensor cores, whose shortest chains
+    err many times as much.
     """
     problem, wide = task.problem, DTYPES["f32"]
-    if task.shape[ROWS:] != (1, 1) or task.k <= CHAIN_STEP or task.scaling or task.grouping:
-        return task
     if task.dtype.name not in HALF_TYPES or problem.out_dtype != wide or task.is_batch_invariant:
+        return task
+    if task.k <= CHAIN_STEP or task.scaling or task.grouping:
+        return task
+    needs = [Need(major, TMA_ALIGNMENT_BYTES, rows_may_repeat=major == "r") for major in "rc"]
+    is_aligned = all(any(need.accepts(x) for need in needs) for x in task.operands.values())
+    if task.shape[ROWS:] != (1, 1) and (is_aligned or min(task.shape[ROWS:]) > UNALIGNED_SIDE):
         return task
     a, b = (replace(view, dtype=wide) for view in (problem.a, problem.b))
     problem = replace(problem, a=a, b=b)

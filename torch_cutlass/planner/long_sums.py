@@ -32,6 +32,10 @@ SHORTEST_CHAIN, SHORTEST_TF32_CHAIN, TENSOR_SLACK = 1024, 400, 1.4
 TF32_HIDDEN = 40_000
 # A chain of this length errs by about a third of half a unit in the result's last place.
 HIDDEN_CHAINS = {"f16": 1 << 14, "bf16": 1 << 17}
+# cuBLAS may keep a small result off the tensor cores, and it is cheap to split further.
+SMALL_WAVES, SMALL_CHAIN = 1 / 16, 1 << 14
+# Up to this size, it may keep unaligned 16-bit products with an FP32 result off them too.
+UNALIGNED_SIDE = 512
 
 # Before Hopper, tensor cores saturate an integer sum. These chains stay within int32.
 UNSATURATED_CHAINS = {"s8": (1 << 17) - CHAIN_STEP, "u8": 1 << 15}
@@ -87,9 +91,10 @@ def longest_chain(spec: KernelSpec, sums: Sums, gpu: Gpu) -> int:
         chain = _tensor_chain(sums, gpu, max(SHORTEST_TF32_CHAIN, TF32_HIDDEN / sqrt(sums.k)))
     else:
         hidden = HIDDEN_CHAINS.get(sums.result.name, 0)
-        chain = (
-            sums.k if sums.k <= hidden else max(hidden, _tensor_chain(sums, gpu, SHORTEST_CHAIN))
-        )
+        chain = sums.k if sums.k <= hidden else _tensor_chain(sums, gpu, SHORTEST_CHAIN)
+        if hidden < sums.k and is_rounded:
+            is_small = sums.waves(gpu, least_side=64) <= SMALL_WAVES
+            chain = min(SMALL_CHAIN, hidden) if is_small else max(hidden, chain)
     if chain >= sums.k:
         return sums.k
     least = round_up(ceil_div(sums.k, MAX_PARTS), CHAIN_STEP)

@@ -21,7 +21,7 @@ from .encoding import (
     route_step,
     take_step,
 )
-from .gemm_support import admit, check_format, why_second_choice, widened_dot
+from .gemm_support import admit, check_format, why_second_choice, widened
 from .gpus import Gpu
 from .launches import Copy, Expand, Finish, Routing, Take
 from .long_sums import DRIFTS
@@ -60,7 +60,7 @@ def make_plan(
     if isinstance(problem, Standalone):
         return problem.plan(specs, gpu, options)
     check_format(problem, gpu)
-    task = widened_dot(normalise(problem, options), specs, gpu, options)
+    task = widened(normalise(problem, options), specs, gpu, options)
     if not task.multiplies:
         return _encode(task, Route(task, None), None, overlap)
 
@@ -82,7 +82,7 @@ def candidate_plans(
 ) -> Iterator[tuple[Choice, Plan]]:
     """Best estimate first. Empty if there is nothing to multiply."""
     check_options(problem.name, specs, gpu, options)
-    task = widened_dot(normalise(problem, options), specs, gpu, options)
+    task = widened(normalise(problem, options), specs, gpu, options)
     ranked = _rank(task, specs, gpu, options)[0] if task.multiplies else []
     overlap = overlaps_launches(gpu, options)
     return ((each.choice, _encode(task, each.route, each, overlap)) for each in ranked)
