@@ -251,6 +251,6 @@ def test_groups_are_split_too(make):
 
 
 def test_the_limit_is_all_of_k_for_integers():
-    [spec, *_] = (spec for spec in SHIPPED if spec.dtype_a == "s8")
+    [spec, *_] = (spec for spec in SHIPPED if spec.dtype_a == "s8" and spec.uses_tma)
     sums = long_sums.Sums(1, 8, 8, 1 << 24, DTYPES["s32"])
     assert long_sums.longest_chain(spec, sums, H100) == 1 << 24

@@ -90,7 +90,7 @@ def _guard_newcomers(parent: nn.Module, name: str, child: nn.Module | None) -> N
             set_guard(layer, not isinstance(layer, ConvertedLayer))
 
 
-register_module_module_registration_hook(_guard_newcomers)  # type: ignore[no-untyped-call]
+register_module_module_registration_hook(_guard_newcomers)
 
 
 def _convert_layers(model: nn.Module, replace_all: bool) -> None:

@@ -213,7 +213,7 @@ class FrozenLayer(Replacement):
 
     def _drop_if_unchanged(self, state_dict: dict[str, Any], prefix: str) -> None:
         """`save_pretrained` writes the weight's values, and a trainer loads them to resume."""
-        given = state_dict.get(f"{prefix}weight")
+        given: Any = state_dict.get(f"{prefix}weight")
         is_values = isinstance(given, Tensor) and is_wide(given) and not given.is_meta
         if (
             is_values

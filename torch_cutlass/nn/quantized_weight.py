@@ -51,7 +51,7 @@ class QuantizedWeight(Tensor):
     _layer: nn.Module | None
     _storage: Storage
     # That memory, as (N, K).
-    _values: Tensor | None
+    _memory: Tensor | None
 
     def __new__(
         cls,
@@ -79,7 +79,7 @@ class QuantizedWeight(Tensor):
             )
         self.format, self.parts, self._k, self._dtype = format, parts, k, dtype
         self._layer, self._storage = layer, storage or Storage()
-        self._views, self._values = views, values
+        self._views, self._memory = views, values
         return self
 
     def dequantize(self) -> Tensor:
@@ -115,8 +115,8 @@ class QuantizedWeight(Tensor):
 
     def _store(self, whole: Tensor) -> None:
         layer = self._owner()
-        if self._values is not None:
-            self._values.copy_(whole)
+        if self._memory is not None:
+            self._memory.copy_(whole)
         if self._is_current():
             is_linear = isinstance(layer, nn.Linear)
             whole = whole.to(layer.parts.codes.device, layer.weight_dtype)
@@ -230,9 +230,9 @@ def _view(op: compat.OpOverload, x: QuantizedWeight, *args: Any, **kwargs: Any) 
 
     geometry = view(torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta"))
     if isinstance(geometry, Tensor):
-        return x._alias((*x._views, view), x._values)
+        return x._alias((*x._views, view), x._memory)
     picks = [partial(_pick, view, index) for index in range(len(geometry))]
-    return [x._alias((*x._views, pick), x._values) for pick in picks]
+    return [x._alias((*x._views, pick), x._memory) for pick in picks]
 
 
 def _pick(view: Callable[[Tensor], list[Tensor]], index: int, values: Tensor) -> Tensor:
