@@ -225,6 +225,14 @@ def test_its_own_values_load_back(precision):
     torch.testing.assert_close(layer.state_dict(), before, rtol=0, atol=0)
 
 
+def test_two_layers_can_swap_their_weights():
+    a, b = (layer_in("fp8_inference")[0] for _ in "ab")
+    expected = [b.weight.clone(), a.weight.clone()]
+    a.weight.data, b.weight.data = b.weight.data, (old := a.weight.data)
+    assert all(map(torch.equal, (a.weight, b.weight, old), (*expected, expected[1])))
+    assert type(a.weight) is type(b.weight) is QuantizedWeight
+
+
 def test_layers_that_share_a_weight_keep_it():
     model = nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 64))
     model[1].weight = model[0].weight

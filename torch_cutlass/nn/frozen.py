@@ -134,6 +134,7 @@ class FrozenLayer(Replacement):
         weight = self.weight
         if isinstance(value, QuantizedWeight):
             if value.format == self.format and value.is_whole(weight):
+                self.weight_storage = value.storage_in(self)
                 return self._hold_parts(value.parts, value.dtype)
             value = value.dequantize()
         if hasattr(value, "placements"):

@@ -50,7 +50,7 @@ class QuantizedWeight(Tensor):
     # The module whose `weight` this is.
     _layer: nn.Module | None
     _storage: Storage
-    # That memory, as (N, K).
+    # Of `data` and its views: the memory, as (N, K).
     _memory: Tensor | None
 
     def __new__(
@@ -97,6 +97,10 @@ class QuantizedWeight(Tensor):
         expected = like.shape, like.stride(), self._dtype
         stored = len(self.parts.codes) * self._k
         return geometry == expected and self.numel() == stored and self._storage.written is None
+
+    def storage_in(self, layer: nn.Module) -> Storage:
+        """For a layer that takes this weight. Aliases of the one that it had keep their values."""
+        return self._storage if self._layer is layer else Storage()
 
     def _is_current(self) -> bool:
         """Whether its layer still holds the weight that this was made from."""
