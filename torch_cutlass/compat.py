@@ -208,7 +208,7 @@ current_level: Callable[[], int] = _needed_for("vmap", "torch._C:_functorch.curr
 
 _any_global_hook = _find("torch.nn.modules.module:_has_any_global_hook")
 _HOOKS = {"_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"}
-_GLOBAL_HOOKS = [_find(f"torch.nn.modules.module:_global{name}") for name in _HOOKS]
+_GLOBAL_HOOKS = [_find(f"torch.nn.modules.module:_global{name}") for name in sorted(_HOOKS)]
 _CAN_SEE_HOOKS = _any_global_hook is not None and vars(nn.Module()).keys() >= _HOOKS
 
 
