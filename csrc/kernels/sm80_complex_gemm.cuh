@@ -4,6 +4,7 @@
 //   conj(a) conj(b) = conj(a b)      a conj(b) = conj(conj(a) b)
 #pragma once
 
+#include "kernels/complex_fma.cuh"
 #include "kernels/sm80_gemm.cuh"
 
 namespace tc {
