@@ -117,6 +117,24 @@ def test_products_with_a_vector_keep_off_the_tensor_cores():
     assert product(1, 4096, 64, F32).plan(allow_tf32=True).spec.dtype_a == "f32"
 
 
+@pytest.mark.parametrize("batch_invariant", [False, True])
+def test_fp32_copies_are_made_of_any_strides(batch_invariant):
+    case = product(5, 3, 129, out_dtype=F32, batch=(2, 3), make=integers)
+    case.tensors["a"] = integers(3, 2, 5, 129).transpose(0, 1)
+    plan = case.plan(FEW, batch_invariant=batch_invariant)
+    assert plan.spec.dtype_a == "f32"
+    case.check(plan)
+
+
+def test_both_weights_of_a_gate_get_fp32_copies():
+    case = product(5, 3, 129, out_dtype=F32, make=integers)
+    case.tensors["b_up"] = integers(3, 129).T
+    case = replace(case, operation="gated_gemm", activation="relu")
+    plan = case.plan()
+    assert plan.spec.dtype_a == "f32"
+    case.check(plan)
+
+
 def test_fast_fp8_sums_are_split_or_promoted():
     def spec_for(m, n, k):
         a, b = (meta(rows, k, dtype=torch.float8_e4m3fn) for rows in (m, n))

@@ -150,7 +150,7 @@ def test_refusals():
 
 @pytest.mark.parametrize("dtype", [BF16, F32], ids=str)
 def test_a_long_sum_is_split_into_fp32_terms(monkeypatch, dtype):
-    monkeypatch.setattr(long_sums, "HIDDEN_CHAINS", {})
+    monkeypatch.setattr(long_sums, "HIDDEN_CHAINS", {"bf16": 1152})
     a = pruned(torch.randint(-1, 2, (70, 9001)).float(), 4).to(BF16)
     b, bias = torch.randint(-1, 2, (9001, 5)).to(BF16), torch.arange(70).to(dtype)
     with EmulatedGpu(monkeypatch, SHIPPED) as gpu:

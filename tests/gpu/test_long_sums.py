@@ -244,7 +244,13 @@ def test_a_sparse_product_stays_within_its_rounding(dtype):
 
 @pytest.mark.parametrize(
     ("batch", "m", "n", "k"),
-    [(131, 13, 52, 10003), (1, 1, 118, 120703), (1, 15, 35, 434), (1, 235, 2584, 539)],
+    [
+        (131, 13, 52, 10003),
+        (1, 1, 118, 120703),
+        (1, 15, 35, 434),
+        (1, 235, 2584, 539),
+        (1, 288, 1, 43989),
+    ],
 )
 def test_thin_unaligned_products_with_an_fp32_result(batch, m, n, k):
     a, b = positive(batch, m, k), positive(batch, k, n)

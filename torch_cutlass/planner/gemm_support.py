@@ -168,20 +168,26 @@ def widened(task: Task, specs: Sequence[KernelSpec], gpu: Gpu, options: Options)
     err many times as much.
     """
     problem, wide = task.problem, DTYPES["f32"]
-    if task.dtype.name not in HALF_TYPES or problem.out_dtype != wide or task.is_batch_invariant:
+    if task.dtype.name not in HALF_TYPES or problem.out_dtype != wide:
         return task
-    if task.k <= CHAIN_STEP or task.scaling or task.grouping:
-        return task
-    needs = [Need(major, TMA_ALIGNMENT_BYTES, rows_may_repeat=major == "r") for major in "rc"]
-    is_aligned = all(any(need.accepts(x) for need in needs) for x in task.operands.values())
-    if task.shape[ROWS:] != (1, 1) and (is_aligned or min(task.shape[ROWS:]) > UNALIGNED_SIDE):
+    if task.k <= CHAIN_STEP or task.scaling or task.grouping or not _is_off_tensor_cores(task):
         return task
     a, b = (replace(view, dtype=wide) for view in (problem.a, problem.b))
     problem = replace(problem, a=a, b=b)
-    is_regular = all(matrix.is_regular for matrix in task.operands.values())
-    if is_regular and any(not why_unsupported(spec, problem, gpu, options) for spec in specs):
+    if any(not why_unsupported(spec, problem, gpu, options) for spec in specs):
         return replace(task, problem=problem)
     return task
+
+
+def _is_off_tensor_cores(task: Task) -> bool:
+    (_, m, n), step = task.shape, task.dtype.tma_alignment
+    if task.is_batch_invariant:  # Neither M nor a stride may choose the arithmetic.
+        return n == 1 or (n <= UNALIGNED_SIDE and bool(n % step or task.k % step))
+    needs = [Need(major, TMA_ALIGNMENT_BYTES, rows_may_repeat=major == "r") for major in "rc"]
+    is_aligned = all(any(need.accepts(x) for need in needs) for x in task.operands.values())
+    if min(m, n) == 1 and (m == n or task.k % step):
+        return True
+    return not is_aligned and min(m, n) <= UNALIGNED_SIDE
 
 
 def check_format(problem: Problem, gpu: Gpu) -> None:

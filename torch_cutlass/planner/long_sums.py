@@ -20,7 +20,7 @@ DRIFTS = "it cannot split K into parts that are short enough to sum accurately"
 
 # Limits are multiples of this, which aligns any type and is a whole number of most tiles' steps.
 CHAIN_STEP = 128
-MAX_PARTS = 4096
+MAX_PARTS, MAX_DOT_PARTS = 4096, 32768
 # Parts that are added in turn, not pairwise, are a chain themselves.
 MOST_TURNS = 64
 
@@ -97,7 +97,8 @@ def longest_chain(spec: KernelSpec, sums: Sums, gpu: Gpu) -> int:
             chain = min(SMALL_CHAIN, hidden) if is_small else max(hidden, chain)
     if chain >= sums.k:
         return sums.k
-    least = round_up(ceil_div(sums.k, MAX_PARTS), CHAIN_STEP)
+    most = MAX_DOT_PARTS if sums.batch * sums.m * sums.n == 1 else MAX_PARTS
+    least = round_up(ceil_div(sums.k, most), CHAIN_STEP)
     return max(int(chain) // CHAIN_STEP * CHAIN_STEP, least)
 
 

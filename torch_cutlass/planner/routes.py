@@ -291,7 +291,7 @@ class Route:
             elif role == "b" and self._expands:
                 need = replace(need, alignment_bytes=TMA_ALIGNMENT_BYTES)
             dtype = kernel.read_as(role, matrix.dtype) if kernel else matrix.dtype
-            if role in ("a", "b") and not self._task.scaling:
+            if role in ("a", "b", "b_up") and not self._task.scaling:
                 dtype = self._task.dtype
             if dtype != matrix.dtype or not need.accepts(source):
                 readable[role] = self._copy(f"{role}_copy", source, need, dtype)
@@ -309,6 +309,10 @@ class Route:
         if dtype == source.dtype:
             self.launches.append(Copy(source, copy))
         else:
+            if not source.is_regular:
+                gathered = self._allocate(f"{name}_gathered", source.dtype, source.shape)
+                self.launches.append(Copy(source, gathered))
+                source = gathered
             # A finish walks along rows.
             old, new = (x.transposed() if need.major == "c" else x for x in (source, copy))
             conversion = Finish(Epilogue({}, {"out": new}), {"product": old}, terms=1)
