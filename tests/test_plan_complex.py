@@ -13,7 +13,7 @@ from complex_cases import (
     wide,
 )
 from emulated_gpu import EmulatedGpu
-from plan_cases import Case, kernel, meta
+from plan_cases import A100, H100, Case, kernel, meta
 
 from torch_cutlass import explain, gemm, gemm_, options
 from torch_cutlass.catalog.manifest import Manifest
@@ -73,7 +73,7 @@ def test_explain_needs_no_build(name):
 def test_a_missing_pack_names_its_command():
     a = meta(8, 8, dtype=torch.complex64)
     with pytest.raises(PlanError, match="torch-cutlass build --arch 90 --op complex_gemm"):
-        Case({"a": a, "b": a}).plan()
+        Case({"a": a, "b": a}, "complex_gemm").plan()
 
 
 def test_only_sm80_style_kernels_are_complex():
@@ -83,3 +83,11 @@ def test_only_sm80_style_kernels_are_complex():
     space = list(Manifest([90, 100], ["complex_gemm"], "0"))
     assert not any(spec.uses_tma for spec in space)
     assert {spec.traits for spec in space} == {(), ("gaussian",), ("3xtf32",)}
+
+
+@pytest.mark.parametrize("gpu", [H100, A100], ids=lambda gpu: gpu.name)
+def test_batch_invariant_keeps_to_complex64_kernels_that_treat_rows_alike(gpu):
+    a = meta(4096, 4096, dtype=torch.complex64)
+    specs = list(Manifest([80, 90], ["complex_gemm"]))
+    plan = Case({"a": a, "b": a}, "complex_gemm").plan(specs, gpu, batch_invariant=True)
+    assert plan.spec.warp_tile == (32, 32, 8)

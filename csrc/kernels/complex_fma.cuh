@@ -1,6 +1,8 @@
 // A thread's complex64 outer product, with the same order of operations for every element.
 //
 // CUTLASS's own swaps two of the four for some elements, so a row's bits depend on its place.
+// That is faster, so warp tiles above 32 x 32 keep it, and batch_invariant does without them.
+// Before Ampere we ship no smaller tile, and so none keeps it.
 #pragma once
 
 #include "cutlass/gemm/thread/mma.h"
@@ -19,6 +21,11 @@ struct Mma<ThreadShape, complex<float>, OrderA, complex<float>, OrderB, complex<
 
   CUTLASS_HOST_DEVICE void operator()(Values<kM * kN>& out, const Values<kM * kK>& a,
                                       const Values<kK * kN>& b, const Values<kM * kN>& c) {
+#if __CUDA_ARCH__ >= 800
+    if constexpr (kM * kN > 32) {
+      return Mma::MmaGeneric::operator()(out, a, b, c);
+    }
+#endif
     const auto in_a = OrderA::packed({kM, kK});
     const auto in_b = OrderB::packed({kK, kN});
     const auto in_c = OrderC::packed({kM, kN});

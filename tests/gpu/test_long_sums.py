@@ -250,6 +250,7 @@ def test_a_sparse_product_stays_within_its_rounding(dtype):
         (1, 15, 35, 434),
         (1, 235, 2584, 539),
         (1, 288, 1, 43989),
+        (9, 502, 1, 22976),
     ],
 )
 def test_thin_unaligned_products_with_an_fp32_result(batch, m, n, k):

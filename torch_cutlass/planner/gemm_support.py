@@ -132,6 +132,8 @@ def _why_not_these_sizes(spec: KernelSpec, task: Task, options: Options) -> str 
         depends_on_m = spec.schedule == "gemv" or (step > 1 and spec.layout[0] == "c")
         if options.batch_invariant and depends_on_m:
             return "it serves only some M, which batch_invariant rules out"
+        if options.batch_invariant and _rounds_by_place(spec):
+            return ROUNDS_OTHERWISE
         if spec.schedule == "gemv" and min(m, n) > 1:
             return "it reads the matrix again for each vector, so M or N must be 1"
     for name, size, multiple in (
@@ -142,6 +144,12 @@ def _why_not_these_sizes(spec: KernelSpec, task: Task, options: Options) -> str 
         if size % multiple:
             return f"it moves {multiple} elements at a time along {name}, which is {size}"
     return None
+
+
+def _rounds_by_place(spec: KernelSpec) -> bool:
+    """As csrc/kernels/complex_fma.cuh says."""
+    is_complex_fma = spec.arch >= 80 and (spec.dtype_a, spec.schedule) == ("c64", "simt")
+    return is_complex_fma and spec.warp_tile[0] * spec.warp_tile[1] > 32 * 32
 
 
 def why_second_choice(spec: KernelSpec, task: Task) -> str | None:
@@ -185,7 +193,7 @@ def _is_off_tensor_cores(task: Task) -> bool:
         return n == 1 or (n <= UNALIGNED_SIDE and bool(n % step or task.k % step))
     needs = [Need(major, TMA_ALIGNMENT_BYTES, rows_may_repeat=major == "r") for major in "rc"]
     is_aligned = all(any(need.accepts(x) for need in needs) for x in task.operands.values())
-    if min(m, n) == 1 and (m == n or task.k % step):
+    if min(m, n) == 1 and (max(m, n) % step or task.k % step):
         return True
     return not is_aligned and min(m, n) <= UNALIGNED_SIDE
 
