@@ -148,8 +148,9 @@ def _why_not_these_sizes(spec: KernelSpec, task: Task, options: Options) -> str 
 
 def _rounds_by_place(spec: KernelSpec) -> bool:
     """As csrc/kernels/complex_fma.cuh says."""
-    is_complex_fma = spec.arch >= 80 and (spec.dtype_a, spec.schedule) == ("c64", "simt")
-    return is_complex_fma and spec.warp_tile[0] * spec.warp_tile[1] > 32 * 32
+    if spec.arch < 80 or (spec.dtype_a, spec.schedule) != ("c64", "simt"):
+        return False
+    return spec.warp_tile is not None and spec.warp_tile[0] * spec.warp_tile[1] > 32 * 32
 
 
 def why_second_choice(spec: KernelSpec, task: Task) -> str | None:
