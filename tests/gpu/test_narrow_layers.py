@@ -84,12 +84,13 @@ def test_a_transformer_trains_to_within_2_percent_of_bf16():
 
 
 @pytest.mark.exclusive
-def test_a_model_that_fills_the_gpu_can_still_be_quantized():
-    layers = (torch.nn.Linear(4096, 4096, False, DEVICE, torch.bfloat16) for _ in range(8))
+@pytest.mark.parametrize("count", [6, 7, 8])
+def test_a_model_that_fills_the_gpu_can_still_be_quantized(count):
+    layers = (torch.nn.Linear(4096, 4096, False, DEVICE, torch.bfloat16) for _ in range(count))
     model, x = torch.nn.Sequential(*layers).requires_grad_(False), normal(8, 4096, device=DEVICE)
     expected = convert(deepcopy(model), "fp8_inference")(x)
     torch.cuda.empty_cache()
-    # Room for three of the eight quantized weights.
+    # Room for three of the quantized weights.
     room = torch.cuda.memory_reserved() + (52 << 20)
     torch.cuda.set_per_process_memory_fraction(room / torch.cuda.mem_get_info()[1])
     try:

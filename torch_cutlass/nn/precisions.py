@@ -94,6 +94,7 @@ def _quantize_all(
         if reason and device.type != "meta":
             raise RuntimeError(f"convert: FP8 layers cannot run on {device}: {reason}")
     weights: dict[nn.Module, QuantizedWeight] = {}
+    ran_out = False
     for layer in layers:
         wide = weight_of("convert", layer)
         try:
@@ -101,9 +102,14 @@ def _quantize_all(
         except torch.OutOfMemoryError:
             if not any(x.is_cuda for x in weights.values()):
                 raise
-            weights = {owner: x.moved("cpu") for owner, x in weights.items()}
+            weights, ran_out = _on_host(weights), True
             weights[layer] = quantize_to_float8(wide, format)
-    return weights
+    # The last ones too, or the first would find no room to come back to.
+    return _on_host(weights) if ran_out else weights
+
+
+def _on_host(weights: dict[nn.Module, QuantizedWeight]) -> dict[nn.Module, QuantizedWeight]:
+    return {layer: x if x.is_meta else x.moved("cpu") for layer, x in weights.items()}
 
 
 def call_narrow_layers(model: nn.Module) -> None:
