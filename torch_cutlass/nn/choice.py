@@ -33,7 +33,8 @@ def why_keep(x: Tensor, replace_all: bool, k_major: bool) -> str | None:
     # A backward pass multiplies in the other layouts too.
     k_major = k_major and not torch.is_grad_enabled()
     dtype = multiplied_as(x) if compat.any_autocast_enabled() else x.dtype
-    return _policy(dtype, x.device, replace_all or needs_invariance(), k_major)
+    reason = _policy(dtype, x.device, replace_all, k_major)
+    return _policy(dtype, x.device, True, k_major) if reason and needs_invariance() else reason
 
 
 def why_keep_grouped(x: Tensor, replace_all: bool) -> str | None:

@@ -4,7 +4,6 @@ FP8 tensor cores read both operands along K, and scales may not vary along it wi
 backward products need operands that were quantized for them, transposed.
 """
 
-from math import prod
 from typing import NoReturn
 
 import torch
@@ -28,12 +27,13 @@ def check_recipe(module: str, recipe: str) -> None:
 
 
 def as_matrix(x: Tensor) -> Tensor:
-    return x if x.dim() == 2 else x.reshape(prod(x.shape[:-1]), x.shape[-1])
+    return x.flatten(0, -2) if x.dim() > 1 else x[None]
 
 
 def with_leading_axes(rows: Tensor, x: Tensor) -> Tensor:
     """Autograd must not take the result for a view: one loses its hooks when it is written to."""
-    return rows if x.dim() == 2 else rows.view(*x.shape[:-1], rows.shape[1]).detach()
+    *leading, _ = x.shape
+    return rows if len(leading) == 1 else rows.view(*leading, rows.shape[1]).detach()
 
 
 def result_dtype(x: Tensor) -> torch.dtype:
@@ -49,7 +49,8 @@ def multiply(
     a: Operand, b: Operand, dtype: torch.dtype, bias: Tensor | None = None, fast_accum: bool = False
 ) -> Tensor:
     """`a @ b.T + bias`."""
-    return scaled_gemm(a[0], b[0].T, a[1], b[1].T, bias, out_dtype=dtype, fast_accum=fast_accum)
+    named = None if dtype == torch.bfloat16 else dtype  # Naming the default costs host time.
+    return scaled_gemm(a[0], b[0].T, a[1], b[1].T, bias, out_dtype=named, fast_accum=fast_accum)
 
 
 def refuse_second_derivatives() -> NoReturn:

@@ -31,15 +31,16 @@ class ConvertedLayer(Replacement):
 
     def plain_parameters(self) -> dict[str, Any] | None:
         """`_parameters`, if they are what `weight` and `bias` give. Reading those takes longer."""
-        parameters, kind, replaces = self._parameters, type(self), self.cutlass_replaces
+        parameters, replaces = self._parameters, self.cutlass_replaces
         if self.cutlass_computes_parameters or replaces is None:
             return None
-        # A property may have come since the class was made.
-        own, original, instance = kind.__dict__, replaces[0].__dict__, self.__dict__
-        for name in ("weight", "bias"):
-            if name not in parameters or name in own or name in original or name in instance:
-                return None
-        return parameters
+        # A property may have come since the class was made. A loop here would slow every call.
+        own, original, instance = type(self).__dict__, replaces[0].__dict__, self.__dict__
+        if "weight" in own or "weight" in original or "weight" in instance:
+            return None
+        if "bias" in own or "bias" in original or "bias" in instance:
+            return None
+        return parameters if "weight" in parameters and "bias" in parameters else None
 
     def why_pytorch_runs(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> str | None:
         if not is_dense(weight) or not (bias is None or is_dense(bias)):
