@@ -44,13 +44,9 @@ def read_weight(scheme: Scheme, tensors: dict[str, Tensor], wide: Tensor) -> Qua
     elif scheme.method == "awq":
         weight = read_awq(**arguments, group_size=scheme.group_size).packed(wide.dtype)
     else:
-        settings: dict[str, Any] = {
-            "group_size": scheme.group_size,
-            "checkpoint_format": scheme.layout,
-        }
-        weight = read_gptq(g_idx=arguments.pop("g_idx", None), **arguments, **settings).packed(
-            wide.dtype
-        )
+        arguments.setdefault("g_idx", None)
+        read = read_gptq(**arguments, group_size=scheme.group_size, checkpoint_format=scheme.layout)
+        weight = read.packed(wide.dtype)
     if weight.shape != wide.shape:
         raise ValueError(
             f"the weight is {tuple(weight.shape)} in state_dict, "

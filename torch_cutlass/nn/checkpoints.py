@@ -11,9 +11,7 @@ from torch import Tensor, nn
 from .checkpoint_configs import Scheme, read_config
 from .checkpoint_weights import WEIGHT_KEYS, read_weight
 from .conversion import Model, check_model, linear_layers
-from .float8_formats import (
-    is_float8,
-)
+from .float8_formats import is_float8
 from .float8_inference import FLOAT8_FORMS
 from .frozen import FrozenLayer, freeze, weight_of
 from .int4_linear import INT4_FORMS
