@@ -18,7 +18,6 @@ from ..ops.experts import EXPERTS
 from .choice import is_dense, multiplied_as, why_keep_grouped
 from .fusion import Activation
 from .interception import Replacement
-from .invariance import refuse_if_invariant
 from .patterns import attribute_activation
 from .wrappers import has_instance_forward
 
@@ -53,9 +52,7 @@ class ConvertedExperts(Replacement):
         inputs = hidden_states, top_k_index, top_k_weights
         parameters = self.gate_up_proj, self.down_proj
         if reason := self.why_pytorch_runs(hidden_states, *parameters):
-            refuse_if_invariant(self, reason)
-            out: Tensor = self.own_forward(*inputs)
-            return out
+            return self.stand_aside(reason, *inputs)
         assert self.cutlass_activation is not None
         out = EXPERTS(*inputs, *parameters, activation=self.cutlass_activation.name)
         return out.to(hidden_states.dtype)

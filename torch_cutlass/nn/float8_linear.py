@@ -10,7 +10,6 @@ from .float8_inference import Float8InferenceLinear
 from .float8_products import check_recipe, float8_linear
 from .frozen import check_input
 from .interception import Replacement
-from .invariance import refuse_if_invariant
 from .tensor_parallel import local_weight, parallel_linear
 
 
@@ -26,9 +25,7 @@ class Float8Layer(Replacement):
 
     def multiply(self, x: Tensor) -> Tensor:
         if reason := self.why_intercepted():
-            refuse_if_invariant(self, reason)
-            out: Tensor = self.own_forward(x)
-            return out
+            return self.stand_aside(reason, x)
         weight = self.weight  # Once, as a parametrization computes it anew on each read.
         check_input("Float8Linear", x, weight.shape[1 if self.k_major else 0])
         settings = self.recipe, self.fast_accum, self.k_major

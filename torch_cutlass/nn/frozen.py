@@ -18,7 +18,6 @@ from .choice import is_dense
 from .classes import converted_class, original_class
 from .frozen_products import frozen_linear
 from .interception import Replacement
-from .invariance import refuse_if_invariant
 from .layers import WHY_HIGH_PRECISION, layer_kinds
 from .quantized_weight import QuantizedWeight, Storage
 from .tensor_parallel import dtensor, parallel_linear
@@ -93,9 +92,7 @@ class FrozenLayer(Replacement):
 
     def forward(self, input: Tensor) -> Tensor:
         if reason := self.why_intercepted():
-            refuse_if_invariant(self, reason)
-            out: Tensor = self.own_forward(input)
-            return out
+            return self.stand_aside(reason, input)
         check_input(type(self).__name__, input, self.in_features)
         parts, bias = self.parts, self.bias
         if not hasattr(parts.codes, "placements"):

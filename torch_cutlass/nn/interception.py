@@ -7,10 +7,11 @@ from types import BuiltinFunctionType
 from typing import Any, ClassVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn import functional
 
 from .. import compat
+from .invariance import refuse_if_invariant
 
 
 def genuine(owner: Any, name: str) -> Callable[..., Any] | None:
@@ -54,9 +55,12 @@ class Replacement(nn.Module):
             return "its class's forward is patched"
         return why_all_are_intercepted()
 
-    def own_forward(self, *args: Any) -> Any:
+    def stand_aside(self, reason: str, *args: Tensor) -> Tensor:
+        """Runs the module's own `forward`, unless `batch_invariant` forbids that."""
+        refuse_if_invariant(self, reason)
         assert self.cutlass_replaces is not None
-        return self.cutlass_replaces[0].forward(self, *args)
+        out: Tensor = self.cutlass_replaces[0].forward(self, *args)
+        return out
 
 
 def why_all_are_intercepted() -> str | None:

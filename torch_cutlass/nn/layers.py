@@ -53,18 +53,13 @@ class ConvertedLayer(Replacement):
         widen_entries(self, state_dict, prefix)
         super()._load_from_state_dict(state_dict, prefix, *rest)
 
-    def _stand_aside(self, x: Tensor, reason: str) -> Tensor:
-        refuse_if_invariant(self, reason)
-        out: Tensor = self.own_forward(x)
-        return out
-
 
 class ConvertedLinear(ConvertedLayer):
     k_major = True
 
     def forward(self, input: Tensor) -> Tensor:
         if reason := self.why_intercepted():
-            return self._stand_aside(input, reason)
+            return self.stand_aside(reason, input)
         if parameters := self.plain_parameters():
             weight, bias = parameters["weight"], parameters["bias"]
         else:
@@ -80,13 +75,13 @@ class ConvertedConv1D(ConvertedLayer):
 
     def forward(self, x: Tensor) -> Tensor:
         if reason := self.why_intercepted():
-            return self._stand_aside(x, reason)
+            return self.stand_aside(reason, x)
         weight, bias = self.weight, self.bias
         if reason := self.why_pytorch_runs(x, weight, bias):
-            return self._stand_aside(x, reason)
+            return self.stand_aside(reason, x)
         if bias is None or bias.shape == weight.shape[1:]:
             return gemm(x, weight, bias)
-        return self._stand_aside(x, "its bias is not one value for each output")
+        return self.stand_aside("its bias is not one value for each output", x)
 
 
 def computes_parameters(kind: type[nn.Module]) -> bool:
