@@ -14,7 +14,7 @@ from torch_cutlass.catalog.architectures import ARCHITECTURES, dotted
 from torch_cutlass.catalog.dtypes import DTYPES, FP8_TYPES, HALF_TYPES, SCALED_PAIRS, WEIGHT_TYPES
 from torch_cutlass.catalog.epilogues import ACTIVATIONS, GROUPED, OPERATIONS
 from torch_cutlass.catalog.levels import Level
-from torch_cutlass.catalog.manifest import FORMAT_VERSION, Manifest, dump_specs, load_specs
+from torch_cutlass.catalog.manifest import FORMAT_VERSION, Manifest, dump_specs, load_manifest
 from torch_cutlass.catalog.narrow import BLOCKWISE, GROUPWISE, WEIGHT_GROUPS
 from torch_cutlass.catalog.rules import why_illegal
 from torch_cutlass.catalog.sm90 import enumerate_sm90, why_pruned
@@ -100,7 +100,7 @@ def test_the_order_of_names_is_the_same_in_every_process():
 
 def test_specs_survive_json():
     specs = list(Manifest(tuple(ARCHITECTURES)))
-    assert load_specs(dump_specs(specs)) == specs
+    assert load_manifest(dump_specs(specs))[1] == specs
 
 
 def test_a_record_may_lack_optional_fields_and_have_unknown_ones():
@@ -110,7 +110,7 @@ def test_a_record_may_lack_optional_fields_and_have_unknown_ones():
 
 def test_a_later_manifest_format_is_refused():
     with pytest.raises(ValueError, match=f"this release reads {FORMAT_VERSION}"):
-        load_specs(json.dumps({"format": FORMAT_VERSION + 1, "kernels": []}))
+        load_manifest(json.dumps({"format": FORMAT_VERSION + 1, "kernels": []}))
 
 
 ILLEGAL = [

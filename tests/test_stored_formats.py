@@ -18,7 +18,7 @@ from torch_cutlass import (
     pack_weight,
     unpack_weight,
 )
-from torch_cutlass.catalog.manifest import load_specs
+from torch_cutlass.catalog.manifest import load_manifest
 from torch_cutlass.runtime import tuning, verdicts
 
 
@@ -70,7 +70,7 @@ def test_a_new_report_replaces_an_old_one_and_has_all_that_it_had(tmp_path):
 
 
 def test_the_manifest_of_a_pack():
-    specs = load_specs((STORED / "manifest_1.json").read_bytes())
+    specs = load_manifest((STORED / "manifest_1.json").read_bytes())[1]
     assert {spec.name: spec for spec in specs} == known.SPECS
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from torch_cutlass.catalog.manifest import ALL_OPS, Manifest, dump_specs, load_specs
+from torch_cutlass.catalog.manifest import ALL_OPS, Manifest, dump_specs, load_manifest
 from torch_cutlass.catalog.rules import why_illegal
 from torch_cutlass.catalog.spec import KernelSpec
 from torch_cutlass.codegen import objects
@@ -41,10 +41,10 @@ def test_a_manifest_is_checked_before_its_kernels_are_built_again(tmp_path, monk
     spec = next(spec for spec in SPECS if spec.fast_accum and spec.family == "cutlass")
     document = json.loads(dump_specs([spec]))
     document["kernels"][0]["name"] = WORDS[-3]
-    assert [each.name for each in load_specs(json.dumps(document))] == [spec.name]
+    assert [each.name for each in load_manifest(json.dumps(document))[1]] == [spec.name]
     document["kernels"][0]["fast_accum"] = WORDS[-3]
     with pytest.raises(BuildError, match="fast_accum must be True or False"):
-        build_pack(load_specs(json.dumps(document)), tmp_path / "bad.pack.so")
+        build_pack(load_manifest(json.dumps(document))[1], tmp_path / "bad.pack.so")
 
 
 def test_globs_are_lists_in_any_letter_case():

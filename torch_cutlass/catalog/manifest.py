@@ -79,10 +79,6 @@ def dump_specs(specs: Iterable[KernelSpec]) -> str:
     return json.dumps({"format": FORMAT_VERSION, "features": features, "kernels": kernels})
 
 
-def load_specs(text: str | bytes) -> list[KernelSpec]:
-    return load_manifest(text)[1]
-
-
 def load_manifest(text: str | bytes) -> tuple[list[str], list[KernelSpec], Features]:
     """The names under which the kernels were built, their specs, and what they all know."""
     document = json.loads(text)
