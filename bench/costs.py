@@ -24,7 +24,7 @@ import numpy as np
 import torch
 
 from torch_cutlass.catalog.manifest import Manifest
-from torch_cutlass.catalog.narrow import SCALE_BLOCK
+from torch_cutlass.catalog.quantized import SCALE_BLOCK
 from torch_cutlass.cli.console import (
     CommandError,
     Parser,
@@ -37,9 +37,14 @@ from torch_cutlass.cli.timing import Timer
 from torch_cutlass.cli.tune import capture_candidates, heat_and_final
 from torch_cutlass.cli.workloads import Workload as Call
 from torch_cutlass.cli.workloads import from_shapes
-from torch_cutlass.planner.cost import COSTS, NARROW_COSTS, NARROW_DECODE_COSTS, elementwise_seconds
-from torch_cutlass.planner.demands import Demand, demand
-from torch_cutlass.planner.expansion import FEW_ROWS
+from torch_cutlass.planner.cost.demands import Demand, demand
+from torch_cutlass.planner.cost.model import (
+    COSTS,
+    NARROW_COSTS,
+    NARROW_DECODE_COSTS,
+    elementwise_seconds,
+)
+from torch_cutlass.planner.gemm.expansion import FEW_ROWS
 from torch_cutlass.planner.gpus import Gpu
 from torch_cutlass.planner.matrices import LINE_BYTES, round_up
 from torch_cutlass.planner.schedules import Schedule, Workload

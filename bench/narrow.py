@@ -10,9 +10,9 @@ from torch import Tensor
 import torch_cutlass
 from torch_cutlass.catalog.architectures import ARCHITECTURES
 from torch_cutlass.catalog.manifest import Manifest
-from torch_cutlass.catalog.narrow import SCALE_BLOCK
+from torch_cutlass.catalog.quantized import SCALE_BLOCK
 from torch_cutlass.cli.operands import random_matrix, random_tensor
-from torch_cutlass.ops.quantize import reference as quantize_reference
+from torch_cutlass.ops.quantized.quantize import reference as quantize_reference
 from torch_cutlass.planner.matrices import ceil_div
 from torch_cutlass.runtime.devices import identify
 from torch_cutlass.runtime.options import current_options

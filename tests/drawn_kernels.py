@@ -12,10 +12,11 @@ from itertools import cycle, islice
 from pathlib import Path
 from random import Random
 
-from torch_cutlass.catalog import sm90
-from torch_cutlass.catalog.kinds import KINDS, sparse
 from torch_cutlass.catalog.levels import Level
 from torch_cutlass.catalog.manifest import ALL_OPS, Manifest, pack_file
+from torch_cutlass.catalog.non_gemm import KINDS
+from torch_cutlass.catalog.spaces import sm90
+from torch_cutlass.catalog.sparse import kernels as sparse
 from torch_cutlass.codegen import emit
 from torch_cutlass.codegen.build import build_pack
 from torch_cutlass.codegen.jobs import max_jobs

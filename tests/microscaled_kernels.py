@@ -8,7 +8,7 @@ from microscaled_cases import FORMATS, FP4, MXFP4, NVFP4, RECIPES
 from narrow_kernels import SOURCES, catalogued, special, strided_views, uneven
 from support_kernels import REFUSED
 
-from torch_cutlass.planner.quantizing import Quantization, plan_quantization
+from torch_cutlass.planner.launcher.quantizing import Quantization, plan_quantization
 from torch_cutlass.planner.views import View
 
 

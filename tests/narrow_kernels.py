@@ -10,7 +10,7 @@ from support_kernels import REFUSED, matrix, span
 import torch_cutlass
 from torch_cutlass.catalog import abi, support_abi
 from torch_cutlass.catalog.dtypes import BY_TORCH_NAME
-from torch_cutlass.planner.quantizing import BLOCKS, Quantization, plan_quantization
+from torch_cutlass.planner.launcher.quantizing import BLOCKS, Quantization, plan_quantization
 from torch_cutlass.planner.views import View
 
 SOURCES = [torch.bfloat16, torch.float16, torch.float32]

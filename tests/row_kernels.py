@@ -8,7 +8,7 @@ from narrow_kernels import SOURCES, UNWRITTEN
 from support_kernels import REFUSED, matrix
 
 from torch_cutlass.catalog import abi, support_abi
-from torch_cutlass.planner.rows import plan_rows
+from torch_cutlass.planner.launcher.rows import plan_rows
 from torch_cutlass.runtime.calls import Operand
 from torch_cutlass.runtime.operators import OPERATORS
 

@@ -14,7 +14,7 @@ from upstream_packers import scrambled
 
 from torch_cutlass import nn, pack_weight
 from torch_cutlass.catalog import manifest
-from torch_cutlass.catalog.narrow import PACKED_FORMAT_VERSION
+from torch_cutlass.catalog.quantized import PACKED_FORMAT_VERSION
 from torch_cutlass.catalog.spec import KernelSpec
 from torch_cutlass.cli import report
 from torch_cutlass.cli.findings import Finding, Outcome

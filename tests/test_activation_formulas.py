@@ -7,7 +7,7 @@ import torch
 from cases import ACTIVATIONS
 
 from torch_cutlass.catalog.activations import FORMULAS
-from torch_cutlass.ops.activations import by_formula
+from torch_cutlass.ops.dispatch.activations import by_formula
 
 POINTS = torch.linspace(-9, 9, 73, dtype=torch.float64)
 
@@ -28,7 +28,8 @@ def test_on_tensors(name):
 @pytest.mark.parametrize("name", FORMULAS)
 def test_on_registers(name, monkeypatch):
     pytest.importorskip("cutlass.cute")
-    from torch_cutlass.dsl import numbers, ptx
+    from torch_cutlass.dsl import fp32_math as numbers
+    from torch_cutlass.dsl import ptx
 
     instructions = {
         "add.rn": lambda x, y: x + y,

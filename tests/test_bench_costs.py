@@ -10,8 +10,8 @@ from emulated_gpu import EmulatedGpu
 from bench import costs
 from torch_cutlass.catalog.manifest import Manifest
 from torch_cutlass.cli.shapes import Shape
-from torch_cutlass.planner.cost import COSTS
-from torch_cutlass.planner.demands import demand
+from torch_cutlass.planner.cost.demands import demand
+from torch_cutlass.planner.cost.model import COSTS
 from torch_cutlass.planner.gpus import GPUS
 from torch_cutlass.planner.problem import Options
 from torch_cutlass.planner.schedules import Workload, schedules

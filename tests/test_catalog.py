@@ -15,9 +15,9 @@ from torch_cutlass.catalog.dtypes import DTYPES, FP8_TYPES, HALF_TYPES, SCALED_P
 from torch_cutlass.catalog.epilogues import ACTIVATIONS, GROUPED, OPERATIONS
 from torch_cutlass.catalog.levels import Level
 from torch_cutlass.catalog.manifest import FORMAT_VERSION, Manifest, dump_specs, load_manifest
-from torch_cutlass.catalog.narrow import BLOCKWISE, GROUPWISE, WEIGHT_GROUPS
+from torch_cutlass.catalog.quantized import BLOCKWISE, GROUPWISE, WEIGHT_GROUPS
 from torch_cutlass.catalog.rules import why_illegal
-from torch_cutlass.catalog.sm90 import enumerate_sm90, why_pruned
+from torch_cutlass.catalog.spaces.sm90 import enumerate_sm90, why_pruned
 from torch_cutlass.catalog.spec import FAMILIES, KernelSpec
 from torch_cutlass.codegen.toolchain import CSRC, PACKAGE, host_compiler, run
 

@@ -12,9 +12,9 @@ from torch_cutlass.catalog.layouts import LAYOUTS
 from torch_cutlass.catalog.levels import Level
 from torch_cutlass.catalog.manifest import Manifest
 from torch_cutlass.catalog.microscaling import FORMATS, format_of
-from torch_cutlass.catalog.narrow import BLOCKWISE, GROUPWISE
+from torch_cutlass.catalog.quantized import BLOCKWISE, GROUPWISE
 from torch_cutlass.catalog.rules import why_illegal
-from torch_cutlass.catalog.sm100 import enumerate_sm100, why_pruned
+from torch_cutlass.catalog.spaces.sm100 import enumerate_sm100, why_pruned
 from torch_cutlass.catalog.spec import BLACKWELL_SCHEDULES, FAMILIES, SCHEDULERS, KernelSpec
 from torch_cutlass.codegen import emit
 from torch_cutlass.codegen.objects import CUTLASS_BATCHING

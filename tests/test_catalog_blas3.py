@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import pytest
 
+from torch_cutlass.catalog import blas3
 from torch_cutlass.catalog.architectures import ARCHITECTURES
-from torch_cutlass.catalog.kinds import blas3
 from torch_cutlass.catalog.levels import Level
 from torch_cutlass.catalog.rules import why_illegal
 

@@ -9,7 +9,7 @@ import pytest
 from torch_cutlass.catalog.dtypes import DTYPES
 from torch_cutlass.catalog.manifest import Manifest
 from torch_cutlass.catalog.rules import why_illegal
-from torch_cutlass.catalog.sm90 import why_pruned
+from torch_cutlass.catalog.spaces.sm90 import why_pruned
 from torch_cutlass.catalog.spec import KernelSpec
 
 generator = pytest.importorskip("cutlass_library.generator")

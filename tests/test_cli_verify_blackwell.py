@@ -17,8 +17,8 @@ from torch_cutlass.cli.trials import microscaled as microscaled_trials
 from torch_cutlass.cli.trials import narrow, trials_of
 from torch_cutlass.cli.verify import verify
 from torch_cutlass.cli.workloads import from_calls
-from torch_cutlass.ops.microscaling import microscaled
-from torch_cutlass.ops.rounding import LARGEST
+from torch_cutlass.ops.dispatch.microscaling import microscaled
+from torch_cutlass.ops.quantized.rounding import LARGEST
 from torch_cutlass.planner.gpus import GPUS
 from torch_cutlass.planner.planning import tuning_key
 from torch_cutlass.runtime.dispatch import record_plans

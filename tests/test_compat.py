@@ -15,8 +15,8 @@ from torch.autograd import forward_ad
 from torch.overrides import BaseTorchFunctionMode
 
 from torch_cutlass import compat, gemm
-from torch_cutlass.ops.library import DECLARED
-from torch_cutlass.ops.machinery.imports import after_import
+from torch_cutlass.ops.dispatch.imports import after_import
+from torch_cutlass.ops.dispatch.library import DECLARED
 
 PACKAGE = Path(compat.__file__).parent
 # The private names in dsl/ are the CuTe DSL's, whose version is pinned.

@@ -16,7 +16,7 @@ import torch_cutlass
 from torch_cutlass import conversion_report, convert
 from torch_cutlass.catalog.activations import FORMULAS
 from torch_cutlass.nn import choice, tracing
-from torch_cutlass.ops import activations
+from torch_cutlass.ops.dispatch import activations
 
 WIDTH = 8
 FLAGS = {"double": False}

@@ -10,7 +10,7 @@ from torch.export import Dim
 from torch.testing import assert_close
 
 from torch_cutlass import compat, gemm, gemm_, nn, quantize, scaled_gemm
-from torch_cutlass.ops.machinery import aot_inductor
+from torch_cutlass.ops.dispatch import aot_inductor
 
 QUICK_BUILD = {
     "aot_inductor.compile_wrapper_opt_level": "O0",

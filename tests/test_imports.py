@@ -12,10 +12,20 @@ import torch_cutlass
 from torch_cutlass.catalog.manifest import Manifest
 
 LATE = [
-    *("nn*", "cli*", "codegen*", "dsl*", "custom", "compiler.backend", "catalog.kinds.*"),
-    *("planner.blas3*", "planner.sparse*", "planner.conv.problem", "planner.quantizing"),
-    *("planner.rows", "runtime.policy", "runtime.trust", "runtime.verdicts"),
-    *("catalog.rules*", "catalog.shipped*", "catalog.levels", "catalog.sm*"),
+    *(
+        "nn*",
+        "cli*",
+        "codegen*",
+        "dsl*",
+        "custom",
+        "compiler.backend",
+        "catalog.conv*",
+        "catalog.sparse.kernels",
+        "catalog.blas3",
+    ),
+    *("planner.blas3*", "planner.sparse*", "planner.conv.problem", "planner.launcher.quantizing"),
+    *("planner.launcher.rows", "runtime.policy", "runtime.trust", "runtime.verdicts"),
+    *("catalog.rules*", "catalog.shipped*", "catalog.levels", "catalog.spaces*"),
 ]
 
 

@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 from torch_cutlass import nn
-from torch_cutlass.ops.sort_by_expert import sort_by_expert
+from torch_cutlass.ops.grouped.sort_by_expert import sort_by_expert
 
 # The last would be expert 1 if it were cut to 32 bits, and those before it if cut to 8 or 16.
 NO_EXPERT = [-1, -100, 2**11 + 1, 2**16 + 1, 2**32 + 1]

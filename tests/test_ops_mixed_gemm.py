@@ -17,7 +17,7 @@ from cases import (
 from narrow_cases import E4M3, WEIGHT_DTYPES, Weight, laid_out, powers_of_two, small
 
 from torch_cutlass import explain, mixed_gemm, pack_weight, unpack_weight
-from torch_cutlass.ops import pack_weight as packing
+from torch_cutlass.ops.quantized import pack_weight as packing
 
 GROUPS = (32, 64, 128, None)
 ZEROS = (None, "whole", "fractional")

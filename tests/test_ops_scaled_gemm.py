@@ -9,7 +9,7 @@ from narrow_cases import A_BLOCKS, B_BLOCKS, E4M3, E5M2, PAIRINGS, RESULT_DTYPES
 from support_kernels import saturated
 
 from torch_cutlass import scaled_gemm
-from torch_cutlass.catalog.narrow import MAX_INTEGER_K
+from torch_cutlass.catalog.quantized import MAX_INTEGER_K
 
 RECIPES = list(product(A_BLOCKS, B_BLOCKS))
 COMMON_RECIPES = [("tensor", "tensor"), ("row", "row"), ("block", "block"), ("block", "group")]

@@ -12,8 +12,7 @@ from emulated_blas3 import STEPS, run_mirror
 from emulated_gpu import CPU, EmulatedGpu
 
 import torch_cutlass
-from torch_cutlass.catalog import blas3_abi
-from torch_cutlass.catalog.kinds import blas3
+from torch_cutlass.catalog import blas3, blas3_abi
 from torch_cutlass.catalog.manifest import PACKS, Manifest
 from torch_cutlass.cli.examiner import Examiner
 from torch_cutlass.cli.trials import Size, Sizes

@@ -9,7 +9,7 @@ import torch
 from plan_cases import A100, H100, SHIPPED, Case, kernel, meta
 
 from torch_cutlass.catalog.layouts import LAYOUTS
-from torch_cutlass.planner import candidates
+from torch_cutlass.planner.gemm import candidates
 from torch_cutlass.planner.gpus import GPUS
 from torch_cutlass.planner.plan import PlanError
 from torch_cutlass.planner.planning import Choice, candidate_plans, make_plan, tuning_key

@@ -11,7 +11,7 @@ from emulated_gpu import EmulatedGpu
 
 from torch_cutlass import explain, options
 from torch_cutlass.catalog import conv_abi
-from torch_cutlass.catalog.kinds import conv
+from torch_cutlass.catalog.conv import kernels as conv
 from torch_cutlass.catalog.levels import Level
 from torch_cutlass.catalog.rules import why_illegal
 from torch_cutlass.cli.trials import trials_of

@@ -10,7 +10,7 @@ from plan_cases import A100, H100, SHIPPED, Case, integers, kernel, meta
 
 from torch_cutlass.catalog.dtypes import DTYPES
 from torch_cutlass.catalog.manifest import Manifest
-from torch_cutlass.planner import chunking, long_sums, split_k
+from torch_cutlass.planner.gemm import chunking, long_sums, split_k
 from torch_cutlass.planner.planning import Choice, candidate_plans, make_plan, tuning_key
 from torch_cutlass.planner.problem import Options
 from torch_cutlass.planner.schedules import Schedule

@@ -10,7 +10,7 @@ from narrow_plan_cases import BF16, E4M3, E5M2, F16, F32
 from plan_cases import A100, H100, SHIPPED
 
 from torch_cutlass import explain
-from torch_cutlass.catalog.narrow import BLOCKWISE, GROUPWISE, MAX_INTEGER_K
+from torch_cutlass.catalog.quantized import BLOCKWISE, GROUPWISE, MAX_INTEGER_K
 from torch_cutlass.planner.gpus import MIB
 from torch_cutlass.planner.plan import PlanError
 from torch_cutlass.planner.planning import candidate_plans, tuning_key

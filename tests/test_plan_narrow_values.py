@@ -12,10 +12,10 @@ from narrow_plan_cases import BF16, BLOCKS_OF_A, BLOCKS_OF_B, E4M3, E5M2, F16, F
 from plan_cases import A100, H100, SHIPPED
 
 from torch_cutlass.catalog.manifest import PACKS
-from torch_cutlass.catalog.narrow import GROUPWISE
+from torch_cutlass.catalog.quantized import GROUPWISE
 from torch_cutlass.catalog.shipped import Row, expand
 from torch_cutlass.cli.operands import torch_dtype
-from torch_cutlass.planner import expansion, interfaces
+from torch_cutlass.planner.gemm import expansion, interfaces
 from torch_cutlass.planner.planning import candidate_plans
 from torch_cutlass.planner.problem import Options
 
@@ -177,7 +177,7 @@ def test_a_product_beyond_a_kernels_limits_splits_its_scales_too(make, monkeypat
     def limited(spec):
         return replace(interfaces.interface(spec), limits=(1, 128, 256))
 
-    monkeypatch.setattr("torch_cutlass.planner.candidates.interface", limited)
+    monkeypatch.setattr("torch_cutlass.planner.gemm.candidates.interface", limited)
     call = make()
     plan = call.plan()
     assert sum(step.entry == plan.kernel for step in plan.steps) >= 6

@@ -9,7 +9,7 @@ from narrow_kernels import SOURCES, TARGETS, bits, uneven
 from torch._dynamo.testing import CompileCounterWithBackend
 
 from torch_cutlass import explain, quantize
-from torch_cutlass.ops.rounding import LARGEST
+from torch_cutlass.ops.quantized.rounding import LARGEST
 from torch_cutlass.runtime.dispatch import record_plans
 
 E4M3 = torch.float8_e4m3fn

@@ -24,8 +24,8 @@ from narrow_kernels import uneven
 from torch._dynamo.testing import CompileCounterWithBackend
 
 from torch_cutlass import explain, quantize, scaled_gemm
-from torch_cutlass.planner import quantizing
 from torch_cutlass.planner.gpus import GPUS
+from torch_cutlass.planner.launcher import quantizing
 from torch_cutlass.planner.plan import PlanError
 from torch_cutlass.runtime.calls import Operand
 from torch_cutlass.runtime.operators import OPERATORS

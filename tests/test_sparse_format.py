@@ -10,7 +10,7 @@ from emulated_sparse import decoded
 from safetensors.torch import load_file
 from sparse_cases import BF16, E4M3, E5M2, F16, F32, LAYOUTS, sparse_integers
 
-from torch_cutlass.catalog.kinds.sparse_format import FORMAT_VERSION
+from torch_cutlass.catalog.sparse.format import FORMAT_VERSION
 from torch_cutlass.catalog.sparse_abi import SparseArgs
 from torch_cutlass.codegen.toolchain import CSRC, cutlass_include, host_compiler, nvcc, run
 from torch_cutlass.ops.sparse import compress, compress_2to4, decompress_2to4

@@ -17,7 +17,7 @@ from torch_cutlass.cli.examiner import Examiner
 from torch_cutlass.cli.trials import Size
 from torch_cutlass.cli.trials import sparse as sparse_trials
 from torch_cutlass.ops.sparse import compress_2to4, sparse_gemm
-from torch_cutlass.planner import long_sums
+from torch_cutlass.planner.gemm import long_sums
 from torch_cutlass.planner.plan import PlanError
 
 OPS = ["sparse_gemm"]

@@ -5,7 +5,7 @@ import pytest
 from torch_cutlass.catalog.epilogues import STRIP_ROWS
 from torch_cutlass.catalog.manifest import Manifest
 
-staging = pytest.importorskip("torch_cutlass.dsl.staging")
+staging = pytest.importorskip("torch_cutlass.dsl.epilogue.staging")
 groups = pytest.importorskip("torch_cutlass.dsl.groups")
 
 DATA, WIDTH, STRIDE = 1 << 20, 24, 40

@@ -6,16 +6,16 @@ from typing import TYPE_CHECKING
 from .compiler import compile_report
 from .ops.blas3 import symm, syr2k, syrk, trmm
 from .ops.conv import conv2d, conv3d, conv_transpose2d, quantized_conv2d
-from .ops.gated_gemm import gated_gemm
-from .ops.gemm import gemm
-from .ops.gemm_in_place import gemm_
-from .ops.grouped_gemm import grouped_gemm
-from .ops.linear import linear
-from .ops.machinery import MATMUL_OPS
-from .ops.mixed_gemm import mixed_gemm
-from .ops.pack_weight import pack_weight, unpack_weight
-from .ops.quantize import quantize
-from .ops.scaled_gemm import scaled_gemm
+from .ops.dense.gemm import gemm
+from .ops.dense.gemm_in_place import gemm_
+from .ops.dense.linear import linear
+from .ops.dispatch.recomputation import MATMUL_OPS
+from .ops.fused.gated_gemm import gated_gemm
+from .ops.grouped.grouped_gemm import grouped_gemm
+from .ops.quantized.mixed_gemm import mixed_gemm
+from .ops.quantized.pack_weight import pack_weight, unpack_weight
+from .ops.quantized.quantize import quantize
+from .ops.quantized.scaled_gemm import scaled_gemm
 from .ops.sparse import compress_2to4, decompress_2to4, sparse_gemm
 from .runtime.explain import explain
 from .runtime.notices import NeverRunWarning

@@ -1,4 +1,4 @@
-// The scales of MX and NVFP4, and the rounding to FP4. torch_cutlass/ops/rounding.py gives the
+// The scales of MX and NVFP4, and the rounding to FP4. torch_cutlass/ops/quantized/rounding.py gives the
 // same bits.
 #pragma once
 

@@ -11,7 +11,7 @@ from cutlass import Float32, Int32, Int64, cute
 from cutlass._mlir.dialects import nvvm
 
 from torch_cutlass.dsl import ptx
-from torch_cutlass.dsl.flow import Variable, branches, loop, when
+from torch_cutlass.dsl.control_flow import Variable, branches, loop, when
 
 MOST_SMS = 144
 SM_BYTES = 128 * 512 * 4

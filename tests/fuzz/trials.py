@@ -14,7 +14,7 @@ from torch import Tensor
 import torch_cutlass
 from torch_cutlass.catalog.microscaling import FIRST_ARCH
 from torch_cutlass.planner import problem as planned
-from torch_cutlass.planner.gemm_support import rounds_early
+from torch_cutlass.planner.gemm.support import rounds_early
 from torch_cutlass.runtime.dispatch import PlannedCall, record_plans
 
 from .bounds import Expected

@@ -16,7 +16,7 @@ from microscaled_cases import (
 from narrow_kernels import uneven
 
 from torch_cutlass import scaled_gemm
-from torch_cutlass.planner import quantizing
+from torch_cutlass.planner.launcher import quantizing
 from torch_cutlass.runtime.settings import forget_plans
 
 each_format = pytest.mark.parametrize("recipe", FORMATS, ids=str)

@@ -5,7 +5,7 @@ import torch
 from narrow_kernels import bits, uneven
 
 from torch_cutlass import quantize
-from torch_cutlass.planner.quantizing import BLOCKS
+from torch_cutlass.planner.launcher.quantizing import BLOCKS
 
 E4M3 = torch.float8_e4m3fn
 

@@ -10,7 +10,7 @@ from math import gcd
 from .architectures import ARCHITECTURES
 from .dtypes import DTYPES
 from .epilogues import OPERATIONS, STRIP_ROWS
-from .narrow import BLOCKWISE, SCALE_BLOCK
+from .quantized import BLOCKWISE, SCALE_BLOCK
 from .spec import KernelSpec
 from .tensor_memory import LANES, is_folded, tensor_memory
 

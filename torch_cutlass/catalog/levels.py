@@ -1,11 +1,8 @@
 """How much of an architecture's space to enumerate."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypeVar
-
-from .rules import why_illegal_blocking
-from .spec import KernelSpec
 
 T = TypeVar("T")
 
@@ -29,14 +26,6 @@ class Level:
             raise ValueError(f"level must be 'default', 'max' or up to four digits, not {text!r}")
         unpruned, clusters, multipliers, instructions = map(int, digits.zfill(4))
         return cls(instructions, multipliers, clusters, not unpruned, unpruned > 1)
-
-    def wanted(
-        self, specs: Iterable[KernelSpec], why_pruned: Callable[[KernelSpec], str | None]
-    ) -> Iterator[KernelSpec]:
-        """Of specs of a legal kind, those that are legal and that this level builds."""
-        for spec in specs:
-            if why_illegal_blocking(spec) is None and not (self.prune and why_pruned(spec)):
-                yield spec
 
 
 def up_to(table: Sequence[Sequence[T]], level: int) -> list[T]:

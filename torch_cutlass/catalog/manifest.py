@@ -8,7 +8,7 @@ from fnmatch import fnmatchcase
 from .architectures import ARCHITECTURES
 from .epilogues import OPERATIONS
 from .features import UNRECORDED, Features, pack_features
-from .kinds import KINDS
+from .non_gemm import KINDS
 from .spec import KernelSpec
 from .variants import is_hopper_cutlass, least_cuda
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from .narrow import SCALE_BLOCK
+from .quantized import SCALE_BLOCK
 
 # In the shape of a group: the whole axis.
 WHOLE = -1

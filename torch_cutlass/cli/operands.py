@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from ..ops.microscaling import FP4
+from ..ops.dispatch.microscaling import FP4
 from ..planner.views import View
 from ..runtime.dtypes import torch_dtype as torch_dtype
 

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from ..catalog import variants
 from ..catalog.dtypes import DTYPES
 from ..catalog.features import launcher_stamp
-from ..catalog.kinds import kind_of
 from ..catalog.layouts import CPP_LAYOUTS
 from ..catalog.manifest import dump_specs
 from ..catalog.microscaling import format_of
+from ..catalog.non_gemm import kind_of
 from ..catalog.spec import KernelSpec, Shape
 from . import emit_sm80
 

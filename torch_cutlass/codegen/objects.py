@@ -13,7 +13,7 @@ from functools import partial
 from pathlib import Path
 
 from ..catalog.architectures import ARCHITECTURES, BUILDABLE, why_not_buildable
-from ..catalog.kinds import kind_of
+from ..catalog.non_gemm import kind_of
 from ..catalog.rules import why_illegal
 from ..catalog.spec import KernelSpec
 from ..dsl.modules import module_of

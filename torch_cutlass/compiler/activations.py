@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from torch.fx import Node
 
 from ..compat import OpOverload
-from ..ops.gated_gemm import GATED_GEMM, GATED_GEMM_SAVING
-from ..ops.gemm import GEMM, GEMM_SAVING
-from ..ops.grouped_gemm import GROUPED_GATED_GEMM_SAVING, GROUPED_GEMM, GROUPED_GEMM_SAVING
+from ..ops.dense.gemm import GEMM, GEMM_SAVING
+from ..ops.fused.gated_gemm import GATED_GEMM, GATED_GEMM_SAVING
+from ..ops.grouped.grouped_gemm import GROUPED_GATED_GEMM_SAVING, GROUPED_GEMM, GROUPED_GEMM_SAVING
 from .cone import Cone, Match
 from .grouped import may_be_gated
 from .nodes import (

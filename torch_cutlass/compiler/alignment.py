@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from ..compat import inductor
-from ..ops.gemm import GEMM
+from ..ops.dense.gemm import GEMM
 from ..planner.matrices import padded_length
 from ..planner.views import TMA_ALIGNMENT_BYTES
 from ..runtime.dtypes import HALF_DTYPES, storage_type

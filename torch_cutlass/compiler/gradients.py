@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from torch.fx import Node
 
-from ..ops.activation_grad import ACTIVATION_BIAS_GRAD, ACTIVATION_GRAD
-from ..ops.gate_grad import GATE_GRAD
+from ..ops.fused.activation_grad import ACTIVATION_BIAS_GRAD, ACTIVATION_GRAD
+from ..ops.fused.gate_grad import GATE_GRAD
 from .cone import Cone, Match
 from .nodes import (
     aten,

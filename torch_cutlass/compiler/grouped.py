@@ -5,10 +5,10 @@ from typing import Any
 from torch.fx import Node, map_arg
 
 from ..compat import ATEN_GROUPED_MM, ATEN_SCALED_GROUPED_MM
+from ..ops.dense.realign import REALIGN
+from ..ops.dispatch.library import by_name
 from ..ops.grouped.checks import check_grouped_gemm, ragged_axis
-from ..ops.grouped_gemm import GROUPED_GEMM
-from ..ops.library import by_name
-from ..ops.realign import REALIGN
+from ..ops.grouped.grouped_gemm import GROUPED_GEMM
 from ..runtime.policy import why_keep_pytorch_grouped
 from .nodes import insert, is_contiguous, is_elementwise, replace, value
 from .products import Product

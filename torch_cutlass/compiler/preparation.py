@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from torch.fx import Graph, Node
 
 from ..compat import inductor
-from ..ops.gemm import GEMM
+from ..ops.dense.gemm import GEMM
 from ..planner.views import TMA_ALIGNMENT_BYTES
 from .addends import addition_to
 from .cone import Cone

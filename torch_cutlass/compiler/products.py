@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols, statically_known_true
 
-from ..ops.gemm import GEMM
+from ..ops.dense.gemm import GEMM
 from ..planner.views import TMA_ALIGNMENT_BYTES
 from ..runtime.dtypes import HALF_DTYPES, torch_name
 from ..runtime.policy import why_keep_pytorch

@@ -1,7 +1,7 @@
 """Names the backend to Dynamo where no entry point is installed, without importing Dynamo."""
 
 from ..compat import DYNAMO_REGISTRY, name_backend
-from ..ops.machinery.imports import after_import
+from ..ops.dispatch.imports import after_import
 
 
 def _add_entry_point() -> None:

@@ -7,7 +7,7 @@ from collections.abc import Container, Iterator, Mapping, Sequence
 
 from torch.fx import Graph, Node
 
-from ..ops.gemm import GEMM
+from ..ops.dense.gemm import GEMM
 from .activations import fuse_activation, fuse_gate
 from .addends import fuse_addends
 from .alignment import align_operands

@@ -6,9 +6,9 @@ from torch.fx import Node, map_arg
 from torch.nn.functional import ScalingType
 
 from ..compat import ATEN_SCALED_MM, ATEN_SCALED_MM_V2
-from ..ops.library import by_name
-from ..ops.microscaling import MICROSCALE_DTYPES
-from ..ops.scaled_gemm import SCALED_GEMM, check_scaled_gemm
+from ..ops.dispatch.library import by_name
+from ..ops.dispatch.microscaling import MICROSCALE_DTYPES
+from ..ops.quantized.scaled_gemm import SCALED_GEMM, check_scaled_gemm
 from ..runtime.policy import why_keep_pytorch_scaled
 from .nodes import aten, erase_unused, insert, value
 from .products import Product, as_vector

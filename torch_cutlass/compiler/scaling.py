@@ -7,7 +7,7 @@ from functools import reduce
 import torch
 from torch.fx import Node
 
-from ..ops.scaled_gemm import SCALED_GEMM
+from ..ops.quantized.scaled_gemm import SCALED_GEMM
 from ..runtime.dtypes import FLOAT_DTYPES
 from ..runtime.policy import why_keep_pytorch_scaled
 from . import nodes

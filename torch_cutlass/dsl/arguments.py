@@ -8,7 +8,7 @@ import cutlass
 from cutlass import Float32, Int32, Int64, cute
 
 from ..catalog.dtypes import DTYPES
-from .flow import Value
+from .control_flow import Value
 
 _FIELD_TYPES = {
     ctypes.c_int32: Int32,

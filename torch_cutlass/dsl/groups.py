@@ -7,7 +7,7 @@ from cutlass import Int64
 
 from ..catalog.abi import GROUP_ENTRY_BYTES
 from . import ptx
-from .flow import Value
+from .control_flow import Value
 from .scheduler import Raster, ceil_div
 from .tma import Coordinates
 

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from ..catalog.dtypes import DTYPES
 from ..catalog.epilogues import OPERATIONS
 from ..catalog.layouts import LAYOUTS
-from ..catalog.narrow import PACKED_BLOCK_BYTES, packed_block_k
+from ..catalog.quantized import PACKED_BLOCK_BYTES, packed_block_k
 from ..catalog.spec import KernelSpec
 from .arguments import Record
-from .flow import Value
+from .control_flow import Value
 from .groups import Window
 from .scheduler import ceil_div
 from .tma import Box, Coordinates, TensorMap

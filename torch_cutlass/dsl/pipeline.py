@@ -12,7 +12,7 @@ from ..catalog.geometry import BARRIER_BYTES, MAX_STAGES, geometry
 from ..catalog.spec import KernelSpec
 from . import ptx
 from .arguments import Record
-from .flow import Value, Variable, loop
+from .control_flow import Value, Variable, loop
 from .groups import Origin, Window
 from .operands import operands_of
 from .scales import ScaleCopier

@@ -6,7 +6,7 @@ import cutlass
 from cutlass import Boolean, Float32, Int32, Int64, cute
 
 from ..catalog.dtypes import DTYPES, HALF_TYPES
-from .flow import Value
+from .control_flow import Value
 
 ELEMENT_TYPES = {name: getattr(cutlass, row.dsl) for name, row in DTYPES.items() if row.dsl}
 

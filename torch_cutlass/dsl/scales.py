@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from cutlass import Int32, Int64, cute
 
 from ..catalog.geometry import WARP_THREADS, ScaleTile, scale_slack, scale_table, scale_tiles
-from ..catalog.narrow import SCALE_BLOCK
+from ..catalog.quantized import SCALE_BLOCK
 from ..catalog.spec import KernelSpec
 from . import ptx
 from .arguments import Record, is_present
-from .flow import Value, branches, when
+from .control_flow import Value, branches, when
 
 BULK_ALIGNMENT = 16
 

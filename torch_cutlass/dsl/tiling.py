@@ -4,7 +4,7 @@ from cutlass import Int32, cute
 
 from ..catalog.spec import KernelSpec
 from .arguments import Record
-from .flow import Value
+from .control_flow import Value
 from .groups import Origin, Routing
 from .scheduler import Raster, Triangle, ceil_div
 

@@ -8,7 +8,7 @@ from cutlass import Int8, Int16, Int32, Int64, cute
 from cutlass.cute.nvgpu import cpasync
 
 from . import ptx
-from .flow import Value
+from .control_flow import Value
 
 # What `createpolicy.fractional` gives for a fraction of 1.
 EVICT_NORMAL = 0x1000000000000000

@@ -4,7 +4,7 @@ import struct
 
 from ..catalog.dtypes import DTYPES, FP8_TYPES
 from . import ptx
-from .flow import Value
+from .control_flow import Value
 
 # The least number whose last place is 1: an integer in its mantissa is added to it for free.
 UNIT = {"bf16": 128, "f16": 1024}

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from ..ops.machinery.imports import after_import
+from ..ops.dispatch.imports import after_import
 from .frozen import FrozenLayer
 
 

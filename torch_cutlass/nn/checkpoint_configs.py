@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from math import inf
 from typing import Any, NamedTuple
 
-from ..catalog.narrow import SCALE_BLOCK
+from ..catalog.quantized import SCALE_BLOCK
 from . import checkpoint_settings as known
 from .checkpoint_settings import Config, Table, check, mapping, plain, refuse
 from .grouped_weights import BITS

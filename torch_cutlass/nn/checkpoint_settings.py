@@ -7,7 +7,7 @@ allowed, since writers save it for a feature that is off.
 from collections.abc import Mapping
 from typing import Any, NoReturn
 
-from ..catalog.narrow import SCALE_BLOCK
+from ..catalog.quantized import SCALE_BLOCK
 from .grouped_weights import BITS
 
 Config = Mapping[str, Any]

@@ -14,7 +14,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..catalog.abi import MAX_GROUPS
-from ..ops.experts import EXPERTS
+from ..ops.grouped.experts import EXPERTS
 from .choice import is_dense, multiplied_as, why_keep_grouped
 from .fusion import Activation
 from .interception import Replacement

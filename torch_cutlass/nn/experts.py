@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..ops.experts import EXPERTS, check_expert_count
+from ..ops.grouped.experts import EXPERTS, check_expert_count
 from .mlp import check_activation
 
 

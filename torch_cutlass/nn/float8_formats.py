@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..catalog.narrow import SCALE_BLOCK
+from ..catalog.quantized import SCALE_BLOCK
 from ..catalog.weight_formats import FP8_FORMATS
 from .float8_products import FP8
 from .weight_parts import WeightParts, dequantize

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from ..catalog.weight_formats import FP8_FORMATS, Group
-from ..ops.autograd import Context, Gradients
-from ..ops.quantize import quantize
-from ..ops.scaled_gemm import scaled_gemm
+from ..ops.dispatch.autograd import Context, Gradients
+from ..ops.quantized.quantize import quantize
+from ..ops.quantized.scaled_gemm import scaled_gemm
 from .choice import autocast_dtype
 
 # Of gradients too: the fast kernels take no other, and a scale to each row makes up for its range.

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..catalog.narrow import packed_block_k
+from ..catalog.quantized import packed_block_k
 from ..catalog.weight_formats import WHOLE, WeightFormat
 from .quantized_weight import QuantizedWeight
 from .tensor_parallel import K, N, dtensor, split_axis

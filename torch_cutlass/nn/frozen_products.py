@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from ..catalog.narrow import SCALE_BLOCK
+from ..catalog.quantized import SCALE_BLOCK
 from ..catalog.weight_formats import WHOLE, ActivationFormat, WeightFormat
-from ..ops.autograd import Context, Gradients
-from ..ops.linear import linear
-from ..ops.mixed_gemm import mixed_gemm
+from ..ops.dense.linear import linear
+from ..ops.dispatch.autograd import Context, Gradients
+from ..ops.quantized.mixed_gemm import mixed_gemm
 from .choice import autocast_dtype
 from .float8_products import (
     FP8,

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..ops.activations import ACTIVATIONS
-from ..ops.gated_gemm import gated_gemm
-from ..ops.gated_mlp import GATED_MLP
-from ..ops.linear import linear
-from ..ops.mlp import MLP
+from ..ops.dense.linear import linear
+from ..ops.dispatch.activations import ACTIVATIONS
+from ..ops.fused.gated_gemm import gated_gemm
+from ..ops.fused.gated_mlp import GATED_MLP
+from ..ops.fused.mlp import MLP
 from .choice import autocast_dtype, is_dense, why_keep
 from .interception import (
     activations_are_unpatched,

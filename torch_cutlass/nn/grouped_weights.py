@@ -5,9 +5,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..catalog.narrow import DEFAULT_ZEROS, WEIGHT_GROUPS
+from ..catalog.quantized import DEFAULT_ZEROS, WEIGHT_GROUPS
 from ..catalog.weight_formats import WHOLE, integer_format
-from ..ops.pack_weight import pack_weight
+from ..ops.quantized.pack_weight import pack_weight
 from .quantized_weight import QuantizedWeight
 from .weight_parts import WeightParts
 

@@ -9,7 +9,7 @@ from math import gcd
 import torch
 from torch import Tensor
 
-from ..catalog.narrow import WEIGHT_GROUPS
+from ..catalog.quantized import WEIGHT_GROUPS
 from .grouped_weights import BITS, GroupedWeight, middle_level
 
 GPTQ_FORMATS = ("gptq", "gptq_v2")

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from ..catalog.dtypes import DTYPES
-from ..catalog.narrow import PACKED_BLOCK_BYTES, PACKED_FORMAT_VERSION, packed_block_k
+from ..catalog.quantized import PACKED_BLOCK_BYTES, PACKED_FORMAT_VERSION, packed_block_k
 from ..catalog.weight_formats import WHOLE, integer_format
 from ..runtime.dtypes import torch_dtype
 from .frozen import FrozenLayer, check_shape, copied_bias, weight_of, zero_bias

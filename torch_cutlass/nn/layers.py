@@ -6,8 +6,8 @@ from typing import Any, ClassVar
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ..ops.gemm import gemm
-from ..ops.linear import linear
+from ..ops.dense.gemm import gemm
+from ..ops.dense.linear import linear
 from .choice import is_dense, why_keep
 from .float8_formats import widen_entries
 from .interception import Replacement

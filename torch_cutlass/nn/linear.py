@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from ..ops.checks import Checks
-from ..ops.linear import linear
+from ..ops.dense.linear import linear
+from ..ops.dispatch.checks import Checks
 
 
 class Linear(torch.nn.Linear):

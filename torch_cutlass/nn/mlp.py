@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from ..ops import gated_mlp, mlp
-from ..ops.activations import ACTIVATIONS
-from ..ops.checks import Checks
+from ..ops.dispatch.activations import ACTIVATIONS
+from ..ops.dispatch.checks import Checks
+from ..ops.fused import gated_mlp, mlp
 from .interception import only_runs_forward
 from .linear import Linear
 

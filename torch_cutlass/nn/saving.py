@@ -16,8 +16,8 @@ from typing import Any
 
 from torch import nn
 
-from ..catalog.narrow import SCALE_BLOCK
-from ..ops.machinery.imports import after_import
+from ..catalog.quantized import SCALE_BLOCK
+from ..ops.dispatch.imports import after_import
 from .checkpoint_configs import read_config
 from .float8_inference import Float8InferenceLayer
 from .float8_linear import Float8Layer

@@ -17,7 +17,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from ..catalog.activations import FORMULAS
-from ..ops.activations import ACTIVATIONS
+from ..ops.dispatch.activations import ACTIVATIONS
 
 # By prefix, as each Python has its own variants. None of these jumps, compares or stores outside
 # the frame, and none drops a call's result.

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..catalog.narrow import DEFAULT_ZEROS
+from ..catalog.quantized import DEFAULT_ZEROS
 from ..catalog.weight_formats import WHOLE, WeightFormat
-from ..ops.pack_weight import unpack_weight
+from ..ops.quantized.pack_weight import unpack_weight
 
 
 class WeightParts(NamedTuple):

@@ -1,30 +1,11 @@
 """Importing this package defines every op of `torch.ops.cutlass`."""
 
-from . import (
-    activation_grad,
-    blas3,
-    conjugates,
-    conv,
-    experts,
-    gate_grad,
-    gated_gemm,
-    gated_mlp,
-    gemm,
-    gemm_in_place,
-    grouped_gate_grad,
-    grouped_gemm,
-    linear,
-    mixed_gemm,
-    mlp,
-    pack_weight,
-    quantize,
-    realign,
-    rows,
-    scaled_gemm,
-    sparse,
-    summed_gemm,
-)
-from .machinery.aot_inductor import pass_dtypes_by_name
+from . import blas3, conv, sparse
+from .dense import conjugates, gemm, gemm_in_place, linear, realign, summed_gemm
+from .dispatch.aot_inductor import pass_dtypes_by_name
+from .fused import activation_grad, gate_grad, gated_gemm, gated_mlp, mlp
+from .grouped import experts, grouped_gate_grad, grouped_gemm, rows
+from .quantized import mixed_gemm, pack_weight, quantize, scaled_gemm
 
 pass_dtypes_by_name()
 

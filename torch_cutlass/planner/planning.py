@@ -7,8 +7,8 @@ from types import MappingProxyType
 
 from ..catalog.dtypes import DTYPES
 from ..catalog.spec import KernelSpec
-from .candidates import Candidate, Choice, Search
-from .encoding import (
+from .gemm.candidates import Candidate, Choice, Search
+from .gemm.encoding import (
     COUNTERS,
     GROUP_ARRAYS,
     PARTIALS,
@@ -21,19 +21,19 @@ from .encoding import (
     route_step,
     take_step,
 )
-from .gemm_support import admit, check_format, why_second_choice, widened
+from .gemm.launches import Copy, Expand, Finish, Routing, Take
+from .gemm.long_sums import DRIFTS
+from .gemm.routes import Route
+from .gemm.scaling import SCALE_FIELDS
+from .gemm.support import admit, check_format, why_second_choice, widened
+from .gemm.tasks import Task, normalise
 from .gpus import Gpu
-from .launches import Copy, Expand, Finish, Routing, Take
-from .long_sums import DRIFTS
+from .launcher.realignment import plan_realignment
 from .matrices import Matrix, Need
 from .plan import Buffer, Plan, PlanError, Step
 from .problem import Options, Problem, Realignment
-from .realignment import plan_realignment
-from .routes import Route
-from .scaling import SCALE_FIELDS
 from .standalone import LauncherProblem, Standalone
 from .support import NO_SCHEDULE, check_options, why_slower
-from .tasks import Task, normalise
 from .views import TMA_ALIGNMENT_BYTES
 
 AnyProblem = Problem | Realignment | Standalone | LauncherProblem

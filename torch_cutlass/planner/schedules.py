@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ..catalog.epilogues import OPERATIONS
 from ..catalog.geometry import MAX_CLUSTER, WARP_THREADS, geometry
-from ..catalog.narrow import SCALE_BLOCK
+from ..catalog.quantized import SCALE_BLOCK
 from ..catalog.spec import KernelSpec
 from ..catalog.variants import is_variant
 from .gpus import Gpu

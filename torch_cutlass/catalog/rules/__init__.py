@@ -1,12 +1,12 @@
 """Which specs can be compiled and run. Every rule says why it refuses."""
 
-from ..kinds import kind_of
+from ..non_gemm import kind_of
+from ..rule import Rules, first_broken
 from ..spec import KernelSpec
 from .blackwell import blackwell_blocking, blackwell_kind
 from .field_types import field_types
 from .hopper import WGMMA_TYPES, hopper_blocking, hopper_kind
 from .operations import vocabulary, words
-from .rule import Rules, first_broken
 from .sm80 import WARP_INSTRUCTIONS, sm80_style
 
 __all__ = [

@@ -3,10 +3,10 @@
 from ..dtypes import COMPLEX_TYPES
 from ..layouts import LAYOUTS
 from ..microscaling import ATOM_ROWS
+from ..rule import Rules
 from ..spec import KernelSpec
 from .blackwell_cutlass import cutlass_blocking, cutlass_kind
 from .blackwell_dsl import dsl_blocking, dsl_kind
-from .rule import Rules
 
 BLOCK_ROWS = (64, 128)
 MICROSCALED_WIDTHS = (64, 128, 192, 256)

@@ -4,9 +4,9 @@ from ..architectures import ARCHITECTURES
 from ..dtypes import DTYPES, FP8_TYPES
 from ..layouts import LAYOUTS
 from ..microscaling import ATOM_ROWS
-from ..narrow import BLOCKWISE, GROUPWISE, SCALE_BLOCK
+from ..quantized import BLOCKWISE, GROUPWISE, SCALE_BLOCK
+from ..rule import Rules
 from ..spec import KernelSpec
-from .rule import Rules
 
 # Barriers, tensor maps, the vectors of the epilogue, and the padding between them.
 RESERVED_BYTES = 6 * 1024

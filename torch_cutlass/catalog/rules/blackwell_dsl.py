@@ -7,9 +7,9 @@ from ..dtypes import DTYPES, HALF_TYPES
 from ..epilogues import OPERATIONS
 from ..geometry import MAX_STAGES, geometry
 from ..layouts import LAYOUTS
+from ..rule import Rules
 from ..spec import KernelSpec
 from ..tensor_memory import tensor_memory
-from .rule import Rules
 
 
 def dsl_kind(spec: KernelSpec) -> Rules:

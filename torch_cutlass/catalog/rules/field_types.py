@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from dataclasses import fields
 
+from ..rule import Rules
 from ..spec import KernelSpec, Shape
-from .rule import Rules
 
 
 def _is_size(x: object) -> bool:

@@ -2,10 +2,10 @@
 
 from ..dtypes import FP8_TYPES, HALF_TYPES
 from ..geometry import MAX_CLUSTER
+from ..rule import Rules
 from ..spec import KernelSpec
 from .hopper_cutlass import cutlass_blocking, cutlass_kind
 from .hopper_dsl import dsl_blocking, dsl_kind
-from .rule import Rules
 
 WGMMA_TYPES = (*HALF_TYPES, "tf32", "s8", "u8")
 

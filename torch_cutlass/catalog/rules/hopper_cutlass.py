@@ -4,11 +4,11 @@ from ..architectures import ARCHITECTURES
 from ..dtypes import DTYPES
 from ..geometry import GROUP_THREADS, WGMMA_ROWS
 from ..layouts import LAYOUTS
-from ..narrow import BLOCKWISE, GROUPWISE, SCALE_BLOCK, packed_block_k
+from ..quantized import BLOCKWISE, GROUPWISE, SCALE_BLOCK, packed_block_k
+from ..rule import Rules
 from ..spec import KernelSpec
 from ..variants import HALF_SUMS, TRANSPOSED, stores_directly
 from .hopper_variants import variant_blocking, variant_kind
-from .rule import Rules
 
 # CUTLASS's own staging and barriers, which it takes off shared memory before it counts stages.
 CUTLASS_EPILOGUE_BYTES = 34 * 1024

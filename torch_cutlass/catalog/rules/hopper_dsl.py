@@ -4,9 +4,9 @@ from ..architectures import ARCHITECTURES
 from ..dtypes import HALF_TYPES
 from ..geometry import MAX_STAGES, PARTIAL_PADDING, SPARE_REGISTERS, WGMMA_ROWS, geometry
 from ..layouts import LAYOUTS
-from ..narrow import BLOCKWISE, SCALE_BLOCK
+from ..quantized import BLOCKWISE, SCALE_BLOCK
+from ..rule import Rules
 from ..spec import KernelSpec
-from .rule import Rules
 
 SM_REGISTERS = 1 << 16
 

@@ -3,9 +3,9 @@
 from ..dtypes import HALF_TYPES
 from ..geometry import GROUP_THREADS
 from ..layouts import LAYOUTS
+from ..rule import Rules
 from ..spec import KernelSpec
 from ..variants import DIRECT, HALF_SUMS, NARROW_SOURCE, TRAITS, TRANSPOSED, stores_directly
-from .rule import Rules
 
 # The bytes that one cp.async may copy. With 16, TMA does it better.
 ASYNC_BYTES = (4, 8)

@@ -14,7 +14,8 @@ from ..dtypes import (
 from ..epilogues import OPERATIONS
 from ..layouts import LAYOUTS
 from ..microscaling import FORMATS, format_of
-from ..narrow import BLOCKWISE, GROUPWISE, WEIGHT_GROUPS
+from ..quantized import BLOCKWISE, GROUPWISE, WEIGHT_GROUPS
+from ..rule import Rules
 from ..spec import (
     BLACKWELL_SCHEDULES,
     FAMILIES,
@@ -23,7 +24,6 @@ from ..spec import (
     SM80_SCHEDULES,
     KernelSpec,
 )
-from .rule import Rules
 
 
 def words(spec: KernelSpec) -> Rules:

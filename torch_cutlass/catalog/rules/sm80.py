@@ -5,9 +5,9 @@ from math import prod
 from ..architectures import ARCHITECTURES
 from ..dtypes import COMPLEX_TYPES, HALF_TYPES
 from ..layouts import LAYOUTS
+from ..rule import Rules
 from ..spec import KernelSpec, Shape
 from ..variants import GAUSSIAN, TRIPLE_TF32, VECTOR_BITS
-from .rule import Rules
 
 SCALAR, DP4A = (1, 1, 1), (1, 1, 4)
 # The warp-level instructions of each operand type, with the first architecture to have each.

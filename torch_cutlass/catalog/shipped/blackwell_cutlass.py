@@ -4,7 +4,7 @@ from functools import partial
 from itertools import product
 
 from ..dtypes import FP8_TYPES, HALF_TYPES, SCALED_PAIRS
-from ..narrow import BLOCKWISE, GROUPWISE
+from ..quantized import BLOCKWISE, GROUPWISE
 from .rows import Row
 
 # A kernel with an FP32 result serves the rarer results too, through the finish kernel.

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from functools import partial
 
 from ..dtypes import HALF_TYPES, WEIGHT_TYPES
-from ..narrow import BLOCKWISE, GROUPWISE
+from ..quantized import BLOCKWISE, GROUPWISE
 from ..spec import KernelSpec
 from .rows import ALL_SCALED, E4M3, FP8, INT8, Row, expand
 

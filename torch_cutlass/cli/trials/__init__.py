@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from importlib import import_module
 
 from ...catalog.epilogues import OPERATIONS
-from ...catalog.kinds import KINDS
+from ...catalog.non_gemm import KINDS
 from ...catalog.spec import KernelSpec
 from .trial import Size, Sizes, Trial, poison
 

@@ -7,8 +7,8 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from ...catalog.blas3 import RANK_UPDATES
 from ...catalog.dtypes import COMPLEX_TYPES
-from ...catalog.kinds.blas3 import RANK_UPDATES
 from ...catalog.spec import KernelSpec
 from ...planner.schedules import TRIANGULAR
 from ..operands import torch_dtype

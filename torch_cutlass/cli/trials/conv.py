@@ -7,7 +7,7 @@ from math import prod
 import torch
 from torch import Tensor
 
-from ...catalog.kinds.conv.tables import DIRECT, QUANTIZED, pass_of, rank_of
+from ...catalog.conv.tables import DIRECT, QUANTIZED, pass_of, rank_of
 from ...catalog.spec import KernelSpec
 from ...planner.conv.form import Form, Ints, read, written
 from ..operands import torch_dtype

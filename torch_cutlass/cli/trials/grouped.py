@@ -13,7 +13,7 @@ from torch import Tensor
 from ...catalog.abi import MAX_GROUPS
 from ...catalog.spec import KernelSpec
 from ...ops.grouped.reference import group_slices
-from ...ops.scaled_gemm import dequantized
+from ...ops.quantized.scaled_gemm import dequantized
 from ...planner.matrices import ceil_div, round_up
 from ..operands import torch_dtype
 from .narrow import recipes_of, writes_fp32

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ...catalog.microscaling import FORMATS, Format, format_of
 from ...catalog.spec import KernelSpec
-from ...ops.microscaling import FP4, in_atoms, microscaled, unpacked
+from ...ops.dispatch.microscaling import FP4, in_atoms, microscaled, unpacked
 from ...planner.matrices import ceil_div, round_up
 from ..operands import randomise, torch_dtype
 from .narrow import UNBIASED, ScaledTrial, sizes_of, writes_fp32

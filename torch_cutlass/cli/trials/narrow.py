@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from ...catalog.dtypes import DTYPES, FP8_TYPES
-from ...catalog.narrow import BLOCKWISE, DEFAULT_ZEROS, SCALE_BLOCK, WEIGHT_GROUPS
+from ...catalog.quantized import BLOCKWISE, DEFAULT_ZEROS, SCALE_BLOCK, WEIGHT_GROUPS
 from ...catalog.spec import KernelSpec
-from ...ops.pack_weight import pack_weight
-from ...ops.rounding import LARGEST, saturated
-from ...planner.interfaces import interface
+from ...ops.quantized.pack_weight import pack_weight
+from ...ops.quantized.rounding import LARGEST, saturated
+from ...planner.gemm.interfaces import interface
 from ...planner.matrices import round_up
 from ..operands import torch_dtype
 from .narrow_values import WHOLE, Block, Factor, draw, exact_product

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from ...catalog.dtypes import DTYPES
-from ...catalog.kinds.sparse_format import FORMATS
-from ...catalog.kinds.sparse_rules import OP
+from ...catalog.sparse.format import FORMATS
+from ...catalog.sparse.rules import OP
 from ...catalog.spec import KernelSpec
 from ...ops.sparse import compress_2to4
 from ..operands import pruned, torch_dtype

@@ -9,7 +9,7 @@ from ...catalog.microscaling import ATOM_BYTES, ATOM_ROWS
 from ...catalog.spec import KernelSpec
 from ...catalog.tensor_memory import ATOM_COLUMNS, tensor_memory
 from ..arguments import Record
-from ..flow import Value
+from ..control_flow import Value
 from ..groups import Origin
 from ..operands import MMA_K_BYTES
 from ..pipeline import Producer

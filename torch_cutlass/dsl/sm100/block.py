@@ -13,19 +13,19 @@ from ...catalog.spec import KernelSpec
 from ...catalog.tensor_memory import tensor_memory
 from .. import ptx
 from ..arguments import Record
-from ..epilogue import Epilogue, epilogue_maps
-from ..flow import Value, branches, when
-from ..helper import Helper
+from ..control_flow import Value, branches, when
+from ..epilogue.staged import Epilogue, epilogue_maps
+from ..epilogue.staging import MAX_INPUT_SLOTS
+from ..loader_warps import Helper
 from ..operands import operand_maps
 from ..pipeline import PIPELINE_BARRIER_BYTES, Pipeline, Producer, prefetch_descriptors
-from ..staging import MAX_INPUT_SLOTS
 from ..tiling import Tiling
 from . import instructions
+from .accumulators import BUFFER_BARRIER_BYTES, Buffers, Drain, Share
 from .atoms import AtomProducer, atom_maps
 from .factors import Factors
 from .mainloop import Multiplier
-from .queue import QUEUE_BYTES, TileQueue
-from .sums import BUFFER_BARRIER_BYTES, Buffers, Drain, Share
+from .tile_scheduler import QUEUE_BYTES, TileQueue
 
 LOADER, MULTIPLIER, DEALER = range(3)
 # Named barriers.

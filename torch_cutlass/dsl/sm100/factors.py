@@ -6,7 +6,7 @@ from ...catalog.geometry import WARP_THREADS, geometry
 from ...catalog.spec import KernelSpec
 from .. import ptx
 from ..arguments import Record, is_present
-from ..flow import Registers, Value, when
+from ..control_flow import Registers, Value, when
 from ..groups import Origin
 
 

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from cutlass import Int32, cute
 
 from .. import ptx
-from ..flow import Value
+from ..control_flow import Value
 
 LANE = 1 << 16
 # What a cancellation leaves in shared memory.

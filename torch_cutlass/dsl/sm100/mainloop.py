@@ -7,14 +7,14 @@ from cutlass import Int64, cute
 from ...catalog.geometry import geometry
 from ...catalog.tensor_memory import tensor_memory
 from .. import ptx
-from ..flow import Value, loop
+from ..control_flow import Value, loop
 from ..operands import operands_of
 from ..pipeline import Cursor, Pipeline
 from . import instructions
+from .accumulators import Buffers
 from .atoms import copy_atoms, scales_of_slices
 from .descriptors import address_field, instruction_descriptor, kind_of, operand_descriptor
 from .signals import await_signals, signal
-from .sums import Buffers
 
 
 class Multiplier:

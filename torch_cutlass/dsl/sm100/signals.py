@@ -4,7 +4,7 @@ from cutlass import cute
 
 from ...catalog.spec import KernelSpec
 from .. import ptx
-from ..flow import Value
+from ..control_flow import Value
 
 
 def signal(spec: KernelSpec, barrier: Value, rank: Value) -> None:

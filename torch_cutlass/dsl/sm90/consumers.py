@@ -1,7 +1,7 @@
 """Which consumer a kernel has."""
 
 from ..arguments import Record
-from ..flow import Value
+from ..control_flow import Value
 from ..pipeline import Pipeline
 from .mainloop import Consumer
 from .mixed import ExpandingConsumer

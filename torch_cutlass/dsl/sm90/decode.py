@@ -21,12 +21,12 @@ from ...catalog.geometry import (
 from ...catalog.spec import KernelSpec
 from .. import ptx
 from ..arguments import Record, address_of, cluster_parts, is_plain, is_present
-from ..flow import Registers, Value, branches, loop, when
+from ..control_flow import Registers, Value, branches, loop, when
+from ..epilogue.direct import QUAD, finish_quad
 from ..groups import Origin, Routing
-from ..helper import Helper
+from ..loader_warps import Helper
 from ..operands import operand_maps, operands_of
 from ..pipeline import Pipeline, Producer, prefetch_descriptors
-from ..quads import QUAD, finish_quad
 from ..scheduler import Raster, ceil_div, least
 from ..tma import Coordinates
 from .consumers import make_consumer

@@ -7,7 +7,7 @@ from typing import TypeAlias
 from cutlass import cute
 
 from .. import ptx
-from ..flow import Registers, Value
+from ..control_flow import Registers, Value
 
 # From a column that is a multiple of 8, the scales of the two that this thread has next to it.
 ColumnScales: TypeAlias = Callable[[int], Sequence[Value]]

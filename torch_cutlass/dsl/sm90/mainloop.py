@@ -7,7 +7,7 @@ from ...catalog.epilogues import OPERATIONS, STRIP_ROWS
 from ...catalog.geometry import geometry
 from .. import ptx
 from ..arguments import Record
-from ..flow import Registers, Value, Variable, when
+from ..control_flow import Registers, Value, Variable, when
 from ..operands import operands_of
 from ..pipeline import Cursor, Pipeline
 from .wgmma import Wgmma

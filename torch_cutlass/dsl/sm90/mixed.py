@@ -7,10 +7,10 @@ from cutlass import Int32, cute
 from cutlass.cute.nvgpu import warpgroup
 
 from ...catalog.geometry import WGMMA_ROWS, scale_tiles
-from ...catalog.narrow import DEFAULT_ZEROS, PACKED_BLOCK_BYTES
+from ...catalog.quantized import DEFAULT_ZEROS, PACKED_BLOCK_BYTES
 from .. import ptx
 from ..arguments import is_present
-from ..flow import Registers, Value
+from ..control_flow import Registers, Value
 from ..operands import operands_of
 from ..scales import scale_offset
 from ..tma import swizzled

@@ -14,15 +14,15 @@ from ...catalog.geometry import GROUP_WARPS, geometry, scale_slack
 from ...catalog.spec import KernelSpec
 from .. import ptx
 from ..arguments import Record
-from ..epilogue import PHASES, Epilogue, epilogue_maps
-from ..flow import Value, Variable, branches, loop, when
+from ..control_flow import Value, Variable, branches, loop, when
+from ..epilogue.staged import PHASES, Epilogue, epilogue_maps
+from ..epilogue.staging import MAX_INPUT_SLOTS
 from ..groups import Origin
-from ..helper import Helper
+from ..loader_warps import Helper
 from ..operands import operand_maps
-from ..partials import gather_in_cluster, gather_in_workspace
 from ..pipeline import PIPELINE_BARRIER_BYTES, Pipeline, Producer, prefetch_descriptors
 from ..scheduler import Division, Itinerary, Segment, choose, least
-from ..staging import MAX_INPUT_SLOTS
+from ..split_k import gather_in_cluster, gather_in_workspace
 from ..tiling import Tiling
 from .consumers import make_consumer
 from .mainloop import Consumer, Pacer

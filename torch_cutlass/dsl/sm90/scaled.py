@@ -7,10 +7,10 @@ from cutlass import Float32, Int32
 from cutlass.cute.nvgpu import warpgroup
 
 from ...catalog.geometry import GROUP_THREADS, MAX_STAGES, WGMMA_ROWS, scale_slack, scale_table
-from ...catalog.narrow import BLOCKWISE, SCALE_BLOCK
+from ...catalog.quantized import BLOCKWISE, SCALE_BLOCK
 from .. import ptx
 from ..arguments import Record
-from ..flow import Registers, Value, Variable, branches, when
+from ..control_flow import Registers, Value, Variable, branches, when
 from ..operands import MMA_K_BYTES
 from ..pipeline import Pipeline
 from ..scales import scale_offset, table_offset

@@ -8,7 +8,7 @@ from cutlass.cute.nvgpu import OperandMajorMode, warpgroup
 from ...catalog.dtypes import DTYPES
 from ...catalog.geometry import WGMMA_ROWS
 from .. import ptx
-from ..flow import Registers, Value
+from ..control_flow import Registers, Value
 from ..operands import Operand
 from ..tma import shared_tensor
 

@@ -9,8 +9,8 @@ from torch import Tensor
 from ...compat import DispatchKeySet, name_of
 from ...planner.standalone import Standalone
 from ...planner.views import View
-from ..arithmetic import emptied, widened
-from ..autograd import (
+from ..dispatch.arithmetic import emptied, widened
+from ..dispatch.autograd import (
     Context,
     Gradients,
     below_autograd,
@@ -20,10 +20,10 @@ from ..autograd import (
     recorder,
     times,
 )
-from ..checks import Checks
-from ..library import Result, TensorOp, declare, implement
-from ..storage import check_storage
-from . import shared
+from ..dispatch.checks import Checks
+from ..dispatch.library import Result, TensorOp, declare, implement
+from ..dispatch.storage import check_storage
+from . import operands
 
 _ARGUMENTS = "Tensor? c=None, *, float alpha=1., float beta=1., bool hermitian=False"
 SYRK: TensorOp = declare(f"syrk(Tensor a, {_ARGUMENTS}) -> Tensor")
@@ -86,7 +86,7 @@ def _call(
 
 def _check(op: str, a: Tensor, c: Tensor | None, b: Tensor | None = None, **_: Any) -> list[Result]:
     checks, b = Checks(op), a if b is None else b
-    shape = (*shared.check_factors(checks, a, b), a.shape[-2], a.shape[-2])
+    shape = (*operands.check_factors(checks, a, b), a.shape[-2], a.shape[-2])
     if a.shape[-2:] != b.shape[-2:]:
         checks.mismatch(a, b, "both must be (..., N, K) with one N and one K")
     if c is not None:
@@ -99,10 +99,10 @@ def _reference(
 ) -> list[Tensor]:
     if alpha == 0:
         a, b = a[..., :0], None if b is None else b[..., :0]
-    product = widened(a) @ shared.mirrored(widened(a if b is None else b), hermitian)
+    product = widened(a) @ operands.mirrored(widened(a if b is None else b), hermitian)
     if b is not None:
-        product = product + shared.mirrored(product, hermitian)
-    total = alpha * shared.from_lower(product, hermitian)
+        product = product + operands.mirrored(product, hermitian)
+    total = alpha * operands.from_lower(product, hermitian)
     return [total if c is None or beta == 0 else total.add(c, alpha=beta)]
 
 
@@ -111,7 +111,7 @@ def _problem(
 ) -> Standalone:
     if alpha == 0:
         a, b = emptied(a, -1), b and emptied(b, -1)
-    return shared.pose("syr2k" if b else "syrk", a, b or a, hermitian, c=c if beta != 0 else None)
+    return operands.pose("syr2k" if b else "syrk", a, b or a, hermitian, c=c if beta != 0 else None)
 
 
 class RankUpdate(torch.autograd.Function):
@@ -150,7 +150,7 @@ class RankUpdate(torch.autograd.Function):
 
         def gradient(factor: Tensor, partner: Tensor) -> Tensor:
             partner = partner if hermitian else partner.conj()
-            return shared.summed_product(both, partner, tuple(factor.shape), alpha)
+            return operands.summed_product(both, partner, tuple(factor.shape), alpha)
 
         # Autograd itself sums the last over the axes that `c` was broadcast along.
         return (
@@ -188,13 +188,13 @@ def _record_syr2k(
 
 
 def _products(a: Tensor, _: Tensor) -> int:
-    return shared.triangle_size(a.shape[-2]) * a.shape[-1]
+    return operands.triangle_size(a.shape[-2]) * a.shape[-1]
 
 
 implement(SYRK, partial(_check, "syrk"), _reference, _problem)
 differentiate(SYRK, _record_syrk)
-shared.describe(SYRK, "...mk, +...mn -> ...mn", _products)
+operands.describe(SYRK, "...mk, +...mn -> ...mn", _products)
 
 implement(SYR2K, partial(_check, "syr2k"), _reference, _problem)
 differentiate(SYR2K, _record_syr2k)
-shared.describe(SYR2K, "...mk, ...nk, +...mn -> ...mn", lambda a, b: 2 * _products(a, b))
+operands.describe(SYR2K, "...mk, ...nk, +...mn -> ...mn", lambda a, b: 2 * _products(a, b))

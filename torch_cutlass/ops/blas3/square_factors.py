@@ -7,11 +7,19 @@ import torch
 from torch import Tensor
 
 from ...compat import DispatchKeySet
-from ..arithmetic import widened
-from ..autograd import Context, Gradients, below_autograd, differentiate, plus, primals, recorder
-from ..checks import Checks, shape_of
-from ..library import Result, TensorOp, declare, implement
-from . import shared
+from ..dispatch.arithmetic import widened
+from ..dispatch.autograd import (
+    Context,
+    Gradients,
+    below_autograd,
+    differentiate,
+    plus,
+    primals,
+    recorder,
+)
+from ..dispatch.checks import Checks, shape_of
+from ..dispatch.library import Result, TensorOp, declare, implement
+from . import operands
 
 _ARGUMENTS = "Tensor a, Tensor b, *, bool left=True, bool upper=False"
 SYMM: TensorOp = declare(f"symm({_ARGUMENTS}, bool hermitian=False) -> Tensor")
@@ -44,7 +52,7 @@ def trmm(
 
 def _check(op: str, a: Tensor, b: Tensor, left: bool, **_: Any) -> list[Result]:
     checks = Checks(op)
-    batch = shared.check_factors(checks, a, b)
+    batch = operands.check_factors(checks, a, b)
     if a.shape[-2] != a.shape[-1]:
         checks.fail(f"a has shape {shape_of(a)}, but must be square, (..., N, N)")
     if b.shape[-2 if left else -1] != a.shape[-1]:
@@ -62,7 +70,7 @@ def _reference(
     unit_diagonal: bool = False,
 ) -> list[Tensor]:
     lower, b = widened(a.mT if upper else a), widened(b)
-    square = lower.tril() if hermitian is None else shared.from_lower(lower, hermitian)
+    square = lower.tril() if hermitian is None else operands.from_lower(lower, hermitian)
     if unit_diagonal:
         square.diagonal(0, -2, -1).fill_(1)
     square = square.mT if upper else square
@@ -97,7 +105,7 @@ class SquareProduct(torch.autograd.Function):
             left, right = (grad, b.mH) if keywords["left"] else (b.mH, grad)
             is_doubled = op is SYMM and grad.dtype == torch.float16
             dtype = torch.float32 if is_doubled else None  # The sum below could overflow fp16.
-            whole = shared.summed_product(left, right, a_shape, out_dtype=dtype)
+            whole = operands.summed_product(left, right, a_shape, out_dtype=dtype)
             if op is TRMM:
                 a_grad = _triangle(whole, upper, keywords.get("unit_diagonal", False))
             else:
@@ -137,10 +145,10 @@ def _trmm_products(a: Tensor, b: Tensor) -> int:
 
 _EQUATION = "...ij, ...mn -> ...mn"
 
-implement(SYMM, partial(_check, "symm"), _reference, partial(shared.pose, "symm"))
+implement(SYMM, partial(_check, "symm"), _reference, partial(operands.pose, "symm"))
 differentiate(SYMM, partial(_record_call, SYMM))
-shared.describe(SYMM, _EQUATION, lambda a, b: a.shape[-1] * b.shape[-2] * b.shape[-1])
+operands.describe(SYMM, _EQUATION, lambda a, b: a.shape[-1] * b.shape[-2] * b.shape[-1])
 
-implement(TRMM, partial(_check, "trmm"), _reference, partial(shared.pose, "trmm"))
+implement(TRMM, partial(_check, "trmm"), _reference, partial(operands.pose, "trmm"))
 differentiate(TRMM, partial(_record_call, TRMM))
-shared.describe(TRMM, _EQUATION, _trmm_products)
+operands.describe(TRMM, _EQUATION, _trmm_products)

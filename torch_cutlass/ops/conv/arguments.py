@@ -12,9 +12,9 @@ from ...compat import OpOverload, name_of, schema_of
 from ...planner.conv.form import Form, Ints, is_channels_last
 from ...planner.views import View
 from ...runtime.operators import OPERATORS, Operator
-from ..checks import Checks
-from ..library import TensorOp, by_name, common_device
-from ..machinery import implement_composite
+from ..dispatch.checks import Checks
+from ..dispatch.describe import implement_composite
+from ..dispatch.library import TensorOp, by_name, common_device
 
 Sizes: TypeAlias = int | Sequence[int]
 # Takes a public op's arguments by name, with tensors or views, to those of a private op.

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from ...planner.conv.form import Form
-from ..checks import Checks, shape_of
-from ..library import Result
+from ..dispatch.checks import Checks, shape_of
+from ..dispatch.library import Result
 
 
 def check_operands(checks: Checks, allowed: Sequence[torch.dtype], **operands: Tensor) -> None:

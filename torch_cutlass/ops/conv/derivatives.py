@@ -8,8 +8,16 @@ from torch import Tensor
 
 from ...compat import DispatchKeySet
 from ...planner.conv.form import Form, is_channels_last, read, written
-from ..activations import ACTIVATIONS
-from ..autograd import Context, Gradients, below_autograd, differentiate, plus, primals, recorder
+from ..dispatch.activations import ACTIVATIONS
+from ..dispatch.autograd import (
+    Context,
+    Gradients,
+    below_autograd,
+    differentiate,
+    plus,
+    primals,
+    recorder,
+)
 from .passes import CONV, WEIGHT_GRAD
 from .reference import per_channel
 

@@ -11,12 +11,12 @@ from ...planner.conv.form import read
 from ...planner.standalone import Standalone
 from ...planner.views import View
 from ...runtime.dtypes import REAL_DTYPES
-from ..activations import ACTIVATIONS
-from ..arithmetic import widened
-from ..checks import Checks, shape_of
-from ..library import Result, TensorOp, declare, implement
-from ..machinery import describe_whole
-from ..machinery.flops import Products, count_as_matmul
+from ..dispatch.activations import ACTIVATIONS
+from ..dispatch.arithmetic import widened
+from ..dispatch.checks import Checks, shape_of
+from ..dispatch.describe import describe_whole
+from ..dispatch.flops import Products, count_as_matmul
+from ..dispatch.library import Result, TensorOp, declare, implement
 from .checks import check_convolution, check_operands
 from .reference import convolved, per_channel, weight_gradient
 

@@ -8,11 +8,11 @@ from torch import Tensor
 from ...compat import DispatchKeySet
 from ...planner.conv.form import read, written
 from ...runtime.dtypes import FLOAT_DTYPES
-from ..activations import ACTIVATIONS
-from ..autograd import differentiate, recorder
-from ..checks import Checks, shape_of
-from ..library import Result, TensorOp, declare, implement
-from ..no_gradient import Constants, NoGradient
+from ..dispatch.activations import ACTIVATIONS
+from ..dispatch.autograd import differentiate, recorder
+from ..dispatch.checks import Checks, shape_of
+from ..dispatch.library import Result, TensorOp, declare, implement
+from ..dispatch.no_gradient import Constants, NoGradient
 from .arguments import Sizes, compose, form_of, overload_for, schema_sizes
 from .checks import check_convolution, check_operands
 from .passes import describe_convolution, pose, products_of

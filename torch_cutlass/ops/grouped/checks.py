@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from ...catalog.abi import MAX_GROUPS
-from ...catalog.narrow import SCALE_BLOCK
+from ...catalog.quantized import SCALE_BLOCK
 from ...runtime.dtypes import FLOAT_DTYPES, FP8_DTYPES, INDEX_DTYPES, REAL_DTYPES
-from ..checks import shape_of
-from ..library import Result
-from ..narrow_checks import NarrowChecks, blocks_in
+from ..dispatch.checks import shape_of
+from ..dispatch.library import Result
+from ..quantized.checks import NarrowChecks, blocks_in
 
 # The ragged axis for each pair of ranks of `a` and `b`, and what errors call each form.
 _RAGGED_AXES = {(2, 3): "m", (3, 2): "n", (2, 2): "k", (3, 3): None}

@@ -11,11 +11,8 @@ from torch import Tensor
 
 from ...compat import DispatchKeySet, OpOverload
 from ...planner.views import TMA_ALIGNMENT_BYTES
-from ..activations import ACTIVATIONS, gate_backward
-from ..autograd import Context, Gradients, below_autograd, plus, primals
-from ..derivatives import Form, form_of, is_column_major, shared_operand
-from ..rows import SUM_ROWS, TAKE_ROWS
-from ..wide_gradients import (
+from ..dense.derivatives import Form, form_of, is_column_major, shared_operand
+from ..dense.wide_gradients import (
     as_operand,
     needs_range,
     split_product,
@@ -23,7 +20,10 @@ from ..wide_gradients import (
     wide_gemm,
     without_autocast,
 )
+from ..dispatch.activations import ACTIVATIONS, gate_backward
+from ..dispatch.autograd import Context, Gradients, below_autograd, plus, primals
 from .checks import ragged_axis
+from .rows import SUM_ROWS, TAKE_ROWS
 
 
 class Call(NamedTuple):

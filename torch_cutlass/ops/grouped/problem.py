@@ -5,9 +5,9 @@ from dataclasses import replace
 from ...catalog.dtypes import DTYPES, DType
 from ...planner.problem import Groups, Problem
 from ...planner.views import View
-from ..arithmetic import default_result
-from ..checks import Checks
-from ..scaled_gemm import scales_of
+from ..dispatch.arithmetic import default_result
+from ..dispatch.checks import Checks
+from ..quantized.scaled_gemm import scales_of
 from .checks import ragged_axis
 
 

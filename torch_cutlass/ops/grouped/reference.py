@@ -5,9 +5,9 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from ..arithmetic import widened
-from ..row_by_row import activated, matmul
-from ..scaled_gemm import dequantized
+from ..dispatch.arithmetic import widened
+from ..dispatch.row_by_row import activated, matmul
+from ..quantized.scaled_gemm import dequantized
 from .checks import ragged_axis
 
 

@@ -7,18 +7,18 @@ import torch
 from torch import Tensor
 
 from ...runtime.dtypes import torch_dtype
-from ..checks import shape_of
-from ..narrow_checks import NarrowChecks
-from ..padding_axes import plain_shape
+from ..dispatch.checks import shape_of
+from ..quantized.checks import NarrowChecks
+from ..quantized.padding_axes import plain_shape
 
 if TYPE_CHECKING:
-    from ...catalog.kinds.sparse_format import Format
+    from ...catalog.sparse.format import Format
 
 
 @cache
 def result_dtypes() -> dict[torch.dtype, dict[torch.dtype, list[torch.dtype]]]:
     """By the dtype of `values`, then of `b`. The first is the default."""
-    from ...catalog.kinds.sparse_format import RESULTS
+    from ...catalog.sparse.format import RESULTS
 
     table: dict[torch.dtype, dict[torch.dtype, list[torch.dtype]]] = {}
     for (a, b), results in RESULTS.items():
@@ -28,7 +28,7 @@ def result_dtypes() -> dict[torch.dtype, dict[torch.dtype, list[torch.dtype]]]:
 
 class SparseChecks(NarrowChecks):
     def format_of(self, name: str, x: Tensor, axes: str) -> "Format":
-        from ...catalog.kinds.sparse_format import FORMATS
+        from ...catalog.sparse.format import FORMATS
 
         self.dtype(name, x.dtype, result_dtypes())
         self.matrix(name, x, axes)

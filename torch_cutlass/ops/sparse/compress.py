@@ -8,15 +8,15 @@ from torch import Tensor
 from torch.nn import functional
 
 from ...compat import DispatchKeySet
-from ..autograd import below_autograd, differentiate
-from ..library import Result, TensorOp, common_device, declare, kernel
-from ..machinery import describe_whole
-from ..padding_axes import with_padding
-from ..storage import check_storage
+from ..dispatch.autograd import below_autograd, differentiate
+from ..dispatch.describe import describe_whole
+from ..dispatch.library import Result, TensorOp, common_device, declare, kernel
+from ..dispatch.storage import check_storage
+from ..quantized.padding_axes import with_padding
 from .checks import SparseChecks
 
 if TYPE_CHECKING:
-    from ...catalog.kinds.sparse_format import Format
+    from ...catalog.sparse.format import Format
 
 COMPRESS = declare("compress_2to4(Tensor a) -> (Tensor values, Tensor meta)")
 DECOMPRESS: TensorOp = declare("decompress_2to4(Tensor values, Tensor meta, SymInt k) -> Tensor")
@@ -59,7 +59,7 @@ def _allocate(a: Tensor) -> tuple[Tensor, Tensor]:
 @kernel(COMPRESS, "CPU")
 @kernel(COMPRESS, "CUDA")
 def _compress(a: Tensor) -> tuple[Tensor, Tensor]:
-    from ...catalog.kinds.sparse_format import BLOCK_ROWS, FORMATS
+    from ...catalog.sparse.format import BLOCK_ROWS, FORMATS
     from .metadata import to_blocks
 
     values, meta = _allocate(a)
@@ -119,7 +119,7 @@ def _allocate_dense(values: Tensor, meta: Tensor, k: int) -> Tensor:
 @kernel(DECOMPRESS, "CPU")
 @kernel(DECOMPRESS, "CUDA")
 def expanded(values: Tensor, meta: Tensor, k: int) -> Tensor:
-    from ...catalog.kinds.sparse_format import FORMATS
+    from ...catalog.sparse.format import FORMATS
     from .metadata import from_blocks
 
     a = _allocate_dense(values, meta, k)
@@ -143,7 +143,7 @@ def _words(x: Tensor) -> Tensor:
 
 def _slices(m: int, k: int) -> Iterator[tuple[slice, slice]]:
     """Of the rows, and of their blocks of metadata."""
-    from ...catalog.kinds.sparse_format import BLOCK_ROWS
+    from ...catalog.sparse.format import BLOCK_ROWS
 
     if k:
         blocks = max(1, _SLICE_VALUES // (BLOCK_ROWS * k))

@@ -5,7 +5,7 @@ from math import prod
 import torch
 from torch import Tensor
 
-from ...catalog.kinds.sparse_format import BLOCK_ROWS, Format
+from ...catalog.sparse.format import BLOCK_ROWS, Format
 
 # By the K of a block: its rows and its bytes of a row as axes, and the order of those in memory.
 # For 16 and 32 bits, that puts the two words that a thread hands to WGMMA side by side.

@@ -10,15 +10,15 @@ from ...compat import DispatchKeySet
 from ...planner.standalone import Standalone
 from ...planner.views import View
 from ...runtime.dtypes import storage_type, torch_dtype
-from ..autograd import Context, Gradients, below_autograd, differentiate, primals, recorder
-from ..checks import either
-from ..gemm import gemm
-from ..library import Result, TensorOp, declare, implement
-from ..no_gradient import Constants
-from ..wide_gradients import as_operand, needs_range, wide_gemm
+from ..dense.gemm import gemm
+from ..dense.wide_gradients import as_operand, needs_range, wide_gemm
+from ..dispatch.autograd import Context, Gradients, below_autograd, differentiate, primals, recorder
+from ..dispatch.checks import either
+from ..dispatch.library import Result, TensorOp, declare, implement
+from ..dispatch.no_gradient import Constants
 from .checks import SparseChecks, result_dtypes
 from .compress import DECOMPRESS, expanded
-from .machinery import describe_sparse
+from .describe import describe_sparse
 
 SPARSE_GEMM: TensorOp = declare(
     "sparse_gemm(Tensor values, Tensor meta, Tensor b, Tensor? bias=None, *,"

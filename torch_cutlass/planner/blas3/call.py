@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from ...catalog import blas3_abi
-from ..long_sums import Sums
+from ..gemm.long_sums import Sums
 from ..matrices import Matrix, grouped
 from ..views import View, common_batch, packed_strides
 

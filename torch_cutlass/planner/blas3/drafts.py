@@ -6,10 +6,10 @@ from math import prod
 from ...catalog import blas3_abi
 from ...catalog.dtypes import DType
 from ...catalog.spec import KernelSpec
-from ..cost import elementwise_seconds
-from ..encoding import Writer, copy_steps
+from ..cost.model import elementwise_seconds
+from ..gemm.encoding import Writer, copy_steps
+from ..gemm.launches import Copy
 from ..gpus import Gpu
-from ..launches import Copy
 from ..matrices import BATCH, Matrix, Need, padded_length
 from ..plan import MIRROR, Buffer, Plan, Step
 from ..views import View, packed_strides

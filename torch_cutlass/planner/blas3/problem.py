@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 
 from ...catalog import blas3_abi
 from ...catalog.spec import KernelSpec
-from ..candidates import Choice
-from ..encoding import overlaps_launches
+from ..gemm.candidates import Choice
+from ..gemm.encoding import overlaps_launches
 from ..gpus import Gpu
 from ..plan import Plan, PlanError
 from ..planning import make_plan

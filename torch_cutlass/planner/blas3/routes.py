@@ -8,13 +8,13 @@ from typing import Any
 from ...catalog import blas3_abi
 from ...catalog.dtypes import COMPLEX_TYPES, DTYPES
 from ...catalog.spec import KernelSpec
-from ..candidates import COUNTER_BYTES
-from ..cost import elementwise_seconds, gemm_seconds
-from ..encoding import COUNTERS, PARTIALS, Writer, finish_step, gemm_steps
+from ..cost.model import elementwise_seconds, gemm_seconds
+from ..gemm.candidates import COUNTER_BYTES
+from ..gemm.encoding import COUNTERS, PARTIALS, Writer, finish_step, gemm_steps
+from ..gemm.interfaces import TMA_STORE
+from ..gemm.launches import Epilogue, Finish, Gemm
+from ..gemm.long_sums import CHAIN_STEP, MOST_TURNS, longest_chain
 from ..gpus import Gpu
-from ..interfaces import TMA_STORE
-from ..launches import Epilogue, Finish, Gemm
-from ..long_sums import CHAIN_STEP, MOST_TURNS, longest_chain
 from ..matrices import COLUMNS, ROWS, Matrix, Need, ceil_div, round_up
 from ..plan import Buffer, Plan
 from ..problem import Options, Problem

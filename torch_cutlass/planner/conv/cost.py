@@ -3,13 +3,13 @@
 from collections import Counter
 from math import prod
 
-from ...catalog.kinds.conv.tables import DIRECT, pass_of, rank_of, run_of, stage_bytes
+from ...catalog.conv.tables import DIRECT, pass_of, rank_of, run_of, stage_bytes
 from ...catalog.spec import KernelSpec
+from ..gemm.long_sums import Sums, longest_chain
+from ..gemm.split_k import MAX_SPLIT_BYTES
 from ..gpus import Gpu
-from ..long_sums import Sums, longest_chain
 from ..matrices import ceil_div, round_up
 from ..problem import Options
-from ..split_k import MAX_SPLIT_BYTES
 from .task import Task, pixels_of, taps_of
 from .tensors import OUTER, SPACE, suits, swapped
 

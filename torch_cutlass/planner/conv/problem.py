@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from ...catalog.dtypes import DType
 from ...catalog.spec import KernelSpec
-from ..encoding import overlaps_launches
+from ..gemm.encoding import overlaps_launches
 from ..gpus import Gpu
 from ..plan import Buffer, Plan
 from ..problem import Options

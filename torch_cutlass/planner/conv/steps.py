@@ -3,11 +3,11 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from ...catalog.conv.tables import pass_of
 from ...catalog.conv_abi import ConvArgs, ConvAxis
 from ...catalog.epilogues import ACTIVATIONS
-from ...catalog.kinds.conv.tables import pass_of
 from ...catalog.spec import KernelSpec
-from ..encoding import Writer
+from ..gemm.encoding import Writer
 from ..gpus import Gpu
 from ..matrices import grouped
 from .cost import split_of

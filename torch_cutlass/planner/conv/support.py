@@ -5,9 +5,9 @@ from dataclasses import replace
 from functools import partial
 from math import prod
 
-from ...catalog.kinds import KINDS
-from ...catalog.kinds.conv import shipped
-from ...catalog.kinds.conv.tables import pass_of, rank_of
+from ...catalog.conv.kernels import shipped
+from ...catalog.conv.tables import pass_of, rank_of
+from ...catalog.non_gemm import KINDS
 from ...catalog.spec import KernelSpec
 from ..gpus import Gpu
 from ..plan import PlanError

@@ -5,8 +5,8 @@ from functools import cached_property
 from itertools import product
 from math import prod
 
+from ...catalog.conv.tables import BOX
 from ...catalog.dtypes import DTYPES, DType
-from ...catalog.kinds.conv.tables import BOX
 from ...catalog.spec import KernelSpec
 from ..matrices import round_up
 from ..views import View

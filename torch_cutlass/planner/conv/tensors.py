@@ -6,12 +6,12 @@ The axes are the group, the sample or filter, three of space, and the channel.
 from dataclasses import dataclass, field, replace
 from math import prod
 
+from ...catalog.conv.tables import DIRECT, run_of
 from ...catalog.conv_abi import NibblesArgs
 from ...catalog.dtypes import DType
-from ...catalog.kinds.conv.tables import DIRECT, run_of
 from ...catalog.spec import KernelSpec
-from ..encoding import Writer, clear_step, copy_steps
-from ..launches import Copy
+from ..gemm.encoding import Writer, clear_step, copy_steps
+from ..gemm.launches import Copy
 from ..matrices import MAX_TMA_STRIDE_BYTES, TMA_FILL_SPAN_BYTES, Matrix, round_up
 from ..plan import NIBBLES, Buffer, Step
 from ..views import TMA_ALIGNMENT_BYTES, View, packed_strides

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from ...catalog.dtypes import DTYPES
 from ...catalog.geometry import WGMMA_ROWS
-from ...catalog.kinds.sparse_rules import stage_bytes
+from ...catalog.sparse.rules import stage_bytes
 from ...catalog.spec import KernelSpec, Shape
 from ..matrices import ceil_div
 from ..schedules import Schedule

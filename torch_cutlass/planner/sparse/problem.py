@@ -6,16 +6,16 @@ A long sum takes a launch for each chunk of K, and a finish that adds their FP32
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
-from ...catalog.dtypes import DTYPES, DType
-from ...catalog.kinds.sparse_format import FORMATS
-from ...catalog.kinds.sparse_rules import OP
+from ...catalog.dtypes import DTYPES
+from ...catalog.sparse.format import FORMATS
+from ...catalog.sparse.rules import OP
 from ...catalog.sparse_abi import SparseArgs
-from ...catalog.spec import KernelSpec, Shape
-from ..encoding import Writer, copy_steps, finish_step, overlaps_launches
+from ...catalog.spec import KernelSpec
+from ..gemm.encoding import Writer, copy_steps, finish_step, overlaps_launches
+from ..gemm.interfaces import MAX_EXTENT, TMA_STORE
+from ..gemm.launches import Copy, Epilogue, Finish
+from ..gemm.long_sums import DRIFTS, Sums, longest_chain
 from ..gpus import Gpu
-from ..interfaces import MAX_EXTENT, TMA_STORE
-from ..launches import Copy, Epilogue, Finish
-from ..long_sums import DRIFTS, Sums, longest_chain
 from ..matrices import BATCH, COLUMNS, ROWS, Matrix, Need, ceil_div, grouped, round_up
 from ..plan import Buffer, Plan, PlanError, Step
 from ..problem import Options
@@ -23,33 +23,12 @@ from ..schedules import Schedule
 from ..standalone import Standalone
 from ..support import fastest
 from ..views import TMA_ALIGNMENT_BYTES, View, packed_strides
+from .call import SparseCall
 from .cost import LAUNCH_SECONDS, best_schedule, kernel_seconds
 from .support import able, admit
 
 
-@dataclass(frozen=True)
-class SparseProduct(Standalone):
-    """The op's checked arguments."""
-
-    values: View
-    meta: View
-    b: View
-    bias: View | None
-    out_dtype: DType
-    fast_accum: bool = False
-
-    @property
-    def name(self) -> str:
-        return OP
-
-    @property
-    def sizes(self) -> Shape:
-        return self.values.shape[0], self.b.shape[1], self.b.shape[0]
-
-    @property
-    def dtypes(self) -> tuple[DType, DType, DType]:
-        return self.values.dtype, self.b.dtype, self.out_dtype
-
+class SparseProduct(SparseCall, Standalone):
     def plan(self, specs: Sequence[KernelSpec], gpu: Gpu, options: Options) -> Plan:
         shape, overlap = self.sizes[:2], overlaps_launches(gpu, options)
         result = Buffer("result_out", self.out_dtype, shape, packed_strides(shape))

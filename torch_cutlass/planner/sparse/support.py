@@ -2,16 +2,15 @@
 
 from collections.abc import Sequence
 from itertools import chain
-from typing import TYPE_CHECKING
 
 from ...catalog.dtypes import DTYPES
-from ...catalog.kinds import sparse
-from ...catalog.kinds.sparse_rules import OP, promotes
 from ...catalog.levels import Level
-from ...catalog.narrow import SCALE_BLOCK
+from ...catalog.quantized import SCALE_BLOCK
+from ...catalog.sparse import kernels as sparse
+from ...catalog.sparse.rules import OP, promotes
 from ...catalog.spec import KernelSpec
+from ..gemm.interfaces import MAX_GRID_EXTENT
 from ..gpus import Gpu
-from ..interfaces import MAX_GRID_EXTENT
 from ..plan import PlanError
 from ..problem import Options
 from ..support import (
@@ -25,16 +24,14 @@ from ..support import (
     why_not_these_options,
     why_not_this_gpu,
 )
+from .call import SparseCall
 from .cost import cluster_tiles
-
-if TYPE_CHECKING:
-    from .problem import SparseProduct
 
 ARCH = 90
 
 
 def admit(
-    problem: "SparseProduct", specs: Sequence[KernelSpec], gpu: Gpu, options: Options
+    problem: SparseCall, specs: Sequence[KernelSpec], gpu: Gpu, options: Options
 ) -> Admission:
     """The kernels that may run it, at least one, and the reason against each other sparse one."""
     own = (spec for spec in specs if spec.op == OP or spec.name == options.kernel)
@@ -45,12 +42,12 @@ def admit(
 
 
 def able(
-    problem: "SparseProduct", specs: Sequence[KernelSpec], gpu: Gpu, options: Options
+    problem: SparseCall, specs: Sequence[KernelSpec], gpu: Gpu, options: Options
 ) -> list[KernelSpec]:
     return [spec for spec in specs if not _why_not(spec, problem, gpu, options)]
 
 
-def _why_not(spec: KernelSpec, problem: "SparseProduct", gpu: Gpu, options: Options) -> str | None:
+def _why_not(spec: KernelSpec, problem: SparseCall, gpu: Gpu, options: Options) -> str | None:
     if spec.op != OP:
         return f"it computes {spec.op}, not {OP}"
     if reason := why_not_this_gpu(spec, gpu):
@@ -65,9 +62,7 @@ def _why_not(spec: KernelSpec, problem: "SparseProduct", gpu: Gpu, options: Opti
     )
 
 
-def _why_not_this_rounding(
-    spec: KernelSpec, problem: "SparseProduct", options: Options
-) -> str | None:
+def _why_not_this_rounding(spec: KernelSpec, problem: SparseCall, options: Options) -> str | None:
     if spec.fast_accum and not problem.fast_accum:
         return NEEDS_FAST_ACCUM
     rounds_otherwise = spec.fast_accum or (promotes(spec) and spec.tile[2] != SCALE_BLOCK)
@@ -76,9 +71,7 @@ def _why_not_this_rounding(
     return None
 
 
-def _why_no_launch(
-    spec: KernelSpec, problem: "SparseProduct", gpu: Gpu, options: Options
-) -> str | None:
+def _why_no_launch(spec: KernelSpec, problem: SparseCall, gpu: Gpu, options: Options) -> str | None:
     if spec.cluster_size > gpu.sms - options.sm_margin or not gpu.holds(spec.cluster_size):
         return f"there is no room for its cluster of {spec.cluster_size} blocks"
     if spec.schedule != "plain":
@@ -90,7 +83,7 @@ def _why_no_launch(
     return None
 
 
-def _what_is_missing(problem: "SparseProduct", gpu: Gpu, options: Options) -> str:
+def _what_is_missing(problem: SparseCall, gpu: Gpu, options: Options) -> str:
     device = gpu.description
     if not runs_on(ARCH, gpu):
         return (

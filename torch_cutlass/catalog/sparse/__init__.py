@@ -1,0 +1,1 @@
+"""The 2:4-sparse kernels and their format."""

@@ -1,0 +1,1 @@
+"""Lowers an epilogue, and moves its inputs and outputs."""

@@ -1,0 +1,117 @@
+"""Adds up the parts of a tile whose K is split, in the order of K.
+
+Each math warp settles with the warps that have the same rows in the other blocks. One of them ends
+up with the whole sum, and goes on to the epilogue; both functions tell a warp if it is that one.
+"""
+
+from collections.abc import Callable
+
+from cutlass import Boolean, Int64, cute
+
+from ..catalog.geometry import WARP_THREADS
+from . import ptx
+from .arguments import Record
+from .control_flow import Registers, Value, loop, when
+from .scheduler import Division
+
+# A counter has the tickets taken in its low half, and the sums that are ready in its high half.
+READY = 1 << 16
+
+
+class _Sum:
+    """`slot(part)` is where that part lies in `space`."""
+
+    def __init__(self, accumulators: Registers, space: str, slot: Callable[[Value], Value]) -> None:
+        self._accumulators, self._space, self._slot = accumulators, space, slot
+
+    def quads(self, part: Value) -> list[tuple[int, Value]]:
+        """Each four accumulators' index and address. A warp's accesses are contiguous."""
+        first = self._slot(part) + 16 * cute.arch.lane_idx()
+        return [(i, first + 4 * i * WARP_THREADS) for i in range(0, len(self._accumulators), 4)]
+
+    def set_aside(self, part: Value) -> None:
+        for start, address in self.quads(part):
+            ptx.store_vector(self._space, address, self._accumulators.read(start, 4))
+        self._accumulators.write([-0.0] * len(self._accumulators))
+
+    def add(self, first: Value, last: Value, skipped: Value) -> None:
+        with loop(first, last + 1) as part, when(part != skipped):
+            for start, address in self.quads(part):
+                terms = ptx.load_floats(self._space, address, 4)
+                pairs = zip(self._accumulators.read(start, 4), terms, strict=True)
+                self._accumulators.write([ptx.add(*pair) for pair in pairs], start)
+
+
+def _stays_in_registers(position: Value) -> Value:
+    """The first two terms of a sum commute."""
+    return position < 2
+
+
+def gather_in_workspace(
+    accumulators: Registers,
+    schedule: Record,
+    division: Division,
+    worker: Value,
+    tile: Value,
+    warp: Value,
+    warps: int,
+) -> Value:
+    """All but the last to finish leave their sums in global memory and move on.
+
+    The last waits only for warps that have already finished, so the workers need not be resident
+    together. `warp` counts through the `warps` of the whole cluster.
+    """
+    lane, warp_bytes = cute.arch.lane_idx(), 4 * len(accumulators) * WARP_THREADS
+    first, last = division.contributors(tile)
+    others = last - first
+    counter = schedule.counters + 4 * Int64((tile - division.whole_tiles) * warps + warp)
+    ticket = ptx.fetch_add(counter, 1, "relaxed", only_if=lane == 0)
+    is_last = Boolean((cute.arch.shuffle_sync(ticket, 0) & (READY - 1)) == others)
+
+    def slot(owner: Value) -> Value:
+        return schedule.partials + Int64(division.slot(owner, tile) * warps + warp) * warp_bytes
+
+    total = _Sum(accumulators, "global.cg", slot)
+    stays = is_last & _stays_in_registers(worker - first)
+    with when(~stays):
+        total.set_aside(worker)
+    with when(~is_last):
+        cute.arch.sync_warp()
+        ptx.fetch_add(counter, READY, "release", only_if=lane == 0)
+    with when(is_last):
+        ptx.spin_until(counter, others * READY + others + 1)
+        total.add(first, last, skipped=ptx.select(stays, worker, -1))
+    return is_last
+
+
+def gather_in_cluster(
+    accumulators: Registers,
+    parts: Value,
+    part: Value,
+    rank_of: Callable[[Value], Value],
+    warp: Value,
+    memory: Value,
+    barrier: Value,
+) -> Value:
+    """The blocks deal out the warps' rows, and send each other their sums.
+
+    These arrive in `memory`, the pipeline's stages, which every block has drained by then.
+    """
+    warp_bytes = 4 * len(accumulators) * WARP_THREADS
+    cute.arch.cluster_arrive_relaxed()
+    first_slot = warp // parts * parts
+    owner = warp - first_slot
+    total = _Sum(accumulators, "shared", lambda each: memory + (first_slot + each) * warp_bytes)
+    cute.arch.cluster_wait()
+    with when(owner != part):
+        quads = total.quads(part)
+        shift = ptx.in_block(barrier, rank_of(owner)) - barrier
+        for start, address in quads:
+            ptx.send_floats(address + shift, accumulators.read(start, 4), barrier + shift)
+    with when(owner == part):
+        ptx.expect_bytes(barrier, (parts - 1) * warp_bytes)
+        with when(~_stays_in_registers(part)):
+            total.set_aside(part)
+        ptx.wait(barrier, 0)
+        total.add(0, parts - 1, skipped=ptx.select(_stays_in_registers(part), part, -1))
+    return owner == part

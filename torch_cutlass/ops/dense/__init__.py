@@ -1,0 +1,1 @@
+"""The plain products: `gemm`, `gemm_` and `linear`."""

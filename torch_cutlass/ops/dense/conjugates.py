@@ -1,0 +1,123 @@
+"""Lets `gemm`, `gemm_` and `linear` read conjugated views in place.
+
+PyTorch's fallback would copy such a view, and the launcher cannot see its bit. So the kernels on
+the Conjugate key pass what the views hold to two private ops, which take the bits as arguments.
+"""
+
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor
+
+from ...catalog.dtypes import COMPLEX_TYPES
+from ...compat import DispatchKeySet, dispatch_below_autograd, dispatch_below_in_place
+from ...planner.problem import Problem
+from ...planner.views import View
+from ..dispatch.autograd import differentiate
+from ..dispatch.describe import describe
+from ..dispatch.library import Result, declare, implement, kernel
+from ..dispatch.storage import check_storage
+from . import gemm, gemm_in_place, linear
+
+_KEYWORDS = "float alpha=1., float beta=1., bool conjugate_a=False, bool conjugate_b=False"
+CONJUGATE_GEMM = declare(
+    f"_conjugate_gemm(Tensor a, Tensor b, Tensor? bias=None, Tensor? c=None, *, {_KEYWORDS})"
+    " -> Tensor"
+)
+CONJUGATE_GEMM_IN_PLACE = declare(
+    f"_conjugate_gemm_(Tensor(a!) out, Tensor a, Tensor b, *, {_KEYWORDS}) -> ()"
+)
+_PLAIN: dict[str, Any] = {"activation": None, "out_dtype": None}
+
+
+def _stored(x: Tensor) -> Tensor:
+    return x.conj() if x.is_conj() else x
+
+
+@kernel(gemm.GEMM, "Conjugate")
+def _gemm(
+    a: Tensor,
+    b: Tensor,
+    bias: Tensor | None = None,
+    c: Tensor | None = None,
+    *,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    **others: Any,
+) -> Any:
+    if others:  # With complex operands they can only be wrong, or say nothing.
+        gemm.check(a, b, bias, c, alpha, beta, **_PLAIN | others)
+    check_storage("gemm", bias=bias, c=c)
+    bits = {"conjugate_a": a.is_conj(), "conjugate_b": b.is_conj()}
+    with dispatch_below_autograd():
+        addends = (x if x is None else x.resolve_conj() for x in (bias, c))
+        return CONJUGATE_GEMM(_stored(a), _stored(b), *addends, alpha=alpha, beta=beta, **bits)
+
+
+@kernel(linear.LINEAR, "Conjugate")
+def _linear(
+    x: Tensor, weight: Tensor, bias: Tensor | None = None, *, activation: str | None = None
+) -> Any:
+    linear.check(x, weight, bias, activation)
+    with dispatch_below_autograd():
+        return _gemm(x, weight.t(), c=bias)
+
+
+@kernel(gemm_in_place.GEMM_IN_PLACE, "Conjugate")
+def _gemm_in_place(out: Tensor, a: Tensor, b: Tensor, **scalars: float) -> None:
+    """A conjugated `out` holds the product of the conjugates, since the scalars are real."""
+    bits = {f"conjugate_{name}": x.is_conj() != out.is_conj() for name, x in (("a", a), ("b", b))}
+    with dispatch_below_in_place():
+        CONJUGATE_GEMM_IN_PLACE(_stored(out), _stored(a), _stored(b), **scalars, **bits)
+
+
+def _public(
+    a: Any, b: Any, conjugate_a: bool = False, conjugate_b: bool = False, **others: Any
+) -> dict[str, Any]:
+    """The arguments of the public op, as tensors or as the planner's views."""
+    return {"a": _conjugated(a, conjugate_a), "b": _conjugated(b, conjugate_b), **others}
+
+
+def _conjugated(x: Tensor | View, is_wanted: bool) -> Tensor | View:
+    if not is_wanted:
+        return x
+    if isinstance(x, View):
+        return replace(x, is_conjugate=x.dtype.name in COMPLEX_TYPES)
+    return x.conj()
+
+
+def _check(conjugate_a: bool, conjugate_b: bool, **arguments: Any) -> list[Result]:
+    if "out" in arguments:
+        return gemm_in_place.check(**arguments)
+    return gemm.check(**arguments, **_PLAIN)
+
+
+def _reference(**arguments: Any) -> list[Tensor]:
+    if "out" in arguments:
+        return gemm_in_place.reference(**_public(**arguments))
+    return gemm.reference(**_public(**arguments), **_PLAIN)[:1]
+
+
+def _problem(**arguments: Any) -> Problem:
+    if "out" in arguments:
+        return gemm_in_place.problem(**_public(**arguments))
+    return gemm.problem(**_public(**arguments), **_PLAIN)
+
+
+def _as_gemm(
+    a: Tensor, b: Tensor, bias: Tensor | None = None, c: Tensor | None = None, **keywords: Any
+) -> Tensor:
+    return gemm.gemm(**_public(a, b, bias=bias, c=c, **keywords))
+
+
+def _record(_keyset: DispatchKeySet, *args: Any, **kwargs: Any) -> Tensor:
+    return _as_gemm(*args, **kwargs)
+
+
+implement(CONJUGATE_GEMM, _check, _reference, _problem)
+differentiate(CONJUGATE_GEMM, _record)
+describe(CONJUGATE_GEMM, "...mk, ...kn, +n, +...mn -> ...mn", general=_as_gemm)
+
+implement(CONJUGATE_GEMM_IN_PLACE, _check, _reference, _problem)
+gemm_in_place.track_writes(CONJUGATE_GEMM_IN_PLACE)
+describe(CONJUGATE_GEMM_IN_PLACE, "+...mn, ...mk, ...kn ->")

@@ -1,0 +1,53 @@
+"""`_realign`: a copy whose rows start on 16-byte boundaries, as TMA needs."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...compat import DispatchKeySet
+from ...planner.problem import Realignment
+from ...planner.views import TMA_ALIGNMENT_BYTES, View
+from ..dispatch.autograd import Context, Gradients, below_autograd, differentiate, recorder
+from ..dispatch.checks import Checks
+from ..dispatch.describe import describe
+from ..dispatch.library import Result, TensorOp, declare, implement
+
+REALIGN: TensorOp = declare("_realign(Tensor x) -> Tensor")
+
+
+def _check(x: Tensor) -> list[Result]:
+    Checks("_realign").operands(x=x)
+    alignment = TMA_ALIGNMENT_BYTES // x.itemsize
+    strides, extent = [1], (x.shape[-1] + alignment - 1) // alignment * alignment
+    for size in x.shape[-2::-1]:
+        strides.insert(0, extent)
+        extent = extent * size
+    return [Result(tuple(x.shape), x.dtype, tuple(strides))]
+
+
+def _reference(x: Tensor) -> list[Tensor]:
+    return [x]
+
+
+def _problem(x: View) -> Realignment:
+    return Realignment(x)
+
+
+class Realign(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Context, keyset: DispatchKeySet, x: Tensor) -> Any:
+        return below_autograd(REALIGN, keyset, x)
+
+    @staticmethod
+    def backward(ctx: Context, grad: Tensor) -> Gradients:
+        return None, grad
+
+    @staticmethod
+    def jvp(ctx: Context, _: None, tangent: Tensor) -> Tensor:
+        return tangent
+
+
+implement(REALIGN, _check, _reference, _problem)
+differentiate(REALIGN, recorder(Realign))
+describe(REALIGN, "...n -> ...n")

@@ -1,0 +1,1 @@
+"""What all ops share: declaring, checking, autograd, and PyTorch's other features."""

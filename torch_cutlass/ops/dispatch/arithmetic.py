@@ -1,0 +1,60 @@
+"""The arithmetic that the CPU references and the planner's problems share."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from ...catalog.dtypes import DTYPES, RESULT_TYPES, DType
+from ...planner.views import View
+from .row_by_row import matmul
+
+
+def is_integer(x: Tensor) -> bool:
+    return not (x.dtype.is_floating_point or x.dtype.is_complex)
+
+
+def widened(x: Tensor) -> Tensor:
+    """In the type that products of `x` accumulate in. Integers wrap only when they are stored."""
+    return x.long() if is_integer(x) else x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def wide_product(a: Tensor, b: Tensor) -> Tensor:
+    return matmul(widened(a), widened(b))
+
+
+def pre_activation(
+    a: Tensor,
+    b: Tensor,
+    bias: Tensor | None = None,
+    c: Tensor | None = None,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+) -> Tensor:
+    """`alpha * a @ b + beta * c + bias`, unrounded."""
+    number = int if is_integer(a) else float
+    if alpha == 0:  # As in BLAS, the operands are not read.
+        a, b = a.narrow(-1, 0, 0), b.narrow(-min(b.dim(), 2), 0, 0)
+    total = wide_product(a, b)
+    if alpha not in (0, 1):
+        total *= number(alpha)
+    if c is not None and beta != 0:
+        total.add_(c, alpha=number(beta))
+    if bias is not None:
+        total += bias
+    return total
+
+
+def factors(a: View, b: View, alpha: float) -> tuple[View, View]:
+    """What a plan reads of `alpha * a @ b`: with an `alpha` of 0, none of K."""
+    return (a, b) if alpha != 0 else (emptied(a, -1), emptied(b, -min(len(b.shape), 2)))
+
+
+def emptied(x: View, axis: int) -> View:
+    shape = list(x.shape)
+    shape[axis] = 0
+    return replace(x, shape=tuple(shape))
+
+
+def default_result(operand: View) -> DType:
+    return DTYPES[RESULT_TYPES[operand.dtype.name][0]]

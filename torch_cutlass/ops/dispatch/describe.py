@@ -1,0 +1,85 @@
+"""Tells the rest of PyTorch about an op, from one description of its axes."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
+from typing import Any
+
+from ...compat import OpOverload, schema_of
+from .autocast import follow_autocast
+from .axes import Axes
+from .flops import Products, count_as_matmul
+from .imports import after_import
+from .library import kernel
+from .vmap import batch, batch_by_sample
+
+
+def describe(
+    op: OpOverload,
+    equation: str,
+    *,
+    activated: bool = False,
+    autocast: bool = True,
+    general: Callable[..., Any] | None = None,
+) -> None:
+    """Gives `op` autocast, vmap, a FLOP count, DTensor sharding and a matmul's checkpointing.
+
+    Args:
+        equation: The axes of the tensor arguments and of the results; see `Axes`.
+        activated: Whether the op applies its `activation` argument to the sum over K.
+        autocast: Whether autocast casts the arguments, other than scales and packed weights.
+        general: The same result from other ops, given the arguments by name. vmap calls it when
+            a mapped argument, or a result, has no "..." to hold the mapped axis.
+    """
+    axes = Axes(op, equation, activated)
+    describe_axes(axes, axes.products, autocast, general)
+
+
+def describe_axes(
+    axes: Axes, products: Products, autocast: bool = True, general: Callable[..., Any] | None = None
+) -> None:
+    """As `describe`, for an op of which its equation does not tell all."""
+    batch(axes, general)
+    after_import("torch.distributed.tensor", partial(_shard, axes))
+    if axes.factors and autocast:
+        follow_autocast(axes.op, axes.addends, axes.quantized)
+    if axes.factors:
+        count_as_matmul(axes.op, products)
+
+
+def describe_whole(*ops: OpOverload) -> None:
+    """For ops that multiply nothing: vmap calls them for each sample, and DTensor replicates."""
+    for op in ops:
+        batch_by_sample(op)
+        replicate_or_split(op, lambda *_: ())
+
+
+def replicate_or_split(op: OpOverload, splits: Callable[..., Iterable[list[Any]]]) -> None:
+    """DTensor may replicate every tensor, or take one of the placements that `splits` lists."""
+    after_import("torch.distributed.tensor", partial(_shard_by, op, splits))
+
+
+def implement_composite(op: OpOverload, function: Callable[..., Any], *kept: str) -> None:
+    """Makes `op` a `function` of described ops, from which it takes their rules."""
+    for key in ("CompositeImplicitAutograd", "FuncTorchBatched"):
+        kernel(op, key)(function)
+    follow_autocast(op, kept=kept)
+
+
+def _shard(axes: Axes) -> None:
+    from .sharding import shard  # It imports DTensor, which is slow.
+
+    shard(axes)
+
+
+def _shard_by(op: OpOverload, splits: Callable[..., Iterable[list[Any]]]) -> None:
+    from torch.distributed.tensor import Replicate  # Slow to import.
+
+    from .sharding import register_choices
+
+    def choices(arguments: Mapping[str, Any], _ranks: int) -> Iterator[list[Any]]:
+        results = len(schema_of(op).returns)
+        tensors = {name: x for name, x in arguments.items() if hasattr(x, "shape")}
+        yield [Replicate()] * (results + len(tensors))
+        yield from splits(tensors, arguments.get("activation"), results)
+
+    register_choices(op, choices, first_static=0)

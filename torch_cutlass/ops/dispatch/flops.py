@@ -1,0 +1,28 @@
+"""The ops' counts for `FlopCounterMode`. As for PyTorch's ops, only the products count."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+from ...compat import OpOverload
+from .imports import after_import
+from .library import by_name
+from .recomputation import MATMUL_OPS
+
+# Counts the multiplications of a call, from its arguments by name.
+Products = Callable[[Mapping[str, Any]], int]
+
+
+def count_as_matmul(op: OpOverload, products: Products) -> None:
+    """For `FlopCounterMode`, and for those who choose what to recompute."""
+    after_import("torch.utils.flop_counter", partial(_register, op, products))
+    MATMUL_OPS.append(op)
+
+
+def _register(op: OpOverload, products: Products) -> None:
+    from torch.utils.flop_counter import register_flop_formula  # It imports Triton.
+
+    def flops(*args: Any, out_val: object = None, **kwargs: Any) -> int:
+        return 2 * products(by_name(op, args, kwargs))
+
+    register_flop_formula(op.overloadpacket, get_raw=True)(flops)

@@ -1,0 +1,1 @@
+"""Products with a gate, a gradient or another epilogue fused in."""

@@ -1,0 +1,137 @@
+"""`gated_gemm`, and `_gated_gemm_saving`, which also returns the two products."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...compat import DispatchKeySet
+from ...planner.problem import Problem
+from ...planner.views import View
+from ..dense.derivatives import (
+    form_of,
+    left_gradient,
+    product_tangent,
+    right_gradient,
+    shared_operand,
+)
+from ..dispatch.activations import ACTIVATIONS, gate_backward
+from ..dispatch.arithmetic import wide_product
+from ..dispatch.autograd import (
+    Context,
+    Gradients,
+    below_autograd,
+    differentiate,
+    plus,
+    primals,
+    recorder,
+)
+from ..dispatch.checks import Checks
+from ..dispatch.describe import describe
+from ..dispatch.library import Result, TensorOp, declare, implement
+from ..dispatch.row_by_row import activated
+
+_ARGUMENTS = 'Tensor a, Tensor b_gate, Tensor b_up, *, str activation="silu"'
+GATED_GEMM: TensorOp = declare(f"gated_gemm({_ARGUMENTS}) -> Tensor")
+GATED_GEMM_SAVING = declare(
+    f"_gated_gemm_saving({_ARGUMENTS}) -> (Tensor out, Tensor gate, Tensor up)"
+)
+
+
+def gated_gemm(a: Tensor, b_gate: Tensor, b_up: Tensor, *, activation: str = "silu") -> Tensor:
+    """Returns `activation(a @ b_gate) * (a @ b_up)` from one kernel.
+
+    The weights have one shape, and may be two tensors or two views of one.
+    """
+    return GATED_GEMM(a, b_gate, b_up, activation=activation)
+
+
+def _check(a: Tensor, b_gate: Tensor, b_up: Tensor, activation: str) -> list[Result]:
+    checks = Checks("gated_gemm")
+    checks.operands(a=a, b_gate=b_gate, b_up=b_up)
+    shape = checks.product(a, b_gate, "b_gate")
+    checks.exact_shape("b_up", b_up, b_gate.shape, "b_gate's")
+    checks.activation(activation, a)
+    return [Result(shape, a.dtype)]
+
+
+def _reference(a: Tensor, b_gate: Tensor, b_up: Tensor, activation: str) -> list[Tensor]:
+    """Returns the result and the two products."""
+    gate, up = wide_product(a, b_gate), wide_product(a, b_up)
+    return [activated(activation, gate) * up, gate, up]
+
+
+def _problem(a: View, b_gate: View, b_up: View, activation: str) -> Problem:
+    return Problem("gated_gemm", a, b_gate, a.dtype, b_up=b_up, activation=activation)
+
+
+class GatedGemm(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Context,
+        keyset: DispatchKeySet,
+        activation: str,
+        a: Tensor,
+        b_gate: Tensor,
+        b_up: Tensor,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        out, gate, up = below_autograd(
+            GATED_GEMM_SAVING, keyset, a, b_gate, b_up, activation=activation
+        )
+        trains_weights = any(ctx.needs_input_grad[3:])
+        ctx.save_for_backward(a if trains_weights else None, b_gate, b_up, gate, up)
+        ctx.save_for_forward(a, b_gate, b_up, gate, up)
+        ctx.set_materialize_grads(False)
+        ctx.activation, ctx.a_form = activation, form_of(a)
+        return out, gate, up
+
+    @staticmethod
+    def backward(ctx: Context, grad: Tensor | None, *product_grads: Tensor | None) -> Gradients:
+        a, *weights, gate, up = ctx.saved_tensors
+        needs_a, *needs_weights = ctx.needs_input_grad[2:]
+        if grad is not None:
+            through_gate = gate_backward(grad, gate, up, ctx.activation)
+            product_grads = tuple(map(plus, product_grads, through_gate))
+        grad_a = None
+        weight_grads: list[Tensor | None] = [None, None]
+        for index, (product_grad, weight) in enumerate(zip(product_grads, weights, strict=True)):
+            if product_grad is None:
+                continue
+            operand = shared_operand(product_grad, readers=needs_a + needs_weights[index])
+            if needs_a:
+                grad_a = left_gradient(operand, weight, ctx.a_form, onto=grad_a)
+            if needs_weights[index]:
+                weight_grads[index] = right_gradient(operand, a, form_of(weight))
+        return None, None, grad_a, *weight_grads
+
+    @staticmethod
+    def jvp(ctx: Context, *tangents: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+        a_tangent, b_gate_tangent, b_up_tangent = tangents[2:]
+        forward, backward = ACTIVATIONS[ctx.activation]
+        with primals(ctx) as (a, b_gate, b_up, gate, up):
+            gate_tangent = product_tangent(a, b_gate, a_tangent, b_gate_tangent, gate)
+            up_tangent = product_tangent(a, b_up, a_tangent, b_up_tangent, up)
+            tangent = backward(gate_tangent, gate) * up + forward(gate) * up_tangent
+        return tangent, gate_tangent, up_tangent
+
+
+_record = recorder(GatedGemm)
+
+
+def _record_saving(keyset: DispatchKeySet, *operands: Tensor, activation: str = "silu") -> Any:
+    return _record(keyset, activation, *operands)
+
+
+implement(GATED_GEMM, _check, lambda **arguments: _reference(**arguments)[:1], _problem)
+differentiate(GATED_GEMM, lambda *args, **kwargs: _record_saving(*args, **kwargs)[0])
+describe(GATED_GEMM, "...mk, ...kn, ...kn -> ...mn", activated=True)
+
+implement(
+    GATED_GEMM_SAVING,
+    lambda **arguments: 3 * _check(**arguments),
+    _reference,
+    lambda **arguments: replace(_problem(**arguments), saves_pre=True),
+)
+differentiate(GATED_GEMM_SAVING, _record_saving)
+describe(GATED_GEMM_SAVING, "...mk, ...kn, ...kn -> ...mn, ...mn, ...mn", activated=True)

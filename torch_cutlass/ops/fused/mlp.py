@@ -1,0 +1,80 @@
+"""`_mlp`: two layers whose backward pass folds the activation's gradient into a GEMM.
+
+It is an op so that `torch.compile` traces its backward pass with the true strides.
+"""
+
+import torch
+from torch import Tensor
+
+from ...compat import is_transformed
+from ..dense.derivatives import form_of, shared_operand, weight_gradient
+from ..dense.gemm import GEMM_SAVING
+from ..dense.linear import linear
+from ..dispatch.activations import ACTIVATIONS
+from ..dispatch.autograd import Context, Gradients, may_be_differentiated, single_level_apply
+from ..dispatch.describe import implement_composite
+from ..dispatch.library import TensorOp, declare
+from .activation_grad import ACTIVATION_BIAS_GRAD, ACTIVATION_GRAD
+
+MLP: TensorOp = declare(
+    "_mlp(Tensor x, Tensor up_weight, Tensor? up_bias, Tensor down_weight, Tensor? down_bias, *, "
+    "str activation) -> Tensor"
+)
+
+
+class DownProjection(torch.autograd.Function):
+    """`linear(hidden, weight, bias)`, whose gradient skips `hidden` for `pre` and its bias."""
+
+    @staticmethod
+    def forward(
+        ctx: Context,
+        activation: str,
+        hidden: Tensor,
+        pre: Tensor,
+        up_bias: Tensor | None,
+        weight: Tensor,
+        bias: Tensor | None,
+    ) -> Tensor:
+        ctx.activation = activation
+        ctx.save_for_backward(hidden if weight.requires_grad else None, pre, up_bias, weight)
+        return linear(hidden, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Context, grad: Tensor) -> Gradients:
+        hidden, pre, up_bias, weight = ctx.saved_tensors
+        *_, needs_up_bias, needs_weight, needs_bias = ctx.needs_input_grad
+        if needs_up_bias and torch.is_grad_enabled():
+            # `pre` was made from a detached bias, but second derivatives need to reach it.
+            pre = pre + (up_bias - up_bias.detach())
+            hidden = ACTIVATIONS[ctx.activation].forward(pre)
+        operand = shared_operand(grad, readers=1 + needs_weight)
+        arguments, activation = (operand, weight, pre), ctx.activation
+        if needs_up_bias:
+            grad_pre, grad_up_bias = ACTIVATION_BIAS_GRAD(*arguments, activation=activation)
+        else:
+            grad_pre, grad_up_bias = ACTIVATION_GRAD(*arguments, activation=activation), None
+        grad_weight = weight_gradient(operand, hidden, form_of(weight)) if needs_weight else None
+        return None, None, grad_pre, grad_up_bias, grad_weight, grad if needs_bias else None
+
+
+_project_down = single_level_apply(DownProjection)
+
+
+def _mlp(
+    x: Tensor,
+    up_weight: Tensor,
+    up_bias: Tensor | None,
+    down_weight: Tensor,
+    down_bias: Tensor | None,
+    *,
+    activation: str,
+) -> Tensor:
+    if is_transformed() or not may_be_differentiated(x, up_weight, up_bias):
+        return linear(linear(x, up_weight, up_bias, activation=activation), down_weight, down_bias)
+    detached_bias = None if up_bias is None else up_bias.detach()
+    hidden, pre = GEMM_SAVING(x, up_weight.t(), detached_bias, activation=activation)
+    out: Tensor = _project_down(activation, hidden, pre, up_bias, down_weight, down_bias)
+    return out
+
+
+implement_composite(MLP, _mlp)

@@ -1,0 +1,1 @@
+"""Products of quantized operands, and the ops that quantize and pack them."""

@@ -1,0 +1,1 @@
+"""The cost model: how long a launch takes on each architecture."""

@@ -1,0 +1,217 @@
+"""What a launch of a Hopper kernel asks of the GPU, counted without regard to speed."""
+
+from dataclasses import replace
+from functools import cache
+from math import ceil
+from typing import NamedTuple
+
+from ...catalog.dtypes import DTYPES
+from ...catalog.epilogues import OPERATIONS
+from ...catalog.geometry import GROUP_THREADS, WGMMA_ROWS, Geometry, geometry
+from ...catalog.quantized import BLOCKWISE, GROUPWISE
+from ...catalog.spec import KernelSpec
+from ..gpus import Gpu
+from ..grouping import filled_groups
+from ..matrices import LINE_BYTES, ceil_div
+from ..schedules import TRIANGULAR, Grid, Schedule, Workload, tile_grid, tile_rows
+
+# An SM multiplies this many elements of the result by one byte of K in a cycle, in any type.
+MMA_RATE = 4096
+# An operand stays cached if it fits in this much of L2, whose two halves each keep a copy.
+L2_SHARE = 0.4
+# Beside a main loop, a chunk of the epilogue lasts as long as one K step of a tile this large.
+CHUNK_ELEMENTS = 128 * 160
+# A warp group that both multiplies and finishes has this share of the time for finishing.
+HELD_SHARE = 0.6
+# Setting up a group's scale and zero point takes as long as expanding this many of its weights.
+GROUP_OVERHEAD = 14
+
+
+class Demand(NamedTuple):
+    """Traffic counts lines of 128 bytes. Times are at the peak bandwidth of memory."""
+
+    # One K step of one block.
+    mma_cycles: float
+    smem_reads: float
+    smem_writes: float
+    l2_reads: float
+    # Lines that an unaligned row makes it read twice.
+    straddles: float
+    # Lines outside the matrices. TMA is slower to fill these with zeros than to read real ones.
+    outside: float
+    stages: float
+    # What narrow operands add to a step. A warp group does these one after another: its share
+    # of the MMAs, its waits for them, and the values that each thread works on in between.
+    group_cycles: float
+    pieces: float
+    promoted: float
+    scaled_in_blocks: float
+    scaled_singly: float
+    expanded: float
+    # Warp groups on the SM that fill each other's waits, in a block and as blocks.
+    groups: float
+    overlap: float
+    # Of the busiest SM's blocks, the share that would fill its last wave.
+    odd_wave: float
+    # The block with the most to do.
+    steps: float
+    tile_changes: float
+    tile_elements: float
+    # Tiles whose plain epilogue no main loop hides, and the same in chunks of a longer epilogue.
+    exposed_tiles: float
+    exposed_chunks: float
+    # The whole launch.
+    mean_steps: float
+    dram_seconds: float
+    # Whether its blocks must wait for room until those of the previous kernel leave.
+    starts_late: float
+    # The share of that room which they leave empty. They then load some parts of the chip more.
+    unevenness: float
+    # How likely two of its blocks are to land on one SM while another has none.
+    crowding: float
+    # The share of its waves that is missing from the last.
+    tail: float
+    has_peers: float
+    is_cutlass: float
+    # A K split in a cluster, and one through the workspace.
+    parts: float
+    tile_sharers: float
+    # The share of the busiest block's steps that it takes out of step with its neighbours.
+    shared_steps: float
+    shares_unevenly: float
+    partial_seconds: float
+
+
+def demand(spec: KernelSpec, work: Workload, schedule: Schedule, gpu: Gpu) -> Demand:
+    grid, shape = tile_grid(spec, work), _shape(spec)
+    (tile_m, tile_n, tile_k), (cluster_m, cluster_n, _) = spec.tile, spec.cluster
+    is_decode, parts = spec.schedule == "decode", schedule.cluster_split
+    a_lines, b_lines = (tile_k * size / LINE_BYTES for size in _element_bytes(spec))
+    column_lines, row_lines = (a_lines, b_lines) if is_decode else (b_lines, a_lines)
+    width = shape.promoted_columns or shape.mma_columns
+    mma_cycles = tile_m * tile_n * a_lines * LINE_BYTES / MMA_RATE
+    is_mixed = spec.op == "mixed_gemm"
+    promoted = spec.promotes * shape.accumulators * a_lines
+    tiles_m, tiles_n = grid.tiles_m, grid.tiles_n
+    if spec.op == TRIANGULAR:
+        tiles_m = tiles_n = ceil_div(work.m, tile_rows(spec))
+    a_inside = a_lines * work.m / (tiles_m * cluster_m)
+    if spec.ragged == "m":
+        # The next group's rows are loaded in place of missing ones.
+        a_inside = a_lines * tile_m
+    b_inside = b_lines * work.n * OPERATIONS[spec.op].products / (tiles_n * cluster_n)
+    a_reads, b_reads = a_inside / cluster_n, b_inside / cluster_m
+
+    split_tiles = grid.tiles - schedule.whole_tiles if schedule.sharers else 0
+    shared_steps = ceil_div(split_tiles * grid.k_steps, schedule.sharers or 1)
+    blocks = (grid.tiles if is_decode else schedule.workers) * spec.cluster_size * parts
+    resident = gpu.workers(spec.cluster_size * parts)
+    if is_decode or parts > 1:
+        tiles = ceil_div(grid.tiles, resident)
+        steps = tiles * ceil_div(grid.k_steps, parts)
+    else:
+        tiles = ceil_div(schedule.whole_tiles, schedule.workers)
+        steps = tiles * grid.k_steps + shared_steps
+        tiles += split_tiles > 0
+    waves = (grid.tiles if is_decode else schedule.workers) / resident
+    starts_late = 2 * waves > shape.resident_blocks
+    exposed_tiles, exposed_chunks = _exposed_epilogues(spec, work, grid, tiles, parts)
+    return Demand(
+        mma_cycles=mma_cycles,
+        smem_reads=tile_m * tile_n * (column_lines / WGMMA_ROWS + row_lines / width),
+        smem_writes=shape.stage_bytes / LINE_BYTES,
+        l2_reads=a_reads + b_reads,
+        straddles=a_reads * work.straddling[0] + b_reads * work.straddling[1],
+        outside=shape.stage_bytes / LINE_BYTES - a_inside - b_inside,
+        stages=shape.stages * min(shape.resident_blocks, tiles),
+        group_cycles=(spec.promotes or is_mixed) * mma_cycles / shape.math_groups,
+        pieces=promoted / (width / 2),
+        promoted=promoted,
+        scaled_in_blocks=promoted * (spec.scale_block == BLOCKWISE),
+        scaled_singly=promoted * (spec.scale_block == GROUPWISE),
+        expanded=is_mixed * _expanded(spec),
+        groups=shape.math_groups,
+        overlap=tiles / ceil_div(tiles, shape.resident_blocks),
+        odd_wave=(tiles > 1) * (-tiles % shape.resident_blocks) / tiles,
+        steps=steps,
+        tile_changes=(tiles - 1) * (spec.schedule != "pingpong"),
+        tile_elements=min(tile_m, work.m) * tile_n if is_decode else tile_m * tile_n,
+        exposed_tiles=exposed_tiles,
+        exposed_chunks=exposed_chunks,
+        mean_steps=grid.tiles * spec.cluster_size * grid.k_steps / gpu.sms,
+        dram_seconds=dram_bytes(spec, work, schedule, grid, gpu) / gpu.bandwidth,
+        starts_late=starts_late,
+        unevenness=starts_late * max(0, 1 - blocks / (gpu.sms * shape.resident_blocks)),
+        crowding=max(0, 2 * waves - 1) if shape.resident_blocks > 1 and waves <= 1 else 0,
+        tail=1 - waves / ceil(waves) if waves > 1 else 0,
+        has_peers=spec.cluster_size > 1,
+        is_cutlass=spec.family == "cutlass",
+        parts=parts,
+        tile_sharers=schedule.sharers / (split_tiles or 1),
+        shared_steps=shared_steps / steps,
+        shares_unevenly=split_tiles > 0 and schedule.sharers % split_tiles != 0,
+        partial_seconds=4 * schedule.sharers * spec.cluster_size * tile_m * tile_n / gpu.bandwidth,
+    )
+
+
+def _expanded(spec: KernelSpec) -> float:
+    """Weights for each thread and step, with its groups of them counted as more weights."""
+    rows = geometry(spec).mma_rows / GROUP_THREADS
+    group = spec.scale_block[2] if spec.scale_block else spec.tile[2]
+    return rows * spec.tile[2] * (1 + GROUP_OVERHEAD / group)
+
+
+def _element_bytes(spec: KernelSpec) -> tuple[float, float]:
+    """For each unit of a workload's K, which counts FP4 in pairs."""
+    values = spec.tile[2] // spec.stored_k
+    return values * spec.operand.bits / 8, values * DTYPES[spec.dtype_b].bits / 8
+
+
+@cache
+def _shape(spec: KernelSpec) -> Geometry:
+    """CUTLASS divides a tile as our kernels do, but holds no part of an epilogue."""
+    shape = geometry(spec)
+    return shape if spec.family == "dsl" else replace(shape, held_chunks=0)
+
+
+def _exposed_epilogues(
+    spec: KernelSpec, work: Workload, grid: Grid, tiles: int, parts: int
+) -> tuple[float, float]:
+    shape = _shape(spec)
+    if spec.schedule == "decode":
+        return 0, 0
+    is_plain = work.epilogue_bytes == 2 and work.tma_stores and not work.activation
+    # `c` and an FP32 result go straight from the accumulators.
+    can_hold = parts == 1 and (work.epilogue_bytes == 2 or work.activation is not None)
+    is_held = can_hold and shape.held_chunks >= shape.chunks - 1
+    if is_plain or spec.family == "cutlass":
+        is_hidden = spec.schedule == "pingpong" or (is_held and grid.k_steps > shape.chunks)
+        # Pingpong's last tile has one warp group where the other schedule has two.
+        last = 2 if spec.schedule == "pingpong" else 1
+        return (last + (0 if is_hidden else tiles - 1)) * work.epilogue_bytes / 2, 0
+
+    per_chunk = work.epilogue_bytes / 2 * (1 if work.tma_stores else 2) + bool(work.activation)
+    chunks = shape.chunks * per_chunk
+    hidden = grid.k_steps * spec.tile[0] * spec.tile[1] / CHUNK_ELEMENTS
+    share = 1 if spec.schedule == "pingpong" else HELD_SHARE * is_held
+    return 0, chunks + (tiles - 1) * max(0, chunks - share * hidden)
+
+
+def dram_bytes(spec: KernelSpec, work: Workload, schedule: Schedule, grid: Grid, gpu: Gpu) -> float:
+    """Each group of tiles streams one operand, and each wave the other unless it stays cached."""
+    a_size, b_size = _element_bytes(spec)
+    a_bytes, b_bytes = work.m * work.k * a_size, work.n * work.k * b_size
+    b_bytes *= OPERATIONS[spec.op].products
+    results = work.batch * work.m * work.n * work.epilogue_bytes
+    if spec.ragged:
+        # A group's operands stay cached.
+        weights = filled_groups(work.groups, work.m) if spec.ragged == "m" else 1
+        return a_bytes + weights * b_bytes + results
+    streamed, panel = (a_bytes, b_bytes) if schedule.along_m else (b_bytes, a_bytes)
+    breadth = grid.tiles_n if schedule.along_m else grid.tiles_m
+    groups, cached = ceil_div(breadth, schedule.group), L2_SHARE * gpu.l2_bytes
+    waves = grid.tiles / work.batch / schedule.workers
+    if spec.schedule != "decode" and waves > 1:
+        streamed *= min(groups, waves) if streamed > cached else 1
+        panel *= max(1, waves / groups) if panel / groups > cached else 1
+    return work.batch * (streamed + panel) + results

@@ -1,0 +1,227 @@
+"""How long a launch takes.
+
+A Hopper kernel is held back by its busiest block, by memory, or by the power limit, which makes
+time follow the energy spent. The estimate is a soft maximum of the three, plus what comes before
+and after the main loop. `python -m bench.costs` measures, fits and checks the coefficients.
+"""
+
+from dataclasses import dataclass
+
+from ...catalog.epilogues import OPERATIONS
+from ...catalog.spec import KernelSpec
+from ..gpus import Gpu
+from ..schedules import Schedule, Workload
+from .blackwell import blackwell_seconds
+from .demands import Demand, demand
+from .sm80 import sm80_style_cycles
+
+CYCLES_PER_SECOND = 1.8e9
+ELEMENTWISE_START_SECONDS = 1.5e-6
+ELEMENTWISE_EFFICIENCY = 0.8
+
+
+# The fit covers plain products of our own family. This was read from timelines of single kernels.
+CHUNK_CYCLES = 450
+# Estimates: CUTLASS's kernels have no dependent launch, and time a little slower on large shapes.
+CUTLASS_START_CYCLES = 3000
+CUTLASS_SLOWDOWN = 0.02
+# Workers at different places in K lose a third of this on average, but erratically.
+UNEVEN_SLOWDOWN = 0.2
+# For each value that is promoted with a block's scale. From one tile timed with and without them.
+BLOCK_SCALE_CYCLES = 0.6
+
+
+@dataclass(frozen=True)
+class NarrowCosts:
+    """Cycles that the warp groups spend on narrow operands. None apply to 16-bit ones."""
+
+    piece: float = 80.9
+    promoted: float = 1.41
+    scaled_in_blocks: float = 0.28
+    scaled_singly: float = 3.06
+    expanded: float = 3.18
+    chain_work: float = 1.38
+    shared_mma: float = 0.784
+    shared_piece: float = 120
+    paired: float = 1.15
+    packed: float = 0.258
+    tile_element: float = 0.0352
+
+    def step(self, d: Demand) -> float:
+        """Bound by one group's chain of work, or by the units that all the groups share."""
+        work = (
+            self.scaled_in_blocks * d.scaled_in_blocks
+            + self.scaled_singly * d.scaled_singly
+            + self.expanded * d.expanded
+        )
+        chain = d.group_cycles + self.piece * d.pieces + self.promoted * d.promoted
+        shared = self.shared_mma * d.group_cycles + self.shared_piece * d.pieces + work
+        # Blocks of a last wave, and clusters of over two, land on one SM while another idles.
+        shared *= 1 + self.paired * d.odd_wave + self.packed * d.crowding * (d.parts > 2)
+        return _soft_maximum(10, (chain + self.chain_work * work) / d.overlap, d.groups * shared)
+
+    def exposed(self, d: Demand) -> float:
+        """What nothing hides: longer epilogues than a 16-bit kernel's, and block scales."""
+        epilogues = self.tile_element * d.tile_elements * d.exposed_tiles * (d.promoted > 0)
+        return epilogues + BLOCK_SCALE_CYCLES * d.scaled_in_blocks * d.steps
+
+
+NARROW_COSTS = NarrowCosts()
+
+
+@dataclass(frozen=True)
+class PersistentCosts:
+    """Cycles for each unit of a Demand, or factors. The formula also takes arrays."""
+
+    straddle: float = 0.804
+    outside: float = 4.2
+    mma: float = 1.23
+    smem_read: float = 0.033
+    smem_write: float = 1.87
+    l2_read: float = 0.777
+    latency: float = 2250
+    tile_change: float = 890
+    dram: float = 1.02
+    uneven_dram: float = 0.573
+    outside_dram: float = 0.0718
+    mma_energy: float = 0.00677
+    smem_energy: float = 0.249
+    l2_energy: float = 1.85
+    dram_energy: float = 0.0794
+    sharpness: float = 3.46
+    power_sharpness: float = 4.86
+    start: float = 3130
+    late_start: float = 922
+    peers: float = 116
+    exposed_element: float = 0.0177
+    part: float = 308
+    sent_element: float = 0.266
+    shared_element: float = 0.0964
+    uneven_sharing: float = 30.3
+    partials: float = 0.18
+
+    def seconds(self, d: Demand, narrow: NarrowCosts = NARROW_COSTS) -> float:
+        l2 = d.l2_reads + self.straddle * d.straddles + self.outside * d.outside
+        smem = self.smem_read * d.smem_reads + self.smem_write * d.smem_writes
+        bounds = (self.mma * d.mma_cycles, smem, self.l2_read * l2, self.latency / d.stages)
+        busiest = (
+            d.steps * _soft_maximum(10, *bounds, narrow.step(d)) + self.tile_change * d.tile_changes
+        )
+        dram = d.dram_seconds * CYCLES_PER_SECOND
+        padding = self.outside_dram * d.outside / d.smem_writes
+        memory = dram * (self.dram + self.uneven_dram * d.unevenness + padding)
+        energy = self.dram_energy * dram + d.mean_steps * (
+            self.mma_energy * d.mma_cycles
+            + self.smem_energy * (d.smem_reads + d.smem_writes)
+            + self.l2_energy * l2
+        )
+        unthrottled = _soft_maximum(self.sharpness, busiest, memory)
+        main = _soft_maximum(self.power_sharpness, unthrottled, energy)
+
+        start = self.start + self.late_start * d.starts_late + self.peers * d.has_peers
+        epilogue = (
+            self.exposed_element * d.tile_elements * d.exposed_tiles
+            + CHUNK_CYCLES * d.exposed_chunks
+            + narrow.exposed(d)
+        )
+        in_cluster = self.part * d.parts * (d.parts > 1) + self.sent_element * d.tile_elements * (
+            1 - 1 / d.parts
+        )
+        in_workspace = (
+            self.shared_element * d.tile_elements * d.tile_sharers
+            + self.uneven_sharing * d.shares_unevenly
+            + UNEVEN_SLOWDOWN * d.shares_unevenly * d.shared_steps * main
+            + self.partials * d.partial_seconds * CYCLES_PER_SECOND
+        )
+        cutlass = d.is_cutlass * (CUTLASS_START_CYCLES + CUTLASS_SLOWDOWN * main)
+        return (start + main + epilogue + in_cluster + in_workspace + cutlass) / CYCLES_PER_SECOND
+
+
+@dataclass(frozen=True)
+class DecodeCosts:
+    """Likewise for the decode kernel, which never meets the power limit."""
+
+    straddle: float = 1.04
+    outside: float = 1.1
+    smem_read: float = 1.7
+    l2_read: float = 1.17
+    latency: float = 1870
+    crowding: float = 0.405
+    tile_change: float = 791
+    dram: float = 0.759
+    uneven_dram: float = 0.178
+    tail_dram: float = 0.0561
+    l2_traffic: float = 1.42
+    sharpness: float = 2.5
+    start: float = 2740
+    late_start: float = 1750
+    uneven_start: float = 75
+    split: float = 685
+    part: float = 195
+    element: float = 0.149
+
+    def seconds(self, d: Demand, narrow: NarrowCosts = NARROW_COSTS) -> float:
+        l2 = d.l2_reads + self.straddle * d.straddles + self.outside * d.outside
+        step = _soft_maximum(
+            10,
+            self.smem_read * d.smem_reads,
+            self.l2_read * l2,
+            self.latency / d.stages,
+            narrow.step(d),
+        )
+        busiest = (
+            d.steps * step * (1 + self.crowding * d.crowding) + self.tile_change * d.tile_changes
+        )
+        dram = self.dram + self.uneven_dram * d.unevenness + self.tail_dram * d.tail
+        memory = dram * d.dram_seconds * CYCLES_PER_SECOND + self.l2_traffic * d.mean_steps * l2
+        start = self.start + self.late_start * d.starts_late + self.uneven_start * d.unevenness
+        end = (d.parts > 1) * (
+            self.split + self.part * d.parts
+        ) + self.element * d.tile_elements / d.parts
+        return (start + _soft_maximum(self.sharpness, busiest, memory) + end) / CYCLES_PER_SECOND
+
+
+Costs = PersistentCosts | DecodeCosts
+COSTS: tuple[Costs, Costs] = (PersistentCosts(), DecodeCosts())
+# Narrow weights come in shorter rows and with scales, and keep the math warps busier.
+NARROW_DECODE_COSTS = DecodeCosts(
+    straddle=0.632,
+    outside=1.55,
+    smem_read=1.87,
+    l2_read=1.16,
+    latency=2150,
+    crowding=0.0504,
+    tile_change=194,
+    dram=0.555,
+    uneven_dram=0.0832,
+    tail_dram=0.0489,
+    l2_traffic=3.01,
+    sharpness=3.11,
+    start=3140,
+    late_start=808,
+    uneven_start=65,
+    split=750,
+    part=175,
+    element=0.111,
+)
+
+
+def gemm_seconds(spec: KernelSpec, work: Workload, schedule: Schedule, gpu: Gpu) -> float:
+    if spec.is_blackwell:
+        return blackwell_seconds(spec, work, schedule, gpu)
+    if spec.uses_tma:
+        is_decode = spec.schedule == "decode"
+        is_narrow = OPERATIONS[spec.op].is_quantized
+        costs = NARROW_DECODE_COSTS if is_decode and is_narrow else COSTS[is_decode]
+        return costs.seconds(demand(spec, work, schedule, gpu))
+    return sm80_style_cycles(spec, work, gpu, CYCLES_PER_SECOND) / CYCLES_PER_SECOND
+
+
+def elementwise_seconds(bytes_moved: int, gpu: Gpu) -> float:
+    """Of a copy, a finish or a clear."""
+    return ELEMENTWISE_START_SECONDS + bytes_moved / (ELEMENTWISE_EFFICIENCY * gpu.bandwidth)
+
+
+def _soft_maximum(sharpness: float, *times: float) -> float:
+    norm: float = sum(time**sharpness for time in times) ** (1 / sharpness)
+    return norm

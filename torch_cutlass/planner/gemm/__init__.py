@@ -1,0 +1,1 @@
+"""Plans dense, fused, quantized and grouped GEMMs."""

@@ -1,0 +1,115 @@
+"""Every way to run a task, with its estimated time."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import NamedTuple
+
+from ...catalog.spec import KernelSpec
+from ..cost.model import elementwise_seconds, gemm_seconds
+from ..gpus import Gpu
+from ..matrices import ceil_div
+from ..problem import Options
+from ..schedules import Schedule, Workload, schedules
+from .chunking import chain_limit, chunkings
+from .interfaces import Interface, interface
+from .launches import Gemm
+from .routes import Chunks, Route
+from .tasks import Task
+
+COUNTER_BYTES = 4
+
+
+@dataclass(frozen=True)
+class Choice:
+    """What tells one candidate from another. Where the plan splits K, `sharers` counts chunks."""
+
+    kernel: str
+    schedule: Schedule
+
+
+class PricedRoute(NamedTuple):
+    route: Route
+    # Of its GEMM launches, in order. There are several for a gate, a split or a huge problem.
+    workloads: Sequence[Workload]
+    # Of all its other launches.
+    seconds: float
+
+
+class Candidate(NamedTuple):
+    seconds: float
+    spec: KernelSpec
+    route: Route
+    schedules: Mapping[Workload, Schedule]
+    k_chunks: int
+
+    @property
+    def choice(self) -> Choice:
+        schedule = next(iter(self.schedules.values()))
+        if self.k_chunks > 1:
+            schedule = replace(schedule, sharers=self.k_chunks)
+        return Choice(self.spec.name, schedule)
+
+
+class Search:
+    """Prices kernels for one task. Those with one interface share their routes."""
+
+    def __init__(self, task: Task, gpu: Gpu, options: Options, may_drift: bool = False) -> None:
+        self._task, self._gpu, self._options, self._may_drift = task, gpu, options, may_drift
+        self._routes: dict[tuple[Interface, Chunks | None], PricedRoute] = {}
+        self._limits: dict[object, int] = {}
+
+    def longest(self, spec: KernelSpec) -> int:
+        """The most of K that one of the kernel's accumulators may sum."""
+        # All that the limit depends on, of the kernels that one task admits.
+        kind = (spec.dtype_a, spec.fast_accum) if spec.uses_tma else spec
+        limit = self._limits.get(kind)
+        if limit is None:
+            task = self._task
+            limit = task.k if self._may_drift else chain_limit(spec, task, self._gpu, self._options)
+            self._limits[kind] = limit
+        return limit
+
+    def candidates(self, spec: KernelSpec) -> Iterator[Candidate]:
+        """One for each schedule of the first launch. Launches of other sizes take their best."""
+        longest = self.longest(spec)
+        for chunks in chunkings(spec, self._task, self._gpu, self._options, longest):
+            priced = self._route(interface(spec), chunks)
+            first, *others = dict.fromkeys(priced.workloads)
+            seconds, rest = priced.seconds, {}
+            for work in others:
+                price = partial(self._seconds, spec, work)
+                best = min(self._schedules(spec, work, longest), key=price, default=None)
+                if best is None:
+                    break
+                rest[work] = best
+                seconds += priced.workloads.count(work) * price(best)
+            else:
+                k_chunks = ceil_div(self._task.k, chunks.length) if chunks else 1
+                launches = priced.workloads.count(first)
+                for schedule in self._schedules(spec, first, longest):
+                    total = seconds + launches * self._seconds(spec, first, schedule)
+                    yield Candidate(total, spec, priced.route, {first: schedule, **rest}, k_chunks)
+
+    def overhead(self, spec: KernelSpec) -> float:
+        """The seconds of the copies and the finish that this kernel needs."""
+        return self._route(interface(spec), None).seconds
+
+    def _schedules(self, spec: KernelSpec, work: Workload, longest: int) -> Iterator[Schedule]:
+        return schedules(spec, work, self._gpu, self._options, longest)
+
+    def _seconds(self, spec: KernelSpec, work: Workload, schedule: Schedule) -> float:
+        seconds = gemm_seconds(spec, work, schedule, self._gpu)
+        if schedule.counter_words:
+            seconds += elementwise_seconds(schedule.counter_words * COUNTER_BYTES, self._gpu)
+        return seconds
+
+    def _route(self, kernel: Interface, chunks: Chunks | None) -> PricedRoute:
+        priced = self._routes.get((kernel, chunks))
+        if priced is None:
+            route = Route(self._task, kernel, chunks)
+            workloads = [each.workload for each in route.launches if isinstance(each, Gemm)]
+            moved = [each.bytes_moved for each in route.launches if not isinstance(each, Gemm)]
+            seconds = sum(elementwise_seconds(size, self._gpu) for size in moved)
+            priced = self._routes[kernel, chunks] = PricedRoute(route, workloads, seconds)
+        return priced

@@ -1,0 +1,176 @@
+"""What each kind of kernel asks of its arguments, and how much of an epilogue it fuses."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cache
+
+from ...catalog.dtypes import DTYPES, DType
+from ...catalog.epilogues import OPERATIONS
+from ...catalog.spec import KernelSpec
+from ...catalog.variants import NARROW_SOURCE, TRANSPOSED, result_alignment, stores_directly
+from ..matrices import Need
+from ..schedules import tile_rows
+from ..views import TMA_ALIGNMENT_BYTES
+from .scaling import GLOBAL_SCALE, SCALE_FIELDS
+
+# Kernels index with 32 bits, and a tile may reach past the last row.
+MAX_EXTENT = 1 << 30
+MAX_GRID_EXTENT = 65535
+# The tiles of N that an SM80-style kernel folds into the first axis of its grid.
+SM80_SWIZZLE = 8
+
+ANY_STRIDES = Need()
+UNIT_COLUMNS = Need("r", rows_may_repeat=True)
+TMA_LOAD = Need("r", TMA_ALIGNMENT_BYTES)
+TMA_BROADCAST_LOAD = Need("r", TMA_ALIGNMENT_BYTES, rows_may_repeat=True)
+TMA_STORE = Need("r", TMA_ALIGNMENT_BYTES, whole_rows=True)
+VECTOR = Need("r", rows_may_repeat=True, elements_may_repeat=True)
+# 16-bit scales, of which one load takes two columns.
+SCALE_PAIRS = Need("r", 4, rows_may_repeat=True, whole_rows=True, short_strides=True)
+# MX and NVFP4 scales, as one row of bytes.
+ATOMS = TMA_LOAD
+SCALES = Need(short_strides=True)
+GATHERED = Need("r", TMA_ALIGNMENT_BYTES, whole_rows=True, short_strides=True)
+
+
+@dataclass(frozen=True)
+class Interface:
+    """All that the steps round a kernel depend on. Kernels that differ only in tile share one."""
+
+    operation: str
+    layout: str
+    operand_alignment_bytes: int
+    # The types that it can write, widest last.
+    results: tuple[DType, ...]
+    # Whether it does the whole of its operation's epilogue, or only adds `c` and the bias.
+    fuses_all: bool
+    c: Need
+    # None if a bias must take the place of `c`.
+    bias: Need | None
+    # Of `pre` and `pre_up`, where they are inputs.
+    saved: Need
+    output: Need
+    # The most batches, rows and columns of one launch.
+    limits: tuple[int, int, int]
+    scale_a: Need = ANY_STRIDES
+    # Of the zero points too.
+    scale_b: Need = ANY_STRIDES
+    scale_dtype: DType = DTYPES["f32"]
+    # Whether K must run through `a` in the order in which a packed weight stores it.
+    takes_packed_order: bool = False
+    # The rows that an entry of its routing table stands for, if M is ragged.
+    tile_rows: int = 0
+    gathers: bool = False
+    spare_rows: int = 0
+    # The type of `c` and the bias, if it is not the result's.
+    addend: DType | None = None
+
+    def need(self, role: str) -> Need:
+        """Of an operand, or an input of the epilogue."""
+        if role == "a" and self.gathers:
+            return GATHERED
+        if role in ("a", "b", "b_up"):
+            return Need(
+                self.layout[role != "a"], self.operand_alignment_bytes, spare_rows=self.spare_rows
+            )
+        if role == GLOBAL_SCALE:
+            return ANY_STRIDES
+        if role in SCALE_FIELDS:
+            return self.scale_a if role == "scale_a" else self.scale_b
+        return {"c": self.c, "bias": self.bias or self.c}.get(role, self.saved)
+
+    def read_as(self, role: str, dtype: DType) -> DType:
+        """The type in which it takes a matrix that has `dtype`."""
+        if role in SCALE_FIELDS:
+            return self.scale_dtype
+        is_known = dtype in self.results or dtype == self.addend
+        return self._widest_addend if role == "bias" and not is_known else dtype
+
+    def fused_addends(self, dtypes: Mapping[str, DType], is_grouped: bool) -> list[str]:
+        """Which of `c` and the bias it adds before it rounds, if a finish may do the rest."""
+        addend = self.addend or self.results[-1]
+        # A finish does not know the group of a row, so a bias of another type is widened instead.
+        widens = is_grouped or self.results[-1].bits == 8
+        fitting = [x for x in ("c", "bias") if x in dtypes and (widens or dtypes[x] == addend)]
+        return fitting if self.bias else fitting[:1]
+
+    @property
+    def _widest_addend(self) -> DType:
+        return DTYPES["f32"] if self.results[-1].bits == 8 else self.results[-1]
+
+
+@cache
+def interface(spec: KernelSpec) -> Interface:
+    results: tuple[DType, ...] = (DTYPES[spec.dtype_out],)
+    limits = (MAX_EXTENT, MAX_EXTENT, MAX_EXTENT)
+    bias: Need | None
+    if spec.schedule == "decode":
+        c, bias, output = ANY_STRIDES, ANY_STRIDES, ANY_STRIDES
+    elif spec.family == "dsl":
+        c, bias, output = TMA_BROADCAST_LOAD, ANY_STRIDES, Need("r")
+        # Its epilogue counts an FP32 element as two columns.
+        limits = (MAX_EXTENT, MAX_EXTENT, MAX_EXTENT // 2)
+    elif spec.uses_tma:
+        c, bias, output = TMA_BROADCAST_LOAD, UNIT_COLUMNS, TMA_STORE
+        if stores_directly(spec):
+            c, bias, output = UNIT_COLUMNS, None, Need("r")
+        if spec.schedule == "plain" or (spec.is_blackwell and spec.scheduler):
+            limits = _grid_limits(spec)
+    elif spec.schedule == "gemv":
+        c, bias, output = ANY_STRIDES, None, ANY_STRIDES
+    else:
+        output = Need("r", result_alignment(spec, results[0].bits) * results[0].bytes)
+        c, bias = replace(output, rows_may_repeat=True), None
+        columns = min(MAX_EXTENT, MAX_GRID_EXTENT * SM80_SWIZZLE * spec.tile[1])
+        limits = (MAX_GRID_EXTENT, MAX_EXTENT, columns)
+    if spec.ragged:
+        # `route` zeroes whole rows.
+        output = Need("r") if spec.schedule == "decode" else TMA_STORE
+    if results[0].bits == 8:
+        output = TMA_STORE
+    if spec.family == "dsl" and OPERATIONS[spec.op].is_linear and results[0].bits < 32:
+        results += (DTYPES["f32"],)
+    kernel = Interface(
+        operation=spec.dense_op,
+        layout=spec.layout,
+        operand_alignment_bytes=spec.operand_alignment * spec.operand.storage.bytes,
+        results=results,
+        fuses_all=spec.family == "dsl",
+        c=c,
+        bias=bias,
+        saved=TMA_LOAD,
+        output=output,
+        limits=limits,
+        tile_rows=tile_rows(spec) if spec.ragged == "m" else 0,
+        gathers=spec.gathers,
+        addend=_addend(spec),
+        spare_rows=spec.tile[2] if spec.ragged == "k" and spec.family == "dsl" else 0,
+    )
+    return _with_scales(kernel, spec)
+
+
+def _addend(spec: KernelSpec) -> DType | None:
+    if NARROW_SOURCE in spec.traits:
+        return spec.operand
+    return DTYPES["f32"] if spec.family == "cutlass" and DTYPES[spec.dtype_out].bits == 8 else None
+
+
+def _grid_limits(spec: KernelSpec) -> tuple[int, int, int]:
+    """Of a kernel whose grid has a block for each tile, with N on one short axis."""
+    columns = MAX_GRID_EXTENT // spec.cluster[1] * spec.cluster[1] * spec.tile[1]
+    return MAX_GRID_EXTENT, columns if TRANSPOSED in spec.traits else MAX_EXTENT, columns
+
+
+def _with_scales(kernel: Interface, spec: KernelSpec) -> Interface:
+    is_cutlass = spec.family == "cutlass"
+    if spec.op == "mixed_gemm":
+        need = TMA_BROADCAST_LOAD if is_cutlass else SCALE_PAIRS
+        kernel = replace(kernel, scale_b=need, scale_dtype=spec.operand)
+        return replace(kernel, takes_packed_order=is_cutlass)
+    if spec.scale_type:
+        return replace(kernel, scale_a=ATOMS, scale_b=ATOMS, scale_dtype=DTYPES[spec.scale_type])
+    if spec.dense_op == "scaled_gemm" and is_cutlass and spec.scale_block is None:
+        return replace(kernel, scale_a=replace(VECTOR, major="c"), scale_b=VECTOR)
+    if spec.dense_op == "scaled_gemm" and (spec.ragged or not is_cutlass):
+        return replace(kernel, scale_a=SCALES, scale_b=SCALES)
+    return kernel

@@ -1,0 +1,351 @@
+"""The launches that take a task through one kind of kernel: copies, products and finishes."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from math import prod
+from typing import NamedTuple
+
+from ...catalog.abi import GROUP_ENTRY_BYTES
+from ...catalog.dtypes import DTYPES, DType
+from ...catalog.epilogues import STRIP_ROWS
+from ..grouping import TABLE, Grouping, most_entries
+from ..matrices import BATCH, COLUMNS, ROWS, Matrix, Need, ceil_div, merged, padded_length
+from ..plan import Buffer
+from ..views import TMA_ALIGNMENT_BYTES, packed_strides
+from .expansion import in_packed_order, slice_columns, sliced
+from .interfaces import ANY_STRIDES, MAX_EXTENT, TMA_STORE, Interface
+from .launches import Copy, Epilogue, Finish, Gemm, Launch, Routing, Take, split
+from .scale_padding import padding_windows
+from .split_k import along_k, in_turn, piece_shape, side_by_side
+from .tasks import ZEROS, Matrices, Task
+
+PRODUCT_ROLES = {"b": "product", "b_up": "product_up"}
+
+
+class Chunks(NamedTuple):
+    """A split of K by the plan: side by side through a workspace, or added in turn."""
+
+    length: int
+    in_turn: bool = False
+
+
+class Route:
+    """Which arithmetic runs in the kernel and which in a finish depends on types alone.
+
+    Strides and alignment only ever add copies, so they cannot change the result's bits.
+    """
+
+    def __init__(self, task: Task, kernel: Interface | None, chunks: Chunks | None = None) -> None:
+        """`kernel` is None if nothing is multiplied."""
+        self.launches: list[Launch] = []
+        self.workspace: list[Buffer] = []
+        self.copies: list[str] = []
+        self._task = task
+        self._problem = task.problem
+        self._chunks = chunks
+        self._write_backs: list[Copy] = []
+        self._expands = task.problem.is_mixed and kernel is not None and kernel.operation == "gemm"
+
+        if task.operands["a"].buffer == ZEROS:
+            self._zero(self._allocate(ZEROS, DTYPES["f32"], (1, 1, 1)))
+        if kernel and (grouping := task.grouping):
+            if chunks and grouping.ragged == "k":
+                parts = ceil_div(task.k, chunks.length)
+                grouping = replace(grouping, count=parts * grouping.count, parts=parts)
+                self._task = replace(task, grouping=grouping)
+            self._prepare_groups(kernel, grouping)
+
+        summands = task.outputs["out"]
+        if kernel is None:
+            if all(task.shape):
+                self._without_product()
+        elif chunks and (grouping := self._task.grouping):
+            self._chunked_groups(kernel, grouping, chunks.length)
+        elif chunks and not chunks.in_turn:
+            self._chunked(kernel, chunks.length)
+        elif kernel.fuses_all and self._is_all_for(kernel):
+            summands = self._fused(kernel) or summands
+        else:
+            self._unfused(kernel)
+        self.launches += self._write_backs
+        if task.sums:
+            self._sum_rows(summands.folded(), task.sums)
+
+    def _is_all_for(self, kernel: Interface) -> bool:
+        is_its_operation = kernel.operation in (self._task.operation, self._problem.operation)
+        return is_its_operation and self._problem.out_dtype in kernel.results
+
+    def _without_product(self) -> None:
+        task = self._task
+        if task.grouping and task.grouping.ragged == "m":
+            for output in task.outputs.values():
+                self._zero(output)
+        else:
+            self._finish(task.inputs, {}, terms=0)
+
+    def _prepare_groups(self, kernel: Interface, grouping: Grouping) -> None:
+        """Makes room for the table, and takes the rows of an index that the kernel cannot."""
+        task, index = self._task, grouping.index
+        entries = most_entries(grouping.ragged, grouping.count, task.shape[ROWS], kernel.tile_rows)
+        self.workspace.append(
+            Buffer(TABLE, DTYPES["u8"], ((1 + entries) * GROUP_ENTRY_BYTES,), (1,))
+        )
+        if index is None or (kernel.gathers and kernel.need("a").accepts(task.operands["a"])):
+            return
+        operands = {**task.operands, "a": self._take("a", task.operands["a"], index)}
+        if scaling := task.scaling:
+            scale_a = self._take("scale_a", scaling.matrices["scale_a"], index)
+            scaling = replace(scaling, matrices={**scaling.matrices, "scale_a": scale_a})
+        grouping = replace(grouping, index=None)
+        self._task = replace(task, operands=operands, scaling=scaling, grouping=grouping)
+
+    def _take(self, role: str, matrix: Matrix, index: Matrix) -> Matrix:
+        rows, columns = index.shape[COLUMNS], matrix.shape[COLUMNS]
+        is_scale = role != "a"
+        # A bad index needs no scale of its own: its row of `a` is zero.
+        if is_scale and matrix.repeats(ROWS):
+            return matrix.with_axis(ROWS, rows, 0)
+        source = matrix.window(COLUMNS, 0, 1) if is_scale and matrix.repeats(COLUMNS) else matrix
+        taken = self._allocate(f"{role}_taken", matrix.dtype, (1, rows, source.shape[COLUMNS]))
+        self.launches.append(Take(source, index, taken))
+        self.copies.append(matrix.buffer)
+        return taken.with_axis(COLUMNS, columns, taken.strides[COLUMNS])
+
+    def _fused(self, kernel: Interface) -> Matrix | None:
+        """The kernel does it all. Returns the sums of its strips of rows, if they are wanted."""
+        task, problem = self._task, self._problem
+        operands = self._read(task.operands, kernel)
+        strips = None
+        if task.sums:
+            batch, m, n = task.shape
+            strips = self._allocate("strips", DTYPES["f32"], (batch, ceil_div(m, STRIP_ROWS), n))
+        epilogue = Epilogue(
+            self._read(task.inputs, kernel),
+            self._write(kernel.output),
+            task.operation,
+            problem.activation,
+            self._scalars("alpha", "beta"),
+            strips,
+        )
+        self._gemm(kernel, operands, epilogue)
+        return strips
+
+    def _unfused(self, kernel: Interface) -> None:
+        """The kernel adds what it can before it rounds, and a finish does the rest."""
+        task, problem = self._task, self._problem
+        dtype, out = kernel.results[-1], task.outputs["out"]
+        dtypes = {role: matrix.dtype for role, matrix in task.inputs.items()}
+        fused = kernel.fused_addends(dtypes, bool(task.grouping))
+        left = {role: matrix for role, matrix in task.inputs.items() if role not in fused}
+
+        operands = self._read(task.operands, kernel)
+        addends = self._read({role: task.inputs[role] for role in fused}, kernel)
+        scalars = self._scalars("alpha", "beta") if "c" in fused else self._scalars("alpha")
+        if kernel.bias is None and "bias" in addends:
+            addends = {"c": addends["bias"]}
+
+        is_linear = task.operation == "gemm" and not (problem.activation or problem.saves_pre)
+        is_complete = is_linear and not left and dtype == out.dtype
+        products: dict[str, Matrix] = {}
+        for weight, role in self._products().items():
+            if is_complete:
+                products[role] = self._write(kernel.output)["out"]
+            elif weight == "b" and dtype == out.dtype and kernel.output.accepts(out):
+                products[role] = out
+            else:
+                products[role] = self._allocate(role, dtype, task.shape)
+            epilogue = Epilogue(addends, {"out": products[role]}, scalars=scalars)
+            self._gemm(kernel, {"a": operands["a"], "b": operands[weight]}, epilogue)
+        if not is_complete:
+            outputs = self._finish(left, products, terms=1)
+            # Zero rows of a product stay zero, unless they meet a saved NaN.
+            if task.grouping and "pre" in left:
+                self._route(kernel, task.grouping, outputs)
+
+    def _chunked(self, kernel: Interface, chunk: int) -> None:
+        task, dtype = self._task, kernel.results[-1]
+        operands = self._read(task.operands, kernel)
+        whole = Gemm(operands, self._epilogue(task.inputs), spills=kernel.output == TMA_STORE)
+        count = ceil_div(task.k, chunk)
+        batch, rows, columns = piece_shape(task, count, dtype)
+        rooms = {
+            weight: self._allocate(role, dtype, (count * batch, rows, columns))
+            for weight, role in self._products().items()
+        }
+        for part in self._expanded(kernel, whole):
+            for launch in side_by_side(part, chunk, rooms):
+                limits = kernel.limits if isinstance(launch, Gemm) else [MAX_EXTENT] * 3
+                self.launches += split(launch, limits)
+
+    def _chunked_groups(self, kernel: Interface, grouping: Grouping, chunk: int) -> None:
+        """A ragged K has a group for each term, and a ragged M a launch."""
+        task, dtype = self._task, kernel.results[-1]
+        (batch, m, n), count = task.shape, ceil_div(task.k, chunk)
+        operands, inputs, products = self._read(task.operands, kernel), dict(task.inputs), {}
+        for weight, role in self._products().items():
+            terms = self._allocate(role, dtype, (count * batch, m, n))
+            a, b, stride = operands["a"], operands[weight], terms.strides[BATCH]
+            products[role] = terms.with_axis(BATCH, batch, count * stride)
+            if grouping.ragged == "k":
+                self._gemm(kernel, operands, Epilogue({}, {"out": terms}))
+                continue
+            for index in range(count):
+                # A finish does not know the group of a row, so the first term has the bias.
+                bias = self._read({"bias": inputs.pop("bias")}, kernel) if "bias" in inputs else {}
+                epilogue = Epilogue(bias, {"out": terms.window(BATCH, index, 1)})
+                self._gemm(kernel, along_k(a, b, index * chunk, chunk), epilogue)
+        outputs = self._finish(inputs, products, count, stride)
+        if "pre" in inputs:
+            self._route(kernel, grouping, outputs)
+
+    def _expanded(self, kernel: Interface, gemm: Gemm) -> Iterator[Gemm]:
+        """`gemm`, or its slices. Each must be launched before the next one is expanded."""
+        task = self._task
+        if not (task.scaling and self._expands):
+            yield gemm
+            return
+        shape = (1, task.k, slice_columns(task))
+        room = self._allocate("expanded", task.dtype, shape, kernel.layout[1])
+        for expand, part in sliced(task, gemm, task.scaling, room):
+            self.launches.append(expand)
+            yield part
+
+    def _gemm(self, kernel: Interface, operands: Matrices, epilogue: Epilogue) -> None:
+        task, scaling = self._task, self._task.scaling
+        gemm = Gemm(operands, epilogue, spills=kernel.output == TMA_STORE)
+        chunk = self._chunks.length if self._chunks and self._chunks.in_turn else None
+        if self._expands or chunk:
+            for part in self._expanded(kernel, gemm):
+                for each in in_turn(part, chunk) if chunk else [part]:
+                    self.launches += split(each, kernel.limits)
+            return
+        if scaling:
+            scales = self._read(self._with_clean_padding(scaling.matrices, kernel), kernel)
+            scaling = replace(scaling, matrices=scales)
+        gemm = replace(gemm, scaling=scaling, grouping=task.grouping)
+        if task.grouping is None:
+            self.launches += split(gemm, kernel.limits)
+            return
+        if task.grouping.ragged == "k" and epilogue.inputs:
+            # An empty group has no tiles, but its result has a bias.
+            self.launches.append(Finish(epilogue))
+            self._route(kernel, task.grouping, {})
+        else:
+            self._route(kernel, task.grouping, epilogue.outputs)
+        self.launches.append(gemm)
+
+    def _with_clean_padding(self, scales: Matrices, kernel: Interface) -> Matrices:
+        """Past K the tensor cores multiply MX and NVFP4 scales by zero, which a NaN survives."""
+        cleaned = dict(scales)
+        for role, windows in padding_windows(self._task).items():
+            matrix = scales[role]
+            cleaned[role] = self._copy(f"{role}_copy", matrix, kernel.need(role), matrix.dtype)
+            self.launches.append(Copy(*(replace(x, buffer=cleaned[role].buffer) for x in windows)))
+        return cleaned
+
+    def _route(self, kernel: Interface, grouping: Grouping, zeroed: Matrices) -> None:
+        extent = self._task.shape[ROWS] if grouping.ragged == "m" else self._task.k
+        self.launches.append(Routing(grouping, extent, kernel.tile_rows, tuple(zeroed.values())))
+
+    def _zero(self, matrix: Matrix) -> None:
+        self.launches += split(Finish(Epilogue({}, {"out": matrix})), [MAX_EXTENT] * 3)
+
+    def _finish(
+        self, inputs: Matrices, products: Matrices, terms: int, stride: int = 0
+    ) -> Matrices:
+        """Returns what it writes."""
+        epilogue = replace(self._epilogue(inputs), scalars=self._scalars("beta"))
+        self.launches += split(Finish(epilogue, products, terms, stride), [MAX_EXTENT] * 3)
+        return epilogue.outputs
+
+    def _epilogue(self, inputs: Matrices) -> Epilogue:
+        """In matrices that a finish can take."""
+        return Epilogue(
+            self._read(inputs, None),
+            self._write(ANY_STRIDES),
+            self._task.operation,
+            self._problem.activation,
+            self._scalars("alpha", "beta"),
+        )
+
+    def _sum_rows(self, summands: Matrix, sums: Matrix) -> None:
+        terms, stride = summands.shape[ROWS], summands.strides[ROWS]
+        products = {"product": summands.window(ROWS, 0, 1)} if terms else {}
+        finish = Finish(Epilogue({}, {"out": sums}), products, terms, stride)
+        self.launches += split(finish, [MAX_EXTENT] * 3)
+
+    def _products(self) -> dict[str, str]:
+        return {b: role for b, role in PRODUCT_ROLES.items() if b in self._task.operands}
+
+    def _scalars(self, *names: str) -> tuple[str, ...]:
+        return names if self._problem.has_scalars else ()
+
+    def _read(self, matrices: Matrices, kernel: Interface | None) -> Matrices:
+        """Each matrix, or a copy of it that the kernel, or else a finish, can read."""
+        readable = dict(matrices)
+        for role, matrix in matrices.items():
+            need = kernel.need(role) if kernel else ANY_STRIDES
+            source = matrix
+            if role == "a" and kernel and kernel.takes_packed_order:
+                source = in_packed_order(matrix, self._problem.b_dtype)
+            elif role == "b" and self._expands:
+                need = replace(need, alignment_bytes=TMA_ALIGNMENT_BYTES)
+            dtype = kernel.read_as(role, matrix.dtype) if kernel else matrix.dtype
+            if role in ("a", "b", "b_up") and not self._task.scaling:
+                dtype = self._task.dtype
+            if dtype != matrix.dtype or not need.accepts(source):
+                readable[role] = self._copy(f"{role}_copy", source, need, dtype)
+        return readable
+
+    def _copy(self, name: str, matrix: Matrix, need: Need, dtype: DType) -> Matrix:
+        # What repeats is copied once, and repeats in the copy.
+        is_free = need.major is None and matrix.is_regular
+        may_repeat = (BATCH, need.outer) if need.rows_may_repeat or is_free else (BATCH,)
+        repeated = [group for group in may_repeat if matrix.repeats(group)]
+        source = matrix
+        for group in repeated:
+            source = source.window(group, 0, 1)
+        copy = self._allocate(name, dtype, source.shape, need.major, need.spare_rows)
+        if dtype == source.dtype:
+            self.launches.append(Copy(source, copy))
+        else:
+            if not source.is_regular:
+                gathered = self._allocate(f"{name}_gathered", source.dtype, source.shape)
+                self.launches.append(Copy(source, gathered))
+                source = gathered
+            # A finish walks along rows.
+            old, new = (x.transposed() if need.major == "c" else x for x in (source, copy))
+            conversion = Finish(Epilogue({}, {"out": new}), {"product": old}, terms=1)
+            self.launches += split(conversion, [MAX_EXTENT] * 3)
+        self.copies.append(matrix.buffer)
+        for group in repeated:
+            copy = copy.with_axis(group, matrix.shape[group], 0)
+        return replace(copy, is_conjugate=True) if matrix.is_conjugate else copy
+
+    def _write(self, need: Need) -> Matrices:
+        """Each output, or a temporary that is copied to it in the end."""
+        writable = dict(self._task.outputs)
+        for role, matrix in self._task.outputs.items():
+            if not need.accepts(matrix):
+                writable[role] = self._allocate(f"{role}_staging", matrix.dtype, matrix.shape)
+                self._write_backs.append(Copy(writable[role], matrix))
+        return writable
+
+    def _allocate(
+        self,
+        name: str,
+        dtype: DType,
+        shape: Sequence[int],
+        major: str | None = "r",
+        spare_rows: int = 0,
+    ) -> Matrix:
+        """Fit for TMA, whose stores may spill into the padding of each row."""
+        if major == "c":
+            batch, rows, columns = shape
+            return self._allocate(name, dtype, (batch, columns, rows), "r", spare_rows).transposed()
+        padded = (*shape[:COLUMNS], padded_length(shape[COLUMNS], dtype))
+        self.workspace.append(
+            Buffer(name, dtype, (prod(padded) + spare_rows * padded[COLUMNS],), (1,))
+        )
+        axes = zip(shape, packed_strides(padded), strict=True)
+        return Matrix(name, dtype, tuple(merged([axis]) for axis in axes))

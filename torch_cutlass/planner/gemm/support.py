@@ -1,0 +1,316 @@
+"""Which kernels may run a GEMM's task, and why the others may not."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ...catalog.architectures import ARCHITECTURES, why_not_buildable
+from ...catalog.dtypes import COMPLEX_TYPES, DTYPES, HALF_TYPES
+from ...catalog.microscaling import FIRST_ARCH, format_of
+from ...catalog.quantized import BLOCKWISE, MAX_INTEGER_K, packed_block_k
+from ...catalog.spec import KernelSpec
+from ...catalog.variants import result_alignment
+from ..cost.sm80 import is_small_fp32_tile
+from ..gpus import Gpu
+from ..matrices import ROWS, Need, ceil_div
+from ..plan import PlanError
+from ..problem import Groups, Options, Problem, Scales
+from ..support import (
+    NEEDS_FAST_ACCUM,
+    ROUNDS_OTHERWISE,
+    Admission,
+    arch_for,
+    sift,
+    why_not_these_options,
+    why_not_this_gpu,
+    within_margin,
+)
+from ..views import TMA_ALIGNMENT_BYTES
+from .chunking import chain_limit, splits_alike, writes_terms
+from .expansion import FEW_ROWS, expanded_major
+from .interfaces import GATHERED, MAX_EXTENT, interface
+from .long_sums import CHAIN_STEP, UNALIGNED_SIDE
+from .tasks import Task
+
+# CUTLASS rounds K up to whole tiles in 32 bits.
+MAX_K = (1 << 31) - 1024
+
+
+def why_unsupported(spec: KernelSpec, problem: Problem, gpu: Gpu, options: Options) -> str | None:
+    """None if the kernel can run the problem, with whatever copies and finish that takes."""
+    dtype = problem.a.dtype
+    if reason := why_not_this_gpu(spec, gpu):
+        return reason
+    if spec.operand.torch_name != dtype.torch_name:
+        return f"it multiplies {spec.operand.torch_name}, not {dtype.torch_name}"
+    # A plain kernel serves any epilogue with a finish, and a packed weight once it is expanded.
+    is_plain = spec.dense_op == "gemm" and problem.operation != "scaled_gemm"
+    is_able = spec.dense_op == problem.operation or is_plain
+    if not is_able or bool(spec.ragged) != bool(problem.groups):
+        return f"it computes {spec.op}, not {problem.kernel_op}"
+    if problem.groups and (reason := _why_not_these_groups(spec, problem, problem.groups)):
+        return reason
+    if problem.scales and (reason := _why_not_these_scales(spec, problem, problem.scales)):
+        return reason
+    if options.kernel != spec.name and rounds_early(spec, problem):
+        return "it rounds before the last addend, so it runs only when forced by name"
+    return _why_not_this_epilogue(spec, problem) or why_not_these_options(spec, options)
+
+
+def rounds_early(spec: KernelSpec, problem: Problem) -> bool:
+    kernel, addends = interface(spec), {"c": problem.c, "bias": problem.bias}
+    if kernel.results[-1].bits >= 32:
+        return False
+    dtypes = {role: view.dtype for role, view in addends.items() if view}
+    return len(kernel.fused_addends(dtypes, bool(problem.groups))) < len(dtypes)
+
+
+def _why_not_this_epilogue(spec: KernelSpec, problem: Problem) -> str | None:
+    kernel, wanted = interface(spec), problem.out_dtype
+    # A finish can round 32 bits. After a kernel that fuses its epilogue it does so only to 8.
+    can_round = kernel.results[-1].bits == 32 > wanted.bits
+    if wanted not in kernel.results and not (
+        can_round and (wanted.bits == 8 or not kernel.fuses_all)
+    ):
+        return f"it rounds to {kernel.results[0].torch_name}, and the result is {wanted.torch_name}"
+    if problem.activation and kernel.results[-1].bits == 8:
+        return "it would round to 8 bits before the activation"
+    if spec.no_source and problem.c:
+        return "it was compiled without the source operand, and the call adds `c`"
+    return None
+
+
+def _why_not_these_groups(spec: KernelSpec, problem: Problem, groups: Groups) -> str | None:
+    if (spec.ragged == "k") != (groups.ragged == "k"):
+        return f"it takes a ragged {'K' if spec.ragged == 'k' else 'M or N'}"
+    k, step = problem.a.shape[-1], spec.operand.tma_alignment
+    if spec.gathers and (k % step or 0 in problem.a.shape):
+        return f"it gathers 16 bytes at a time, so K must be a positive multiple of {step}"
+    return None
+
+
+def _why_not_these_scales(spec: KernelSpec, problem: Problem, scales: Scales) -> str | None:
+    if spec.op == "gemm":
+        is_able = spec.layout[1] == expanded_major(problem.operation)
+        return None if is_able else "it cannot read an expanded weight, which runs along K"
+    if spec.scale_type != scales.scale_type:
+        return f"its scales are {spec.scale_type or 'f32'}, not {scales.scale_type or 'f32'}"
+    if spec.dtype_b != problem.b_dtype.name.removesuffix("x2"):
+        return f"it multiplies by {spec.dtype_b}, not {problem.b_dtype.name}"
+    if spec.scale_type:
+        return None
+    if spec.fast_accum and not problem.fast_accum:
+        return NEEDS_FAST_ACCUM
+    if spec.family == "cutlass" and (reason := _why_not_cutlass(spec, problem, scales)):
+        return reason
+    if spec.scale_block:
+        _, columns, depth = spec.scale_block
+        is_able = scales.shares(columns, depth)
+        return None if is_able else f"it has one scale for each {depth} x {columns} block of `b`"
+    if scales.varies_along_k:
+        return "its scales cannot change along K"
+    if spec.operand.is_integer and problem.a.shape[-1] > MAX_INTEGER_K:
+        return f"its int32 sums could overflow past K = {MAX_INTEGER_K}"
+    return None
+
+
+def _why_not_cutlass(spec: KernelSpec, problem: Problem, scales: Scales) -> str | None:
+    if spec.dense_op == "scaled_gemm":
+        takes_columns = spec.scale_block != BLOCKWISE
+        return "it needs a scale for each column" if takes_columns and scales.block_n > 1 else None
+    if scales.zeros:
+        return "CUTLASS adds its zero points after scaling, which rounds twice"
+    block = packed_block_k(spec.dtype_b)
+    return f"it needs a K that is a multiple of {block}" if problem.a.shape[-1] % block else None
+
+
+def _why_not_these_sizes(spec: KernelSpec, task: Task, options: Options) -> str | None:
+    """No copy changes a size, and a kernel without TMA loads and stores whole vectors only."""
+    if spec.uses_tma and not spec.alignment:
+        return None
+    (_, m, n), step = task.shape, spec.operand_alignment
+    if options.kernel != spec.name:
+        depends_on_m = spec.schedule == "gemv" or (step > 1 and spec.layout[0] == "c")
+        if options.batch_invariant and depends_on_m:
+            return "it serves only some M, which batch_invariant rules out"
+        if options.batch_invariant and _rounds_by_place(spec):
+            return ROUNDS_OTHERWISE
+        if spec.schedule == "gemv" and min(m, n) > 1:
+            return "it reads the matrix again for each vector, so M or N must be 1"
+    for name, size, multiple in (
+        ("K", task.k, step) if spec.layout[0] == "r" else ("M", m, step),
+        ("N", n, step) if spec.layout[1] == "r" else ("K", task.k, step),
+        ("N", n, 1 if spec.uses_tma else result_alignment(spec, DTYPES[spec.dtype_out].bits)),
+    ):
+        if size % multiple:
+            return f"it moves {multiple} elements at a time along {name}, which is {size}"
+    return None
+
+
+def _rounds_by_place(spec: KernelSpec) -> bool:
+    """As csrc/kernels/complex_fma.cuh says."""
+    if spec.arch < 80 or (spec.dtype_a, spec.schedule) != ("c64", "simt"):
+        return False
+    return spec.warp_tile is not None and spec.warp_tile[0] * spec.warp_tile[1] > 32 * 32
+
+
+def why_second_choice(spec: KernelSpec, task: Task) -> str | None:
+    """Why the kernel should run the task only if no other can."""
+    if task.grouping and task.grouping.index and not spec.gathers:
+        can_gather = GATHERED.accepts(task.operands["a"])
+        return "it needs the indexed rows copied, which others gather" if can_gather else None
+    if spec.dtype_a == "tf32" and 1 in task.shape[ROWS:] and not task.is_batch_invariant:
+        return "PyTorch keeps to FP32 for a product with a vector"
+    if task.problem.operation != "mixed_gemm":
+        return None
+    scales, is_8_bits = task.problem.scales, task.problem.b_dtype.bits == 8
+    if scales and is_8_bits and task.dtype.name == "f16" != scales.b.dtype.name:
+        return None if spec.op == "gemm" else "it rounds scales to fp16, which may not hold them"
+    if task.shape[ROWS] <= FEW_ROWS:
+        return f"up to {FEW_ROWS} rows, the weight stays packed" if spec.op == "gemm" else None
+    return None if spec.op == "gemm" else f"past {FEW_ROWS} rows, expanding the weight pays"
+
+
+def widened(task: Task, specs: Sequence[KernelSpec], gpu: Gpu, options: Options) -> Task:
+    """Some 16-bit products with an FP32 result, as products of FP32 copies.
+
+    cuBLAS keeps dot products and thin unaligned ones off the tensor cores, whose shortest chains
+    err many times as much.
+    """
+    problem, wide = task.problem, DTYPES["f32"]
+    if task.dtype.name not in HALF_TYPES or problem.out_dtype != wide:
+        return task
+    if task.k <= CHAIN_STEP or task.scaling or task.grouping or not _is_off_tensor_cores(task):
+        return task
+    a, b = (replace(view, dtype=wide) for view in (problem.a, problem.b))
+    problem = replace(problem, a=a, b=b)
+    if any(not why_unsupported(spec, problem, gpu, options) for spec in specs):
+        return replace(task, problem=problem)
+    return task
+
+
+def _is_off_tensor_cores(task: Task) -> bool:
+    (_, m, n), step = task.shape, task.dtype.tma_alignment
+    if task.is_batch_invariant:  # Neither M nor a stride may choose the arithmetic.
+        return n == 1 or (n <= UNALIGNED_SIDE and bool(n % step or task.k % step))
+    needs = [Need(major, TMA_ALIGNMENT_BYTES, rows_may_repeat=major == "r") for major in "rc"]
+    is_aligned = all(any(need.accepts(x) for need in needs) for x in task.operands.values())
+    if min(m, n) == 1 and (max(m, n) % step or task.k % step):
+        return True
+    return not is_aligned and min(m, n) <= UNALIGNED_SIDE
+
+
+def check_format(problem: Problem, gpu: Gpu) -> None:
+    found = problem.scales and format_of(problem.a.dtype.name, problem.scales.scale_type)
+    if found and gpu.arch < FIRST_ARCH:
+        raise PlanError(
+            f"{problem.name}: {found.name} needs Blackwell (sm_{FIRST_ARCH}), and the {gpu.name} "
+            f"is sm_{gpu.arch}. Hopper runs FP8 and int8 with FP32 scales: one for each tensor, "
+            "for each row and column, or for blocks of 1x128 with 128x128 or 128x1"
+        )
+
+
+def admit(task: Task, specs: Sequence[KernelSpec], gpu: Gpu, options: Options) -> Admission:
+    """The kernels that may run the task, at least one, and the reason against each other."""
+    problem = task.problem
+    _check_extents(task)
+
+    def why_not(spec: KernelSpec) -> str | None:
+        reason = why_unsupported(spec, problem, gpu, options)
+        return reason or _why_not_these_sizes(spec, task, options)
+
+    admitted, rejected = sift(problem.name, specs, why_not, options)
+    if not admitted:
+        raise PlanError(f"{problem.name}: {_what_is_missing(problem, gpu, options)}")
+    admitted, rejected = within_margin(admitted, rejected, options)
+    if options.batch_invariant:
+        ranks = {spec.name: _arithmetic(spec, task, gpu, options) for spec in admitted}
+        chosen = min(ranks.values())
+        for name, rank in ranks.items():
+            if rank != chosen:
+                rejected[name] = ROUNDS_OTHERWISE
+        admitted = [spec for spec in admitted if spec.name not in rejected]
+    return admitted, rejected
+
+
+def _check_extents(task: Task) -> None:
+    _, m, n = task.shape
+    rows = max(m, task.operands["a"].shape[ROWS])
+    # Neither groups nor atoms of scales are cut into several launches, and an FP32 element counts
+    # as two columns.
+    is_whole = task.grouping or (task.problem.scales and task.problem.scales.scale_type)
+    if is_whole and max(rows, 2 * n, task.k) >= MAX_EXTENT:
+        raise PlanError(
+            f"{task.problem.name}: the rows and K must be below {MAX_EXTENT}, and the columns "
+            f"below half that, not {rows}, {task.k} and {n}; make smaller calls"
+        )
+    if task.k > MAX_K:
+        raise PlanError(
+            f"{task.problem.name}: K must be at most {MAX_K}, not {task.k}; "
+            "add up the products of slices of the operands"
+        )
+
+
+def _arithmetic(spec: KernelSpec, task: Task, gpu: Gpu, options: Options) -> tuple[int | str, ...]:
+    """Equal for kernels that give the same bits, and least for the best. M plays no part."""
+    problem = task.problem
+    # Our mixed kernels are not persistent, so whether they keep within a margin depends on M.
+    operation = "gemm" if problem.is_mixed and options.sm_margin else problem.operation
+    parts = ceil_div(task.k, chain_limit(spec, task, gpu, options))
+    rank = (
+        not (splits_alike(spec, task, gpu, options, parts) or writes_terms(spec)),
+        not spec.uses_tma,
+        spec.family != "dsl",
+        spec.dense_op != operation,
+        spec.dtype_out != problem.out_dtype.name,
+        # Only kernels that apply the scales of each block serve every M alike.
+        spec.scale_block is None,
+        spec.fast_accum,
+    )
+    if spec.uses_tma:
+        return rank if spec.family == "dsl" else (*rank, str(spec.scale_block))
+    # An SM80-style kernel's order within K depends on its layout and blocking: keep to one.
+    b_major = "c" if task.operands["b"].strides[ROWS] == 1 else "r"
+    sums_coarsely = parts > 1 and not is_small_fp32_tile(spec)
+    return (*rank, spec.layout != "r" + b_major, -spec.operand_alignment, sums_coarsely, spec.name)
+
+
+def _what_is_missing(problem: Problem, gpu: Gpu, options: Options) -> str:
+    from ...catalog.manifest import DEFAULT_OPS, Manifest  # Only this error needs the enumerators.
+
+    device, arch = gpu.description, arch_for(gpu)
+    if arch is None:
+        known = ", ".join(f"sm_{arch}" for arch in ARCHITECTURES)
+        return f"there are no kernels for the architecture of {device}, only for {known}"
+    if reason := why_not_buildable(arch):
+        return f"no kernel is built for {device}: {reason}"
+    is_complex = problem.a.dtype.name in COMPLEX_TYPES
+    buildable = Manifest((arch,), ("complex_gemm",) if is_complex else DEFAULT_OPS)
+
+    def can_be_built(options: Options) -> bool:
+        return any(not why_unsupported(s, problem, gpu, options) for s in buildable)
+
+    family = f"{options.family} " if options.family else ""
+    operands = " and ".join(dict.fromkeys(x.dtype.torch_name for x in (problem.a, problem.b)))
+    types = f"{operands} operands and a {problem.out_dtype.torch_name} result"
+    if problem.scales and problem.scales.a:
+        types += f", with scales of shapes {problem.scales.a.shape} and {problem.scales.b.shape},"
+    if can_be_built(options):
+        op = "complex_gemm" if is_complex else problem.name
+        only = f" --op {op}" if op in ("scaled_gemm", "grouped_gemm", "complex_gemm") else ""
+        return (
+            f"no {family}kernel for {types} is built for {device}; "
+            f"run `torch-cutlass build --arch {arch}{only}`"
+        )
+    missing = f"there is no {family}kernel for {types} on {device}"
+    if can_be_built(Options(allow_tf32=options.allow_tf32)):
+        return f"{missing}; leave the family option unset"
+    if not (problem.groups or problem.operation == "scaled_gemm"):
+        return missing
+    unshipped = Manifest((arch,), (problem.kernel_op,), "0")
+    if spec := next((s for s in unshipped if not why_unsupported(s, problem, gpu, options)), None):
+        flags = f"--arch {arch} --op {spec.op} --level 0 --include {spec.name}"
+        return f"{missing} in a default build; run `torch-cutlass build {flags}`"
+    move = "" if arch in (90, 100) else "use an sm_90 or sm_100 GPU, or "
+    if problem.groups:
+        return f"{missing}; {move}call gemm for each group"
+    return f"{missing}; {move}call gemm on operands converted to bfloat16"

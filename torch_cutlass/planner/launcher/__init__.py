@@ -1,0 +1,1 @@
+"""Plans the ops that run on the launcher's own kernels."""

@@ -1,0 +1,166 @@
+"""Plans `quantize`: which elements share a scale, and whether finding it takes a second pass."""
+
+from dataclasses import dataclass, replace
+from math import prod
+
+from ...catalog import support_abi
+from ...catalog.dtypes import DTYPES, DType
+from ...catalog.microscaling import FIRST_ARCH, FORMATS, Format, format_of
+from ...catalog.quantized import SCALE_BLOCK
+from ..gemm.encoding import Writer, clear_step
+from ..gpus import Gpu
+from ..matrices import Matrix, grouped
+from ..plan import QUANTIZE, Buffer, Plan, PlanError
+from ..standalone import LauncherProblem
+from ..views import View, packed_strides
+from .scale_blocks import BLOCKS, ROW_BLOCK, WHOLE, microscaled_shapes, scale_shape
+
+MAXIMA = "maxima"
+
+
+@dataclass(frozen=True)
+class Quantization(LauncherProblem):
+    """The results are the values and scales of a matrix, then its transpose's if `transposed`."""
+
+    source: View
+    dtype: DType
+    block: tuple[int, ...]
+    transposed: bool = False
+    # NVFP4's one FP32 factor.
+    global_scale: View | None = None
+
+    @property
+    def format(self) -> Format | None:
+        """None if the scales are FP32."""
+        fitting = (each for each in FORMATS if self.block == (1, each.block))
+        return next((x for x in fitting if format_of(self.dtype.name, x.scale_type) is x), None)
+
+    def plan(self, gpu: Gpu, overlap: bool) -> Plan:
+        check_architecture(self, gpu)
+        return plan_quantization(self, overlap)
+
+
+@dataclass(frozen=True)
+class _Pair:
+    """Values and their scales, in the axes in which the kernel reads the source."""
+
+    values: Matrix
+    scales: Matrix
+    block: tuple[int, ...]
+
+    def transposed(self) -> "_Pair":
+        return _Pair(self.values.transposed(), self.scales.transposed(), self.block[::-1])
+
+    @property
+    def sharing(self) -> int:
+        rows, columns = self.block
+        if rows == columns:
+            return support_abi.TILE
+        return support_abi.TILE_ROW if rows == 1 else support_abi.TILE_COLUMN
+
+    @property
+    def spans_tiles(self) -> bool:
+        sizes = zip(self.block, self.values.shape[1:], strict=True)
+        return any(extent == WHOLE and size > SCALE_BLOCK for extent, size in sizes)
+
+
+def check_architecture(problem: Quantization, gpu: Gpu) -> None:
+    if problem.format and gpu.arch < FIRST_ARCH:
+        raise PlanError(
+            f"cutlass.quantize: block {problem.block} makes {problem.format.name}, which needs "
+            f"Blackwell (sm_{FIRST_ARCH}), and the {gpu.name} is sm_{gpu.arch}. It "
+            "runs FP8 and int8 with FP32 scales: one for the tensor (block=None), or one for "
+            f"each block of {', '.join(map(str, BLOCKS[1:-1]))} or {BLOCKS[-1]}"
+        )
+
+
+def plan_quantization(problem: Quantization, overlap: bool) -> Plan:
+    shape = problem.source.shape
+    results = _buffers("result", shape, problem)
+    pairs = {"straight": _pair(results, problem.block)}
+    if problem.transposed:
+        results += _buffers("result_t", shape[::-1], problem)
+        pairs["transposed"] = _pair(results[2:], problem.block).transposed()
+
+    source = _matrix(problem.source)
+    if _is_column_major(source):
+        source = source.transposed()
+        roles = zip(("transposed", "straight"), pairs.values(), strict=False)
+        pairs = {role: pair.transposed() for role, pair in roles}
+    # An empty matrix still has the scale of each axis that a block spans.
+    pairs = {role: pair for role, pair in pairs.items() if all(pair.scales.shape)}
+    if not pairs:
+        return Plan(results, (), ())
+    if rows := _as_whole_rows(source, pairs):
+        writer = _writer(rows[0], {"straight": rows[1]}, overlap)
+        writer.arguments.straight.sharing = support_abi.WHOLE_ROW
+        return Plan(results, (), (writer.step(QUANTIZE),))
+
+    writer, words = _writer(source, pairs, overlap), 0
+    if factor := problem.global_scale:
+        one_value = replace(factor, shape=(1, 1), strides=(0, 0))
+        writer.matrix(writer.arguments, "global_scale", _matrix(one_value))
+    for role, pair in pairs.items():
+        if pair.spans_tiles:
+            part = getattr(writer.arguments, role)
+            part.maxima = words * DTYPES["s32"].bytes
+            writer.relocate(part, "maxima", MAXIMA)
+            words += prod(pair.scales.shape)
+    if not words:
+        return Plan(results, (), (writer.step(QUANTIZE),))
+    maxima = Buffer(MAXIMA, DTYPES["s32"], (words,), (1,))
+    return Plan(results, (maxima,), (clear_step(MAXIMA, words, overlap), writer.step(QUANTIZE)))
+
+
+def _buffers(name: str, shape: tuple[int, ...], problem: Quantization) -> tuple[Buffer, ...]:
+    if recipe := problem.format:
+        shape, blocks = microscaled_shapes(shape, recipe)
+    else:
+        blocks = scale_shape(shape, problem.block)
+    strides = (1, max(blocks[0], 1)) if problem.block == ROW_BLOCK else packed_strides(blocks)
+    return (
+        Buffer(f"{name}_values", problem.dtype, shape, packed_strides(shape)),
+        Buffer(f"{name}_scales", DTYPES[recipe.scale_type if recipe else "f32"], blocks, strides),
+    )
+
+
+def _matrix(view: View) -> Matrix:
+    return grouped(view, (), view.shape[:1], view.shape[1:])
+
+
+def _pair(buffers: tuple[Buffer, ...], block: tuple[int, ...]) -> _Pair:
+    values, scales = (_matrix(buffer.view) for buffer in buffers)
+    return _Pair(values, scales, block)
+
+
+def _is_column_major(source: Matrix) -> bool:
+    _, row_stride, column_stride = source.strides
+    return row_stride == 1 and column_stride != 1
+
+
+def _as_whole_rows(source: Matrix, pairs: dict[str, _Pair]) -> tuple[Matrix, _Pair] | None:
+    """The work as rows that each have one scale and fit a block's registers, if it can be."""
+    pair = pairs.get("straight")
+    if not pair or len(pairs) > 1 or pair.block[1] != WHOLE or not pair.spans_tiles:
+        return None
+    if pair.block[0] == WHOLE:
+        _, m, n = source.shape
+        if m > 1 and source.strides[1] != n * source.strides[2]:
+            return None
+        row = ((), (), ((m * n, source.strides[2]),))
+        source = replace(source, groups=row)
+        pair = replace(pair, values=replace(pair.values, groups=((), (), ((m * n, 1),))))
+    fits = source.shape[2] * source.dtype.bytes <= support_abi.MAX_WHOLE_ROW_BYTES
+    return (source, pair) if fits else None
+
+
+def _writer(source: Matrix, pairs: dict[str, _Pair], overlap: bool) -> Writer:
+    _, m, n = source.shape
+    writer = Writer(support_abi.QuantizeArgs, overlap, m=m, n=n)
+    writer.matrix(writer.arguments, "source", source)
+    for role, pair in pairs.items():
+        part = getattr(writer.arguments, role)
+        part.sharing = pair.sharing
+        writer.matrix(part, "values", pair.values, "r" if role == "straight" else "c")
+        writer.matrix(part, "scales", pair.scales)
+    return writer
