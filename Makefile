@@ -13,8 +13,9 @@ PIP_FLAGS := --quiet --no-compile
 SUITES ?= train prefill decode
 NEWEST := .venv-newest
 # The tests of PyTorch's features, less those that spend their time in a C++ compiler.
-NEWEST_TESTS := $(addprefix tests/test_,compat.py compiler_backend.py compiler_options.py \
-	distributed.py export.py ops_accounting.py ops_compile.py ops_transforms.py) \
+NEWEST_TESTS := $(addprefix tests/,project/test_compat.py compiler/test_backend.py \
+	compiler/test_options.py ops/test_distributed.py ops/test_export.py ops/test_accounting.py \
+	ops/test_compile.py ops/test_transforms.py) \
 	-m 'not gpu' -k 'not (aot_inductor or inductor_trains or entry_point)'
 
 # Build tools export PYTHON for their own ends, so only the command line counts.

@@ -51,7 +51,7 @@ from torch_cutlass.planner.schedules import Schedule, Workload
 from torch_cutlass.runtime.devices import describe
 from torch_cutlass.runtime.options import current_options
 
-from .narrow import E4M3, int4_operands, scaled_operands
+from .quantized import E4M3, int4_operands, scaled_operands
 
 MOST_MULTIPLIES = 1.5e11
 # Rounds, and the seconds of a turn.

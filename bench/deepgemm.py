@@ -26,7 +26,7 @@ from torch_cutlass.planner.matrices import ceil_div, round_up
 
 from .cases import BF16, Case, refusal_of
 from .experts import ends_of, uneven_sizes
-from .narrow import E4M3, scaled_operands
+from .quantized import E4M3, scaled_operands
 
 PACKAGE = "deep_gemm"
 # Later GPUs round the scales to powers of two.

@@ -16,7 +16,7 @@ from torch_cutlass.cli.timing import Contender
 from torch_cutlass.runtime.json_files import read_json
 from torch_cutlass.runtime.user_files import ContentError
 
-from . import blas3, conv, deepgemm, experts, narrow, sparse
+from . import blas3, conv, deepgemm, experts, quantized, sparse
 from . import complex as complex_cases
 from .cases import BF16, Case, call_module, compiled, forward_and_backward
 
@@ -118,13 +118,13 @@ class Suite:
 
 
 _SCALED = {
-    "fp8_tensor": partial(narrow.fp8, "tensor", False),
-    "fp8_tensor_fast": partial(narrow.fp8, "tensor", True),
-    "fp8_row": partial(narrow.fp8, "row", False),
-    "fp8_row_fast": partial(narrow.fp8, "row", True),
-    "fp8_block": partial(narrow.fp8, "block", False),
+    "fp8_tensor": partial(quantized.fp8, "tensor", False),
+    "fp8_tensor_fast": partial(quantized.fp8, "tensor", True),
+    "fp8_row": partial(quantized.fp8, "row", False),
+    "fp8_row_fast": partial(quantized.fp8, "row", True),
+    "fp8_block": partial(quantized.fp8, "block", False),
     "deepgemm": deepgemm.block_scales,
-    "int8_row": narrow.int8,
+    "int8_row": quantized.int8,
 }
 _NARROW = {
     **{
@@ -132,13 +132,15 @@ _NARROW = {
         for name, cases in _SCALED.items()
         for size in ("large", "small")
     },
-    "int4_decode": Suite("int4", narrow.int4, rows=range(1, 17)),
-    "int4_batch": Suite("int4", narrow.int4, rows=range(17, 257)),
-    "int4_prefill": Suite("int4", narrow.int4, rows=range(257, 1 << 63)),
-    "float8_linear_row": Suite("float8_linear", partial(narrow.float8_linear, "row")),
-    "float8_linear_block": Suite("float8_linear", partial(narrow.float8_linear, "block")),
-    "quantize": Suite("quantize", partial(narrow.quantize, narrow.ONE_PASS), "M N"),
-    "quantize_two_pass": Suite("quantize", partial(narrow.quantize, narrow.TWO_PASSES), "M N"),
+    "int4_decode": Suite("int4", quantized.int4, rows=range(1, 17)),
+    "int4_batch": Suite("int4", quantized.int4, rows=range(17, 257)),
+    "int4_prefill": Suite("int4", quantized.int4, rows=range(257, 1 << 63)),
+    "float8_linear_row": Suite("float8_linear", partial(quantized.float8_linear, "row")),
+    "float8_linear_block": Suite("float8_linear", partial(quantized.float8_linear, "block")),
+    "quantize": Suite("quantize", partial(quantized.quantize, quantized.ONE_PASS), "M N"),
+    "quantize_two_pass": Suite(
+        "quantize", partial(quantized.quantize, quantized.TWO_PASSES), "M N"
+    ),
 }
 _GROUPED, _LAYER = "groups rows N K", "tokens experts top hidden intermediate"
 _MOE = {

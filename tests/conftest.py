@@ -1,27 +1,25 @@
 """Markers, the devices that value tests run on, and a clean slate for each test."""
 
 import os
-import sys
 from pathlib import Path
 
 import pytest
 import torch
-from capabilities import NO_SUCH_KERNEL, needs_kernel, this_gpu
 from filelock import FileLock
 
 import torch_cutlass
+from tests.support import TESTS
+from tests.support.capabilities import NO_SUCH_KERNEL, needs_kernel, this_gpu
 from torch_cutlass import cli
 from torch_cutlass.runtime import devices, policy
 from torch_cutlass.runtime.settings import forget_plans
 
-TESTS = Path(__file__).parent
 NEEDS_GPU = "needs a GPU"
 RECORD = "TORCH_CUTLASS_VERIFIED"
 
 # The problems are small, and threads that wait for a core make them many times slower.
 torch.set_num_threads(1)
-sys.path.insert(0, str(TESTS))
-pytest.register_assert_rewrite("cases")
+pytest.register_assert_rewrite("tests.support.cases")
 
 
 @pytest.hookimpl(tryfirst=True)  # Before `-m` selects by marker.

@@ -1,5 +1,5 @@
 // Runs the work of the support kernels on a GPU. The work itself is plain C++, which the tests
-// also run on a CPU, through tests/host_cuda/launcher/launch.cuh.
+// also run on a CPU, through tests/support/host_cuda/launcher/launch.cuh.
 #pragma once
 
 #include <cuda_runtime.h>

@@ -1,7 +1,6 @@
 """Sends CPU tensors through the real launcher and planner, to the emulator's kernels."""
 
 import ctypes
-import sys
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -94,9 +93,8 @@ def _survey(plan: Plan, operands) -> Step:
 
 
 def emulate() -> BoundedLauncher:
-    sys.path.insert(0, str(Path(__file__).parents[1]))
     emulator, blas3, *_ = map(
-        import_module, ("emulator", "emulated_blas3", "emulated_conv", "emulated_sparse")
+        import_module, (f"tests.support.emulator.{x}" for x in ("steps", "blas3", "conv", "sparse"))
     )
     emulator.OTHER_STEPS.update(blas3.STEPS)
     devices.describe, packs.kernels = lambda index: GPU, lambda: list(SPECS.values())

@@ -9,8 +9,8 @@ import torch_cutlass
 
 from .bounds import ACTIVATIONS, Arithmetic, Keep
 from .dense import gate_weights
-from .narrow import BLOCK, RESULTS, blocks, bytes_of, largest_factor, spread
 from .problems import FLOATS, FP8, HALVES, Builder, Problem, unit_of
+from .quantized import BLOCK, RESULTS, blocks, bytes_of, largest_factor, spread
 
 MAX_GROUPS = 1024
 ROUTINGS = ("random", "random", "short", "short", "tiles", "one", "none", "wild")

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from torch_cutlass.catalog.dtypes import DTYPES
 from torch_cutlass.catalog.spec import KernelSpec
 
-from . import blas3, convolutions, dense, fused_gradients, grouped, narrow, quantizing
+from . import blas3, convolutions, dense, fused_gradients, grouped, quantized, quantizing
 from .draws import Draw, word
 from .problems import Builder, Problem
 
@@ -27,11 +27,11 @@ OPS = {
     "linear": Op(dense.linear, 5),
     "gated_gemm": Op(dense.gated_gemm, 5),
     "complex_gemm": Op(dense.complex_gemm, 4),
-    "scaled_gemm": Op(narrow.scaled_gemm, 7),
-    "mixed_gemm": Op(narrow.mixed_gemm, 5),
+    "scaled_gemm": Op(quantized.scaled_gemm, 7),
+    "mixed_gemm": Op(quantized.mixed_gemm, 5),
     "grouped_gemm": Op(grouped.grouped_gemm, 13),
     "quantize": Op(quantizing.quantize, 8),
-    "sparse_gemm": Op(narrow.sparse_gemm, 5),
+    "sparse_gemm": Op(quantized.sparse_gemm, 5),
     "conv2d": Op(partial(convolutions.convolution, "conv2d"), 6),
     "conv3d": Op(partial(convolutions.convolution, "conv3d"), 3),
     "conv_transpose2d": Op(partial(convolutions.convolution, "conv_transpose2d"), 4),

@@ -1,20 +1,15 @@
 """Builds kernels in a form whose synchronisation racecheck can follow.
 
-`python tests/gpu/racecheck_pack.py` leaves the pack where sanitize.py looks for it. No barrier is
+`python -m tests.gpu.racecheck_pack` leaves the pack where sanitize.py looks for it. No barrier is
 added or moved: more threads take part in two that are there. The warp sync before a release goes,
 so this build does not check it.
 """
 
 import os
-import sys
-from pathlib import Path
 from unittest.mock import patch
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-
-from gpu.sanitize import misleads_racecheck, one_of_each_template, racecheck_folder
-from patched_packs import build_patched_pack
-
+from tests.gpu.sanitize import misleads_racecheck, one_of_each_template, racecheck_folder
+from tests.support.patched_packs import build_patched_pack
 from torch_cutlass.catalog.geometry import WARP_THREADS, geometry
 from torch_cutlass.catalog.manifest import Manifest, pack_file
 from torch_cutlass.codegen.build import build_launcher

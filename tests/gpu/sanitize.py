@@ -22,11 +22,8 @@ from typing import NamedTuple
 
 import torch
 
-sys.path.insert(0, str(Path(__file__).parents[1]))
-
-from capabilities import built_kernels, this_gpu
-from op_table import BY_NAME, OPS, RAGGED
-
+from tests.support.capabilities import built_kernels, this_gpu
+from tests.support.op_table import BY_NAME, OPS, RAGGED
 from torch_cutlass import options
 from torch_cutlass.cli.examiner import Examiner
 from torch_cutlass.codegen.emit import header_of
@@ -147,7 +144,16 @@ def run_child(tool, batch, log, seconds):
     # initcheck must see PyTorch's kernels write, too.
     only_ours = [] if tool == "initcheck" else ["--kernel-name", f"regex={batch.pattern}"]
     flags = ["--tool", tool, "--report-api-errors", "no", "--print-limit", "5", *only_ours]
-    command = ["compute-sanitizer", *flags, sys.executable, __file__, tool, "--serve", *batch.names]
+    command = [
+        "compute-sanitizer",
+        *flags,
+        sys.executable,
+        "-m",
+        __spec__.name,
+        tool,
+        "--serve",
+        *batch.names,
+    ]
     environment = {**os.environ, "PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "OMP_NUM_THREADS": "1"}
     environment["TORCH_CUTLASS_LIB_DIR"] = str(batch.libraries)
     with log.open("w") as file:
@@ -183,7 +189,7 @@ def batches_for(tool, globs, jobs):
     kernels = chosen(x for x in specs if can_check(tool, x))
     patched = chosen(x for x in specs if tool == "racecheck" and misleads_racecheck(x))
     if patched and not racecheck_folder().is_dir():
-        sys.exit("racecheck needs the pack that `python tests/gpu/racecheck_pack.py` builds")
+        sys.exit("racecheck needs the pack that `python -m tests.gpu.racecheck_pack` builds")
     wanted = OPS if has_run(this_gpu()) else [op for op in OPS if op.name.startswith("gemm")]
     ops = chosen(op for op in wanted if op.is_built(specs))
     in_ops = f"{LAUNCHER_KERNELS}|{CLUSTER_KERNELS}" if tool == "racecheck" else LAUNCHER_KERNELS

@@ -13,12 +13,9 @@ from typing import NamedTuple
 
 import torch
 
-sys.path.insert(0, str(Path(__file__).parents[1]))
-
-from capabilities import built_kernels, this_gpu
-from heap import heap_bytes
-from op_table import OPS, Sizes
-
+from tests.support.capabilities import built_kernels, this_gpu
+from tests.support.heap import heap_bytes
+from tests.support.op_table import OPS, Sizes
 from torch_cutlass import gemm
 from torch_cutlass.runtime.devices import has_run
 from torch_cutlass.runtime.launcher import CACHED_PLANS

@@ -2,10 +2,10 @@
 
 import pytest
 import torch
-from cases import normal, results_and_gradients
-from op_fixtures import each_op, op_fixture  # noqa: F401
-from op_table import Sizes, assert_same_bits
 
+from tests.support.cases import normal, results_and_gradients
+from tests.support.op_fixtures import each_op, op_fixture  # noqa: F401
+from tests.support.op_table import Sizes, assert_same_bits
 from torch_cutlass import gated_gemm, gemm, linear, nn, options
 
 OPS = {

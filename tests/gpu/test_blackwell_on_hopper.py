@@ -4,10 +4,10 @@ from dataclasses import replace
 
 import pytest
 import torch
-from blackwell.hopper_pack import pack_path
-from blackwell.samples import SAMPLES
-from cases import assert_exact, integers, normal, wide
 
+from tests.support.blackwell.hopper_pack import pack_path
+from tests.support.blackwell.samples import SAMPLES
+from tests.support.cases import assert_exact, integers, normal, wide
 from torch_cutlass import gemm, gemm_, grouped_gemm, options
 from torch_cutlass.cli.operands import tf32_allowed
 from torch_cutlass.cli.verify import verify
@@ -21,7 +21,7 @@ def as_blackwell(monkeypatch):
     if hopper.arch != 90:
         pytest.skip("the stand-ins are for Hopper")
     if not pack_path().exists():
-        pytest.skip("`python tests/blackwell/hopper_pack.py` builds the stand-ins")
+        pytest.skip("`python -m tests.support.blackwell.hopper_pack` builds the stand-ins")
     monkeypatch.setattr(devices, "describe", lambda index: replace(hopper, arch=100))
     monkeypatch.setattr(trust, "warn_once", lambda *notice: None)
     monkeypatch.setattr(packs, "_added", {})

@@ -2,10 +2,10 @@
 
 import pytest
 import torch
-from blas3_cases import DTYPES, HALVES, Case, by_definition, integers, variants
-from capabilities import built_kernels
 
 import torch_cutlass
+from tests.support.blas3_cases import DTYPES, HALVES, Case, by_definition, integers, variants
+from tests.support.capabilities import built_kernels
 from torch_cutlass.catalog.manifest import PACKS
 from torch_cutlass.ops import blas3
 

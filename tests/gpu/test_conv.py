@@ -5,8 +5,9 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from capabilities import built_kernels
-from conv_cases import (
+
+from tests.support.capabilities import built_kernels
+from tests.support.conv_cases import (
     CASES,
     FAR,
     LAYOUTS,
@@ -17,7 +18,6 @@ from conv_cases import (
     check_opinfo_samples,
     check_quantized,
 )
-
 from torch_cutlass.ops.conv import conv2d, quantized_conv2d
 
 BF16 = torch.bfloat16

@@ -7,11 +7,11 @@ import re
 import pytest
 import torch
 import torch.nn.functional as F
-from capabilities import OURS, built_kernels, default_kernels, needs_kernel, this_gpu
-from cases import DTYPES, assert_exact, integers, wide
-from op_fixtures import each_op, op_fixture  # noqa: F401
-from op_table import SIZES
 
+from tests.support.capabilities import OURS, built_kernels, default_kernels, needs_kernel, this_gpu
+from tests.support.cases import DTYPES, assert_exact, integers, wide
+from tests.support.op_fixtures import each_op, op_fixture  # noqa: F401
+from tests.support.op_table import SIZES
 from torch_cutlass import explain, gemm, linear, nn, options
 from torch_cutlass.cli.verify import verify
 from torch_cutlass.runtime import packs, trust

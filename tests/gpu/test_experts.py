@@ -1,10 +1,10 @@
 """What only a GPU shows of `nn.Experts`: graphs, synchronisation, repeated bits and Inductor."""
 
 import torch
-from cases import assert_as_accurate, normal
-from experts_cases import as_function, expert_by_expert, layer, routed, step
 from torch.testing import assert_close
 
+from tests.support.cases import assert_as_accurate, normal
+from tests.support.experts_cases import as_function, expert_by_expert, layer, routed, step
 from torch_cutlass.runtime.dispatch import record_plans
 
 DEVICE = "cuda"

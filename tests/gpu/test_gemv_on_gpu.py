@@ -2,8 +2,8 @@
 
 import pytest
 import torch
-from cases import LAYOUTS, integers, normal, wide
 
+from tests.support.cases import LAYOUTS, integers, normal, wide
 from torch_cutlass import explain, gemm
 
 # Batch, length and K: teams of every shape, a split of K, and more batches than a grid's axis has.

@@ -2,8 +2,9 @@
 
 import pytest
 import torch
-from op_fixtures import each_op, op_fixture  # noqa: F401
-from op_table import TAIL, Op, Sizes, assert_rounded_once
+
+from tests.support.op_fixtures import each_op, op_fixture  # noqa: F401
+from tests.support.op_table import TAIL, Op, Sizes, assert_rounded_once
 
 NEEDED_BYTES = 60 << 30
 

@@ -6,10 +6,10 @@ from functools import partial
 
 import pytest
 import torch
-from cases import run_python
-from op_fixtures import each_op, op_fixture  # noqa: F401
-from op_table import RAGGED
 
+from tests.support.cases import run_python
+from tests.support.op_fixtures import each_op, op_fixture  # noqa: F401
+from tests.support.op_table import RAGGED
 from torch_cutlass import gemm
 
 MIB = 1 << 20
@@ -86,4 +86,4 @@ def test_the_error_is_pytorchs_wherever_the_call_is(large, way):
 
 @pytest.mark.exclusive
 def test_a_million_calls_leave_memory_flat():
-    assert "flat" in run_python("gpu/soak.py").split()
+    assert "flat" in run_python("-m", "tests.gpu.soak").split()

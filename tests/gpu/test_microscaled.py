@@ -3,8 +3,9 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from cases import assert_exact, wide
-from microscaled_cases import (
+
+from tests.support.cases import assert_exact, wide
+from tests.support.microscaled_cases import (
     FORMATS,
     MXFP4,
     NVFP4,
@@ -13,8 +14,7 @@ from microscaled_cases import (
     MicroscaledVariants,
     as_bytes,
 )
-from narrow_kernels import uneven
-
+from tests.support.quantized_kernels import uneven
 from torch_cutlass import scaled_gemm
 from torch_cutlass.planner.launcher import quantizing
 from torch_cutlass.runtime.settings import forget_plans

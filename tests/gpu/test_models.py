@@ -7,8 +7,9 @@ import generate_llama
 import pytest
 import torch
 import train_gpt2
-from compiling import compiled, interpreted
-from hf_models import (
+
+from tests.support.compiling import compiled, interpreted
+from tests.support.hf_models import (
     MODELS,
     VOCABULARY,
     assert_as_accurate_as,
@@ -17,7 +18,6 @@ from hf_models import (
     converted_copy,
     logits_and_gradients,
 )
-
 from torch_cutlass.runtime.dispatch import record_plans
 
 DEVICE = "cuda"

@@ -4,11 +4,17 @@ from dataclasses import replace
 
 import pytest
 import torch
-from cases import normal, wide
-from complex_cases import COMPLEX_DTYPES, CONJUGATIONS, assert_exact, gaussian_integers, viewed
-from older_gpus import products
-from older_gpus.hopper_pack import EVERY_GPU, OLDER_GPUS, kernels_of, pack_path
 
+from tests.support.cases import normal, wide
+from tests.support.complex_cases import (
+    COMPLEX_DTYPES,
+    CONJUGATIONS,
+    assert_exact,
+    gaussian_integers,
+    viewed,
+)
+from tests.support.older_gpus import products
+from tests.support.older_gpus.hopper_pack import EVERY_GPU, OLDER_GPUS, kernels_of, pack_path
 from torch_cutlass import gemm
 from torch_cutlass.cli.operands import tf32_allowed
 from torch_cutlass.cli.verify import verify
@@ -24,7 +30,7 @@ def gpu(request, monkeypatch):
     if hopper.arch != 90:
         pytest.skip("these packs are assembled for Hopper")
     if not pack_path(name).exists():
-        pytest.skip("`python tests/older_gpus/hopper_pack.py` builds the packs")
+        pytest.skip("`python -m tests.support.older_gpus.hopper_pack` builds the packs")
     older = replace(EVERY_GPU[name], name=f"{name} on {hopper.name}")
     monkeypatch.setattr(devices, "describe", lambda index: older)
     monkeypatch.setattr(trust, "warn_once", lambda *notice: None)

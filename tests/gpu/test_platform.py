@@ -4,11 +4,11 @@ from contextlib import contextmanager
 
 import pytest
 import torch
-from capabilities import this_gpu
-from cases import integers, run_python
-from op_fixtures import each_op, op_fixture  # noqa: F401
-from op_table import DECODE, Sizes
 
+from tests.support.capabilities import this_gpu
+from tests.support.cases import integers, run_python
+from tests.support.op_fixtures import each_op, op_fixture  # noqa: F401
+from tests.support.op_table import DECODE, Sizes
 from torch_cutlass import gemm, linear, options
 from torch_cutlass.runtime.dispatch import record_plans
 
@@ -24,13 +24,13 @@ def carved_out(sms):
 
 @pytest.mark.parametrize("way", ["context", "stream"])
 def test_ops_keep_to_a_green_context(way):
-    output = run_python("gpu/green_contexts.py", way)
+    output = run_python("green_contexts.py", way)
     print(output)
     assert output.split()[-1] == "done"
 
 
 def test_freed_storages_and_interrupts_raise_and_the_next_call_works(capfd):
-    assert run_python("gpu/failed_calls.py").split()[-1] == "done"
+    assert run_python("failed_calls.py").split()[-1] == "done"
     assert "Exception ignored" not in capfd.readouterr().err
 
 

@@ -2,8 +2,8 @@
 
 import pytest
 import torch
-from narrow_kernels import bits, uneven
 
+from tests.support.quantized_kernels import bits, uneven
 from torch_cutlass import quantize
 from torch_cutlass.planner.launcher.quantizing import BLOCKS
 

@@ -2,9 +2,17 @@
 
 import pytest
 import torch
-from capabilities import built_kernels
-from sparse_cases import BF16, E4M3, F16, SparseValues, assert_exact, integers, sparse_integers
 
+from tests.support.capabilities import built_kernels
+from tests.support.sparse_cases import (
+    BF16,
+    E4M3,
+    F16,
+    SparseValues,
+    assert_exact,
+    integers,
+    sparse_integers,
+)
 from torch_cutlass import options
 from torch_cutlass.cli.operands import pruned
 from torch_cutlass.ops.sparse import compress_2to4, sparse_gemm

@@ -4,12 +4,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from capabilities import needs_kernel
-from cases import normal, run_python
-from op_fixtures import each_op, op_fixture  # noqa: F401
-from op_table import DECODE, RAGGED, SIZES, Sizes, assert_same_bits, overwrite
-from support_kernels import SupportKernels
 
+from tests.support.capabilities import needs_kernel
+from tests.support.cases import normal, run_python
+from tests.support.op_fixtures import each_op, op_fixture  # noqa: F401
+from tests.support.op_table import DECODE, RAGGED, SIZES, Sizes, assert_same_bits, overwrite
+from tests.support.support_kernels import SupportKernels
 from torch_cutlass import gemm_, linear, options
 from torch_cutlass.runtime.launcher import installed_launcher
 from torch_cutlass.runtime.settings import forget_plans
@@ -59,7 +59,7 @@ def test_a_replayed_graph_reads_new_inputs_and_harms_nothing(op, sizes):
 @pytest.mark.parametrize("family", ["any", "cutlass"])
 @pytest.mark.parametrize("place", ["capture", "thread"])
 def test_first_use_in_an_awkward_place(place, family):
-    assert "gemm" in run_python("gpu/first_use.py", place, family).split()
+    assert "gemm" in run_python("first_use.py", place, family).split()
 
 
 @each_op()

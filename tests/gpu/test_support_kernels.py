@@ -2,11 +2,11 @@
 
 import pytest
 import torch
-from microscaled_kernels import MicroscaledKernels
-from narrow_kernels import NarrowKernels
-from row_kernels import RowKernels
-from support_kernels import SupportKernels
 
+from tests.support.microscaled_kernels import MicroscaledKernels
+from tests.support.quantized_kernels import NarrowKernels
+from tests.support.row_kernels import RowKernels
+from tests.support.support_kernels import SupportKernels
 from torch_cutlass.runtime.devices import describe
 from torch_cutlass.runtime.launcher import installed_launcher
 

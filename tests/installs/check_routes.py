@@ -17,7 +17,7 @@ from pathlib import Path
 
 import pytest
 
-from installs.sources import MAIN_JOB, copy_project
+from tests.installs.sources import MAIN_JOB, copy_project
 from torch_cutlass.catalog.manifest import Manifest
 from torch_cutlass.codegen.build import launcher_objects
 from torch_cutlass.host import packages

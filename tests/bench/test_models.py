@@ -1,0 +1,93 @@
+"""The benchmark of whole models, at a tiny size on the CPU."""
+
+import json
+import multiprocessing
+from dataclasses import replace
+
+import pytest
+import torch
+
+from bench import command, models
+from bench.results import Result, format_row
+from bench.rows import ROWS
+from bench.side import Side
+from tests.support.compiling import interpreted
+from tests.support.emulator.gpu import CPU
+
+SIZES = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+SIZES |= {"intermediate_size": 32, "num_key_value_heads": 1, "vocab_size": 61, "image_size": 32}
+
+
+def tiny(name, **changes):
+    row = ROWS[name]
+    return replace(row, config=row.config | SIZES, batch=2, length=24, steps=2, **changes)
+
+
+@pytest.fixture
+def bench(monkeypatch, tmp_path):
+    """Runs the command on these rows, and returns its status and results."""
+    monkeypatch.setattr(command, "current_gpu", lambda name: CPU)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "No GPU")
+
+    def run(words, rows):
+        monkeypatch.setattr(command, "ROWS", rows)
+        status = command.main([*words, "--rounds", "2", "--json", str(tmp_path / "out.json")])
+        return status, json.loads((tmp_path / "out.json").read_text())["results"]
+
+    return run
+
+
+@pytest.fixture
+def make_side(monkeypatch, tmp_path):
+    """Sides in this process, whose settings are put back afterwards."""
+    for name in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"):
+        monkeypatch.setenv(name, str(tmp_path))
+    with (
+        torch._inductor.config.patch(compile_threads=1),
+        torch._functorch.config.patch(force_non_lazy_backward_lowering=False),
+    ):
+        yield lambda row, ours: Side(row, ours, CPU, {}, tmp_path, tmp_path / "lock", 1)
+
+
+@pytest.mark.parametrize("name", ["gpt2-convert", "vit-backend", "bert-backend", "llama-backend"])
+def test_both_sides_of_a_row_take_the_same_first_step(name, make_side):
+    ours, theirs = (make_side(tiny(name, route="convert"), x).warm_up()[0] for x in (True, False))
+    assert models.disagreement(ours, theirs) is None
+    for wrong in (2 * ours["loss"][0], torch.nan):
+        assert "in its loss" in models.disagreement(ours | {"loss": [wrong]}, theirs)
+
+
+def test_a_side_compiles_both_passes_before_it_runs_either(make_side):
+    side = make_side(tiny("llama-backend"), ours=True)
+    torch.compiler.reset()
+    with interpreted() as graphs:
+        side.prepare()
+        assert len(graphs) == 2
+        assert not side.workload.optimizer.state
+        side.warm_up()
+        assert min(side.seconds_per_step(), side.costs()[1]) > 0
+    assert len(graphs) == 2
+
+
+def test_a_row_may_be_named_alone():
+    assert command._selection(["host", "vit-backend"]) == (
+        ["host", "models"],
+        {"vit-backend": ROWS["vit-backend"]},
+    )
+    assert command._selection(["models"]) == (["models"], ROWS)
+
+
+def test_the_table_has_memory_and_compile_time_beside_the_baselines():
+    result = Result("models", "row", 1, 2, None, ["k"], None, 3e9, 4e9, 10, 8)
+    costs = "1 of ours, memory 3.00 / 4.00 GB (0.750x), compile 10.00 / 8.00 s (1.250x)"
+    assert format_row(result).endswith(costs)
+
+
+def test_a_failed_row_does_not_lose_the_next(bench, monkeypatch):
+    fork = multiprocessing.get_context("fork")  # Spares each process its imports.
+    monkeypatch.setattr(multiprocessing, "get_context", lambda method: fork)
+    rows = {"broken": tiny("gpt2-convert", model="Missing"), "good": tiny("decode1-convert")}
+    status, (broken, good) = bench(["models"], rows)
+    assert status == 1
+    assert "no attribute Missing" in broken["fault"]
+    assert min(good["seconds"], good["torch_seconds"]) > 0

@@ -1,0 +1,131 @@
+"""`verify` with real child processes that pass, fail, crash and hang."""
+
+import json
+import os
+import signal
+from contextlib import closing
+
+import pytest
+
+from tests.support.emulator.gpu import EmulatedGpu
+from tests.support.emulator.worker import FATAL, RIGHT, SPECS
+from torch_cutlass.cli import children, main, verify
+from torch_cutlass.cli.children import examine_in_children
+from torch_cutlass.cli.console import CommandError
+from torch_cutlass.cli.findings import Outcome, Setup
+from torch_cutlass.runtime import verdicts
+
+AMPLE_SECONDS = 600
+
+
+@pytest.fixture(autouse=True)
+def started(monkeypatch):
+    """The children, none of which may outlive the test."""
+    processes, start = [], children.subprocess.Popen
+
+    def recorded(*arguments, **keywords):
+        processes.append(start(*arguments, **keywords))
+        return processes[-1]
+
+    monkeypatch.setattr(children, "WORKER", "tests.support.stand_in_worker")
+    monkeypatch.setattr(children.subprocess, "Popen", recorded)
+    yield processes
+    for process in processes:
+        with pytest.raises(ProcessLookupError):
+            os.kill(process.pid, 0)
+
+
+def examine(*batches, time_limit=AMPLE_SECONDS, jobs=1):
+    return examine_in_children(batches, Setup("cpu", 1), time_limit, jobs)
+
+
+def test_one_child_serves_until_it_crashes(started):
+    findings = list(examine(["passed 1", "failed", "crashed"], ["passed 2", "dies", "passed 3"]))
+    assert [(finding.outcome.value, *finding.faults) for finding in findings] == [
+        ("passed",),
+        ("failed", "1 element wrong"),
+        ("crashed", "the second trial: crashed: illegal address"),
+        ("passed",),
+        ("crashed", "the second trial: crashed: the process ended on signal 9 (Killed)"),
+        ("passed",),
+    ]
+    assert [int(x.build) for x in findings] == [started[i].pid for i in (0, 0, 0, 1, 1, 2)]
+    assert [process.returncode for process in started] == [0, -9, 0]
+
+
+def test_a_hang_costs_one_kernel(monkeypatch):
+    # The clock stands still until the kernel that hangs has begun its second trial.
+    steps, poll = [], children._Job.poll
+
+    def counting(job):
+        finding = poll(job)
+        if job._kernel == "hangs" and job._step and job._step.trial == "the second trial":
+            steps.append(job._step)
+        return finding
+
+    monkeypatch.setattr(children._Job, "poll", counting)
+    monkeypatch.setattr(children, "monotonic", lambda: 10.0 * len(steps))
+    first, hung, last = examine(["passed 1", "hangs", "passed 2"], time_limit=5)
+    assert (first.outcome, last.outcome) == (Outcome.PASSED, Outcome.PASSED)
+    assert hung.outcome is Outcome.HUNG
+    assert hung.faults == ["the second trial: hung: no answer in 5 s"]
+
+
+def test_jobs_share_the_batches_and_keep_each_whole(started):
+    batches = [[f"passed {batch} {i}" for i in range(3)] for batch in range(4)]
+    findings = list(examine(*batches, jobs=2))
+    builds = {finding.kernel: finding.build for finding in findings}
+    assert len(findings) == len(builds) == 12
+    assert set(builds.values()) == {str(process.pid) for process in started}
+    assert [len({builds[kernel] for kernel in batch}) for batch in batches] == [1] * 4
+    assert len(started) == 2
+
+
+def test_a_child_that_ends_between_kernels_blames_none():
+    _, lost, last = examine(["passed 1", "exits-early", "passed 2"])
+    assert (lost.outcome, lost.build, last.outcome) == (Outcome.UNTRIED, None, Outcome.PASSED)
+
+
+def test_a_child_that_cannot_start_ends_the_run(started):
+    with pytest.raises(CommandError, match=r"before it ran any kernel: .* status 5"):
+        list(examine(["exits-early", "passed"]))
+    assert len(started) == 1
+
+
+@pytest.fixture
+def interruptible():
+    """A shell starts its background jobs with SIGINT ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+@pytest.mark.usefixtures("interruptible")
+def test_ctrl_c_ends_every_child(started, capfd):
+    with pytest.raises(KeyboardInterrupt):
+        list(examine(["hangs"], ["interrupts"], jobs=2))
+    assert [process.returncode for process in started] == [-9, -9]
+    assert capfd.readouterr().err == ""
+
+
+def test_a_reader_that_leaves_early_ends_every_child(started):
+    with closing(examine(["hangs"], ["passed 1", "passed 2"], jobs=2)) as findings:
+        next(findings)
+    assert [process.returncode for process in started] == [-9, -9]
+
+
+def test_the_real_worker_feeds_the_record_and_the_report(monkeypatch, tmp_path, capsys):
+    monkeypatch.setenv("TORCH_CUTLASS_VERIFIED", str(tmp_path / "verified.json"))
+    monkeypatch.setattr(children, "WORKER", "tests.support.emulator.worker")
+    EmulatedGpu(monkeypatch, SPECS, verify, gpu="B200")
+    monkeypatch.setattr(verify, "examine_in_children", examine_in_children)
+    assert main(["verify", "--verbose"]) == 1
+    assert capsys.readouterr().out.splitlines() == [
+        f"ok {RIGHT.name}",
+        f"FAILED {FATAL.name}",
+        "  gemm(a, b) at 40x48x24: crashed: the process ended with status 7",
+        "B200: 1 kernel passed, 1 failed",
+    ]
+    assert verdicts.verdicts_on(SPECS, "B200") == {RIGHT.name: True, FATAL.name: False}
+    report = json.loads((tmp_path / "verify-report.json").read_text())
+    assert report["outcomes"] == {"passed": 1, "crashed": 1}

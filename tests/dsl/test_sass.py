@@ -1,0 +1,83 @@
+"""What the compilers make of a sample of the shipped kernels."""
+
+import re
+
+import pytest
+
+from tests.support.compiled_kernels import dump, objects_of
+from torch_cutlass.catalog.manifest import Manifest
+from torch_cutlass.catalog.spec import KernelSpec
+
+SAMPLE = {
+    spec.name: spec
+    for spec in Manifest(
+        include=[
+            "cutlass_sm90_gemm_bf16_rc_128x256x64_2x1x1_cooperative",
+            "dsl_sm90_gemm_bf16_rc_128x256x64_2x1x1_cooperative",
+            "dsl_sm90_gemm_f16_cr_128x192x64_2x1x1_pingpong",
+            "dsl_sm90_gemm_f16_cr_192x192x64_2x1x1_cooperative",
+            "dsl_sm90_gemm_bf16_rc_8x64x128_1x1x1_decode",
+            "dsl_sm90_gated_gemm_f16_rc_32x128x64_1x1x1_decode",
+            "dsl_sm90_gated_gemm_bf16_rc_128x256x64_2x1x1_cooperative",
+            "dsl_sm90_activation_grad_bf16_rr_128x256x64_2x1x1_cooperative",
+            "dsl_sm90_gate_grad_bf16_rr_128x256x64_2x1x1_cooperative",
+            "dsl_sm90_scaled_gemm_e4m3_e4m3_bf16_rc_128x256x128_2x1x1_cooperative",
+            "dsl_sm90_scaled_gemm_e4m3_e4m3_bf16_rc_256x128x128_1x2x1_cooperative_s3_b1x128x128",
+            "dsl_sm90_scaled_gemm_s8_s8_f16_rc_128x256x128_2x1x1_cooperative",
+            "dsl_sm90_scaled_gemm_e5m2_e4m3_f16_rc_32x64x128_1x1x1_decode_b1x1x128",
+            "dsl_sm90_mixed_gemm_bf16_u4_bf16_rc_16x128x256_1x1x1_decode_b1x1x128",
+            "dsl_sm90_grouped_gemm_bf16_cr_128x256x64_1x2x1_cooperative",
+            "dsl_sm90_grouped_gated_gemm_bf16_rc_128x256x64_1x1x1_cooperative_gather",
+        ]
+    )
+}
+
+
+@pytest.fixture(scope="module")
+def objects():
+    return objects_of(SAMPLE.values())
+
+
+def test_the_sample_is_shipped():
+    assert len(SAMPLE) == 16
+
+
+def test_the_assembler_keeps_every_wgmma_of_a_step_in_many_pieces(tmp_path):
+    spec = KernelSpec(
+        "scaled_gemm", "dsl", 90, "e4m3", "e5m2", "bf16", "rc", (192, 80, 256), "pingpong"
+    )
+    sass = dump(objects_of([spec])[spec.name], tmp_path)
+    # A tile's first step and its later ones; three strips; eight slices of K.
+    assert sass.count("GMMA") == sass.count("QGMMA.64x80x32") == 2 * 3 * 8
+
+
+@pytest.mark.parametrize("name", SAMPLE)
+def test_a_kernel_uses_wgmma_and_tma_and_spills_nothing(name, objects, tmp_path):
+    spec, sass = SAMPLE[name], dump(objects[name], tmp_path)
+    columns = spec.tile[spec.schedule != "decode"]
+    columns = min(columns, 128) if spec.promotes else columns
+    unit, depth = {"s8": ("I", 32), "bf16": ("H", 16), "f16": ("H", 16)}.get(
+        spec.dtype_a, ("Q", 32)
+    )
+    assert set(re.findall(r"(\w)GMMA\.(\w+)", sass)) == {(unit, f"64x{columns}x{depth}")}
+    assert "UTMALDG" in sass
+    assert ("UTMASTG" in sass) == (spec.schedule != "decode")
+    assert (".MULTICAST" in sass) == (spec.cluster_size > 1)
+    assert re.findall(r"\b(?:STL|LDL|HMMA)\b", sass) == []
+    # Where it cannot keep MMAs in flight, the assembler waits after each.
+    assert sass.count("WARPGROUP.DEPBAR") <= sass.count("GMMA") // 2
+
+
+@pytest.mark.parametrize("name", [name for name in SAMPLE if "scaled" in name or "mixed" in name])
+def test_a_proxy_fence_keeps_tma_from_overwriting_what_is_still_read(name, objects, tmp_path):
+    spec, sass = SAMPLE[name], dump(objects[name], tmp_path)
+    letters = {"TRYWAIT": "w", "FENCE.VIEW": "f", "UBLKCP": "s", "UTMALDG": "t", "SYNCS.ARR": "a"}
+    order = "".join(letters[found] for found in re.findall("|".join(letters), sass))
+    if not spec.scale_block:
+        # Math warps wait for the scales, read them, fence, and release the stage.
+        assert re.search("wfa(?![st])", order)
+    else:
+        # A loader waits for the empty stage, fences, and announces its copy.
+        assert "wfas" in order
+        assert "was" not in order
+    assert ("wfat" in order) == (spec.op == "mixed_gemm")

@@ -1,0 +1,62 @@
+"""The changes that CONTRIBUTING.md shows, made to a copy of the package."""
+
+import re
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from tests.support import ROOT
+
+DIFFS = re.findall(r"```diff\n(.*?)```", (ROOT / "CONTRIBUTING.md").read_text(), re.DOTALL)
+
+CHECK = """
+from tests.support import ROOT
+import torch, torch_cutlass
+from torch_cutlass.catalog.manifest import Manifest
+from torch_cutlass.compiler.algebra import activations, call, variable
+
+a, b = (torch.empty(x, 4096, dtype=torch.bfloat16, device="meta") for x in (1536, 2288))
+assert "128x208" in torch_cutlass.explain("gemm", a, b.T, gpu="H100").kernel
+
+x, eye = torch.tensor([[-2.0, 3.0]], requires_grad=True), torch.eye(2)
+y = torch_cutlass.gemm(x, eye, activation="relu2")
+assert y.tolist() == [[0, 9]]
+assert torch.autograd.grad(y.sum(), x)[0].tolist() == [[0, 6]]
+assert activations(0)[call("relu", variable(0)) * call("relu", variable(0))] == "relu2"
+
+x = torch.full((2, 3), 300, dtype=torch.int16)
+assert torch_cutlass.gemm(x, x.T).tolist() == [[270000] * 2] * 2
+assert {x.dtype_out for x in Manifest(level="0", include=["*_s16_*"])} == {"s32"}
+"""
+
+
+def edits(diff):
+    """Each is a file, its lines before, and those after."""
+    for part in re.split(r"^--- ", diff, flags=re.MULTILINE)[1:]:
+        name, *lines = part.splitlines(keepends=True)
+        before, after = ("".join(x[1:] for x in lines if x[0] != sign) for sign in "+-")
+        yield name.strip(), before, after
+
+
+def changed_copy(folder):
+    for name in ("torch_cutlass", "csrc"):
+        shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("_lib"))
+    for name, before, after in (edit for diff in DIFFS for edit in edits(diff)):
+        text = (folder / name).read_text()
+        assert text.count(before) == 1, (name, before)
+        (folder / name).write_text(text.replace(before, after))
+
+
+@pytest.mark.parametrize(("index", "files"), [(0, 1), (1, 2), (2, 2)])
+def test_a_change_touches_one_or_two_files(index, files):
+    assert len({name for name, _, _ in edits(DIFFS[index])}) == files
+
+
+def test_the_changes_work(tmp_path):
+    changed_copy(tmp_path)
+    done = subprocess.run(
+        [sys.executable, "-c", CHECK], cwd=tmp_path, capture_output=True, text=True, check=False
+    )
+    assert done.returncode == 0, done.stderr

@@ -1,0 +1,66 @@
+"""Makes CPU tensors stand in for a GPU's: calls are planned for it and run by the emulator."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from tests.support.emulator.steps import run_plan
+from torch_cutlass.cli.worker import Worker
+from torch_cutlass.planner.gpus import GPUS
+from torch_cutlass.runtime import builds, devices, dispatch, packs
+from torch_cutlass.runtime.calls import Call, Operand
+from torch_cutlass.runtime.operators import OPERATORS
+from torch_cutlass.runtime.options import current_options
+
+CPU = torch.device("cpu")
+
+
+def examine_here(batches, setup, time_limit, jobs):
+    """A child process would not see the emulator."""
+    worker = Worker(setup, tell=lambda step: None)
+    return (worker.examine(kernel) for batch in batches for kernel in batch)
+
+
+class EmulatedGpu(TorchDispatchMode):
+    def __init__(self, monkeypatch, specs, *commands, gpu="H100"):
+        """`commands` are modules that ask for the GPU and for the kernels that are built."""
+        super().__init__()
+        self.plans = []
+        # A test may swap this for a kernel with a fault.
+        self.run = run_plan
+        # And this, as if it had rebuilt the packs.
+        self.build = "pack-launcher"
+        stand_ins = {
+            "current_gpu": lambda command: CPU,
+            "describe": lambda index: GPUS[gpu],
+            "identify": lambda index: GPUS[gpu],
+            "build_of": lambda kernel: self.build,
+            "examine_in_children": examine_here,
+            "kernels": lambda: list(specs),
+        }
+        for module in (builds, devices, packs, *commands):
+            for name in stand_ins.keys() & vars(module).keys():
+                monkeypatch.setattr(module, name, stand_ins[name])
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        name = op.overloadpacket.__name__
+        if op.namespace != "cutlass" or name not in OPERATORS:
+            return op(*args, **kwargs)
+        values = {argument.name: argument.default_value for argument in op._schema.arguments}
+        values |= dict(zip(values, args, strict=False)) | kwargs
+        tensors = {name: x for name, x in values.items() if isinstance(x, torch.Tensor)}
+        operands = {name: Operand.of(tensor) for name, tensor in tensors.items()}
+        call = Call(values | operands, {}, current_options())
+        # References are in FP64, and keep to the CPU.
+        if args[0].dtype == torch.float64 and not call.options.kernel:
+            return op(*args, **kwargs)
+        self.plans.append(dispatch._plan(OPERATORS[name], call))
+        # This kernel's own code is run on the host by its tests, and gives the reference's bits.
+        if name.startswith("_quantize"):
+            return op(*args, **kwargs)
+        # The emulator differentiates, which a thread inside the dispatcher cannot.
+        with ThreadPoolExecutor(1) as thread:
+            results = thread.submit(self.run, self.plans[-1], tensors, values).result()
+        return results[0] if len(results) == 1 else tuple(results) or None

@@ -1,0 +1,441 @@
+"""Every public op at any size, with its exact results and gradients."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from math import ceil
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+
+import torch_cutlass as ours
+from tests.support import blas3_cases
+from tests.support.conv_cases import channels_last
+from tests.support.grouped_op_cases import ScaledGrouped, looped
+from tests.support.quantized_cases import (
+    E4M3,
+    Scaled,
+    Weight,
+    powers_of_two,
+    scale_shape,
+    times_scale,
+)
+from torch_cutlass.catalog.manifest import PACKS
+
+BF16, INT8 = torch.bfloat16, torch.int8
+GROUPS = 5
+GRAD = "grad"
+
+
+class Sizes(NamedTuple):
+    """M counts tokens, N features of the result, and K those that are summed over."""
+
+    m: int
+    n: int
+    k: int
+    batch: tuple[int, ...] = ()
+
+    def __str__(self):
+        return "x".join(map(str, (*self.batch, self.m, self.n, self.k)))
+
+
+# A decode step, a few tiles with a long K, and a problem that needs copies.
+SIZES = DECODE, LONG, RAGGED = Sizes(8, 512, 1024), Sizes(264, 256, 4096), Sizes(131, 93, 67)
+# Sizes that take each tensor in turn past 2^31 elements, even before the last ones, `TAIL`.
+TAIL = Sizes(136, 136, 256)
+_LARGE_PRODUCTS = Sizes(1 << 21, 0, 768), Sizes(0, 1 << 21, 768), Sizes(1 << 21, 896, 0)
+_LARGE_IMAGES = Sizes(1 << 21, 0, 3840), Sizes(1 << 20, 896, 0)
+_LARGE_UPDATES = Sizes(46336, 0, 0), Sizes(2048, 0, 1 << 20)
+_LARGE_SQUARES = Sizes(46336, 0, 0), Sizes(1024, 1 << 21, 0)
+
+
+@dataclass(frozen=True)
+class Draw:
+    """Makes -1, 0 and 1, with so many zeros that bf16 holds every sum that a plan may store."""
+
+    sizes: Sizes
+    dtype: torch.dtype
+    device: str
+
+    def __call__(self, *shape, dtype=None):
+        dtype, shape = dtype or self.dtype, (*self.sizes.batch, *shape)
+        density = min(2 / 3, 4 / max(1, *self.sizes[:3]) ** 0.5)
+        chance = torch.rand(1 + dtype.is_complex, *shape, device=self.device)
+        parts = (chance < density / 2).float() - (chance > 1 - density / 2).float()
+        values = torch.complex(*parts) if dtype.is_complex else parts[0].clone()
+        return (values.abs() if dtype == torch.uint8 else values).to(dtype)
+
+    @property
+    def unbatched(self):
+        return replace(self, sizes=self.sizes._replace(batch=()))
+
+    def below(self, limit, count):
+        return torch.randint(limit, (count,), device=self.device, dtype=torch.int32)
+
+
+@dataclass(frozen=True)
+class Op:
+    name: str
+    # Both take the tensors by name; `exact` gets floats in FP64 or complex128, on the CPU.
+    call: Callable
+    exact: Callable
+    # From a `Draw`, M, N and K to those tensors.
+    make: Callable
+    # The names of those that have a gradient.
+    trained: str = ""
+    dtype: torch.dtype = BF16
+    # What a GPU needs beyond the default packs, and whether both families can run the call.
+    pack: str | None = None
+    has_families: bool = False
+    has_batches: bool = False
+    may_be_empty: str = "mnk"
+    large: tuple[Sizes, ...] = _LARGE_PRODUCTS
+    device: str = "cpu"
+
+    def __str__(self):
+        return self.name
+
+    def on(self, device):
+        return replace(self, device=device)
+
+    def is_built(self, specs):
+        return not self.pack or any(spec.op in PACKS[self.pack] for spec in specs)
+
+    def operands(self, sizes):
+        return self.make(Draw(sizes, self.dtype, self.device), *sizes[:3])
+
+    def tensors(self, sizes):
+        """The operands and, if any is trained, a gradient of the result."""
+        tensors = self.operands(sizes)
+        if self.trained:
+            out = self.call(**{name: x.to("meta") for name, x in tensors.items()})
+            grad = Draw(sizes, out.dtype, self.device).unbatched(*out.shape)
+            tensors[GRAD] = torch.empty_like(out, device=self.device).copy_(grad)
+        return tensors
+
+    def run(self, tensors):
+        """The results and, if `tensors` has their gradient, those of the operands."""
+        return self._through(self.call, tensors)
+
+    def expected(self, tensors):
+        return self._through(self.exact, {name: _widened(x) for name, x in tensors.items()})
+
+    def assert_right(self, results, tensors):
+        assert_rounded_once(results, self.expected(tensors))
+
+    def check(self, tensors):
+        self.assert_right(self.run(tensors), tensors)
+
+    def _through(self, function, tensors):
+        operands = {name: x for name, x in tensors.items() if name != GRAD}
+        if GRAD not in tensors:
+            results = function(**operands)
+            return list(results) if isinstance(results, tuple) else [results]
+        leaves = {name: operands[name].detach().requires_grad_() for name in self.trained.split()}
+        out = function(**operands | leaves)
+        gradients = torch.autograd.grad(out, [*leaves.values()], tensors[GRAD].to(out.dtype))
+        return [out.detach(), *gradients]
+
+
+def _widened(x):
+    """A contiguous copy on the CPU."""
+    wide = torch.complex128 if x.is_complex() else torch.float64 if x.is_floating_point() else None
+    values = x.detach().resolve_conj().resolve_neg().cpu()
+    return torch.empty(x.shape, dtype=wide or x.dtype).copy_(values)
+
+
+def assert_rounded_once(results, expected):
+    for index, (result, exact) in enumerate(zip(results, expected, strict=True)):
+        pair = (_widened(x) for x in (result, exact.to(result.dtype)))
+        torch.testing.assert_close(*pair, rtol=0, atol=0, msg=f"result {index}: {{}}".format)
+
+
+def assert_same_bits(runs):
+    """Of the results of each run. The host waits for the GPU only once."""
+    runs = (torch.cat([_bytes_of(x) for x in results]) for results in runs)
+    first = next(runs)
+    assert torch.stack([(run != first).any() for run in runs]).nonzero().tolist() == []
+
+
+def _bytes_of(x):
+    return x.resolve_conj().clone(memory_format=torch.contiguous_format).view(-1).view(torch.uint8)
+
+
+def overwrite(tensors, others):
+    for name, x in tensors.items():
+        x.copy_(others[name])
+
+
+def _factors(draw, m, n, k):
+    return {"a": draw(m, k), "b": draw(n, k).mT}
+
+
+def _with_addends(draw, m, n, k):
+    return _factors(draw, m, n, k) | {"bias": draw.unbatched(n), "c": draw(m, n)}
+
+
+def _accumulated(out, a, b):
+    """It starts afresh, so that a repeat gives the same."""
+    return ours.gemm_(ours.gemm_(out, a, b, beta=0), a, b, alpha=2).clone()
+
+
+def _plain(dtype):
+    is_whole = not (dtype.is_floating_point or dtype.is_complex)
+    return Op(
+        f"gemm-{_short(dtype)}",
+        ours.gemm,
+        lambda a, b: blas3_cases.widest(a) @ blas3_cases.widest(b),
+        _factors,
+        "" if is_whole else "a b",
+        dtype,
+        pack="complex" if dtype.is_complex else None,
+        has_batches=True,
+        # The others share their kernels' templates with one of these.
+        large=_LARGE_PRODUCTS if dtype in (torch.float32, INT8, torch.complex64) else (),
+    )
+
+
+def _short(dtype):
+    return str(dtype).removeprefix("torch.")
+
+
+def _dense():
+    dense = partial(Op, has_families=True, has_batches=True)
+    yield dense(
+        "gemm",
+        partial(ours.gemm, alpha=2, beta=-1, activation="relu"),
+        lambda a, b, bias, c: F.relu(2 * a @ b - c + bias),
+        _with_addends,
+        "a b bias c",
+    )
+    yield dense(
+        "gemm_",
+        _accumulated,
+        lambda out, a, b: 3 * a @ b,
+        lambda draw, m, n, k: {"out": draw(m, n, dtype=torch.float32), **_factors(draw, m, n, k)},
+    )
+    yield dense(
+        "linear",
+        ours.linear,
+        lambda x, weight, bias: x @ weight.T + bias,
+        lambda draw, m, n, k: {"x": draw(m, k), "weight": draw(n, k), "bias": draw(n)},
+        "x weight bias",
+        has_batches=False,
+    )
+    yield dense(
+        "gated_gemm",
+        partial(ours.gated_gemm, activation="relu"),
+        lambda a, b_gate, b_up: F.relu(a @ b_gate) * (a @ b_up),
+        lambda draw, m, n, k: {"a": draw(m, k), "b_gate": draw(n, k).mT, "b_up": draw(n, k).mT},
+        "a b_gate b_up",
+    )
+    floats = (torch.float16, torch.float32, torch.float64, torch.complex64, torch.complex128)
+    yield from map(_plain, (*floats, INT8, torch.uint8))
+
+
+def _scaled(name, recipes, dtype=E4M3, **keywords):
+    def make(draw, m, n, k):
+        tensors = Scaled(m, n, k, recipes, (dtype, dtype)).tensors(draw.device)
+        names = ("a", "b", "scale_a", "scale_b")
+        return dict(zip(names, tensors, strict=True)) | {"bias": draw(n, dtype=BF16)}
+
+    return Op(
+        f"scaled_gemm-{name}",
+        partial(ours.scaled_gemm, **keywords),
+        lambda bias, **factors: Scaled(0, 0, 0, recipes).product(**factors) + bias,
+        make,
+        dtype=dtype,
+    )
+
+
+def _mixed(name, dtype):
+    def make(draw, m, n, k):
+        weight = Weight(k, n, None if k % 128 else 128, dtype, "whole")
+        packed, scales, zeros = weight.make(draw.device)[0]
+        # Tests pad each axis, so it has as few as it can.
+        parts = {"weight": packed.flatten(2), "scales": scales, "zeros": zeros}
+        return {"a": draw(m, k), **parts, "bias": draw(n)}
+
+    def exact(a, weight, scales, zeros, bias):
+        k = a.shape[-1]
+        q, block = ours.unpack_weight(weight.to(dtype), k).double(), (k // max(len(scales), 1), 1)
+        centered = q - times_scale(torch.ones_like(q), zeros, block)
+        return a @ times_scale(centered, scales, block) + bias
+
+    return Op(f"mixed_gemm-{name}", ours.mixed_gemm, exact, make, "a bias")
+
+
+def _quantizing(name, block, transposed):
+    extents = [None if side == -1 else side for side in block or (-1, -1)]
+
+    def make(draw, m, n, k):
+        factors = powers_of_two(m, 1, device=draw.device) * 2.0 ** draw.below(20, 1)
+        return {"x": (draw(m, k) * factors).to(BF16)}
+
+    def pair(x):
+        counts = scale_shape(x.shape, extents)
+        rows, columns = (side or max(size, 1) for side, size in zip(extents, x.shape, strict=True))
+        padding = (0, counts[1] * columns - x.shape[1], 0, counts[0] * rows - x.shape[0])
+        blocks = F.pad(x, padding).reshape(counts[0], rows, counts[1], columns)
+        scale = (blocks.abs().amax((1, 3)) / 448).clamp(min=2.0**-126)
+        return times_scale(x, 1 / scale, extents), scale
+
+    return Op(
+        f"quantize-{name}",
+        lambda x: ours.quantize(x, E4M3, block, transposed),
+        lambda x: pair(x) + pair(x.T) if transposed else pair(x),
+        make,
+        large=_LARGE_PRODUCTS[:1],
+    )
+
+
+def _narrow():
+    yield _scaled("tensor", ("tensor", "tensor"))
+    yield _scaled("row", ("row", "row"))
+    yield _scaled("fast", ("row", "row"), fast_accum=True)
+    yield _scaled("block", ("block", "block"))
+    yield _scaled("group", ("block", "group"))
+    yield _scaled("int8", ("row", "row"), INT8)
+    yield _mixed("int4", torch.uint8)
+    yield _mixed("fp8", E4M3)
+    yield _quantizing("tensor", None, True)
+    yield _quantizing("row", (1, -1), False)
+    yield _quantizing("block", (1, 128), True)
+
+
+def _ends(draw, extent):
+    """Groups may be empty, and leave some of the axis over."""
+    return draw.below(extent + 1, GROUPS).sort().values
+
+
+def _gathered(draw, m, n, k):
+    rows = m // 4 + 1
+    factors = {"a": draw(rows, k), "b": draw(GROUPS, n, k).mT}
+    return factors | {"offs": _ends(draw, m), "index": draw.below(rows, m), "bias": draw(GROUPS, n)}
+
+
+def _gated_groups(draw, m, n, k):
+    weights = {name: draw(GROUPS, n, k).mT for name in ("b", "b_up")}
+    return {"a": draw(m, k), **weights, "offs": _ends(draw, m)}
+
+
+def _fp8_groups(draw, m, n, k):
+    case = ScaledGrouped(sizes=(m, *(GROUPS - 1) * (0,)), spare=0, n=n, k=k, extras="index")
+    return case.tensors(draw.device) | {"offs": _ends(draw, m)}
+
+
+def _grouped():
+    # Padding would move the groups, so tests/gpu/test_grouped.py has the large problems.
+    def grouped(name, make, trained, activation=None):
+        functions = (partial(f, activation=activation) for f in (ours.grouped_gemm, looped))
+        return Op(f"grouped_gemm-{name}", *functions, make, trained, has_families=True, large=())
+
+    yield grouped("m", _gathered, "a b bias", "relu")
+    yield grouped("gate", _gated_groups, "a b b_up", "relu")
+    yield grouped(
+        "n",
+        lambda draw, m, n, k: {"a": draw(GROUPS, n, k), "b": draw(m, k).T, "offs": _ends(draw, m)},
+        "a b",
+    )
+    yield grouped(
+        "k",
+        lambda draw, m, n, k: {"a": draw(k, m).T, "b": draw(k, n), "offs": _ends(draw, k)},
+        "a b",
+    )
+    exact = ScaledGrouped().theirs
+    yield Op("grouped_gemm-fp8", ours.grouped_gemm, exact, _fp8_groups, dtype=E4M3, large=())
+
+
+def _sparse():
+    def make(draw, m, n, k):
+        places = torch.arange(k, device=draw.device) + draw.below(4, n)[:, None]
+        values, meta = ours.compress_2to4(draw(n, k) * (places % 4 < 2))
+        return {"values": values, "meta": meta.flatten(2), "b": draw(m, k).T, "bias": draw(n)}
+
+    def exact(values, meta, b, bias):
+        return ours.decompress_2to4(values.to(BF16), meta, len(b)).double() @ b + bias[:, None]
+
+    # Zeros are no valid `meta`, so tests/gpu/test_sparse.py has the large problems.
+    return Op("sparse_gemm", ours.sparse_gemm, exact, make, "b bias", pack="sparse", large=())
+
+
+def _images(draw, m, n, k, image=(4, 3), window=(3, 3), is_transposed=False):
+    """About as much work as the product of these sizes. A batch takes the place of M."""
+    (count,), channels, draw = draw.sizes.batch or [ceil(m / 4)], ceil(k / 8), draw.unbatched
+    weight = draw(*((channels, n) if is_transposed else (n, channels)), *window)
+    tensors = {"x": draw(count, channels, *image), "weight": weight, "bias": draw(n)}
+    return {name: channels_last(x) for name, x in tensors.items()}
+
+
+# PyTorch has no convolution without channels.
+_Convolution = partial(Op, pack="conv", has_batches=True, may_be_empty="m", large=_LARGE_IMAGES)
+
+
+def _convolution(name, make, dtype=BF16, **geometry):
+    return _Convolution(
+        name if dtype == BF16 else f"{name}-{_short(dtype)}",
+        lambda x, **others: getattr(ours, name)(x, **others, **geometry, activation="relu"),
+        lambda x, weight, bias: F.relu(getattr(F, name)(x, weight, bias, **geometry)),
+        make,
+        "x weight bias",
+        dtype,
+    )
+
+
+def _quantized_convolution(bits):
+    def make(draw, m, n, k):
+        tensors, scale = _images(draw, m, n, k), powers_of_two(n, device=draw.device)
+        return tensors | {"bias": tensors["bias"].float(), "scale": scale}
+
+    def exact(x, weight, scale, bias):
+        sums = F.conv2d(x.double(), weight.double(), padding=1)
+        return (sums * scale[:, None, None] + bias[:, None, None]).round().clamp(-128, 127)
+
+    call = partial(ours.quantized_conv2d, padding=1, bits=bits)
+    return _Convolution(f"quantized_conv2d-{bits}", call, exact, make, dtype=INT8)
+
+
+def _convolutions():
+    yield _convolution("conv2d", _images, padding=1)
+    yield _convolution("conv2d", _images, torch.float32, padding=1)
+    volumes = partial(_images, image=(2, 2, 3), window=(2, 2, 2))
+    yield _convolution("conv3d", volumes, padding=(1, 0, 1))
+    transposed = partial(_images, is_transposed=True)
+    yield _convolution("conv_transpose2d", transposed, stride=(2, 1), padding=1)
+    yield from map(_quantized_convolution, (8, 4))
+
+
+_BLAS3 = {
+    "syrk": lambda draw, m, n, k: {"a": draw(m, k)},
+    "syr2k": lambda draw, m, n, k: {"a": draw(m, k), "b": draw(m, k), "c": draw(m, m)},
+    "symm": lambda draw, m, n, k: {"a": draw(m, m), "b": draw(m, n)},
+    "trmm": lambda draw, m, n, k: {"a": draw(m, m), "b": draw(m, n)},
+}
+
+
+def _blas3(name, dtype, **flags):
+    large = _LARGE_UPDATES if name.startswith("syr") else _LARGE_SQUARES
+    return Op(
+        name if dtype == BF16 else f"{name}-{_short(dtype)}",
+        partial(getattr(ours, name), **flags),
+        partial(blas3_cases.by_definition, name, **flags),
+        _BLAS3[name],
+        "a" if name == "syrk" else "a b",
+        dtype,
+        pack="complex" if dtype.is_complex else None,
+        has_batches=True,
+        large=() if dtype.is_complex else large,
+    )
+
+
+OPS = [
+    *_dense(),
+    *_narrow(),
+    *_grouped(),
+    _sparse(),
+    *_convolutions(),
+    *(_blas3(name, dtype) for dtype in (BF16, torch.float64) for name in _BLAS3),
+    _blas3("syr2k", torch.complex64, hermitian=True),
+]
+BY_NAME = {op.name: op for op in OPS}
