@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from torch_cutlass.cli.operands import random_matrix
 from torch_cutlass.ops import blas3
+from torch_cutlass.testing.operands import random_matrix
 
 from .cases import BF16, Case
 

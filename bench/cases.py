@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from torch_cutlass.cli.operands import random_tensor
-from torch_cutlass.cli.timing import Contender
+from torch_cutlass.testing.operands import random_tensor
+from torch_cutlass.testing.timing import Contender
 
 BF16 = torch.bfloat16
 

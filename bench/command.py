@@ -16,9 +16,9 @@ from torch_cutlass.cli.console import (
     positive_integer,
     run_command,
 )
-from torch_cutlass.cli.timing import ROUNDS
 from torch_cutlass.runtime import trust
 from torch_cutlass.runtime.devices import has_run, identify
+from torch_cutlass.testing.timing import ROUNDS
 
 from .measure import measure_suite
 from .models import SUITE as MODELS

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 import torch_cutlass
-from torch_cutlass.cli.operands import random_matrix, random_tensor
+from torch_cutlass.testing.operands import random_matrix, random_tensor
 
 from .cases import Case
 

@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torch_cutlass.cli.operands import random_tensor
 from torch_cutlass.ops.conv import conv2d, conv_transpose2d
 from torch_cutlass.planner.conv.form import Form, written
+from torch_cutlass.testing.operands import random_tensor
 
 from .cases import BF16, Case
 

@@ -33,7 +33,6 @@ from torch_cutlass.cli.console import (
     run_command,
 )
 from torch_cutlass.cli.shapes import Shape
-from torch_cutlass.cli.timing import Timer
 from torch_cutlass.cli.tune import capture_candidates, heat_and_final
 from torch_cutlass.cli.workloads import Workload as Call
 from torch_cutlass.cli.workloads import from_shapes
@@ -50,6 +49,7 @@ from torch_cutlass.planner.matrices import LINE_BYTES, round_up
 from torch_cutlass.planner.schedules import Schedule, Workload
 from torch_cutlass.runtime.devices import describe
 from torch_cutlass.runtime.options import current_options
+from torch_cutlass.testing.timing import Timer
 
 from .quantized import E4M3, int4_operands, scaled_operands
 

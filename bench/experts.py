@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import torch_cutlass
-from torch_cutlass.cli.operands import random_tensor
+from torch_cutlass.testing.operands import random_tensor
 
 from .cases import BF16, Case, call_module, compiled, copy_moving, forward_and_backward
 

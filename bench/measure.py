@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from torch_cutlass.cli.operands import tf32_allowed
-from torch_cutlass.cli.timing import Contender, Timer
 from torch_cutlass.runtime.dispatch import record_plans
+from torch_cutlass.testing.operands import tf32_allowed
+from torch_cutlass.testing.timing import Contender, Timer
 
 from .cases import Case
 from .results import Result

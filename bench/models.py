@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from filelock import FileLock
 
-from torch_cutlass.cli.timing import turns
+from torch_cutlass.testing.timing import turns
 
 from .results import Result
 from .rows import Row

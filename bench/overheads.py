@@ -13,8 +13,8 @@ import torch.nn.functional as F
 
 import torch_cutlass
 from torch_cutlass.cli.console import CommandError
-from torch_cutlass.cli.operands import random_tensor
-from torch_cutlass.cli.timing import turns
+from torch_cutlass.testing.operands import random_tensor
+from torch_cutlass.testing.timing import turns
 
 from .results import Result
 

@@ -11,11 +11,11 @@ import torch_cutlass
 from torch_cutlass.catalog.architectures import ARCHITECTURES
 from torch_cutlass.catalog.manifest import Manifest
 from torch_cutlass.catalog.quantized import SCALE_BLOCK
-from torch_cutlass.cli.operands import random_matrix, random_tensor
 from torch_cutlass.ops.quantized.quantize import reference as quantize_reference
 from torch_cutlass.planner.matrices import ceil_div
 from torch_cutlass.runtime.devices import identify
 from torch_cutlass.runtime.options import current_options
+from torch_cutlass.testing.operands import random_matrix, random_tensor
 
 from .cases import BF16, Case, call_module, compiled, copy_moving, forward_and_backward, refusal_of
 

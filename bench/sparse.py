@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torch_cutlass.cli.operands import pruned, random_tensor
 from torch_cutlass.ops.sparse import compress_2to4, sparse_gemm
+from torch_cutlass.testing.operands import pruned, random_tensor
 
 from .cases import BF16, Case
 

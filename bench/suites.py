@@ -10,11 +10,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import torch_cutlass
-from torch_cutlass.cli.operands import random_matrix, random_tensor, torch_dtype
 from torch_cutlass.cli.shapes import Shape, read_shapes
-from torch_cutlass.cli.timing import Contender
 from torch_cutlass.runtime.json_files import read_json
 from torch_cutlass.runtime.user_files import ContentError
+from torch_cutlass.testing.operands import random_matrix, random_tensor, torch_dtype
+from torch_cutlass.testing.timing import Contender
 
 from . import blas3, conv, deepgemm, experts, quantized, sparse
 from . import complex as complex_cases

@@ -9,7 +9,7 @@ from tests.support.emulator.gpu import EmulatedGpu
 from tests.support.older_gpus import products
 from tests.support.older_gpus.hopper_pack import OLDER_GPUS, kernels_of
 from tests.support.plan_cases import A100, H100, Case, meta
-from tests.support.small_trials import shrink_trials
+from tests.support.small_cases import shrink_trials
 from torch_cutlass.catalog.architectures import ARCHITECTURES
 from torch_cutlass.catalog.manifest import Manifest
 from torch_cutlass.catalog.rules import why_illegal

@@ -12,9 +12,9 @@ import pytest
 
 from tests.support.stored_samples import BUILD, FAILS, PASSES, STORED, WINNERS
 from torch_cutlass.cli import main
-from torch_cutlass.cli.report import write_report
 from torch_cutlass.planner.gpus import GPUS
 from torch_cutlass.runtime import tuning, user_files, verdicts
+from torch_cutlass.testing.report import write_report
 
 pytestmark = pytest.mark.filterwarnings("error::torch_cutlass.runtime.tuning.TuningWarning")
 

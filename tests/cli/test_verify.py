@@ -7,12 +7,12 @@ from tests.support.emulator import groups as emulated_groups
 from tests.support.emulator import quantized as emulated_narrow
 from tests.support.emulator.gpu import CPU, EmulatedGpu
 from tests.support.emulator.steps import run_plan
-from tests.support.small_trials import shrink_trials
+from tests.support.small_cases import shrink_trials
 from torch_cutlass.catalog.manifest import PACKS, Manifest
 from torch_cutlass.cli import main, verify
-from torch_cutlass.cli.examiner import kind_of
-from torch_cutlass.cli.trials import gemm, trials_of
 from torch_cutlass.planner.gpus import GPUS
+from torch_cutlass.testing.cases import gemm, trials_of
+from torch_cutlass.testing.verifier import kind_of
 
 SHIPPED = list(Manifest())
 NARROW = list(Manifest(ops=PACKS["quantized"]))

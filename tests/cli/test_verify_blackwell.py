@@ -7,14 +7,10 @@ import torch
 
 from tests.support.emulator.gpu import CPU, EmulatedGpu
 from tests.support.emulator.steps import run_plan
-from tests.support.small_trials import shrink_trials
+from tests.support.small_cases import shrink_trials
 from torch_cutlass import options
 from torch_cutlass.catalog.manifest import Manifest
 from torch_cutlass.catalog.microscaling import ATOM_BLOCKS, FORMATS
-from torch_cutlass.cli.examiner import by_kind
-from torch_cutlass.cli.operands import torch_dtype
-from torch_cutlass.cli.trials import microscaled as microscaled_trials
-from torch_cutlass.cli.trials import narrow, trials_of
 from torch_cutlass.cli.verify import verify
 from torch_cutlass.cli.workloads import from_calls
 from torch_cutlass.ops.dispatch.microscaling import microscaled
@@ -22,6 +18,11 @@ from torch_cutlass.ops.quantized.rounding import LARGEST
 from torch_cutlass.planner.gpus import GPUS
 from torch_cutlass.planner.planning import tuning_key
 from torch_cutlass.runtime.dispatch import record_plans
+from torch_cutlass.testing.cases import microscaled as microscaled_trials
+from torch_cutlass.testing.cases import quantized as narrow
+from torch_cutlass.testing.cases import trials_of
+from torch_cutlass.testing.operands import torch_dtype
+from torch_cutlass.testing.verifier import by_kind
 
 pytestmark = pytest.mark.filterwarnings("ignore::torch_cutlass.runtime.notices.NeverRunWarning")
 

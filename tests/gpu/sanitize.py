@@ -25,10 +25,10 @@ import torch
 from tests.support.capabilities import built_kernels, this_gpu
 from tests.support.op_table import BY_NAME, OPS, RAGGED
 from torch_cutlass import options
-from torch_cutlass.cli.examiner import Examiner
 from torch_cutlass.codegen.emit import header_of
 from torch_cutlass.runtime.devices import has_run
 from torch_cutlass.runtime.libraries import library_folder
+from torch_cutlass.testing.verifier import Examiner
 
 TOOLS = ("memcheck", "racecheck", "initcheck", "synccheck")
 GEMM_KERNELS, LAUNCHER_KERNELS = "dsl_|cutlass", "items_kernel|tiles_kernel|blocks_kernel"

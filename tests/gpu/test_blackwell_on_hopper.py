@@ -9,10 +9,10 @@ from tests.support.blackwell.hopper_pack import pack_path
 from tests.support.blackwell.samples import SAMPLES
 from tests.support.cases import assert_exact, integers, normal, wide
 from torch_cutlass import gemm, gemm_, grouped_gemm, options
-from torch_cutlass.cli.operands import tf32_allowed
 from torch_cutlass.cli.verify import verify
 from torch_cutlass.runtime import devices, packs, trust
 from torch_cutlass.runtime.settings import forget_plans
+from torch_cutlass.testing.operands import tf32_allowed
 
 
 @pytest.fixture(autouse=True)

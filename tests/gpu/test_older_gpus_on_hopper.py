@@ -16,11 +16,11 @@ from tests.support.complex_cases import (
 from tests.support.older_gpus import products
 from tests.support.older_gpus.hopper_pack import EVERY_GPU, OLDER_GPUS, kernels_of, pack_path
 from torch_cutlass import gemm
-from torch_cutlass.cli.operands import tf32_allowed
 from torch_cutlass.cli.verify import verify
 from torch_cutlass.runtime import devices, packs, trust
 from torch_cutlass.runtime.dispatch import record_plans
 from torch_cutlass.runtime.settings import forget_plans
+from torch_cutlass.testing.operands import tf32_allowed
 
 
 @pytest.fixture

@@ -14,8 +14,8 @@ from tests.support.sparse_cases import (
     sparse_integers,
 )
 from torch_cutlass import options
-from torch_cutlass.cli.operands import pruned
 from torch_cutlass.ops.sparse import compress_2to4, sparse_gemm
+from torch_cutlass.testing.operands import pruned
 
 DEVICE = "cuda"
 

@@ -22,15 +22,15 @@ from tests.support.emulator.blas3 import STEPS, run_mirror
 from tests.support.emulator.gpu import CPU, EmulatedGpu
 from torch_cutlass.catalog import blas3, blas3_abi
 from torch_cutlass.catalog.manifest import PACKS, Manifest
-from torch_cutlass.cli.examiner import Examiner
-from torch_cutlass.cli.trials import Size, Sizes
-from torch_cutlass.cli.trials import blas3 as blas3_trials
 from torch_cutlass.codegen.toolchain import CSRC, host_compiler, nvcc, run
 from torch_cutlass.planner.gpus import GPUS
 from torch_cutlass.planner.plan import PlanError
 from torch_cutlass.planner.problem import Options
 from torch_cutlass.runtime.calls import Operand
 from torch_cutlass.runtime.operators import OPERATORS
+from torch_cutlass.testing.cases import Size, Sizes
+from torch_cutlass.testing.cases import blas3 as blas3_trials
+from torch_cutlass.testing.verifier import Examiner
 
 GPU = GPUS["H200"]
 BF16, F64, C128 = torch.bfloat16, torch.float64, torch.complex128

@@ -22,12 +22,12 @@ from torch_cutlass.catalog import conv_abi
 from torch_cutlass.catalog.conv import kernels as conv
 from torch_cutlass.catalog.levels import Level
 from torch_cutlass.catalog.rules import why_illegal
-from torch_cutlass.cli.trials import trials_of
 from torch_cutlass.codegen.toolchain import CSRC, host_compiler, run
 from torch_cutlass.ops.conv import conv2d
 from torch_cutlass.planner.conv import steps
 from torch_cutlass.planner.conv.form import Form, written
 from torch_cutlass.planner.plan import PlanError
+from torch_cutlass.testing.cases import trials_of
 
 BF16 = torch.bfloat16
 SHIPPED = list(conv.shipped(90))

@@ -4,7 +4,7 @@ import pytest
 
 from tests.support.drawn_kernels import draw
 from tests.support.emulator.gpu import CPU, EmulatedGpu
-from tests.support.small_trials import shrink_trials
+from tests.support.small_cases import shrink_trials
 from torch_cutlass.catalog.manifest import DEFAULT_OPS
 from torch_cutlass.cli.verify import verify
 

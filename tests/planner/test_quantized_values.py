@@ -24,10 +24,10 @@ from tests.support.quantized_plan_cases import (
 from torch_cutlass.catalog.manifest import PACKS
 from torch_cutlass.catalog.quantized import GROUPWISE
 from torch_cutlass.catalog.shipped import Row, expand
-from torch_cutlass.cli.operands import torch_dtype
 from torch_cutlass.planner.gemm import expansion, interfaces
 from torch_cutlass.planner.planning import candidate_plans
 from torch_cutlass.planner.problem import Options
+from torch_cutlass.testing.operands import torch_dtype
 
 RECIPES = list(product(BLOCKS_OF_A, BLOCKS_OF_B))
 PAIRS = [*product((E4M3, E5M2), repeat=2), (torch.int8, torch.int8)]

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.support.emulator.gpu import CPU, EmulatedGpu
-from tests.support.small_trials import shrink_trials
+from tests.support.small_cases import shrink_trials
 from torch_cutlass import explain, gemm, options, scaled_gemm
 from torch_cutlass.catalog.manifest import Manifest
 from torch_cutlass.cli.verify import verify

@@ -13,12 +13,12 @@ from tests.support.sparse_cases import BF16, E4M3, F32, SparseValues, pruned
 from torch_cutlass import explain, options
 from torch_cutlass.catalog.manifest import Manifest
 from torch_cutlass.catalog.rules import why_illegal
-from torch_cutlass.cli.examiner import Examiner
-from torch_cutlass.cli.trials import Size
-from torch_cutlass.cli.trials import sparse as sparse_trials
 from torch_cutlass.ops.sparse import compress_2to4, sparse_gemm
 from torch_cutlass.planner.gemm import long_sums
 from torch_cutlass.planner.plan import PlanError
+from torch_cutlass.testing.cases import Size
+from torch_cutlass.testing.cases import sparse as sparse_trials
+from torch_cutlass.testing.verifier import Examiner
 
 OPS = ["sparse_gemm"]
 SHIPPED = list(Manifest(ops=OPS))

@@ -15,6 +15,7 @@ LATE = [
     *(
         "nn*",
         "cli*",
+        "testing*",
         "codegen*",
         "dsl*",
         "custom",

@@ -14,16 +14,16 @@ from tests.support.capabilities import NO_SUCH_KERNEL
 from tests.support.emulator.gpu import CPU, EmulatedGpu
 from tests.support.emulator.launcher import launcher_fixture  # noqa: F401
 from tests.support.emulator.steps import run_plan
-from tests.support.small_trials import shrink_trials
+from tests.support.small_cases import shrink_trials
 from torch_cutlass import explain, gemm, options
 from torch_cutlass.catalog.manifest import Manifest
 from torch_cutlass.cli import info, main, verify
-from torch_cutlass.cli.choices import choices_of
 from torch_cutlass.planner.gpus import GPUS
 from torch_cutlass.planner.plan import PlanError
 from torch_cutlass.runtime import devices, notices, packs, policy, trust, tuning, verdicts
 from torch_cutlass.runtime.notices import NeverRunWarning
 from torch_cutlass.runtime.trust import FAILED, UNVERIFIED
+from torch_cutlass.testing.choices import choices_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::torch_cutlass.runtime.notices.NeverRunWarning")
 

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from tests.support import cases
-from torch_cutlass.cli.operands import pruned
 from torch_cutlass.ops.sparse import compress_2to4, sparse_gemm
+from torch_cutlass.testing.operands import pruned
 
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2

@@ -13,10 +13,10 @@ from types import ModuleType
 def _findings():
     """The module alone: its packages take seconds to import."""
     [folder] = find_spec("torch_cutlass").submodule_search_locations
-    for name, path in (("torch_cutlass", folder), ("torch_cutlass.cli", f"{folder}/cli")):
+    for name, path in (("torch_cutlass", folder), ("torch_cutlass.testing", f"{folder}/testing")):
         sys.modules[name] = ModuleType(name)
         sys.modules[name].__path__ = [path]
-    return import_module("torch_cutlass.cli.findings")
+    return import_module("torch_cutlass.testing.results")
 
 
 def serve(descriptor):

@@ -16,12 +16,12 @@ from torch_cutlass import nn, pack_weight
 from torch_cutlass.catalog import manifest
 from torch_cutlass.catalog.quantized import PACKED_FORMAT_VERSION
 from torch_cutlass.catalog.spec import KernelSpec
-from torch_cutlass.cli import report
-from torch_cutlass.cli.findings import Finding, Outcome
 from torch_cutlass.planner.gpus import GPUS
 from torch_cutlass.planner.planning import Choice
 from torch_cutlass.planner.schedules import Schedule
 from torch_cutlass.runtime import tuning, verdicts
+from torch_cutlass.testing import report
+from torch_cutlass.testing.results import Finding, Outcome
 
 STORED = TESTS / "stored"
 BF16, E4M3 = torch.bfloat16, torch.float8_e4m3fn

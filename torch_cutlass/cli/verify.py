@@ -15,12 +15,12 @@ from ..planner.support import runs_on
 from ..runtime import verdicts
 from ..runtime.devices import has_run, identify
 from ..runtime.packs import added_packs, kernels
-from .children import examine_in_children
+from ..testing.pool import examine_in_children
+from ..testing.report import FILE_NAME, default_report_path, write_report
+from ..testing.results import Finding, Setup
+from ..testing.verifier import Examiner, by_kind
 from .console import CommandError, counted, current_gpu, positive_integer, positive_number
-from .examiner import Examiner, by_kind
 from .filters import filtered
-from .findings import Finding, Setup
-from .report import FILE_NAME, default_report_path, write_report
 from .selection import add_filters, selected_ops
 
 

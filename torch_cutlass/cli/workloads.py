@@ -17,8 +17,7 @@ from ..planner.problem import Groups, Options, Problem, Scales
 from ..planner.views import View
 from ..runtime.dispatch import PlannedCall, record_plans
 from ..runtime.options import current_options, options
-from .console import CommandError
-from .operands import (
+from ..testing.operands import (
     random_index,
     random_matrix,
     random_offs,
@@ -26,6 +25,7 @@ from .operands import (
     tf32_allowed,
     torch_dtype,
 )
+from .console import CommandError
 from .shapes import Shape
 
 # The fields of a Problem that hold each operation's tensors, in the order of its raw ops.

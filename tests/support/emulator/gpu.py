@@ -6,12 +6,12 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.support.emulator.steps import run_plan
-from torch_cutlass.cli.worker import Worker
 from torch_cutlass.planner.gpus import GPUS
 from torch_cutlass.runtime import builds, devices, dispatch, packs
 from torch_cutlass.runtime.calls import Call, Operand
 from torch_cutlass.runtime.operators import OPERATORS
 from torch_cutlass.runtime.options import current_options
+from torch_cutlass.testing.worker import Worker
 
 CPU = torch.device("cpu")
 

@@ -7,9 +7,9 @@ import torch
 
 from tests.support.emulator.gpu import EmulatedGpu
 from tests.support.emulator.steps import run_plan
-from tests.support.small_trials import shrink_trials
+from tests.support.small_cases import shrink_trials
 from torch_cutlass.catalog.manifest import Manifest
-from torch_cutlass.cli import worker
+from torch_cutlass.testing import worker
 
 SPECS = list(Manifest([100], include=["*_gemm_f64_r[cr]_*tensorop*"]))
 RIGHT, FATAL = SPECS

@@ -4,7 +4,7 @@ import torch
 
 from tests.support.cases import DTYPES, LAYOUTS, integers, result_dtype, wide
 from torch_cutlass import gemm, gemm_, linear, options
-from torch_cutlass.cli.operands import tf32_allowed
+from torch_cutlass.testing.operands import tf32_allowed
 
 # Aligned, a multiple of 2, ragged, a long K that is split, and a vector on either side.
 SIZES = ((144, 272, 80), (70, 50, 66), (33, 47, 29), (16, 32, 2304), (1, 136, 72), (45, 1, 1030))

@@ -17,7 +17,7 @@ from ..runtime.devices import driver_versions
 from ..runtime.json_files import read_json
 from ..runtime.user_files import ContentError, replace_text
 from ..runtime.verdicts import record_path
-from .findings import Finding, Outcome
+from .results import Finding, Outcome
 
 FORMAT_VERSION = 1
 FILE_NAME = "verify-report.json"

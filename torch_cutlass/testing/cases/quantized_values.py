@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ...planner.matrices import ceil_div
-from .trial import Size
+from .case import Size
 
 # The rows and columns of an operand that share a scale, where 0 is all of them.
 Block = tuple[int, int]

@@ -1,7 +1,8 @@
 """Sizes for the trials of `verify` that the emulator gets through quickly."""
 
-from torch_cutlass.cli.trials import Size, Sizes, gemm, grouped, narrow
-from torch_cutlass.cli.trials.grouped import Routed, Routings
+from torch_cutlass.testing.cases import Size, Sizes, gemm, grouped
+from torch_cutlass.testing.cases import quantized as narrow
+from torch_cutlass.testing.cases.grouped import Routed, Routings
 
 SMALL = Sizes(Size(40, 48, 24), Size(9, 11, 13), Size(5, 16, 8, (3,)), Size(3, 8, 520))
 SMALL_NARROW = Sizes(Size(40, 48, 24), Size(9, 11, 13), Size(5, 130, 130), Size(3, 8, 520))

@@ -11,7 +11,7 @@ from ...catalog.conv.tables import DIRECT, QUANTIZED, pass_of, rank_of
 from ...catalog.spec import KernelSpec
 from ...planner.conv.form import Form, Ints, read, written
 from ..operands import torch_dtype
-from .trial import Size, Trial
+from .case import Size, Trial
 
 
 @dataclass(frozen=True)

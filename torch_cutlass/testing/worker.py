@@ -9,8 +9,8 @@ import torch
 
 from ..runtime import builds, packs
 from ..runtime.notices import NeverRunWarning
-from .examiner import CrashError, Examiner, kind_of
-from .findings import Finding, Outcome, Setup, Step
+from .results import Finding, Outcome, Setup, Step
+from .verifier import CrashError, Examiner, kind_of
 
 
 def serve(descriptor: int) -> None:

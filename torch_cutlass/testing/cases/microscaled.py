@@ -12,8 +12,8 @@ from ...catalog.spec import KernelSpec
 from ...ops.dispatch.microscaling import FP4, in_atoms, microscaled, unpacked
 from ...planner.matrices import ceil_div, round_up
 from ..operands import randomise, torch_dtype
-from .narrow import UNBIASED, ScaledTrial, sizes_of, writes_fp32
-from .trial import RELU, Size, laid_out
+from .case import RELU, Size, laid_out
+from .quantized import UNBIASED, ScaledTrial, sizes_of, writes_fp32
 
 # With FP4's values, every sum is a multiple of 2^-7 below 2^16, which FP32 holds.
 SCALES = {"e8m0": (0.25, 0.5, 1.0, 2.0, 4.0), "e4m3": (0.5, 0.75, 1.0, 1.5, 2.0, 3.0)}

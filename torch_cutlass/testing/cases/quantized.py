@@ -17,8 +17,8 @@ from ...ops.quantized.rounding import LARGEST, saturated
 from ...planner.gemm.interfaces import interface
 from ...planner.matrices import round_up
 from ..operands import torch_dtype
-from .narrow_values import WHOLE, Block, Factor, draw, exact_product
-from .trial import RELU, Size, Sizes, Trial, laid_out
+from .case import RELU, Size, Sizes, Trial, laid_out
+from .quantized_values import WHOLE, Block, Factor, draw, exact_product
 
 # These ops have no batches: `batched` is the size at which every recipe is tried.
 LARGE = Sizes(

@@ -16,9 +16,9 @@ from ...ops.grouped.reference import group_slices
 from ...ops.quantized.scaled_gemm import dequantized
 from ...planner.matrices import ceil_div, round_up
 from ..operands import torch_dtype
-from .narrow import recipes_of, writes_fp32
-from .narrow_values import Block
-from .trial import RELU, Size, Trial, laid_out
+from .case import RELU, Size, Trial, laid_out
+from .quantized import recipes_of, writes_fp32
+from .quantized_values import Block
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from ...catalog.dtypes import COMPLEX_TYPES
 from ...catalog.spec import KernelSpec
 from ...planner.schedules import TRIANGULAR
 from ..operands import torch_dtype
-from .trial import SCALED, Size, Sizes, Trial
+from .case import SCALED, Size, Sizes, Trial
 
 # Each tile gets an odd and an even count of tiles along the side of some size. `many_waves` has
 # more of the largest than a GPU holds, and enough K for a held epilogue and a shared last wave.

@@ -10,16 +10,15 @@ from torch import Tensor
 from ..catalog.spec import KernelSpec
 from ..runtime import tuning
 from ..runtime.options import options
+from .cases import Trial, poison, trials_of
 from .choices import choices_of
-from .console import CommandError, counted
 from .operands import tf32_allowed
-from .trials import Trial, poison, trials_of
 
 # Hears of each step, when the GPU has finished the one before.
 Listener = Callable[[str], object]
 
 
-class CrashError(CommandError):
+class CrashError(RuntimeError):
     """A kernel has left this process unable to use the GPU."""
 
     def __init__(self, kernel: str, cause: str) -> None:
@@ -94,7 +93,7 @@ class _Case:
                     listener(str(self.trial))
             listener(str(self.trial))
         return [
-            f"{self.trial}: {counted(count, 'element')} {what}"
+            f"{self.trial}: {count} element{'s' * (count > 1)} {what}"
             for count, what in ((wrong, "wrong"), (changed, "changed between runs"))
             if count
         ]

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from torch_cutlass.cli import timing
+from torch_cutlass.testing import timing
 
 L2_BYTES = 4096
 

@@ -9,8 +9,7 @@ from contextlib import ExitStack, suppress
 from multiprocessing.connection import Pipe, wait
 from time import monotonic
 
-from .console import CommandError
-from .findings import Finding, Outcome, Setup, Step
+from .results import Finding, Outcome, Setup, Step
 
 WORKER = f"{__package__}.worker"
 # To start PyTorch, and to work out the exact results on the CPU.
@@ -136,7 +135,7 @@ class _Job:
         if self._has_worked:
             return Finding(self._kernel, None, Outcome.UNTRIED, [f"not tried: {cause}"])
         # Every later child would fare the same.
-        raise CommandError(f"a child process failed before it ran any kernel: {cause}")
+        raise RuntimeError(f"a child process failed before it ran any kernel: {cause}")
 
 
 def _ending(status: int | None) -> str:

@@ -13,7 +13,7 @@ from ...catalog.sparse.rules import OP
 from ...catalog.spec import KernelSpec
 from ...ops.sparse import compress_2to4
 from ..operands import pruned, torch_dtype
-from .trial import Size, Trial, factor_range, laid_out
+from .case import Size, Trial, factor_range, laid_out
 
 # No size is a multiple of a tile's.
 SIZES = (

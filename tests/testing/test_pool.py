@@ -9,11 +9,11 @@ import pytest
 
 from tests.support.emulator.gpu import EmulatedGpu
 from tests.support.emulator.worker import FATAL, RIGHT, SPECS
-from torch_cutlass.cli import children, main, verify
-from torch_cutlass.cli.children import examine_in_children
-from torch_cutlass.cli.console import CommandError
-from torch_cutlass.cli.findings import Outcome, Setup
+from torch_cutlass.cli import main, verify
 from torch_cutlass.runtime import verdicts
+from torch_cutlass.testing import pool as children
+from torch_cutlass.testing.pool import examine_in_children
+from torch_cutlass.testing.results import Outcome, Setup
 
 AMPLE_SECONDS = 600
 
@@ -87,7 +87,7 @@ def test_a_child_that_ends_between_kernels_blames_none():
 
 
 def test_a_child_that_cannot_start_ends_the_run(started):
-    with pytest.raises(CommandError, match=r"before it ran any kernel: .* status 5"):
+    with pytest.raises(RuntimeError, match=r"before it ran any kernel: .* status 5"):
         list(examine(["exits-early", "passed"]))
     assert len(started) == 1
 

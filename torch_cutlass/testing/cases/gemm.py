@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ...catalog.spec import KernelSpec
 from ..operands import torch_dtype
-from .trial import RELU, SCALED, Size, Sizes, Trial, factor_range, laid_out
+from .case import RELU, SCALED, Size, Sizes, Trial, factor_range, laid_out
 
 LARGE = Sizes(
     Size(2100, 4120, 712), Size(333, 1001, 139), Size(270, 328, 72, (3,)), Size(140, 264, 4104)

@@ -6,7 +6,7 @@ from importlib import import_module
 from ...catalog.epilogues import OPERATIONS
 from ...catalog.non_gemm import KINDS
 from ...catalog.spec import KernelSpec
-from .trial import Size, Sizes, Trial, poison
+from .case import Size, Sizes, Trial, poison
 
 __all__ = ["Size", "Sizes", "Trial", "poison", "trials_of"]
 
@@ -24,5 +24,5 @@ def _module_of(spec: KernelSpec) -> str:
     if operation.pack in KINDS or operation.is_grouped:
         return operation.pack
     if operation.is_quantized:
-        return "microscaled" if spec.scale_type else "narrow"
+        return "microscaled" if spec.scale_type else "quantized"
     return "gemm"
