@@ -9,7 +9,7 @@ from tests.support.emulator.gpu import EmulatedGpu
 from tests.support.older_gpus import products
 from tests.support.older_gpus.hopper_pack import OLDER_GPUS, kernels_of
 from tests.support.plan_cases import A100, H100, Case, meta
-from tests.support.small_cases import shrink_trials
+from tests.support.small_cases import shrink_cases
 from torch_cutlass.catalog.architectures import ARCHITECTURES
 from torch_cutlass.catalog.manifest import Manifest
 from torch_cutlass.catalog.rules import why_illegal
@@ -91,7 +91,7 @@ def test_every_dtype_is_exact_at_any_size_and_alignment(emulated, name):
 
 @pytest.mark.parametrize("name", ["A100", "T4"])
 def test_verify_reaches_every_kernel(emulated, monkeypatch, name):
-    shrink_trials(monkeypatch)
+    shrink_cases(monkeypatch)
     # One layout of each, since the others differ only in their strides.
     specs = [spec for spec in kernels_of(name) if spec.layout == "rc" or spec.dtype_a == "f16"]
     with emulated(name) as gpu:

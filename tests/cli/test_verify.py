@@ -7,11 +7,11 @@ from tests.support.emulator import groups as emulated_groups
 from tests.support.emulator import quantized as emulated_narrow
 from tests.support.emulator.gpu import CPU, EmulatedGpu
 from tests.support.emulator.steps import run_plan
-from tests.support.small_cases import shrink_trials
+from tests.support.small_cases import shrink_cases
 from torch_cutlass.catalog.manifest import PACKS, Manifest
 from torch_cutlass.cli import main, verify
 from torch_cutlass.planner.gpus import GPUS
-from torch_cutlass.testing.cases import gemm, trials_of
+from torch_cutlass.testing.cases import cases_of, gemm
 from torch_cutlass.testing.verifier import kind_of
 
 SHIPPED = list(Manifest())
@@ -21,7 +21,7 @@ DSL = next(spec for spec in SHIPPED if (spec.family, spec.op) == ("dsl", "gemm")
 
 @pytest.fixture
 def gpu(monkeypatch):
-    shrink_trials(monkeypatch)
+    shrink_cases(monkeypatch)
     # The pairs and results left out differ from the others only in a dtype.
     rare = ["*_e5m2_e*", "*_e5m2_bf16*", "*scaled*_f16_rc*", "*_f16_[us]?_*", "*_f16_e4m3_*"]
     rare += ["*grouped*_f16_*"]
@@ -115,7 +115,7 @@ def test_an_empty_selection_is_no_success(gpu, capsys):
 
 def test_the_sizes_are_ragged_and_span_waves_for_every_shipped_tile():
     for spec in (spec for spec in SHIPPED if not spec.ragged and spec.schedule != "gemv"):
-        size = next(trials_of(spec)).size
+        size = next(cases_of(spec)).size
         tile_m, tile_n, _ = spec.tile
         assert -(-size.m // tile_m) * -(-size.n // tile_n) > GPUS["H100"].sms, spec.name
         assert size.m % tile_m, spec.name
@@ -124,15 +124,15 @@ def test_the_sizes_are_ragged_and_span_waves_for_every_shipped_tile():
 
 def test_the_routings_span_waves_for_every_shipped_tile():
     for spec in (spec for spec in SHIPPED if spec.ragged):
-        trial = next(trials_of(spec))
-        rows = [trial.size.m if spec.ragged == "k" else x for x in trial.lengths if x]
-        tiles = sum(-(-x // spec.tile[0]) for x in rows) * -(-trial.size.n // spec.tile[1])
+        case = next(cases_of(spec))
+        rows = [case.size.m if spec.ragged == "k" else x for x in case.lengths if x]
+        tiles = sum(-(-x // spec.tile[0]) for x in rows) * -(-case.size.n // spec.tile[1])
         assert tiles > GPUS["H100"].sms, spec.name
 
 
 @pytest.mark.parametrize("sizes", [gemm.LARGE, gemm.DECODE])
 def test_the_longest_sums_are_exact_in_bf16(sizes):
-    trial = gemm.GemmTrial("gemm", sizes.long_k, ("a", "b", "bias"))
-    a, b, bias = (x.double() for x in trial.operands(DSL, CPU).values())
-    [rounded] = trial.expected(DSL, CPU)
+    case = gemm.GemmCase("gemm", sizes.long_k, ("a", "b", "bias"))
+    a, b, bias = (x.double() for x in case.operands(DSL, CPU).values())
+    [rounded] = case.expected(DSL, CPU)
     assert rounded.double().equal(a @ b + bias)

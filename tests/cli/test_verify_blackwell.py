@@ -1,4 +1,4 @@
-"""The trials of Blackwell's kernels: against the ops' references, and through the emulator."""
+"""The cases of Blackwell's kernels: against the ops' references, and through the emulator."""
 
 from dataclasses import replace
 
@@ -7,7 +7,7 @@ import torch
 
 from tests.support.emulator.gpu import CPU, EmulatedGpu
 from tests.support.emulator.steps import run_plan
-from tests.support.small_cases import shrink_trials
+from tests.support.small_cases import shrink_cases
 from torch_cutlass import options
 from torch_cutlass.catalog.manifest import Manifest
 from torch_cutlass.catalog.microscaling import ATOM_BLOCKS, FORMATS
@@ -18,9 +18,8 @@ from torch_cutlass.ops.quantized.rounding import LARGEST
 from torch_cutlass.planner.gpus import GPUS
 from torch_cutlass.planner.planning import tuning_key
 from torch_cutlass.runtime.dispatch import record_plans
-from torch_cutlass.testing.cases import microscaled as microscaled_trials
-from torch_cutlass.testing.cases import quantized as narrow
-from torch_cutlass.testing.cases import trials_of
+from torch_cutlass.testing.cases import cases_of, quantized
+from torch_cutlass.testing.cases import microscaled as microscaled_cases
 from torch_cutlass.testing.operands import torch_dtype
 from torch_cutlass.testing.verifier import by_kind
 
@@ -39,7 +38,7 @@ def named(spec):
 
 @pytest.fixture
 def gpu(monkeypatch):
-    shrink_trials(monkeypatch)
+    shrink_cases(monkeypatch)
     with EmulatedGpu(monkeypatch, KINDS, gpu="B200") as gpu:
         yield gpu
 
@@ -61,27 +60,27 @@ def test_a_kernel_that_takes_a_neighbours_scale_fails(gpu, spec, name, distance)
 
     gpu.run = run
     [(_, faults)] = verify([spec], CPU)
-    assert len(faults) == len(list(trials_of(spec)))
+    assert len(faults) == len(list(cases_of(spec)))
 
 
 @pytest.mark.parametrize("spec", MICROSCALED.values(), ids=named)
 def test_tune_repeats_a_recorded_call_as_the_same_problem(gpu, spec):
-    trial = next(trials_of(spec))
+    case = next(cases_of(spec))
     with options(family=spec.family), record_plans() as calls:
-        trial(trial.operands(spec, CPU))
+        case(case.operands(spec, CPU))
         [workload] = from_calls(calls, CPU)
         assert workload(*workload.operands).isfinite().all()
-    assert len(workload.operands) == len(trial.tensors)
+    assert len(workload.operands) == len(case.tensors)
     assert len({tuning_key(call.problem, call.options) for call in calls}) == 1
 
 
 @pytest.mark.parametrize("spec", SCALED, ids=named)
 def test_the_expected_results_are_the_references(monkeypatch, spec):
-    shrink_trials(monkeypatch)
-    for trial in trials_of(spec):
-        [ours], [reference] = trial.expected(spec, CPU), trial(trial.operands(spec, CPU))
+    shrink_cases(monkeypatch)
+    for case in cases_of(spec):
+        [ours], [reference] = case.expected(spec, CPU), case(case.operands(spec, CPU))
         assert ours.dtype == reference.dtype
-        assert ours.float().equal(reference.float()), str(trial)
+        assert ours.float().equal(reference.float()), str(case)
 
 
 @pytest.mark.parametrize(
@@ -89,31 +88,31 @@ def test_the_expected_results_are_the_references(monkeypatch, spec):
 )
 def test_an_8_bit_result_saturates_at_both_ends_but_not_everywhere(spec):
     largest = LARGEST[torch_dtype(spec.dtype_out)]
-    small = (x for x in trials_of(spec) if x.size == narrow.BLACKWELL.unaligned)
-    results = [trial.expected(spec, CPU)[0].float() for trial in small]
+    small = (x for x in cases_of(spec) if x.size == quantized.BLACKWELL.unaligned)
+    results = [case.expected(spec, CPU)[0].float() for case in small]
     assert any(x.min() <= -largest and x.abs().median() < x.max() == largest for x in results)
 
 
 @pytest.mark.parametrize("recipe", FORMATS, ids=lambda recipe: recipe.name)
 def test_fp32_holds_every_partial_sum_of_the_longest_k(recipe):
-    size = replace(narrow.BLACKWELL.long_k, m=16, n=16)
+    size = replace(quantized.BLACKWELL.long_k, m=16, n=16)
     dtype = torch_dtype(recipe.elements[0])
-    a, b = (microscaled(*microscaled_trials._operand(x, size, recipe, dtype)) for x in "ab")
-    sums = microscaled_trials.GLOBAL_SCALE * (a[:, None] * b).cumsum(2)
+    a, b = (microscaled(*microscaled_cases._operand(x, size, recipe, dtype)) for x in "ab")
+    sums = microscaled_cases.GLOBAL_SCALE * (a[:, None] * b).cumsum(2)
     assert not (sums * 2**7).frac().any()
     assert sums.abs().max() < 2**16
 
 
 def test_each_k_ends_inside_a_block_of_scales_and_inside_an_atom():
     for recipe in FORMATS:
-        for size in vars(narrow.BLACKWELL).values():
+        for size in vars(quantized.BLACKWELL).values():
             assert size.k % recipe.block
             assert -(-size.k // recipe.block) % ATOM_BLOCKS
 
 
 def test_the_sizes_are_ragged_and_reuse_each_accumulator_for_every_shipped_tile():
     for spec in (spec for spec in SHIPPED if not spec.ragged):
-        size, (tile_m, tile_n, _) = next(trials_of(spec)).size, spec.tile
+        size, (tile_m, tile_n, _) = next(cases_of(spec)).size, spec.tile
         blocks = -(-size.m // tile_m) * -(-size.n // tile_n) * spec.mma_blocks
         assert blocks > 4 * GPUS["B200"].sms, spec.name
         assert size.m % tile_m, spec.name

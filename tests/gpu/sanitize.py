@@ -1,6 +1,6 @@
 """Runs one kernel of each template, and the launcher's kernels, under compute-sanitizer.
 
-The GEMM kernels run the trials of `torch-cutlass verify`, under every schedule. The launcher's run
+The GEMM kernels run the cases of `torch-cutlass verify`, under every schedule. The launcher's run
 as parts of each op at ragged sizes. Wrong values fail too.
 """
 
@@ -28,13 +28,13 @@ from torch_cutlass import options
 from torch_cutlass.codegen.emit import header_of
 from torch_cutlass.runtime.devices import has_run
 from torch_cutlass.runtime.libraries import library_folder
-from torch_cutlass.testing.verifier import Examiner
+from torch_cutlass.testing.verifier import Verifier
 
 TOOLS = ("memcheck", "racecheck", "initcheck", "synccheck")
 GEMM_KERNELS, LAUNCHER_KERNELS = "dsl_|cutlass", "items_kernel|tiles_kernel|blocks_kernel"
 # Under racecheck, a kernel in clusters crashes if the pattern leaves it out.
 CLUSTER_KERNELS = "cooperative|pingpong|1sm|2sm"
-# racecheck is too slow for the large trials. On so few SMs the others take several waves too.
+# racecheck is too slow for the large cases. On so few SMs the others take several waves too.
 RACECHECK_ELEMENTS, RACECHECK_SMS = 1 << 20, 16
 BEGIN, END = "sanitize: begin ", "sanitize: end "
 PASSED, FAILED, TIMED_OUT, NOT_REACHED = "passed", "failed", "timed out", "not reached"
@@ -95,16 +95,16 @@ def faults_of(name, tool, device):
         op.check(op.tensors(RAGGED))
         return []
     (spec,) = (spec for spec in built_kernels() if spec.name == name)
-    examiner = Examiner(spec, device, 1)
+    verifier = Verifier(spec, device, 1)
     if tool != "racecheck":
-        return examiner.faults(spec)
-    examiner._cases = [x for x in examiner._cases if x.expected[0].numel() <= RACECHECK_ELEMENTS]
-    assert examiner._cases
+        return verifier.faults(spec)
+    verifier._cases = [x for x in verifier._cases if x.expected[0].numel() <= RACECHECK_ELEMENTS]
+    assert verifier._cases
     # Kernels that do not choose their own tiles refuse so large a margin.
     takes_all_sms = spec.schedule in ("decode", "plain") or spec.scheduler or spec.dynamic_cluster
     margin = 0 if takes_all_sms else max(0, this_gpu().sms - RACECHECK_SMS)
     with options(sm_margin=margin):
-        return examiner.faults(spec)
+        return verifier.faults(spec)
 
 
 def serve(tool, names):

@@ -29,8 +29,8 @@ from torch_cutlass.planner.problem import Options
 from torch_cutlass.runtime.calls import Operand
 from torch_cutlass.runtime.operators import OPERATORS
 from torch_cutlass.testing.cases import Size, Sizes
-from torch_cutlass.testing.cases import blas3 as blas3_trials
-from torch_cutlass.testing.verifier import Examiner
+from torch_cutlass.testing.cases import blas3 as blas3_cases
+from torch_cutlass.testing.verifier import Verifier
 
 GPU = GPUS["H200"]
 BF16, F64, C128 = torch.bfloat16, torch.float64, torch.complex128
@@ -166,18 +166,18 @@ def test_mirror_refuses_what_it_cannot_do(host_mirror):
 
 def test_verify_reaches_every_variant_and_sees_a_fault(monkeypatch):
     small = Size(19, 11, 13, (2,))
-    monkeypatch.setattr(blas3_trials, "CUTLASS_SIZES", [small])
-    monkeypatch.setattr(blas3_trials, "TRIANGLES", Sizes(*3 * [small], Size(24, 24, 520)))
+    monkeypatch.setattr(blas3_cases, "CUTLASS_SIZES", [small])
+    monkeypatch.setattr(blas3_cases, "TRIANGLES", Sizes(*3 * [small], Size(24, 24, 520)))
     space = Manifest([90], blas3.OPS, "1002", ["*_c128_*_i16x8x4_*"])
     specs = [*{(s.op, s.dtype_a, s.layout): s for s in OWN}.values(), *list(space)[::3]]
-    examiners = [Examiner(spec, CPU, repeat=1) for spec in specs]
+    verifiers = [Verifier(spec, CPU, repeat=1) for spec in specs]
     with EmulatedGpu(monkeypatch, specs) as gpu:
-        for spec, examiner in zip(specs, examiners, strict=True):
+        for spec, verifier in zip(specs, verifiers, strict=True):
             gpu.plans.clear()
-            assert examiner.faults(spec) == []
+            assert verifier.faults(spec) == []
             assert {(plan.kernel, plan.copies) for plan in gpu.plans} == {(spec.name, ())}
         gpu.plans.clear()
-        examiners[0].faults(specs[0])
+        verifiers[0].faults(specs[0])
         assert any(
             plan.steps[0].arguments.schedule.cluster_split > 1
             for plan in gpu.plans
@@ -189,7 +189,7 @@ def test_verify_reaches_every_variant_and_sees_a_fault(monkeypatch):
             run_mirror(memory, spec, args)
 
         monkeypatch.setitem(emulator.OTHER_STEPS, blas3_abi.MirrorArgs, forgetful)
-        assert "wrong" in examiners[0].faults(specs[0])[0]
+        assert "wrong" in verifiers[0].faults(specs[0])[0]
 
 
 def explained(op, *shapes, dtype=BF16, gpu="H200", **keywords):

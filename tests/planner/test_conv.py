@@ -27,7 +27,7 @@ from torch_cutlass.ops.conv import conv2d
 from torch_cutlass.planner.conv import steps
 from torch_cutlass.planner.conv.form import Form, written
 from torch_cutlass.planner.plan import PlanError
-from torch_cutlass.testing.cases import trials_of
+from torch_cutlass.testing.cases import cases_of
 
 BF16 = torch.bfloat16
 SHIPPED = list(conv.shipped(90))
@@ -99,14 +99,14 @@ def test_quantized_plans_are_exact(monkeypatch, bits, trait, interleaved):
         check_quantized("cpu", bits, True, torch.float32, 8, torch.Tensor.contiguous, channels=70)
 
 
-def test_trials_reach_every_kernel():
+def test_cases_reach_every_kernel():
     for spec in SHIPPED:
-        for trial in trials_of(spec):
+        for case in cases_of(spec):
             dtypes = [getattr(torch, spec.operand.torch_name)] * 2
             dtypes += [torch.float32 if spec.operand.is_integer else dtypes[0]] * 2
-            tensors = [meta(*s, dtype=d) for s, d in zip(trial.shapes, dtypes, strict=False)]
+            tensors = [meta(*s, dtype=d) for s, d in zip(case.shapes, dtypes, strict=False)]
             with options(kernel=spec.name):
-                plan = explain(trial.op, *tensors, gpu="H100", **dict(trial.scalars))
+                plan = explain(case.op, *tensors, gpu="H100", **dict(case.scalars))
             assert plan.spec == spec
 
 

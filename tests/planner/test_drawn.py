@@ -1,10 +1,10 @@
-"""Kernels drawn from Hopper's whole space, through their trials in the emulator."""
+"""Kernels drawn from Hopper's whole space, through their cases in the emulator."""
 
 import pytest
 
 from tests.support.drawn_kernels import draw
 from tests.support.emulator.gpu import CPU, EmulatedGpu
-from tests.support.small_cases import shrink_trials
+from tests.support.small_cases import shrink_cases
 from torch_cutlass.catalog.manifest import DEFAULT_OPS
 from torch_cutlass.cli.verify import verify
 
@@ -26,6 +26,6 @@ def test_the_draw_covers_the_types_and_schedules(drawn):
 
 
 def test_each_gets_arguments_that_it_takes(drawn, monkeypatch):
-    shrink_trials(monkeypatch)
+    shrink_cases(monkeypatch)
     with EmulatedGpu(monkeypatch, drawn):
         assert [(spec.name, faults) for spec, faults in verify(drawn, CPU) if faults] == []

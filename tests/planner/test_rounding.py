@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.support.emulator.gpu import CPU, EmulatedGpu
-from tests.support.small_cases import shrink_trials
+from tests.support.small_cases import shrink_cases
 from torch_cutlass import explain, gemm, options, scaled_gemm
 from torch_cutlass.catalog.manifest import Manifest
 from torch_cutlass.cli.verify import verify
@@ -40,7 +40,7 @@ def test_cutlass_rounds_to_8_bits_after_the_bias(monkeypatch):
     (shipped,) = Manifest(include=["cutlass*_scaled_gemm_e4m3_e4m3_f32_*_cooperative"])
     specs = [replace(shipped, dtype_out=out) for out in ("e4m3", "e5m2")]
     specs.append(replace(shipped, dtype_a="s8", dtype_b="s8", dtype_out="s8"))
-    shrink_trials(monkeypatch)
+    shrink_cases(monkeypatch)
     with EmulatedGpu(monkeypatch, specs):
         assert [faults for _, faults in verify(specs, CPU)] == [[]] * 3
         a, one = torch.ones(16, 16).to(torch.float8_e4m3fn), torch.ones(())

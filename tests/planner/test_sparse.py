@@ -17,8 +17,8 @@ from torch_cutlass.ops.sparse import compress_2to4, sparse_gemm
 from torch_cutlass.planner.gemm import long_sums
 from torch_cutlass.planner.plan import PlanError
 from torch_cutlass.testing.cases import Size
-from torch_cutlass.testing.cases import sparse as sparse_trials
-from torch_cutlass.testing.verifier import Examiner
+from torch_cutlass.testing.cases import sparse as sparse_cases
+from torch_cutlass.testing.verifier import Verifier
 
 OPS = ["sparse_gemm"]
 SHIPPED = list(Manifest(ops=OPS))
@@ -81,12 +81,12 @@ def test_illegal_specs(fields, reason):
     assert reason in why_illegal(replace(LARGEST, **fields))
 
 
-def test_forced_kernels_pass_their_trials(monkeypatch, space):
-    monkeypatch.setattr(sparse_trials, "SIZES", (Size(70, 24, 136), Size(9, 21, 39)))
+def test_forced_kernels_pass_their_cases(monkeypatch, space):
+    monkeypatch.setattr(sparse_cases, "SIZES", (Size(70, 24, 136), Size(9, 21, 39)))
     specs = [*SHIPPED, *random.Random(0).sample(space, 40)]
     with EmulatedGpu(monkeypatch, dict.fromkeys(specs)) as gpu:
         for spec in specs:
-            assert Examiner(spec, CPU, repeat=1).faults(spec) == []
+            assert Verifier(spec, CPU, repeat=1).faults(spec) == []
             assert gpu.plans[-1].kernel == spec.name
             assert not gpu.plans[-1].copies
 

@@ -14,7 +14,7 @@ from tests.support.capabilities import NO_SUCH_KERNEL
 from tests.support.emulator.gpu import CPU, EmulatedGpu
 from tests.support.emulator.launcher import launcher_fixture  # noqa: F401
 from tests.support.emulator.steps import run_plan
-from tests.support.small_cases import shrink_trials
+from tests.support.small_cases import shrink_cases
 from torch_cutlass import explain, gemm, options
 from torch_cutlass.catalog.manifest import Manifest
 from torch_cutlass.cli import info, main, verify
@@ -42,7 +42,7 @@ def record(tmp_path, monkeypatch):
 
 @pytest.fixture
 def gpu(monkeypatch):
-    shrink_trials(monkeypatch)
+    shrink_cases(monkeypatch)
     with EmulatedGpu(monkeypatch, [OURS, OTHER, THEIRS], verify, info, gpu="B200") as gpu:
         yield gpu
 
@@ -185,7 +185,7 @@ def test_racing_writers_lose_nothing(record):
 
 
 def test_hopper_neither_reads_nor_writes_the_record(monkeypatch, record):
-    shrink_trials(monkeypatch)
+    shrink_cases(monkeypatch)
     record.write_text("damaged")
     spec = next(iter(Manifest(include=["dsl_sm90_gemm_bf16_rc_*"])))
     with EmulatedGpu(monkeypatch, [spec], verify) as gpu, warnings.catch_warnings():
@@ -254,7 +254,7 @@ def test_the_report_has_every_kernel_and_no_folder(gpu, tmp_path, monkeypatch, c
     assert trust.verdicts_for(packs.kernels(), GPUS["B200"]) == expected
 
 
-def test_a_bad_path_for_the_report_is_refused_before_any_trial(gpu, tmp_path, capsys):
+def test_a_bad_path_for_the_report_is_refused_before_any_case(gpu, tmp_path, capsys):
     assert main(["verify", "--report", str(tmp_path)]) == 1
     assert ("Is a directory" in capsys.readouterr().err, gpu.plans) == (True, [])
 

@@ -1,7 +1,6 @@
-"""Sizes for the trials of `verify` that the emulator gets through quickly."""
+"""Sizes for the cases of `verify` that the emulator gets through quickly."""
 
-from torch_cutlass.testing.cases import Size, Sizes, gemm, grouped
-from torch_cutlass.testing.cases import quantized as narrow
+from torch_cutlass.testing.cases import Size, Sizes, gemm, grouped, quantized
 from torch_cutlass.testing.cases.grouped import Routed, Routings
 
 SMALL = Sizes(Size(40, 48, 24), Size(9, 11, 13), Size(5, 16, 8, (3,)), Size(3, 8, 520))
@@ -16,9 +15,9 @@ SMALL_ROUTINGS = Routings(
 )
 
 
-def shrink_trials(monkeypatch):
+def shrink_cases(monkeypatch):
     for name in ("LARGE", "DECODE", "BLACKWELL"):
         monkeypatch.setattr(gemm, name, SMALL)
-        monkeypatch.setattr(narrow, name, SMALL_NARROW)
+        monkeypatch.setattr(quantized, name, SMALL_NARROW)
     monkeypatch.setattr(gemm, "GEMV", SMALL)
     monkeypatch.setattr(grouped, "ROUTINGS", SMALL_ROUTINGS)

@@ -10,7 +10,7 @@ from multiprocessing.connection import Connection
 from types import ModuleType
 
 
-def _findings():
+def _results():
     """The module alone: its packages take seconds to import."""
     [folder] = find_spec("torch_cutlass").submodule_search_locations
     for name, path in (("torch_cutlass", folder), ("torch_cutlass.testing", f"{folder}/testing")):
@@ -21,7 +21,7 @@ def _findings():
 
 def serve(descriptor):
     """It gives its process id as the build."""
-    findings, build = _findings(), str(os.getpid())
+    results, build = _results(), str(os.getpid())
     with Connection(descriptor) as parent, suppress(EOFError):
         parent.recv()
         while True:
@@ -29,8 +29,8 @@ def serve(descriptor):
             deed = kernel.split()[0]
             if deed == "exits-early":
                 sys.exit(5)
-            parent.send(findings.Step(build, "the first trial"))
-            parent.send(findings.Step(build, "the second trial"))
+            parent.send(results.Step(build, "the first case"))
+            parent.send(results.Step(build, "the second case"))
             if deed == "interrupts":
                 # As a terminal does.
                 os.kill(os.getpid(), signal.SIGINT)
@@ -40,4 +40,4 @@ def serve(descriptor):
             if deed == "dies":
                 os.kill(os.getpid(), signal.SIGKILL)
             faults = {"failed": ["1 element wrong"], "crashed": ["illegal address"]}.get(deed, [])
-            parent.send(findings.Finding(kernel, build, findings.Outcome(deed), faults))
+            parent.send(results.Result(kernel, build, results.Outcome(deed), faults))

@@ -21,7 +21,7 @@ from torch_cutlass.planner.planning import Choice
 from torch_cutlass.planner.schedules import Schedule
 from torch_cutlass.runtime import tuning, verdicts
 from torch_cutlass.testing import report
-from torch_cutlass.testing.results import Finding, Outcome
+from torch_cutlass.testing.results import Outcome, Result
 
 STORED = TESTS / "stored"
 BF16, E4M3 = torch.bfloat16, torch.float8_e4m3fn
@@ -167,12 +167,12 @@ def _write_verdicts(path):
 
 
 def write_report(path):
-    findings = [
-        Finding(PASSES, BUILD, Outcome.PASSED),
-        Finding(FAILS, BUILD, Outcome.FAILED, [FAULT]),
+    results = [
+        Result(PASSES, BUILD, Outcome.PASSED),
+        Result(FAILS, BUILD, Outcome.FAILED, [FAULT]),
     ]
     settings = {"repeat": 1, "time_limit": 60, "jobs": 1}
-    report.write_report(path, GPUS["B200"], settings, [PASSES, FAILS, UNTRIED], findings)
+    report.write_report(path, GPUS["B200"], settings, [PASSES, FAILS, UNTRIED], results)
 
 
 WRITERS = {

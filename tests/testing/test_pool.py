@@ -11,8 +11,8 @@ from tests.support.emulator.gpu import EmulatedGpu
 from tests.support.emulator.worker import FATAL, RIGHT, SPECS
 from torch_cutlass.cli import main, verify
 from torch_cutlass.runtime import verdicts
-from torch_cutlass.testing import pool as children
-from torch_cutlass.testing.pool import examine_in_children
+from torch_cutlass.testing import pool
+from torch_cutlass.testing.pool import verify_in_children
 from torch_cutlass.testing.results import Outcome, Setup
 
 AMPLE_SECONDS = 600
@@ -21,74 +21,74 @@ AMPLE_SECONDS = 600
 @pytest.fixture(autouse=True)
 def started(monkeypatch):
     """The children, none of which may outlive the test."""
-    processes, start = [], children.subprocess.Popen
+    processes, start = [], pool.subprocess.Popen
 
     def recorded(*arguments, **keywords):
         processes.append(start(*arguments, **keywords))
         return processes[-1]
 
-    monkeypatch.setattr(children, "WORKER", "tests.support.stand_in_worker")
-    monkeypatch.setattr(children.subprocess, "Popen", recorded)
+    monkeypatch.setattr(pool, "WORKER", "tests.support.stand_in_worker")
+    monkeypatch.setattr(pool.subprocess, "Popen", recorded)
     yield processes
     for process in processes:
         with pytest.raises(ProcessLookupError):
             os.kill(process.pid, 0)
 
 
-def examine(*batches, time_limit=AMPLE_SECONDS, jobs=1):
-    return examine_in_children(batches, Setup("cpu", 1), time_limit, jobs)
+def check(*batches, time_limit=AMPLE_SECONDS, jobs=1):
+    return verify_in_children(batches, Setup("cpu", 1), time_limit, jobs)
 
 
 def test_one_child_serves_until_it_crashes(started):
-    findings = list(examine(["passed 1", "failed", "crashed"], ["passed 2", "dies", "passed 3"]))
-    assert [(finding.outcome.value, *finding.faults) for finding in findings] == [
+    results = list(check(["passed 1", "failed", "crashed"], ["passed 2", "dies", "passed 3"]))
+    assert [(result.outcome.value, *result.faults) for result in results] == [
         ("passed",),
         ("failed", "1 element wrong"),
-        ("crashed", "the second trial: crashed: illegal address"),
+        ("crashed", "the second case: crashed: illegal address"),
         ("passed",),
-        ("crashed", "the second trial: crashed: the process ended on signal 9 (Killed)"),
+        ("crashed", "the second case: crashed: the process ended on signal 9 (Killed)"),
         ("passed",),
     ]
-    assert [int(x.build) for x in findings] == [started[i].pid for i in (0, 0, 0, 1, 1, 2)]
+    assert [int(x.build) for x in results] == [started[i].pid for i in (0, 0, 0, 1, 1, 2)]
     assert [process.returncode for process in started] == [0, -9, 0]
 
 
 def test_a_hang_costs_one_kernel(monkeypatch):
-    # The clock stands still until the kernel that hangs has begun its second trial.
-    steps, poll = [], children._Job.poll
+    # The clock stands still until the kernel that hangs has begun its second case.
+    steps, poll = [], pool._Job.poll
 
     def counting(job):
-        finding = poll(job)
-        if job._kernel == "hangs" and job._step and job._step.trial == "the second trial":
+        result = poll(job)
+        if job._kernel == "hangs" and job._step and job._step.case == "the second case":
             steps.append(job._step)
-        return finding
+        return result
 
-    monkeypatch.setattr(children._Job, "poll", counting)
-    monkeypatch.setattr(children, "monotonic", lambda: 10.0 * len(steps))
-    first, hung, last = examine(["passed 1", "hangs", "passed 2"], time_limit=5)
+    monkeypatch.setattr(pool._Job, "poll", counting)
+    monkeypatch.setattr(pool, "monotonic", lambda: 10.0 * len(steps))
+    first, hung, last = check(["passed 1", "hangs", "passed 2"], time_limit=5)
     assert (first.outcome, last.outcome) == (Outcome.PASSED, Outcome.PASSED)
     assert hung.outcome is Outcome.HUNG
-    assert hung.faults == ["the second trial: hung: no answer in 5 s"]
+    assert hung.faults == ["the second case: hung: no answer in 5 s"]
 
 
 def test_jobs_share_the_batches_and_keep_each_whole(started):
     batches = [[f"passed {batch} {i}" for i in range(3)] for batch in range(4)]
-    findings = list(examine(*batches, jobs=2))
-    builds = {finding.kernel: finding.build for finding in findings}
-    assert len(findings) == len(builds) == 12
+    results = list(check(*batches, jobs=2))
+    builds = {result.kernel: result.build for result in results}
+    assert len(results) == len(builds) == 12
     assert set(builds.values()) == {str(process.pid) for process in started}
     assert [len({builds[kernel] for kernel in batch}) for batch in batches] == [1] * 4
     assert len(started) == 2
 
 
 def test_a_child_that_ends_between_kernels_blames_none():
-    _, lost, last = examine(["passed 1", "exits-early", "passed 2"])
+    _, lost, last = check(["passed 1", "exits-early", "passed 2"])
     assert (lost.outcome, lost.build, last.outcome) == (Outcome.UNTRIED, None, Outcome.PASSED)
 
 
 def test_a_child_that_cannot_start_ends_the_run(started):
     with pytest.raises(RuntimeError, match=r"before it ran any kernel: .* status 5"):
-        list(examine(["exits-early", "passed"]))
+        list(check(["exits-early", "passed"]))
     assert len(started) == 1
 
 
@@ -103,22 +103,22 @@ def interruptible():
 @pytest.mark.usefixtures("interruptible")
 def test_ctrl_c_ends_every_child(started, capfd):
     with pytest.raises(KeyboardInterrupt):
-        list(examine(["hangs"], ["interrupts"], jobs=2))
+        list(check(["hangs"], ["interrupts"], jobs=2))
     assert [process.returncode for process in started] == [-9, -9]
     assert capfd.readouterr().err == ""
 
 
 def test_a_reader_that_leaves_early_ends_every_child(started):
-    with closing(examine(["hangs"], ["passed 1", "passed 2"], jobs=2)) as findings:
-        next(findings)
+    with closing(check(["hangs"], ["passed 1", "passed 2"], jobs=2)) as results:
+        next(results)
     assert [process.returncode for process in started] == [-9, -9]
 
 
 def test_the_real_worker_feeds_the_record_and_the_report(monkeypatch, tmp_path, capsys):
     monkeypatch.setenv("TORCH_CUTLASS_VERIFIED", str(tmp_path / "verified.json"))
-    monkeypatch.setattr(children, "WORKER", "tests.support.emulator.worker")
+    monkeypatch.setattr(pool, "WORKER", "tests.support.emulator.worker")
     EmulatedGpu(monkeypatch, SPECS, verify, gpu="B200")
-    monkeypatch.setattr(verify, "examine_in_children", examine_in_children)
+    monkeypatch.setattr(verify, "verify_in_children", verify_in_children)
     assert main(["verify", "--verbose"]) == 1
     assert capsys.readouterr().out.splitlines() == [
         f"ok {RIGHT.name}",

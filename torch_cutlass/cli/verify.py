@@ -15,10 +15,10 @@ from ..planner.support import runs_on
 from ..runtime import verdicts
 from ..runtime.devices import has_run, identify
 from ..runtime.packs import added_packs, kernels
-from ..testing.pool import examine_in_children
+from ..testing.pool import verify_in_children
 from ..testing.report import FILE_NAME, default_report_path, write_report
-from ..testing.results import Finding, Setup
-from ..testing.verifier import Examiner, by_kind
+from ..testing.results import Result, Setup
+from ..testing.verifier import Verifier, by_kind
 from .console import CommandError, counted, current_gpu, positive_integer, positive_number
 from .filters import filtered
 from .selection import add_filters, selected_ops
@@ -40,7 +40,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         type=positive_number,
         default=60,
         metavar="SECONDS",
-        help="a kernel has hung if one trial takes longer (default: %(default)s)",
+        help="a kernel has hung if one case takes longer (default: %(default)s)",
     )
     add("--jobs", type=positive_integer, default=1, metavar="N", help="child processes at a time")
     add(
@@ -57,10 +57,10 @@ def run(arguments: Namespace) -> int:
     specs = _selection(arguments, gpu)
     is_recorded = not has_run(gpu)
     settings = {name: getattr(arguments, name) for name in ("repeat", "time_limit", "jobs")}
-    findings: list[Finding] = []
+    results: list[Result] = []
     path = arguments.report or default_report_path()
-    write = partial(write_report, path, gpu, settings, [spec.name for spec in specs], findings)
-    # A damaged record and a bad path are refused now, not after the trials.
+    write = partial(write_report, path, gpu, settings, [spec.name for spec in specs], results)
+    # A damaged record and a bad path are refused now, not after the cases.
     if is_recorded:
         verdicts.read_table(verdicts.record_path(), gpu.name)
     if arguments.report:
@@ -68,24 +68,24 @@ def run(arguments: Namespace) -> int:
 
     batches = [[spec.name for spec in alike] for alike in by_kind(specs)]
     setup = Setup(str(device), arguments.repeat, added_packs())
-    found = examine_in_children(batches, setup, arguments.time_limit, arguments.jobs)
+    found = verify_in_children(batches, setup, arguments.time_limit, arguments.jobs)
     try:
         with closing(found):
-            for finding in found:
-                findings.append(finding)
+            for result in found:
+                results.append(result)
                 # After each kernel, so that a run cut short keeps what it has.
-                if is_recorded and finding.build:
-                    verdicts.save(gpu.name, finding.build, finding.kernel, not finding.faults)
-                if finding.faults or arguments.verbose:
-                    heading = f"{'FAILED' if finding.faults else 'ok'} {finding.kernel}"
-                    print(heading, *finding.faults, sep="\n  ", flush=True)
+                if is_recorded and result.build:
+                    verdicts.save(gpu.name, result.build, result.kernel, not result.faults)
+                if result.faults or arguments.verbose:
+                    heading = f"{'FAILED' if result.faults else 'ok'} {result.kernel}"
+                    print(heading, *result.faults, sep="\n  ", flush=True)
     finally:
         try:
             write()
             print(f"The report is in {path}", file=sys.stderr)
         except OSError as error:
             print(f"Cannot write the report {path}: {error.strerror}", file=sys.stderr)
-    failed = sum(bool(finding.faults) for finding in findings)
+    failed = sum(bool(result.faults) for result in results)
     print(f"{gpu.name}: {counted(len(specs) - failed, 'kernel')} passed, {failed} failed")
     return 1 if failed else 0
 
@@ -95,9 +95,9 @@ def verify(
 ) -> Iterator[tuple[KernelSpec, list[str]]]:
     """Each kernel, and what it got wrong. It runs them in this process, and records nothing."""
     for alike in by_kind(specs):
-        examiner = Examiner(alike[0], device, repeat)
+        verifier = Verifier(alike[0], device, repeat)
         for spec in alike:
-            yield spec, examiner.faults(spec)
+            yield spec, verifier.faults(spec)
 
 
 def _selection(arguments: Namespace, gpu: Gpu) -> list[KernelSpec]:

@@ -9,7 +9,7 @@ from contextlib import ExitStack, suppress
 from multiprocessing.connection import Pipe, wait
 from time import monotonic
 
-from .results import Finding, Outcome, Setup, Step
+from .results import Outcome, Result, Setup, Step
 
 WORKER = f"{__package__}.worker"
 # To start PyTorch, and to work out the exact results on the CPU.
@@ -31,10 +31,10 @@ importlib.import_module(worker).serve(int(descriptor))
 """
 
 
-def examine_in_children(
+def verify_in_children(
     batches: Iterable[Sequence[str]], setup: Setup, time_limit: float, jobs: int = 1
-) -> Generator[Finding, None, None]:
-    """One finding for each kernel. The kernels of a batch go to one job, in order."""
+) -> Generator[Result, None, None]:
+    """One result for each kernel. The kernels of a batch go to one job, in order."""
     waiting = deque(batch for batch in batches if batch)
     with ExitStack() as stack:
         busy = [_Job(waiting, setup, time_limit) for _ in range(jobs)]
@@ -45,8 +45,8 @@ def examine_in_children(
             patience = min(_POLL_SECONDS, *(job.deadline - monotonic() for job in busy))
             wait([job.connection for job in busy], max(0, patience))
             for job in list(busy):
-                if finding := job.poll():
-                    yield finding
+                if result := job.poll():
+                    yield result
                     if not job.advance():
                         busy.remove(job)
 
@@ -76,7 +76,7 @@ class _Job:
             self.connection.send(self._kernel)
         return True
 
-    def poll(self) -> Finding | None:
+    def poll(self) -> Result | None:
         """None while the kernel is still running."""
         if not self.connection.poll():
             if monotonic() < self.deadline:
@@ -85,7 +85,7 @@ class _Job:
             limit = self._time_limit if self._step else max(PREPARATION_SECONDS, self._time_limit)
             return self._blame(Outcome.HUNG, f"no answer in {limit:g} s")
         try:
-            message: Step | Finding = self.connection.recv()
+            message: Step | Result = self.connection.recv()
         except (EOFError, OSError):
             return self._blame(Outcome.CRASHED, _ending(self._dismiss()))
         if isinstance(message, Step):
@@ -128,12 +128,12 @@ class _Job:
             self.kill()
         return status
 
-    def _blame(self, outcome: Outcome, cause: str) -> Finding:
+    def _blame(self, outcome: Outcome, cause: str) -> Result:
         if self._step:
-            fault = f"{self._step.trial}: {outcome.value}: {cause}"
-            return Finding(self._kernel, self._step.build, outcome, [fault])
+            fault = f"{self._step.case}: {outcome.value}: {cause}"
+            return Result(self._kernel, self._step.build, outcome, [fault])
         if self._has_worked:
-            return Finding(self._kernel, None, Outcome.UNTRIED, [f"not tried: {cause}"])
+            return Result(self._kernel, None, Outcome.UNTRIED, [f"not tried: {cause}"])
         # Every later child would fare the same.
         raise RuntimeError(f"a child process failed before it ran any kernel: {cause}")
 

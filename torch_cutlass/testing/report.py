@@ -17,7 +17,7 @@ from ..runtime.devices import driver_versions
 from ..runtime.json_files import read_json
 from ..runtime.user_files import ContentError, replace_text
 from ..runtime.verdicts import record_path
-from .results import Finding, Outcome
+from .results import Outcome, Result
 
 FORMAT_VERSION = 1
 FILE_NAME = "verify-report.json"
@@ -33,11 +33,11 @@ def write_report(
     gpu: Gpu,
     settings: Mapping[str, Any],
     kernels: Sequence[str],
-    findings: Sequence[Finding],
+    results: Sequence[Result],
 ) -> None:
-    """Kernels that have no finding, since the run was cut short, are listed as untried."""
-    untried = {name: Finding(name, None, Outcome.UNTRIED) for name in kernels}
-    every = (untried | {finding.kernel: finding for finding in findings}).values()
+    """Kernels that have no result, since the run was cut short, are listed as untried."""
+    untried = {name: Result(name, None, Outcome.UNTRIED) for name in kernels}
+    every = (untried | {result.kernel: result for result in results}).values()
     document = {
         "version": FORMAT_VERSION,
         "versions": {
@@ -50,14 +50,14 @@ def write_report(
         "gpu": {field: getattr(gpu, field) for field in ("name", "arch", "sms", "l2_bytes")},
         "driver": driver_versions(),
         "settings": settings,
-        "outcomes": Counter(finding.outcome.value for finding in every),
+        "outcomes": Counter(result.outcome.value for result in every),
         "kernels": {
-            finding.kernel: {
-                "build": finding.build,
-                "outcome": finding.outcome.value,
-                "faults": [_without_folders(fault) for fault in finding.faults],
+            result.kernel: {
+                "build": result.build,
+                "outcome": result.outcome.value,
+                "faults": [_without_folders(fault) for fault in result.faults],
             }
-            for finding in every
+            for result in every
         },
     }
     text = json.dumps(document, indent=1) + "\n"

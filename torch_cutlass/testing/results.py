@@ -15,7 +15,7 @@ class Outcome(Enum):
 
 
 @dataclass(frozen=True)
-class Finding:
+class Result:
     kernel: str
     # As the process that ran the kernel had loaded it. None if it is untried.
     build: str | None
@@ -28,7 +28,7 @@ class Step:
     """A child is about to launch its kernel, and has seen all earlier launches finish."""
 
     build: str
-    trial: str
+    case: str
 
 
 @dataclass(frozen=True)

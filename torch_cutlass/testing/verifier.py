@@ -1,4 +1,4 @@
-"""Puts kernels through their trials, in this process."""
+"""Puts kernels through their cases, in this process."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -10,7 +10,7 @@ from torch import Tensor
 from ..catalog.spec import KernelSpec
 from ..runtime import tuning
 from ..runtime.options import options
-from .cases import Trial, poison, trials_of
+from .cases import Case, cases_of, poison
 from .choices import choices_of
 from .operands import tf32_allowed
 
@@ -27,7 +27,7 @@ class CrashError(RuntimeError):
 
 
 def kind_of(spec: KernelSpec) -> tuple[object, ...]:
-    """Kernels of one kind share their trials and operands."""
+    """Kernels of one kind share their cases and operands."""
     types = (spec.dtype_a, spec.dtype_b, spec.dtype_out, spec.layout, spec.operand_alignment)
     scaling = (spec.scale_block or (), spec.scale_type or "", spec.fast_accum)
     shape = (
@@ -45,18 +45,18 @@ def by_kind(specs: Sequence[KernelSpec]) -> list[list[KernelSpec]]:
     return [list(alike) for _, alike in groupby(sorted(specs, key=kind_of), key=kind_of)]
 
 
-class Examiner:
+class Verifier:
     """For the kernels of one kind."""
 
     def __init__(self, spec: KernelSpec, device: torch.device, repeat: int) -> None:
         self.kind, self._device = kind_of(spec), device
-        self._cases = [_Case(trial, spec, device, repeat) for trial in trials_of(spec)]
+        self._cases = [_Loaded(case, spec, device, repeat) for case in cases_of(spec)]
 
     def faults(self, spec: KernelSpec, listener: Listener = lambda step: None) -> list[str]:
         """What the kernel got wrong."""
         with options(kernel=spec.name), tf32_allowed(spec.dtype_a == "tf32"), torch.no_grad():
             try:
-                return [fault for case in self._cases for fault in case.faults(listener)]
+                return [fault for each in self._cases for fault in each.faults(listener)]
             except RuntimeError as error:
                 self._check_context(spec)
                 return [str(error)]
@@ -69,37 +69,37 @@ class Examiner:
             raise CrashError(spec.name, str(error).splitlines()[0]) from error
 
 
-class _Case:
-    """A trial with its tensors on the device."""
+class _Loaded:
+    """A case with its tensors on the device."""
 
-    def __init__(self, trial: Trial, spec: KernelSpec, device: torch.device, repeat: int) -> None:
-        self.trial, self.repeat = trial, repeat
-        self.integers, self.expected = trial.operands(spec, device), trial.expected(spec, device)
+    def __init__(self, case: Case, spec: KernelSpec, device: torch.device, repeat: int) -> None:
+        self.case, self.repeat = case, repeat
+        self.integers, self.expected = case.operands(spec, device), case.expected(spec, device)
         # Sums of integers come out the same in any order, so they cannot show a varying one.
-        self.noise = trial.operands(spec, device) if repeat > 1 else {}
-        trial.randomise(self.noise)
+        self.noise = case.operands(spec, device) if repeat > 1 else {}
+        case.randomise(self.noise)
 
     def faults(self, listener: Listener) -> list[str]:
         """Under every schedule that the planner could choose for the forced kernel."""
-        listener(str(self.trial))
-        key, choices = choices_of(partial(self.trial, self.integers))
+        listener(str(self.case))
+        key, choices = choices_of(partial(self.case, self.integers))
         wrong = changed = 0
         for tuned in [{key: choice} for choice in choices] or [{}]:
             with tuning.applied(tuned):
                 wrong += self._differences(self.integers, self.expected)
-                first = self.trial(self.noise) if self.repeat > 1 else []
+                first = self.case(self.noise) if self.repeat > 1 else []
                 for _ in range(self.repeat - 1):
                     changed += self._differences(self.noise, first)
-                    listener(str(self.trial))
-            listener(str(self.trial))
+                    listener(str(self.case))
+            listener(str(self.case))
         return [
-            f"{self.trial}: {count} element{'s' * (count > 1)} {what}"
+            f"{self.case}: {count} element{'s' * (count > 1)} {what}"
             for count, what in ((wrong, "wrong"), (changed, "changed between runs"))
             if count
         ]
 
     def _differences(self, tensors: dict[str, Tensor], wanted: Sequence[Tensor]) -> int:
-        results = self.trial(tensors)
+        results = self.case(tensors)
         # PyTorch does little arithmetic on FP8.
         pairs = (map(_widened, pair) for pair in zip(results, wanted, strict=True))
         counts = [torch.count_nonzero(ours != right) for ours, right in pairs]

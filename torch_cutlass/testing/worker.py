@@ -9,8 +9,8 @@ import torch
 
 from ..runtime import builds, packs
 from ..runtime.notices import NeverRunWarning
-from .results import Finding, Outcome, Setup, Step
-from .verifier import CrashError, Examiner, kind_of
+from .results import Outcome, Result, Setup, Step
+from .verifier import CrashError, Verifier, kind_of
 
 
 def serve(descriptor: int) -> None:
@@ -19,7 +19,7 @@ def serve(descriptor: int) -> None:
     with Connection(descriptor) as parent, suppress(EOFError):
         worker = Worker(parent.recv(), parent.send)
         while True:
-            parent.send(worker.examine(parent.recv()))
+            parent.send(worker.check(parent.recv()))
 
 
 class Worker:
@@ -29,21 +29,21 @@ class Worker:
         for path in setup.packs:
             packs.load_pack(path)
         self._specs = {spec.name: spec for spec in packs.kernels()}
-        self._examiner: Examiner | None = None
+        self._verifier: Verifier | None = None
 
-    def examine(self, kernel: str) -> Finding:
+    def check(self, kernel: str) -> Result:
         if kernel not in self._specs:
-            return Finding(kernel, None, Outcome.UNTRIED, ["not tried: it is no longer built"])
+            return Result(kernel, None, Outcome.UNTRIED, ["not tried: it is no longer built"])
         spec = self._specs[kernel]
         try:
             build = builds.build_of(kernel)
-            if not self._examiner or self._examiner.kind != kind_of(spec):
-                self._examiner = None  # Frees its tensors first.
-                self._examiner = Examiner(spec, self._device, self._repeat)
+            if not self._verifier or self._verifier.kind != kind_of(spec):
+                self._verifier = None  # Frees its tensors first.
+                self._verifier = Verifier(spec, self._device, self._repeat)
         except RuntimeError as error:
-            return Finding(kernel, None, Outcome.UNTRIED, [f"not tried: {error}"])
+            return Result(kernel, None, Outcome.UNTRIED, [f"not tried: {error}"])
         try:
-            faults = self._examiner.faults(spec, lambda trial: self._tell(Step(build, trial)))
+            faults = self._verifier.faults(spec, lambda case: self._tell(Step(build, case)))
         except CrashError as error:
-            return Finding(kernel, build, Outcome.CRASHED, [error.cause])
-        return Finding(kernel, build, Outcome.FAILED if faults else Outcome.PASSED, faults)
+            return Result(kernel, build, Outcome.CRASHED, [error.cause])
+        return Result(kernel, build, Outcome.FAILED if faults else Outcome.PASSED, faults)

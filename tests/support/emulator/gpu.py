@@ -16,10 +16,10 @@ from torch_cutlass.testing.worker import Worker
 CPU = torch.device("cpu")
 
 
-def examine_here(batches, setup, time_limit, jobs):
+def verify_here(batches, setup, time_limit, jobs):
     """A child process would not see the emulator."""
     worker = Worker(setup, tell=lambda step: None)
-    return (worker.examine(kernel) for batch in batches for kernel in batch)
+    return (worker.check(kernel) for batch in batches for kernel in batch)
 
 
 class EmulatedGpu(TorchDispatchMode):
@@ -36,7 +36,7 @@ class EmulatedGpu(TorchDispatchMode):
             "describe": lambda index: GPUS[gpu],
             "identify": lambda index: GPUS[gpu],
             "build_of": lambda kernel: self.build,
-            "examine_in_children": examine_here,
+            "verify_in_children": verify_here,
             "kernels": lambda: list(specs),
         }
         for module in (builds, devices, packs, *commands):

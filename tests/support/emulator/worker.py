@@ -7,7 +7,7 @@ import torch
 
 from tests.support.emulator.gpu import EmulatedGpu
 from tests.support.emulator.steps import run_plan
-from tests.support.small_cases import shrink_trials
+from tests.support.small_cases import shrink_cases
 from torch_cutlass.catalog.manifest import Manifest
 from torch_cutlass.testing import worker
 
@@ -18,7 +18,7 @@ RIGHT, FATAL = SPECS
 def serve(descriptor):
     torch.set_num_threads(1)
     with pytest.MonkeyPatch.context() as patch, EmulatedGpu(patch, SPECS, gpu="B200") as gpu:
-        shrink_trials(patch)
+        shrink_cases(patch)
         gpu.run = lambda plan, *others: (
             os._exit(7) if plan.spec == FATAL else run_plan(plan, *others)
         )

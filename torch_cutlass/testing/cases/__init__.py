@@ -6,14 +6,14 @@ from importlib import import_module
 from ...catalog.epilogues import OPERATIONS
 from ...catalog.non_gemm import KINDS
 from ...catalog.spec import KernelSpec
-from .case import Size, Sizes, Trial, poison
+from .case import Case, Size, Sizes, poison
 
-__all__ = ["Size", "Sizes", "Trial", "poison", "trials_of"]
+__all__ = ["Case", "Size", "Sizes", "cases_of", "poison"]
 
 
-def trials_of(spec: KernelSpec) -> Iterator[Trial]:
-    trials: Iterator[Trial] = import_module(f".{_module_of(spec)}", __name__).trials_of(spec)
-    return trials
+def cases_of(spec: KernelSpec) -> Iterator[Case]:
+    cases: Iterator[Case] = import_module(f".{_module_of(spec)}", __name__).cases_of(spec)
+    return cases
 
 
 def _module_of(spec: KernelSpec) -> str:

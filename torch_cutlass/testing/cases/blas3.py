@@ -12,7 +12,7 @@ from ...catalog.dtypes import COMPLEX_TYPES
 from ...catalog.spec import KernelSpec
 from ...planner.schedules import TRIANGULAR
 from ..operands import torch_dtype
-from .case import SCALED, Size, Sizes, Trial
+from .case import SCALED, Case, Size, Sizes
 
 # Each tile gets an odd and an even count of tiles along the side of some size. `many_waves` has
 # more of the largest than a GPU holds, and enough K for a held epilogue and a shared last wave.
@@ -24,7 +24,7 @@ CUTLASS_SIZES = (Size(1101, 333, 139), Size(270, 75, 72, (3,)), Size(5, 7, 3))
 
 
 @dataclass(frozen=True)
-class Blas3Trial(Trial):
+class Blas3Case(Case):
     """symm and trmm take no K from their size, and the others no N."""
 
     def operands(self, spec: KernelSpec, device: torch.device) -> dict[str, Tensor]:
@@ -52,43 +52,43 @@ class Blas3Trial(Trial):
         return lower.T if flags["upper"] else lower
 
 
-def trials_of(spec: KernelSpec) -> Iterator[Blas3Trial]:
+def cases_of(spec: KernelSpec) -> Iterator[Blas3Case]:
     if spec.op == TRIANGULAR:
         for size in vars(TRIANGLES).values():
-            yield Blas3Trial("syrk", size, ("a",), SCALED[:1])
-            yield Blas3Trial("syrk", size, ("a", "c"), SCALED)
+            yield Blas3Case("syrk", size, ("a",), SCALED[:1])
+            yield Blas3Case("syrk", size, ("a", "c"), SCALED)
         return
     special = "unit_diagonal" if spec.op == "trmm" else "hermitian"
     flags = ((special, special.removesuffix("_diagonal") in spec.traits),)
     factors = ("a",) if spec.op == "syrk" else ("a", "b")
     for size in CUTLASS_SIZES:
         if spec.op in RANK_UPDATES:
-            yield Blas3Trial(spec.op, size, factors, flags)
-            yield Blas3Trial(spec.op, size, (*factors, "c"), SCALED + flags)
+            yield Blas3Case(spec.op, size, factors, flags)
+            yield Blas3Case(spec.op, size, (*factors, "c"), SCALED + flags)
         else:
             sides = tuple((name, name in spec.traits) for name in ("left", "upper"))
-            yield Blas3Trial(spec.op, size, factors, sides + flags)
+            yield Blas3Case(spec.op, size, factors, sides + flags)
 
 
 @cache
-def _values(trial: Blas3Trial, is_complex: bool) -> dict[str, Tensor]:
-    m, n, k = trial.size.m, trial.size.n, trial.size.k
+def _values(case: Blas3Case, is_complex: bool) -> dict[str, Tensor]:
+    m, n, k = case.size.m, case.size.n, case.size.k
     shapes = {"a": (m, k), "b": (m, k), "c": (m, m)}
-    if trial.op not in RANK_UPDATES:
-        shapes = {"a": (m, m), "b": (m, n) if dict(trial.scalars)["left"] else (n, m)}
+    if case.op not in RANK_UPDATES:
+        shapes = {"a": (m, m), "b": (m, n) if dict(case.scalars)["left"] else (n, m)}
     generator = torch.Generator().manual_seed(0)
 
     def draw(name: str) -> Tensor:
-        shape = (*trial.size.batch, *shapes[name])
+        shape = (*case.size.batch, *shapes[name])
         return torch.randint(-1, 2, shape, generator=generator, dtype=torch.float32)
 
-    return {n: torch.complex(draw(n), draw(n)) if is_complex else draw(n) for n in trial.tensors}
+    return {n: torch.complex(draw(n), draw(n)) if is_complex else draw(n) for n in case.tensors}
 
 
 @cache
-def _exact(trial: Blas3Trial, is_complex: bool) -> Tensor:
+def _exact(case: Blas3Case, is_complex: bool) -> Tensor:
     """From the op's CPU reference. Every sum is an integer that FP32 holds."""
-    return trial(_values(trial, is_complex), is_reference=True)[0]
+    return case(_values(case, is_complex), is_reference=True)[0]
 
 
 def _laid_out(values: Tensor, order: str, alignment: int, device: torch.device) -> Tensor:

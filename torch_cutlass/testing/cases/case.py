@@ -43,7 +43,7 @@ class Sizes:
 
 
 @dataclass(frozen=True)
-class Trial(ABC):
+class Case(ABC):
     """A call of a raw op: its tensors by name, then its other arguments."""
 
     op: str

@@ -11,7 +11,7 @@ from ...catalog.conv.tables import DIRECT, QUANTIZED, pass_of, rank_of
 from ...catalog.spec import KernelSpec
 from ...planner.conv.form import Form, Ints, read, written
 from ..operands import torch_dtype
-from .case import Size, Trial
+from .case import Case, Size
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ GROUPED = Layer(2, 24, 72, groups=3)
 
 
 @dataclass(frozen=True)
-class ConvTrial(Trial):
+class ConvCase(Case):
     shapes: tuple[Ints, ...] = ()
 
     def __str__(self) -> str:
@@ -75,7 +75,7 @@ class ConvTrial(Trial):
         return [result.to(device) for result in self(self.operands(spec, torch.device("cpu")))]
 
 
-def trials_of(spec: KernelSpec) -> Iterator[ConvTrial]:
+def cases_of(spec: KernelSpec) -> Iterator[ConvCase]:
     is_quantized = spec.op == QUANTIZED
     layers = [STEPPED, UNALIGNED]
     layers += [] if spec.schedule == DIRECT else [MANY_WAVES]
@@ -83,10 +83,10 @@ def trials_of(spec: KernelSpec) -> Iterator[ConvTrial]:
     layers += [] if spec.uses_tma or is_quantized else [GROUPED]
     results = ((torch.float32, 8), (torch.int8, 4), (torch.int8, 8), (torch.bfloat16, 8))
     for index, layer in enumerate(layers):
-        yield _trial(spec, layer, *results[index % len(results)])
+        yield _case(spec, layer, *results[index % len(results)])
 
 
-def _trial(spec: KernelSpec, layer: Layer, out_dtype: torch.dtype, out_bits: int) -> ConvTrial:
+def _case(spec: KernelSpec, layer: Layer, out_dtype: torch.dtype, out_bits: int) -> ConvCase:
     own = slice(-rank_of(spec), None)
     steps = (layer.stride[own], layer.padding[own], layer.padding[own], layer.dilation[own])
     form = Form(spec.op, *steps, layer.groups, layer.transposed, layer.channels_last)
@@ -96,15 +96,15 @@ def _trial(spec: KernelSpec, layer: Layer, out_dtype: torch.dtype, out_bits: int
     y, row = form.result_shape(x, weight), (layer.filters,)
     size = Size(prod(y) // layer.filters, layer.filters, prod(weight) // layer.filters)
 
-    def trial(op: str, form: Form, **shapes: Ints) -> ConvTrial:
+    def case(op: str, form: Form, **shapes: Ints) -> ConvCase:
         scalars = (("form", written(form)),)
-        return ConvTrial(op, size, tuple(shapes), scalars, shapes=tuple(shapes.values()))
+        return ConvCase(op, size, tuple(shapes), scalars, shapes=tuple(shapes.values()))
 
     if pass_of(spec) == "wgrad":
-        return trial("_conv_weight_grad", form._replace(filter_size=weight[2:]), input=x, grad=y)
+        return case("_conv_weight_grad", form._replace(filter_size=weight[2:]), input=x, grad=y)
     form = form._replace(activation=layer.activation)
     if spec.op != QUANTIZED:
-        return trial("_conv", form, input=x, weight=weight, bias=row)
+        return case("_conv", form, input=x, weight=weight, bias=row)
     form = form._replace(bits=spec.operand.bits, out_bits=out_bits)
-    plain = trial("_quantized_conv", form, x=x, weight=weight, scale=row, bias=row)
+    plain = case("_quantized_conv", form, x=x, weight=weight, scale=row, bias=row)
     return replace(plain, scalars=(*plain.scalars, ("out_dtype", out_dtype)))

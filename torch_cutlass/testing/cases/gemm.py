@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ...catalog.spec import KernelSpec
 from ..operands import torch_dtype
-from .case import RELU, SCALED, Size, Sizes, Trial, factor_range, laid_out
+from .case import RELU, SCALED, Case, Size, Sizes, factor_range, laid_out
 
 LARGE = Sizes(
     Size(2100, 4120, 712), Size(333, 1001, 139), Size(270, 328, 72, (3,)), Size(140, 264, 4104)
@@ -31,7 +31,7 @@ FUSED = {
 }
 
 
-class GemmTrial(Trial):
+class GemmCase(Case):
     def operands(self, spec: KernelSpec, device: torch.device) -> dict[str, Tensor]:
         dtype = torch_dtype(spec.dtype_a)
         addend_dtype = torch_dtype(spec.dtype_out) if spec.operand.is_integer else dtype
@@ -50,29 +50,29 @@ class GemmTrial(Trial):
         return [exact.to(dtype).to(device) for exact in results]
 
 
-def trials_of(spec: KernelSpec) -> Iterator[GemmTrial]:
+def cases_of(spec: KernelSpec) -> Iterator[GemmCase]:
     sizes = _sizes(spec)
     if spec.op in FUSED:
         tensors, plain, full = FUSED[spec.op]
-        yield GemmTrial(full, sizes.many_waves, tensors, RELU)
-        yield GemmTrial(full, sizes.unaligned, tensors, RELU)
-        yield GemmTrial(plain, sizes.batched, tensors, RELU)
-        yield GemmTrial(full, sizes.long_k, tensors, RELU)
+        yield GemmCase(full, sizes.many_waves, tensors, RELU)
+        yield GemmCase(full, sizes.unaligned, tensors, RELU)
+        yield GemmCase(plain, sizes.batched, tensors, RELU)
+        yield GemmCase(full, sizes.long_k, tensors, RELU)
         return
     out = spec.dtype_out if spec.dtype_out != spec.dtype_a else None
     everything = ("a", "b", "bias") if spec.no_source else ("a", "b", "bias", "c")
-    yield GemmTrial("gemm", sizes.many_waves, out_dtype=out)
-    yield GemmTrial("gemm", sizes.unaligned, everything, SCALED, out)
-    yield GemmTrial("gemm", sizes.batched, everything, SCALED, out)
-    yield GemmTrial("gemm", sizes.long_k, ("a", "b", "bias"), out_dtype=out)
+    yield GemmCase("gemm", sizes.many_waves, out_dtype=out)
+    yield GemmCase("gemm", sizes.unaligned, everything, SCALED, out)
+    yield GemmCase("gemm", sizes.batched, everything, SCALED, out)
+    yield GemmCase("gemm", sizes.long_k, ("a", "b", "bias"), out_dtype=out)
     # These kernels choose their outputs at run time. Integers have one, and no activation.
     if spec.family == "dsl" and not spec.operand.is_integer:
-        yield GemmTrial("_gemm_saving", sizes.many_waves, everything, SCALED + RELU)
-        yield GemmTrial("gemm", sizes.batched, everything, SCALED, "f32")
+        yield GemmCase("_gemm_saving", sizes.many_waves, everything, SCALED + RELU)
+        yield GemmCase("gemm", sizes.batched, everything, SCALED, "f32")
     if spec.op == "complex_gemm":
         for names in (("a",), ("b",), ("a", "b")):
             bits = tuple((f"conjugate_{name}", True) for name in names)
-            yield GemmTrial("_conjugate_gemm", sizes.unaligned, everything, SCALED + bits)
+            yield GemmCase("_conjugate_gemm", sizes.unaligned, everything, SCALED + bits)
 
 
 def _sizes(spec: KernelSpec) -> Sizes:
@@ -88,13 +88,11 @@ def _is_factor(name: str) -> bool:
 
 
 @cache
-def _values(
-    trial: GemmTrial, limits: tuple[int, int], is_complex: bool = False
-) -> dict[str, Tensor]:
-    size = trial.size
+def _values(case: GemmCase, limits: tuple[int, int], is_complex: bool = False) -> dict[str, Tensor]:
+    size = case.size
     generator = torch.Generator().manual_seed(0)
     values = {}
-    for name in trial.tensors:
+    for name in case.tensors:
         matrix = (size.k, size.n) if _is_factor(name) else (size.m, size.n)
         shape = {"a": (*size.batch, size.m, size.k), "bias": (size.n,)}.get(name)
         low, high = limits if _is_factor(name) else (-3, 3)
@@ -105,8 +103,8 @@ def _values(
 
 
 @cache
-def _exact(trial: GemmTrial, limits: tuple[int, int], is_complex: bool = False) -> list[Tensor]:
+def _exact(case: GemmCase, limits: tuple[int, int], is_complex: bool = False) -> list[Tensor]:
     """From the op's CPU reference, so that a sanitizer sees no GPU work but ours."""
     wide = torch.complex128 if is_complex else torch.float64
-    doubles = {name: x.to(wide) for name, x in _values(trial, limits, is_complex).items()}
-    return trial(doubles, is_reference=True)
+    doubles = {name: x.to(wide) for name, x in _values(case, limits, is_complex).items()}
+    return case(doubles, is_reference=True)

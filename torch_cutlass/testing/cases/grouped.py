@@ -16,7 +16,7 @@ from ...ops.grouped.reference import group_slices
 from ...ops.quantized.scaled_gemm import dequantized
 from ...planner.matrices import ceil_div, round_up
 from ..operands import torch_dtype
-from .case import RELU, Size, Trial, laid_out
+from .case import RELU, Case, Size, laid_out
 from .quantized import recipes_of, writes_fp32
 from .quantized_values import Block
 
@@ -53,7 +53,7 @@ ROUTINGS = Routings(
 
 
 @dataclass(frozen=True)
-class GroupedTrial(Trial):
+class GroupedCase(Case):
     lengths: tuple[int, ...] = ()
     ragged: str = "m"
     index_dtype: str = "s32"
@@ -95,8 +95,8 @@ class GroupedTrial(Trial):
         return [x.to(dtype).to(device) for x in _exact(replace(self, out_dtype=None, major="r"))]
 
 
-def trials_of(spec: KernelSpec) -> Iterator[GroupedTrial]:
-    def trial(routed: Routed, *extras: str, **others: Any) -> GroupedTrial:
+def cases_of(spec: KernelSpec) -> Iterator[GroupedCase]:
+    def case(routed: Routed, *extras: str, **others: Any) -> GroupedCase:
         size, ragged = routed.size, spec.ragged or "m"
         if ragged == "k":
             size = Size(size.k, size.n, size.m)
@@ -104,16 +104,16 @@ def trials_of(spec: KernelSpec) -> Iterator[GroupedTrial]:
             size = replace(size, k=round_up(size.k, spec.operand_alignment))
         tensors = ("a", "b", "offs", *extras)
         out = spec.dtype_out if spec.dtype_out != spec.dtype_a else None
-        made = GroupedTrial("grouped_gemm", size, tensors, (), out, routed.lengths, ragged)
+        made = GroupedCase("grouped_gemm", size, tensors, (), out, routed.lengths, ragged)
         return replace(made, **others)
 
     every = list(vars(ROUTINGS).values())
     if spec.dense_op == "gate_grad":
         tensors = ("grad", "b", "offs", "gate", "up")
-        yield from (trial(r, op="_grouped_gate_grad", tensors=tensors, scalars=RELU) for r in every)
+        yield from (case(r, op="_grouped_gate_grad", tensors=tensors, scalars=RELU) for r in every)
     elif spec.dense_op == "scaled_gemm":
         *coarser, finest = recipes_of(spec)
-        scaled = partial(trial, recipe=finest)
+        scaled = partial(case, recipe=finest)
         biased = ("scale_a", "scale_b", "bias")
         yield scaled(ROUTINGS.many_waves, "scale_a", "scale_b")
         for routed, major in zip(every, cycle("cr")):
@@ -123,30 +123,30 @@ def trials_of(spec: KernelSpec) -> Iterator[GroupedTrial]:
         for recipe, major in zip(coarser, cycle("cr")):
             yield scaled(ROUTINGS.many_groups, *biased, recipe=recipe, major=major)
     else:
-        yield from _unscaled(spec, trial)
+        yield from _unscaled(spec, case)
 
 
-def _unscaled(spec: KernelSpec, trial: Callable[..., GroupedTrial]) -> Iterator[GroupedTrial]:
+def _unscaled(spec: KernelSpec, case: Callable[..., GroupedCase]) -> Iterator[GroupedCase]:
     is_gate = spec.dense_op == "gated_gemm"
-    plain = partial(trial, scalars=RELU) if is_gate else trial
+    plain = partial(case, scalars=RELU) if is_gate else case
     extra = "b_up" if is_gate else "bias"
     saving = "_grouped_gated_gemm_saving" if is_gate else "_grouped_gemm_saving"
     for routed in vars(ROUTINGS).values():
         yield plain(routed, extra)
-    yield trial(ROUTINGS.many_waves, extra, op=saving, scalars=RELU)
-    yield trial(ROUTINGS.unaligned, extra, op=saving, scalars=RELU)
+    yield case(ROUTINGS.many_waves, extra, op=saving, scalars=RELU)
+    yield case(ROUTINGS.unaligned, extra, op=saving, scalars=RELU)
     if spec.gathers:
-        yield trial(ROUTINGS.many_waves, extra, "index", op=saving, scalars=RELU)
+        yield case(ROUTINGS.many_waves, extra, "index", op=saving, scalars=RELU)
         for routed in (ROUTINGS.unaligned, ROUTINGS.many_groups, ROUTINGS.long_k):
             yield plain(routed, extra, "index", index_dtype="s64")
     if is_gate:
         return
-    yield trial(ROUTINGS.many_waves)
-    yield trial(ROUTINGS.many_groups, ragged="n" if spec.ragged == "m" else "k")
+    yield case(ROUTINGS.many_waves)
+    yield case(ROUTINGS.many_groups, ragged="n" if spec.ragged == "m" else "k")
     if spec.family == "dsl":
         # These kernels choose their result's type at run time.
-        yield trial(ROUTINGS.many_groups, "bias", out_dtype="f32")
-        yield trial(ROUTINGS.unaligned, out_dtype="f32")
+        yield case(ROUTINGS.many_groups, "bias", out_dtype="f32")
+        yield case(ROUTINGS.unaligned, out_dtype="f32")
 
 
 @cache
@@ -155,54 +155,54 @@ def _integers(name: str, low: int, high: int, *shape: int) -> Tensor:
     return torch.randint(low, high + 1, shape, generator=generator, dtype=torch.int16)
 
 
-def _values(trial: GroupedTrial) -> dict[str, Tensor]:
+def _values(case: GroupedCase) -> dict[str, Tensor]:
     """What no group uses is NaN. Sums of -1 to 1 stay within 256, so only the last step rounds."""
-    m, n, k, groups = trial.size.m, trial.size.n, trial.size.k, len(trial.lengths)
-    rows = m // 3 + 2 if "index" in trial.tensors else m
-    weight = (k, n) if trial.ragged == "k" else (groups, k, n)
+    m, n, k, groups = case.size.m, case.size.n, case.size.k, len(case.lengths)
+    rows = m // 3 + 2 if "index" in case.tensors else m
+    weight = (k, n) if case.ragged == "k" else (groups, k, n)
     shapes = {"a": (rows, k), "grad": (m, k), "b": weight, "b_up": weight}
     addends = {"bias": (groups, n), "gate": (m, n), "up": (m, n)}
     values = {
         name: _integers(name, -most, most, *shape).bfloat16()
         for most, named in ((1, shapes), (3, addends))
         for name, shape in named.items()
-        if name in trial.tensors
+        if name in case.tensors
     }
-    for name, block in zip("ab", trial.recipe, strict=False):
+    for name, block in zip("ab", case.recipe, strict=False):
         *batch, height, width = shapes[name]
         counts = (ceil_div(x, y or x) for x, y in zip((height, width), block, strict=True))
         scales = 2.0 ** _integers(f"scale_{name}", -1, 1, *batch, *counts)
         # A lone scale of 1 would hide a kernel that ignores it.
         scales.view(-1)[0] = 2
         values[f"scale_{name}"] = scales
-    values["offs"] = torch.tensor(list(accumulate(trial.lengths)), dtype=torch.int32)
-    _poison_unused(trial, values)
-    if "index" in trial.tensors:
+    values["offs"] = torch.tensor(list(accumulate(case.lengths)), dtype=torch.int32)
+    _poison_unused(case, values)
+    if "index" in case.tensors:
         # Rows repeat, and some are out of range: in int64, also by their upper half alone.
-        index = _integers("index", -1, rows, m).to(torch_dtype(trial.index_dtype))
-        index[4::11] += 1 << (32 if trial.index_dtype == "s64" else 30)
+        index = _integers("index", -1, rows, m).to(torch_dtype(case.index_dtype))
+        index[4::11] += 1 << (32 if case.index_dtype == "s64" else 30)
         values["index"] = index
     return values
 
 
-def _poison_unused(trial: GroupedTrial, values: dict[str, Tensor]) -> None:
-    if trial.ragged == "k":
-        end = group_slices(values["offs"], trial.size.k)[-1].stop
+def _poison_unused(case: GroupedCase, values: dict[str, Tensor]) -> None:
+    if case.ragged == "k":
+        end = group_slices(values["offs"], case.size.k)[-1].stop
         values["a"][:, end:] = values["b"][end:] = torch.nan
         return
-    parts = group_slices(values["offs"], trial.size.m)
+    parts = group_slices(values["offs"], case.size.m)
     for name in values.keys() & {"b", "b_up", "bias", "scale_b"}:
         values[name][[part.start == part.stop for part in parts]] = torch.nan
-    if "index" not in trial.tensors:
+    if "index" not in case.tensors:
         for name in values.keys() & {"a", "grad", "gate", "up"}:
             values[name][parts[-1].stop :] = torch.nan
 
 
 @cache
-def _exact(trial: GroupedTrial) -> list[Tensor]:
+def _exact(case: GroupedCase) -> list[Tensor]:
     """From the op's CPU reference, so that a sanitizer sees no GPU work but ours."""
-    values = {n: x.double() if x.is_floating_point() else x for n, x in _values(trial).items()}
-    if trial.recipe:
+    values = {n: x.double() if x.is_floating_point() else x for n, x in _values(case).items()}
+    if case.recipe:
         for name in "ab":
             values[name] = dequantized(values[name], values.pop(f"scale_{name}"))
-    return [result.float() for result in trial(values, is_reference=True)]
+    return [result.float() for result in case(values, is_reference=True)]

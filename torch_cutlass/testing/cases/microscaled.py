@@ -13,7 +13,7 @@ from ...ops.dispatch.microscaling import FP4, in_atoms, microscaled, unpacked
 from ...planner.matrices import ceil_div, round_up
 from ..operands import randomise, torch_dtype
 from .case import RELU, Size, laid_out
-from .quantized import UNBIASED, ScaledTrial, sizes_of, writes_fp32
+from .quantized import UNBIASED, ScaledCase, sizes_of, writes_fp32
 
 # With FP4's values, every sum is a multiple of 2^-7 below 2^16, which FP32 holds.
 SCALES = {"e8m0": (0.25, 0.5, 1.0, 2.0, 4.0), "e4m3": (0.5, 0.75, 1.0, 1.5, 2.0, 3.0)}
@@ -21,7 +21,7 @@ GLOBAL_SCALE = 1.5
 
 
 @dataclass(frozen=True)
-class MicroscaledTrial(ScaledTrial):
+class MicroscaledCase(ScaledCase):
     recipe: Format = FORMATS[0]
 
     def __str__(self) -> str:
@@ -52,25 +52,25 @@ class MicroscaledTrial(ScaledTrial):
         return GLOBAL_SCALE * product if "global_scale" in self.tensors else product
 
 
-def trials_of(spec: KernelSpec) -> Iterator[MicroscaledTrial]:
+def cases_of(spec: KernelSpec) -> Iterator[MicroscaledCase]:
     recipe, sizes = format_of(spec.dtype_a, spec.scale_type), sizes_of(spec)
     if recipe is None:
         raise ValueError(f"{spec.name} is neither an MX nor an NVFP4 kernel")
     factor = ("global_scale",) if recipe.name == "NVFP4" else ()
 
-    def trial(size: Size, *extras: str) -> MicroscaledTrial:
+    def case(size: Size, *extras: str) -> MicroscaledCase:
         size = replace(size, k=round_up(size.k, 8 // spec.operand.bits))
         tensors = (*UNBIASED, *extras)
-        return MicroscaledTrial("scaled_gemm", size, tensors, (), spec.dtype_out, recipe)
+        return MicroscaledCase("scaled_gemm", size, tensors, (), spec.dtype_out, recipe)
 
-    yield trial(sizes.many_waves, *factor)
-    yield replace(trial(sizes.unaligned, "bias", *factor), scalars=RELU)
-    yield trial(sizes.batched)
-    yield trial(sizes.long_k, "bias")
+    yield case(sizes.many_waves, *factor)
+    yield replace(case(sizes.unaligned, "bias", *factor), scalars=RELU)
+    yield case(sizes.batched)
+    yield case(sizes.long_k, "bias")
     if writes_fp32(spec):
         # No rounding hides a small error here.
-        yield replace(trial(sizes.unaligned, "bias", *factor), out_dtype="f32")
-        yield replace(trial(sizes.long_k), out_dtype="f32")
+        yield replace(case(sizes.unaligned, "bias", *factor), out_dtype="f32")
+        yield replace(case(sizes.long_k), out_dtype="f32")
 
 
 def _operand(name: str, size: Size, recipe: Format, dtype: torch.dtype) -> tuple[Tensor, Tensor]:

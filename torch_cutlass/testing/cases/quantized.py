@@ -17,7 +17,7 @@ from ...ops.quantized.rounding import LARGEST, saturated
 from ...planner.gemm.interfaces import interface
 from ...planner.matrices import round_up
 from ..operands import torch_dtype
-from .case import RELU, Size, Sizes, Trial, laid_out
+from .case import RELU, Case, Size, Sizes, laid_out
 from .quantized_values import WHOLE, Block, Factor, draw, exact_product
 
 # These ops have no batches: `batched` is the size at which every recipe is tried.
@@ -33,7 +33,7 @@ UNBIASED = ("a", "b", "scale_a", "scale_b")
 
 
 @dataclass(frozen=True)
-class ScaledTrial(Trial):
+class ScaledCase(Case):
     """`activation(product + bias)`, whatever the scales in the product."""
 
     @abstractmethod
@@ -59,7 +59,7 @@ class ScaledTrial(Trial):
 
 
 @dataclass(frozen=True)
-class NarrowTrial(ScaledTrial):
+class NarrowCase(ScaledCase):
     a: Factor = UNSCALED
     b: Factor = UNSCALED
     # The layout letter of the scales.
@@ -103,7 +103,7 @@ def writes_fp32(spec: KernelSpec) -> bool:
     return DTYPES["f32"] in interface(spec).results[1:]
 
 
-def trials_of(spec: KernelSpec) -> Iterator[NarrowTrial]:
+def cases_of(spec: KernelSpec) -> Iterator[NarrowCase]:
     sizes = sizes_of(spec)
     return _scaled(spec, sizes) if spec.op == "scaled_gemm" else _mixed(spec, sizes)
 
@@ -132,42 +132,42 @@ def _whole_numbers(name: str) -> tuple[int, int]:
     return least, least + count - 1
 
 
-def _scaled(spec: KernelSpec, sizes: Sizes) -> Iterator[NarrowTrial]:
+def _scaled(spec: KernelSpec, sizes: Sizes) -> Iterator[NarrowCase]:
     *coarser, finest = recipes_of(spec)
     relu = RELU if interface(spec).results[-1].bits > 8 else ()
     fast = (("fast_accum", True),) if spec.fast_accum else ()
 
-    def trial(size: Size, recipe: tuple[Block, Block], major: str, **others: Any) -> NarrowTrial:
+    def case(size: Size, recipe: tuple[Block, Block], major: str, **others: Any) -> NarrowCase:
         # With -1 to 1, sums stay within 256: exact in bf16, and in the 14 bits of an FP8 sum.
         a, b = (Factor(block=block) for block in recipe)
         biased = (*UNBIASED, "bias")
-        made = NarrowTrial("scaled_gemm", size, biased, fast, spec.dtype_out, a, b, major)
+        made = NarrowCase("scaled_gemm", size, biased, fast, spec.dtype_out, a, b, major)
         return replace(made, **others)
 
-    plain = trial(sizes.many_waves, finest, "c", tensors=UNBIASED)
+    plain = case(sizes.many_waves, finest, "c", tensors=UNBIASED)
     if spec.operand.is_integer:
         a, b = (Factor(*_whole_numbers(spec.dtype_a), block, scale=1 / 64) for block in finest)
         plain = replace(plain, a=a, b=b)
     yield plain
-    yield trial(sizes.many_waves, finest, "c", scalars=fast + relu)
-    yield trial(sizes.unaligned, finest, "r")
-    yield trial(sizes.long_k, finest, "r", scalars=fast + relu)
+    yield case(sizes.many_waves, finest, "c", scalars=fast + relu)
+    yield case(sizes.unaligned, finest, "r")
+    yield case(sizes.long_k, finest, "r", scalars=fast + relu)
     if (result := torch_dtype(spec.dtype_out)).itemsize == 1:
         # So large that the result saturates at both ends.
         scale = 2.0 ** (int(LARGEST[result]).bit_length() - 5)
-        yield trial(sizes.unaligned, finest, "c", a=Factor(block=finest[0], scale=scale))
+        yield case(sizes.unaligned, finest, "c", a=Factor(block=finest[0], scale=scale))
     if writes_fp32(spec):
-        yield trial(sizes.unaligned, finest, "c", out_dtype="f32")
-        yield trial(sizes.long_k, coarser[0], "c", out_dtype="f32")
+        yield case(sizes.unaligned, finest, "c", out_dtype="f32")
+        yield case(sizes.long_k, coarser[0], "c", out_dtype="f32")
     for recipe, major in zip(coarser, cycle("cr")):
-        yield trial(sizes.batched, recipe, major)
+        yield case(sizes.batched, recipe, major)
 
 
-def _mixed(spec: KernelSpec, sizes: Sizes) -> Iterator[NarrowTrial]:
+def _mixed(spec: KernelSpec, sizes: Sizes) -> Iterator[NarrowCase]:
     least = (spec.scale_block or BLOCKWISE)[2]
     is_ours = spec.family == "dsl"
 
-    def trial(size: Size, group: int, *extras: str, major: str = "r") -> NarrowTrial:
+    def case(size: Size, group: int, *extras: str, major: str = "r") -> NarrowCase:
         """A `group` of 0 is all of K. CUTLASS's kernels take no zeros, and whole blocks of K."""
         size = replace(size, k=round_up(size.k, (group or 1) if is_ours else SCALE_BLOCK))
         extras = tuple(name for name in extras if is_ours or name != "zeros")
@@ -177,13 +177,13 @@ def _mixed(spec: KernelSpec, sizes: Sizes) -> Iterator[NarrowTrial]:
             # Subnormals, which a conversion by shifts and masks may lose.
             limits = torch.finfo(torch_dtype(spec.dtype_b))
             b = replace(b, unit=limits.smallest_normal * limits.eps, scale=256)
-        return NarrowTrial("mixed_gemm", size, ("a", "weight", "scales", *extras), b=b, major=major)
+        return NarrowCase("mixed_gemm", size, ("a", "weight", "scales", *extras), b=b, major=major)
 
-    yield trial(sizes.many_waves, least, "zeros")
-    yield trial(sizes.unaligned, 0, "zeros", "bias")
-    yield trial(sizes.long_k, least, "zeros", "bias")
-    yield trial(sizes.long_k, least)
-    yield trial(sizes.long_k, 0, "bias")
+    yield case(sizes.many_waves, least, "zeros")
+    yield case(sizes.unaligned, 0, "zeros", "bias")
+    yield case(sizes.long_k, least, "zeros", "bias")
+    yield case(sizes.long_k, least)
+    yield case(sizes.long_k, 0, "bias")
     for group in (group for group in WEIGHT_GROUPS if group % least == 0):
-        yield trial(sizes.batched, group, "zeros", major="c")
-        yield trial(sizes.batched, group, "bias")
+        yield case(sizes.batched, group, "zeros", major="c")
+        yield case(sizes.batched, group, "bias")

@@ -13,7 +13,7 @@ from ...catalog.sparse.rules import OP
 from ...catalog.spec import KernelSpec
 from ...ops.sparse import compress_2to4
 from ..operands import pruned, torch_dtype
-from .case import Size, Trial, factor_range, laid_out
+from .case import Case, Size, factor_range, laid_out
 
 # No size is a multiple of a tile's.
 SIZES = (
@@ -28,7 +28,7 @@ UNBIASED = ("values", "meta", "b")
 
 
 @dataclass(frozen=True)
-class SparseTrial(Trial):
+class SparseCase(Case):
     def operands(self, spec: KernelSpec, device: torch.device) -> dict[str, Tensor]:
         a, b, bias = _drawn(self.size, spec.dtype_a, spec.dtype_b)
         values, meta = compress_2to4(a.to(torch_dtype(spec.dtype_a)))
@@ -49,11 +49,11 @@ class SparseTrial(Trial):
         return [exact.to(torch_dtype(spec.dtype_out)).to(device)]
 
 
-def trials_of(spec: KernelSpec) -> Iterator[SparseTrial]:
+def cases_of(spec: KernelSpec) -> Iterator[SparseCase]:
     fast = (("fast_accum", True),) if spec.fast_accum else ()
     for index, size in enumerate(SIZES):
         tensors = (*UNBIASED, "bias") if index else UNBIASED
-        yield SparseTrial(OP, size, tensors, fast, spec.dtype_out)
+        yield SparseCase(OP, size, tensors, fast, spec.dtype_out)
 
 
 @cache
