@@ -9,14 +9,14 @@ import torch
 
 import torch_cutlass
 from torch_cutlass.catalog.spec import FAMILIES
-from torch_cutlass.cli.console import (
+from torch_cutlass.cli.parsing.console import (
     CommandError,
     Parser,
     current_gpu,
     positive_integer,
     run_command,
 )
-from torch_cutlass.runtime import trust
+from torch_cutlass.runtime import verification
 from torch_cutlass.runtime.devices import has_run, identify
 from torch_cutlass.testing.timing import ROUNDS
 
@@ -83,7 +83,7 @@ def _verified(device: torch.device) -> dict[str, str]:
     """Where our kernels have never run, this decides which of them the default dispatch times."""
     if device.type != "cuda" or has_run(gpu := identify(device.index)):
         return {}
-    verdicts = list(trust.verdicts_for(torch_cutlass.kernels(), gpu).values())
+    verdicts = list(verification.verdicts_for(torch_cutlass.kernels(), gpu).values())
     return {"verified": f"{verdicts.count(True)} of {len(verdicts)}"}
 
 

@@ -25,14 +25,14 @@ import torch
 
 from torch_cutlass.catalog.manifest import Manifest
 from torch_cutlass.catalog.quantized import SCALE_BLOCK
-from torch_cutlass.cli.console import (
+from torch_cutlass.cli.parsing.console import (
     CommandError,
     Parser,
     current_gpu,
     positive_integer,
     run_command,
 )
-from torch_cutlass.cli.shapes import Shape
+from torch_cutlass.cli.parsing.shapes import Shape
 from torch_cutlass.cli.tune import capture_candidates, heat_and_final
 from torch_cutlass.cli.workloads import Workload as Call
 from torch_cutlass.cli.workloads import from_shapes

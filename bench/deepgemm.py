@@ -20,7 +20,7 @@ from torch import Tensor
 import torch_cutlass
 from torch_cutlass.catalog.dtypes import DTYPES
 from torch_cutlass.catalog.quantized import SCALE_BLOCK
-from torch_cutlass.cli.console import CommandError, Parser, current_gpu, run_command
+from torch_cutlass.cli.parsing.console import CommandError, Parser, current_gpu, run_command
 from torch_cutlass.planner.matrices import ceil_div, round_up
 from torch_cutlass.testing.operands import random_tensor
 

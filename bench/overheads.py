@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 
 import torch_cutlass
-from torch_cutlass.cli.console import CommandError
+from torch_cutlass.cli.parsing.console import CommandError
 from torch_cutlass.testing.operands import random_tensor
 from torch_cutlass.testing.timing import turns
 

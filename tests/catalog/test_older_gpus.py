@@ -19,7 +19,7 @@ from torch_cutlass.codegen import emit, toolchain
 from torch_cutlass.codegen.objects import Objects
 from torch_cutlass.planner.gpus import GPUS
 from torch_cutlass.planner.plan import PlanError
-from torch_cutlass.runtime import trust
+from torch_cutlass.runtime import verification
 
 OPS = ("gemm", "complex_gemm")
 # From NVIDIA's tables: the most shared memory of a block in KiB, and what its tensor cores take.
@@ -41,7 +41,7 @@ def product(m, n, k, dtype=torch.float16, **keywords):
 
 @pytest.fixture
 def emulated(monkeypatch):
-    monkeypatch.setattr(trust, "warn_once", lambda *notice: None)
+    monkeypatch.setattr(verification, "warn_once", lambda *notice: None)
     return lambda name: EmulatedGpu(monkeypatch, kernels_of(name), gpu=name)
 
 

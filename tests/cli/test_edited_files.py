@@ -13,7 +13,7 @@ import pytest
 from tests.support.stored_samples import BUILD, FAILS, PASSES, STORED, WINNERS
 from torch_cutlass.cli import main
 from torch_cutlass.planner.gpus import GPUS
-from torch_cutlass.runtime import tuning, user_files, verdicts
+from torch_cutlass.runtime import tuning, user_files, verify_results
 from torch_cutlass.testing.report import write_report
 
 pytestmark = pytest.mark.filterwarnings("error::torch_cutlass.runtime.tuning.TuningWarning")
@@ -62,9 +62,9 @@ def test_an_edited_tuning_file_reads_the_same_and_takes_a_new_winner(path, edit)
 @pytest.mark.parametrize("edit", EDITS)
 def test_an_edited_record_reads_the_same_and_takes_a_new_verdict(path, edit):
     path.write_bytes(EDITS[edit]((STORED / "verified_1.json").read_text()))
-    assert verdicts.read_table(path, "B200")[BUILD] == {PASSES: True, FAILS: False}
-    verdicts.save("B200", BUILD, PASSES, False)
-    assert verdicts.read_table(path, "B200")[BUILD] == {PASSES: False, FAILS: False}
+    assert verify_results.read_table(path, "B200")[BUILD] == {PASSES: True, FAILS: False}
+    verify_results.save("B200", BUILD, PASSES, False)
+    assert verify_results.read_table(path, "B200")[BUILD] == {PASSES: False, FAILS: False}
 
 
 def test_saving_keeps_the_title_the_notes_the_link_and_the_permissions(path):

@@ -8,7 +8,7 @@ import pytest
 
 from torch_cutlass.catalog.manifest import Manifest
 from torch_cutlass.cli import main
-from torch_cutlass.cli.filters import LONGEST_GLOB, MOST_WILDCARD_GLOBS
+from torch_cutlass.cli.parsing.filters import LONGEST_GLOB, MOST_WILDCARD_GLOBS
 
 SMALL = ["--arch", "80", "--op", "gemm"]
 NAMES = [spec.name for spec in Manifest([80], ["gemm"])]

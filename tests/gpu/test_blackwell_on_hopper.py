@@ -10,7 +10,7 @@ from tests.support.blackwell.samples import SAMPLES
 from tests.support.cases import assert_exact, integers, normal, wide
 from torch_cutlass import gemm, gemm_, grouped_gemm, options
 from torch_cutlass.cli.verify import verify
-from torch_cutlass.runtime import devices, packs, trust
+from torch_cutlass.runtime import devices, packs, verification
 from torch_cutlass.runtime.settings import forget_plans
 from torch_cutlass.testing.operands import tf32_allowed
 
@@ -23,7 +23,7 @@ def as_blackwell(monkeypatch):
     if not pack_path().exists():
         pytest.skip("`python -m tests.support.blackwell.hopper_pack` builds the stand-ins")
     monkeypatch.setattr(devices, "describe", lambda index: replace(hopper, arch=100))
-    monkeypatch.setattr(trust, "warn_once", lambda *notice: None)
+    monkeypatch.setattr(verification, "warn_once", lambda *notice: None)
     monkeypatch.setattr(packs, "_added", {})
     assert packs.load_pack(pack_path()) == SAMPLES, "the stand-ins are from other sources"
     with options(family="dsl"):

@@ -14,7 +14,7 @@ from tests.support.op_fixtures import each_op, op_fixture  # noqa: F401
 from tests.support.op_table import SIZES
 from torch_cutlass import explain, gemm, linear, nn, options
 from torch_cutlass.cli.verify import verify
-from torch_cutlass.runtime import packs, trust
+from torch_cutlass.runtime import packs, verification
 from torch_cutlass.runtime.settings import forget_plans
 
 ANY_GEMM = re.compile("gemm|gemv|cublas|cudnn|nvjet|xmma|splitk", re.IGNORECASE)
@@ -51,7 +51,7 @@ def test_every_shipped_kernel_is_exact(kind, has_run):
     assert specs
     if not has_run:
         # `verify` has tried them in child processes. One that hung there would hang this one.
-        verdicts = trust.verdicts_for(specs, this_gpu())
+        verdicts = verification.verdicts_for(specs, this_gpu())
         assert [name for name, passed in verdicts.items() if passed is False] == []
     device = torch.device("cuda", torch.cuda.current_device())
     assert {spec.name: faults for spec, faults in verify(specs, device) if faults} == {}

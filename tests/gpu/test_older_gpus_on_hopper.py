@@ -17,7 +17,7 @@ from tests.support.older_gpus import products
 from tests.support.older_gpus.hopper_pack import EVERY_GPU, OLDER_GPUS, kernels_of, pack_path
 from torch_cutlass import gemm
 from torch_cutlass.cli.verify import verify
-from torch_cutlass.runtime import devices, packs, trust
+from torch_cutlass.runtime import devices, packs, verification
 from torch_cutlass.runtime.dispatch import record_plans
 from torch_cutlass.runtime.settings import forget_plans
 from torch_cutlass.testing.operands import tf32_allowed
@@ -33,7 +33,7 @@ def gpu(request, monkeypatch):
         pytest.skip("`python -m tests.support.older_gpus.hopper_pack` builds the packs")
     older = replace(EVERY_GPU[name], name=f"{name} on {hopper.name}")
     monkeypatch.setattr(devices, "describe", lambda index: older)
-    monkeypatch.setattr(trust, "warn_once", lambda *notice: None)
+    monkeypatch.setattr(verification, "warn_once", lambda *notice: None)
     monkeypatch.setattr(packs, "_added", {})
     assert packs.load_pack(pack_path(name)) == kernels_of(name), "the pack is from other sources"
     with record_plans() as calls:

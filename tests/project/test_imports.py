@@ -25,7 +25,7 @@ LATE = [
         "catalog.blas3",
     ),
     *("planner.blas3*", "planner.sparse*", "planner.conv.problem", "planner.launcher.quantizing"),
-    *("planner.launcher.rows", "runtime.policy", "runtime.trust", "runtime.verdicts"),
+    *("planner.launcher.rows", "runtime.policy", "runtime.verification", "runtime.verify_results"),
     *("catalog.rules*", "catalog.shipped*", "catalog.levels", "catalog.spaces*"),
 ]
 

@@ -19,7 +19,7 @@ from torch_cutlass import (
     unpack_weight,
 )
 from torch_cutlass.catalog.manifest import load_manifest
-from torch_cutlass.runtime import tuning, verdicts
+from torch_cutlass.runtime import tuning, verify_results
 
 
 def meta(*shape, dtype=BF16):
@@ -47,7 +47,7 @@ def test_a_tuning_file_still_steers_its_calls(monkeypatch):
 
 
 def test_verdicts():
-    assert verdicts.read_table(STORED / "verified_1.json", "B200") == {
+    assert verify_results.read_table(STORED / "verified_1.json", "B200") == {
         known.BUILD: {known.PASSES: True, known.FAILS: False},
         "an-earlier-build": {known.UNTRIED: True},
     }

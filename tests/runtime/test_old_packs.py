@@ -20,7 +20,7 @@ from torch_cutlass.catalog.manifest import (
 )
 from torch_cutlass.planner.gpus import GPUS
 from torch_cutlass.planner.plan import Plan, PlanError, Relocation, Step
-from torch_cutlass.runtime import devices, packs, trust
+from torch_cutlass.runtime import devices, packs, verification
 from torch_cutlass.runtime.launcher import PROTOCOL_VERSION, Launcher
 from torch_cutlass.runtime.libraries import LibraryError
 from torch_cutlass.runtime.old_packs import packs_can_run
@@ -139,7 +139,7 @@ def test_a_pack_whose_fields_lie_elsewhere_is_refused_whole(fields):
 
 def test_blackwells_first_ragged_stores_are_not_used(monkeypatch):
     monkeypatch.setattr(devices, "describe", lambda index: GPUS["B200"])
-    monkeypatch.setattr(trust, "warn_once", lambda *notice: None)
+    monkeypatch.setattr(verification, "warn_once", lambda *notice: None)
     specs = list(Manifest([100], ["grouped_gemm"], include=["dsl*_bf16_rc_*"]))
     call = X, X.view(4, 512, 2048).mT, torch.empty(4, dtype=torch.int32, device="meta")
     with options(family="dsl"):

@@ -94,7 +94,8 @@ import sys, torch, torch_cutlass
 x = torch.ones(2, 2)
 assert torch_cutlass.gemm(x, x).tolist() == [[2, 2], [2, 2]]
 assert not torch.cuda.is_initialized()
-assert not {"torch._dynamo", "cutlass", "sympy", "torch_cutlass.runtime.trust"} & set(sys.modules)
+late = {"torch._dynamo", "cutlass", "sympy", "torch_cutlass.runtime.verification"}
+assert not late & set(sys.modules)
 try:
     on_cuda = torch.DispatchKeySet(torch.DispatchKey.CUDA)
     torch.ops.cutlass.gemm.default.redispatch(on_cuda, x, x[:1])

@@ -19,7 +19,7 @@ from torch_cutlass.catalog.spec import KernelSpec
 from torch_cutlass.planner.gpus import GPUS
 from torch_cutlass.planner.planning import Choice
 from torch_cutlass.planner.schedules import Schedule
-from torch_cutlass.runtime import tuning, verdicts
+from torch_cutlass.runtime import tuning, verify_results
 from torch_cutlass.testing import report
 from torch_cutlass.testing.results import Outcome, Result
 
@@ -161,9 +161,9 @@ def _write_state_dicts(path):
 
 def _write_verdicts(path):
     os.environ["TORCH_CUTLASS_VERIFIED"] = str(path)
-    verdicts.save("B200", BUILD, PASSES, True)
-    verdicts.save("B200", BUILD, FAILS, False)
-    verdicts.save("B200", "an-earlier-build", UNTRIED, True)
+    verify_results.save("B200", BUILD, PASSES, True)
+    verify_results.save("B200", BUILD, FAILS, False)
+    verify_results.save("B200", "an-earlier-build", UNTRIED, True)
 
 
 def write_report(path):
@@ -177,7 +177,7 @@ def write_report(path):
 
 WRITERS = {
     f"tuning_{tuning.FORMAT_VERSION}.json": lambda path: tuning.save("H200", WINNERS, path),
-    f"verified_{verdicts.FORMAT_VERSION}.json": _write_verdicts,
+    f"verified_{verify_results.FORMAT_VERSION}.json": _write_verdicts,
     f"report_{report.FORMAT_VERSION}.json": write_report,
     f"manifest_{manifest.FORMAT_VERSION}.json": lambda path: path.write_text(
         manifest.dump_specs(SPECS.values())

@@ -10,7 +10,7 @@ import pytest
 from tests.support.emulator.gpu import EmulatedGpu
 from tests.support.emulator.worker import FATAL, RIGHT, SPECS
 from torch_cutlass.cli import main, verify
-from torch_cutlass.runtime import verdicts
+from torch_cutlass.runtime import verify_results
 from torch_cutlass.testing import pool
 from torch_cutlass.testing.pool import verify_in_children
 from torch_cutlass.testing.results import Outcome, Setup
@@ -126,6 +126,6 @@ def test_the_real_worker_feeds_the_record_and_the_report(monkeypatch, tmp_path, 
         "  gemm(a, b) at 40x48x24: crashed: the process ended with status 7",
         "B200: 1 kernel passed, 1 failed",
     ]
-    assert verdicts.verdicts_on(SPECS, "B200") == {RIGHT.name: True, FATAL.name: False}
+    assert verify_results.verdicts_on(SPECS, "B200") == {RIGHT.name: True, FATAL.name: False}
     report = json.loads((tmp_path / "verify-report.json").read_text())
     assert report["outcomes"] == {"passed": 1, "crashed": 1}

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from .. import __version__
 from . import build, generate, info, listing, tune, verify
-from .console import Parser, run_command
+from .parsing.console import Parser, run_command
 
 SUBCOMMANDS = {
     "info": info,

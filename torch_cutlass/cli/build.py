@@ -9,8 +9,8 @@ from ..catalog.manifest import PACKS, pack_file
 from ..codegen.build import build_default, build_launcher, build_pack
 from ..codegen.cache import digest
 from ..runtime.packs import library_folder
-from .console import CommandError
-from .selection import add_selection, has_selection, selected_specs
+from .parsing.console import CommandError
+from .parsing.selection import add_selection, has_selection, selected_specs
 
 
 def add_arguments(parser: ArgumentParser) -> None:

@@ -7,8 +7,8 @@ from ..codegen import emit
 from ..codegen.cache import digest
 from ..codegen.toolchain import CSRC
 from ..runtime.user_files import place
-from .console import CommandError, counted
-from .selection import add_selection, selected_specs
+from .parsing.console import CommandError, counted
+from .parsing.selection import add_selection, selected_specs
 
 REGISTRY_FILE = "registry.cpp"
 _STAMP = "// From `torch-cutlass generate`, which replaces it while it has this hash: "

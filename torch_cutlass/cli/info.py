@@ -14,12 +14,12 @@ from ..codegen.cache import cache_folder
 from ..host.packages import SHARED_DSL_RUNTIME, dsl_library
 from ..planner.gpus import MIB, Gpu
 from ..planner.support import runs_on
-from ..runtime import trust, tuning, verdicts
+from ..runtime import tuning, verification, verify_results
 from ..runtime.devices import describe, driver_versions, has_run
 from ..runtime.launcher import installed_launcher
 from ..runtime.libraries import LibraryError, links_shared_runtime
 from ..runtime.packs import installed_packs, kernels, library_folder
-from .console import counted
+from .parsing.console import counted
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -119,15 +119,15 @@ def _verified() -> str:
     for gpu in {gpu.name: gpu for gpu in map(describe, range(torch.cuda.device_count()))}.values():
         if not has_run(gpu):
             # Dispatch only warns of a damaged record.
-            verdicts.read_table(verdicts.record_path(), gpu.name)
-            counts = Counter(trust.verdicts_for(kernels(), gpu).values())
+            verify_results.read_table(verify_results.record_path(), gpu.name)
+            counts = Counter(verification.verdicts_for(kernels(), gpu).values())
             lines.append(
                 f"{gpu.name}: {counts[True]} of {counted(counts.total(), 'kernel')} passed, "
-                f"{counts[False]} failed" + (f"; run {trust.VERIFY}" if counts[None] else "")
+                f"{counts[False]} failed" + (f"; run {verification.VERIFY}" if counts[None] else "")
             )
     if not lines:
         return "no GPU here needs it"
-    return "\n".join([*lines, f"({verdicts.record_path()})"])
+    return "\n".join([*lines, f"({verify_results.record_path()})"])
 
 
 def _tuning() -> str:

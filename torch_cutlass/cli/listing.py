@@ -3,7 +3,7 @@
 import json
 from argparse import ArgumentParser, Namespace
 
-from .selection import add_selection, selected_specs
+from .parsing.selection import add_selection, selected_specs
 
 
 def add_arguments(parser: ArgumentParser) -> None:

@@ -12,16 +12,16 @@ import torch
 from ..catalog.spec import KernelSpec
 from ..planner.gpus import Gpu
 from ..planner.support import runs_on
-from ..runtime import verdicts
+from ..runtime import verify_results
 from ..runtime.devices import has_run, identify
 from ..runtime.packs import added_packs, kernels
 from ..testing.pool import verify_in_children
 from ..testing.report import FILE_NAME, default_report_path, write_report
 from ..testing.results import Result, Setup
 from ..testing.verifier import Verifier, by_kind
-from .console import CommandError, counted, current_gpu, positive_integer, positive_number
-from .filters import filtered
-from .selection import add_filters, selected_ops
+from .parsing.console import CommandError, counted, current_gpu, positive_integer, positive_number
+from .parsing.filters import filtered
+from .parsing.selection import add_filters, selected_ops
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -62,7 +62,7 @@ def run(arguments: Namespace) -> int:
     write = partial(write_report, path, gpu, settings, [spec.name for spec in specs], results)
     # A damaged record and a bad path are refused now, not after the cases.
     if is_recorded:
-        verdicts.read_table(verdicts.record_path(), gpu.name)
+        verify_results.read_table(verify_results.record_path(), gpu.name)
     if arguments.report:
         write()
 
@@ -75,7 +75,7 @@ def run(arguments: Namespace) -> int:
                 results.append(result)
                 # After each kernel, so that a run cut short keeps what it has.
                 if is_recorded and result.build:
-                    verdicts.save(gpu.name, result.build, result.kernel, not result.faults)
+                    verify_results.save(gpu.name, result.build, result.kernel, not result.faults)
                 if result.faults or arguments.verbose:
                     heading = f"{'FAILED' if result.faults else 'ok'} {result.kernel}"
                     print(heading, *result.faults, sep="\n  ", flush=True)

@@ -25,8 +25,8 @@ from ..testing.operands import (
     tf32_allowed,
     torch_dtype,
 )
-from .console import CommandError
-from .shapes import Shape
+from .parsing.console import CommandError
+from .parsing.shapes import Shape
 
 # The fields of a Problem that hold each operation's tensors, in the order of its raw ops.
 TENSORS = {

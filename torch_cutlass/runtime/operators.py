@@ -59,7 +59,7 @@ class Operator:
             nonlocal withheld
             if has_run(gpu) or not isinstance(problem, Problem | Standalone):
                 return make_plan(problem, specs, gpu, options, tuned)
-            from .trust import guarded_plan
+            from .verification import guarded_plan
 
             plan, withheld = guarded_plan(problem, specs, gpu, options, tuned, is_loaded)
             return plan

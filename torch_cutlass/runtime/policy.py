@@ -96,7 +96,7 @@ def _why_keep(
     if not usable:
         return f"no {name} kernel is built for the {gpu.name}; {REBUILD}"
     if not has_run(gpu):
-        from .trust import VERIFY, trusted
+        from .verification import VERIFY, trusted
 
         if not replace_all:
             return f"our kernels have not been measured on sm_{gpu.arch}"

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from ..planner.blas3 import Blas3Problem
 from ..planner.planning import Choice, candidate_plans, tuning_key
 from ..planner.problem import Problem
-from ..runtime import packs, trust
+from ..runtime import packs, verification
 from ..runtime.dispatch import record_plans
 from ..runtime.old_packs import packs_can_run
 
@@ -20,7 +20,7 @@ def choices_of(call: Callable[[], object]) -> tuple[str, Iterator[Choice]]:
     for _, problem, _, options, gpu in calls:
         if not isinstance(problem, Problem | Blas3Problem):
             continue
-        specs = trust.trusted(packs.kernels(), gpu, options)
+        specs = verification.trusted(packs.kernels(), gpu, options)
         if isinstance(problem, Blas3Problem):
             ranked = problem.candidates(specs, gpu, options)[0]
             return problem.tuning_key(options), (choice for choice, _ in ranked)

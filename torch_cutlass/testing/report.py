@@ -16,7 +16,7 @@ from ..planner.gpus import Gpu
 from ..runtime.devices import driver_versions
 from ..runtime.json_files import read_json
 from ..runtime.user_files import ContentError, replace_text
-from ..runtime.verdicts import record_path
+from ..runtime.verify_results import record_path
 from .results import Outcome, Result
 
 FORMAT_VERSION = 1

@@ -9,11 +9,11 @@ from itertools import chain
 from pathlib import Path
 from typing import TypeVar
 
-from ..catalog.architectures import ARCHITECTURES, dotted
-from ..catalog.manifest import ALL_OPS, DEFAULT_OPS, PACKS, Manifest
-from ..catalog.spec import KernelSpec
-from ..codegen.toolchain import target_archs
-from ..runtime.user_files import quoted
+from ...catalog.architectures import ARCHITECTURES, dotted
+from ...catalog.manifest import ALL_OPS, DEFAULT_OPS, PACKS, Manifest
+from ...catalog.spec import KernelSpec
+from ...codegen.toolchain import target_archs
+from ...runtime.user_files import quoted
 from .console import CommandError, message_of
 from .filters import Glob, filtered, read_globs, split_globs
 

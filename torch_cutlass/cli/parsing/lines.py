@@ -7,7 +7,7 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import NamedTuple
 
-from ..runtime.user_files import ContentError, place, quoted, read_text
+from ...runtime.user_files import ContentError, place, quoted, read_text
 from .console import note
 
 MOST_LINES = 100_000

@@ -15,7 +15,7 @@ from ..planner.standalone import Standalone
 from ..planner.support import runs_on
 from .devices import has_run
 from .notices import NeverRunWarning, warn_once
-from .verdicts import verdicts_on
+from .verify_results import verdicts_on
 
 VERIFY = "`torch-cutlass verify`"
 UNVERIFIED = f"it is compiled, never run, and has not passed {VERIFY} on this GPU model"

@@ -6,8 +6,8 @@ from fnmatch import translate
 from itertools import filterfalse
 from pathlib import Path
 
-from ..catalog.spec import FAMILIES, KernelSpec
-from ..runtime.user_files import ContentError, place, quoted
+from ...catalog.spec import FAMILIES, KernelSpec
+from ...runtime.user_files import ContentError, place, quoted
 from .console import note
 from .lines import AS_COMMENT, Titles, name_of, naming, read_lines
 

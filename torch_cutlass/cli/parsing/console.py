@@ -11,7 +11,7 @@ from typing import NoReturn
 
 import torch
 
-from ..runtime.user_files import place, quoted
+from ...runtime.user_files import place, quoted
 
 USAGE_ERROR = 2
 LARGEST_COUNT = 1_000_000

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
-from ..catalog.dtypes import BY_TORCH_NAME, DTYPES, RESULT_TYPES
-from ..catalog.layouts import LAYOUTS
-from ..runtime.user_files import ContentError, quoted
+from ...catalog.dtypes import BY_TORCH_NAME, DTYPES, RESULT_TYPES
+from ...catalog.layouts import LAYOUTS
+from ...runtime.user_files import ContentError, quoted
 from .lines import AS_COMMENT, Line, Titles, naming, read_lines
 
 Columns = tuple[str, ...]

@@ -20,9 +20,17 @@ from torch_cutlass.catalog.manifest import Manifest
 from torch_cutlass.cli import info, main, verify
 from torch_cutlass.planner.gpus import GPUS
 from torch_cutlass.planner.plan import PlanError
-from torch_cutlass.runtime import devices, notices, packs, policy, trust, tuning, verdicts
+from torch_cutlass.runtime import (
+    devices,
+    notices,
+    packs,
+    policy,
+    tuning,
+    verification,
+    verify_results,
+)
 from torch_cutlass.runtime.notices import NeverRunWarning
-from torch_cutlass.runtime.trust import FAILED, UNVERIFIED
+from torch_cutlass.runtime.verification import FAILED, UNVERIFIED
 from torch_cutlass.testing.choices import choices_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::torch_cutlass.runtime.notices.NeverRunWarning")
@@ -150,7 +158,7 @@ def test_a_tuning_entry_admits_nothing(gpu):
     assert (gpu.plans[-1].kernel, gpu.plans[-1].is_tuned) == (choice.kernel, True)
 
 
-def document(table, version=verdicts.FORMAT_VERSION):
+def document(table, version=verify_results.FORMAT_VERSION):
     return json.dumps({"version": version, "gpus": {"B200": table}})
 
 
@@ -169,7 +177,7 @@ PASSED = {"pack-launcher": {OURS.name: True}}
 )
 def test_a_damaged_record_warns_once_trusts_nothing_and_stays(gpu, record, capsys, text, cause):
     record.write_text(text)
-    with warned(verdicts.RecordWarning) as messages:
+    with warned(verify_results.RecordWarning) as messages:
         assert candidates() == candidates() == {THEIRS.name}
     [message] = messages
     assert cause in message
@@ -180,8 +188,12 @@ def test_a_damaged_record_warns_once_trusts_nothing_and_stays(gpu, record, capsy
 
 def test_racing_writers_lose_nothing(record):
     with ThreadPoolExecutor(8) as pool:
-        list(pool.map(lambda i: verdicts.save("B200", "build", str(i), i % 2 == 0), range(16)))
-    assert verdicts.read_table(record, "B200") == {"build": {str(i): i % 2 == 0 for i in range(16)}}
+        list(
+            pool.map(lambda i: verify_results.save("B200", "build", str(i), i % 2 == 0), range(16))
+        )
+    assert verify_results.read_table(record, "B200") == {
+        "build": {str(i): i % 2 == 0 for i in range(16)}
+    }
 
 
 def test_hopper_neither_reads_nor_writes_the_record(monkeypatch, record):
@@ -251,7 +263,7 @@ def test_the_report_has_every_kernel_and_no_folder(gpu, tmp_path, monkeypatch, c
     }
     assert (report["gpu"]["name"], report["versions"]["torch"]) == ("B200", torch.__version__)
     expected = {THEIRS.name: True, OURS.name: False, OTHER.name: None}
-    assert trust.verdicts_for(packs.kernels(), GPUS["B200"]) == expected
+    assert verification.verdicts_for(packs.kernels(), GPUS["B200"]) == expected
 
 
 def test_a_bad_path_for_the_report_is_refused_before_any_case(gpu, tmp_path, capsys):
