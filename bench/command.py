@@ -83,8 +83,8 @@ def _verified(device: torch.device) -> dict[str, str]:
     """Where our kernels have never run, this decides which of them the default dispatch times."""
     if device.type != "cuda" or has_run(gpu := identify(device.index)):
         return {}
-    verdicts = list(verification.verdicts_for(torch_cutlass.kernels(), gpu).values())
-    return {"verified": f"{verdicts.count(True)} of {len(verdicts)}"}
+    results = list(verification.results_for(torch_cutlass.kernels(), gpu).values())
+    return {"verified": f"{results.count(True)} of {len(results)}"}
 
 
 def _measure(arguments: Namespace) -> Report:

@@ -66,7 +66,7 @@ def fresh_compiler_caches(tmp_path_factory):
 
 @pytest.fixture(scope="session", autouse=True)
 def own_record(tmp_path_factory):
-    """Keeps verdicts and reports out of the user's cache. Parallel workers share the record."""
+    """Keeps results and reports out of the user's cache. Parallel workers share the record."""
     folder = tmp_path_factory.getbasetemp()
     folder = folder.parent if "PYTEST_XDIST_WORKER" in os.environ else folder
     with pytest.MonkeyPatch.context() as patch:

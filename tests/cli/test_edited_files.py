@@ -60,7 +60,7 @@ def test_an_edited_tuning_file_reads_the_same_and_takes_a_new_winner(path, edit)
 
 
 @pytest.mark.parametrize("edit", EDITS)
-def test_an_edited_record_reads_the_same_and_takes_a_new_verdict(path, edit):
+def test_an_edited_record_reads_the_same_and_takes_a_new_result(path, edit):
     path.write_bytes(EDITS[edit]((STORED / "verified_1.json").read_text()))
     assert verify_results.read_table(path, "B200")[BUILD] == {PASSES: True, FAILS: False}
     verify_results.save("B200", BUILD, PASSES, False)

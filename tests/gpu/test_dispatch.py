@@ -51,8 +51,8 @@ def test_every_shipped_kernel_is_exact(kind, has_run):
     assert specs
     if not has_run:
         # `verify` has tried them in child processes. One that hung there would hang this one.
-        verdicts = verification.verdicts_for(specs, this_gpu())
-        assert [name for name, passed in verdicts.items() if passed is False] == []
+        results = verification.results_for(specs, this_gpu())
+        assert [name for name, passed in results.items() if passed is False] == []
     device = torch.device("cuda", torch.cuda.current_device())
     assert {spec.name: faults for spec, faults in verify(specs, device) if faults} == {}
 

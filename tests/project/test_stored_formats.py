@@ -46,7 +46,7 @@ def test_a_tuning_file_still_steers_its_calls(monkeypatch):
     assert [(plan.is_tuned, plan.kernel) for plan in plans] == expected
 
 
-def test_verdicts():
+def test_verify_results():
     assert verify_results.read_table(STORED / "verified_1.json", "B200") == {
         known.BUILD: {known.PASSES: True, known.FAILS: False},
         "an-earlier-build": {known.UNTRIED: True},

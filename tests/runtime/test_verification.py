@@ -88,7 +88,7 @@ def test_the_default_is_the_cutlass_family_with_one_notice(gpu):
     assert gpu.plans[0].rejected == dict.fromkeys((OURS.name, OTHER.name), UNVERIFIED)
 
 
-def test_forcing_needs_no_verdict(gpu):
+def test_forcing_needs_no_result(gpu):
     with options(family="dsl"):
         assert candidates() == {OURS.name, OTHER.name}
     with options(kernel=OTHER.name):
@@ -105,7 +105,7 @@ def test_verify_admits_only_what_passed_and_a_failure_withdraws_it(gpu):
         assert candidates() == {OTHER.name}
 
 
-def test_a_verdict_holds_for_one_build_on_one_model(gpu, monkeypatch):
+def test_a_result_holds_for_one_build_on_one_model(gpu, monkeypatch):
     verified(gpu, OURS)
     first, gpu.build = gpu.build, "rebuilt"
     assert candidates() == {THEIRS.name}
@@ -175,7 +175,7 @@ PASSED = {"pack-launcher": {OURS.name: True}}
     ],
     ids=["cut", "newer", "list", "string"],
 )
-def test_a_damaged_record_warns_once_trusts_nothing_and_stays(gpu, record, capsys, text, cause):
+def test_a_damaged_record_warns_once_admits_nothing_and_stays(gpu, record, capsys, text, cause):
     record.write_text(text)
     with warned(verify_results.RecordWarning) as messages:
         assert candidates() == candidates() == {THEIRS.name}
@@ -207,7 +207,7 @@ def test_hopper_neither_reads_nor_writes_the_record(monkeypatch, record):
     assert record.read_text() == "damaged"
 
 
-def test_a_named_gpu_has_no_verdicts_and_no_notice(gpu):
+def test_a_named_gpu_has_no_results_and_no_notice(gpu):
     assert main(["verify"]) == 0
     notices._given.clear()
     x = torch.empty(4096, 4096, dtype=torch.bfloat16, device="meta")
@@ -230,7 +230,7 @@ def test_replace_all_leaves_pytorch_what_would_raise(gpu, monkeypatch):
     assert reason() is None
 
 
-def test_info_counts_the_verdicts(gpu, monkeypatch, capsys):
+def test_info_counts_the_results(gpu, monkeypatch, capsys):
     verified(gpu, OURS)
     verified(gpu, THEIRS, passes=False)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
@@ -263,7 +263,7 @@ def test_the_report_has_every_kernel_and_no_folder(gpu, tmp_path, monkeypatch, c
     }
     assert (report["gpu"]["name"], report["versions"]["torch"]) == ("B200", torch.__version__)
     expected = {THEIRS.name: True, OURS.name: False, OTHER.name: None}
-    assert verification.verdicts_for(packs.kernels(), GPUS["B200"]) == expected
+    assert verification.results_for(packs.kernels(), GPUS["B200"]) == expected
 
 
 def test_a_bad_path_for_the_report_is_refused_before_any_case(gpu, tmp_path, capsys):

@@ -159,7 +159,7 @@ def _write_state_dicts(path):
     torch.save({name: module.state_dict() for name, module in modules.items()}, path)
 
 
-def _write_verdicts(path):
+def _write_results(path):
     os.environ["TORCH_CUTLASS_VERIFIED"] = str(path)
     verify_results.save("B200", BUILD, PASSES, True)
     verify_results.save("B200", BUILD, FAILS, False)
@@ -177,7 +177,7 @@ def write_report(path):
 
 WRITERS = {
     f"tuning_{tuning.FORMAT_VERSION}.json": lambda path: tuning.save("H200", WINNERS, path),
-    f"verified_{verify_results.FORMAT_VERSION}.json": _write_verdicts,
+    f"verified_{verify_results.FORMAT_VERSION}.json": _write_results,
     f"report_{report.FORMAT_VERSION}.json": write_report,
     f"manifest_{manifest.FORMAT_VERSION}.json": lambda path: path.write_text(
         manifest.dump_specs(SPECS.values())

@@ -126,6 +126,6 @@ def test_the_real_worker_feeds_the_record_and_the_report(monkeypatch, tmp_path, 
         "  gemm(a, b) at 40x48x24: crashed: the process ended with status 7",
         "B200: 1 kernel passed, 1 failed",
     ]
-    assert verify_results.verdicts_on(SPECS, "B200") == {RIGHT.name: True, FATAL.name: False}
+    assert verify_results.results_on(SPECS, "B200") == {RIGHT.name: True, FATAL.name: False}
     report = json.loads((tmp_path / "verify-report.json").read_text())
     assert report["outcomes"] == {"passed": 1, "crashed": 1}

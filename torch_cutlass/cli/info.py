@@ -120,7 +120,7 @@ def _verified() -> str:
         if not has_run(gpu):
             # Dispatch only warns of a damaged record.
             verify_results.read_table(verify_results.record_path(), gpu.name)
-            counts = Counter(verification.verdicts_for(kernels(), gpu).values())
+            counts = Counter(verification.results_for(kernels(), gpu).values())
             lines.append(
                 f"{gpu.name}: {counts[True]} of {counted(counts.total(), 'kernel')} passed, "
                 f"{counts[False]} failed" + (f"; run {verification.VERIFY}" if counts[None] else "")

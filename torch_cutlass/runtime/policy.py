@@ -96,11 +96,11 @@ def _why_keep(
     if not usable:
         return f"no {name} kernel is built for the {gpu.name}; {REBUILD}"
     if not has_run(gpu):
-        from .verification import VERIFY, trusted
+        from .verification import VERIFY, admitted
 
         if not replace_all:
             return f"our kernels have not been measured on sm_{gpu.arch}"
-        if not trusted(usable, gpu, Options()):
+        if not admitted(usable, gpu, Options()):
             return f"no {name} kernel has passed {VERIFY} on the {gpu.name}"
     if replace_all:
         return None

@@ -15,40 +15,40 @@ from ..planner.standalone import Standalone
 from ..planner.support import runs_on
 from .devices import has_run
 from .notices import NeverRunWarning, warn_once
-from .verify_results import verdicts_on
+from .verify_results import results_on
 
 VERIFY = "`torch-cutlass verify`"
 UNVERIFIED = f"it is compiled, never run, and has not passed {VERIFY} on this GPU model"
 FAILED = f"it failed {VERIFY} on this GPU model"
 
 
-def verdicts_for(specs: Sequence[KernelSpec], gpu: Gpu) -> dict[str, bool | None]:
+def results_for(specs: Sequence[KernelSpec], gpu: Gpu) -> dict[str, bool | None]:
     """Whether each loaded kernel for this GPU passed, by name. None if it has not been tried."""
     runnable = [spec for spec in specs if runs_on(spec.arch, gpu)]
-    found = verdicts_on(runnable, gpu.name)
+    found = results_on(runnable, gpu.name)
     return {spec.name: found.get(spec.name) for spec in runnable}
 
 
 def withheld(
-    specs: Sequence[KernelSpec], verdicts: Mapping[str, bool | None], options: Options
+    specs: Sequence[KernelSpec], results: Mapping[str, bool | None], options: Options
 ) -> dict[str, str]:
     """The reason against each kernel that dispatch must leave out."""
     if options.kernel:
         return {}
     reasons = {}
     for spec in specs:
-        if (passed := verdicts.get(spec.name)) is False:
+        if (passed := results.get(spec.name)) is False:
             reasons[spec.name] = FAILED
         elif not passed and spec.family == "dsl" and options.family is None:
             reasons[spec.name] = UNVERIFIED
     return reasons
 
 
-def trusted(specs: Sequence[KernelSpec], gpu: Gpu, options: Options) -> Sequence[KernelSpec]:
+def admitted(specs: Sequence[KernelSpec], gpu: Gpu, options: Options) -> Sequence[KernelSpec]:
     """Those of the loaded kernels that dispatch chooses among."""
     if has_run(gpu):
         return specs
-    reasons = withheld(specs, verdicts_for(specs, gpu), options)
+    reasons = withheld(specs, results_for(specs, gpu), options)
     return [spec for spec in specs if spec.name not in reasons]
 
 
@@ -61,16 +61,16 @@ def guarded_plan(
     is_loaded: bool,
 ) -> tuple[Plan, Mapping[str, str]]:
     """As `make_plan`, and the kernels that it withheld. Only loaded ones can have been verified."""
-    verdicts = verdicts_for(specs, gpu) if is_loaded else {}
+    results = results_for(specs, gpu) if is_loaded else {}
     # The planner has a better reason against a kernel for another GPU.
-    reasons = withheld([spec for spec in specs if runs_on(spec.arch, gpu)], verdicts, options)
+    reasons = withheld([spec for spec in specs if runs_on(spec.arch, gpu)], results, options)
     try:
         plan = make_plan(problem, [s for s in specs if s.name not in reasons], gpu, options, tuned)
     except PlanError:
         if not reasons:
             raise
         raise _refusal(problem, specs, gpu, options, reasons) from None
-    if None in verdicts.values():
+    if None in results.values():
         warn_once(_notice(gpu), NeverRunWarning)
     return replace(plan, rejected={**plan.rejected, **reasons}) if plan.spec else plan, reasons
 
@@ -90,7 +90,7 @@ def _refusal(
     options: Options,
     reasons: Mapping[str, str],
 ) -> PlanError:
-    """Why no trusted kernel can run the problem."""
+    """Why no admitted kernel can run the problem."""
     try:
         make_plan(problem, [s for s in specs if reasons.get(s.name) != FAILED], gpu, options)
     except PlanError:

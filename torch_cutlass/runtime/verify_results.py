@@ -38,24 +38,24 @@ def record_path() -> Path:
     return _STORE.path()
 
 
-def verdicts_on(specs: Iterable[KernelSpec], gpu_name: str) -> dict[str, bool]:
+def results_on(specs: Iterable[KernelSpec], gpu_name: str) -> dict[str, bool]:
     """Whether each passed, by name, for those that were tried as they are built now."""
     if not (table := _stored(record_path(), gpu_name)):
         return {}
-    tried = {name for verdicts in table.values() for name in verdicts}
+    tried = {name for results in table.values() for name in results}
     names = (spec.name for spec in specs if spec.name in tried)
     found = {name: table.get(builds.build_of(name), {}).get(name) for name in names}
     return {name: passed for name, passed in found.items() if passed is not None}
 
 
 def save(gpu_name: str, build: str, kernel: str, passed: bool) -> None:
-    """The latest verdict holds. Those on other builds stay, since installs share the file."""
+    """The latest result holds. Those on other builds stay, since installs share the file."""
     path = record_path()
     with _STORE.editing(path, gpu_name) as table:
         # Refuses a damaged record.
         read_table(path, gpu_name)
-        verdicts = table.setdefault(spelling(build, table), {})
-        verdicts[spelling(kernel, verdicts)] = passed
+        results = table.setdefault(spelling(build, table), {})
+        results[spelling(kernel, results)] = passed
     _stored.cache_clear()
     forget_plans()
 
@@ -63,11 +63,11 @@ def save(gpu_name: str, build: str, kernel: str, passed: bool) -> None:
 def read_table(path: Path, gpu_name: str) -> Table:
     file = _STORE.open(path)
     table = {}
-    for build, verdicts in table_of(file, gpu_name).items():
-        if not (isinstance(verdicts, dict) and all(type(x) is bool for x in verdicts.values())):
+    for build, results in table_of(file, gpu_name).items():
+        if not (isinstance(results, dict) and all(type(x) is bool for x in results.values())):
             cause = "each build must map its kernels to true or false; mend or delete it"
             raise _STORE.refusal(path, cause, file.line_of("gpus", gpu_name, build))
-        table[folded(build)] = {folded(kernel): passed for kernel, passed in verdicts.items()}
+        table[folded(build)] = {folded(kernel): passed for kernel, passed in results.items()}
     return table
 
 

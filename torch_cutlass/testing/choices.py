@@ -20,7 +20,7 @@ def choices_of(call: Callable[[], object]) -> tuple[str, Iterator[Choice]]:
     for _, problem, _, options, gpu in calls:
         if not isinstance(problem, Problem | Blas3Problem):
             continue
-        specs = verification.trusted(packs.kernels(), gpu, options)
+        specs = verification.admitted(packs.kernels(), gpu, options)
         if isinstance(problem, Blas3Problem):
             ranked = problem.candidates(specs, gpu, options)[0]
             return problem.tuning_key(options), (choice for choice, _ in ranked)
