@@ -9,7 +9,7 @@ import pytest
 import torch
 import transformers
 
-from torch_cutlass.nn.checkpoint_configs import Scheme, read_config
+from torch_cutlass.checkpoints.configs import Scheme, read_config
 
 WRITTEN = json.loads((Path(__file__).parent / "written/configs.json").read_text())
 WRITTEN = {name: entry["quantization_config"] for name, entry in WRITTEN.items()}

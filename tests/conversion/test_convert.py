@@ -15,7 +15,8 @@ import torch_cutlass
 from tests.support.cases import Calls, assert_as_accurate, results_and_gradients
 from torch_cutlass import conversion_report, convert
 from torch_cutlass.catalog.activations import FORMULAS
-from torch_cutlass.nn import choice, tracing
+from torch_cutlass.conversion import tracing
+from torch_cutlass.nn.converted import choice
 from torch_cutlass.ops.dispatch import activations
 
 WIDTH = 8

@@ -11,7 +11,7 @@ from tests.conversion.test_float8 import kept, mlp
 from tests.support.cases import Calls
 from tests.support.hf_models import build, logits_of
 from torch_cutlass import conversion_report, convert
-from torch_cutlass.nn import precisions
+from torch_cutlass.conversion import precisions
 
 
 def products(model, x):

@@ -40,7 +40,7 @@ from torch_cutlass import (
     nn,
     scaled_gemm,
 )
-from torch_cutlass.nn import choice
+from torch_cutlass.nn.converted import choice
 
 
 def spread(mesh, x, *placements):

@@ -8,18 +8,18 @@ import torch
 from torch import Tensor, nn
 
 from ..catalog.weight_formats import FP8_FORMATS, WeightFormat
-from .classes import converted_class
-from .float8_formats import (
+from ..checkpoints.float8 import (
     INPUT_SCALE_NAMES,
     SCALE_NAMES,
     scale_shape,
     take_input_scale,
     take_weight_scale,
 )
+from ..weights.parts import WeightParts
+from ..weights.quantized_weight import QuantizedWeight
+from .converted.classes import converted_class
 from .float8_products import FP8, check_recipe, quantized
-from .frozen import FrozenLayer, check_shape, copied_bias, is_wide, weight_of, zero_bias
-from .quantized_weight import QuantizedWeight
-from .weight_parts import WeightParts
+from .quantized_layer import FrozenLayer, check_shape, copied_bias, is_wide, weight_of, zero_bias
 
 
 def quantize_to_float8(weight: Tensor, format: WeightFormat) -> QuantizedWeight:

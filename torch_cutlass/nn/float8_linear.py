@@ -5,11 +5,11 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from .float8_formats import widen_entries
+from ..checkpoints.float8 import widen_entries
+from .converted.interception import Replacement
 from .float8_inference import Float8InferenceLinear
 from .float8_products import check_recipe, float8_linear
-from .frozen import check_input
-from .interception import Replacement
+from .quantized_layer import check_input
 from .tensor_parallel import local_weight, parallel_linear
 
 

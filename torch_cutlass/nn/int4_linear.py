@@ -8,12 +8,12 @@ from torch import Tensor, nn
 from ..catalog.dtypes import DTYPES
 from ..catalog.quantized import PACKED_BLOCK_BYTES, PACKED_FORMAT_VERSION, packed_block_k
 from ..catalog.weight_formats import WHOLE, integer_format
+from ..checkpoints.gptq_awq import read_awq, read_gptq
 from ..runtime.dtypes import torch_dtype
-from .frozen import FrozenLayer, check_shape, copied_bias, weight_of, zero_bias
-from .grouped_weights import BITS, GroupedWeight, count_groups, packed_weight, round_to_nearest
-from .int4_formats import read_awq, read_gptq
-from .quantized_weight import QuantizedWeight
-from .weight_parts import WeightParts
+from ..weights.integer import BITS, GroupedWeight, count_groups, packed_weight, round_to_nearest
+from ..weights.parts import WeightParts
+from ..weights.quantized_weight import QuantizedWeight
+from .quantized_layer import FrozenLayer, check_shape, copied_bias, weight_of, zero_bias
 
 # In a state_dict, for the first fields of WeightParts.
 _KEYS = ("weight", "scales", "zeros", "input_order")

@@ -6,7 +6,7 @@ from torch import Tensor
 from ..ops.dispatch.activations import ACTIVATIONS
 from ..ops.dispatch.checks import Checks
 from ..ops.fused import gated_mlp, mlp
-from .interception import only_runs_forward
+from .converted.interception import only_runs_forward
 from .linear import Linear
 
 _FORWARD = Linear.forward

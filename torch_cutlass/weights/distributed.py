@@ -12,9 +12,9 @@ from torch import Tensor
 
 from ..catalog.quantized import packed_block_k
 from ..catalog.weight_formats import WHOLE, WeightFormat
+from ..nn.tensor_parallel import K, N, dtensor, split_axis
+from .parts import WeightParts, dequantize
 from .quantized_weight import QuantizedWeight
-from .tensor_parallel import K, N, dtensor, split_axis
-from .weight_parts import WeightParts, dequantize
 
 
 def _placements(format: WeightFormat, size: int, axis: int | None, mesh: Any) -> list[list[Any]]:

@@ -8,20 +8,20 @@ import torch
 from torch import nn
 
 from ..catalog.weight_formats import FP8_FORMATS, WeightFormat
+from ..nn.converted.choice import is_dense
+from ..nn.converted.classes import change_class
+from ..nn.converted.layers import WHY_HIGH_PRECISION, reads_its_parameters
+from ..nn.converted.wrappers import offloaded_modules, sharded_modules
+from ..nn.experts import Experts
+from ..nn.float8_inference import FLOAT8_FORMS, quantize_to_float8
+from ..nn.float8_linear import Float8Conv1D, Float8Layer, Float8Linear
+from ..nn.float8_products import FP8
+from ..nn.quantized_layer import freeze, is_wide, weight_of
 from ..runtime.policy import why_keep_pytorch_scaled
-from .choice import is_dense
-from .classes import change_class
+from ..weights.quantized_weight import QuantizedWeight
 from .declared_experts import declared_experts
 from .exclusion import EXCLUDED, keeps_precision
-from .experts import Experts
-from .float8_inference import FLOAT8_FORMS, quantize_to_float8
-from .float8_linear import Float8Conv1D, Float8Layer, Float8Linear
-from .float8_products import FP8
-from .frozen import freeze, is_wide, weight_of
-from .layers import WHY_HIGH_PRECISION, reads_its_parameters
-from .quantized_weight import QuantizedWeight
 from .sensitive import sensitive_layers
-from .wrappers import offloaded_modules, sharded_modules
 
 # FP8 rows of any other length are copied on each call, to align them.
 _ALIGNMENT = 16

@@ -14,12 +14,12 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..catalog.abi import MAX_GROUPS
+from ..nn.converted.choice import is_dense, multiplied_as, why_keep_grouped
+from ..nn.converted.interception import Replacement
+from ..nn.converted.wrappers import has_instance_forward
 from ..ops.grouped.experts import EXPERTS
-from .choice import is_dense, multiplied_as, why_keep_grouped
 from .fusion import Activation
-from .interception import Replacement
 from .patterns import attribute_activation
-from .wrappers import has_instance_forward
 
 _FLAGS = {"has_gate": True, "has_bias": False, "is_transposed": False, "is_concatenated": True}
 # Any other was registered by someone, and may do more, such as exchange tokens between ranks.

@@ -5,10 +5,10 @@ from math import inf
 from typing import Any, NamedTuple
 
 from ..catalog.quantized import SCALE_BLOCK
-from . import checkpoint_settings as known
-from .checkpoint_settings import Config, Table, check, mapping, plain, refuse
-from .grouped_weights import BITS
-from .int4_formats import GPTQ_FORMATS
+from ..weights.integer import BITS
+from . import settings as known
+from .gptq_awq import GPTQ_FORMATS
+from .settings import Config, Table, check, mapping, plain, refuse
 
 # What transformers takes where the key is missing.
 _FBGEMM_BOUND = 1200.0

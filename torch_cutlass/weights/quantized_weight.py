@@ -12,7 +12,7 @@ from torch.fx.node import map_aggregate
 
 from .. import compat
 from ..catalog.weight_formats import WeightFormat
-from .weight_parts import WeightParts, dequantize
+from .parts import WeightParts, dequantize
 
 # Each takes the values, and gives a view of them.
 Views = tuple[Callable[[Tensor], Tensor], ...]

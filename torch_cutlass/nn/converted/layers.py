@@ -6,10 +6,10 @@ from typing import Any, ClassVar
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ..ops.dense.gemm import gemm
-from ..ops.dense.linear import linear
+from ...checkpoints.float8 import widen_entries
+from ...ops.dense.gemm import gemm
+from ...ops.dense.linear import linear
 from .choice import is_dense, why_keep
-from .float8_formats import widen_entries
 from .interception import Replacement
 from .invariance import refuse_if_invariant
 

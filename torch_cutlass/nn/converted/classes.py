@@ -11,10 +11,10 @@ from typing import Any
 
 from torch import nn
 
-from .fusion import Chain
+from ...conversion.fusion import Chain
+from ...conversion.patterns import prove
 from .interception import Replacement
 from .layers import computes_parameters, layer_kinds
-from .patterns import prove
 from .wrappers import hides_class_forward, set_class
 
 _ORIGINAL = "cutlass_original_class"

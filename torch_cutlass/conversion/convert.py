@@ -8,19 +8,19 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.utils import parametrize
 
-from .classes import CHAINS, change_class, install_chains, original_class
+from ..nn.converted.classes import CHAINS, change_class, install_chains, original_class
+from ..nn.converted.interception import genuine
+from ..nn.converted.invariance import GuardedAttention, set_guard
+from ..nn.converted.layers import ConvertedLayer, layer_kinds
+from ..nn.converted.wrappers import has_instance_forward
+from ..nn.float8_linear import Float8Conv1D, Float8Layer, Float8Linear
+from ..nn.linear import Linear
+from ..nn.quantized_layer import FrozenLayer
 from .declared_experts import ConvertedExperts, declared_experts, prove_experts
 from .exclusion import EXCLUDED, apply_exclusions, excluded_modules, is_left_out
-from .float8_linear import Float8Conv1D, Float8Layer, Float8Linear
-from .frozen import FrozenLayer
 from .fusion import Activation, Chain
-from .interception import genuine
-from .invariance import GuardedAttention, set_guard
-from .layers import ConvertedLayer, layer_kinds
-from .linear import Linear
 from .patterns import prove
 from .precisions import PRECISIONS, Lowering
-from .wrappers import has_instance_forward
 
 OWN_FORWARD = "it has a forward of its own"
 _UNCALLED = "MultiheadAttention reads its weight without calling it"

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any, NoReturn
 
 from ..catalog.quantized import SCALE_BLOCK
-from .grouped_weights import BITS
+from ..weights.integer import BITS
 
 Config = Mapping[str, Any]
 Table = dict[str, tuple[Any, ...] | None]

@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import nn
 
+from ..nn.quantized_layer import FrozenLayer
 from ..ops.dispatch.imports import after_import
-from .frozen import FrozenLayer
 
 
 def _widening(update: Callable[..., Any], table: str) -> Callable[..., Any]:

@@ -17,12 +17,12 @@ from typing import Any
 from torch import nn
 
 from ..catalog.quantized import SCALE_BLOCK
+from ..checkpoints.configs import read_config
+from ..nn.converted.layers import WHY_HIGH_PRECISION
+from ..nn.float8_inference import Float8InferenceLayer
+from ..nn.float8_linear import Float8Layer
+from ..nn.quantized_layer import WIDENED, FrozenLayer, is_wide
 from ..ops.dispatch.imports import after_import
-from .checkpoint_configs import read_config
-from .float8_inference import Float8InferenceLayer
-from .float8_linear import Float8Layer
-from .frozen import WIDENED, FrozenLayer, is_wide
-from .layers import WHY_HIGH_PRECISION
 
 # transformers and vLLM refuse a scheme that they do not know, and show it in their message.
 _MARK = {"activation_scheme": "for torch_cutlass.load_quantized"}

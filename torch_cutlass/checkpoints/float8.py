@@ -7,8 +7,8 @@ from torch import Tensor, nn
 
 from ..catalog.quantized import SCALE_BLOCK
 from ..catalog.weight_formats import FP8_FORMATS
-from .float8_products import FP8
-from .weight_parts import WeightParts, dequantize
+from ..nn.float8_products import FP8
+from ..weights.parts import WeightParts, dequantize
 
 # What checkpoints mostly call each recipe's scales, and we always do. Both multiply.
 SCALE_NAMES = {"row": "weight_scale", "block": "weight_scale_inv"}

@@ -5,12 +5,12 @@ from fnmatch import fnmatchcase
 
 from torch import nn
 
-from .classes import original_class
+from ..nn.converted.classes import original_class
+from ..nn.converted.layers import WHY_HIGH_PRECISION, ConvertedLayer
+from ..nn.converted.wrappers import set_class
+from ..nn.float8_linear import Float8Layer
+from ..nn.quantized_layer import FrozenLayer
 from .declared_experts import ConvertedExperts
-from .float8_linear import Float8Layer
-from .frozen import FrozenLayer
-from .layers import WHY_HIGH_PRECISION, ConvertedLayer
-from .wrappers import set_class
 
 EXCLUDED = "it is excluded"
 # On a module that is left to PyTorch. A layer that keeps its precision says why instead.

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import nn
 
-from .. import compat
+from ... import compat
 from .choice import needs_invariance
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from .. import compat
+from ... import compat
 from .invariance import refuse_if_invariant
 
 

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from .. import compat
-from ..runtime.options import allows_tf32, is_batch_invariant
-from ..runtime.policy import why_keep_pytorch, why_keep_pytorch_grouped
-from ..runtime.settings import SETTINGS
+from ... import compat
+from ...runtime.options import allows_tf32, is_batch_invariant
+from ...runtime.policy import why_keep_pytorch, why_keep_pytorch_grouped
+from ...runtime.settings import SETTINGS
 
 # Any other subclass, such as a quantized weight, knows PyTorch's linear layer but not ours.
 _KNOWN_SUBCLASSES = (compat.TRACERS_TENSORS, "torch.distributed.tensor")

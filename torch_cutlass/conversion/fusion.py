@@ -9,19 +9,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..ops.dense.linear import linear
-from ..ops.dispatch.activations import ACTIVATIONS
-from ..ops.fused.gated_gemm import gated_gemm
-from ..ops.fused.gated_mlp import GATED_MLP
-from ..ops.fused.mlp import MLP
-from .choice import autocast_dtype, is_dense, why_keep
-from .interception import (
+from ..nn.converted.choice import autocast_dtype, is_dense, why_keep
+from ..nn.converted.interception import (
     activations_are_unpatched,
     genuine,
     only_runs_forward,
     why_all_are_intercepted,
 )
-from .layers import ConvertedConv1D, ConvertedLinear
+from ..nn.converted.layers import ConvertedConv1D, ConvertedLinear
+from ..ops.dense.linear import linear
+from ..ops.dispatch.activations import ACTIVATIONS
+from ..ops.fused.gated_gemm import gated_gemm
+from ..ops.fused.gated_mlp import GATED_MLP
+from ..ops.fused.mlp import MLP
 
 _LAYER_FORWARDS = (ConvertedLinear.forward, ConvertedConv1D.forward)
 _DROPOUT, _IDENTITY = genuine(nn.Dropout, "forward"), genuine(nn.Identity, "forward")

@@ -7,7 +7,7 @@ from types import MethodType
 import torch
 from torch import Tensor, nn
 
-from .. import compat
+from ... import compat
 
 
 def _forward_slot(module: nn.Module) -> str:

@@ -8,8 +8,8 @@ from torch import Tensor
 from ..catalog.quantized import DEFAULT_ZEROS, WEIGHT_GROUPS
 from ..catalog.weight_formats import WHOLE, integer_format
 from ..ops.quantized.pack_weight import pack_weight
+from .parts import WeightParts
 from .quantized_weight import QuantizedWeight
-from .weight_parts import WeightParts
 
 BITS = (4, 8)
 

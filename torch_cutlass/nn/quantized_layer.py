@@ -13,17 +13,17 @@ from torch import Tensor, nn
 from .. import compat
 from ..catalog.weight_formats import WeightFormat
 from ..runtime.dtypes import FLOAT_DTYPES
-from . import frozen_parallel
-from .choice import is_dense
-from .classes import converted_class, original_class
-from .frozen_products import frozen_linear
-from .interception import Replacement
-from .layers import WHY_HIGH_PRECISION, layer_kinds
-from .quantized_weight import QuantizedWeight, Storage
+from ..weights import distributed as frozen_parallel
+from ..weights.parts import WeightParts, dequantize
+from ..weights.quantized_weight import QuantizedWeight, Storage
+from ..weights.traced_weight import TracedWeight
+from .converted.choice import is_dense
+from .converted.classes import converted_class, original_class
+from .converted.interception import Replacement
+from .converted.layers import WHY_HIGH_PRECISION, layer_kinds
+from .converted.wrappers import has_instance_forward, offloaded_modules, set_class
+from .quantized_products import frozen_linear
 from .tensor_parallel import dtensor, parallel_linear
-from .traced_weight import TracedWeight
-from .weight_parts import WeightParts, dequantize
-from .wrappers import has_instance_forward, offloaded_modules, set_class
 
 Layer = TypeVar("Layer", bound="FrozenLayer")
 WIDENED = "its weight was written to after it was quantized"

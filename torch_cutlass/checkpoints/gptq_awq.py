@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..catalog.quantized import WEIGHT_GROUPS
-from .grouped_weights import BITS, GroupedWeight, middle_level
+from ..weights.integer import BITS, GroupedWeight, middle_level
 
 GPTQ_FORMATS = ("gptq", "gptq_v2")
 _WORD_BITS = 32

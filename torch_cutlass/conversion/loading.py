@@ -8,19 +8,19 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from .checkpoint_configs import Scheme, read_config
-from .checkpoint_weights import WEIGHT_KEYS, read_weight
-from .conversion import Model, check_model, linear_layers
-from .float8_formats import is_float8
-from .float8_inference import FLOAT8_FORMS
-from .frozen import FrozenLayer, freeze, weight_of
-from .int4_linear import INT4_FORMS
-from .invariance import set_guard
-from .layers import reads_its_parameters
+from ..checkpoints.configs import Scheme, read_config
+from ..checkpoints.float8 import is_float8
+from ..checkpoints.layers import WEIGHT_KEYS, read_weight
+from ..integrations.transformers import without_mark
+from ..nn.converted.invariance import set_guard
+from ..nn.converted.layers import reads_its_parameters
+from ..nn.converted.wrappers import offloaded_modules
+from ..nn.float8_inference import FLOAT8_FORMS
+from ..nn.int4_linear import INT4_FORMS
+from ..nn.quantized_layer import FrozenLayer, freeze, weight_of
+from ..weights.quantized_weight import QuantizedWeight
+from .convert import Model, check_model, linear_layers
 from .precisions import call_narrow_layers
-from .quantized_weight import QuantizedWeight
-from .saving import without_mark
-from .wrappers import offloaded_modules
 
 # The scales of an FP8 cache of keys and values, and what older models saved but newer ones compute.
 _UNUSED = (".k_scale", ".v_scale", ".kv_scale", ".rotary_emb.inv_freq")

@@ -7,17 +7,11 @@ import torch
 from torch import Tensor
 
 from ..catalog.weight_formats import FP8_FORMATS
-from .checkpoint_configs import Scheme
-from .float8_formats import (
-    INPUT_SCALE_NAMES,
-    SCALE_NAMES,
-    scale_shape,
-    take_input_scale,
-    take_weight_scale,
-)
-from .int4_formats import read_awq, read_gptq
-from .quantized_weight import QuantizedWeight
-from .weight_parts import WeightParts
+from ..weights.parts import WeightParts
+from ..weights.quantized_weight import QuantizedWeight
+from .configs import Scheme
+from .float8 import INPUT_SCALE_NAMES, SCALE_NAMES, scale_shape, take_input_scale, take_weight_scale
+from .gptq_awq import read_awq, read_gptq
 
 _INT4_KEYS = ("qweight", "qzeros", "scales")
 WEIGHT_KEYS = {

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import fx, nn
 
+from ..nn.converted.interception import genuine
+from ..nn.converted.wrappers import has_instance_forward
 from .fusion import Activation, Call, Chain, Fusion, is_plain_layer
-from .interception import genuine
 from .tracing import NOT_A_CHAIN, UnprovedError, identify_activation, trace_calls
-from .wrappers import has_instance_forward
 
 # What may stand between an activation and the next layer, and often does nothing.
 _PASSIVE = (nn.Dropout, nn.Identity)

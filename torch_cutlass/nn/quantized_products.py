@@ -8,7 +8,8 @@ from ..catalog.weight_formats import WHOLE, ActivationFormat, WeightFormat
 from ..ops.dense.linear import linear
 from ..ops.dispatch.autograd import Context, Gradients
 from ..ops.quantized.mixed_gemm import mixed_gemm
-from .choice import autocast_dtype
+from ..weights.parts import WeightParts, dequantize
+from .converted.choice import autocast_dtype
 from .float8_products import (
     FP8,
     Operand,
@@ -19,7 +20,6 @@ from .float8_products import (
     result_dtype,
     with_leading_axes,
 )
-from .weight_parts import WeightParts, dequantize
 
 _LARGEST = torch.finfo(FP8).max
 

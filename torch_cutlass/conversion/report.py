@@ -10,15 +10,15 @@ import torch
 from torch import nn
 
 from .. import compat
-from .classes import CHAINS, runs_chain
-from .conversion import OWN_FORWARD, check_model, experts_of, fusions_of, linear_layers
+from ..nn.converted.classes import CHAINS, runs_chain
+from ..nn.converted.layers import WHY_HIGH_PRECISION, ConvertedLayer
+from ..nn.converted.wrappers import WeightsAsCalled, hides_class_forward
+from ..nn.float8_linear import Float8Conv1D, Float8Layer, Float8Linear
+from ..nn.int4_linear import Int4Layer
+from ..nn.quantized_layer import FrozenLayer
+from .convert import OWN_FORWARD, check_model, experts_of, fusions_of, linear_layers
 from .declared_experts import ConvertedExperts
-from .float8_linear import Float8Conv1D, Float8Layer, Float8Linear
-from .frozen import FrozenLayer
 from .fusion import Activation, Chain, Fusion
-from .int4_linear import Int4Layer
-from .layers import WHY_HIGH_PRECISION, ConvertedLayer
-from .wrappers import WeightsAsCalled, hides_class_forward
 
 _QUANTIZED_FORWARDS = (Float8Linear.forward, Float8Conv1D.forward, FrozenLayer.forward)
 

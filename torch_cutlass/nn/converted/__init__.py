@@ -1,0 +1,1 @@
+"""What runs in place of a module's own `forward`, and when it must not."""
