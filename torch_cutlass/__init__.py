@@ -4,11 +4,13 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from .compiler import compile_report
+from .migrations import alias_old_ops
 from .ops.blas3 import symm, syr2k, syrk, trmm
 from .ops.conv import conv2d, conv3d, conv_transpose2d, quantized_conv2d
 from .ops.dense.gemm import gemm
 from .ops.dense.gemm_in_place import gemm_
 from .ops.dense.linear import linear
+from .ops.dispatch.imports import after_import
 from .ops.dispatch.recomputation import MATMUL_OPS
 from .ops.fused.gated_gemm import gated_gemm
 from .ops.grouped.grouped_gemm import grouped_gemm
@@ -24,19 +26,31 @@ from .runtime.packs import kernels, load_pack
 
 if TYPE_CHECKING:
     from . import nn
-    from .nn import conversion_report, convert, load_quantized
+    from .conversion.convert import convert
+    from .conversion.loading import load_quantized
+    from .conversion.report import conversion_report
 else:
+    # Each name that is imported when it is first used, and its module.
+    _LATE = {
+        "nn": ".nn",
+        "convert": ".conversion.convert",
+        "conversion_report": ".conversion.report",
+        "load_quantized": ".conversion.loading",
+    }
 
     def __getattr__(name):
-        """Imports `nn` and its functions when they are first used."""
-        if name not in ("nn", "conversion_report", "convert", "load_quantized"):
+        if name not in _LATE:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        nn = import_module(".nn", __name__)
-        return globals().setdefault(name, nn if name == "nn" else getattr(nn, name))
+        module = import_module(_LATE[name], __name__)
+        return globals().setdefault(name, module if name == "nn" else getattr(module, name))
 
     def __dir__():
         return sorted({*globals(), *__all__})
 
+
+alias_old_ops()
+# Only a process that has our modules needs other libraries to know them.
+after_import(f"{__name__}.nn", lambda: import_module(".integrations", __name__))
 
 __version__ = "0.1.0"
 

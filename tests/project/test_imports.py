@@ -20,10 +20,11 @@ LATE = [
         "dsl*",
         "custom",
         "compiler.backend",
-        "catalog.conv*",
+        "catalog.conv.*",
         "catalog.sparse.kernels",
         "catalog.blas3",
     ),
+    *("weights*", "checkpoints*", "conversion*", "integrations*"),
     *("planner.blas3*", "planner.sparse*", "planner.conv.problem", "planner.launcher.quantizing"),
     *("planner.launcher.rows", "runtime.policy", "runtime.verification", "runtime.verify_results"),
     *("catalog.rules*", "catalog.shipped*", "catalog.levels", "catalog.spaces*"),
@@ -64,7 +65,7 @@ def test_import_defines_every_op(loaded):
 
 def test_late_names_are_listed_and_others_refused():
     assert set(torch_cutlass.__all__) <= set(dir(torch_cutlass))
-    assert torch_cutlass.convert is torch_cutlass.nn.convert
+    assert torch_cutlass.convert is torch_cutlass.conversion.convert.convert
     with pytest.raises(AttributeError, match="'torch_cutlass' has no attribute 'Linear'"):
         torch_cutlass.Linear  # noqa: B018
 

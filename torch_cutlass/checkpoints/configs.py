@@ -12,6 +12,9 @@ from .settings import Config, Table, check, mapping, plain, refuse
 
 # What transformers takes where the key is missing.
 _FBGEMM_BOUND = 1200.0
+# Added to the config of an FP8 folder that only we can read. transformers and vLLM refuse a scheme
+# that they do not know, and show it in their message.
+MARK = {"activation_scheme": "for torch_cutlass.load_quantized"}
 
 
 class Scheme(NamedTuple):
@@ -43,6 +46,8 @@ def read_config(config: Any) -> Scheme:
             f"load_quantized: quantization_config is a {type(config).__name__}, but must be "
             "the dict of that name in the model's config.json"
         )
+    if MARK.items() <= config.items():
+        config = {key: value for key, value in config.items() if key not in MARK}
     _, method = _setting(config, "quant_method", "method")
     if not isinstance(method, str) or method not in _READERS:
         refuse(f"quant_method {method!r}", ", ".join(_READERS))

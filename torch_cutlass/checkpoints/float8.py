@@ -7,8 +7,7 @@ from torch import Tensor, nn
 
 from ..catalog.quantized import SCALE_BLOCK
 from ..catalog.weight_formats import FP8_FORMATS
-from ..nn.float8_products import FP8
-from ..weights.parts import WeightParts, dequantize
+from ..weights.parts import FP8, WeightParts, dequantize
 
 # What checkpoints mostly call each recipe's scales, and we always do. Both multiply.
 SCALE_NAMES = {"row": "weight_scale", "block": "weight_scale_inv"}

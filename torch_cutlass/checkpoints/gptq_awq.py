@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..catalog.quantized import WEIGHT_GROUPS
-from ..weights.integer import BITS, GroupedWeight, middle_level
+from ..weights.integer import BITS, IntegerWeight, middle_level
 
 GPTQ_FORMATS = ("gptq", "gptq_v2")
 _WORD_BITS = 32
@@ -23,7 +23,7 @@ def read_gptq(
     g_idx: Tensor | None,
     group_size: int | None,
     checkpoint_format: str,
-) -> GroupedWeight:
+) -> IntegerWeight:
     if checkpoint_format not in GPTQ_FORMATS:
         raise ValueError(
             f"GPTQ: the {checkpoint_format!r} format is not supported, only {GPTQ_FORMATS}"
@@ -50,13 +50,13 @@ def read_gptq(
     if g_idx is not None and g_idx.numel():
         order, group_size = _sorted_into_groups(g_idx.to(levels.device), len(levels), groups)
         levels = levels if order is None else levels[order]
-    weight = GroupedWeight(bits, levels, scales, _fields(qzeros, bits), order)
+    weight = IntegerWeight(bits, levels, scales, _fields(qzeros, bits), order)
     return _in_our_groups("GPTQ", weight, group_size)
 
 
 def read_awq(
     qweight: Tensor, qzeros: Tensor, scales: Tensor, group_size: int | None
-) -> GroupedWeight:
+) -> IntegerWeight:
     _check_types("AWQ", qweight, qzeros, scales)
     groups, n = scales.shape
     if qweight.shape[1] * 8 != n or qzeros.shape != (groups, n // 8):
@@ -67,7 +67,7 @@ def read_awq(
     levels, zeros = (
         _fields(words, 4).unflatten(1, (-1, 2, 4)).mT.flatten(1) for words in (qweight, qzeros)
     )
-    return _in_our_groups("AWQ", GroupedWeight(4, levels, scales, zeros), group_size)
+    return _in_our_groups("AWQ", IntegerWeight(4, levels, scales, zeros), group_size)
 
 
 def _fields(words: Tensor, bits: int) -> Tensor:
@@ -91,7 +91,7 @@ def _sorted_into_groups(g_idx: Tensor, k: int, groups: int) -> tuple[Tensor | No
     return None if runs.equal(g_idx) else order.int(), size
 
 
-def _in_our_groups(method: str, weight: GroupedWeight, group_size: int | None) -> GroupedWeight:
+def _in_our_groups(method: str, weight: IntegerWeight, group_size: int | None) -> IntegerWeight:
     """Repeats the scales of larger groups, and drops zeros that say nothing."""
     k, groups = len(weight.levels), len(weight.scales)
     if weight.zeros is not None and (weight.zeros == middle_level(weight.bits)).all():

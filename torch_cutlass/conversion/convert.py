@@ -5,17 +5,18 @@ from typing import TypeVar
 
 from torch import fx, nn
 from torch.nn.modules.lazy import LazyModuleMixin
-from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.utils import parametrize
 
-from ..nn.converted.classes import CHAINS, change_class, install_chains, original_class
+from ..nn.converted.classes import CHAINS, change_class, original_class
 from ..nn.converted.interception import genuine
 from ..nn.converted.invariance import GuardedAttention, set_guard
 from ..nn.converted.layers import ConvertedLayer, layer_kinds
+from ..nn.converted.newcomers import watch
 from ..nn.converted.wrappers import has_instance_forward
 from ..nn.float8_linear import Float8Conv1D, Float8Layer, Float8Linear
 from ..nn.linear import Linear
-from ..nn.quantized_layer import FrozenLayer
+from ..nn.quantized_layer import QuantizedLayer
+from .blocks import install_chains
 from .declared_experts import ConvertedExperts, declared_experts, prove_experts
 from .exclusion import EXCLUDED, apply_exclusions, excluded_modules, is_left_out
 from .fusion import Activation, Chain
@@ -24,7 +25,6 @@ from .precisions import PRECISIONS, Lowering
 
 OWN_FORWARD = "it has a forward of its own"
 _UNCALLED = "MultiheadAttention reads its weight without calling it"
-_WATCHED = "cutlass_is_watched"
 _OUR_FORWARDS = (Linear.forward, Float8Linear.forward, Float8Conv1D.forward)
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -73,24 +73,8 @@ def convert(
     _convert_layers(model, replace_all)
     _fuse_blocks(model)
     _convert_experts(model, replace_all)
-    _watch(model)
+    watch(model)
     return model
-
-
-def _watch(model: nn.Module) -> None:
-    for module in model.modules():
-        vars(module)[_WATCHED] = True
-
-
-def _guard_newcomers(parent: nn.Module, name: str, child: nn.Module | None) -> None:
-    """PyTorch calls this for every new child, which in a converted model may hold layers."""
-    if _WATCHED in vars(parent) and child is not None and _WATCHED not in vars(child):
-        _watch(child)
-        for _, layer, _ in linear_layers(child):
-            set_guard(layer, not isinstance(layer, ConvertedLayer))
-
-
-register_module_module_registration_hook(_guard_newcomers)
 
 
 def _convert_layers(model: nn.Module, replace_all: bool) -> None:
@@ -147,7 +131,7 @@ def linear_layers(
     for name, layer in model.named_modules():
         kind = next((kind for kind in kinds if isinstance(layer, kind)), None)
         is_ours = isinstance(layer, Linear | Float8Layer)
-        if kind is None or isinstance(layer, FrozenLayer) or (is_ours and not ours_too):
+        if kind is None or isinstance(layer, QuantizedLayer) or (is_ours and not ours_too):
             continue
         forwards = (*_OUR_FORWARDS, kinds[kind].forward, genuine(kind, "forward"))
         if layer in uncalled:

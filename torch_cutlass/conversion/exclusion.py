@@ -9,7 +9,7 @@ from ..nn.converted.classes import original_class
 from ..nn.converted.layers import WHY_HIGH_PRECISION, ConvertedLayer
 from ..nn.converted.wrappers import set_class
 from ..nn.float8_linear import Float8Layer
-from ..nn.quantized_layer import FrozenLayer
+from ..nn.quantized_layer import QuantizedLayer
 from .declared_experts import ConvertedExperts
 
 EXCLUDED = "it is excluded"
@@ -74,7 +74,7 @@ def _must_be_undone(module: nn.Module, is_left: bool) -> bool:
 
 
 def _why_too_late(module: nn.Module, is_left: bool) -> str | None:
-    if isinstance(module, FrozenLayer) and module.cutlass_replaces:
+    if isinstance(module, QuantizedLayer) and module.cutlass_replaces:
         return "it is quantized already, and its high-precision weight is gone"
     if _must_be_undone(module, is_left) and original_class(module) is type(module):
         return "it was converted before another library changed its class"

@@ -11,16 +11,15 @@ from torch import Tensor, nn
 from ..checkpoints.configs import Scheme, read_config
 from ..checkpoints.float8 import is_float8
 from ..checkpoints.layers import WEIGHT_KEYS, read_weight
-from ..integrations.transformers import without_mark
 from ..nn.converted.invariance import set_guard
 from ..nn.converted.layers import reads_its_parameters
 from ..nn.converted.wrappers import offloaded_modules
 from ..nn.float8_inference import FLOAT8_FORMS
 from ..nn.int4_linear import INT4_FORMS
-from ..nn.quantized_layer import FrozenLayer, freeze, weight_of
+from ..nn.quantized_layer import QuantizedLayer, install_weight, weight_of
 from ..weights.quantized_weight import QuantizedWeight
 from .convert import Model, check_model, linear_layers
-from .precisions import call_narrow_layers
+from .precisions import disable_encoder_fast_path
 
 # The scales of an FP8 cache of keys and values, and what older models saved but newer ones compute.
 _UNUSED = (".k_scale", ".v_scale", ".kv_scale", ".rotary_emb.inv_freq")
@@ -39,7 +38,7 @@ def load_quantized(
         quantization_config: the dict of that name in a Hugging Face `config.json`, or its object.
     """
     check_model("load_quantized", model)
-    scheme = read_config(without_mark(quantization_config))
+    scheme = read_config(quantization_config)
     _check_fresh(model, state_dict)
     rest = dict(state_dict)
     layers: dict[nn.Module, QuantizedWeight] = {}
@@ -58,11 +57,11 @@ def load_quantized(
         _check_scales_multiply(layers.values())
     loads = _match_the_rest(model, rest, layers)
     for layer, weight in layers.items():
-        freeze(layer, weight, FLOAT8_FORMS if scheme.method == "fp8" else INT4_FORMS)
+        install_weight(layer, weight, FLOAT8_FORMS if scheme.method == "fp8" else INT4_FORMS)
         set_guard(layer, False)
     for load in loads:
         load()
-    call_narrow_layers(model)
+    disable_encoder_fast_path(model)
     return model
 
 
@@ -75,7 +74,7 @@ def _check_fresh(model: nn.Module, state_dict: Mapping[str, Tensor]) -> None:
     if offloaded_modules(model):
         raise ValueError("load_quantized: the model is offloaded; dispatch it after loading")
     for name, module in model.named_modules():
-        if isinstance(module, FrozenLayer) and _holds_quantized(state_dict, name):
+        if isinstance(module, QuantizedLayer) and _holds_quantized(state_dict, name):
             raise ValueError(
                 f"load_quantized: {name} is quantized already; pass a model in high precision, "
                 "or use load_state_dict for what a quantized model has saved"

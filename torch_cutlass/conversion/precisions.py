@@ -15,9 +15,9 @@ from ..nn.converted.wrappers import offloaded_modules, sharded_modules
 from ..nn.experts import Experts
 from ..nn.float8_inference import FLOAT8_FORMS, quantize_to_float8
 from ..nn.float8_linear import Float8Conv1D, Float8Layer, Float8Linear
-from ..nn.float8_products import FP8
-from ..nn.quantized_layer import freeze, is_wide, weight_of
+from ..nn.quantized_layer import install_weight, is_wide, weight_of
 from ..runtime.policy import why_keep_pytorch_scaled
+from ..weights.parts import FP8
 from ..weights.quantized_weight import QuantizedWeight
 from .declared_experts import declared_experts
 from .exclusion import EXCLUDED, keeps_precision
@@ -67,8 +67,8 @@ class Lowering:
                 self._kept[layer] = reason
             else:
                 self._lowered.append(layer)
-        frozen = self._lowered if precision.inference else []
-        self._weights = _quantize_all(frozen, FP8_FORMATS[precision.recipe])
+        quantized = self._lowered if precision.inference else []
+        self._weights = _quantize_all(quantized, FP8_FORMATS[precision.recipe])
 
     def apply(self) -> None:
         for layer, reason in self._kept.items():
@@ -77,12 +77,12 @@ class Lowering:
             vars(layer)["cutlass_replace_all"] = self._replace_all  # For when it is widened again.
             if layer in self._weights:
                 device = layer.get_parameter("weight").device
-                freeze(layer, self._weights.pop(layer).moved(device), FLOAT8_FORMS)
+                install_weight(layer, self._weights.pop(layer).moved(device), FLOAT8_FORMS)
                 continue
             if not isinstance(layer, Float8Layer):
                 change_class(layer, Float8Linear if isinstance(layer, nn.Linear) else Float8Conv1D)
             vars(layer)["recipe"] = self._recipe
-        call_narrow_layers(self._model)
+        disable_encoder_fast_path(self._model)
 
 
 def _quantize_all(
@@ -112,7 +112,7 @@ def _on_host(weights: dict[nn.Module, QuantizedWeight]) -> dict[nn.Module, Quant
     return {layer: x if x.is_meta else x.moved("cpu") for layer, x in weights.items()}
 
 
-def call_narrow_layers(model: nn.Module) -> None:
+def disable_encoder_fast_path(model: nn.Module) -> None:
     """Turns off PyTorch's encoder fast path, which multiplies by its layers' weights itself."""
     for block in model.modules():
         if isinstance(block, nn.TransformerEncoderLayer):

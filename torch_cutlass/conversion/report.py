@@ -10,17 +10,18 @@ import torch
 from torch import nn
 
 from .. import compat
-from ..nn.converted.classes import CHAINS, runs_chain
+from ..nn.converted.classes import CHAINS
 from ..nn.converted.layers import WHY_HIGH_PRECISION, ConvertedLayer
 from ..nn.converted.wrappers import WeightsAsCalled, hides_class_forward
 from ..nn.float8_linear import Float8Conv1D, Float8Layer, Float8Linear
 from ..nn.int4_linear import Int4Layer
-from ..nn.quantized_layer import FrozenLayer
+from ..nn.quantized_layer import QuantizedLayer
+from .blocks import runs_chain
 from .convert import OWN_FORWARD, check_model, experts_of, fusions_of, linear_layers
 from .declared_experts import ConvertedExperts
 from .fusion import Activation, Chain, Fusion
 
-_QUANTIZED_FORWARDS = (Float8Linear.forward, Float8Conv1D.forward, FrozenLayer.forward)
+_QUANTIZED_FORWARDS = (Float8Linear.forward, Float8Conv1D.forward, QuantizedLayer.forward)
 
 
 class Entry(NamedTuple):
@@ -110,7 +111,7 @@ def _experts_entry(
 
 
 def _precision_entries(name: str, layer: nn.Module) -> Iterator[Entry]:
-    if isinstance(layer, Float8Layer | FrozenLayer):
+    if isinstance(layer, Float8Layer | QuantizedLayer):
         is_patched = hides_class_forward(layer) or type(layer).forward not in _QUANTIZED_FORWARDS
         if reason := OWN_FORWARD if is_patched else layer.why_intercepted():
             yield Entry(name, "left", reason)

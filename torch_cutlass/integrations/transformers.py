@@ -7,36 +7,25 @@ wrapped, and do as before for a model that has none of our quantized layers.
 
 import inspect
 import re
-import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from functools import partial, wraps
 from pkgutil import resolve_name
 from typing import Any
 
 from torch import nn
 
 from ..catalog.quantized import SCALE_BLOCK
-from ..checkpoints.configs import read_config
+from ..checkpoints.configs import MARK, read_config
 from ..nn.converted.layers import WHY_HIGH_PRECISION
 from ..nn.float8_inference import Float8InferenceLayer
 from ..nn.float8_linear import Float8Layer
-from ..nn.quantized_layer import WIDENED, FrozenLayer, is_wide
-from ..ops.dispatch.imports import after_import
+from ..nn.quantized_layer import WIDENED, QuantizedLayer, is_wide
 
-# transformers and vLLM refuse a scheme that they do not know, and show it in their message.
-_MARK = {"activation_scheme": "for torch_cutlass.load_quantized"}
 # What PyTorch's wrappers add to the names of modules, and may take out of a state_dict's keys.
 _WRAPPERS = re.compile(r"\b(_checkpoint_wrapped_module|_orig_mod|_fsdp_wrapped_module)\.")
 
 
-def without_mark(config: Any) -> Any:
-    if isinstance(config, Mapping) and _MARK.items() <= config.items():
-        return {key: value for key, value in config.items() if key not in _MARK}
-    return config
-
-
-def _dequantize_entries(layer: FrozenLayer, state_dict: Any, prefix: str, *_: object) -> None:
+def _dequantize_entries(layer: QuantizedLayer, state_dict: Any, prefix: str, *_: object) -> None:
     """On the host, since the wide model may not fit where the quantized one is."""
     if f"{prefix}weight" in state_dict and not is_wide(state_dict[f"{prefix}weight"]):
         weight = layer.take_weight(state_dict, prefix).dequantize()
@@ -44,7 +33,7 @@ def _dequantize_entries(layer: FrozenLayer, state_dict: Any, prefix: str, *_: ob
         state_dict[f"{prefix}weight"] = weight.cpu()
 
 
-def _dequantized(given: Mapping[str, Any], layers: Mapping[str, FrozenLayer]) -> dict[str, Any]:
+def _dequantized(given: Mapping[str, Any], layers: Mapping[str, QuantizedLayer]) -> dict[str, Any]:
     state_dict = dict(given)
     for name, layer in layers.items():
         for prefix in {f"{name}.", _WRAPPERS.sub("", f"{name}.")}:
@@ -59,7 +48,7 @@ def _dequantized(given: Mapping[str, Any], layers: Mapping[str, FrozenLayer]) ->
 
 
 @contextmanager
-def _dequantizing(layers: Mapping[str, FrozenLayer]) -> Iterator[None]:
+def _dequantizing(layers: Mapping[str, QuantizedLayer]) -> Iterator[None]:
     with ExitStack() as hooks:
         for layer in set(layers.values()):
             if hasattr(layer.parts.codes, "placements"):
@@ -84,7 +73,7 @@ def _quantization_config(config: Any, value: object) -> Iterator[None]:
                 owner.quantization_config = old
 
 
-def _fp8_config(model: Any, layers: Mapping[str, FrozenLayer]) -> Any:
+def _fp8_config(model: Any, layers: Mapping[str, QuantizedLayer]) -> Any:
     """The config to save FP8 tensors under, if the model's own asks for them. Otherwise None."""
     given: Any = getattr(model.config, "quantization_config", None)
     config = given.to_dict() if hasattr(given, "to_dict") else given
@@ -99,16 +88,16 @@ def _fp8_config(model: Any, layers: Mapping[str, FrozenLayer]) -> Any:
         return None
     if _transformers_reads(model, config, layers, rules.power_of_two):
         return given
-    return {"quant_method": "fp8", "scale_fmt": "ue8m0" if rules.power_of_two else "float"} | _MARK
+    return {"quant_method": "fp8", "scale_fmt": "ue8m0" if rules.power_of_two else "float"} | MARK
 
 
 def _transformers_reads(
-    model: Any, config: Mapping[str, Any], layers: Mapping[str, FrozenLayer], power_of_two: bool
+    model: Any, config: Mapping[str, Any], layers: Mapping[str, QuantizedLayer], power_of_two: bool
 ) -> bool:
     """Whether its fine-grained FP8, under this config, expects just these layers, as they are."""
-    scheme = read_config(without_mark(config))
+    scheme = read_config(config)
     is_plain = not (scheme.static_inputs or scheme.inverse_scales or scheme.weight_only)
-    if _MARK.items() <= config.items() or not (scheme.block_scales and is_plain):
+    if MARK.items() <= config.items() or not (scheme.block_scales and is_plain):
         return False
     for layer in layers.values():
         is_ragged = layer.in_features % SCALE_BLOCK or layer.out_features % SCALE_BLOCK
@@ -132,9 +121,9 @@ def _transformers_reads(
     return is_sure and scheme.power_of_two_scales == power_of_two and expected == layers.keys()
 
 
-def _frozen_layers(model: nn.Module) -> dict[str, FrozenLayer]:
+def _quantized_layers(model: nn.Module) -> dict[str, QuantizedLayer]:
     modules = model.named_modules(remove_duplicate=False)
-    return {name: x for name, x in modules if isinstance(x, FrozenLayer)}
+    return {name: x for name, x in modules if isinstance(x, QuantizedLayer)}
 
 
 def _was_ours(module: nn.Module) -> bool:
@@ -142,8 +131,8 @@ def _was_ours(module: nn.Module) -> bool:
     return isinstance(module, Float8Layer) or vars(module).get(WHY_HIGH_PRECISION) == WIDENED
 
 
-def _save_transformer(save: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
-    layers = _frozen_layers(model)
+def save_transformer(save: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
+    layers = _quantized_layers(model)
     saves_adapters = getattr(model, "_hf_peft_config_loaded", False)
     if saves_adapters or not (layers or any(map(_was_ours, model.modules()))):
         return save(model, *args, **kwargs)
@@ -163,29 +152,10 @@ def _save_transformer(save: Callable[..., Any], model: Any, *args: Any, **kwargs
         return save(*call.args, **call.kwargs)
 
 
-def _save_converted(save: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
+def save_converted(save: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
     """A class may build `Int4Linear`s itself, and they load only what they store."""
-    layers = _frozen_layers(model).items() if isinstance(model, nn.Module) else ()
+    layers = _quantized_layers(model).items() if isinstance(model, nn.Module) else ()
     with _dequantizing(
         {k: x for k, x in layers if x.cutlass_replaces or isinstance(x, Float8InferenceLayer)}
     ):
         return save(model, *args, **kwargs)
-
-
-def _wrap(module: str, class_name: str, saver: Callable[..., Any]) -> None:
-    owner = getattr(sys.modules[module], class_name)
-    save = owner.save_pretrained
-
-    @wraps(save)
-    def save_pretrained(self: object, *args: Any, **kwargs: Any) -> Any:
-        return saver(save, self, *args, **kwargs)
-
-    owner.save_pretrained = save_pretrained
-
-
-for _module, _class_name, _saver in (
-    ("transformers.modeling_utils", "PreTrainedModel", _save_transformer),
-    ("diffusers.models.modeling_utils", "ModelMixin", _save_converted),
-    ("huggingface_hub.hub_mixin", "ModelHubMixin", _save_converted),
-):
-    after_import(_module, partial(_wrap, _module, _class_name, _saver))

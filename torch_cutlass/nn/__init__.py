@@ -1,10 +1,7 @@
-"""Modules that run on our kernels, and `convert`, which makes other modules do so."""
+"""Modules that run on our kernels."""
 
-from ..conversion.convert import convert
-from ..conversion.loading import load_quantized
-from ..conversion.report import conversion_report
-from ..integrations import peft as adapters  # noqa: F401 - It extends PEFT, once that is imported.
 from ..weights.quantized_weight import QuantizedWeight
+from .converted import newcomers  # noqa: F401 - An unpickled model needs its hook too.
 from .experts import Experts
 from .float8_inference import Float8InferenceLinear
 from .float8_linear import Float8Linear
@@ -21,7 +18,4 @@ __all__ = [
     "Int4Linear",
     "Linear",
     "QuantizedWeight",
-    "conversion_report",
-    "convert",
-    "load_quantized",
 ]

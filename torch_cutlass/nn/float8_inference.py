@@ -15,11 +15,11 @@ from ..checkpoints.float8 import (
     take_input_scale,
     take_weight_scale,
 )
-from ..weights.parts import WeightParts
+from ..weights.parts import FP8, WeightParts
 from ..weights.quantized_weight import QuantizedWeight
 from .converted.classes import converted_class
-from .float8_products import FP8, check_recipe, quantized
-from .quantized_layer import FrozenLayer, check_shape, copied_bias, is_wide, weight_of, zero_bias
+from .float8_products import check_recipe, quantized
+from .quantized_layer import QuantizedLayer, check_shape, copied_bias, is_wide, weight_of, zero_bias
 
 
 def quantize_to_float8(weight: Tensor, format: WeightFormat) -> QuantizedWeight:
@@ -27,7 +27,7 @@ def quantize_to_float8(weight: Tensor, format: WeightFormat) -> QuantizedWeight:
     return QuantizedWeight(format, parts, weight.shape[1], weight.dtype)
 
 
-class Float8InferenceLayer(FrozenLayer):
+class Float8InferenceLayer(QuantizedLayer):
     """Libraries cast every floating-point buffer, so the parts are held as integers of their bits.
 
     `dtype_marker` takes those casts, and so has the dtype that the weight stands for.
@@ -193,7 +193,7 @@ def _migrate_version_1(layer: Float8InferenceLinear) -> None:
     layer.hold(QuantizedWeight(FP8_FORMATS[recipe], parts, layer.in_features, dtype))
     if "nf" in vars(layer):  # It was a Conv1D, as its parent still takes it to be.
         conv1d = resolve_name("transformers.pytorch_utils:Conv1D")
-        layer.__class__ = converted_class(conv1d, (), Float8InferenceLayer)  # type: ignore[assignment]
+        layer.__class__ = converted_class(conv1d, Float8InferenceLayer)  # type: ignore[assignment]
 
 
 FLOAT8_FORMS = Float8InferenceLinear, Float8InferenceLayer

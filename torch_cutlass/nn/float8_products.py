@@ -13,10 +13,9 @@ from ..catalog.weight_formats import FP8_FORMATS, Group
 from ..ops.dispatch.autograd import Context, Gradients
 from ..ops.quantized.quantize import quantize
 from ..ops.quantized.scaled_gemm import scaled_gemm
+from ..weights.parts import FP8
 from .converted.choice import autocast_dtype
 
-# Of gradients too: the fast kernels take no other, and a scale to each row makes up for its range.
-FP8 = torch.float8_e4m3fn
 # Values with K as their last axis, and their scales.
 Operand = tuple[Tensor, Tensor]
 

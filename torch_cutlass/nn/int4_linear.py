@@ -10,16 +10,16 @@ from ..catalog.quantized import PACKED_BLOCK_BYTES, PACKED_FORMAT_VERSION, packe
 from ..catalog.weight_formats import WHOLE, integer_format
 from ..checkpoints.gptq_awq import read_awq, read_gptq
 from ..runtime.dtypes import torch_dtype
-from ..weights.integer import BITS, GroupedWeight, count_groups, packed_weight, round_to_nearest
+from ..weights.integer import BITS, IntegerWeight, count_groups, packed_weight, round_to_nearest
 from ..weights.parts import WeightParts
 from ..weights.quantized_weight import QuantizedWeight
-from .quantized_layer import FrozenLayer, check_shape, copied_bias, weight_of, zero_bias
+from .quantized_layer import QuantizedLayer, check_shape, copied_bias, weight_of, zero_bias
 
 # In a state_dict, for the first fields of WeightParts.
 _KEYS = ("weight", "scales", "zeros", "input_order")
 
 
-class Int4Layer(FrozenLayer):
+class Int4Layer(QuantizedLayer):
     """The scales and the zero points follow casts, and have the dtype of the weight."""
 
     buffer_names = ("codes", "scales", "zeros", "input_order")
@@ -198,7 +198,7 @@ class Int4Linear(Int4Layer, nn.Linear):  # type: ignore[override]
 
     @classmethod
     def _holding(
-        cls, weight: GroupedWeight, bias: Tensor | None, dtype: torch.dtype | None
+        cls, weight: IntegerWeight, bias: Tensor | None, dtype: torch.dtype | None
     ) -> "Int4Linear":
         n, dtype = weight.levels.shape[1], dtype or weight.scales.dtype
         if bias is not None and bias.shape != (n,):

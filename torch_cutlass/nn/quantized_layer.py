@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from .. import compat
 from ..catalog.weight_formats import WeightFormat
 from ..runtime.dtypes import FLOAT_DTYPES
-from ..weights import distributed as frozen_parallel
+from ..weights import distributed
 from ..weights.parts import WeightParts, dequantize
 from ..weights.quantized_weight import QuantizedWeight, Storage
 from ..weights.traced_weight import TracedWeight
@@ -22,14 +22,14 @@ from .converted.classes import converted_class, original_class
 from .converted.interception import Replacement
 from .converted.layers import WHY_HIGH_PRECISION, layer_kinds
 from .converted.wrappers import has_instance_forward, offloaded_modules, set_class
-from .quantized_products import frozen_linear
-from .tensor_parallel import dtensor, parallel_linear
+from .quantized_products import quantized_linear
+from .tensor_parallel import parallel_linear
 
-Layer = TypeVar("Layer", bound="FrozenLayer")
+Layer = TypeVar("Layer", bound="QuantizedLayer")
 WIDENED = "its weight was written to after it was quantized"
 
 
-class FrozenLayer(Replacement):
+class QuantizedLayer(Replacement):
     """Goes before `nn.Linear` or `Conv1D` among the bases of a layer with a quantized weight."""
 
     format: WeightFormat
@@ -81,7 +81,7 @@ class FrozenLayer(Replacement):
     def weight(self) -> Tensor:
         parts, k, dtype = self.parts, self.in_features, self.weight_dtype
         if hasattr(parts.codes, "placements"):
-            weight = frozen_parallel.distributed_weight(self.format, parts, k, dtype)
+            weight = distributed.distributed_weight(self.format, parts, k, dtype)
         elif torch.compiler.is_compiling():  # The graph drops this unless the values are used.
             weight = dequantize(self.format, parts, k, dtype)
             if torch.compiler.is_dynamo_compiling():
@@ -96,16 +96,16 @@ class FrozenLayer(Replacement):
         check_input(type(self).__name__, input, self.in_features)
         parts, bias = self.parts, self.bias
         if not hasattr(parts.codes, "placements"):
-            return frozen_linear(input, self.format, parts, bias, self.fast_accum)
+            return quantized_linear(input, self.format, parts, bias, self.fast_accum)
         # ColwiseParallel splits only parameters. It shows in a whole input, and in its hooks.
-        if frozen_parallel.is_whole(parts.codes, input) and compat.has_hooks(self):
-            parts = frozen_parallel.split_by_outputs(self.format, parts)
+        if distributed.is_whole(parts.codes, input) and compat.has_hooks(self):
+            parts = distributed.split_by_outputs(self.format, parts)
             if not torch.compiler.is_compiling():
                 self._hold_parts(parts, self.weight_dtype)
         local = parts.map(lambda x: x.to_local())  # type: ignore[attr-defined]
 
         def product(rows: Tensor, bias: Tensor | None) -> Tensor:
-            return frozen_linear(rows, self.format, local, bias, self.fast_accum)
+            return quantized_linear(rows, self.format, local, bias, self.fast_accum)
 
         return parallel_linear(input, parts.codes, bias, product)
 
@@ -137,7 +137,7 @@ class FrozenLayer(Replacement):
         if hasattr(value, "placements"):
             is_linear = isinstance(self, nn.Linear)
             sizes = self.in_features, self.weight_dtype
-            parts = frozen_parallel.distribute(self.format, self.parts, *sizes, value, is_linear)
+            parts = distributed.distribute(self.format, self.parts, *sizes, value, is_linear)
             return self._hold_parts(parts, self.weight_dtype)
         if not value.requires_grad and _has_same_values(weight, value):
             return self._hold_parts(self.parts.map(lambda x: x.to(value.device)), value.dtype)
@@ -156,7 +156,7 @@ class FrozenLayer(Replacement):
                 "offloaded or its forward is wrapped; change it before that"
             )
         original: Any = original_class(self)
-        if issubclass(original, FrozenLayer):
+        if issubclass(original, QuantizedLayer):
             if not original.__module__.startswith("torch_cutlass.nn."):
                 raise RuntimeError(f"{original.__name__}: its quantized weight cannot be changed")
             original = nn.Linear
@@ -168,7 +168,7 @@ class FrozenLayer(Replacement):
         self._buffers = {k: x for k, x in self._buffers.items() if k not in self.buffer_names}
         self._non_persistent_buffers_set = self._non_persistent_buffers_set - {*self.buffer_names}
         del self.format, self.weight_storage
-        set_class(self, converted_class(original, (), None))
+        set_class(self, converted_class(original, None))
         self._parameters = {"weight": weight, **self._parameters}
         vars(self)[WHY_HIGH_PRECISION] = WIDENED
 
@@ -237,7 +237,7 @@ def _copied(source: Tensor | None, target: Tensor | None, codes: Tensor) -> Tens
         return source.to(codes.device, copy=True)
     if hasattr(target, "placements") and not hasattr(source, "placements"):
         layout = target.device_mesh, target.placements  # type: ignore[attr-defined]
-        source = dtensor().distribute_tensor(source, *layout, src_data_rank=None)
+        source = distributed.dtensor().distribute_tensor(source, *layout, src_data_rank=None)
     return target.copy_(source)
 
 
@@ -249,14 +249,14 @@ def check_shape(key: str, tensor: Tensor, shape: tuple[int, ...]) -> None:
         )
 
 
-def freeze(layer: nn.Module, weight: QuantizedWeight, forms: tuple[type, type]) -> None:
+def install_weight(layer: nn.Module, weight: QuantizedWeight, forms: tuple[type, type]) -> None:
     """Gives `layer` itself this (N, K) weight. `forms` are a Linear's and a Conv1D's."""
     original = original_class(layer)
     if original.__module__.startswith("torch_cutlass."):
         original = nn.Linear
     del layer._parameters["weight"]
-    set_class(layer, converted_class(original, (), forms[not isinstance(layer, nn.Linear)]))
-    assert isinstance(layer, FrozenLayer)
+    set_class(layer, converted_class(original, forms[not isinstance(layer, nn.Linear)]))
+    assert isinstance(layer, QuantizedLayer)
     layer.hold(weight)
     for name in (WHY_HIGH_PRECISION, "recipe"):  # An FP8 training layer has its own recipe.
         vars(layer).pop(name, None)
@@ -264,7 +264,7 @@ def freeze(layer: nn.Module, weight: QuantizedWeight, forms: tuple[type, type]) 
 
 def weight_of(function: str, layer: nn.Module) -> Tensor:
     """The high-precision weight of a `Linear` or a `Conv1D`, as (out_features, in_features)."""
-    if isinstance(layer, FrozenLayer) or not isinstance(layer, tuple(layer_kinds())):
+    if isinstance(layer, QuantizedLayer) or not isinstance(layer, tuple(layer_kinds())):
         raise TypeError(
             f"{function}: the layer is a {type(layer).__name__}, "
             "but must be a torch.nn.Linear or a Conv1D that is not quantized"

@@ -8,10 +8,9 @@ from ..catalog.weight_formats import WHOLE, ActivationFormat, WeightFormat
 from ..ops.dense.linear import linear
 from ..ops.dispatch.autograd import Context, Gradients
 from ..ops.quantized.mixed_gemm import mixed_gemm
-from ..weights.parts import WeightParts, dequantize
+from ..weights.parts import FP8, WeightParts, dequantize
 from .converted.choice import autocast_dtype
 from .float8_products import (
-    FP8,
     Operand,
     as_matrix,
     multiply,
@@ -24,11 +23,11 @@ from .float8_products import (
 _LARGEST = torch.finfo(FP8).max
 
 
-def frozen_linear(
+def quantized_linear(
     x: Tensor, format: WeightFormat, parts: WeightParts, bias: Tensor | None, fast_accum: bool
 ) -> Tensor:
     if bias is not None and bias.shape != parts.codes.shape[:1]:
-        out = frozen_linear(x, format, parts, None, fast_accum)
+        out = quantized_linear(x, format, parts, None, fast_accum)
         return out + bias.to(out.dtype)
     if format.layout == "packed":
         return _packed_product(x, parts, bias)
@@ -38,7 +37,9 @@ def frozen_linear(
         return linear(x, weight, None if bias is None else bias.to(dtype))
     arguments = x, bias, parts.codes, parts.scales, parts.input_scale
     if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
-        result: Tensor = FrozenProduct.apply(*arguments, format.activations, fast_accum, dtype)  # type: ignore[no-untyped-call]
+        result: Tensor = Float8InferenceProduct.apply(
+            *arguments, format.activations, fast_accum, dtype
+        )  # type: ignore[no-untyped-call]
         return result
     return _float8_product(*arguments, format.activations, fast_accum, dtype)
 
@@ -83,7 +84,7 @@ def _quantized_input(x: Tensor, format: ActivationFormat, static_scale: Tensor |
     return (x / each[:, : x.shape[1]]).to(FP8), scales
 
 
-class FrozenProduct(torch.autograd.Function):
+class Float8InferenceProduct(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Context,

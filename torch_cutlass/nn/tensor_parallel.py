@@ -6,19 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-# The axes of a weight, and of its codes.
-N, K = 0, 1
-
-
-def dtensor() -> Any:
-    """It is slow to import, and a process that gets here has imported it."""
-    import torch.distributed.tensor
-
-    return torch.distributed.tensor
-
-
-def split_axis(x: Any) -> int | None:
-    return x.placements[0].dim if x.placements[0].is_shard() else None
+from ..weights.distributed import K, N, dtensor, split_axis
 
 
 def local_weight(weight: Any, x: Any) -> Tensor:

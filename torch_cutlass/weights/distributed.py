@@ -12,9 +12,22 @@ from torch import Tensor
 
 from ..catalog.quantized import packed_block_k
 from ..catalog.weight_formats import WHOLE, WeightFormat
-from ..nn.tensor_parallel import K, N, dtensor, split_axis
 from .parts import WeightParts, dequantize
 from .quantized_weight import QuantizedWeight
+
+# The axes of a weight, and of its codes.
+N, K = 0, 1
+
+
+def dtensor() -> Any:
+    """It is slow to import, and a process that gets here has imported it."""
+    import torch.distributed.tensor
+
+    return torch.distributed.tensor
+
+
+def split_axis(x: Any) -> int | None:
+    return x.placements[0].dim if x.placements[0].is_shard() else None
 
 
 def _placements(format: WeightFormat, size: int, axis: int | None, mesh: Any) -> list[list[Any]]:

@@ -14,7 +14,7 @@ from .quantized_weight import QuantizedWeight
 BITS = (4, 8)
 
 
-class GroupedWeight(NamedTuple):
+class IntegerWeight(NamedTuple):
     """`(levels - zeros) * scales`, with levels and zeros from 0 to `2**bits - 1`."""
 
     bits: int
@@ -59,7 +59,7 @@ def count_groups(function: str, in_features: int, group_size: int) -> int:
     return in_features // group_size
 
 
-def round_to_nearest(weight: Tensor, bits: int, groups: int, zero_points: bool) -> GroupedWeight:
+def round_to_nearest(weight: Tensor, bits: int, groups: int, zero_points: bool) -> IntegerWeight:
     """Quantizes `weight (N, K)`. Zero stays exact, and so do the scales in the weight's dtype."""
     values = weight.T.float().unflatten(0, (groups, -1))
     low, high = values.amin(1).clamp(max=0), values.amax(1).clamp(min=0)
@@ -71,4 +71,4 @@ def round_to_nearest(weight: Tensor, bits: int, groups: int, zero_points: bool) 
     scales = scales.masked_fill(scales == 0, 1)
     zeros = (-low / scales).round() if zero_points else None
     levels = (values / scales[:, None]).round() + (middle if zeros is None else zeros[:, None])
-    return GroupedWeight(bits, levels.clamp(0, top).to(torch.uint8).flatten(0, 1), scales, zeros)
+    return IntegerWeight(bits, levels.clamp(0, top).to(torch.uint8).flatten(0, 1), scales, zeros)

@@ -10,6 +10,9 @@ from ..catalog.quantized import DEFAULT_ZEROS
 from ..catalog.weight_formats import WHOLE, WeightFormat
 from ..ops.quantized.pack_weight import unpack_weight
 
+# Gradients use it too: the fast kernels take no other type, and row scales make up for its range.
+FP8 = torch.float8_e4m3fn
+
 
 class WeightParts(NamedTuple):
     """Their shapes follow the format's `layout`."""
