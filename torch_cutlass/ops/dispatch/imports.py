@@ -8,10 +8,10 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-_waiting: dict[str, list[Callable[[], None]]] = {}
+_waiting: dict[str, list[Callable[[], object]]] = {}
 
 
-def after_import(module: str, callback: Callable[[], None]) -> None:
+def after_import(module: str, callback: Callable[[], object]) -> None:
     """Calls back as soon as `module` has been imported, which may be now."""
     if module in sys.modules:
         _call(module, callback)
@@ -19,7 +19,7 @@ def after_import(module: str, callback: Callable[[], None]) -> None:
         _waiting.setdefault(module, []).append(callback)
 
 
-def _call(module: str, callback: Callable[[], None]) -> None:
+def _call(module: str, callback: Callable[[], object]) -> None:
     """The importer may have no use for our ops, so a torch that has changed must not stop it."""
     try:
         callback()
