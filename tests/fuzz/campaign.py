@@ -1,14 +1,17 @@
-"""Deals out cases to children, and shrinks the first finding of each kind."""
+"""Hands out cases to children, and shrinks the first finding of each kind."""
 
 import re
 import time
 from collections import Counter, defaultdict
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import count
-from multiprocessing.connection import wait
+from multiprocessing import get_context
 
-from .children import HANG, Child, Request, StartError
+from torch_cutlass.testing.pool import Child, Lost, answers
+
 from .draws import RUN
 from .outcomes import FAILED, REFUSED, Outcome
 from .shrinking import Shrinker
@@ -20,7 +23,26 @@ FATAL_PATIENCE = 4
 # A case that has run this long when the time is up counts as hung.
 LATE_SECONDS = 8
 
-Work = Generator[Request, Outcome, None]
+HANG = "a hang"
+
+# A request is a random case's index, the texts of cases, or None, which asks for the greeting.
+Work = Generator[int | tuple[str, ...] | None, Outcome, None]
+
+
+class Forked(get_context("fork").Process):
+    """So that a new child need not import PyTorch. The parent must not have used CUDA."""
+
+    def __init__(self, serve: Callable, pipe) -> None:
+        super().__init__(target=serve, args=(pipe,), daemon=True)
+        self.start()
+
+    def wait(self, timeout: float) -> int | None:
+        self.join(timeout)
+        return self.exitcode
+
+
+def forked(serve: Callable, hang_limit: float) -> Child:
+    return Child(partial(Forked, serve), hang_limit)
 
 
 @dataclass
@@ -48,6 +70,8 @@ class Campaign:
         self.seconds = 0.0
         # Why children could not start.
         self.errors: list[str] = []
+        # The ops and the kernels that the children have.
+        self.greeting: dict[str, list[str]] = {}
 
     def fuzz(self, children: Sequence[Child]) -> None:
         self._shrinking_left = SHRINKING_SHARE * self._time_limit * len(children)
@@ -55,41 +79,39 @@ class Campaign:
 
     def replay(self, child: Child, cases: Sequence[str]) -> None:
         def once() -> Work:
+            self.greeting = yield None
             self._count((yield tuple(cases)))
 
         self._drive({child: once()})
 
     def _drive(self, work: dict[Child, Work]) -> None:
-        start, children = time.monotonic(), list(work)
+        start = time.monotonic()
         try:
-            for child in children:
-                self._advance(child, work, is_first=True)
-            while work and time.monotonic() - start < self._time_limit:
-                wait([child.pipe for child in work], timeout=0.2)
-                for child in list(work):
-                    self._advance(child, work)
-            for child in work:
-                if child.busy_seconds > LATE_SECONDS:
-                    detail = f"no answer in the last {child.busy_seconds:.0f} s of the run"
-                    self._count(Outcome(child.case, FAILED, HANG, detail))
+            for child, requests in work.items():
+                child.ask(next(requests))
+            for child, answer in answers(list(work), self._time_limit):
+                if isinstance(answer, Lost) and not child.step:  # The others go on.
+                    self.errors.append(answer.cause)
+                    continue
+                if isinstance(answer, Lost):
+                    symptom = HANG if answer.has_hung else f"a crash: {answer.cause}"
+                    facts = child.step.case, FAILED, symptom, answer.cause
+                    answer = Outcome(*facts, is_fatal=not answer.has_hung)
+                elif isinstance(answer, Outcome) and answer.is_fatal:
+                    child.kill()
+                with suppress(StopIteration):
+                    child.ask(work[child].send(answer))
+            for child in (child for child in work if child.is_busy and child.step):
+                if (seconds := time.monotonic() - child.since) > LATE_SECONDS:
+                    detail = f"no answer in the last {seconds:.0f} s of the run"
+                    self._count(Outcome(child.step.case, FAILED, HANG, detail))
         finally:
             self.seconds = time.monotonic() - start
-            for child in children:
-                child.stop()
-
-    def _advance(self, child: Child, work: dict[Child, Work], is_first: bool = False) -> None:
-        """Gives the child its next request, if it has answered the last."""
-        try:
-            outcome = None if is_first else child.listen()
-            if outcome or is_first:
-                child.ask(work[child].send(outcome))
-        except StopIteration:
-            del work[child]
-        except StartError as error:  # The others go on.
-            self.errors.append(str(error))
-            del work[child]
+            for child in work:
+                child.kill()
 
     def _random_cases(self) -> Work:
+        self.greeting = yield None
         for first in self._runs:
             previous = None
             for index in range(first, first + RUN):

@@ -4,9 +4,12 @@ It ends with 0 if all cases ran and agreed, 1 after a mismatch, and 2 if it coul
 """
 
 import argparse
+import ctypes
 import json
+import signal
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -14,9 +17,10 @@ from pathlib import Path
 import torch
 import torch.fx.experimental.symbolic_shapes  # Autograd imports it, which is slow in each child.
 
-from .campaign import Campaign
-from .children import Child
+from .campaign import Campaign, forked
 from .report import details, summary
+
+PR_SET_PDEATHSIG = 1
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -43,14 +47,17 @@ def _parser() -> argparse.ArgumentParser:
 def _serve(arguments: argparse.Namespace, pipe: Connection) -> None:
     from .worker import serve  # Only here, so that the parent loads no kernels.
 
-    serve(pipe, arguments.device, arguments.seed, arguments.ops)
+    # The child has a copy of the parent's end of the pipe, and so would never see it close.
+    ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+    with suppress(KeyboardInterrupt):
+        serve(pipe, arguments.device, arguments.seed, arguments.ops)
 
 
 def main(words: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(words)
     torch.set_num_threads(1)
     serve = partial(_serve, arguments)
-    children = [Child(serve, arguments.hang_limit) for _ in range(max(1, arguments.jobs))]
+    children = [forked(serve, arguments.hang_limit) for _ in range(max(1, arguments.jobs))]
     wanted = 1 if arguments.replay else arguments.cases
     campaign = Campaign(wanted, arguments.time_limit, arguments.shrink_limit)
     try:
@@ -63,8 +70,7 @@ def main(words: Sequence[str] | None = None) -> int:
     if campaign.errors:
         print(f"{len(campaign.errors)} children gave up:\n{campaign.errors[0]}", file=sys.stderr)
 
-    greeting = max((child.greeting for child in children), key=len)
-    facts = campaign, arguments.device, arguments.seed, greeting
+    facts = campaign, arguments.device, arguments.seed
     if arguments.replay:
         for text in (*campaign.refusals, *(x.first.traceback for x in campaign.findings.values())):
             print(text)

@@ -13,15 +13,15 @@ def replay_command(finding: Finding, device: str) -> str:
     return shlex.join(["python", "-m", __package__, "--device", device, "--replay", *cases])
 
 
-def summary(campaign: Campaign, device: str, seed: int, greeting: dict[str, list[str]]) -> str:
-    counts = ", ".join(f"{op} {campaign.cases[op]}" for op in greeting.get("ops", ()))
+def summary(campaign: Campaign, device: str, seed: int) -> str:
+    counts = ", ".join(f"{op} {campaign.cases[op]}" for op in campaign.greeting.get("ops", ()))
     totals, findings = campaign.totals, list(campaign.findings.values())
     ending = (
         f"{device}, seed {seed}: {campaign.cases.total()} distinct cases in "
         f"{campaign.seconds:.0f} s, and {campaign.refusals.total()} documented refusals\n"
         f"{counts}\n"
         f"{totals['gradients']} gradients compared, {totals['fences']} allocations fenced\n"
-        f"{len(campaign.kernels)} of {len(greeting.get('kernels', ()))} kernels reached; "
+        f"{len(campaign.kernels)} of {len(campaign.greeting.get('kernels', ()))} kernels reached; "
         f"{totals['forced']} cases forced one\n"
         f"{sum(each.count for each in findings)} mismatches of {len(findings)} kinds"
     )
@@ -53,9 +53,7 @@ def _paragraph(finding: Finding, device: str) -> str:
     return "\n  ".join(filter(None, lines))
 
 
-def details(
-    campaign: Campaign, device: str, seed: int, greeting: dict[str, list[str]]
-) -> dict[str, object]:
+def details(campaign: Campaign, device: str, seed: int) -> dict[str, object]:
     findings = [
         {
             "replay": replay_command(finding, device),
@@ -79,5 +77,5 @@ def details(
         ],
         "seconds_by_op": {op: round(x, 1) for op, x in campaign.seconds_by_op.items()},
         "kernels_reached": len(campaign.kernels),
-        "kernels_not_reached": sorted(set(greeting.get("kernels", ())) - campaign.kernels),
+        "kernels_not_reached": sorted(set(campaign.greeting.get("kernels", ())) - campaign.kernels),
     }

@@ -73,7 +73,7 @@ def copies_asynchronously(spec):
 
 
 def misleads_racecheck(spec):
-    """racecheck_pack.py says how."""
+    """tests/gpu/racecheck_pack.py says how."""
     is_ours_for_hopper = spec.family == "dsl" and spec.arch == 90
     return is_ours_for_hopper and (is_narrow(spec) or spec.schedule == "decode")
 

@@ -14,18 +14,18 @@ import torch
 
 import torch_cutlass
 from tests.fuzz.bounds import ACTIVATIONS
-from tests.fuzz.campaign import Campaign
-from tests.fuzz.children import Child
+from tests.fuzz.campaign import Campaign, forked
 from tests.fuzz.draws import Draw, parsed, written
 from tests.fuzz.fences import fenced_allocations
 from tests.fuzz.layouts import POISON
 from tests.fuzz.ops import OPS, Cases
 from tests.fuzz.outcomes import FAILED, PASSED
 from tests.fuzz.problems import Builder
+from tests.fuzz.runner import Runner
 from tests.fuzz.targets import open_target
-from tests.fuzz.trials import Trials
 from tests.support import ROOT
 from tests.support.emulator.launcher import launcher_fixture  # noqa: F401
+from torch_cutlass.testing.pool import Step
 
 # The cases of other ops call these.
 NOT_DRAWN = {"pack_weight", "compress_2to4", "decompress_2to4"}
@@ -54,17 +54,17 @@ def assert_agrees(run, cases):
     return details
 
 
-@pytest.fixture(name="trials")
-def trials_fixture():
-    with Trials(open_target("cpu")) as trials:
-        yield trials
+@pytest.fixture(name="runner")
+def runner_fixture():
+    with Runner(open_target("cpu")) as runner:
+        yield runner
 
 
 @pytest.fixture(name="run_case")
-def run_case_fixture(trials):
+def run_case_fixture(runner):
     def run_case(case):
         op, choices = parsed(case)
-        return trials.run(op, Draw(choices), lambda case: None)
+        return runner.run(op, Draw(choices), lambda case: None)
 
     return run_case
 
@@ -75,10 +75,10 @@ def test_every_public_op_is_drawn():
 
 
 @pytest.mark.parametrize("op", OPS)
-def test_the_cpu_reference_agrees(trials, op):
+def test_the_cpu_reference_agrees(runner, op):
     cases = Cases(1, [op], [])
     for index in range(10):
-        outcome = trials.run(*cases.fresh(index), lambda case: None)
+        outcome = runner.run(*cases.fresh(index), lambda case: None)
         assert outcome.status == PASSED, outcome
 
 
@@ -102,7 +102,7 @@ def test_planted_faults_are_found_and_shrunk(tmp_path):
     shrunk = {each["shrunk"]["symptom"]: each["shrunk"]["case"] for each in details["findings"]}
     assert code == 1
     assert sum(details["cases"].values()) == 50
-    assert shrunk["a crash with SIGKILL"] == "symm dtype=float16"
+    assert shrunk["a crash: the process ended on signal 9 (Killed)"] == "symm dtype=float16"
     assert parsed(shrunk["a write in or round a"])[1].keys() == {"a.offset"}
     assert parsed(shrunk["the gradient of b is wrong"])[1].keys() <= {"backward", "data", "n", "k"}
     op, choices = parsed(shrunk["the result is wrong"])
@@ -115,11 +115,12 @@ def test_planted_faults_are_found_and_shrunk(tmp_path):
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_a_hang_is_reported_with_its_case():
     def serve(pipe):
-        pipe.send(*pipe.recv())
+        pipe.send(pipe.recv() or {})
+        pipe.send(Step(*pipe.recv()))
         signal.pause()
 
     campaign = Campaign(cases=1, time_limit=600, shrink_limit=1)
-    campaign.replay(Child(serve, hang_limit=0.1), ["trmm n=3"])
+    campaign.replay(forked(serve, hang_limit=0.1), ["trmm n=3"])
     (finding,) = campaign.findings.values()
     assert (finding.first.symptom, finding.first.case) == ("a hang", "trmm n=3")
 

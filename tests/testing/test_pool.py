@@ -11,9 +11,9 @@ from tests.support.emulator.gpu import EmulatedGpu
 from tests.support.emulator.worker import FATAL, RIGHT, SPECS
 from torch_cutlass.cli import main, verify
 from torch_cutlass.runtime import verify_results
-from torch_cutlass.testing import pool
-from torch_cutlass.testing.pool import verify_in_children
+from torch_cutlass.testing import pool, worker
 from torch_cutlass.testing.results import Outcome, Setup
+from torch_cutlass.testing.worker import verify_in_children
 
 AMPLE_SECONDS = 600
 
@@ -27,7 +27,7 @@ def started(monkeypatch):
         processes.append(start(*arguments, **keywords))
         return processes[-1]
 
-    monkeypatch.setattr(pool, "WORKER", "tests.support.stand_in_worker")
+    monkeypatch.setattr(worker, "WORKER", "tests.support.stand_in_worker")
     monkeypatch.setattr(pool.subprocess, "Popen", recorded)
     yield processes
     for process in processes:
@@ -54,21 +54,21 @@ def test_one_child_serves_until_it_crashes(started):
 
 
 def test_a_hang_costs_one_kernel(monkeypatch):
-    # The clock stands still until the kernel that hangs has begun its second case.
-    steps, poll = [], pool._Job.poll
+    # The clock stands still until the kernel that hangs says so.
+    steps, poll = [], pool.Child.poll
 
     def counting(job):
         result = poll(job)
-        if job._kernel == "hangs" and job._step and job._step.case == "the second case":
-            steps.append(job._step)
+        if job.step and job.step.case == "hanging":
+            steps.append(job.step)
         return result
 
-    monkeypatch.setattr(pool._Job, "poll", counting)
+    monkeypatch.setattr(pool.Child, "poll", counting)
     monkeypatch.setattr(pool, "monotonic", lambda: 10.0 * len(steps))
     first, hung, last = check(["passed 1", "hangs", "passed 2"], time_limit=5)
     assert (first.outcome, last.outcome) == (Outcome.PASSED, Outcome.PASSED)
     assert hung.outcome is Outcome.HUNG
-    assert hung.faults == ["the second case: hung: no answer in 5 s"]
+    assert hung.faults == ["hanging: hung: no answer in 5 s"]
 
 
 def test_jobs_share_the_batches_and_keep_each_whole(started):
@@ -116,7 +116,7 @@ def test_a_reader_that_leaves_early_ends_every_child(started):
 
 def test_the_real_worker_feeds_the_record_and_the_report(monkeypatch, tmp_path, capsys):
     monkeypatch.setenv("TORCH_CUTLASS_VERIFIED", str(tmp_path / "verified.json"))
-    monkeypatch.setattr(pool, "WORKER", "tests.support.emulator.worker")
+    monkeypatch.setattr(worker, "WORKER", "tests.support.emulator.worker")
     EmulatedGpu(monkeypatch, SPECS, verify, gpu="B200")
     monkeypatch.setattr(verify, "verify_in_children", verify_in_children)
     assert main(["verify", "--verbose"]) == 1

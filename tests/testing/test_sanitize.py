@@ -77,7 +77,7 @@ def test_racecheck_gets_each_kernel_once_and_in_a_form_that_it_can_follow(jobs, 
 
 
 def test_racecheck_asks_for_its_pack_only_if_a_kernel_needs_it(hopper):
-    with pytest.raises(SystemExit, match=r"racecheck_pack\.py"):
+    with pytest.raises(SystemExit, match=r"tests\.gpu\.racecheck_pack"):
         list(sanitize.batches_for("racecheck", ["*scaled*"], 4))
     for tool, glob in ("racecheck", "*conv*"), ("memcheck", "*scaled*"):
         names = {x for batch in sanitize.batches_for(tool, [glob], 4) for x in batch.names}

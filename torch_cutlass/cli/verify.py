@@ -15,10 +15,10 @@ from ..planner.support import runs_on
 from ..runtime import verify_results
 from ..runtime.devices import has_run, identify
 from ..runtime.packs import added_packs, kernels
-from ..testing.pool import verify_in_children
 from ..testing.report import FILE_NAME, default_report_path, write_report
 from ..testing.results import Result, Setup
 from ..testing.verifier import Verifier, by_kind
+from ..testing.worker import verify_in_children
 from .parsing.console import CommandError, counted, current_gpu, positive_integer, positive_number
 from .parsing.filters import filtered
 from .parsing.selection import add_filters, selected_ops

@@ -1,18 +1,22 @@
-"""Has child processes try kernels, so that a hang or a crash costs only the kernel at fault."""
+"""Child processes that answer requests, so that a hang or a crash costs only the one at fault.
 
+`concurrent.futures` can neither end one hung worker nor outlive a crashed one.
+
+A child receives a request, sends any number of `Step`s, and then its answer. Each step starts
+the time limit anew.
+"""
+
+import math
 import signal
 import subprocess
 import sys
-from collections import deque
-from collections.abc import Generator, Iterable, Sequence
-from contextlib import ExitStack, suppress
-from multiprocessing.connection import Pipe, wait
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from multiprocessing.connection import Connection, Pipe, wait
 from time import monotonic
+from typing import Any, NamedTuple
 
-from .results import Outcome, Result, Setup, Step
-
-WORKER = f"{__package__}.worker"
-# To start PyTorch, and to work out the exact results on the CPU.
+# For all that comes before a request's first step, such as starting PyTorch.
 PREPARATION_SECONDS = 900
 # A process may be slow to leave the driver, and a sanitizer to report.
 EXIT_SECONDS = 60
@@ -31,111 +35,92 @@ importlib.import_module(worker).serve(int(descriptor))
 """
 
 
-def verify_in_children(
-    batches: Iterable[Sequence[str]], setup: Setup, time_limit: float, jobs: int = 1
-) -> Generator[Result, None, None]:
-    """One result for each kernel. The kernels of a batch go to one job, in order."""
-    waiting = deque(batch for batch in batches if batch)
-    with ExitStack() as stack:
-        busy = [_Job(waiting, setup, time_limit) for _ in range(jobs)]
-        for job in busy:
-            stack.callback(job.kill)
-        busy = [job for job in busy if job.advance()]
-        while busy:
-            patience = min(_POLL_SECONDS, *(job.deadline - monotonic() for job in busy))
-            wait([job.connection for job in busy], max(0, patience))
-            for job in list(busy):
-                if result := job.poll():
-                    yield result
-                    if not job.advance():
-                        busy.remove(job)
+class Step(NamedTuple):
+    """A child is about to run this case, and has seen all earlier launches finish."""
+
+    case: str
+    build: str | None = None
 
 
-class _Job:
-    """One child at a time, which serves until a kernel hangs or crashes."""
+class Lost(NamedTuple):
+    """Stands for the answer of a child that hung or died."""
 
-    def __init__(self, waiting: deque[Sequence[str]], setup: Setup, time_limit: float) -> None:
-        self._waiting, self._setup, self._time_limit = waiting, setup, time_limit
-        self._batch: deque[str] = deque()
+    cause: str
+    has_hung: bool = False
+
+
+def spawn(module: str, pipe: Connection) -> subprocess.Popen[bytes]:
+    """A fresh Python, which calls the module's `serve` with the pipe's descriptor."""
+    command = [sys.executable, "-c", _BOOTSTRAP, module, str(pipe.fileno()), *map(str, sys.path)]
+    return subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=[pipe.fileno()])
+
+
+class Child:
+    """One process at a time: the next request after a loss starts another."""
+
+    def __init__(self, start: Callable[[Connection], Any], time_limit: float) -> None:
+        """`start` gets the child's end of the pipe, and returns a `Popen` or the like."""
+        self._start, self._time_limit = start, time_limit
         self._process: subprocess.Popen[bytes] | None = None
-        self._step: Step | None = None
-        self._has_worked = False
+        self.is_busy = self.has_worked = False
 
-    def advance(self) -> bool:
-        """Send the next kernel, if there is one."""
-        if not (self._batch or self._waiting):
-            self._dismiss()
-            return False
-        self._batch = self._batch or deque(self._waiting.popleft())
-        self._kernel, self._step = self._batch.popleft(), None
-        self.deadline = monotonic() + max(PREPARATION_SECONDS, self._time_limit)
-        # `poll` finds out about a child that has died.
-        with suppress(ConnectionError):
-            if not self._process:
-                self._start()
-            self.connection.send(self._kernel)
-        return True
+    def ask(self, request: object) -> None:
+        if not self._process:
+            self.pipe, far_end = Pipe()
+            with far_end:
+                self._process, self.has_worked = self._start(far_end), False
+        self.step: Step | None = None
+        self.since, self.is_busy = monotonic(), True
+        with suppress(ConnectionError):  # `poll` finds out about a child that has died.
+            self.pipe.send(request)
 
-    def poll(self) -> Result | None:
-        """None while the kernel is still running."""
-        if not self.connection.poll():
-            if monotonic() < self.deadline:
-                return None
+    @property
+    def limit(self) -> float:
+        return self._time_limit if self.step else max(PREPARATION_SECONDS, self._time_limit)
+
+    def poll(self) -> Any:
+        """The answer, `Lost`, or None while the child is still at work."""
+        if self.pipe.poll():
+            try:
+                message = self.pipe.recv()
+            except (EOFError, OSError):
+                return Lost(_ending(self.dismiss()))
+            if not isinstance(message, Step):
+                self.is_busy = False
+                return message
+            self.step, self.since, self.has_worked = message, monotonic(), True
+        elif monotonic() >= self.since + self.limit:
             self.kill()
-            limit = self._time_limit if self._step else max(PREPARATION_SECONDS, self._time_limit)
-            return self._blame(Outcome.HUNG, f"no answer in {limit:g} s")
-        try:
-            message: Step | Result = self.connection.recv()
-        except (EOFError, OSError):
-            return self._blame(Outcome.CRASHED, _ending(self._dismiss()))
-        if isinstance(message, Step):
-            self._step, self.deadline = message, monotonic() + self._time_limit
-            self._has_worked = True
-            return None
-        if message.outcome is Outcome.CRASHED:
-            self._dismiss()
-            return self._blame(Outcome.CRASHED, *message.faults)
-        return message
+            return Lost(f"no answer in {self.limit:g} s", has_hung=True)
+        return None
 
-    def kill(self) -> None:
-        if process := self._process:
-            process.kill()
-            self.connection.close()
-            with suppress(subprocess.TimeoutExpired):
-                process.wait(EXIT_SECONDS)
-            self._process = None
-
-    def _start(self) -> None:
-        self.connection, far_end = Pipe()
-        self._has_worked = False
-        with far_end:
-            descriptor = far_end.fileno()
-            arguments = [WORKER, str(descriptor), *map(str, sys.path)]
-            self._process = subprocess.Popen(
-                [sys.executable, "-c", _BOOTSTRAP, *arguments],
-                stdin=subprocess.DEVNULL,
-                pass_fds=[descriptor],
-            )
-        self.connection.send(self._setup)
-
-    def _dismiss(self) -> int | None:
-        """Let the child end by itself, and return its status if it does."""
-        status = None
-        if self._process:
-            self.connection.close()
-            with suppress(subprocess.TimeoutExpired):
-                status = self._process.wait(EXIT_SECONDS)
-            self.kill()
+    def dismiss(self) -> int | None:
+        """Lets the process end by itself, and returns its status if it does."""
+        status = self._wait()
+        self.kill()
         return status
 
-    def _blame(self, outcome: Outcome, cause: str) -> Result:
-        if self._step:
-            fault = f"{self._step.case}: {outcome.value}: {cause}"
-            return Result(self._kernel, self._step.build, outcome, [fault])
-        if self._has_worked:
-            return Result(self._kernel, None, Outcome.UNTRIED, [f"not tried: {cause}"])
-        # Every later child would fare the same.
-        raise RuntimeError(f"a child process failed before it ran any kernel: {cause}")
+    def kill(self) -> None:
+        if self._process:
+            self._process.kill()
+        self._wait()
+        self._process, self.is_busy = None, False
+
+    def _wait(self) -> int | None:
+        if self._process:
+            self.pipe.close()
+            with suppress(subprocess.TimeoutExpired):
+                return self._process.wait(EXIT_SECONDS)
+        return None
+
+
+def answers(children: Sequence[Child], seconds: float = math.inf) -> Iterator[tuple[Child, Any]]:
+    """Each as it comes, until no child has a request or the time is up."""
+    end = monotonic() + seconds
+    while (busy := [child for child in children if child.is_busy]) and monotonic() < end:
+        deadline = min(end, *(child.since + child.limit for child in busy))
+        wait([child.pipe for child in busy], min(max(0, deadline - monotonic()), _POLL_SECONDS))
+        yield from ((child, answer) for child in busy if (answer := child.poll()) is not None)
 
 
 def _ending(status: int | None) -> str:

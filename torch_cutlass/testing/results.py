@@ -24,16 +24,8 @@ class Result:
 
 
 @dataclass(frozen=True)
-class Step:
-    """A child is about to launch its kernel, and has seen all earlier launches finish."""
-
-    build: str
-    case: str
-
-
-@dataclass(frozen=True)
 class Setup:
-    """The first message to a child. Each later one is the name of a kernel."""
+    """Goes to a child with the name of each kernel."""
 
     device: str
     repeat: int

@@ -115,13 +115,13 @@ class Arena:
         return None
 
 
-class Trials:
+class Runner:
     def __init__(self, target: Target) -> None:
         self._target = target
         # One for all cases, since opening it empties the cache of plans.
         self._recording = record_plans()
 
-    def __enter__(self) -> "Trials":
+    def __enter__(self) -> "Runner":
         self._plans = self._recording.__enter__()
         return self
 
