@@ -93,14 +93,13 @@ def test_a_read_only_file_stays(path):
 @pytest.mark.parametrize(
     ("third_line", "cause"),
     [
-        ('"gpus": {},', "'gpus' is also on line 2"),
-        ('"GP\\u0055S": {},', "'gpus' is also on line 2"),
-        ('"a": [{"b": 1}, {"b": 1, "b": 2}],', "'b' is also on line 3"),
+        ('"gpus": {},', "'gpus' is named twice"),
+        ('"GPUS": {},', "'gpus' is named twice"),
+        ('"a": [{"b": 1}, {"b": 1, "b": 2}],', "'b' is named twice"),
         ("// ours", "it is cut short or is not JSON"),
         ('"a": True,', "it is cut short or is not JSON"),
         ('"a": "größe",', "it is not Unicode text"),
-        ('"a": ' + "[" * 100_000, "it nests deeper than the limit of 32"),
-        ('"a": ' + "9" * 100_000, "a number is over the limit of 64 digits"),
+        ('"a": [1, 2,],', "it is cut short or is not JSON"),
         ('"a": "' + '\\"' * 100_000, "it is cut short or is not JSON"),
     ],
     ids=lambda text: text[:20],
@@ -113,6 +112,30 @@ def test_an_unclear_file_is_refused_with_its_line_and_stays(path, third_line, ca
     with pytest.raises(tuning.TuningError, match=cause):
         tuning.save("H200", WINNERS)
     assert path.read_bytes() == content
+
+
+@pytest.mark.parametrize(
+    ("value", "cause"),
+    [
+        ("[" * 100_000, "nests too deeply"),
+        ("9" * 100_000, "too long"),
+        ('0, "\\u0041": 0', "twice"),
+    ],
+    ids=["deep", "long", "escaped"],
+)
+def test_what_the_parser_cannot_hold_is_refused_and_stays(path, value, cause):
+    path.write_text(text := f'{{"version": 1, "gpus": {{}}, "a": {value}}}')
+    with pytest.raises(tuning.TuningError, match=cause):
+        tuning.save("H200", WINNERS)
+    assert path.read_text() == text
+
+
+def test_a_repeated_name_is_found_among_other_entries(path):
+    lines = TUNING.splitlines(keepends=True)
+    at = [index for index, line in enumerate(lines) if '"kernel"' in line][1]
+    path.write_text("".join([*lines[: at + 1], *lines[at:]]))
+    with pytest.raises(tuning.TuningError, match=f"line {at + 2}: 'kernel' is named twice"):
+        tuning.read_document(path)
 
 
 def test_brackets_in_strings_do_not_nest(path):
@@ -162,7 +185,11 @@ def report_to(path):
     write_report(path, GPUS["H100"], {}, ["kernel"], [])
 
 
-@pytest.mark.parametrize("content", [TUNING, "8 8 8\n"], ids=["tuning", "shapes"])
+@pytest.mark.parametrize(
+    "content",
+    [TUNING, "8 8 8\n", '["versions", "outcomes", "kernels"]'],
+    ids=["tuning", "shapes", "list"],
+)
 def test_a_report_replaces_no_other_file(path, content):
     path.write_text(content)
     with pytest.raises(FileExistsError, match="not a report"):

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,31 +12,30 @@ from .json_files import JsonFile, read_json, spelling
 from .user_files import ContentError, place, quoted, replace_text
 
 
+@dataclass
 class Store:
-    def __init__(
-        self, title: str, file_name: str, variable: str, version: int, error: type[Exception]
-    ) -> None:
-        self.title, self.file_name, self.variable = title, file_name, variable
-        self.version, self.error = version, error
+    # What messages call the file.
+    title: str
+    file_name: str
+    # The environment variable that names another file.
+    variable: str
+    version: int
+    error: type[Exception]
 
     def path(self) -> Path:
         cache_home = path_setting("XDG_CACHE_HOME") or Path.home() / ".cache"
         default = cache_home / "torch_cutlass" / self.file_name
         return (path_setting(self.variable) or default).absolute()
 
-    def read(self, path: Path) -> dict[str, Any]:
-        """The file's JSON, with its entries unchecked. A file that does not exist is empty."""
-        return dict(self.open(path).value)
-
     def open(self, path: Path) -> JsonFile:
-        """As `read`, with the line of each entry."""
+        """The file's JSON, with its entries unchecked. A file that does not exist is empty."""
         try:
-            # Opening a pipe would hold up a model's first product for good.
+            # Opening a pipe would block the first GEMM forever.
             if path.exists() and not path.is_file():
                 raise self.refusal(path, "it is not a regular file")
             return self._checked(read_json(path), path)
         except FileNotFoundError:
-            return JsonFile("", {"version": self.version, "gpus": {}}, {})
+            return JsonFile({"version": self.version, "gpus": {}})
         except OSError as error:
             raise self.refusal(path, error.strerror) from None
         except ContentError as error:
@@ -75,7 +74,7 @@ class Store:
         for name, table in gpus.items():
             if not isinstance(table, dict):
                 raise ContentError(cause, file.line_of("gpus", name))
-        return replace(file, value={**document, "version": version, "gpus": gpus})
+        return file._replace(value={**document, "version": version, "gpus": gpus})
 
 
 def table_of(file: JsonFile, gpu_name: str) -> dict[str, Any]:

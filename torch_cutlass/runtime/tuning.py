@@ -84,7 +84,7 @@ def save(gpu_name: str, choices: Mapping[str, Choice], path: Path | None = None)
         for key, choice in choices.items():
             key, measured = spelling(key, entries), asdict(choice)
             earlier = entries[key] if isinstance(entries.get(key), dict) else {}
-            # Such as a note that someone has added.
+            # Members that the user has added, such as a note, stay.
             others = {name: x for name, x in earlier.items() if folded(name) not in measured}
             entries[key] = others | measured
     _stored.cache_clear()
@@ -94,7 +94,7 @@ def save(gpu_name: str, choices: Mapping[str, Choice], path: Path | None = None)
 
 def read_document(path: Path) -> dict[str, Any]:
     """The file's JSON, with its entries unchecked. A file that does not exist is empty."""
-    return _STORE.read(path)
+    return dict(_STORE.open(path).value)
 
 
 def warn_stale(key: str, choice: Choice) -> None:
@@ -117,13 +117,14 @@ def _stored(path: Path, gpu_name: str) -> Mapping[str, Choice]:
         members = _members(entry)
         kernel, schedule = members.get("kernel", ""), _members(members.get("schedule"))
         if cause := _why_damaged(kernel, schedule):
-            faults.append(f"line {file.line_of('gpus', gpu_name, key)}, {key!r}: {cause}")
+            faults.append((key, cause))
         else:
             choices[key] = Choice(folded(kernel), Schedule(**schedule))
     if faults:
-        named, others = faults[:_DAMAGED_ENTRIES_NAMED], faults[_DAMAGED_ENTRIES_NAMED:]
+        first, others = faults[:_DAMAGED_ENTRIES_NAMED], faults[_DAMAGED_ENTRIES_NAMED:]
+        named = [f"{place(path, file.line_of(gpu_name, x))}, {x!r}: {why}" for x, why in first]
         named += [f"and {len(others)} more"] if others else []
-        _warn_once(f"ignoring damaged entries of {place(path)}: {'; '.join(named)}; {_RETUNE}")
+        _warn_once(f"ignoring damaged entries: {'; '.join(named)}; {_RETUNE}")
     return _Choices(choices)
 
 

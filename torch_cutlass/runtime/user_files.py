@@ -1,5 +1,6 @@
 """Reads and replaces files that people may have written, whichever editor they used."""
 
+import io
 import json
 import os
 import shutil
@@ -22,7 +23,7 @@ class ContentError(ValueError):
 
 
 def place(path: Path | str, line: int | None = None) -> str:
-    """For a message of one line, whatever is in the path."""
+    """The path and line for a message, with any newline in the path escaped."""
     name = str(path) if str(path).isprintable() else repr(str(path))
     return f"{name}, line {line}" if line else name
 
@@ -39,15 +40,14 @@ def read_text(file: BinaryIO, errors: str = "strict") -> str:
         raise ContentError(f"it is over the limit of {MOST_BYTES >> 20} MiB")
     encoding = json.detect_encoding(data)
     try:
-        text = data.decode(encoding, errors)
+        return io.StringIO(data.decode(encoding, errors), newline=None).read()
     except UnicodeDecodeError as error:
         line = error.object[: error.start].decode(encoding, "replace").count("\n") + 1
         raise ContentError("it is not Unicode text; save it as UTF-8", line) from None
-    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def replace_text(path: Path, text: str) -> None:
-    """A reader sees the old file or the new one. Its permissions, and links to it, stay."""
+    """Replaces the file atomically. Its permissions, and symbolic links to it, stay."""
     data, path = text.encode(), path.resolve()
     if len(data) > MOST_BYTES:
         raise OSError(f"it would be over the limit of {MOST_BYTES >> 20} MiB")
