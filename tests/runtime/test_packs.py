@@ -14,10 +14,11 @@ from torch_cutlass import kernels, load_pack
 from torch_cutlass.catalog.manifest import LAUNCHER_FILE, Manifest, pack_file
 from torch_cutlass.codegen.build import build_launcher
 from torch_cutlass.codegen.toolchain import PACKAGE, host_compiler, run
-from torch_cutlass.runtime import builds, packs
+from torch_cutlass.runtime import packs, verify_results
 from torch_cutlass.runtime.launcher import Launcher
 from torch_cutlass.runtime.libraries import LibraryError, open_library
 from torch_cutlass.runtime.settings import SETTINGS
+from torch_cutlass.runtime.verify_results import build_of
 
 FIRST, SECOND, *_ = Manifest()
 
@@ -121,7 +122,7 @@ def test_a_library_is_known_by_its_contents(tmp_path, linker_hash):
         source.write_text(f"int tc_value(void) {{ return {value}; }}")
         flags = ["-xc", "-shared", "-fPIC", f"-Wl,--build-id={linker_hash}"]
         run([host_compiler().path, *flags, source, "-o", path])
-        return builds.identity(open_library(path), "tc_value")
+        return open_library(path).identity
 
     assert identity("first.so", 1) == identity("copy.so", 1) != identity("other.so", 2)
 
@@ -133,19 +134,20 @@ def test_a_build_is_what_was_loaded_and_not_what_replaced_it(tmp_path):
         run([host_compiler().path, *flags, source, "-o", tmp_path / name])
     library = open_library(tmp_path / "loaded.so")
     (tmp_path / "rebuilt.so").replace(tmp_path / "loaded.so")
-    assert builds.identity(library, "tc_value") == "12ab"
+    assert library.identity == "12ab"
 
 
 def test_a_kernels_build_follows_its_own_pack_and_the_launcher(tmp_path, monkeypatch):
     def use_launcher(version):
         source = f"int tc_abi_version(void) {{ return {version}; }}"
         library = open_library(compile_library(tmp_path / f"launcher{version}.so", source))
-        monkeypatch.setattr(builds, "installed_launcher", lambda: SimpleNamespace(library=library))
-        return [builds.build_of(spec.name) for spec in (FIRST, SECOND)]
+        launcher = SimpleNamespace(library=library)
+        monkeypatch.setattr(verify_results, "installed_launcher", lambda: launcher)
+        return [build_of(spec.name) for spec in (FIRST, SECOND)]
 
     make_pack(tmp_path / pack_file("gemm"), [FIRST, SECOND])
     first, second = use_launcher(1)
     load_pack(own := make_pack(tmp_path / "own.so", [SECOND]))
-    assert first == second == builds.build_of(FIRST.name) != builds.build_of(SECOND.name)
+    assert first == second == build_of(FIRST.name) != build_of(SECOND.name)
     assert first not in use_launcher(2)
     assert packs.added_packs() == [str(own)]

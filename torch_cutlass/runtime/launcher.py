@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from ctypes import (
-    CDLL,
     POINTER,
     Array,
     byref,
@@ -71,7 +70,7 @@ class Carrier:
 
 class Launcher:
     def __init__(self, path: Path) -> None:
-        self.library: CDLL = open_library(path)
+        self.library = open_library(path)
         versions = {"tc_protocol_version": PROTOCOL_VERSION, "tc_abi_version": abi.VERSION}
         for symbol, version in versions.items():
             if not hasattr(self.library, symbol) or self.library[symbol]() != version:

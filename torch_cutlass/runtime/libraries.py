@@ -2,12 +2,13 @@
 
 from ctypes import CDLL, c_char_p
 from functools import cache
+from hashlib import sha256
 from pathlib import Path
 
 from ..catalog.features import launcher_stamp
 from ..host.environment import path_setting
 from ..host.packages import DSL_LIBRARIES, SHARED_DSL_RUNTIME, dsl_library, pip_install
-from .elf import needed_libraries
+from .elf import read_elf
 
 REBUILD = "run `torch-cutlass build`"
 # A plain build would leave an extra pack, or one that is built on request, as it is.
@@ -21,6 +22,16 @@ class LibraryError(RuntimeError):
     """The launcher or a pack cannot be used. The message says why, and what to do."""
 
 
+class Library(CDLL):
+    def __init__(self, path: Path) -> None:
+        elf = read_elf(path)
+        # A hash of the contents. It is taken now, since a rebuild may replace the file.
+        self.identity = (elf.build_id or sha256(path.read_bytes()).digest()).hex()[:20]
+        if SHARED_DSL_RUNTIME.encode() in elf.names:
+            _load_dsl_runtime(path)
+        super().__init__(_loader_name(path))
+
+
 def library_folder() -> Path:
     setting = path_setting("TORCH_CUTLASS_LIB_DIR")
     return setting.absolute() if setting else _default_folder()
@@ -31,20 +42,15 @@ def _default_folder() -> Path:
     return Path(__file__).resolve().parents[1] / "_lib"
 
 
-def open_library(path: Path, remedy: str = REBUILD) -> CDLL:
+def open_library(path: Path, remedy: str = REBUILD) -> Library:
     try:
-        if links_shared_runtime(path):
-            _load_dsl_runtime(path)
-        return CDLL(_loader_name(path))
+        return Library(path)
     except OSError as error:
         raise LibraryError(f"cannot load {path}: {_cause(error, path)}; {remedy}") from None
 
 
 def _loader_name(path: Path) -> str:
-    """The loader answers a name that it has seen with what it loaded then, rebuilt since or not.
-
-    So each later file at a path gets another spelling of that path.
-    """
+    """dlopen caches by name, so each rebuilt file at a path gets one more `./` in its name."""
     status = path.stat()
     files = _opened.setdefault(path, [])
     if (file := (status.st_dev, status.st_ino)) not in files:
@@ -53,7 +59,7 @@ def _loader_name(path: Path) -> str:
 
 
 def check_launcher(library: CDLL, path: Path) -> None:
-    """Its kernels serve every pack, so it must know all that this release does."""
+    """The launcher's kernels serve every pack, so it must match this release exactly."""
     if hasattr(library, "tc_launcher_stamp"):
         library.tc_launcher_stamp.restype = c_char_p
         if library.tc_launcher_stamp().decode() == launcher_stamp():
@@ -63,15 +69,15 @@ def check_launcher(library: CDLL, path: Path) -> None:
 
 def links_shared_runtime(path: Path) -> bool:
     """Whether a pack takes the DSL's run-time library from NVIDIA's package."""
-    return SHARED_DSL_RUNTIME in needed_libraries(path)
+    return SHARED_DSL_RUNTIME.encode() in read_elf(path).names
 
 
 def _load_dsl_runtime(pack: Path) -> None:
-    """The loader then knows it by name. Without NVIDIA's package, it searches its own path."""
+    """Preloads it from NVIDIA's package, or else from the loader's search path."""
     library = dsl_library(SHARED_DSL_RUNTIME)
     try:
         if library:
-            needed_libraries(library)
+            read_elf(library)
         CDLL(str(library or SHARED_DSL_RUNTIME))
     except OSError as error:
         state = "which is not installed"

@@ -1,7 +1,7 @@
 """The kernel packs of this process, loaded on first use."""
 
 import os
-from ctypes import CDLL, c_char_p
+from ctypes import c_char_p
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -12,7 +12,7 @@ from ..catalog.dtypes import DTYPES
 from ..catalog.features import UNRECORDED, Features, check_layouts, pack_features
 from ..catalog.manifest import ALL_OPS, load_manifest, pack_file
 from ..catalog.spec import KernelSpec
-from .libraries import REPLACE, LibraryError, library_folder, open_library
+from .libraries import REPLACE, Library, LibraryError, library_folder, open_library
 from .settings import forget_plans
 
 __all__ = [
@@ -30,7 +30,7 @@ __all__ = [
 @dataclass(frozen=True, eq=False)
 class Pack:
     path: Path
-    library: CDLL
+    library: Library
     specs: dict[str, KernelSpec]
     features: Features
 
@@ -74,7 +74,7 @@ def pack_of(kernel: str) -> Pack | None:
     return _added.get(kernel) or _installed(library_folder()).get(kernel)
 
 
-def library_of(kernel: str) -> CDLL:
+def library_of(kernel: str) -> Library:
     return (_added.get(kernel) or _installed(library_folder())[kernel]).library
 
 
@@ -105,7 +105,7 @@ def _read(path: Path) -> Pack:
         ) from None
 
 
-def _contents(library: CDLL) -> tuple[dict[str, KernelSpec], Features]:
+def _contents(library: Library) -> tuple[dict[str, KernelSpec], Features]:
     # The earliest packs do not state it, and are of version 1.
     version = library.tc_abi_version() if hasattr(library, "tc_abi_version") else 1
     if version != abi.VERSION:

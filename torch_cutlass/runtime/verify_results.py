@@ -5,8 +5,9 @@ from functools import cache
 from pathlib import Path
 
 from ..catalog.spec import KernelSpec
-from . import builds
+from . import packs
 from .json_files import folded, spelling
+from .launcher import installed_launcher
 from .notices import warn_once
 from .settings import forget_plans
 from .stores import Store, table_of
@@ -38,13 +39,18 @@ def record_path() -> Path:
     return _STORE.path()
 
 
+def build_of(kernel: str) -> str:
+    """Identifies the pack that holds a loaded kernel, and the launcher."""
+    return f"{packs.library_of(kernel).identity}-{installed_launcher().library.identity}"
+
+
 def results_on(specs: Iterable[KernelSpec], gpu_name: str) -> dict[str, bool]:
     """Whether each passed, by name, for those that were tried as they are built now."""
     if not (table := _stored(record_path(), gpu_name)):
         return {}
     tried = {name for results in table.values() for name in results}
     names = (spec.name for spec in specs if spec.name in tried)
-    found = {name: table.get(builds.build_of(name), {}).get(name) for name in names}
+    found = {name: table.get(build_of(name), {}).get(name) for name in names}
     return {name: passed for name, passed in found.items() if passed is not None}
 
 

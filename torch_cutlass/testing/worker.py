@@ -9,7 +9,7 @@ from multiprocessing.connection import Connection
 
 import torch
 
-from ..runtime import builds, packs
+from ..runtime import packs, verify_results
 from ..runtime.notices import NeverRunWarning
 from .pool import Child, Lost, Step, answers, spawn
 from .results import Outcome, Result, Setup
@@ -80,7 +80,7 @@ class Worker:
             return Result(kernel, None, Outcome.UNTRIED, ["not tried: it is no longer built"])
         spec = self._specs[kernel]
         try:
-            build = builds.build_of(kernel)
+            build = verify_results.build_of(kernel)
             if not self._verifier or self._verifier.kind != kind_of(spec):
                 self._verifier = None  # Frees its tensors first.
                 self._verifier = Verifier(spec, self._device, self._repeat)

@@ -7,7 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.support.emulator.steps import run_plan
 from torch_cutlass.planner.gpus import GPUS
-from torch_cutlass.runtime import builds, devices, dispatch, packs
+from torch_cutlass.runtime import devices, dispatch, packs, verify_results
 from torch_cutlass.runtime.calls import Call, Operand
 from torch_cutlass.runtime.operators import OPERATORS
 from torch_cutlass.runtime.options import current_options
@@ -39,7 +39,7 @@ class EmulatedGpu(TorchDispatchMode):
             "verify_in_children": verify_here,
             "kernels": lambda: list(specs),
         }
-        for module in (builds, devices, packs, *commands):
+        for module in (verify_results, devices, packs, *commands):
             for name in stand_ins.keys() & vars(module).keys():
                 monkeypatch.setattr(module, name, stand_ins[name])
 
