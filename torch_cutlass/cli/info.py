@@ -23,7 +23,7 @@ from .parsing.console import counted
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    """It takes none."""
+    """`info` has no flags."""
 
 
 def run(arguments: Namespace) -> int:
@@ -50,7 +50,7 @@ def run(arguments: Namespace) -> int:
         try:
             text = str(find())
         except RuntimeError as error:
-            # What is missing is the very thing that one comes here to learn.
+            # A missing tool or library is a fact to show, not a reason to stop.
             first = faults.setdefault(str(error), title)
             text = str(error) if first == title else f"unknown; see {first}"
         for index, line in enumerate(text.splitlines()):

@@ -9,7 +9,7 @@ FIRST_RELEASE = 580
 LIBRARY = "libcuda.so.1"
 # The CUdevice_attribute of each part of the compute capability.
 _MAJOR, _MINOR = 75, 76
-# It is asked at every TF32 call, where `os.environ.get` would take several times as long.
+# For `forbids_tf32`, which runs at every TF32 call. `os.environ.get` is several times slower.
 _getenv = PyDLL(None).getenv
 _getenv.restype = c_char_p
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 
 def path_setting(variable: str) -> Path | None:
-    """A file of settings, unlike a shell, leaves `~` as it is, and may end its lines in CRLF."""
+    """Expands `~` and strips a line end, both of which a .env file leaves in the value."""
     setting = os.environ.get(variable, "").rstrip("\r\n")
     # Path.expanduser raises for an unknown user.
     return Path(os.path.expanduser(setting)) if setting.strip() else None  # noqa: PTH111

@@ -30,5 +30,5 @@ def dsl_library(name: str) -> Path | None:
 
 
 def pip_install(*requirements: str) -> str:
-    """For a message. It names no extra of ours, which pip could look for in the wrong place."""
+    """Advice for a message. It avoids `torch-cutlass[build]`, which pip may seek on an index."""
     return f"run `pip install {shlex.join(requirements)}`"

@@ -90,7 +90,7 @@ def read_call(
         if not next(words):
             return None
         if letters[name] == "F":
-            next(words)  # Its class.
+            next(words)  # Whether it is 0, 1 or another whole number, which `value` also tells.
             return value
         if letters[name] in _WHOLE_TYPES:
             return _WHOLE_TYPES[letters[name]](next(words))

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from ..catalog.architectures import ARCHITECTURES, BUILDABLE
+from ..catalog.geometry import MAX_CLUSTER
 from ..host.driver import cuda_version
 from ..planner.gpus import Gpu
 from ..planner.support import runs_on
@@ -18,7 +19,6 @@ from .launcher import installed_launcher
 from .libraries import LibraryError
 
 FIRST_ARCH_WITH_CLUSTERS = 90
-LARGEST_CLUSTER = 8
 _PROBE_THREADS = 128
 _DRIVER_FILE = Path("/proc/driver/nvidia/version")
 # By the ID of the context.
@@ -46,7 +46,7 @@ def partition(index: int) -> tuple[int, ...]:
         return ()
     if (number := int(_call("cuCtxGetId", context))) not in _partitions:
         kind = driver.CUdevResourceType.CU_DEV_RESOURCE_TYPE_SM
-        # Its members point into it, and do not keep it alive.
+        # `resource.sm` points into `resource` without owning it, so that needs a variable.
         resource = _call("cuCtxGetDevResource", context, kind)
         sms = resource.sm.smCount
         has_clusters = describe(index).resident_clusters
@@ -56,7 +56,7 @@ def partition(index: int) -> tuple[int, ...]:
 
 
 def identify(index: int) -> Gpu:
-    """All that can be known without a context, of which a GPU may allow only one."""
+    """Describes a GPU without making a context, since in exclusive mode it allows only one."""
     properties = torch.cuda.get_device_properties(index)
     arch = 10 * properties.major + properties.minor
     kilohertz = _attribute(index, "MEMORY_CLOCK_RATE")
@@ -92,7 +92,7 @@ def _primary_context(index: int) -> Any:
 
 
 def _resident_clusters(index: int, context: Any = None) -> tuple[int, ...]:
-    """In `context`, or else in the primary one. The current context is left as it was."""
+    """How many clusters of each size fit at once, in `context` or else the primary one."""
     try:
         launcher = installed_launcher()
     except LibraryError:
@@ -107,9 +107,9 @@ def _resident_clusters(index: int, context: Any = None) -> tuple[int, ...]:
         probe = driver.CUfunction(launcher.occupancy_probe(index))
         limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         _call("cuFuncSetAttribute", probe, limit, smem_bytes)
-        return tuple(_clusters(probe, size, smem_bytes) for size in range(1, LARGEST_CLUSTER + 1))
+        return tuple(_clusters(probe, size, smem_bytes) for size in range(1, MAX_CLUSTER + 1))
     finally:
-        # Called directly, as a signal's exception could keep a Python function from starting.
+        # Not through `_call`: a second Ctrl-C could raise on entering a Python function.
         driver.cuCtxSetCurrent(previous)
 
 

@@ -1,4 +1,4 @@
-"""Settings as layers, each naming a few of them, which can be taken away in any order."""
+"""The stack behind `options`. Each call adds a layer, and `with` blocks may end in any order."""
 
 import threading
 import weakref
@@ -12,9 +12,9 @@ from ..compat import hidden_from_dynamo
 
 @dataclass(eq=False)
 class _Layer:
-    # The layers of one source share this object.
+    # Compared by identity: the layers of one `options` object share it.
     changes: Mapping[str, Any]
-    # None for a block. Once a plain call's source is gone, no `with` can take its layer away.
+    # The `options` object of a plain call, or None for a block. While it lives it may be entered.
     source: "weakref.ref[Any] | None" = None
     # A plain call's layer lasts until the end of the block in which its thread or task made it.
     within: "_Layer | None" = None
@@ -34,7 +34,7 @@ class Layers:
 
     @hidden_from_dynamo
     def lay(self, source: object, changes: Mapping[str, Any]) -> None:
-        """From now on."""
+        """Adds the layer of a plain call."""
         with self._lock:
             within = next(reversed(self._own_blocks()), None)
             self._layers[_Layer(changes, weakref.ref(source), within)] = None
@@ -43,7 +43,7 @@ class Layers:
 
     @hidden_from_dynamo
     def enter(self, changes: Mapping[str, Any]) -> None:
-        """Until `exit`. The block takes the place of the layer that `changes` was laid as."""
+        """Adds a block's layer until `exit`, in place of the one that `lay` added for it."""
         with self._lock:
             block = _Layer(changes)
             self._entered.set((*self._own_blocks(), block))
@@ -68,7 +68,7 @@ class Layers:
             self._layers.pop(layer, None)
 
     def _drop_hidden(self) -> None:
-        """Plain calls would pile up. Those go whose every change a later one outlasts."""
+        """Drops the plain layers that later ones override for good, so they do not pile up."""
         lasting: set[tuple[_Layer | None, str]] = set()
         for layer in reversed(tuple(self._layers)):
             named = {(layer.within, name) for name in layer.changes}

@@ -12,10 +12,10 @@ from ..planner.problem import Options
 
 
 class Share(NamedTuple):
-    """What the platform gives a call. Unlike an option, it is never a reason to refuse one.
+    """The part of the GPU that a call may use. Unlike an option, it never makes a call fail.
 
-    It lowers a GPU's `resident_clusters`, which size the grids. Its `sms` stay: a margin counts
-    from all of them, and so does the split of K that accuracy needs.
+    It lowers `Gpu.resident_clusters`, which size the grids. `Gpu.sms` is unchanged, since
+    `sm_margin` and the K split that accuracy needs are both reckoned from the whole GPU.
     """
 
     # SMs of the whole GPU to leave free, as in PyTorch.
@@ -24,14 +24,14 @@ class Share(NamedTuple):
     partition: tuple[int, ...] = ()
 
     def plan(self, planner: Callable[[Gpu, Options], Plan], gpu: Gpu, options: Options) -> Plan:
-        *wishes, last = self._attempts(gpu, options)
-        for wish in wishes:
+        *stricter, last = self._attempts(gpu, options)
+        for attempt in stricter:
             with suppress(PlanError):
-                return planner(*wish)
+                return planner(*attempt)
         return planner(*last)
 
     def _attempts(self, gpu: Gpu, options: Options) -> Iterator[tuple[Gpu, Options]]:
-        """What to plan for, from the strictest on. The last rules out no kernel that fits."""
+        """The GPUs and options to try, strictest first. The last excludes no kernel that fits."""
         if self.partition:
             gpu = replace(gpu, resident_clusters=self.partition, is_partition=True)
         # A carve-out that leaves no SM cannot be kept.

@@ -32,7 +32,7 @@ def results_for(specs: Sequence[KernelSpec], gpu: Gpu) -> dict[str, bool | None]
 def withheld(
     specs: Sequence[KernelSpec], results: Mapping[str, bool | None], options: Options
 ) -> dict[str, str]:
-    """The reason against each kernel that dispatch must leave out."""
+    """Why dispatch must leave a kernel out, by its name."""
     if options.kernel:
         return {}
     reasons = {}
@@ -45,7 +45,7 @@ def withheld(
 
 
 def admitted(specs: Sequence[KernelSpec], gpu: Gpu, options: Options) -> Sequence[KernelSpec]:
-    """Those of the loaded kernels that dispatch chooses among."""
+    """The loaded kernels that dispatch may choose on this GPU."""
     if has_run(gpu):
         return specs
     reasons = withheld(specs, results_for(specs, gpu), options)
@@ -60,9 +60,9 @@ def guarded_plan(
     tuned: Mapping[str, Choice],
     is_loaded: bool,
 ) -> tuple[Plan, Mapping[str, str]]:
-    """As `make_plan`, and the kernels that it withheld. Only loaded ones can have been verified."""
+    """`make_plan` over the admitted kernels, and why each of the others was withheld."""
     results = results_for(specs, gpu) if is_loaded else {}
-    # The planner has a better reason against a kernel for another GPU.
+    # A kernel for another GPU is left to the planner, which rejects it for that reason.
     reasons = withheld([spec for spec in specs if runs_on(spec.arch, gpu)], results, options)
     try:
         plan = make_plan(problem, [s for s in specs if s.name not in reasons], gpu, options, tuned)

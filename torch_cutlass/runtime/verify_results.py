@@ -45,7 +45,7 @@ def build_of(kernel: str) -> str:
 
 
 def results_on(specs: Iterable[KernelSpec], gpu_name: str) -> dict[str, bool]:
-    """Whether each passed, by name, for those that were tried as they are built now."""
+    """Whether each kernel passed, by name, for those whose present build was tried."""
     if not (table := _stored(record_path(), gpu_name)):
         return {}
     tried = {name for results in table.values() for name in results}
@@ -55,7 +55,7 @@ def results_on(specs: Iterable[KernelSpec], gpu_name: str) -> dict[str, bool]:
 
 
 def save(gpu_name: str, build: str, kernel: str, passed: bool) -> None:
-    """The latest result holds. Those on other builds stay, since installs share the file."""
+    """Replaces this build's result. Other builds' stay, since several installs share the file."""
     path = record_path()
     with _STORE.editing(path, gpu_name) as table:
         # Refuses a damaged record.

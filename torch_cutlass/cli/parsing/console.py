@@ -42,13 +42,10 @@ def _integer(text: str, least: int, wanted: str) -> int:
 
 
 def positive_number(text: str) -> float:
-    try:
-        number = float(text)
-    except ValueError:
-        number = math.nan
-    if not 0 < number < math.inf:
-        raise ArgumentTypeError(f"must be a positive number, not {text!r}")
-    return number
+    with suppress(ValueError):
+        if 0 < float(text) < math.inf:
+            return float(text)
+    raise ArgumentTypeError(f"must be a positive number, not {text!r}")
 
 
 def current_gpu(command: str) -> torch.device:
@@ -78,7 +75,7 @@ def run_command(
         status = run(arguments)
         sys.stdout.flush()
     except BrokenPipeError:
-        # The reader has what it wanted. Python flushes again on exit, which must go somewhere.
+        # As after `| head`. Python flushes stdout again on exit, which must not raise.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0
     except KeyboardInterrupt:

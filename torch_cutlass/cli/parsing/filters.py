@@ -14,7 +14,7 @@ from .lines import AS_COMMENT, Titles, name_of, naming, read_lines
 LONGEST_GLOB = 256
 # Each is tried on every kernel. Whole names are looked up, so they do not count.
 MOST_WILDCARD_GLOBS = 1_000
-# Of one file. Its bytes have room for about as many names.
+# In one file: about as many names as fit in the largest.
 MOST_WORDS = 500_000
 UNMATCHED_NAMED = 10
 _TOO_MANY_WILDCARDS = f"a list is over the limit of {MOST_WILDCARD_GLOBS:,} globs with wildcards"
@@ -25,20 +25,17 @@ _WORD = re.compile(rf"""(?:[^\s,;|"'[]+|\[[^][\s]{{1,{LONGEST_GLOB}}}\]|\[)+""")
 _GLOB = re.compile(r"[a-z0-9_*?]*(?:\[[a-z0-9_!,-]+\][a-z0-9_*?]*)*")
 
 
-class Glob(str):
-    """It knows where it was written."""
-
-    __slots__ = ("source",)
-    source: str
+# A glob, and the flag or the file and line that gave it.
+Glob = tuple[str, str]
 
 
 def split_globs(text: str, source: str) -> list[Glob]:
-    return [_glob(word, source) for word in _words(text.lower())]
+    return [(word, source) for word in _words(text.lower())]
 
 
 def read_globs(path: Path) -> list[Glob]:
-    """The distinct ones. A limit is checked as the lines come, so the rest is never parsed."""
-    globs: dict[str, Glob] = {}
+    """The file's distinct globs. Limits are checked line by line, to refuse a huge list early."""
+    globs: dict[str, str] = {}
     titles, word_count, wild_count = Titles(), 0, 0
     with naming(path):
         for line in read_lines(path):
@@ -50,10 +47,9 @@ def read_globs(path: Path) -> list[Glob]:
                 wild_count += len(list(filter(_WILDCARD.search, new)))
                 if wild_count > MOST_WILDCARD_GLOBS:
                     raise ContentError(_TOO_MANY_WILDCARDS, line.number)
-                source = place(name_of(path), line.number)
-                globs |= {word: _glob(word, source) for word in new}
+                globs |= dict.fromkeys(new, place(name_of(path), line.number))
             elif not re.search(r"[\w*?]", line.text):
-                continue  # A rule.
+                continue  # A horizontal rule, such as -----.
             elif globs or re.search(r"\*|sm\d+_", line.text):
                 cause = f"{quoted(stray)} can match no kernel's whole name; {AS_COMMENT}"
                 raise ContentError(cause, line.number)
@@ -63,7 +59,7 @@ def read_globs(path: Path) -> list[Glob]:
             cause = "it has no kernel's name and no glob, such as *bf16_rc*"
             raise ContentError(cause, min(titles))
     titles.note(path)
-    return list(globs.values())
+    return list(globs.items())
 
 
 def _words(text: str, line: int | None = None) -> list[str]:
@@ -73,14 +69,8 @@ def _words(text: str, line: int | None = None) -> list[str]:
     return words
 
 
-def _glob(word: str, source: str) -> Glob:
-    glob = Glob(word)
-    glob.source = source
-    return glob
-
-
 def _could_match(word: str) -> bool:
-    """A row of stars is more likely a rule than a wish for every kernel."""
+    """Whether it could match some kernel's name. A row of stars counts as a horizontal rule."""
     starts_well = word.startswith(_STEMS)
     if not starts_well and (wildcard := _WILDCARD.search(word)):
         starts_well = any(stem.startswith(word[: wildcard.start()]) for stem in _STEMS)
@@ -88,13 +78,13 @@ def _could_match(word: str) -> bool:
 
 
 class _List:
-    def __init__(self, globs: Sequence[str], flag: str) -> None:
-        self._sources = {glob: getattr(glob, "source", flag) for glob in globs}
-        self._unmatched = set(globs)
+    def __init__(self, globs: Sequence[Glob]) -> None:
+        self._sources = dict(globs)
+        self._unmatched = set(self._sources)
         wild = list(filter(_WILDCARD.search, self._sources))
         if len(wild) > MOST_WILDCARD_GLOBS:
             raise ValueError(f"{self._sources[wild[MOST_WILDCARD_GLOBS]]}: {_TOO_MANY_WILDCARDS}")
-        # These never backtrack into an earlier star, so their time is not exponential.
+        # fnmatch's patterns never backtrack into an earlier star, so matching stays fast.
         self._patterns = {glob: re.compile(translate(glob)).match for glob in wild}
 
     def matches(self, name: str) -> bool:
@@ -109,10 +99,10 @@ class _List:
 
 
 def filtered(
-    specs: Iterable[KernelSpec], include: Sequence[str], exclude: Sequence[str]
+    specs: Iterable[KernelSpec], include: Sequence[Glob], exclude: Sequence[Glob]
 ) -> Iterator[KernelSpec]:
-    """Those that match one `include`, if any, and no `exclude`. Then it notes the idle globs."""
-    kept, dropped = _List(include, "--include"), _List(exclude, "--exclude")
+    """The specs that match an `include`, if there is one, and no `exclude`. Notes unused globs."""
+    kept, dropped = _List(include), _List(exclude)
     has_any = False
     for spec in specs:
         is_kept, is_dropped = kept.matches(spec.name) or not include, dropped.matches(spec.name)

@@ -15,9 +15,9 @@ LONGEST_LINE = 100_000
 MOST_TITLE_LINES = 100
 AS_COMMENT = "a comment starts with #"
 STANDARD_INPUT = Path("-")
-# A spreadsheet's errors, such as #REF! and #N/A, are no comments. It quotes one with a comma in it.
+# Spreadsheets quote a comment that has a comma. Their errors, such as #REF!, are not comments.
 _COMMENT = re.compile(r'(?:^")?#(?!n/a|[a-z/0]+[!?])(.*)')
-# Byte order marks stay inside files that were joined, and the others come from web pages.
+# Byte order marks inside concatenated files, and zero-width characters pasted from web pages.
 _INVISIBLE = re.compile("[\ufeff\u200b\u2060]")
 _ODD_SPACE = re.compile(r"[^\S\t ]")
 
@@ -43,9 +43,9 @@ def name_of(path: Path) -> str:
 
 
 def read_lines(path: Path) -> Iterator[Line]:
-    """Those that are not blank, in lower case."""
+    """The lines that are not blank, in lower case."""
     with nullcontext(sys.stdin.buffer) if path == STANDARD_INPUT else path.open("rb") as file:
-        # Only a comment or a title can hold anything but ASCII.
+        # All but comments and titles is ASCII, so bytes that do not decode lose nothing.
         text = read_text(file, errors="replace").rstrip().lower()
     if "\0" in text:
         raise ContentError("it is not text; save a workbook as CSV")

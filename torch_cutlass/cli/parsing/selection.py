@@ -90,7 +90,7 @@ def _globs(parse: Callable[[str], list[Glob]], name: str, text: str) -> list[Glo
         globs = parse(text)
     except (OSError, ValueError) as error:
         raise ArgumentTypeError(message_of(error)) from None
-    # No list at all would keep every kernel.
+    # An empty list would otherwise select every kernel.
     if name == "include" and not globs:
         raise ArgumentTypeError(f"{quoted(text)} has no kernel's name and no glob")
     return globs

@@ -16,7 +16,7 @@ Columns = tuple[str, ...]
 
 SIZES = ("m", "n", "k")
 COLUMNS: Columns = (*SIZES, "dtype", "layout")
-# Columns for people to read. Any other might change the problem, as `batch` would.
+# Columns that are ignored. Any other is refused: it might change the problem, as `batch` would.
 LABELS = ("name", "model", "layer", "description", "note", "notes", "comment", "remarks")
 SEPARATORS = ";|\t,"
 # A matrix has at most 2 to this power of elements.
@@ -26,9 +26,9 @@ DTYPE_SPELLINGS = {
     **{name: d.name for name, d in BY_TORCH_NAME.items() if d.name in RESULT_TYPES},
     **{f"fp{DTYPES[name].bits}": name for name in ("f16", "f32", "f64")},
 }
-# Programs write 4096.0 in a column that has gaps, whereas 4.000 may be four thousand.
+# pandas writes 4096.0 in a column that has gaps. 4.000 is refused: it may mean four thousand.
 _SIZE = re.compile(r"([1-9][0-9]*)(?:\.00?)?")
-# As NumPy writes it. A spreadsheet's 2.87E+04 has too few digits to be exact.
+# NumPy's 4.096e+03. A spreadsheet's 2.87E+04 has too few digits to be exact.
 _SCIENTIFIC = re.compile(r"([1-9])(?:\.([0-9]+))?e\+?([0-9]{1,2})")
 _CONTENT = re.compile(r"[^\W_]|#")
 _SIZE_WORD = re.compile(r"(?<![^\W_])(?:[mnk](?:x?[mnk]){2}|[mnk])(?![^\W_])")
@@ -50,14 +50,14 @@ def read_shapes(path: Path) -> list[Shape]:
     header: Columns | None = None
     commented_header = COLUMNS
     titles = Titles()
-    # Those since the last row or header.
+    # The comments since the last row or header that mention M, N and K.
     comments: list[Line] = []
     shapes: list[Shape] = []
     with naming(path):
         for line in read_lines(path):
             comments += [line] if _names_all_sizes(line.comment) else []
             if not _CONTENT.search(line.text):
-                continue  # An empty row of a spreadsheet, or a rule.
+                continue  # An empty row of a spreadsheet, or a horizontal rule.
             try:
                 fields = _fields(line.text, header or commented_header)
                 if set(SIZES) <= set(fields):
@@ -104,26 +104,26 @@ def _split(line: str, separator: str) -> list[str]:
 
 
 def _is_title(line: str, fields: list[str]) -> bool:
-    """It has words, and could not be a row with one size mistyped."""
+    """A title has words, and too few numbers to be a row with one size mistyped."""
     numbers = sum(bool(re.fullmatch(r"[\d.,]+", field)) for field in fields)
     starts_with_word = bool(re.match(r"[^\w#]*[^\W\d]", line))
     return numbers < 2 and (starts_with_word or any(x.isalpha() for x in line.split() if x[2:]))
 
 
 def _sizes_in(text: str) -> Columns:
-    """The letters that stand alone, as in `dim_k`, or together, as in `KxMxN`."""
+    """M, N and K in the order that `text` mentions them, as in `dim_k` or `KxMxN`."""
     return tuple(x for word in _SIZE_WORD.findall(text) for x in word if x != "x")
 
 
 def _names_all_sizes(comment: str) -> bool:
-    """Once or twice each, as a list of the columns might."""
+    """Whether it mentions each of M, N and K, and few enough times to be a list of columns."""
     most = 2 * len(SIZES)
     words = [found[0] for found in islice(_SIZE_WORD.finditer(comment), most + 1)]
     return len(words) <= most and set(SIZES) <= set("".join(words))
 
 
 def _columns_named_by(comments: list[Line], row: str) -> Columns | None:
-    """Those of the last comment that is nothing but a header, as NumPy writes one."""
+    """The columns of the last comment that is only a header, as `numpy.savetxt` writes it."""
     for line in reversed(comments):
         fields = _fields(re.sub(r'[][#"]', "", line.comment).strip(" "), COLUMNS)
         if not line.text and set(SIZES) <= set(fields):
@@ -146,7 +146,7 @@ def _order(columns: Columns) -> Columns:
 
 
 def _refuse_other_orders(comments: list[Line], columns: Columns, width: int) -> None:
-    """A comment may list the columns in words of its own. One that only mentions them is prose."""
+    """Refuses a comment such as `sizes: K x M x N` that disagrees with `columns`. Prose passes."""
     order = _order(columns)
     for line in comments:
         if (sizes := _sizes_in(line.comment)) == order:
@@ -167,7 +167,7 @@ def _refuse_other_orders(comments: list[Line], columns: Columns, width: int) -> 
 
 
 def _refuse_unknown_header(titles: Titles, first_row: str, columns: Columns) -> None:
-    """Passing over a header might swap the sizes."""
+    """Refuses a title that looks like a header: skipping it might swap the sizes."""
     for number, line in titles.items():
         sizes = _sizes_in(line)
         is_tabular = any(line.strip(x).count(x) >= 2 and x in first_row for x in SEPARATORS)
