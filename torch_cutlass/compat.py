@@ -212,16 +212,14 @@ _GLOBAL_HOOKS = [_find(f"torch.nn.modules.module:_global{name}") for name in sor
 _CAN_SEE_HOOKS = _any_global_hook is not None and vars(nn.Module()).keys() >= _HOOKS
 
 
-def has_hooks(module: nn.Module) -> bool:
-    """Whether calling `module` may run a hook, its own or a global one."""
-    return bool(
-        not _CAN_SEE_HOOKS
-        or module._forward_pre_hooks
-        or module._forward_hooks
-        or module._backward_pre_hooks
-        or module._backward_hooks
-        or (_any_global_hook() and not _global_hooks_only_watch())
-    )
+def has_hooks(*modules: nn.Module) -> bool:
+    """Whether calling one of `modules` may run a hook, its own or a global one."""
+    if not _CAN_SEE_HOOKS:
+        return True
+    for x in modules:
+        if x._forward_pre_hooks or x._forward_hooks or x._backward_pre_hooks or x._backward_hooks:
+            return True
+    return bool(_any_global_hook()) and not _global_hooks_only_watch()
 
 
 def _global_hooks_only_watch() -> bool:

@@ -57,9 +57,8 @@ def blank_version_1(original: type, fused: tuple[str, ...], form: type | None = 
 def _fused_method(original: type, name: str) -> Callable[..., Any]:
     @wraps(getattr(original, name))
     def method(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        current = getattr(original, name)
         # A slice of a Sequential has its class, but no chains.
-        chain = getattr(self, CHAINS, {}).get(name)
+        current, chain = getattr(original, name), getattr(self, CHAINS, {}).get(name)
         is_as_traced = len(args) == 1 and not kwargs
         if chain is not None and is_as_traced and current is chain.method and chain.holds_for(self):
             return chain.run(self, args[0])

@@ -33,17 +33,13 @@ def is_plain_layer(layer: Any) -> bool:
     return is_converted and layer.plain_parameters() is not None
 
 
-def _weight_and_bias(layer: Any) -> tuple[Tensor, Tensor | None]:
-    parameters = layer._parameters
-    return parameters["weight"] if layer.k_major else parameters["weight"].t(), parameters["bias"]
-
-
-def _outputs_if_skippable(layer: Any, takes_bias: bool) -> int | None:
-    """The layer's output features, if an epilogue can stand for its call."""
-    if not (is_plain_layer(layer) and only_runs_forward(layer)):
+def _outputs_if_fusable(layer: Any, takes_bias: bool) -> int | None:
+    """The layer's output features, if its call is only a product that an epilogue can follow."""
+    is_converted = getattr(type(layer), "forward", None) in _LAYER_FORWARDS
+    if not (is_converted and (parameters := layer.plain_parameters())):
         return None
     original, forward = layer.cutlass_replaces
-    shape, bias = layer._parameters["weight"].shape, layer._parameters["bias"]
+    shape, bias = parameters["weight"].shape, parameters["bias"]
     # `F.linear` also takes a vector as its weight, and a bias that broadcasts.
     if original.forward is not forward or len(shape) != 2:
         return None
@@ -51,17 +47,20 @@ def _outputs_if_skippable(layer: Any, takes_bias: bool) -> int | None:
     return outputs if bias is None or (takes_bias and bias.shape == (outputs,)) else None
 
 
-def _all_run_ours(layers: list[Any], x: Tensor) -> bool:
-    asked = None
+def _operands(layers: list[Any], x: Tensor) -> list[Any] | None:
+    """Each layer's (N, K) weight and its bias in turn, or None if PyTorch is to run any layer."""
+    operands, allowed = [], None
     for layer in layers:
         weight, bias = layer._parameters["weight"], layer._parameters["bias"]
-        if not is_dense(weight) or not (bias is None or is_dense(bias)):
-            return False
-        question = layer.cutlass_replace_all, layer.k_major
-        if question != asked and (not is_dense(x) or why_keep(x, *question)):
-            return False
-        asked = question
-    return True
+        settings = layer.cutlass_replace_all, layer.k_major
+        if settings == allowed:  # Then only the parameters can change the answer.
+            if not is_dense(weight) or not (bias is None or is_dense(bias)):
+                return None
+        elif why_keep(x, weight, bias, *settings):
+            return None
+        allowed = settings
+        operands += [weight if settings[1] else weight.t(), bias]
+    return operands
 
 
 def _is_idle(module: Any) -> bool:
@@ -83,24 +82,23 @@ class Activation:
     # Whether it uses an op that CUDA's autocast runs in FP32, and so returns FP32 there.
     widens: bool = False
 
-    def holds_for(self, block: nn.Module) -> bool:
+    def holds_for(self, block: nn.Module, *skipped: nn.Module) -> bool:
+        """`skipped` are the other modules whose calls the fusion would leave out."""
         if not activations_are_unpatched():
             return False
-        if self.source is None:
-            return True
-        function = getattr(block, self.source)
+        function = self.source and getattr(block, self.source)
         if not isinstance(function, nn.Module):
-            return function is self.identity
-        return (
-            type(function) is self.identity
-            and type(function).forward is self.forward
-            and only_runs_forward(function)
-            and all(getattr(function, name) == value for name, value in self.attributes)
-        )
+            return function is self.identity and (not skipped or only_runs_forward(*skipped))
+        if type(function) is not self.identity or type(function).forward is not self.forward:
+            return False
+        for name, value in self.attributes:
+            if getattr(function, name) != value:
+                return False
+        return only_runs_forward(function, *skipped)
 
     def in_own_dtype(self, hidden: Tensor) -> Tensor:
-        is_widened = self.widens and hidden.is_cuda and autocast_dtype("cuda") is not None
-        return hidden.float() if is_widened and hidden.dtype != torch.float64 else hidden
+        is_upcast = self.widens and hidden.is_cuda and autocast_dtype(hidden) is not None
+        return hidden.float() if is_upcast and hidden.dtype != torch.float64 else hidden
 
     def unfused(self, block: nn.Module, x: Tensor) -> Tensor:
         if self.source is None:
@@ -115,9 +113,6 @@ class Call:
 
     name: str
 
-    def holds_for(self, block: nn.Module) -> bool:
-        return True
-
     def run(self, block: nn.Module, x: Any) -> Any:
         return getattr(block, self.name)(x)
 
@@ -126,55 +121,46 @@ class Call:
 class Fusion:
     """`down(between(activation(first(x)) * up(x)))`. Only `first` and `activation` are needed."""
 
-    first: str
     activation: Activation
-    up: str | None = None
+    # The names of `first`, `up` and `down`, as far as there are such layers.
+    layers: tuple[str, ...]
+    has_up: bool = False
+    has_down: bool = False
     between: tuple[str, ...] = ()
-    down: str | None = None
 
     def __str__(self) -> str:
-        hidden = f"{self.activation.name}({self.first})" + (f" * {self.up}" if self.up else "")
-        return f"{self.down}({hidden})" if self.down else hidden
+        gate = f" * {self.layers[1]}" if self.has_up else ""
+        hidden = f"{self.activation.name}({self.layers[0]}){gate}"
+        return f"{self.layers[-1]}({hidden})" if self.has_down else hidden
 
     def holds_for(self, block: nn.Module) -> bool:
-        children, takes_bias = block._modules, self.up is None
-        hidden = _outputs_if_skippable(children.get(self.first), takes_bias)
-        if hidden is None or why_all_are_intercepted():
-            return False
+        children, has_up = block._modules, self.has_up
+        layers: list[Any] = [children.get(name) for name in self.layers]
+        outputs = [_outputs_if_fusable(layer, not has_up) for layer in layers]
         # With another number of outputs, the gate's product would broadcast.
-        if self.up and _outputs_if_skippable(children.get(self.up), takes_bias) != hidden:
+        if None in outputs or (has_up and outputs[0] != outputs[1]) or why_all_are_intercepted():
             return False
-        if self.down and _outputs_if_skippable(children.get(self.down), takes_bias) is None:
-            return False
-        return self.activation.holds_for(block)
+        return self.activation.holds_for(block, *layers)
 
     def run(self, block: nn.Module, x: Tensor) -> Tensor:
         children: dict[str, Any] = block._modules
-        layers = [children[name] for name in (self.first, self.up, self.down) if name]
-        between = [getattr(block, name) for name in self.between]
-        if not _all_run_ours(layers, x):
-            hidden = self.activation.unfused(block, layers[0](x))
-            hidden = hidden * layers[1](x) if self.up else hidden
-        elif self.down and all(_is_idle(module) for module in between):
-            return self._whole(x, layers)
+        layers, activation = [children[name] for name in self.layers], self.activation
+        between = [getattr(block, name) for name in self.between] if self.between else ()
+        if (operands := _operands(layers, x)) is None:
+            hidden = activation.unfused(block, layers[0](x))
+            hidden = hidden * layers[1](x) if self.has_up else hidden
+        elif self.has_down and (not between or all(_is_idle(module) for module in between)):
+            if self.has_up:
+                return GATED_MLP(x, *operands[::2], activation=activation.name)
+            return MLP(x, *operands, activation=activation.name)
+        elif self.has_up:
+            hidden = gated_gemm(x, operands[0].t(), operands[2].t(), activation=activation.name)
+            hidden = activation.in_own_dtype(hidden)
         else:
-            hidden = self.activation.in_own_dtype(self._hidden(x, layers))
+            hidden = activation.in_own_dtype(linear(x, *operands[:2], activation=activation.name))
         for module in between:
             hidden = module(hidden)
-        return layers[-1](hidden) if self.down else hidden
-
-    def _whole(self, x: Tensor, layers: list[nn.Module]) -> Tensor:
-        pairs = [_weight_and_bias(layer) for layer in layers]
-        if self.up:
-            return GATED_MLP(x, *[weight for weight, _ in pairs], activation=self.activation.name)
-        return MLP(x, *pairs[0], *pairs[1], activation=self.activation.name)
-
-    def _hidden(self, x: Tensor, layers: list[nn.Module]) -> Tensor:
-        weight, bias = _weight_and_bias(layers[0])
-        if self.up:
-            up_weight, _ = _weight_and_bias(layers[1])
-            return gated_gemm(x, weight.t(), up_weight.t(), activation=self.activation.name)
-        return linear(x, weight, bias, activation=self.activation.name)
+        return layers[-1](hidden) if self.has_down else hidden
 
 
 @dataclass(frozen=True)
@@ -190,7 +176,10 @@ class Chain:
     def holds_for(self, block: nn.Module) -> bool:
         if self.children is not None and self.children != tuple(block._modules):
             return False
-        return all(step.holds_for(block) for step in self.steps)
+        for step in self.steps:  # A generator would slow every call.
+            if isinstance(step, Fusion) and not step.holds_for(block):
+                return False
+        return True
 
     def run(self, block: nn.Module, x: Any) -> Any:
         for step in self.steps:

@@ -89,9 +89,10 @@ def _match_with_down(block: nn.Module, node: Any) -> tuple[Fusion, fx.Node] | No
     while _is_call(hidden) and type(getattr(block, hidden.target, None)) in _PASSIVE:
         between, hidden = (hidden.target, *between), hidden.args[0]
     match = _match_hidden(block, hidden)
-    if match is None or (match[0].up and not _is_layer(block, node, bias=False)):
+    if match is None or (match[0].has_up and not _is_layer(block, node, bias=False)):
         return None
-    return replace(match[0], between=between, down=node.target), match[1]
+    layers = (*match[0].layers, node.target)
+    return replace(match[0], layers=layers, has_down=True, between=between), match[1]
 
 
 def _match_hidden(block: nn.Module, node: Any) -> tuple[Fusion, fx.Node] | None:
@@ -103,7 +104,7 @@ def _match_hidden(block: nn.Module, node: Any) -> tuple[Fusion, fx.Node] | None:
             fusion, source = match
             gate = activated.args[0]
             if source is up.args[0] and gate is not up and _is_layer(block, gate, bias=False):
-                return replace(fusion, up=up.target), source
+                return replace(fusion, layers=(gate.target, up.target), has_up=True), source
     return None
 
 
@@ -112,7 +113,7 @@ def _match_activated(block: nn.Module, node: Any) -> tuple[Fusion, fx.Node] | No
         return None
     first: Any = next(iter(node.args), None)
     if _is_layer(block, first) and (activation := _activation(block, node)):
-        return Fusion(first.target, activation), first.args[0]
+        return Fusion(activation, (first.target,)), first.args[0]
     return None
 
 

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from .. import compat
+from ..nn.converted.choice import why_keep
 from ..nn.converted.classes import CHAINS
 from ..nn.converted.layers import WHY_HIGH_PRECISION, ConvertedLayer
 from ..nn.converted.wrappers import WeightsAsCalled, hides_class_forward
@@ -56,10 +57,12 @@ def conversion_report(model: nn.Module) -> ConversionReport:
     check_model("conversion_report", model)
     seen = WeightsAsCalled(model)
     bypassed = dict.fromkeys(_on_fast_path(model), "its encoder layer's fast path bypasses it")
-    entries = [
-        _layer_entry(name, layer, reason or bypassed.get(layer) or _why_pytorch_runs(layer, seen))
-        for name, layer, reason in linear_layers(model)
-    ]
+    entries = []
+    for name, layer, obstacle in linear_layers(model):
+        reason = obstacle or bypassed.get(layer) or _why_pytorch_runs(layer, seen)
+        entries.append(
+            Entry(name, "left" if reason else "replaced", reason or type(layer).__name__)
+        )
     entries += [_experts_entry(*experts, seen) for experts in experts_of(model)]
     for name, block in model.named_modules():
         entries += _precision_entries(name, block)
@@ -84,15 +87,11 @@ def _on_fast_path(model: nn.Module) -> Iterator[nn.Module]:
                 yield from (block.linear1, block.linear2)
 
 
-def _layer_entry(name: str, layer: nn.Module, reason: str | None) -> Entry:
-    return Entry(name, "left", reason) if reason else Entry(name, "replaced", type(layer).__name__)
-
-
 def _why_pytorch_runs(layer: nn.Module, seen: WeightsAsCalled) -> str | None:
     if not isinstance(layer, ConvertedLayer):
         return "it has not been converted"
-    weight = seen(layer, layer.weight)
-    return layer.why_intercepted() or layer.why_pytorch_runs(weight, weight, layer.bias)
+    weight, settings = seen(layer, layer.weight), (layer.cutlass_replace_all, layer.k_major)
+    return layer.why_intercepted() or why_keep(weight, weight, layer.bias, *settings)
 
 
 def _experts_entry(
@@ -144,7 +143,7 @@ def _block_entries(
             yield Entry(place, "left", "not fused: a child is hooked, or has changed")
         else:
             for fusion in (step for step in chain.steps if isinstance(step, Fusion)):
-                layers = [getattr(block, x) for x in (fusion.first, fusion.up, fusion.down) if x]
+                layers = [getattr(block, x) for x in fusion.layers]
                 reasons = (bypassed.get(x) or _why_pytorch_runs(x, seen) for x in layers)
                 reason = next(filter(None, reasons), None)
                 yield Entry(place, "left", reason) if reason else Entry(place, "fused", str(fusion))

@@ -1,27 +1,20 @@
 """The linear layers that train in FP8."""
 
-from typing import Any, ClassVar
-
 import torch
 from torch import Tensor
 
-from ..checkpoints.float8 import widen_entries
-from .converted.interception import Replacement
+from .converted.layers import HighPrecisionLayer
 from .float8_inference import Float8InferenceLinear
 from .float8_products import check_recipe, float8_linear
 from .quantized_layer import check_input
 from .tensor_parallel import local_weight, parallel_linear
 
 
-class Float8Layer(Replacement):
+class Float8Layer(HighPrecisionLayer):
     """Goes before a layer's own class among the bases of its FP8 form."""
 
-    weight: Tensor
-    bias: Any
     recipe: str
     fast_accum: bool = False
-    # Whether the weight is (out_features, in_features).
-    k_major: ClassVar[bool]
 
     def multiply(self, x: Tensor) -> Tensor:
         if reason := self.why_intercepted():
@@ -42,10 +35,6 @@ class Float8Layer(Replacement):
         return Float8InferenceLinear.from_linear(
             self, recipe=self.recipe, fast_accum=self.fast_accum
         )
-
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
-        widen_entries(self, state_dict, prefix)
-        super()._load_from_state_dict(state_dict, prefix, *rest)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, recipe={self.recipe!r}, fast_accum={self.fast_accum}"

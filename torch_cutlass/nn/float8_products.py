@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..catalog.weight_formats import FP8_FORMATS, Group
 from ..ops.dispatch.autograd import Context, Gradients
-from ..ops.quantized.quantize import quantize
+from ..ops.quantized.quantize import QUANTIZE_BOTH, QUANTIZE_ONCE
 from ..ops.quantized.scaled_gemm import scaled_gemm
 from ..weights.parts import FP8
 from .converted.choice import autocast_dtype
@@ -26,22 +26,19 @@ def check_recipe(module: str, recipe: str) -> None:
 
 
 def as_matrix(x: Tensor) -> Tensor:
-    return x.flatten(0, -2) if x.dim() > 1 else x[None]
+    rank = x.dim()
+    return x if rank == 2 else x.flatten(0, -2) if rank > 2 else x[None]
 
 
 def with_leading_axes(rows: Tensor, x: Tensor) -> Tensor:
     """Autograd must not take the result for a view: one loses its hooks when it is written to."""
-    *leading, _ = x.shape
-    return rows if len(leading) == 1 else rows.view(*leading, rows.shape[1]).detach()
+    return rows if x.dim() == 2 else rows.view(*x.shape[:-1], rows.shape[1]).detach()
 
 
-def result_dtype(x: Tensor) -> torch.dtype:
-    return autocast_dtype(x.device.type) or x.dtype
-
-
-def quantized(x: Tensor, block: Group) -> Operand:
-    values, scales = quantize(x, FP8, block)
-    return values, scales
+def quantized(matrix: Tensor, group: Group) -> Operand:
+    """`quantize`, without the host time of its composite kernel."""
+    pair: Operand = QUANTIZE_ONCE(matrix, FP8, *group)
+    return pair
 
 
 def multiply(
@@ -66,7 +63,7 @@ def float8_linear(
     if bias is not None and bias.shape != (weight.shape[0 if k_major else 1],):
         out = float8_linear(x, weight, None, recipe, fast_accum, k_major)
         return out + bias.to(out.dtype)
-    dtype = result_dtype(x)
+    dtype = autocast_dtype(x) or x.dtype
     if torch.is_grad_enabled():
         arguments = x, weight, bias, recipe, fast_accum, k_major, dtype
         result: Tensor = Float8Product.apply(*arguments)  # type: ignore[no-untyped-call]
@@ -84,16 +81,13 @@ def _groups(recipe: str) -> tuple[Group, Group]:
     return format.activations.group, format.group
 
 
-def _both_ways(x: Tensor, block: Group, plain: bool, transposed: bool) -> tuple[Operand, Operand]:
+def _both_ways(x: Tensor, group: Group, plain: bool, transposed: bool) -> tuple[Operand, Operand]:
     """`x` and `x.T` from one pass over `x`. One that is not asked for is a pair of None."""
     absent: Context = None, None
     if plain and transposed:
-        values, scales, values_t, scales_t = quantize(x, FP8, block, transposed=True)
+        values, scales, values_t, scales_t = QUANTIZE_BOTH(x, FP8, *group)
         return (values, scales), (values_t, scales_t)
-    return (
-        quantized(x, block) if plain else absent,
-        quantized(x.T, block) if transposed else absent,
-    )
+    return quantized(x, group) if plain else absent, quantized(x.T, group) if transposed else absent
 
 
 class Float8Product(torch.autograd.Function):
@@ -116,7 +110,7 @@ class Float8Product(torch.autograd.Function):
         else:
             weights_t, weights = _both_ways(weight, weight_group, needs_x, True)
         ctx.save_for_backward(*tokens_t, *weights_t)
-        ctx.block, ctx.k_major = token_group, k_major
+        ctx.group, ctx.k_major = token_group, k_major
         ctx.dtypes = x.dtype, weight.dtype, None if bias is None else bias.dtype
         return with_leading_axes(multiply(tokens, weights, dtype, bias, fast_accum), x)
 
@@ -129,7 +123,7 @@ class Float8Product(torch.autograd.Function):
         needs_x, needs_weight, needs_bias = ctx.needs_input_grad[:3]
         x_dtype, weight_dtype, bias_dtype = ctx.dtypes
         rows = as_matrix(grad)
-        grads, grads_t = _both_ways(rows, ctx.block, needs_x, needs_weight)
+        grads, grads_t = _both_ways(rows, ctx.group, needs_x, needs_weight)
         grad_x = with_leading_axes(multiply(grads, weights_t, x_dtype), grad) if needs_x else None
         left, right = (grads_t, tokens_t) if ctx.k_major else (tokens_t, grads_t)
         grad_weight = multiply(left, right, weight_dtype) if needs_weight else None

@@ -293,7 +293,7 @@ def copied_bias(bias: Tensor | None, dtype: torch.dtype) -> nn.Parameter | None:
 
 
 def check_input(module: str, x: Tensor, in_features: int) -> None:
-    if x.dim() == 0 or x.shape[-1] != in_features or not is_wide(x):
+    if x.dim() == 0 or x.shape[-1] != in_features or x.dtype not in FLOAT_DTYPES:
         raise RuntimeError(
             f"nn.{module}: the input is {x.dtype} of shape {tuple(x.shape)}, but must be "
             f"bfloat16, float16 or float32 of shape (..., {in_features})"

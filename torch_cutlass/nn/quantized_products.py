@@ -1,5 +1,7 @@
 """A linear layer's product with a quantized weight. Gradients reach the input and the bias."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -16,7 +18,6 @@ from .float8_products import (
     multiply,
     quantized,
     refuse_second_derivatives,
-    result_dtype,
     with_leading_axes,
 )
 
@@ -26,12 +27,12 @@ _LARGEST = torch.finfo(FP8).max
 def quantized_linear(
     x: Tensor, format: WeightFormat, parts: WeightParts, bias: Tensor | None, fast_accum: bool
 ) -> Tensor:
-    if bias is not None and bias.shape != parts.codes.shape[:1]:
+    if bias is not None and bias.shape != (parts.codes.shape[0],):
         out = quantized_linear(x, format, parts, None, fast_accum)
         return out + bias.to(out.dtype)
     if format.layout == "packed":
         return _packed_product(x, parts, bias)
-    dtype = result_dtype(x)
+    dtype = autocast_dtype(x) or x.dtype
     if format.activations is None:
         weight = dequantize(format, parts, x.shape[-1], dtype)
         return linear(x, weight, None if bias is None else bias.to(dtype))
@@ -45,7 +46,7 @@ def quantized_linear(
 
 
 def _packed_product(x: Tensor, parts: WeightParts, bias: Tensor | None) -> Tensor:
-    if autocast_dtype(x.device.type) is None:
+    if autocast_dtype(x) is None:
         if x.dtype == torch.float32:
             return _packed_product(x.bfloat16(), parts, bias).float()
         if bias is not None and bias.dtype != x.dtype:
@@ -86,20 +87,12 @@ def _quantized_input(x: Tensor, format: ActivationFormat, static_scale: Tensor |
 
 class Float8InferenceProduct(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Context,
-        x: Tensor,
-        bias: Tensor | None,
-        codes: Tensor,
-        scales: Tensor,
-        input_scale: Tensor | None,
-        activations: ActivationFormat,
-        fast_accum: bool,
-        dtype: torch.dtype,
-    ) -> Tensor:
+    def forward(ctx: Context, *arguments: Any) -> Tensor:
+        """Takes the arguments of `_float8_product`."""
+        x, bias, codes, scales, _, activations, _, _ = arguments
         ctx.save_for_backward(codes, scales)
         ctx.group, ctx.dtypes = activations.group, (x.dtype, None if bias is None else bias.dtype)
-        return _float8_product(x, bias, codes, scales, input_scale, activations, fast_accum, dtype)
+        return _float8_product(*arguments)
 
     @staticmethod
     def backward(ctx: Context, grad: Tensor) -> Gradients:

@@ -3,36 +3,44 @@
 from functools import lru_cache
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled, strided
 from torch.compiler import is_dynamo_compiling
 
 from ... import compat
+from ...compat import any_autocast_enabled
 from ...runtime.options import allows_tf32, is_batch_invariant
 from ...runtime.policy import why_keep_pytorch, why_keep_pytorch_grouped
 from ...runtime.settings import SETTINGS
 
+_PLAIN = (Tensor, torch.nn.Parameter)
 # Any other subclass, such as a quantized weight, knows PyTorch's linear layer but not ours.
 _KNOWN_SUBCLASSES = (compat.TRACERS_TENSORS, "torch.distributed.tensor")
 
 
 def is_dense(tensor: Tensor) -> bool:
-    kind = type(tensor)
-    return (
-        (kind is Tensor or kind is torch.nn.Parameter or _is_known(kind))
-        and tensor.layout == torch.strided
-        and not tensor.is_nested
-    )
+    is_known = type(tensor) in _PLAIN or type(tensor).__module__.startswith(_KNOWN_SUBCLASSES)
+    return is_known and tensor.layout == strided and not tensor.is_nested
 
 
-def _is_known(kind: type) -> bool:
-    return kind.__module__.startswith(_KNOWN_SUBCLASSES)
-
-
-def why_keep(x: Tensor, replace_all: bool, k_major: bool) -> str | None:
-    """Why PyTorch should multiply `x` by a weight, or None. `k_major` is the weight's layout."""
+def why_keep(
+    x: Tensor, weight: Tensor, bias: Tensor | None, replace_all: bool, k_major: bool
+) -> str | None:
+    """Why PyTorch should multiply `x` by `weight`, or None. `k_major` is the weight's layout."""
+    # The usual case, with no calls. PyTorch refuses a nested weight or bias as we do.
+    if not (
+        type(x) in _PLAIN
+        and type(weight) in _PLAIN
+        and x.layout == weight.layout == strided
+        and not x.is_nested
+        and (bias is None or (type(bias) in _PLAIN and bias.layout == strided))
+    ):
+        if not is_dense(weight) or not (bias is None or is_dense(bias)):
+            return "its weight or its bias is not a plain dense tensor"
+        if not is_dense(x):
+            return "its input is not a plain dense tensor"
     # A backward pass multiplies in the other layouts too.
-    k_major = k_major and not torch.is_grad_enabled()
-    dtype = multiplied_as(x) if compat.any_autocast_enabled() else x.dtype
+    k_major = k_major and not is_grad_enabled()
+    dtype = multiplied_as(x) if any_autocast_enabled() else x.dtype
     reason = _policy(dtype, x.device, replace_all, k_major)
     return _policy(dtype, x.device, True, k_major) if reason and needs_invariance() else reason
 
@@ -56,14 +64,13 @@ def _guarded_invariance() -> bool:
 def multiplied_as(x: Tensor) -> torch.dtype:
     """The dtype that autocast, if it is on, gives an operand."""
     dtype = x.dtype
-    if compat.any_autocast_enabled() and dtype.is_floating_point and dtype != torch.float64:
-        return autocast_dtype(x.device.type) or dtype
-    return dtype
+    return (dtype.is_floating_point and dtype != torch.float64 and autocast_dtype(x)) or dtype
 
 
-def autocast_dtype(device_type: str) -> torch.dtype | None:
-    if device_type in ("cuda", "cpu") and torch.is_autocast_enabled(device_type):
-        return torch.get_autocast_dtype(device_type)
+def autocast_dtype(x: Tensor) -> torch.dtype | None:
+    """Autocast's dtype on the device of `x`, if it is on there."""
+    if any_autocast_enabled() and (kind := x.device.type) in ("cuda", "cpu"):
+        return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
     return None
 
 
@@ -72,7 +79,7 @@ def _policy(
     dtype: torch.dtype, device: torch.device, replace_all: bool, k_major: bool
 ) -> str | None:
     tf32 = dtype == torch.float32 and allows_tf32()
-    return _remembered(dtype, device, replace_all, k_major, (SETTINGS.generation, tf32))
+    return _remembered(dtype, device, replace_all, k_major, SETTINGS.generation, tf32)
 
 
 @compat.constant_for_dynamo
@@ -82,7 +89,7 @@ def _grouped_policy(dtype: torch.dtype, device: torch.device, replace_all: bool)
 
 @lru_cache(maxsize=256)
 def _remembered(
-    dtype: torch.dtype, device: torch.device, replace_all: bool, k_major: bool, _state: object
+    dtype: torch.dtype, device: torch.device, replace_all: bool, k_major: bool, *_state: object
 ) -> str | None:
     """`_state` holds all else that the answer depends on."""
     if not dtype.is_floating_point:

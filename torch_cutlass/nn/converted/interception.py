@@ -77,10 +77,9 @@ def activations_are_unpatched() -> bool:
     return functional.relu is _RELU and functional.gelu is _GELU and functional.silu is _SILU
 
 
-def only_runs_forward(module: nn.Module) -> bool:
-    """Whether calling `module` would run its class's `forward`, and nothing else."""
-    return not (
-        compat.has_hooks(module)
-        or "forward" in module.__dict__
-        or type(module).__call__ is not nn.Module.__call__
-    )
+def only_runs_forward(*modules: nn.Module) -> bool:
+    """Whether calling each module would run its class's `forward`, and nothing else."""
+    for module in modules:
+        if "forward" in module.__dict__ or type(module).__call__ is not nn.Module.__call__:
+            return False
+    return not compat.has_hooks(*modules)

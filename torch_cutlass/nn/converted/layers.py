@@ -8,8 +8,8 @@ from torch.nn import functional
 
 from ...checkpoints.float8 import widen_entries
 from ...ops.dense.gemm import gemm
-from ...ops.dense.linear import linear
-from .choice import is_dense, why_keep
+from ...ops.dense.linear import LINEAR
+from .choice import why_keep
 from .interception import Replacement
 from .invariance import refuse_if_invariant
 
@@ -17,41 +17,38 @@ from .invariance import refuse_if_invariant
 WHY_HIGH_PRECISION = "cutlass_why_high_precision"
 
 
-class ConvertedLayer(Replacement):
-    """Goes before the layer's own class among the bases of its new one."""
+class HighPrecisionLayer(Replacement):
+    """A linear layer whose weight is a parameter. It also loads an FP8 checkpoint."""
 
     weight: Tensor
-    bias: Tensor | None
-    cutlass_replace_all: bool = False
+    bias: Any
     # Whether the weight is (out_features, in_features).
     k_major: ClassVar[bool]
 
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        widen_entries(self, state_dict, prefix)
+        super()._load_from_state_dict(state_dict, prefix, *rest)
+
+
+class ConvertedLayer(HighPrecisionLayer):
+    """Goes before the layer's own class among the bases of its new one."""
+
+    cutlass_replace_all: bool = False
     # Whether a base class has code between the layer and its parameters.
     cutlass_computes_parameters: ClassVar[bool] = True
 
     def plain_parameters(self) -> dict[str, Any] | None:
         """`_parameters`, if they are what `weight` and `bias` give. Reading those takes longer."""
-        parameters, replaces = self._parameters, self.cutlass_replaces
-        if self.cutlass_computes_parameters or replaces is None:
+        if self.cutlass_computes_parameters:
             return None
         # A property may have come since the class was made. A loop here would slow every call.
-        own, original, instance = type(self).__dict__, replaces[0].__dict__, self.__dict__
+        own, original = type(self).__dict__, self.cutlass_replaces[0].__dict__  # type: ignore[index]
+        instance, parameters = self.__dict__, self._parameters
         if "weight" in own or "weight" in original or "weight" in instance:
             return None
         if "bias" in own or "bias" in original or "bias" in instance:
             return None
         return parameters if "weight" in parameters and "bias" in parameters else None
-
-    def why_pytorch_runs(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> str | None:
-        if not is_dense(weight) or not (bias is None or is_dense(bias)):
-            return "its weight or its bias is not a plain dense tensor"
-        if not is_dense(x):
-            return "its input is not a plain dense tensor"
-        return why_keep(x, self.cutlass_replace_all, self.k_major)
-
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
-        widen_entries(self, state_dict, prefix)
-        super()._load_from_state_dict(state_dict, prefix, *rest)
 
 
 class ConvertedLinear(ConvertedLayer):
@@ -64,10 +61,10 @@ class ConvertedLinear(ConvertedLayer):
             weight, bias = parameters["weight"], parameters["bias"]
         else:
             weight, bias = self.weight, self.bias  # Once, as a parametrization computes them anew.
-        if reason := self.why_pytorch_runs(input, weight, bias):
+        if reason := why_keep(input, weight, bias, self.cutlass_replace_all, True):
             refuse_if_invariant(self, reason)
             return functional.linear(input, weight, bias)
-        return linear(input, weight, bias)
+        return LINEAR(input, weight, bias)
 
 
 class ConvertedConv1D(ConvertedLayer):
@@ -77,7 +74,7 @@ class ConvertedConv1D(ConvertedLayer):
         if reason := self.why_intercepted():
             return self.stand_aside(reason, x)
         weight, bias = self.weight, self.bias
-        if reason := self.why_pytorch_runs(x, weight, bias):
+        if reason := why_keep(x, weight, bias, self.cutlass_replace_all, False):
             return self.stand_aside(reason, x)
         if bias is None or bias.shape == weight.shape[1:]:
             return gemm(x, weight, bias)
