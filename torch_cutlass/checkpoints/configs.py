@@ -154,7 +154,7 @@ def _compressed_tensors(config: Config) -> Scheme:
 
 def _has_static_inputs(group: Any, path: str) -> bool | None:
     """Checks one of compressed-tensors' groups of layers."""
-    check(group, known.GROUP, path)
+    check(group, known.CONFIG_GROUP, path)
     weights, inputs = (_float8_arguments(group, x, path) for x in ("weights", "input_activations"))
     check(weights, known.WEIGHTS, f"{path}.weights")
     table = known.BLOCK_INPUTS if weights.get("block_structure") else known.ROW_INPUTS

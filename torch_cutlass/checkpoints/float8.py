@@ -1,5 +1,6 @@
 """Reads the tensors that FP8 checkpoints hold for one layer."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -8,8 +9,10 @@ from torch import Tensor, nn
 from ..catalog.quantized import SCALE_BLOCK
 from ..catalog.weight_formats import FP8_FORMATS
 from ..weights.parts import FP8, WeightParts, dequantize
+from ..weights.quantized_weight import QuantizedWeight
+from .configs import Scheme
 
-# What checkpoints mostly call each recipe's scales, and we always do. Both multiply.
+# Each recipe's usual key, which we also write. Both scales multiply the codes, despite `_inv`.
 SCALE_NAMES = {"row": "weight_scale", "block": "weight_scale_inv"}
 INPUT_SCALE_NAMES = ("input_scale", "activation_scale")
 
@@ -20,6 +23,39 @@ def is_float8(tensor: Tensor) -> bool:
 
 def scale_shape(recipe: str, n: int, k: int) -> tuple[int, int]:
     return (n, 1) if recipe == "row" else (-(-n // SCALE_BLOCK), -(-k // SCALE_BLOCK))
+
+
+def read_float8(scheme: Scheme, tensors: dict[str, Tensor], dtype: torch.dtype) -> QuantizedWeight:
+    codes = tensors["weight"]
+    if codes.dim() != 2:
+        raise ValueError(f"the weight has shape {tuple(codes.shape)}, but must be a matrix")
+    if scheme.power_of_two_scales:  # Some writers store such scales as their exponents' bytes.
+        for key in SCALE_NAMES.values():
+            if key in tensors and tensors[key].dtype == torch.uint8:
+                tensors[key] = tensors[key].view(torch.float8_e8m0fnu)
+    blocks, given = scale_shape("block", *codes.shape), tensors.get(SCALE_NAMES["block"])
+    if scheme.block_scales and given is not None and given.shape != blocks:
+        raise ValueError(
+            f"weight_scale_inv has shape {tuple(given.shape)}, but the config's weight_block_size "
+            f"gives {blocks}; pass the quantization_config of config.json as it is"
+        )
+    if (found := take_weight_scale(tensors, "", *codes.shape)) is None:
+        raise ValueError(f"the weight is FP8, but has no {' or '.join(SCALE_NAMES.values())}")
+    (recipe, scales), input_scale = found, take_input_scale(tensors, "")
+    if spare := tensors.keys() - {"weight"}:
+        raise ValueError(f"it has two scales for one tensor, of which one is {spare.pop()}")
+    if scheme.static_inputs and input_scale is None:
+        raise ValueError("the config has static activations, but state_dict has no input_scale")
+    format = FP8_FORMATS[recipe]
+    assert format.activations is not None
+    rules = {"bound": scheme.activation_bound, "power_of_two": scheme.power_of_two_scales}
+    activations = None if scheme.weight_only else replace(format.activations, **rules)  # type: ignore[arg-type]
+    parts = WeightParts(
+        codes,
+        scales.reciprocal() if scheme.inverse_scales else scales,
+        input_scale=None if scheme.static_inputs is False else input_scale,
+    )
+    return QuantizedWeight(replace(format, activations=activations), parts, codes.shape[1], dtype)
 
 
 def take_weight_scale(
@@ -55,7 +91,7 @@ def take_input_scale(state_dict: dict[str, Any], prefix: str) -> Tensor | None:
     return scale.reshape(1)
 
 
-def widen_entries(layer: nn.Module, state_dict: dict[str, Any], prefix: str) -> None:
+def dequantize_entries(layer: nn.Module, state_dict: dict[str, Any], prefix: str) -> None:
     """Dequantizes an FP8 weight for a high-precision layer, which would take codes for values."""
     key, held = f"{prefix}weight", layer._parameters.get("weight")
     codes = state_dict.get(key)

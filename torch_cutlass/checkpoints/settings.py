@@ -18,7 +18,7 @@ ANY = None
 _OFF: tuple[object, ...] = (False, {}, [])
 _BLOCK = [SCALE_BLOCK] * 2
 _E4M3 = ("e4m3", "float8_e4m3", "float8_e4m3fn", "fp8")
-_WIDE = tuple(f"{x}{y}" for x in ("", "torch.") for y in ("float32", "float16", "bfloat16"))
+_FLOATS = tuple(f"{x}{y}" for x in ("", "torch.") for y in ("float32", "float16", "bfloat16"))
 
 
 def _any(names: str) -> Table:
@@ -102,7 +102,7 @@ COMPRESSED: Table = {
 # Pruned weights that are stored with their zeros.
 SPARSITY = _any("targets ignore global_sparsity sparsity_structure registry_requires_subclass")
 SPARSITY |= {"format": ("dense",)}
-GROUP: Table = {
+CONFIG_GROUP: Table = {
     **_any("targets weights input_activations"),
     "format": COMPRESSED_FORMATS,
     "output_activations": _OFF,
@@ -110,7 +110,7 @@ GROUP: Table = {
 _ARGUMENTS: Table = {
     **_any("type num_bits observer observer_kwargs zp_dtype"),
     "symmetric": (True,),
-    "scale_dtype": _WIDE,
+    "scale_dtype": _FLOATS,
     "sub_block_structure": _OFF,
     # These two leave the columns in their order.
     "actorder": (False, "weight", "static"),

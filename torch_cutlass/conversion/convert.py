@@ -21,7 +21,7 @@ from .declared_experts import ConvertedExperts, declared_experts, prove_experts
 from .exclusion import EXCLUDED, apply_exclusions, excluded_modules, is_left_out
 from .fusion import Activation, Chain
 from .patterns import prove
-from .precisions import PRECISIONS, Lowering
+from .precisions import PRECISIONS, PrecisionChange
 
 OWN_FORWARD = "it has a forward of its own"
 _UNCALLED = "MultiheadAttention reads its weight without calling it"
@@ -63,13 +63,13 @@ def convert(
         raise TypeError(f"convert: exclude is {exclude!r}, but must be a list of globs of names")
     # First all that can fail, so that an error leaves the model as it was.
     excluded = excluded_modules(model, globs, entirely=precision is None)
-    lowering = None
+    change = None
     if precision is not None:
         layers = [x for _, x, reason in linear_layers(model, ours_too=True) if reason is None]
-        lowering = Lowering(model, layers, PRECISIONS[precision], excluded, any_size=replace_all)
+        change = PrecisionChange(model, layers, PRECISIONS[precision], excluded, replace_all)
     apply_exclusions(model, globs, precision is None, excluded)
-    if lowering:
-        lowering.apply()
+    if change:
+        change.apply()
     _convert_layers(model, replace_all)
     _fuse_blocks(model)
     _convert_experts(model, replace_all)

@@ -80,7 +80,7 @@ class Activation:
     # That class's `forward`.
     forward: object = None
     # Whether it uses an op that CUDA's autocast runs in FP32, and so returns FP32 there.
-    widens: bool = False
+    upcasts: bool = False
 
     def holds_for(self, block: nn.Module, *skipped: nn.Module) -> bool:
         """`skipped` are the other modules whose calls the fusion would leave out."""
@@ -97,7 +97,7 @@ class Activation:
         return only_runs_forward(function, *skipped)
 
     def in_own_dtype(self, hidden: Tensor) -> Tensor:
-        is_upcast = self.widens and hidden.is_cuda and autocast_dtype(hidden) is not None
+        is_upcast = self.upcasts and hidden.is_cuda and autocast_dtype(hidden) is not None
         return hidden.float() if is_upcast and hidden.dtype != torch.float64 else hidden
 
     def unfused(self, block: nn.Module, x: Tensor) -> Tensor:

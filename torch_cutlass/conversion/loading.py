@@ -82,7 +82,7 @@ def _check_fresh(model: nn.Module, state_dict: Mapping[str, Tensor]) -> None:
 
 
 def _check_scales_multiply(weights: Iterable[QuantizedWeight]) -> None:
-    """transformers' config objects drop the keys that they do not know."""
+    """Catches inverse scales whose key a config object of transformers has dropped."""
     if all(not x.is_meta and x.parts.scales.min() > 1 for x in weights):
         raise ValueError(
             "load_quantized: every scale is above 1, as under weight_scale_semantics='inverse'; "

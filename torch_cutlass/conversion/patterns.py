@@ -127,7 +127,7 @@ def attribute_activation(block: nn.Module, name: str) -> Activation | None:
     if (found := identify_activation(function)) is None:
         return None
     attributes, forward = tuple(found.attributes.items()), identity.forward if is_module else None
-    return Activation(found.name, name, identity, attributes, forward, found.widens)
+    return Activation(found.name, name, identity, attributes, forward, found.upcasts)
 
 
 def _activation(block: nn.Module, node: Any) -> Activation | None:
@@ -137,7 +137,7 @@ def _activation(block: nn.Module, node: Any) -> Activation | None:
     if function is None or len(node.args) > 1:
         return None
     found = identify_activation(partial(function, **node.kwargs))
-    return found and Activation(found.name, widens=found.widens)
+    return found and Activation(found.name, upcasts=found.upcasts)
 
 
 def _is_call(node: Any) -> bool:

@@ -15,7 +15,7 @@ from ..nn.converted.wrappers import offloaded_modules, sharded_modules
 from ..nn.experts import Experts
 from ..nn.float8_inference import FLOAT8_FORMS, quantize_to_float8
 from ..nn.float8_linear import Float8Conv1D, Float8Layer, Float8Linear
-from ..nn.quantized_layer import install_weight, is_wide, weight_of
+from ..nn.quantized_layer import install_weight, is_unquantized, weight_of
 from ..runtime.policy import why_keep_pytorch_scaled
 from ..weights.parts import FP8
 from ..weights.quantized_weight import QuantizedWeight
@@ -41,7 +41,7 @@ PRECISIONS = {
 }
 
 
-class Lowering:
+class PrecisionChange:
     """Making one does all that can fail, and changes nothing. `apply` then changes the model."""
 
     def __init__(
@@ -50,31 +50,31 @@ class Lowering:
         layers: Iterable[nn.Module],
         precision: Precision,
         excluded: Collection[nn.Module],
-        any_size: bool,
+        replace_all: bool,
     ) -> None:
         stacked: list[nn.Module] = [x for x in model.modules() if isinstance(x, Experts)]
         stacked += [experts for _, experts in declared_experts(model)]
-        self._model, self._recipe, self._replace_all = model, precision.recipe, any_size
+        self._model, self._recipe, self._replace_all = model, precision.recipe, replace_all
         self._kept = dict.fromkeys(stacked, "stacked experts have no FP8 form")
-        self._lowered: list[nn.Module] = []
+        self._changed: list[nn.Module] = []
         sensitive = sensitive_layers(model, stacked)
         owned = _owned_weights(model) if precision.inference else {}
         for layer in layers:
-            reason = sensitive.get(layer) or _why_unfit(layer, any_size) or owned.get(layer)
+            reason = sensitive.get(layer) or _why_unfit(layer, replace_all) or owned.get(layer)
             if layer in excluded or keeps_precision(layer):
                 reason = EXCLUDED
             if reason:
                 self._kept[layer] = reason
             else:
-                self._lowered.append(layer)
-        quantized = self._lowered if precision.inference else []
+                self._changed.append(layer)
+        quantized = self._changed if precision.inference else []
         self._weights = _quantize_all(quantized, FP8_FORMATS[precision.recipe])
 
     def apply(self) -> None:
         for layer, reason in self._kept.items():
             vars(layer)[WHY_HIGH_PRECISION] = reason
-        for layer in self._lowered:
-            vars(layer)["cutlass_replace_all"] = self._replace_all  # For when it is widened again.
+        for layer in self._changed:
+            vars(layer)["cutlass_replace_all"] = self._replace_all  # Used if it is dequantized.
             if layer in self._weights:
                 device = layer.get_parameter("weight").device
                 install_weight(layer, self._weights.pop(layer).moved(device), FLOAT8_FORMS)
@@ -88,7 +88,7 @@ class Lowering:
 def _quantize_all(
     layers: list[nn.Module], format: WeightFormat
 ) -> dict[nn.Module, QuantizedWeight]:
-    """Where the wide weights and these do not both fit on the GPU, these wait on the host."""
+    """If the GPU cannot hold both forms of the weights, the quantized ones wait on the host."""
     for device in {layer.get_parameter("weight").device for layer in layers}:
         reason = why_keep_pytorch_scaled(FP8, FP8, device, replace_all=True)
         if reason and device.type != "meta":
@@ -96,15 +96,15 @@ def _quantize_all(
     weights: dict[nn.Module, QuantizedWeight] = {}
     ran_out = False
     for layer in layers:
-        wide = weight_of("convert", layer)
+        original = weight_of("convert", layer)
         try:
-            weights[layer] = quantize_to_float8(wide, format)
+            weights[layer] = quantize_to_float8(original, format)
         except torch.OutOfMemoryError:
             if not any(x.is_cuda for x in weights.values()):
                 raise
             weights, ran_out = _on_host(weights), True
-            weights[layer] = quantize_to_float8(wide, format)
-    # The last ones too, or the first would find no room to come back to.
+            weights[layer] = quantize_to_float8(original, format)
+    # Once memory has run out, all wait on the host, so that the first has room to return.
     return _on_host(weights) if ran_out else weights
 
 
@@ -121,23 +121,23 @@ def disable_encoder_fast_path(model: nn.Module) -> None:
             block.use_nested_tensor = False
 
 
-def _why_unfit(layer: nn.Module, any_size: bool) -> str | None:
+def _why_unfit(layer: nn.Module, replace_all: bool) -> str | None:
     weight = layer._parameters["weight"] if reads_its_parameters(layer) else None
     if weight is None or weight.dim() != 2 or not is_dense(weight):
         return "its weight is not a plain dense parameter"
-    if not is_wide(weight):
+    if not is_unquantized(weight):
         return f"its weight is {weight.dtype}"
     if getattr(layer, "activation", None) is not None:
         return "it has a fused activation"
-    if not any_size and min(weight.shape) < _MIN_FEATURES:
+    if not replace_all and min(weight.shape) < _MIN_FEATURES:
         return f"it has fewer than {_MIN_FEATURES} input or output features"
-    if not any_size and any(size % _ALIGNMENT for size in weight.shape):
+    if not replace_all and any(size % _ALIGNMENT for size in weight.shape):
         return f"its sizes are not multiples of {_ALIGNMENT}"
     return None
 
 
 def _owned_weights(model: nn.Module) -> dict[nn.Module, str]:
-    """The layers whose wide weight a library or another layer would go on using."""
+    """The layers whose unquantized weight a library or another layer would go on using."""
     weights = {x: w for x in model.modules() if (w := x._parameters.get("weight")) is not None}
     uses = Counter(map(id, weights.values()))
     sharded = [*sharded_modules(model), *(x for x in weights if hasattr(weights[x], "placements"))]

@@ -71,7 +71,7 @@ def conversion_report(model: nn.Module) -> ConversionReport:
 
 
 def _on_fast_path(model: nn.Module) -> Iterator[nn.Module]:
-    """As far as the module tells. PyTorch also looks at the input and the masks."""
+    """The layers that PyTorch's encoder fast path bypasses, if the input and masks allow it."""
     if torch.is_autocast_enabled() or not torch.backends.mha.get_fastpath_enabled():
         return
     for block in model.modules():

@@ -31,7 +31,7 @@ _ELEMENTWISE = {
     *("tanh", "erf", "sigmoid", *FORMULAS),
 }
 # Those of them that CUDA's autocast runs in FP32.
-_WIDENING = {"pow"}
+_UPCASTING = {"pow"}
 _PURE_GLOBALS = (
     math.pi,
     math.sqrt,
@@ -68,7 +68,7 @@ class Identified(NamedTuple):
     # Those of the module on which this rests.
     attributes: dict[str, object]
     # Whether it returns FP32 under CUDA's autocast.
-    widens: bool
+    upcasts: bool
 
 
 def identify_activation(function: object) -> Identified | None:
@@ -91,7 +91,7 @@ def identify_activation(function: object) -> Identified | None:
         for name, activation in ACTIVATIONS.items():
             ours = activation.forward(_points())
             if name and torch.allclose(values, ours, _TOLERANCE, _TOLERANCE):
-                return Identified(name, attributes, not _WIDENING.isdisjoint(mode.used))
+                return Identified(name, attributes, not _UPCASTING.isdisjoint(mode.used))
     except (UnprovedError, AttributeError, RuntimeError, TypeError):
         return None
     return None

@@ -15,7 +15,7 @@ def _update(table: str, update: Callable[..., Any], wrapper: Any, *args: Any, **
     for adapter, copy in getattr(wrapper, table).items():
         for layer in [x for x in copy.modules() if isinstance(x, QuantizedLayer)]:
             is_trained = adapter in wrapper.active_adapters
-            layer.widen(nn.Parameter(layer.weight.clone().contiguous(), is_trained))
+            layer.unquantize(nn.Parameter(layer.weight.clone().contiguous(), is_trained))
     return result
 
 

@@ -19,15 +19,15 @@ from ..checkpoints.configs import MARK, read_config
 from ..nn.converted.layers import WHY_HIGH_PRECISION
 from ..nn.float8_inference import Float8InferenceLayer
 from ..nn.float8_linear import Float8Layer
-from ..nn.quantized_layer import WIDENED, QuantizedLayer, is_wide
+from ..nn.quantized_layer import UNQUANTIZED, QuantizedLayer, is_unquantized
 
 # What PyTorch's wrappers add to the names of modules, and may take out of a state_dict's keys.
 _WRAPPERS = re.compile(r"\b(_checkpoint_wrapped_module|_orig_mod|_fsdp_wrapped_module)\.")
 
 
 def _dequantize_entries(layer: QuantizedLayer, state_dict: Any, prefix: str, *_: object) -> None:
-    """On the host, since the wide model may not fit where the quantized one is."""
-    if f"{prefix}weight" in state_dict and not is_wide(state_dict[f"{prefix}weight"]):
+    """On the host, since the unquantized model may not fit where the quantized one is."""
+    if f"{prefix}weight" in state_dict and not is_unquantized(state_dict[f"{prefix}weight"]):
         weight = layer.take_weight(state_dict, prefix).dequantize()
         weight = weight if isinstance(layer, nn.Linear) else weight.T.contiguous()
         state_dict[f"{prefix}weight"] = weight.cpu()
@@ -128,7 +128,7 @@ def _quantized_layers(model: nn.Module) -> dict[str, QuantizedLayer]:
 
 def _was_ours(module: nn.Module) -> bool:
     """Whether its weight may have been quantized when the model's config was written."""
-    return isinstance(module, Float8Layer) or vars(module).get(WHY_HIGH_PRECISION) == WIDENED
+    return isinstance(module, Float8Layer) or vars(module).get(WHY_HIGH_PRECISION) == UNQUANTIZED
 
 
 def save_transformer(save: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:

@@ -19,7 +19,14 @@ from ..weights.parts import FP8, WeightParts
 from ..weights.quantized_weight import QuantizedWeight
 from .converted.classes import converted_class
 from .float8_products import check_recipe, quantized
-from .quantized_layer import QuantizedLayer, check_shape, copied_bias, is_wide, weight_of, zero_bias
+from .quantized_layer import (
+    QuantizedLayer,
+    check_shape,
+    copied_bias,
+    is_unquantized,
+    weight_of,
+    zero_bias,
+)
 
 
 def quantize_to_float8(weight: Tensor, format: WeightFormat) -> QuantizedWeight:
@@ -79,9 +86,7 @@ class Float8InferenceLayer(QuantizedLayer):
     def stored(self) -> dict[str, Tensor]:
         parts = self.parts
         entries = {"weight": parts.codes, SCALE_NAMES[self.recipe]: parts.scales}
-        return (
-            entries if parts.input_scale is None else entries | {"input_scale": parts.input_scale}
-        )
+        return entries | ({} if parts.input_scale is None else {"input_scale": parts.input_scale})
 
     def take_weight(self, state_dict: dict[str, Any], prefix: str) -> QuantizedWeight:
         (n, k), format, parts = (self.out_features, self.in_features), self.format, self.parts
@@ -90,10 +95,10 @@ class Float8InferenceLayer(QuantizedLayer):
             if found[0] != self.recipe:
                 format = with_recipe(format, found[0])
         if (weight := state_dict.pop(f"{prefix}weight", None)) is not None:
-            if is_wide(weight) and not isinstance(self, nn.Linear):
+            if is_unquantized(weight) and not isinstance(self, nn.Linear):
                 weight = weight.T
             check_shape(f"{prefix}weight", weight, (n, k))
-            if is_wide(weight):
+            if is_unquantized(weight):
                 parts = quantize_to_float8(weight, format).parts
             else:  # A static input scale belonged to the previous weight.
                 parts = WeightParts(weight.detach(), parts.scales)
@@ -105,14 +110,12 @@ class Float8InferenceLayer(QuantizedLayer):
         def has(*names: str) -> bool:
             return any(prefix + name in state_dict for name in names)
 
+        scale_name = SCALE_NAMES[self.recipe]
         if not has("weight"):
-            others = {
-                SCALE_NAMES[self.recipe]: SCALE_NAMES.values(),
-                "input_scale": INPUT_SCALE_NAMES,
-            }
+            others = {scale_name: SCALE_NAMES.values(), "input_scale": INPUT_SCALE_NAMES}
             return [key for key in self.stored() if not has(*others.get(key, ()))]
-        has_scales = has(*SCALE_NAMES.values()) or is_wide(state_dict[f"{prefix}weight"])
-        return [] if has_scales else [SCALE_NAMES[self.recipe]]
+        has_scales = has(*SCALE_NAMES.values()) or is_unquantized(state_dict[f"{prefix}weight"])
+        return [] if has_scales else [scale_name]
 
     def reset_parameters(self) -> None:
         parts = self.parts
@@ -127,7 +130,7 @@ class Float8InferenceLayer(QuantizedLayer):
 
 
 def with_recipe(format: WeightFormat, recipe: str) -> WeightFormat:
-    """Other groups, with the same rules for activations."""
+    """The format of `recipe`, with the bound and the rounding of `format`'s activations."""
     usual = FP8_FORMATS[recipe]
     assert usual.activations is not None
     activations = format.activations and replace(format.activations, group=usual.activations.group)
@@ -183,7 +186,7 @@ class Float8InferenceLinear(Float8InferenceLayer, nn.Linear):  # type: ignore[ov
 
 
 def _migrate_version_1(layer: Float8InferenceLinear) -> None:
-    """Its buffers were its `state_dict`'s entries, and only its bias had the weight's dtype."""
+    """0.1.0 held the `state_dict`'s entries as buffers. Only its bias tells the weight's dtype."""
     names = ("weight", *SCALE_NAMES.values(), "input_scale")
     entries: dict[str, Any] = {name: layer._buffers.pop(name) for name in names}
     recipe = vars(layer).pop("recipe")

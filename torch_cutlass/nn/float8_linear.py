@@ -51,7 +51,7 @@ class Float8Linear(Float8Layer, torch.nn.Linear):
     """`torch.nn.Linear`, with its forward product and both backward ones in FP8.
 
     The weight and its gradient keep their dtype. `load_state_dict` also takes an FP8 checkpoint,
-    and widens it; `for_inference` and `Float8InferenceLinear` hold the weight in FP8.
+    and dequantizes it; `for_inference` and `Float8InferenceLinear` hold the weight in FP8.
 
     Args:
         recipe: "row" scales each operand's rows along the sum. "block" scales 1 x 128 values of

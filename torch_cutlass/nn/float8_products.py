@@ -75,7 +75,7 @@ def float8_linear(
 
 
 def _groups(recipe: str) -> tuple[Group, Group]:
-    """Of activations and gradients, and of the weight."""
+    """The values that share a scale: in activations and gradients, and in the weight."""
     format = FP8_FORMATS[recipe]
     assert format.activations is not None
     return format.activations.group, format.group

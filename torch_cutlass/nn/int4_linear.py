@@ -10,7 +10,7 @@ from ..catalog.quantized import PACKED_BLOCK_BYTES, PACKED_FORMAT_VERSION, packe
 from ..catalog.weight_formats import WHOLE, integer_format
 from ..checkpoints.gptq_awq import read_awq, read_gptq
 from ..runtime.dtypes import torch_dtype
-from ..weights.integer import BITS, IntegerWeight, count_groups, packed_weight, round_to_nearest
+from ..weights.integer import IntegerWeight, count_groups, packed_weight, round_to_nearest
 from ..weights.parts import WeightParts
 from ..weights.quantized_weight import QuantizedWeight
 from .quantized_layer import QuantizedLayer, check_shape, copied_bias, weight_of, zero_bias
@@ -61,7 +61,7 @@ class Int4Layer(QuantizedLayer):
         if weight is not None and weight.dtype != self.codes.dtype:
             raise RuntimeError(
                 f"nn.Int4Linear: {prefix}weight is {weight.dtype}, but with bits={self.bits} it "
-                f"must be packed {self.codes.dtype}; from_linear quantizes a wide weight"
+                f"must be packed {self.codes.dtype}; from_linear quantizes a high-precision one"
             )
         tensors: list[Any] = []
         for key, held in zip(_KEYS, self.parts, strict=False):
@@ -127,9 +127,7 @@ class Int4Linear(Int4Layer, nn.Linear):  # type: ignore[override]
         bits: int = 4,
         act_order: bool = False,
     ) -> None:
-        if bits not in BITS:
-            raise ValueError(f"nn.Int4Linear: bits is {bits!r}, but must be 4 or 8")
-        groups = count_groups("nn.Int4Linear", in_features, group_size)
+        groups = count_groups("nn.Int4Linear", bits, in_features, group_size)
         element = integer_format(bits, group_size, zero_points, act_order).element
         shape = out_features, -(-in_features // packed_block_k(element)), PACKED_BLOCK_BYTES
         codes = torch.zeros(shape, device=device, dtype=torch_dtype(element))
@@ -141,21 +139,14 @@ class Int4Linear(Int4Layer, nn.Linear):  # type: ignore[override]
 
     @classmethod
     def from_linear(
-        cls,
-        linear: nn.Module,
-        *,
-        group_size: int = 128,
-        zero_points: bool = True,
-        bits: int = 4,
+        cls, linear: nn.Module, *, group_size: int = 128, zero_points: bool = True, bits: int = 4
     ) -> "Int4Linear":
         """Rounds the weight of a `Linear` or a `Conv1D` to the nearest level."""
         function = "nn.Int4Linear.from_linear"
         weight = weight_of(function, linear)
-        if bits not in BITS:
-            raise ValueError(f"{function}: bits is {bits!r}, but must be 4 or 8")
         if not (weight.is_meta or weight.isfinite().all()):
             raise ValueError(f"{function}: the weight holds an infinity or NaN")
-        groups = count_groups(function, weight.shape[1], group_size)
+        groups = count_groups(function, bits, weight.shape[1], group_size)
         rounded = round_to_nearest(weight, bits, groups, zero_points)
         return cls._holding(rounded, getattr(linear, "bias", None), None).train(linear.training)
 

@@ -26,7 +26,7 @@ from .quantized_products import quantized_linear
 from .tensor_parallel import parallel_linear
 
 Layer = TypeVar("Layer", bound="QuantizedLayer")
-WIDENED = "its weight was written to after it was quantized"
+UNQUANTIZED = "its weight was written to after it was quantized"
 
 
 class QuantizedLayer(Replacement):
@@ -61,7 +61,7 @@ class QuantizedLayer(Replacement):
         raise NotImplementedError
 
     def _init(self, weight: QuantizedWeight, bias: nn.Parameter | None) -> None:
-        nn.Module.__init__(self)  # Linear's own would allocate the wide weight.
+        nn.Module.__init__(self)  # Linear's own would allocate the unquantized weight.
         self.register_parameter("bias", bias)
         self.hold(weight)
 
@@ -97,7 +97,7 @@ class QuantizedLayer(Replacement):
         parts, bias = self.parts, self.bias
         if not hasattr(parts.codes, "placements"):
             return quantized_linear(input, self.format, parts, bias, self.fast_accum)
-        # ColwiseParallel splits only parameters. It shows in a whole input, and in its hooks.
+        # ColwiseParallel replicates buffers. Its hooks and its replicated input give it away.
         if distributed.is_whole(parts.codes, input) and compat.has_hooks(self):
             parts = distributed.split_by_outputs(self.format, parts)
             if not torch.compiler.is_compiling():
@@ -122,7 +122,7 @@ class QuantizedLayer(Replacement):
             super().register_parameter(name, param)
 
     def assign(self, value: object, may_change: bool = True) -> None:
-        """The same values, moved, cast or distributed, leave the weight quantized."""
+        """Sets `weight`. It stays quantized if `value` is itself, moved, cast or distributed."""
         if not isinstance(value, Tensor) or not value.is_floating_point() or value.itemsize == 1:
             raise TypeError(
                 f"{type(self).__name__}: the weight is quantized, and takes only high-precision "
@@ -141,15 +141,15 @@ class QuantizedLayer(Replacement):
             return self._hold_parts(parts, self.weight_dtype)
         if not value.requires_grad and _has_same_values(weight, value):
             return self._hold_parts(self.parts.map(lambda x: x.to(value.device)), value.dtype)
-        if not may_change:  # As for a parameter. `functional_call` could not undo it.
+        if not may_change:  # `functional_call` assigns plain tensors, and could not undo this.
             raise TypeError(
                 f"{type(self).__name__}: the weight is quantized; to replace it, assign an "
                 "nn.Parameter, or assign to weight.data"
             )
-        return self.widen(value)
+        return self.unquantize(value)
 
-    def widen(self, weight: Tensor) -> None:
-        """Rounding again would lose a small change, such as an adapter's."""
+    def unquantize(self, weight: Tensor) -> None:
+        """Becomes a high-precision layer. Quantizing `weight` would lose an adapter's change."""
         if self in offloaded_modules(self) or has_instance_forward(self):
             raise RuntimeError(
                 f"{type(self).__name__}: its quantized weight cannot be changed while the layer is "
@@ -170,10 +170,10 @@ class QuantizedLayer(Replacement):
         del self.format, self.weight_storage
         set_class(self, converted_class(original, None))
         self._parameters = {"weight": weight, **self._parameters}
-        vars(self)[WHY_HIGH_PRECISION] = WIDENED
+        vars(self)[WHY_HIGH_PRECISION] = UNQUANTIZED
 
     def _apply(self: Layer, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Layer:
-        """`Module.type` would cast integers too."""
+        """Keeps the dtypes of integer buffers, which `Module.type` would cast."""
         buffers = (self._buffers[name] for name in self.buffer_names)
         fixed = {id(x) for x in buffers if x is not None and not x.is_floating_point()}
 
@@ -198,7 +198,7 @@ class QuantizedLayer(Replacement):
         missing_keys: list[str],
         *rest: Any,
     ) -> None:
-        self._drop_if_unchanged(state_dict, prefix)
+        self._keep_if_unchanged(state_dict, prefix)
         missing_keys += [prefix + key for key in self._missing_from(state_dict, prefix)]
         new, old = self.take_weight(state_dict, prefix), self.parts
         super()._load_from_state_dict(state_dict, prefix, metadata, strict, missing_keys, *rest)
@@ -209,15 +209,12 @@ class QuantizedLayer(Replacement):
             new = QuantizedWeight(new.format, parts, self.in_features, self.weight_dtype)
         self.hold(new)
 
-    def _drop_if_unchanged(self, state_dict: dict[str, Any], prefix: str) -> None:
-        """`save_pretrained` writes the weight's values, and a trainer loads them to resume."""
-        given: Any = state_dict.get(f"{prefix}weight")
-        is_values = isinstance(given, Tensor) and is_wide(given) and not given.is_meta
-        if (
-            is_values
-            and not hasattr(self.weight, "placements")
-            and _has_same_values(self.weight, given)
-        ):
+    def _keep_if_unchanged(self, state_dict: dict[str, Any], prefix: str) -> None:
+        """Keeps the stored parts if given their dequantized values, as when training resumes."""
+        given, held = state_dict.get(f"{prefix}weight"), self.weight
+        if not isinstance(given, Tensor) or given.is_meta or hasattr(held, "placements"):
+            return
+        if is_unquantized(given) and _has_same_values(held, given):
             state_dict.update({prefix + key: x for key, x in self.stored().items()})
 
     def _missing_from(self, state_dict: dict[str, Any], prefix: str) -> list[str]:
@@ -271,14 +268,14 @@ def weight_of(function: str, layer: nn.Module) -> Tensor:
         )
     weight = layer.weight
     is_plain = isinstance(weight, Tensor) and is_dense(weight) and not hasattr(weight, "placements")
-    if not (isinstance(weight, Tensor) and is_plain and is_wide(weight)):
+    if not (isinstance(weight, Tensor) and is_plain and is_unquantized(weight)):
         raise TypeError(f"{function}: the layer's weight must be a plain tensor of 16 or 32 bits")
     if getattr(layer, "activation", None) is not None:
         raise ValueError(f"{function}: the layer has an activation, which would be lost")
     return weight.detach() if isinstance(layer, nn.Linear) else weight.detach().T
 
 
-def is_wide(tensor: Tensor) -> bool:
+def is_unquantized(tensor: Tensor) -> bool:
     return tensor.dtype in FLOAT_DTYPES
 
 

@@ -20,7 +20,7 @@ N, K = 0, 1
 
 
 def dtensor() -> Any:
-    """It is slow to import, and a process that gets here has imported it."""
+    """Imported late, since it is slow to import and most processes need none of it."""
     import torch.distributed.tensor
 
     return torch.distributed.tensor
@@ -31,7 +31,7 @@ def split_axis(x: Any) -> int | None:
 
 
 def _placements(format: WeightFormat, size: int, axis: int | None, mesh: Any) -> list[list[Any]]:
-    """Of each part, when the weight is split along an axis of this size."""
+    """Each part's placements, when the weight is sharded along `axis`, which has this `size`."""
     shard, whole = dtensor().Shard, [dtensor().Replicate()] * mesh.ndim
     if axis is None or mesh.ndim != 1 or (axis == K and format.act_order):
         return [whole] * len(WeightParts._fields)
@@ -48,7 +48,7 @@ def is_whole(*tensors: Any) -> bool:
 
 
 def split_by_outputs(format: WeightFormat, parts: Any) -> WeightParts:
-    """Of whole parts, so with no communication."""
+    """Shards replicated parts along N, which needs no communication."""
     mesh = parts.codes.device_mesh
     pairs = zip(parts, _placements(format, len(parts.codes), N, mesh), strict=True)
     return WeightParts(*(None if x is None else x.redistribute(mesh, to) for x, to in pairs))  # type: ignore[arg-type]
@@ -57,7 +57,7 @@ def split_by_outputs(format: WeightFormat, parts: Any) -> WeightParts:
 def distribute(
     format: WeightFormat, parts: WeightParts, k: int, dtype: torch.dtype, like: Any, is_linear: bool
 ) -> WeightParts:
-    """Rank 0's parts, split as `like`, which must be the weight that they stand for."""
+    """Shards rank 0's parts as the DTensor `like` is sharded. It must hold their values."""
     like, mesh = (like if is_linear else like.T).detach(), like.device_mesh
     axis = split_axis(like)
     placements = _placements(format, like.shape[axis or 0], axis, mesh)

@@ -48,7 +48,10 @@ def middle_level(bits: int) -> int:
     return 1 << (bits - 1)
 
 
-def count_groups(function: str, in_features: int, group_size: int) -> int:
+def count_groups(function: str, bits: int, in_features: int, group_size: int) -> int:
+    """Checks a layer's arguments too."""
+    if bits not in BITS:
+        raise ValueError(f"{function}: bits is {bits!r}, but must be 4 or 8")
     if group_size in (-1, in_features):
         return 1
     if group_size not in WEIGHT_GROUPS or in_features % group_size:

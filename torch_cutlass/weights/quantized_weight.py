@@ -167,8 +167,8 @@ class QuantizedWeight(Tensor):
         # This object goes on standing for the layer's weight, as a parameter would.
         new = layer.weight
         if not isinstance(new, QuantizedWeight):
-            wide, is_linear = new.detach(), isinstance(layer, nn.Linear)
-            whole, views = (wide, ()) if is_linear else (wide.T, (torch.t,))
+            values, is_linear = new.detach(), isinstance(layer, nn.Linear)
+            whole, views = (values, ()) if is_linear else (values.T, (torch.t,))
             sizes = whole.shape[1], whole.dtype
             new = QuantizedWeight(
                 self.format, self.parts, *sizes, layer, Storage(whole), views, whole

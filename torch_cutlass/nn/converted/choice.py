@@ -57,7 +57,7 @@ def needs_invariance() -> bool:
 
 @compat.constant_for_dynamo
 def _guarded_invariance() -> bool:
-    """A graph that cannot follow the option has to be right under it."""
+    """If Dynamo cannot recompile when the option changes, compile as if it were on."""
     return not compat.recompile_on_change(is_batch_invariant) or is_batch_invariant()
 
 

@@ -26,7 +26,7 @@ def genuine(owner: Any, name: str) -> Callable[..., Any] | None:
 
 
 def _as_written(owner: Any, name: str) -> Callable[..., Any] | None:
-    """Looks behind a patch too, so that one which is undone later does no lasting harm."""
+    """`genuine`, or else the function that a patch wraps, for when that patch is removed."""
     inner: Callable[..., Any] = inspect.unwrap(getattr(owner, name))
     return genuine(owner, name) or (inner if inner is not getattr(owner, name) else None)
 

@@ -21,7 +21,7 @@ def _hook(module: nn.Module, args: object) -> None:
 
 
 def set_guard(module: nn.Module, is_left: bool) -> None:
-    """For a module whose class `convert` leaves."""
+    """Adds or removes the hook that raises, for a module whose class `convert` cannot change."""
     compat.remove_forward_pre_hook(module, _hook)
     if is_left:
         module.register_forward_pre_hook(_hook)

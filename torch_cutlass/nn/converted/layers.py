@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ...checkpoints.float8 import widen_entries
+from ...checkpoints.float8 import dequantize_entries
 from ...ops.dense.gemm import gemm
 from ...ops.dense.linear import LINEAR
 from .choice import why_keep
@@ -26,7 +26,7 @@ class HighPrecisionLayer(Replacement):
     k_major: ClassVar[bool]
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
-        widen_entries(self, state_dict, prefix)
+        dequantize_entries(self, state_dict, prefix)
         super()._load_from_state_dict(state_dict, prefix, *rest)
 
 

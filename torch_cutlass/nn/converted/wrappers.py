@@ -30,7 +30,7 @@ def hides_class_forward(module: nn.Module) -> bool:
 
 
 def set_class(module: nn.Module, new: type[nn.Module]) -> None:
-    """Also moves on a bound `forward`, which would go on running the old class's."""
+    """Also rebinds the `forward` that accelerate kept, which belongs to the old class."""
     slot, follows_class = _forward_slot(module), not has_instance_forward(module)
     module.__class__ = new
     if follows_class and slot == "forward":
