@@ -6,8 +6,7 @@ import torch
 
 import torch_cutlass
 from tests.support.emulator.gpu import CPU, EmulatedGpu
-from tests.support.grouped_plan_cases import gate_grad, ragged_k, ragged_m, ragged_n
-from tests.support.quantized_plan_cases import Call, mixed, scaled
+from tests.support.plan_calls import Call, gate_grad, mixed, ragged_k, ragged_m, ragged_n, scaled
 from torch_cutlass.catalog.manifest import Manifest
 from torch_cutlass.cli import main, tune
 from torch_cutlass.cli.workloads import from_calls

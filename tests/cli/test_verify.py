@@ -1,5 +1,5 @@
 from functools import partial
-from itertools import count
+from itertools import count, pairwise
 
 import pytest
 
@@ -11,7 +11,7 @@ from tests.support.small_cases import shrink_cases
 from torch_cutlass.catalog.manifest import PACKS, Manifest
 from torch_cutlass.cli import main, verify
 from torch_cutlass.planner.gpus import GPUS
-from torch_cutlass.testing.cases import cases_of, gemm
+from torch_cutlass.testing.cases import Case, cases_of, gemm
 from torch_cutlass.testing.verifier import kind_of
 
 SHIPPED = list(Manifest())
@@ -125,14 +125,15 @@ def test_the_sizes_are_ragged_and_span_waves_for_every_shipped_tile():
 def test_the_routings_span_waves_for_every_shipped_tile():
     for spec in (spec for spec in SHIPPED if spec.ragged):
         case = next(cases_of(spec))
-        rows = [case.size.m if spec.ragged == "k" else x for x in case.lengths if x]
+        lengths = (end - start for start, end in pairwise((0, *case.ends)))
+        rows = [case.size.m if spec.ragged == "k" else x for x in lengths if x]
         tiles = sum(-(-x // spec.tile[0]) for x in rows) * -(-case.size.n // spec.tile[1])
         assert tiles > GPUS["H100"].sms, spec.name
 
 
 @pytest.mark.parametrize("sizes", [gemm.LARGE, gemm.DECODE])
 def test_the_longest_sums_are_exact_in_bf16(sizes):
-    case = gemm.GemmCase("gemm", sizes.long_k, ("a", "b", "bias"))
-    a, b, bias = (x.double() for x in case.operands(DSL, CPU).values())
-    [rounded] = case.expected(DSL, CPU)
+    case = Case("gemm", sizes.long_k, ("a", "b", "bias"))
+    a, b, bias = (x.double() for x in case.operands(CPU).values())
+    [rounded] = case.expected(CPU)
     assert rounded.double().equal(a @ b + bias)

@@ -67,7 +67,7 @@ def test_a_kernel_that_takes_a_neighbours_scale_fails(gpu, spec, name, distance)
 def test_tune_repeats_a_recorded_call_as_the_same_problem(gpu, spec):
     case = next(cases_of(spec))
     with options(family=spec.family), record_plans() as calls:
-        case(case.operands(spec, CPU))
+        case(case.operands(CPU))
         [workload] = from_calls(calls, CPU)
         assert workload(*workload.operands).isfinite().all()
     assert len(workload.operands) == len(case.tensors)
@@ -78,7 +78,7 @@ def test_tune_repeats_a_recorded_call_as_the_same_problem(gpu, spec):
 def test_the_expected_results_are_the_references(monkeypatch, spec):
     shrink_cases(monkeypatch)
     for case in cases_of(spec):
-        [ours], [reference] = case.expected(spec, CPU), case(case.operands(spec, CPU))
+        [ours], [reference] = case.expected(CPU), case(case.operands(CPU))
         assert ours.dtype == reference.dtype
         assert ours.float().equal(reference.float()), str(case)
 
@@ -89,15 +89,16 @@ def test_the_expected_results_are_the_references(monkeypatch, spec):
 def test_an_8_bit_result_saturates_at_both_ends_but_not_everywhere(spec):
     largest = LARGEST[torch_dtype(spec.dtype_out)]
     small = (x for x in cases_of(spec) if x.size == quantized.BLACKWELL.unaligned)
-    results = [case.expected(spec, CPU)[0].float() for case in small]
+    results = [case.expected(CPU)[0].float() for case in small]
     assert any(x.min() <= -largest and x.abs().median() < x.max() == largest for x in results)
 
 
-@pytest.mark.parametrize("recipe", FORMATS, ids=lambda recipe: recipe.name)
-def test_fp32_holds_every_partial_sum_of_the_longest_k(recipe):
-    size = replace(quantized.BLACKWELL.long_k, m=16, n=16)
-    dtype = torch_dtype(recipe.elements[0])
-    a, b = (microscaled(*microscaled_cases._operand(x, size, recipe, dtype)) for x in "ab")
+@pytest.mark.parametrize("spec", MICROSCALED.values(), ids=named)
+def test_fp32_holds_every_partial_sum_of_the_longest_k(spec):
+    case = replace(next(cases_of(spec)), size=quantized.BLACKWELL.long_k._replace(m=16, n=16))
+    tensors = case.operands(CPU)
+    a = microscaled(tensors["a"], tensors["scale_a"])
+    b = microscaled(tensors["b"].T, tensors["scale_b"])
     sums = microscaled_cases.GLOBAL_SCALE * (a[:, None] * b).cumsum(2)
     assert not (sums * 2**7).frac().any()
     assert sums.abs().max() < 2**16
@@ -105,7 +106,7 @@ def test_fp32_holds_every_partial_sum_of_the_longest_k(recipe):
 
 def test_each_k_ends_inside_a_block_of_scales_and_inside_an_atom():
     for recipe in FORMATS:
-        for size in vars(quantized.BLACKWELL).values():
+        for size in quantized.BLACKWELL:
             assert size.k % recipe.block
             assert -(-size.k // recipe.block) % ATOM_BLOCKS
 

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
-from tests.support.cases import ACTIVATIONS, integers, normal
+from tests.support.cases import integers, normal
 from tests.support.compiling import (
     REPLACE_ALL,
     assert_as_accurate,
@@ -16,6 +16,7 @@ from tests.support.compiling import (
     fusions,
     interpreted,
 )
+from tests.support.reference import ACTIVATIONS
 from torch_cutlass import compile_report
 
 X, UP, BIAS, DOWN = (2, 8, 16), (32, 16), (32,), (16, 32)

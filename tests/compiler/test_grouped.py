@@ -13,10 +13,10 @@ from tests.support.grouped_op_cases import (
     Grouped,
     ScaledGrouped,
     ends_of,
-    looped,
     widened,
     with_gradients,
 )
+from tests.support.reference import grouped_gemm as looped
 from torch_cutlass import compile_report
 
 # PyTorch needs each group to be a multiple of 16 bytes long, where that is an inner axis.

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from tests.support.cases import ACTIVATIONS
+from tests.support.reference import ACTIVATIONS
 from torch_cutlass.catalog.activations import FORMULAS
 from torch_cutlass.ops.dispatch.activations import by_formula
 

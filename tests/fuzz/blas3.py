@@ -1,15 +1,17 @@
 """syrk, syr2k, symm and trmm."""
 
+from functools import partial
 from math import prod
 
 import torch
 from torch import Tensor
 
 import torch_cutlass
+from tests.support.reference import square_of
 
 from .bounds import Arithmetic, Keep
 from .draws import Span
-from .problems import COMPLEX, FLOATS, HALVES, Builder, Problem, batch_shape
+from .problems import COMPLEX, FLOATS, HALVES, Builder, Problem, batch_shape, formula_of
 
 DTYPES = (*HALVES, *FLOATS, *COMPLEX)
 # The spans of the square's side and of the other size.
@@ -50,15 +52,8 @@ def rank_update(op: str, build: Builder) -> Problem:
         build.addend("c", build.broadcast("c", shape), dtype)
         if scalars["beta"] == 0:
             build.spoil("c")
-
-    def call(**tensors: Tensor) -> Tensor:
-        return getattr(torch_cutlass, op)(**tensors, **scalars, hermitian=hermitian)
-
-    def formula(_: Keep, a, alpha, beta, b=None, c=None) -> Tensor:
-        pairs = [(a, a)] if b is None else [(a, b), (b, a)]
-        total = alpha * sum(x @ (y.mH if hermitian else y.mT) for x, y in pairs)
-        return total if c is None else total + beta * c
-
+    call = partial(getattr(torch_cutlass, op), **scalars, hermitian=hermitian)
+    formula = formula_of(op, hermitian=hermitian)
     return build.product(call, formula, arithmetic, shape, ("a", "b", "c"), scalars)
 
 
@@ -75,18 +70,11 @@ def square_product(op: str, build: Builder) -> Problem:
     column, row = torch.arange(n), torch.arange(n)[:, None]
     inside, diagonal = column > row if upper else column < row, column == row
     build.spoil("a", ~inside if op == "trmm" and is_special else ~(inside | diagonal))
-
-    def call(a: Tensor, b: Tensor) -> Tensor:
-        return getattr(torch_cutlass, op)(a, b, left=left, upper=upper, **{special: is_special})
+    flags = {"upper": upper, special: is_special}
+    call = partial(getattr(torch_cutlass, op), left=left, **flags)
 
     def formula(keep: Keep, a, b) -> Tensor:
-        strict = a * inside
-        if op == "trmm":
-            square = strict + (diagonal if is_special else a * diagonal)
-        elif is_special:
-            square = strict + strict.mH + a.real * diagonal
-        else:
-            square = strict + strict.mT + a * diagonal
+        square = square_of(op, a, **flags)
         square, b = keep(square), keep(b.expand(*batch, *matrix))
         return square @ b if left else b @ square
 

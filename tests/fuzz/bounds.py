@@ -7,19 +7,14 @@ value, rounded once. An activation's error is followed step by step, as a value 
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-ACTIVATIONS = {
-    "relu": F.relu,
-    "gelu": F.gelu,
-    "gelu_tanh": partial(F.gelu, approximate="tanh"),
-    "silu": F.silu,
-}
+from tests.support.reference import ACTIVATIONS, slope
+from torch_cutlass.testing.reference import rounded
+
 # No activation's first or second derivative is larger.
 STEEPEST = 1.13
 # What an activation's own arithmetic may lose for each unit of its input, by the result's bytes.
@@ -31,14 +26,6 @@ TF32_ERROR = 2.0**-10
 Keep = Callable[[Tensor], Tensor]
 # From `keep` and the wide inputs by name to the pre-activation, or to a gate's two products.
 Formula = Callable[..., Tensor | tuple[Tensor, Tensor]]
-
-
-def rounded(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """To nearest. Types of one byte saturate, and int32 wraps."""
-    if dtype.itemsize == 1 and dtype != torch.float8_e8m0fnu:
-        limits = (torch.finfo if dtype.is_floating_point else torch.iinfo)(dtype)
-        x = (x if dtype.is_floating_point else x.round()).clamp(limits.min, limits.max)
-    return (x.long() if dtype == torch.int32 else x).to(dtype)
 
 
 class Ball(NamedTuple):
@@ -144,11 +131,10 @@ class Arithmetic:
         return y.widened(ACTIVATION_ERROR[self.result.itemsize] * x.value.abs())
 
     def slope(self, x: Ball) -> Ball:
-        leaf = x.value.detach().requires_grad_()
-        (slope,) = torch.autograd.grad(ACTIVATIONS[self.activation](leaf).sum(), leaf)
+        value = slope(x.value, self.activation)
         if self.activation == "relu":  # Rounding keeps the sign.
-            return Ball(slope)
-        moved = Ball(slope, None if x.radius is None else STEEPEST * x.radius)
+            return Ball(value)
+        moved = Ball(value, None if x.radius is None else STEEPEST * x.radius)
         return moved.widened(ACTIVATION_ERROR[self.result.itemsize] * (1 + x.value.abs()))
 
     def as_operand(self, gradient: Ball) -> Ball:

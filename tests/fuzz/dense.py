@@ -1,15 +1,17 @@
 """gemm, gemm_, linear and gated_gemm."""
 
+from functools import partial
 from math import prod
 
 import torch
 from torch import Tensor
 
 import torch_cutlass
+from tests.support import reference
 
 from .bounds import ACTIVATIONS, Arithmetic, Keep
 from .layouts import Shape
-from .problems import COMPLEX, FLOATS, HALVES, Builder, Problem, batch_shape
+from .problems import COMPLEX, FLOATS, HALVES, Builder, Problem, batch_shape, formula_of
 
 # Most kernels have 16 bits.
 REAL = (*HALVES, *HALVES, *FLOATS, torch.float32)
@@ -67,13 +69,10 @@ def gemm(build: Builder, dtypes: tuple[torch.dtype, ...] = ALL[:-2]) -> Problem:
             build.spoil("c")
     out_dtype = arithmetic.result if dtype in HALVES and arithmetic.result != dtype else None
 
-    def call(**tensors: Tensor) -> Tensor:
-        return torch_cutlass.gemm(**tensors, **scalars, activation=activation, out_dtype=out_dtype)
+    call = partial(torch_cutlass.gemm, **scalars, activation=activation, out_dtype=out_dtype)
 
-    def formula(keep: Keep, a, b, alpha, beta, bias=None, c=None) -> Tensor:
-        total = alpha * (a @ b)
-        total = total if c is None else total + beta * keep(c.expand(shape))
-        return total if bias is None else total + bias
+    def formula(keep: Keep, c=None, **others: Tensor) -> Tensor:
+        return reference.gemm(c=None if c is None else keep(c.expand(shape)), **others)
 
     return build.product(call, formula, arithmetic, shape, ("a", "b", "bias", "c"), scalars)
 
@@ -97,8 +96,8 @@ def gemm_in_place(build: Builder) -> Problem:
         torch_cutlass.gemm_(out, a, b, **scalars)
         return out
 
-    def formula(_: Keep, out, a, b, alpha, beta) -> Tensor:
-        return alpha * (a @ b) + beta * out
+    def formula(_: Keep, out, **others: Tensor) -> Tensor:
+        return reference.gemm(c=out, **others)
 
     return build.product(
         call, formula, arithmetic, shape, constants=scalars, memory_format=None, written="out"
@@ -115,13 +114,8 @@ def linear(build: Builder) -> Problem:
         bias = b[1:] if kind == "row" else build.broadcast("bias", shape)
         build.addend("bias", bias, arithmetic.result)
 
-    def call(**tensors: Tensor) -> Tensor:
-        return torch_cutlass.linear(**tensors, activation=activation)
-
-    def formula(_: Keep, x, weight, bias=None) -> Tensor:
-        return x @ weight.t() if bias is None else x @ weight.t() + bias
-
-    return build.product(call, formula, arithmetic, shape, ("x", "weight", "bias"))
+    call = partial(torch_cutlass.linear, activation=activation)
+    return build.product(call, formula_of("linear"), arithmetic, shape, ("x", "weight", "bias"))
 
 
 def gate_weights(build: Builder, arithmetic: Arithmetic, a: Shape, b: Shape):

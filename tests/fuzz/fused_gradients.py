@@ -6,8 +6,10 @@ No public op reaches their kernels.
 import torch
 from torch import Tensor
 
+from tests.support.reference import grouped_gemm
+
 from .bounds import ACTIVATIONS, Arithmetic, Ball, Expected
-from .grouped import draw_ends, product_in_groups
+from .grouped import draw_ends
 from .problems import FLOATS, HALVES, Builder, Problem
 
 EPILOGUES = ("activation", "activation_bias", "gate", "grouped_gate")
@@ -36,7 +38,7 @@ def fused_gradient(build: Builder) -> Problem:
 
     def expect() -> list[Expected]:
         a, b, pre, *up = (build.operands[name].values for name in ("a", "b", *saved))
-        flow = arithmetic.entering(product_in_groups("m", a, b, None, ends) if ends else a @ b)
+        flow = arithmetic.entering(grouped_gemm(a, b, ends[1:]) if ends else a @ b)
         slope = arithmetic.slope(Ball(pre))
         if up:
             balls = [

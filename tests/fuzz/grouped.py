@@ -1,16 +1,16 @@
 """grouped_gemm."""
 
-from itertools import accumulate, pairwise
-
 import torch
 from torch import Tensor
 
 import torch_cutlass
+from tests.support import reference
+from torch_cutlass.testing.reference import spread
 
 from .bounds import ACTIVATIONS, Arithmetic, Keep
 from .dense import gate_weights
 from .problems import FLOATS, FP8, HALVES, Builder, Problem, unit_of
-from .quantized import BLOCK, RESULTS, blocks, bytes_of, largest_factor, spread
+from .quantized import RESULTS, blocks, bytes_of, largest_factor
 
 MAX_GROUPS = 1024
 ROUTINGS = ("random", "random", "short", "short", "tiles", "one", "none", "wild")
@@ -58,15 +58,15 @@ def grouped_gemm(build: Builder) -> Problem:
         )
 
     index = build.operands["index"].values.long() if is_indexed else None
+    ends = None if offs is None else offs[1:]
 
     def formula(keep: Keep, a, bias=None, left=None, right=None, **others: Tensor):
         weights = split(**{name: x for name, x in others.items() if name in ("b", "b_up")})
         a, weights = (a, weights) if left is None else (left, (right, None))
         if index is not None:
-            padded = torch.cat([a, a.new_zeros(1, k)])
-            a = keep(padded[index.where((index >= 0) & (index < rows), rows)])
+            a = keep(reference.taken(a, index))
         own = (lambda: keep(a)) if extra == "gate" else (lambda: a)
-        products = (product_in_groups(form, own(), b, bias, offs) for b in weights if b is not None)
+        products = (reference.grouped_gemm(own(), b, ends, bias) for b in weights if b is not None)
         return tuple(products) if extra == "gate" else next(products)
 
     differentiable = () if extra == "fp8" else ("a", "b", "b_up", "bias")
@@ -100,8 +100,7 @@ def draw_ends(build: Builder, groups: int, size: int) -> list[int]:
         ends = (ends >= size // 2).double() * (size if routing == "one" else 0)
     elif routing == "wild":
         ends = build.integers("offs", (groups,), -size // 2 - 1, size + size // 4 + 1)
-    ends = build.add("offs", ends, torch.int32).long().tolist()
-    return list(accumulate(ends, lambda last, end: min(max(last, end), size), initial=0))
+    return reference.group_bounds(build.add("offs", ends, torch.int32).long(), size)
 
 
 def _index(build: Builder, count: int, rows: int) -> None:
@@ -119,29 +118,23 @@ def _scaled_factors(build: Builder, arithmetic: Arithmetic, a_shape, b_shape) ->
     most = largest_factor(a_dtype, k, fast_accum=False)
     a = build.add("a", bytes_of(build, "a", a_shape, a_dtype, most), a_dtype)
     b = build.add("b", bytes_of(build, "b", b_shape, b_dtype, most), b_dtype, "columns")
-    # By name: the scale's shape, that with every axis, and its block.
-    of_a = {
-        "tensor": ((), (1, 1), (None, None)),
-        "vector": ((rows,), (rows, 1), (1, None)),
-        "rows": ((rows, 1), (rows, 1), (1, None)),
-        "blocks": ((rows, blocks(k)), (rows, blocks(k)), (1, BLOCK)),
-    }
-    tiles, strips = (groups, blocks(k), blocks(n)), (groups, blocks(k), n)
+    # By name: the scale's shape, and that with every axis if it lacks one.
+    of_a = {"tensor": [()], "vector": [(rows,), (rows, 1)], "row": [(rows, 1)]}
+    of_a["block"] = [(rows, blocks(k))]
     of_b = {
-        "tensor": ((), (1, 1, 1), (None, None)),
-        "vector": ((groups,), (groups, 1, 1), (None, None)),
-        "groups": ((groups, 1, 1), (groups, 1, 1), (None, None)),
-        "matrix": ((groups, n), (groups, 1, n), (None, 1)),
-        "columns": ((groups, 1, n), (groups, 1, n), (None, 1)),
-        "tiles": (tiles, tiles, (BLOCK, BLOCK)),
-        "blocks": (strips, strips, (BLOCK, 1)),
+        "tensor": [()],
+        "vector": [(groups,), (groups, 1, 1)],
+        "groups": [(groups, 1, 1)],
+        "matrix": [(groups, n), (groups, 1, n)],
+        "row": [(groups, 1, n)],
+        "block": [(groups, blocks(k), blocks(n))],
+        "group": [(groups, blocks(k), n)],
     }
 
     def scaled(x: Tensor, name: str, recipes: dict, unit: float) -> Tensor:
-        shape, whole, block = recipes[draw.pick(name, tuple(recipes))]
-        return x * spread(
-            build.scales(name, shape, torch.float32, unit).view(whole), x.shape, block
-        )
+        shapes = recipes[draw.pick(name, tuple(recipes))]
+        scales = build.scales(name, shapes[0], torch.float32, unit)
+        return x * spread(scales.view(shapes[-1]), x.shape)
 
     unit = unit_of(arithmetic) / 16 if arithmetic.activation else 1
     return {"left": scaled(a, "scale_a", of_a, 1), "right": scaled(b, "scale_b", of_b, unit)}
@@ -154,21 +147,3 @@ def _spoil_the_rest(build: Builder, form: str, end: int, m: int, n: int, k: int)
         build.spoil("a", is_past[:, None] if form == "m" else is_past)
     if form != "m":
         build.spoil("b", is_past[:, None] if form == "k" else is_past)
-
-
-def product_in_groups(
-    form: str, a: Tensor, b: Tensor, bias: Tensor | None, ends: list[int] | None
-) -> Tensor:
-    if form == "n":
-        return product_in_groups("m", b.mT, a.mT, None, ends).mT
-    if form == "batches":
-        return a @ b if bias is None else a @ b + bias[:, None]
-    ragged = a.shape[0 if form == "m" else 1]
-    *_, rest = sizes = [end - start for start, end in pairwise([*ends, ragged])]
-    if form == "k":
-        parts = [x @ y for x, y in zip(a.split(sizes, 1), b.split(sizes), strict=True)]
-        return torch.stack(parts)[:-1] + (0 if bias is None else bias[:, None])
-    parts = [x @ weight for x, weight in zip(a.split(sizes)[:-1], b, strict=True)]
-    if bias is not None:
-        parts = [part + row for part, row in zip(parts, bias, strict=True)]
-    return torch.cat([*parts, a.new_zeros(rest, b.shape[2])])

@@ -146,8 +146,5 @@ def _scale_choices(spec: KernelSpec, rng: random.Random) -> dict[str, object]:
         is_mx = spec.scale_type == "e8m0"
         return {"format": f"mxfp{spec.operand.bits}" if is_mx else "nvfp4"}
     if spec.scale_block is None:
-        return {
-            "scale_a": rng.choice(("tensor", "rows")),
-            "scale_b": rng.choice(("tensor", "columns")),
-        }
-    return {"scale_b": rng.choice(("tensor", "tiles"))} if spec.scale_block[1] > 1 else {}
+        return {name: rng.choice(("tensor", "row")) for name in ("scale_a", "scale_b")}
+    return {"scale_b": rng.choice(("tensor", "block"))} if spec.scale_block[1] > 1 else {}

@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from tests.support import reference
+
 from .bounds import ACTIVATIONS, Arithmetic, Ball, Expected, Formula, answers
 from .draws import Draw
 from .layouts import Layout, Shape, draw_layout
@@ -197,6 +199,11 @@ class Builder:
             values *= self.draw.pick("grad.size", (1, 2.0**-26, 2.0**17))  # Both are past fp16.
         order = "rows" if memory_format == torch.contiguous_format else "channels_last"
         return self.add(GRAD, values, arithmetic.result, order)
+
+
+def formula_of(op: str, **keywords: object) -> Formula:
+    """For an op that rounds no gradient midway."""
+    return lambda _, **tensors: getattr(reference, op)(**tensors, **keywords)
 
 
 def unit_of(arithmetic: Arithmetic) -> float:

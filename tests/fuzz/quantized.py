@@ -6,37 +6,22 @@ import torch
 from torch import Tensor
 
 import torch_cutlass
+from tests.support.quantized_cases import A_BLOCKS, B_BLOCKS, scale_shape
+from torch_cutlass.testing.reference import dequantized, spread
 
 from .bounds import Arithmetic, Keep
 from .layouts import Shape, draw_layout
-from .microscales import FORMATS, microscaled_factor
+from .microscales import FORMATS, FP4, microscaled_factor
 from .problems import FP8, HALVES, Builder, Problem, unit_of
 
 RESULTS = (*HALVES, torch.float32)
 BLOCK = 128
 # The tensor cores keep a sum of FP8 products exact up to here.
 FP8_SUMS = 4096
-# The rows and columns that share a scale. None is the whole axis.
-Block = tuple[int | None, int | None]
-A_BLOCKS: dict[str, Block] = {"tensor": (None, None), "rows": (1, None), "blocks": (1, BLOCK)}
-B_BLOCKS: dict[str, Block] = {
-    "tensor": (None, None),
-    "columns": (None, 1),
-    "tiles": (BLOCK, BLOCK),
-    "blocks": (BLOCK, 1),
-}
 
 
 def blocks(size: int) -> int:
     return -(-size // BLOCK)
-
-
-def spread(scale: Tensor, shape: Shape, block: Block) -> Tensor:
-    """A scale for each element of the last two axes."""
-    for axis, length in zip((-2, -1), block, strict=True):
-        if length not in (None, 1):
-            scale = scale.index_select(axis, torch.arange(shape[axis]) // length)
-    return scale
 
 
 def bytes_of(build: Builder, name: str, shape: Shape, dtype: torch.dtype, most: int) -> Tensor:
@@ -79,7 +64,7 @@ def scaled_gemm(build: Builder) -> Problem:
         build.addend("bias", (n,), draw.pick("bias.dtype", RESULTS))
 
     def call(a: Tensor, b: Tensor, **others: Tensor) -> Tensor:
-        a, b = (x.view(FORMATS[recipe].dtype or x.dtype) if recipe else x for x in (a, b))
+        a, b = (x.view(FP4) if recipe and x.dtype == torch.uint8 else x for x in (a, b))
         return torch_cutlass.scaled_gemm(
             a, b, **others, activation=activation, out_dtype=result, fast_accum=fast_accum
         )
@@ -90,14 +75,12 @@ def scaled_gemm(build: Builder) -> Problem:
     return build.product(call, formula, arithmetic, (m, n), constants={"left": a, "right": b})
 
 
-def _scales(
-    build: Builder, name: str, shape: Shape, recipes: dict[str, Block], unit: float
-) -> Tensor:
+def _scales(build: Builder, name: str, shape: Shape, recipes: dict, unit: float) -> Tensor:
     block = recipes[build.draw.pick(name, tuple(recipes))]
-    sizes = tuple(-(-size // x) if x else 1 for size, x in zip(shape, block, strict=True))
+    sizes = tuple(scale_shape(shape, block))
     if block == (None, None):
         sizes = sizes[: build.draw.pick(f"{name}.rank", (0, 1, 2))]
-    return spread(build.scales(name, sizes, torch.float32, unit), shape, block)
+    return spread(build.scales(name, sizes, torch.float32, unit), shape)
 
 
 def mixed_gemm(build: Builder) -> Problem:
@@ -113,13 +96,12 @@ def mixed_gemm(build: Builder) -> Problem:
     low, high = {torch.uint8: (0, 15), torch.int8: (-128, 127)}.get(q_dtype, (-8, 8))
     q = build.add("q", build.integers("q", (k, n), low, high), q_dtype)
 
-    groups, block = (k // group if group else 1, n), (group, 1)
+    groups = (k // group if group else 1, n)
     scales_dtype = draw.pick("scales.dtype", (dtype, *RESULTS), 0.3)
     scales = build.scales("scales", groups, scales_dtype, 2.0 ** -(high.bit_length() - 1))
     zeros = 8 * (q_dtype == torch.uint8)
     if zeros_dtype := draw.pick("zeros", (None, scales_dtype, scales_dtype, torch.int32)):
         zeros = build.add("zeros", build.integers("zeros", groups, 0, 15), zeros_dtype)
-        zeros = spread(zeros, (k, n), block)
     if draw.flag("bias", 0.4):
         build.addend("bias", (n,), dtype)
     packed_shape = (n, -(-k // (128 if q_dtype == torch.uint8 else 64)), 64)
@@ -138,7 +120,7 @@ def mixed_gemm(build: Builder) -> Problem:
     def formula(_: Keep, a, weight, bias=0, **_stored: Tensor) -> Tensor:
         return a @ weight + bias
 
-    weight = (q - zeros) * spread(scales, (k, n), block)
+    weight = dequantized(q, scales, zeros)
     also = [build.same_as("q", "the unpacked weight")]
     return build.product(
         call, formula, arithmetic, (*rows, n), ("a", "bias"), {"weight": weight}, also

@@ -6,11 +6,13 @@ import torch
 from torch import Tensor
 
 import torch_cutlass
+from torch_cutlass.testing.cases.microscaled import FP4_VALUES
+from torch_cutlass.testing.reference import rounded
 
-from .bounds import Ball, Expected, rounded
+from .bounds import Ball, Expected
 from .draws import Span
 from .layouts import Shape
-from .microscales import FORMATS, FP4, FP4_SIZES, paired, swizzled
+from .microscales import FORMATS, FP4, paired, swizzled
 from .problems import FP8, HALVES, Builder, Problem
 
 LARGEST = {FP8[0]: 448, FP8[1]: 57344, torch.int8: 127, FP4: 6}
@@ -31,7 +33,8 @@ def quantize(build: Builder) -> Problem:
     recipe = draw.pick("format", (None, *FORMATS), 0.25) if build.has_microscaling else None
     source = draw.pick("source", (*HALVES, torch.float32))
     if recipe:
-        dtype, block = FORMATS[recipe].dtype or draw.pick("dtype", FP8), (1, FORMATS[recipe].block)
+        dtype = draw.pick("dtype", FP8) if recipe == "mxfp8" else FP4
+        block = (1, FORMATS[recipe].block)
     else:
         dtype, block = draw.pick("dtype", (*FP8, torch.int8)), draw.pick("block", BLOCKS)
     m, n = map(draw.size, "mn", draw.span(REGIMES))
@@ -120,7 +123,7 @@ def _microscaled(
         scale, padding = 2 ** (maxima / LARGEST[dtype]).log2().ceil().clamp(min=-127), SMALLEST / 2
         q = _in_fp32(x / scale[own])
     if dtype == FP4:
-        halfway, q = (FP4_SIZES[1:] + FP4_SIZES[:-1]) / 2, q.nan_to_num(0)
+        halfway, q = (FP4_VALUES[1:8] + FP4_VALUES[:7]) / 2, q.nan_to_num(0)
         down, up = (torch.bucketize(q.abs(), halfway, right=right) for right in (False, True))
         q = paired(torch.where(down % 2 == 0, down, up) + 8 * q.signbit()).double()
     return q, swizzled(scale, padding)

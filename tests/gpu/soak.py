@@ -15,13 +15,14 @@ import torch
 
 from tests.support.capabilities import built_kernels, this_gpu
 from tests.support.heap import heap_bytes
-from tests.support.op_table import OPS, Sizes
+from tests.support.op_table import OPS
 from torch_cutlass import gemm
 from torch_cutlass.runtime.devices import has_run
 from torch_cutlass.runtime.launcher import CACHED_PLANS
+from torch_cutlass.testing.cases import Size
 
 ROUNDS, CALLS_PER_ROUND = 10, 100_000
-SHAPES = [Sizes(1, 64, 128), Sizes(24, 136, 256), Sizes(200, 64, 128), Sizes(67, 93, 35)]
+SHAPES = [Size(1, 64, 128), Size(24, 136, 256), Size(200, 64, 128), Size(67, 93, 35)]
 # One pass over the problems in so many also makes their gradients, which cost far more.
 TRAINING_PERIOD = 100
 KIB, MIB = 1 << 10, 1 << 20
@@ -62,7 +63,7 @@ def new_products():
 
 def one_round(number, ops, problems, products, new_plans):
     for op in ops[number % 5 :: 5] if number else ops:
-        op.check(op.tensors(Sizes(25 + number, 48, 128)))
+        op.check(op.tensors(Size(25 + number, 48, 128)))
     for a, b in islice(products, new_plans):
         out = gemm(a, b)
     assert (out == 16).all()

@@ -5,8 +5,9 @@ import torch
 
 from tests.support.cases import normal, results_and_gradients
 from tests.support.op_fixtures import each_op, op_fixture  # noqa: F401
-from tests.support.op_table import Sizes, assert_same_bits
+from tests.support.op_table import assert_same_bits
 from torch_cutlass import gated_gemm, gemm, linear, nn, options
+from torch_cutlass.testing.cases import Size
 
 OPS = {
     "linear": lambda x, weight, bias: linear(x, weight),
@@ -31,7 +32,7 @@ def assert_a_hundred_runs_agree(op, sizes):
 
 
 @pytest.mark.parametrize(
-    "sizes", [Sizes(96, 1024, 8192), Sizes(1, 512, 8192), Sizes(2048, 64, 512)], ids=str
+    "sizes", [Size(96, 1024, 8192), Size(1, 512, 8192), Size(2048, 64, 512)], ids=str
 )
 @each_op()
 def test_a_hundred_runs_of_a_long_sum_agree(op, sizes):
@@ -40,7 +41,7 @@ def test_a_hundred_runs_of_a_long_sum_agree(op, sizes):
 
 @each_op(lambda op: op.dtype.itemsize <= 2 and op.pack != "conv")
 def test_a_hundred_runs_with_a_last_wave_agree(op):
-    assert_a_hundred_runs_agree(op, Sizes(2176, 2048, 4096))
+    assert_a_hundred_runs_agree(op, Size(2176, 2048, 4096))
 
 
 @pytest.mark.parametrize("module_type", [nn.MLP, nn.GatedMLP])

@@ -5,7 +5,8 @@ import torch
 
 from tests.support.capabilities import needs_kernel
 from tests.support.cases import LAYOUTS, assert_exact, integers, normal, wide
-from tests.support.grouped_op_cases import ScaledGrouped, ends_of, exact_case, looped
+from tests.support.grouped_op_cases import ScaledGrouped, ends_of, exact_case
+from tests.support.reference import grouped_gemm as looped
 from torch_cutlass import grouped_gemm, options
 
 DECODE = {"sizes": (2, 0, 0, 1, 5, 0, 9, 1), "spare": 3, "n": 264, "k": 1024}

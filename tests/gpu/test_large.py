@@ -4,14 +4,15 @@ import pytest
 import torch
 
 from tests.support.op_fixtures import each_op, op_fixture  # noqa: F401
-from tests.support.op_table import TAIL, Op, Sizes, assert_rounded_once
+from tests.support.op_table import TAIL, Op, assert_rounded_once
+from torch_cutlass.testing.cases import Size
 
 NEEDED_BYTES = 60 << 30
 
 
 @each_op(lambda op: op.has_batches)
 def test_more_batches_than_a_grid_holds(op):
-    op.check(op.tensors(Sizes(8, 8, 8, (70_000,))))
+    op.check(op.tensors(Size(8, 8, 8, (70_000,))))
 
 
 def last_corner(x, shape):
@@ -20,7 +21,7 @@ def last_corner(x, shape):
 
 def check_after_zeros(op, padding):
     """Zeros before each axis leave the results as they were, in the last corner."""
-    sizes = Sizes(*map(sum, zip(TAIL[:3], padding[:3], strict=True)))
+    sizes = Size(*map(sum, zip(TAIL[:3], padding[:3], strict=True)))
     # Gradients would double the memory of the widest types.
     make = Op.tensors if op.dtype.itemsize < 8 else Op.operands
     small, shapes = make(op, TAIL), make(op.on("meta"), sizes)

@@ -8,9 +8,10 @@ import torch
 from tests.support.capabilities import this_gpu
 from tests.support.cases import integers, run_python
 from tests.support.op_fixtures import each_op, op_fixture  # noqa: F401
-from tests.support.op_table import DECODE, Sizes
+from tests.support.op_table import DECODE
 from torch_cutlass import gemm, linear, options
 from torch_cutlass.runtime.dispatch import record_plans
+from torch_cutlass.testing.cases import Size
 
 
 @contextmanager
@@ -71,7 +72,7 @@ def test_the_carveout_shrinks_the_grid(has_run):
 @each_op()
 def test_every_op_runs_under_any_carveout(op):
     sms = this_gpu().sms
-    for carveout, sizes in ((32, DECODE), (sms - 1, Sizes(136, 136, 512))):
+    for carveout, sizes in ((32, DECODE), (sms - 1, Size(136, 136, 512))):
         with carved_out(carveout):
             op.check(op.tensors(sizes))
 

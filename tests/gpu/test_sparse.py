@@ -4,15 +4,8 @@ import pytest
 import torch
 
 from tests.support.capabilities import built_kernels
-from tests.support.sparse_cases import (
-    BF16,
-    E4M3,
-    F16,
-    SparseValues,
-    assert_exact,
-    integers,
-    sparse_integers,
-)
+from tests.support.quantized_cases import BF16, E4M3, F16
+from tests.support.sparse_cases import SparseValues, assert_exact, integers, sparse_integers
 from torch_cutlass import options
 from torch_cutlass.ops.sparse import compress_2to4, sparse_gemm
 from torch_cutlass.testing.operands import pruned

@@ -8,11 +8,12 @@ import torch
 from tests.support.capabilities import needs_kernel
 from tests.support.cases import normal, run_python
 from tests.support.op_fixtures import each_op, op_fixture  # noqa: F401
-from tests.support.op_table import DECODE, RAGGED, SIZES, Sizes, assert_same_bits, overwrite
+from tests.support.op_table import DECODE, RAGGED, SIZES, assert_same_bits, overwrite
 from tests.support.support_kernels import SupportKernels
 from torch_cutlass import gemm_, linear, options
 from torch_cutlass.runtime.launcher import installed_launcher
 from torch_cutlass.runtime.settings import forget_plans
+from torch_cutlass.testing.cases import Size
 
 each_size = pytest.mark.parametrize("sizes", SIZES, ids=str)
 
@@ -64,7 +65,7 @@ def test_first_use_in_an_awkward_place(place, family):
 
 @each_op()
 def test_eight_threads_on_eight_streams(op):
-    problems = [op.tensors(sizes) for sizes in (DECODE, RAGGED, Sizes(136, 64, 2048), RAGGED) * 2]
+    problems = [op.tensors(sizes) for sizes in (DECODE, RAGGED, Size(136, 64, 2048), RAGGED) * 2]
     torch.cuda.synchronize()
     forget_plans()
 
@@ -93,7 +94,7 @@ class EagerCopier(SupportKernels):
         self.copy(*(dense.as_strided([dense.numel()], [1]) for dense in (other, x)))
 
 
-@pytest.mark.parametrize("sizes", [DECODE, Sizes(264, 256, 512)], ids=str)
+@pytest.mark.parametrize("sizes", [DECODE, Size(264, 256, 512)], ids=str)
 @each_op()
 def test_a_launch_sees_each_tensor_as_the_one_before_left_it(op, sizes):
     first, second = op.operands(sizes), op.operands(sizes)
@@ -134,7 +135,7 @@ def test_a_chain_of_launches_sees_each_new_weight(m, each_family):
 @each_op()
 def test_a_long_k_finishes_while_most_sms_are_held(op):
     needs_kernel("a kernel that keeps to a margin", family="dsl", is_blackwell=False)
-    problems = [op.tensors(sizes) for sizes in (Sizes(16, 256, 8192), Sizes(96, 256, 8192))]
+    problems = [op.tensors(sizes) for sizes in (Size(16, 256, 8192), Size(96, 256, 8192))]
     hog = torch.zeros(8192, 32768, dtype=torch.bfloat16, device="cuda")
     side = torch.cuda.Stream()
 

@@ -12,14 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
-from tests.support.cases import (
-    ACTIVATIONS,
-    Calls,
-    assert_as_accurate,
-    normal,
-    results_and_gradients,
-    wide,
-)
+from tests.support.cases import Calls, assert_as_accurate, normal, results_and_gradients, wide
 from tests.support.experts_cases import (
     as_function,
     expert_by_expert,
@@ -28,6 +21,7 @@ from tests.support.experts_cases import (
     step,
     token_by_token,
 )
+from tests.support.reference import ACTIVATIONS
 from torch_cutlass import nn
 from torch_cutlass.ops.grouped.sort_by_expert import sort_by_expert
 

@@ -9,7 +9,8 @@ from torch.autograd import gradcheck, gradgradcheck
 from torch.func import functional_call
 from torch.nn.utils import parametrize
 
-from tests.support.cases import ACTIVATIONS, Calls, assert_as_accurate, normal
+from tests.support.cases import Calls, assert_as_accurate, normal
+from tests.support.reference import ACTIVATIONS
 from torch_cutlass import nn
 
 BLOCKS = [nn.MLP, nn.GatedMLP]

@@ -8,14 +8,8 @@ import torch.nn.functional as F
 from torch.autograd import forward_ad, gradcheck, gradgradcheck
 from torch.func import grad, jvp
 
-from tests.support.cases import (
-    ACTIVATIONS,
-    CASES,
-    Calls,
-    assert_exact_with_gradients,
-    integers,
-    normal,
-)
+from tests.support.cases import CASES, Calls, assert_exact_with_gradients, integers, normal
+from tests.support.reference import ACTIVATIONS
 from torch_cutlass import gated_gemm, gemm, gemm_, linear
 
 ops = torch.ops.cutlass

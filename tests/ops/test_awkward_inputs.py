@@ -10,13 +10,14 @@ from torch._dynamo.testing import CompileCounter
 from tests.support.capabilities import this_gpu
 from tests.support.cases import HALF_DTYPES, LAYOUTS, assert_exact, guarded, integers, wide
 from tests.support.op_fixtures import each_op, op_fixture  # noqa: F401
-from tests.support.op_table import BF16, GRAD, Sizes
-from tests.support.quantized_cases import laid_out
+from tests.support.op_table import GRAD
+from tests.support.quantized_cases import BF16, laid_out
 from torch_cutlass import gemm, gemm_
 from torch_cutlass.runtime.options import current_options
+from torch_cutlass.testing.cases import Size
 
 MATRIX = (200, 200)
-SMALL = Sizes(24, 48, 32)
+SMALL = Size(24, 48, 32)
 everywhere = partial(each_op, devices=("cpu", "cuda"))
 
 
@@ -32,7 +33,7 @@ def views_of(name, x):
 @everywhere()
 def test_one_shape_with_each_tensor_in_each_view(op):
     """The shapes stay the same, so a cached plan that missed a difference would be reused."""
-    tensors = op.tensors(Sizes(200, 208, 256) if op.device == "cuda" else SMALL)
+    tensors = op.tensors(Size(200, 208, 256) if op.device == "cuda" else SMALL)
     for name, x in tensors.items():
         for view in views_of(name, x):
             op.check(tensors | {name: view})

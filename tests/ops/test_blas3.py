@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
+from tests.support import reference
 from tests.support.blas3_cases import (
     BROADCAST,
     DTYPES,
@@ -14,11 +15,10 @@ from tests.support.blas3_cases import (
     STRIDES,
     Case,
     by_definition,
-    exactly,
     integers,
     variants,
-    widest,
 )
+from tests.support.cases import wide
 from torch_cutlass.ops import blas3
 
 C128 = torch.complex128
@@ -84,7 +84,7 @@ def test_gradients_and_tangents_are_those_of_the_definitions(dtype, device):
             return tangent, *pull(out.flip(-1))
 
         definition = partial(by_definition, case.op, **case.keywords)
-        expected = derivatives(definition, tuple(map(widest, inputs)))
+        expected = derivatives(definition, tuple(map(wide, inputs)))
         actual = [x.cpu() for x in derivatives(function_of(case), inputs)]
         torch.testing.assert_close(
             actual, list(expected), rtol=0, atol=0, msg=f"{case}: {{}}".format
@@ -170,20 +170,23 @@ def test_bad_types_are_named():
 def test_random_data_is_as_accurate_as_with_pytorch_and_exactly_symmetric(dtype, device):
     for case in variants(72, 64)[::3]:
         tensors = {n: torch.randn(x, dtype=dtype, device=device) for n, x in case.shapes.items()}
-        ours, exact = function_of(case)(**tensors), exactly(case.op, tensors, case.keywords)
+        ours, exact = (
+            function_of(case)(**tensors),
+            reference.exact(case.op, tensors | case.keywords)[0],
+        )
         if "c" not in tensors and case.op in ("syrk", "syr2k"):
             assert torch.equal(ours, ours.mH if case.keywords["hermitian"] else ours.mT)
         if dtype in (torch.float64, C128):
             torch.testing.assert_close(ours.cpu(), exact, rtol=1e-12, atol=1e-12)
             continue
         theirs = by_definition(case.op, **tensors, **case.keywords)
-        assert (widest(ours) - exact).norm() <= 2 * (widest(theirs) - exact).norm(), case
+        assert (wide(ours) - exact).norm() <= 2 * (wide(theirs) - exact).norm(), case
 
 
 @pytest.mark.parametrize("shape", [(24, 96), (2, 80, 16)])
 def test_muon_brings_each_singular_value_near_one(shape, device):
     gradient = torch.randn(shape, device=device)
-    left, values, right = torch.linalg.svd(widest(gradient), full_matrices=False)
+    left, values, right = torch.linalg.svd(wide(gradient), full_matrices=False)
     values = values / values.norm(dim=-1, keepdim=True)
     p, q, r = muon.COEFFICIENTS
     for _ in range(muon.STEPS):
@@ -191,7 +194,7 @@ def test_muon_brings_each_singular_value_near_one(shape, device):
     assert 0.6 < values.min() <= values.max() < 1.3
     expected = left * values[..., None, :] @ right
     # Five steps in bf16, each of which can magnify the rounding of those before.
-    assert (widest(muon.orthogonalise(gradient)) - expected).norm() < 0.05 * expected.norm()
+    assert (wide(muon.orthogonalise(gradient)) - expected).norm() < 0.05 * expected.norm()
 
 
 def test_the_muon_example_reports(capsys):

@@ -7,14 +7,13 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import torch_cutlass
 from tests.ops.test_opinfo import NAMES
-from tests.support.cases import run_python
+from tests.support.cases import run_python, wide
 from tests.support.complex_cases import (
     COMPLEX_DTYPES,
     CONJUGATIONS,
     assert_exact,
     gaussian_integers,
     viewed,
-    wide,
 )
 from torch_cutlass import gated_gemm, gemm, gemm_, linear
 from torch_cutlass.runtime.policy import why_keep_pytorch

@@ -7,14 +7,7 @@ from itertools import cycle, product
 import pytest
 import torch
 
-from tests.support.cases import (
-    ACTIVATIONS,
-    LAYOUTS,
-    assert_as_accurate,
-    assert_exact,
-    integers,
-    normal,
-)
+from tests.support.cases import LAYOUTS, assert_as_accurate, assert_exact, integers, normal
 from tests.support.grouped_op_cases import (
     EXTRAS,
     FORMS,
@@ -22,12 +15,13 @@ from tests.support.grouped_op_cases import (
     ScaledGrouped,
     ends_of,
     exact_case,
-    looped,
     of_floats,
     widened,
     with_gradients,
 )
 from tests.support.quantized_cases import A_BLOCKS, B_BLOCKS, E4M3, E5M2, RESULT_DTYPES
+from tests.support.reference import ACTIVATIONS
+from tests.support.reference import grouped_gemm as looped
 from torch_cutlass import grouped_gemm, quantize
 
 ops = torch.ops.cutlass

@@ -8,9 +8,9 @@ import torch
 import torch_cutlass as ours
 from tests.support.cases import integers
 from tests.support.op_fixtures import each_op, op_fixture  # noqa: F401
-from tests.support.op_table import Sizes
+from torch_cutlass.testing.cases import Size
 
-SMALL = Sizes(24, 48, 32)
+SMALL = Size(24, 48, 32)
 everywhere = partial(each_op, devices=("cpu", "cuda"))
 
 

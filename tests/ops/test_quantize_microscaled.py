@@ -14,7 +14,6 @@ from tests.support.emulator.launcher import launcher_fixture  # noqa: F401
 from tests.support.microscaled_cases import (
     FORMATS,
     FP4,
-    FP4_VALUES,
     MXFP4,
     MXFP8,
     MXFP8_E5M2,
@@ -31,6 +30,7 @@ from torch_cutlass.planner.launcher import quantizing
 from torch_cutlass.planner.plan import PlanError
 from torch_cutlass.runtime.calls import Operand
 from torch_cutlass.runtime.operators import OPERATORS
+from torch_cutlass.testing.cases.microscaled import FP4_VALUES
 
 each_format = pytest.mark.parametrize("recipe", FORMATS, ids=str)
 

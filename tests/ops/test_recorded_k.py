@@ -6,7 +6,8 @@ from safetensors.torch import load, save
 
 from tests.support.emulator import sparse as emulated_sparse  # noqa: F401
 from tests.support.emulator.gpu import EmulatedGpu
-from tests.support.sparse_cases import BF16, E4M3, F32, assert_exact, integers, sparse_integers
+from tests.support.quantized_cases import BF16, E4M3, F32
+from tests.support.sparse_cases import assert_exact, integers, sparse_integers
 from torch_cutlass import (
     compress_2to4,
     decompress_2to4,

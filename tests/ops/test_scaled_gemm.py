@@ -5,7 +5,7 @@ from itertools import cycle, product
 import pytest
 import torch
 
-from tests.support.cases import ACTIVATIONS, LAYOUTS, assert_exact, integers, wide
+from tests.support.cases import LAYOUTS, assert_exact, integers, wide
 from tests.support.quantized_cases import (
     A_BLOCKS,
     B_BLOCKS,
@@ -15,6 +15,7 @@ from tests.support.quantized_cases import (
     RESULT_DTYPES,
     Scaled,
 )
+from tests.support.reference import ACTIVATIONS
 from tests.support.support_kernels import saturated
 from torch_cutlass import scaled_gemm
 from torch_cutlass.catalog.quantized import MAX_INTEGER_K

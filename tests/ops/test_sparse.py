@@ -5,16 +5,8 @@ import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.flop_counter import FlopCounterMode
 
-from tests.support.sparse_cases import (
-    BF16,
-    E4M3,
-    F16,
-    F32,
-    SparseValues,
-    assert_exact,
-    integers,
-    sparse_integers,
-)
+from tests.support.quantized_cases import BF16, E4M3, F16, F32
+from tests.support.sparse_cases import SparseValues, assert_exact, integers, sparse_integers
 from torch_cutlass.ops.sparse import compress_2to4, decompress_2to4, sparse_gemm
 
 M, N, K = 10, 6, 24

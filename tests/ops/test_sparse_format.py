@@ -9,7 +9,8 @@ from safetensors.torch import load_file
 
 from tests.support import TESTS
 from tests.support.emulator.sparse import decoded
-from tests.support.sparse_cases import BF16, E4M3, E5M2, F16, F32, LAYOUTS, sparse_integers
+from tests.support.quantized_cases import BF16, E4M3, E5M2, F16, F32
+from tests.support.sparse_cases import LAYOUTS, sparse_integers
 from torch_cutlass.catalog.sparse.format import FORMAT_VERSION
 from torch_cutlass.catalog.sparse_abi import SparseArgs
 from torch_cutlass.codegen.toolchain import CSRC, cutlass_include, host_compiler, nvcc, run

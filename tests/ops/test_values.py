@@ -5,7 +5,6 @@ import torch
 import torch.nn.functional as F
 
 from tests.support.cases import (
-    ACTIVATIONS,
     CASES,
     DTYPES,
     FLOAT_DTYPES,
@@ -18,6 +17,7 @@ from tests.support.cases import (
     result_dtype,
     wide,
 )
+from tests.support.reference import ACTIVATIONS
 from torch_cutlass import gated_gemm, gemm, gemm_, linear
 
 ops = torch.ops.cutlass

@@ -10,7 +10,7 @@ from tests.support.cases import integers, wide
 from tests.support.emulator import steps as emulator
 from tests.support.emulator.blas3 import STEPS
 from tests.support.emulator.gpu import EmulatedGpu
-from tests.support.grouped_op_cases import looped
+from tests.support.reference import grouped_gemm as looped
 from torch_cutlass import compress_2to4, gemm, grouped_gemm, sparse_gemm, symm, syr2k, syrk
 from torch_cutlass.catalog.manifest import Manifest
 

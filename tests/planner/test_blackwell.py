@@ -7,10 +7,10 @@ import pytest
 import torch
 
 from tests.support.emulator.steps import run_plan
-from tests.support.grouped_plan_cases import ragged_k, ragged_m, ragged_n
 from tests.support.microscaled_cases import FORMATS, MXFP8, NAN, NVFP4, laid_out, swizzled
+from tests.support.plan_calls import Call, mixed, ragged_k, ragged_m, ragged_n, scaled
 from tests.support.plan_cases import H100, Case, integers, meta
-from tests.support.quantized_plan_cases import BF16, E4M3, E5M2, F16, F32, Call, mixed, scaled
+from tests.support.quantized_cases import BF16, E4M3, E5M2, F16, F32
 from torch_cutlass import explain, options
 from torch_cutlass.catalog.manifest import Manifest
 from torch_cutlass.catalog.shipped import Row, expand
@@ -31,7 +31,7 @@ def in_layout(x, letter):
 def microscaled(recipe, m, n, k, **others):
     tensors, exact = recipe.problem(m, n, k)
     arguments = dict(zip(("a", "b", "scale_a", "scale_b"), tensors, strict=True)) | others
-    return Call("scaled_gemm", arguments, exact * others.get("global_scale", 1))
+    return Call("scaled_gemm", arguments, [exact * others.get("global_scale", 1)])
 
 
 @each_family
@@ -127,7 +127,7 @@ def test_an_8_bit_result_saturates_and_is_rounded_once(gpu, family, dtype, k):
     operands = (torch.int8 if dtype == torch.int8 else E4M3,) * 2
     call = scaled(21, 37, k, dtypes=operands, bias=BF16, out_dtype=dtype)
     call.arguments["scale_a"] *= 16.5
-    exact = 16.5 * (call.exact - call.arguments["bias"]) + call.arguments["bias"]
+    exact = 16.5 * (call.exact[0] - call.arguments["bias"]) + call.arguments["bias"]
     limits = (torch.finfo if dtype.is_floating_point else torch.iinfo)(dtype)
     exact = (exact if dtype.is_floating_point else exact.round()).clamp(limits.min, limits.max)
     [result] = run_plan(call.plan(BOTH, gpu, family=family), call.tensors)

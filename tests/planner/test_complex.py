@@ -5,13 +5,13 @@ from dataclasses import replace
 import pytest
 import torch
 
+from tests.support.cases import wide
 from tests.support.complex_cases import (
     COMPLEX_DTYPES,
     CONJUGATIONS,
     assert_exact,
     gaussian_integers,
     viewed,
-    wide,
 )
 from tests.support.emulator.gpu import EmulatedGpu
 from tests.support.plan_cases import A100, H100, Case, kernel, meta

@@ -5,8 +5,9 @@ from dataclasses import replace
 import pytest
 import torch
 
+from tests.support.plan_calls import Call
 from tests.support.plan_cases import A100, H100, SHIPPED, Case, meta
-from tests.support.quantized_plan_cases import E4M3, F32, Call
+from tests.support.quantized_cases import E4M3, F32
 from torch_cutlass.planner.plan import PlanError
 from torch_cutlass.planner.planning import candidate_plans, tuning_key
 from torch_cutlass.planner.problem import Options

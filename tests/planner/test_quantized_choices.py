@@ -6,9 +6,9 @@ from functools import partial
 import pytest
 import torch
 
-from tests.support import quantized_plan_cases
+from tests.support import plan_calls
 from tests.support.plan_cases import A100, H100, SHIPPED
-from tests.support.quantized_plan_cases import BF16, E4M3, E5M2, F16, F32
+from tests.support.quantized_cases import BF16, E4M3, E5M2, F16, F32
 from torch_cutlass import explain
 from torch_cutlass.catalog.quantized import BLOCKWISE, GROUPWISE, MAX_INTEGER_K
 from torch_cutlass.planner.gpus import MIB
@@ -16,8 +16,8 @@ from torch_cutlass.planner.plan import PlanError
 from torch_cutlass.planner.planning import candidate_plans, tuning_key
 from torch_cutlass.planner.problem import Options
 
-scaled = partial(quantized_plan_cases.scaled, device="meta")
-mixed = partial(quantized_plan_cases.mixed, device="meta")
+scaled = partial(plan_calls.scaled, device="meta")
+mixed = partial(plan_calls.mixed, device="meta")
 INT8 = (torch.int8, torch.int8)
 PLAIN = [spec for spec in SHIPPED if spec.op == "gemm"]
 ROWS = (1, 16, 100, 256, 257, 5000)

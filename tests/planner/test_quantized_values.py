@@ -9,27 +9,16 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from tests.support.emulator.steps import extent
+from tests.support.plan_calls import mixed, scaled
 from tests.support.plan_cases import A100, H100, SHIPPED
-from tests.support.quantized_plan_cases import (
-    BF16,
-    BLOCKS_OF_A,
-    BLOCKS_OF_B,
-    E4M3,
-    E5M2,
-    F16,
-    F32,
-    mixed,
-    scaled,
-)
+from tests.support.quantized_cases import A_BLOCKS, B_BLOCKS, BF16, E4M3, E5M2, F16, F32
 from torch_cutlass.catalog.manifest import PACKS
 from torch_cutlass.catalog.quantized import GROUPWISE
 from torch_cutlass.catalog.shipped import Row, expand
 from torch_cutlass.planner.gemm import expansion, interfaces
-from torch_cutlass.planner.planning import candidate_plans
-from torch_cutlass.planner.problem import Options
 from torch_cutlass.testing.operands import torch_dtype
 
-RECIPES = list(product(BLOCKS_OF_A, BLOCKS_OF_B))
+RECIPES = list(product(A_BLOCKS, B_BLOCKS))
 PAIRS = [*product((E4M3, E5M2), repeat=2), (torch.int8, torch.int8)]
 WEIGHTS = (torch.uint8, torch.int8, E4M3, E5M2)
 SIZES = st.sampled_from([16, 1, 3, 128, 129, 272] * 3 + [0])
@@ -90,17 +79,8 @@ def in_any_layout(draw, call):
     return call
 
 
-def check_each_kind(call, gpu=H100, **options):
-    """The planner's pick, and one plan for each kind of kernel and of schedule."""
-    call.check(call.plan(KERNELS, gpu, **options))
-    kinds = {}
-    for choice, plan in candidate_plans(call.problem, KERNELS, gpu, Options(**options)):
-        spec, schedule = plan.spec, choice.schedule
-        kind = (spec.family, spec.schedule, spec.scale_block, spec.fast_accum, spec.dtype_out)
-        kinds.setdefault((*kind, schedule.cluster_split > 1, schedule.sharers > 0), plan)
-    for plan in kinds.values():
-        call.check(plan)
-    return list(kinds.values())
+def check_each_kind(call, gpu=H100):
+    return call.check_each_kind(KERNELS, gpu)
 
 
 @drawn

@@ -9,7 +9,8 @@ import torch
 
 from tests.support.emulator import sparse as emulated_sparse  # noqa: F401
 from tests.support.emulator.gpu import CPU, EmulatedGpu
-from tests.support.sparse_cases import BF16, E4M3, F32, SparseValues, pruned
+from tests.support.quantized_cases import BF16, E4M3, F32
+from tests.support.sparse_cases import SparseValues, pruned
 from torch_cutlass import explain, options
 from torch_cutlass.catalog.manifest import Manifest
 from torch_cutlass.catalog.rules import why_illegal

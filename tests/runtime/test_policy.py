@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.support.quantized_plan_cases import E4M3, E5M2
+from tests.support.quantized_cases import E4M3, E5M2
 from torch_cutlass.catalog.manifest import PACKS, Manifest
 from torch_cutlass.planner.gpus import GPUS
 from torch_cutlass.runtime import devices, packs, policy

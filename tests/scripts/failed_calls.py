@@ -7,15 +7,16 @@ import pytest
 import torch
 
 from tests.support.capabilities import built_kernels, this_gpu
-from tests.support.op_table import OPS, Sizes
+from tests.support.op_table import OPS
 from torch_cutlass import linear
 from torch_cutlass.runtime import dispatch
 from torch_cutlass.runtime.devices import has_run
 from torch_cutlass.runtime.settings import forget_plans
+from torch_cutlass.testing.cases import Size
 
 
 def freed_storages(op):
-    operands = op.operands(Sizes(24, 64, 128))
+    operands = op.operands(Size(24, 64, 128))
     op.check(operands)
     for name, x in operands.items():
         for kept_bytes in (0, x.element_size() * (x.numel() // 2)):

@@ -9,9 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 
 from tests.support.capabilities import NO_SUCH_KERNEL, built_kernels, this_gpu
-from tests.support.op_table import OPS, Sizes
+from tests.support.op_table import OPS
 from torch_cutlass import options
 from torch_cutlass.runtime.devices import has_run
+from torch_cutlass.testing.cases import Size
 
 
 def in_a_capture(op, tensors):
@@ -34,7 +35,7 @@ def main(place, family):
     for op in OPS:
         if op.is_built(built_kernels()) and (op.has_families or family == "any"):
             try:
-                use(op, op.on("cuda").tensors(Sizes(96, 136, 1024)))
+                use(op, op.on("cuda").tensors(Size(96, 136, 1024)))
                 print(op)
             except RuntimeError as error:
                 # Only Hopper has a kernel for every op.

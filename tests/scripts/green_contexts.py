@@ -15,10 +15,11 @@ from torch.cuda.green_contexts import GreenContext
 
 from tests.support.capabilities import NO_SUCH_KERNEL, built_kernels, this_gpu
 from tests.support.cases import integers
-from tests.support.op_table import DECODE, OPS, Sizes
+from tests.support.op_table import DECODE, OPS
 from torch_cutlass import explain, linear, options
 from torch_cutlass.runtime import devices
 from torch_cutlass.runtime.dispatch import record_plans
+from torch_cutlass.testing.cases import Size
 
 # PyTorch destroys a green context under the streams that the allocator still knows.
 KEPT = []
@@ -56,7 +57,7 @@ def check_op(op, family, sizes):
 def check(ops):
     for op in ops:
         for family in (None, "cutlass") if op.has_families else (None,):
-            for sizes in (DECODE, Sizes(136, 136, 1024)):
+            for sizes in (DECODE, Size(136, 136, 1024)):
                 check_op(op, family, sizes)
 
 

@@ -9,7 +9,8 @@ import torch
 from torch.testing._internal.common_methods_invocations import op_db
 
 from tests.scripts.opinfo_samples import OURS
-from tests.support.complex_cases import COMPLEX_DTYPES, gaussian_integers, wide
+from tests.support.cases import wide
+from tests.support.complex_cases import COMPLEX_DTYPES, gaussian_integers
 
 
 def to_small_integers(x):

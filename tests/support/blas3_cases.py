@@ -5,34 +5,15 @@ from itertools import product
 
 import torch
 
+from tests.support import reference
+from torch_cutlass.testing.cases.blas3 import spoiled_triangle
+
 HALVES = (torch.bfloat16, torch.float16)
 DTYPES = (*HALVES, torch.float32, torch.float64, torch.complex64, torch.complex128)
 
 
-def widest(x):
-    return x.cpu().to(torch.complex128 if x.is_complex() else torch.float64)
-
-
-def square_of(op, a, upper=False, hermitian=False, unit_diagonal=False):
-    columns = torch.arange(a.shape[-1], device=a.device)
-    rows = columns[:, None]
-    other = 0 if op == "trmm" else a.mH if hermitian else a.mT
-    diagonal = 1 if unit_diagonal else (a + a.conj()) / 2 if hermitian else a
-    whole = torch.where(rows < columns if upper else rows > columns, a, other)
-    return torch.where(rows == columns, diagonal, whole)
-
-
-def by_definition(op, a, b=None, c=None, alpha=1, beta=1, left=True, **flags):
-    if op in ("symm", "trmm"):
-        square = square_of(op, a, **flags)
-        return square @ b if left else b @ square
-    pairs = [(a, a)] if op == "syrk" else [(a, b), (b, a)]
-    total = alpha * sum(x @ (y.mH if flags.get("hermitian") else y.mT) for x, y in pairs)
-    return total if c is None or beta == 0 else total + beta * c
-
-
-def exactly(op, tensors, keywords):
-    return by_definition(op, **{name: widest(x) for name, x in tensors.items()}, **keywords)
+def by_definition(op, *tensors, **others):
+    return getattr(reference, op)(*tensors, **others)
 
 
 def integers(shape, dtype, device="cpu"):
@@ -70,17 +51,15 @@ class Case:
         made = {name: integers(shape, dtype, device) for name, shape in self.shapes.items()}
         flags = self.keywords
         if self.op in ("symm", "trmm") and (strides != "repeated" or made["a"].dim() > 2):
-            unread = torch.ones(made["a"].shape[-2:], dtype=torch.bool, device=device)
-            unread = unread.triu(0 if flags.get("unit_diagonal") else 1)
-            made["a"].masked_fill_(unread.T if flags.get("upper") else unread, torch.nan)
+            made["a"] = spoiled_triangle(made["a"], flags)
         if flags.get("beta") == 0:
             made["c"].fill_(torch.nan)
         return {name: STRIDES[strides](x) for name, x in made.items()}
 
     def check(self, result, tensors):
-        expected = exactly(self.op, tensors, self.keywords).to(tensors["a"].dtype)
+        expected = reference.exact(self.op, tensors | self.keywords)[0].to(tensors["a"].dtype)
         torch.testing.assert_close(
-            result.cpu(), expected, rtol=0, atol=0, msg=f"{self}: {{}}".format
+            result.cpu(), expected, rtol=0, atol=0, msg=lambda text: f"{self}: {text}"
         )
         assert result.is_contiguous()
 

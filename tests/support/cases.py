@@ -5,25 +5,17 @@ import subprocess
 import sys
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
 from itertools import cycle
 
 import torch
-import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.support import TESTS
+from torch_cutlass.testing.reference import wide as wide
 
 HALF_DTYPES = (torch.bfloat16, torch.float16)
 FLOAT_DTYPES = (*HALF_DTYPES, torch.float32, torch.float64)
 DTYPES = (*FLOAT_DTYPES, torch.int8, torch.uint8)
-
-ACTIVATIONS = {
-    "relu": F.relu,
-    "gelu": F.gelu,
-    "gelu_tanh": partial(F.gelu, approximate="tanh"),
-    "silu": F.silu,
-}
 
 
 def result_dtype(dtype):
@@ -40,15 +32,19 @@ def normal(*shape, dtype=torch.bfloat16, device="cpu", scale=1.0):
     return (torch.randn(shape, device=device) * scale).to(dtype)
 
 
-def wide(x):
-    """A copy in FP64 on the CPU, cut off from autograd."""
-    return x.detach().to("cpu", torch.float64, copy=True)
+def uniform(device="cpu"):
+    """A `Draw` of fresh values, for the package's cases."""
+
+    def draw(name, shape, low, high):
+        return torch.randint(low, high + 1, shape, dtype=torch.float32, device=device)
+
+    return draw
 
 
 def _inside(x, shape, window):
     """`x` as a window of a buffer whose other elements would spoil any result that read them."""
-    buffer = x.new_full(shape, torch.nan if x.is_floating_point() else 99)
-    return window(buffer).copy_(x)
+    has_nan = x.is_floating_point() or x.is_complex()
+    return window(x.new_full(shape, torch.nan if has_nan else 99)).copy_(x)
 
 
 def _in_window(x):

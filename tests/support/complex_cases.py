@@ -2,6 +2,8 @@
 
 import torch
 
+from torch_cutlass.testing.reference import wide
+
 COMPLEX_DTYPES = (torch.complex64, torch.complex128)
 # Whether `a`, and `b`, is a conjugated view.
 CONJUGATIONS = ((False, False), (True, False), (False, True), (True, True))
@@ -12,14 +14,9 @@ def gaussian_integers(*shape, dtype=torch.complex64, device="cpu"):
     return torch.view_as_complex(torch.randint(-2, 3, (*shape, 2)).double()).to(device, dtype)
 
 
-def wide(x):
-    """A plain copy in complex128 on the CPU, cut off from autograd."""
-    return x.detach().resolve_conj().resolve_neg().to("cpu", torch.complex128, copy=True)
-
-
 def viewed(x, is_conjugate):
     return x.conj() if is_conjugate else x
 
 
 def assert_exact(ours, exact):
-    torch.testing.assert_close(wide(ours), wide(exact), rtol=0, atol=0)
+    torch.testing.assert_close(wide(ours), wide(exact), check_dtype=False, rtol=0, atol=0)

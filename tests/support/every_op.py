@@ -5,12 +5,12 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 
 import torch
-import torch.nn.functional as F
 
-from tests.support.cases import integers, normal, wide
-from tests.support.grouped_op_cases import Grouped, looped, of_floats
-from tests.support.quantized_cases import Scaled, Weight, times_scale
-from torch_cutlass import unpack_weight
+from tests.support import reference
+from tests.support.cases import integers, normal
+from tests.support.grouped_op_cases import Grouped, of_floats
+from tests.support.quantized_cases import Scaled, Weight
+from tests.support.reference import as_tuple
 
 ops = torch.ops.cutlass
 
@@ -19,7 +19,6 @@ ops = torch.ops.cutlass
 class Sample:
     op: str
     shapes: list
-    in_pytorch: Callable
     keywords: dict = field(default_factory=dict)
 
     def __str__(self):
@@ -27,49 +26,13 @@ class Sample:
         return "-".join([self.op, *shapes, *self.keywords])
 
     def ours(self, *tensors):
-        return _as_tuple(getattr(ops, self.op)(*tensors, **self.keywords))
+        return as_tuple(getattr(ops, self.op)(*tensors, **self.keywords))
 
     def theirs(self, *tensors):
-        return _as_tuple(self.in_pytorch(*tensors))
+        return reference.of(self.op)(*tensors, **self.keywords)
 
     def inputs(self, device="cpu", dtype=torch.float64):
         return [normal(*shape, dtype=dtype, device=device) for shape in self.shapes]
-
-
-def _as_tuple(results):
-    return results if isinstance(results, tuple) else (results,)
-
-
-def _saving(a, b, bias):
-    pre = a @ b + bias
-    return F.gelu(pre), pre
-
-
-def _gated_saving(a, b_gate, b_up):
-    gate, up = a @ b_gate, a @ b_up
-    return F.silu(gate) * up, gate, up
-
-
-def _silu_slope(x):
-    return x.sigmoid() + F.silu(x) * (-x).sigmoid()
-
-
-def _activation_bias_grad(a, b, pre):
-    grad = a @ b * _silu_slope(pre)
-    return grad, grad.sum((0, 1))
-
-
-def _gate_grad(a, b, gate, up):
-    grad = a @ b
-    return grad * up * _silu_slope(gate), grad * F.silu(gate)
-
-
-def _mlp(x, up_weight, up_bias, down_weight, down_bias):
-    return F.linear(F.silu(F.linear(x, up_weight, up_bias)), down_weight, down_bias)
-
-
-def _gated_mlp(x, gate_weight, up_weight, down_weight):
-    return F.linear(F.silu(F.linear(x, gate_weight)) * F.linear(x, up_weight), down_weight)
 
 
 A, B, WEIGHT, BIAS, PRODUCT = (2, 3, 4), (4, 5), (5, 4), (5,), (2, 3, 5)
@@ -77,38 +40,33 @@ _WithSilu = partial(Sample, keywords={"activation": "silu"})
 
 # One for each differentiable op.
 SAMPLES = [
-    Sample(
-        "gemm",
-        [A, B, BIAS, (3, 1)],
-        lambda a, b, bias, c: 2 * (a @ b) - 3 * c + bias,
-        {"alpha": 2, "beta": -3},
-    ),
-    Sample("_gemm_saving", [A, B, BIAS], _saving, {"activation": "gelu"}),
-    Sample("linear", [A, WEIGHT, BIAS], F.linear),
-    Sample("gated_gemm", [A, B, B], lambda *tensors: _gated_saving(*tensors)[0]),
-    Sample("_gated_gemm_saving", [A, B, B], _gated_saving),
-    _WithSilu("_activation_grad", [A, B, PRODUCT], lambda *xs: _activation_bias_grad(*xs)[0]),
-    _WithSilu("_activation_bias_grad", [A, B, PRODUCT], _activation_bias_grad),
-    _WithSilu("_gate_grad", [A, B, PRODUCT, PRODUCT], _gate_grad),
-    _WithSilu("_mlp", [A, WEIGHT, BIAS, (6, 5), (6,)], _mlp),
-    _WithSilu("_gated_mlp", [A, WEIGHT, WEIGHT, (6, 5)], _gated_mlp),
-    Sample("_summed_gemm", [A, (2, *B)], lambda a, b: (a @ b).sum(0)),
-    Sample("_realign", [PRODUCT], torch.clone),
+    Sample("gemm", [A, B, BIAS, (3, 1)], {"alpha": 2, "beta": -3}),
+    Sample("_gemm_saving", [A, B, BIAS], {"activation": "gelu"}),
+    Sample("linear", [A, WEIGHT, BIAS]),
+    Sample("gated_gemm", [A, B, B]),
+    Sample("_gated_gemm_saving", [A, B, B]),
+    _WithSilu("_activation_grad", [A, B, PRODUCT]),
+    _WithSilu("_activation_bias_grad", [A, B, PRODUCT]),
+    _WithSilu("_gate_grad", [A, B, PRODUCT, PRODUCT]),
+    _WithSilu("_mlp", [A, WEIGHT, BIAS, (6, 5), (6,)]),
+    _WithSilu("_gated_mlp", [A, WEIGHT, WEIGHT, (6, 5)]),
+    Sample("_summed_gemm", [A, (2, *B)]),
+    Sample("_realign", [PRODUCT]),
 ]
 
 # The same ops on operands of other ranks, and with an activation where that is optional.
 VARIANTS = [
-    _WithSilu("linear", [A, WEIGHT, BIAS], lambda *tensors: F.silu(F.linear(*tensors))),
-    Sample("gemm", [(2, 1, 3, 4), (2, *B)], torch.matmul),
-    Sample("gemm", [(3, 4), (2, *B)], torch.matmul),
+    _WithSilu("linear", [A, WEIGHT, BIAS]),
+    Sample("gemm", [(2, 1, 3, 4), (2, *B)]),
+    Sample("gemm", [(3, 4), (2, *B)]),
 ]
 VECTORS = [
-    Sample("gemm", [(4,), (4,)], torch.matmul),
-    Sample("gemm", [(4,), (2, *B), BIAS, (2, 1)], lambda a, b, bias, c: a @ b + bias + c),
-    Sample("gemm", [A, (4,)], torch.matmul),
-    Sample("linear", [(4,), WEIGHT, ()], lambda x, weight, bias: weight @ x + bias),
-    Sample("linear", [A, (4,), (3,)], lambda x, weight, bias: x @ weight + bias),
-    Sample("gated_gemm", [(4,), B, B], lambda *tensors: _gated_saving(*tensors)[0]),
+    Sample("gemm", [(4,), (4,)]),
+    Sample("gemm", [(4,), (2, *B), BIAS, (2, 1)]),
+    Sample("gemm", [A, (4,)]),
+    Sample("linear", [(4,), WEIGHT, ()]),
+    Sample("linear", [A, (4,), (3,)]),
+    Sample("gated_gemm", [(4,), B, B]),
 ]
 
 
@@ -121,39 +79,29 @@ class QuantizedSample(Sample):
     def inputs(self, device="cpu"):
         return self.make(device)
 
+    def theirs(self, *tensors):
+        names = (argument.name for argument in getattr(ops, self.op).default._schema.arguments)
+        return reference.exact(self.op, dict(zip(names, tensors, strict=False)) | self.keywords)
+
 
 def _scaled(case):
-    return QuantizedSample(
-        "scaled_gemm",
-        [(case.m, case.n, case.k), case.recipes],
-        lambda *tensors: case.product(*tensors[:4]) + wide(tensors[4]),
-        {"out_dtype": torch.float32},
-        lambda device: [*case.tensors(device), integers(case.n, device=device)],
-    )
+    def make(device):
+        return [*case.tensors(device), integers(case.n, device=device)]
+
+    shapes = [(case.m, case.n, case.k), case.recipes]
+    return QuantizedSample("scaled_gemm", shapes, {"out_dtype": torch.float32}, make)
 
 
 def _mixed(weight):
-    def dense(packed, scales, zeros):
-        q, block = wide(unpack_weight(packed, weight.k)), (weight.group, 1)
-        centered = q - times_scale(torch.ones_like(q), wide(zeros), block)
-        return times_scale(centered, wide(scales), block)
-
     def inputs(width, device):
         return [integers(2, 3, width, device=device), *weight.make(device)[0]]
 
-    yield QuantizedSample(
-        "mixed_gemm",
-        [(weight.k, weight.n)],
-        lambda a, *others: wide(a) @ dense(*others[:3]) + wide(others[3]),
-        make=lambda device: [*inputs(weight.k, device), integers(weight.n, device=device)],
-    )
-    yield QuantizedSample(
-        "_mixed_grad",
-        [(weight.k, weight.n)],
-        lambda grad, *packed: wide(grad) @ dense(*packed).T,
-        {"k": weight.k},
-        partial(inputs, weight.n),
-    )
+    def biased(device):
+        return [*inputs(weight.k, device), integers(weight.n, device=device)]
+
+    shapes = [(weight.k, weight.n)]
+    yield QuantizedSample("mixed_gemm", shapes, {}, biased)
+    yield QuantizedSample("_mixed_grad", shapes, {"k": weight.k}, partial(inputs, weight.n))
 
 
 # Of each op, one whose blocks two ranks can share evenly, and one whose blocks they cannot.
@@ -171,7 +119,6 @@ class GroupedSample:
 
     op: str
     case: Grouped
-    in_pytorch: Callable = None
     # Turns the case's tensors into the op's.
     adapt: Callable = dict
 
@@ -182,30 +129,15 @@ class GroupedSample:
         return self.adapt(replace(self.case, dtype=dtype).tensors("cpu", normal))
 
     def ours(self, **tensors):
-        return _as_tuple(getattr(ops, self.op)(**tensors, activation=self.case.activation))
+        return as_tuple(getattr(ops, self.op)(**tensors, activation=self.case.activation))
 
     def theirs(self, **tensors):
-        return _as_tuple((self.in_pytorch or self.case.theirs)(**tensors))
+        return reference.of(self.op)(**tensors, activation=self.case.activation)
 
     def of_floats(self, dtype=torch.float64):
         """Both functions, of the floating-point tensors by position, and those tensors."""
         tensors = self.tensors(dtype)
         return of_floats(self.ours, tensors)[0], *of_floats(self.theirs, tensors)
-
-
-def _grouped_saving(**tensors):
-    pre = looped(**tensors)
-    return F.gelu(pre), pre
-
-
-def _grouped_gated_saving(a, b, offs, b_up):
-    gate, up = looped(a, b, offs), looped(a, b_up, offs)
-    return F.silu(gate) * up, gate, up
-
-
-def _grouped_gate_grad(grad, b, offs, gate, up):
-    product = looped(grad, b, offs)
-    return torch.cat([product * up * _silu_slope(gate), product * F.silu(gate)], 1)
 
 
 def _with_gate_and_up(tensors):
@@ -221,17 +153,9 @@ GROUPED = [
     GroupedSample("grouped_gemm", _small("n", activation="silu")),
     GroupedSample("grouped_gemm", _small("k", extras="bias", layouts=("columns", "rows"))),
     GroupedSample("grouped_gemm", _small("g", extras="bias")),
-    GroupedSample(
-        "_grouped_gemm_saving", _small(extras="bias", activation="gelu"), _grouped_saving
-    ),
-    GroupedSample(
-        "_grouped_gated_gemm_saving",
-        _small(extras="gate", activation="silu"),
-        _grouped_gated_saving,
-    ),
-    GroupedSample(
-        "_grouped_gate_grad", _small(activation="silu"), _grouped_gate_grad, _with_gate_and_up
-    ),
+    GroupedSample("_grouped_gemm_saving", _small(extras="bias", activation="gelu")),
+    GroupedSample("_grouped_gated_gemm_saving", _small(extras="gate", activation="silu")),
+    GroupedSample("_grouped_gate_grad", _small(activation="silu"), _with_gate_and_up),
 ]
 # The others have tests of their own.
 WITHOUT_SAMPLES = {

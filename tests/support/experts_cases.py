@@ -4,7 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch.func import functional_call
 
-from tests.support.cases import ACTIVATIONS, normal
+from tests.support.cases import normal
+from tests.support.reference import ACTIVATIONS
 from torch_cutlass import nn
 
 

@@ -5,18 +5,12 @@ from itertools import accumulate
 
 import torch
 
-from tests.support.cases import ACTIVATIONS, LAYOUTS, assert_exact, integers
-from tests.support.quantized_cases import (
-    A_BLOCKS,
-    B_BLOCKS,
-    E4M3,
-    laid_out,
-    powers_of_two,
-    scale_shape,
-    small,
-)
-from tests.support.quantized_cases import times_scale as dequantized
+from tests.support import reference
+from tests.support.cases import LAYOUTS, assert_exact, integers, uniform
+from tests.support.quantized_cases import E4M3, factors_of, laid_out
 from torch_cutlass import grouped_gemm
+from torch_cutlass.testing.cases.case import Size, Storage
+from torch_cutlass.testing.cases.grouped import GroupedCase
 
 # The ragged axis, or "g" for plain batches.
 FORMS = "mnkg"
@@ -30,30 +24,6 @@ EXTRAS = {
 
 def ends_of(sizes, device="cpu"):
     return torch.tensor(list(accumulate(sizes)), dtype=torch.int32, device=device)
-
-
-def looped(a, b, offs, bias=None, index=None, b_up=None, activation=None):
-    """`grouped_gemm` as it is documented, in PyTorch's own ops. `offs` may be a list."""
-    if b_up is not None:
-        gate = looped(a, b, offs, None, index, None, activation or "silu")
-        return gate * looped(a, b_up, offs, None, index)
-    if offs is not None and a.dim() == 3:
-        return looped(b.mT, a.mT, offs, activation=activation).mT
-    if index is not None:
-        is_good = (index >= 0) & (index < len(a))
-        a = torch.cat([a, a.new_zeros(1, a.shape[1])])[torch.where(is_good, index, len(a))]
-    if offs is None:
-        out = a @ b if bias is None else a @ b + bias[:, None]
-    else:
-        start, extent, parts = 0, len(b if b.dim() == 2 else a), []
-        for group, end in enumerate(offs if isinstance(offs, list) else offs.tolist()):
-            end = min(max(start, end), extent)
-            part = a[:, start:end] @ b[start:end] if b.dim() == 2 else a[start:end] @ b[group]
-            parts.append(part if bias is None else part + bias[group])
-            start = end
-        rest = a.new_zeros(extent - start, b.shape[-1])
-        out = torch.stack(parts) if b.dim() == 2 else torch.cat([*parts, rest])
-    return ACTIVATIONS[activation](out) if activation else out
 
 
 @dataclass(frozen=True)
@@ -90,36 +60,28 @@ class Grouped:
 
     def tensors(self, device, make=integers):
         """By name."""
-        (m, n, k), groups = self.extents, len(self.sizes)
-        a_layout, b_layout = self.layouts
-        rows = m // 2 + 1 if "index" in self.extras else m
+        extras = {"bias": "bias", "index": "index", "gate": "b_up"}
+        names = ("a", "b", "offs", *(x for word, x in extras.items() if word in self.extras))
+        size = Size(*self.extents)
+        case = GroupedCase("", size, names, ends=self.sizes, ragged=self.form, rows=size.m // 2 + 1)
 
-        def operand(*shape, layout, thinned=False):
-            x = make(*shape, dtype=self.dtype, device=device)
-            if thinned and make is integers:  # Else a gate's gradients outgrow bf16's integers.
-                x *= torch.rand(shape, device=device) < 1 / 8
-            return LAYOUTS[layout](x)
+        def tensor(name):
+            if name == "offs":
+                return None if self.form == "g" else ends_of(self.sizes, device)
+            if name == "index":
+                return torch.randint(case.rows, (size.m,), device=device)
+            x = make(*case.shape(name), dtype=self.dtype, device=device)
+            if "b_up" in names and name != "a" and make is integers:
+                x *= torch.rand(x.shape, device=device) < 1 / 8  # Or gradients outgrow bf16.
+            return LAYOUTS[self.layouts[name != "a"]](x)
 
-        is_gated = "gate" in self.extras
-        b_shape = (groups, k, n) if self.form in "mg" else (k, n)
-        tensors = {
-            "a": operand(*(groups,) * (self.form in "ng"), rows, k, layout=a_layout),
-            "b": operand(*b_shape, layout=b_layout, thinned=is_gated),
-            "offs": None if self.form == "g" else ends_of(self.sizes, device),
-        }
-        if "bias" in self.extras:
-            tensors["bias"] = operand(groups, n, layout=b_layout)
-        if "index" in self.extras:
-            tensors["index"] = torch.randint(rows, (m,), device=device)
-        if is_gated:
-            tensors["b_up"] = operand(*b_shape, layout=b_layout, thinned=True)
-        return tensors
+        return {name: tensor(name) for name in names}
 
     def ours(self, **tensors):
         return grouped_gemm(**tensors, **self.keywords)
 
     def theirs(self, **tensors):
-        return looped(**tensors, activation=self.activation)
+        return reference.grouped_gemm(**tensors, activation=self.activation)
 
     def assert_right(self, tensors, grad=None):
         """The result and every gradient, against the loop in FP64."""
@@ -182,30 +144,15 @@ class ScaledGrouped:
         return "-".join([*self.recipes, sizes, *self.extras.split()])
 
     def tensors(self, device):
-        m, groups = sum(self.sizes) + self.spare, len(self.sizes)
-        rows = m // 2 + 1 if "index" in self.extras else m
-        a_shape, b_shape = (rows, self.k), (self.k, self.n)
-        made = {
-            "a": small(*a_shape, dtype=self.dtypes[0], device=device),
-            "b": small(groups, *b_shape, dtype=self.dtypes[1], device=device),
-            "scale_a": powers_of_two(*scale_shape(a_shape, self._blocks[0]), device=device),
-            "scale_b": powers_of_two(groups, *scale_shape(b_shape, self._blocks[1]), device=device),
+        size = Size(sum(self.sizes) + self.spare, self.n, self.k)
+        names = ("a", "b", "scale_a", "scale_b", "offs", *self.extras.split())
+        call = "grouped_gemm", size, names, (), None, Storage(*self.dtypes, layout="rr")
+        ends, rows = tuple(accumulate(self.sizes)), size.m // 2 + 1
+        case = GroupedCase(*call, factors_of(self.recipes), ends=ends, rows=rows)
+        tensors = {n: x.to(device) for n, x in case.stored(case.values(uniform(device))).items()}
+        return tensors | {
+            n: laid_out(tensors[n], x) for n, x in zip(names, self.layouts, strict=False)
         }
-        tensors = {
-            name: laid_out(made[name], x) for name, x in zip(made, self.layouts, strict=True)
-        }
-        tensors["offs"] = ends_of(self.sizes, device)
-        if "bias" in self.extras:
-            tensors["bias"] = integers(groups, self.n, device=device)
-        if "index" in self.extras:  # Some are out of range.
-            tensors["index"] = torch.randint(-2, rows + 2, (m,), device=device, dtype=torch.int32)
-        return tensors
 
-    def theirs(self, a, b, scale_a, scale_b, **others):
-        a_block, b_block = self._blocks
-        weights = [dequantized(*pair, b_block) for pair in zip(b, scale_b, strict=True)]
-        return looped(dequantized(a, scale_a, a_block), torch.stack(weights), **others).cpu()
-
-    @property
-    def _blocks(self):
-        return A_BLOCKS[self.recipes[0]], B_BLOCKS[self.recipes[1]]
+    def theirs(self, **arguments):
+        return reference.exact("grouped_gemm", arguments)[0]

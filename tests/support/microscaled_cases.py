@@ -7,13 +7,13 @@ from math import ceil
 import pytest
 import torch
 
-from tests.support.cases import ACTIVATIONS, LAYOUTS, assert_exact, integers, wide
+from tests.support.cases import LAYOUTS, assert_exact, integers, wide
 from tests.support.quantized_cases import E4M3, E5M2, RESULT_DTYPES, powers_of_two, small
+from tests.support.reference import ACTIVATIONS
 from torch_cutlass import quantize, scaled_gemm
+from torch_cutlass.testing.cases.microscaled import FP4_VALUES, encoded
 
 FP4, E8M0 = torch.float4_e2m1fn_x2, torch.float8_e8m0fnu
-FP4_VALUES = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], dtype=torch.float64)
-FP4_VALUES = torch.cat((FP4_VALUES, -FP4_VALUES))
 # The code of NaN in both types of scale, and in both of FP8.
 NAN = 0xFF
 
@@ -30,14 +30,6 @@ def decoded(q):
     return FP4_VALUES[pairs >> torch.arange(pairs.shape[1]) % 2 * 4 & 15]
 
 
-def encoded(values, dtype):
-    """Takes values that `dtype` holds."""
-    if dtype != FP4:
-        return values.to(dtype)
-    codes = torch.searchsorted(FP4_VALUES[:8], values.double().abs()) + 8 * values.signbit()
-    return (codes[:, ::2] + 16 * codes[:, 1::2]).byte().view(FP4)
-
-
 def places(rows, blocks):
     """Where the scale of each row and block lies."""
     row, block = torch.arange(rows)[:, None], torch.arange(blocks)
@@ -46,9 +38,10 @@ def places(rows, blocks):
 
 
 def swizzled(scales, padding=0):
-    rows, blocks = scales.shape
-    flat = torch.full((ceil(rows / 128) * ceil(blocks / 4) * 512,), padding, dtype=torch.uint8)
-    flat[places(rows, blocks)] = as_bytes(scales)
+    """Of scales of one byte, `padding` is a code."""
+    (rows, blocks), plain = scales.shape, as_bytes(scales) if scales.itemsize == 1 else scales
+    flat = plain.new_full((ceil(rows / 128) * ceil(blocks / 4) * 512,), padding)
+    flat[places(rows, blocks)] = plain
     return flat.view(scales.dtype)
 
 

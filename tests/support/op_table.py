@@ -4,57 +4,42 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from math import ceil
-from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 
 import torch_cutlass as ours
-from tests.support import blas3_cases
+from tests.support import reference
 from tests.support.conv_cases import channels_last
-from tests.support.grouped_op_cases import ScaledGrouped, looped
-from tests.support.quantized_cases import (
-    E4M3,
-    Scaled,
-    Weight,
-    powers_of_two,
-    scale_shape,
-    times_scale,
-)
+from tests.support.grouped_op_cases import ScaledGrouped
+from tests.support.quantized_cases import BF16, E4M3, Scaled, Weight, powers_of_two, scale_shape
 from torch_cutlass.catalog.manifest import PACKS
+from torch_cutlass.testing.cases.blas3 import Blas3Case
+from torch_cutlass.testing.cases.case import Case, Size, Storage
+from torch_cutlass.testing.cases.grouped import GroupedCase
+from torch_cutlass.testing.cases.quantized import UNBIASED
+from torch_cutlass.testing.reference import spread, wide
 
-BF16, INT8 = torch.bfloat16, torch.int8
+INT8 = torch.int8
 GROUPS = 5
+RELU = {"activation": "relu"}
 GRAD = "grad"
 
-
-class Sizes(NamedTuple):
-    """M counts tokens, N features of the result, and K those that are summed over."""
-
-    m: int
-    n: int
-    k: int
-    batch: tuple[int, ...] = ()
-
-    def __str__(self):
-        return "x".join(map(str, (*self.batch, self.m, self.n, self.k)))
-
-
 # A decode step, a few tiles with a long K, and a problem that needs copies.
-SIZES = DECODE, LONG, RAGGED = Sizes(8, 512, 1024), Sizes(264, 256, 4096), Sizes(131, 93, 67)
+SIZES = DECODE, LONG, RAGGED = Size(8, 512, 1024), Size(264, 256, 4096), Size(131, 93, 67)
 # Sizes that take each tensor in turn past 2^31 elements, even before the last ones, `TAIL`.
-TAIL = Sizes(136, 136, 256)
-_LARGE_PRODUCTS = Sizes(1 << 21, 0, 768), Sizes(0, 1 << 21, 768), Sizes(1 << 21, 896, 0)
-_LARGE_IMAGES = Sizes(1 << 21, 0, 3840), Sizes(1 << 20, 896, 0)
-_LARGE_UPDATES = Sizes(46336, 0, 0), Sizes(2048, 0, 1 << 20)
-_LARGE_SQUARES = Sizes(46336, 0, 0), Sizes(1024, 1 << 21, 0)
+TAIL = Size(136, 136, 256)
+_LARGE_PRODUCTS = Size(1 << 21, 0, 768), Size(0, 1 << 21, 768), Size(1 << 21, 896, 0)
+_LARGE_IMAGES = Size(1 << 21, 0, 3840), Size(1 << 20, 896, 0)
+_LARGE_UPDATES = Size(46336, 0, 0), Size(2048, 0, 1 << 20)
+_LARGE_SQUARES = Size(46336, 0, 0), Size(1024, 1 << 21, 0)
 
 
 @dataclass(frozen=True)
 class Draw:
     """Makes -1, 0 and 1, with so many zeros that bf16 holds every sum that a plan may store."""
 
-    sizes: Sizes
+    sizes: Size
     dtype: torch.dtype
     device: str
 
@@ -90,7 +75,7 @@ class Op:
     has_families: bool = False
     has_batches: bool = False
     may_be_empty: str = "mnk"
-    large: tuple[Sizes, ...] = _LARGE_PRODUCTS
+    large: tuple[Size, ...] = _LARGE_PRODUCTS
     device: str = "cpu"
 
     def __str__(self):
@@ -119,7 +104,7 @@ class Op:
         return self._through(self.call, tensors)
 
     def expected(self, tensors):
-        return self._through(self.exact, {name: _widened(x) for name, x in tensors.items()})
+        return self._through(self.exact, _widened(tensors))
 
     def assert_right(self, results, tensors):
         assert_rounded_once(results, self.expected(tensors))
@@ -130,24 +115,21 @@ class Op:
     def _through(self, function, tensors):
         operands = {name: x for name, x in tensors.items() if name != GRAD}
         if GRAD not in tensors:
-            results = function(**operands)
-            return list(results) if isinstance(results, tuple) else [results]
+            return list(reference.as_tuple(function(**operands)))
         leaves = {name: operands[name].detach().requires_grad_() for name in self.trained.split()}
-        out = function(**operands | leaves)
+        (out,) = reference.as_tuple(function(**operands | leaves))
         gradients = torch.autograd.grad(out, [*leaves.values()], tensors[GRAD].to(out.dtype))
         return [out.detach(), *gradients]
 
 
-def _widened(x):
-    """A contiguous copy on the CPU."""
-    wide = torch.complex128 if x.is_complex() else torch.float64 if x.is_floating_point() else None
-    values = x.detach().resolve_conj().resolve_neg().cpu()
-    return torch.empty(x.shape, dtype=wide or x.dtype).copy_(values)
+def _widened(tensors):
+    pairs = reference.widened(tensors).items()
+    return {name: x.clone(memory_format=torch.contiguous_format) for name, x in pairs}
 
 
 def assert_rounded_once(results, expected):
     for index, (result, exact) in enumerate(zip(results, expected, strict=True)):
-        pair = (_widened(x) for x in (result, exact.to(result.dtype)))
+        pair = (wide(x) for x in (result, exact.to(result.dtype)))
         torch.testing.assert_close(*pair, rtol=0, atol=0, msg=f"result {index}: {{}}".format)
 
 
@@ -167,12 +149,26 @@ def overwrite(tensors, others):
         x.copy_(others[name])
 
 
-def _factors(draw, m, n, k):
-    return {"a": draw(m, k), "b": draw(n, k).mT}
+def _of_case(names, kind=Case, op="", layout="rc", **fields):
+    """A `make` that takes the shapes from the package's case."""
+
+    def make(draw, m, n, k):
+        storage = Storage(*3 * [draw.dtype], layout=layout)
+        case = kind(op, draw.sizes, storage=storage, **fields)
+        return {x: Case.placed(case, x, draw.unbatched(*case.shape(x))) for x in names.split()}
+
+    return make
 
 
-def _with_addends(draw, m, n, k):
-    return _factors(draw, m, n, k) | {"bias": draw.unbatched(n), "c": draw(m, n)}
+def _op(op, variant, make, trained="", dtype=BF16, keywords=(), **fields):
+    """With the package's function of that name, and its reference."""
+    name = "-".join(filter(None, (op, variant, dtype != BF16 and not variant and _short(dtype))))
+    functions = (partial(f, **dict(keywords)) for f in (getattr(ours, op), reference.of(op)))
+    return Op(name, *functions, make, trained, dtype, **fields)
+
+
+def _short(dtype):
+    return str(dtype).removeprefix("torch.")
 
 
 def _accumulated(out, a, b):
@@ -180,73 +176,34 @@ def _accumulated(out, a, b):
     return ours.gemm_(ours.gemm_(out, a, b, beta=0), a, b, alpha=2).clone()
 
 
-def _plain(dtype):
-    is_whole = not (dtype.is_floating_point or dtype.is_complex)
-    return Op(
-        f"gemm-{_short(dtype)}",
-        ours.gemm,
-        lambda a, b: blas3_cases.widest(a) @ blas3_cases.widest(b),
-        _factors,
-        "" if is_whole else "a b",
-        dtype,
-        pack="complex" if dtype.is_complex else None,
-        has_batches=True,
-        # The others share their kernels' templates with one of these.
-        large=_LARGE_PRODUCTS if dtype in (torch.float32, INT8, torch.complex64) else (),
-    )
-
-
-def _short(dtype):
-    return str(dtype).removeprefix("torch.")
-
-
 def _dense():
-    dense = partial(Op, has_families=True, has_batches=True)
-    yield dense(
-        "gemm",
-        partial(ours.gemm, alpha=2, beta=-1, activation="relu"),
-        lambda a, b, bias, c: F.relu(2 * a @ b - c + bias),
-        _with_addends,
-        "a b bias c",
-    )
-    yield dense(
-        "gemm_",
-        _accumulated,
-        lambda out, a, b: 3 * a @ b,
-        lambda draw, m, n, k: {"out": draw(m, n, dtype=torch.float32), **_factors(draw, m, n, k)},
-    )
-    yield dense(
-        "linear",
-        ours.linear,
-        lambda x, weight, bias: x @ weight.T + bias,
-        lambda draw, m, n, k: {"x": draw(m, k), "weight": draw(n, k), "bias": draw(n)},
-        "x weight bias",
-        has_batches=False,
-    )
-    yield dense(
-        "gated_gemm",
-        partial(ours.gated_gemm, activation="relu"),
-        lambda a, b_gate, b_up: F.relu(a @ b_gate) * (a @ b_up),
-        lambda draw, m, n, k: {"a": draw(m, k), "b_gate": draw(n, k).mT, "b_up": draw(n, k).mT},
-        "a b_gate b_up",
-    )
-    floats = (torch.float16, torch.float32, torch.float64, torch.complex64, torch.complex128)
-    yield from map(_plain, (*floats, INT8, torch.uint8))
+    flags, factors = {"has_families": True, "has_batches": True}, _of_case("a b")
+
+    def in_place(draw, m, n, k):
+        return {"out": draw(m, n, dtype=torch.float32), **factors(draw, m, n, k)}
+
+    def linear(draw, m, n, k):
+        return {"x": draw(m, k), "weight": draw(n, k), "bias": draw(n)}
+
+    names, scalars = "a b bias c", RELU | {"alpha": 2, "beta": -1}
+    yield _op("gemm", "", _of_case(names), names, keywords=scalars, **flags)
+    yield Op("gemm_", _accumulated, lambda out, a, b: 3 * a @ b, in_place, **flags)
+    yield _op("linear", "", linear, "x weight bias", has_families=True)
+    yield _op("gated_gemm", "", _of_case(names := "a b_gate b_up"), names, keywords=RELU, **flags)
+    complexes = (torch.complex64, torch.complex128)
+    for dtype in (torch.float16, torch.float32, torch.float64, *complexes, INT8, torch.uint8):
+        trained, pack = "a b" * (dtype.itemsize > 1), "complex" if dtype.is_complex else None
+        # The others share their kernels' templates with one of these.
+        large = _LARGE_PRODUCTS if dtype in (torch.float32, INT8, torch.complex64) else ()
+        yield _op("gemm", "", factors, trained, dtype, pack=pack, has_batches=True, large=large)
 
 
 def _scaled(name, recipes, dtype=E4M3, **keywords):
     def make(draw, m, n, k):
         tensors = Scaled(m, n, k, recipes, (dtype, dtype)).tensors(draw.device)
-        names = ("a", "b", "scale_a", "scale_b")
-        return dict(zip(names, tensors, strict=True)) | {"bias": draw(n, dtype=BF16)}
+        return dict(zip(UNBIASED, tensors, strict=True)) | {"bias": draw(n, dtype=BF16)}
 
-    return Op(
-        f"scaled_gemm-{name}",
-        partial(ours.scaled_gemm, **keywords),
-        lambda bias, **factors: Scaled(0, 0, 0, recipes).product(**factors) + bias,
-        make,
-        dtype=dtype,
-    )
+    return _op("scaled_gemm", name, make, "", dtype, keywords)
 
 
 def _mixed(name, dtype):
@@ -257,13 +214,7 @@ def _mixed(name, dtype):
         parts = {"weight": packed.flatten(2), "scales": scales, "zeros": zeros}
         return {"a": draw(m, k), **parts, "bias": draw(n)}
 
-    def exact(a, weight, scales, zeros, bias):
-        k = a.shape[-1]
-        q, block = ours.unpack_weight(weight.to(dtype), k).double(), (k // max(len(scales), 1), 1)
-        centered = q - times_scale(torch.ones_like(q), zeros, block)
-        return a @ times_scale(centered, scales, block) + bias
-
-    return Op(f"mixed_gemm-{name}", ours.mixed_gemm, exact, make, "a bias")
+    return _op("mixed_gemm", name, make, "a bias")
 
 
 def _quantizing(name, block, transposed):
@@ -279,7 +230,7 @@ def _quantizing(name, block, transposed):
         padding = (0, counts[1] * columns - x.shape[1], 0, counts[0] * rows - x.shape[0])
         blocks = F.pad(x, padding).reshape(counts[0], rows, counts[1], columns)
         scale = (blocks.abs().amax((1, 3)) / 448).clamp(min=2.0**-126)
-        return times_scale(x, 1 / scale, extents), scale
+        return x * spread(1 / scale, x.shape), scale
 
     return Op(
         f"quantize-{name}",
@@ -309,42 +260,30 @@ def _ends(draw, extent):
     return draw.below(extent + 1, GROUPS).sort().values
 
 
-def _gathered(draw, m, n, k):
-    rows = m // 4 + 1
-    factors = {"a": draw(rows, k), "b": draw(GROUPS, n, k).mT}
-    return factors | {"offs": _ends(draw, m), "index": draw.below(rows, m), "bias": draw(GROUPS, n)}
-
-
-def _gated_groups(draw, m, n, k):
-    weights = {name: draw(GROUPS, n, k).mT for name in ("b", "b_up")}
-    return {"a": draw(m, k), **weights, "offs": _ends(draw, m)}
-
-
 def _fp8_groups(draw, m, n, k):
     case = ScaledGrouped(sizes=(m, *(GROUPS - 1) * (0,)), spare=0, n=n, k=k, extras="index")
     return case.tensors(draw.device) | {"offs": _ends(draw, m)}
 
 
 def _grouped():
-    # Padding would move the groups, so tests/gpu/test_grouped.py has the large problems.
-    def grouped(name, make, trained, activation=None):
-        functions = (partial(f, activation=activation) for f in (ours.grouped_gemm, looped))
-        return Op(f"grouped_gemm-{name}", *functions, make, trained, has_families=True, large=())
+    def grouped(name, names, form="m", layout="rc", keywords=()):
+        def make(draw, m, n, k):
+            # With a ragged N too, M counts the tokens.
+            sizes, rows = Size(n, m, k) if form == "n" else draw.sizes, m // 4 + 1
+            index = {"index": draw.below(rows, m)} if name == "m" else {}
+            fields = {"tensors": tuple(index), "ends": GROUPS * (0,), "ragged": form, "rows": rows}
+            floats = _of_case(names, GroupedCase, layout=layout, **fields)
+            offs = _ends(draw, getattr(sizes, form))
+            return floats(replace(draw, sizes=sizes), m, n, k) | {"offs": offs} | index
 
-    yield grouped("m", _gathered, "a b bias", "relu")
-    yield grouped("gate", _gated_groups, "a b b_up", "relu")
-    yield grouped(
-        "n",
-        lambda draw, m, n, k: {"a": draw(GROUPS, n, k), "b": draw(m, k).T, "offs": _ends(draw, m)},
-        "a b",
-    )
-    yield grouped(
-        "k",
-        lambda draw, m, n, k: {"a": draw(k, m).T, "b": draw(k, n), "offs": _ends(draw, k)},
-        "a b",
-    )
-    exact = ScaledGrouped().theirs
-    yield Op("grouped_gemm-fp8", ours.grouped_gemm, exact, _fp8_groups, dtype=E4M3, large=())
+        return _op("grouped_gemm", name, make, names, BF16, keywords, has_families=True, large=())
+
+    # Padding would move the groups, so tests/gpu/test_grouped.py has the large problems.
+    yield grouped("m", "a b bias", keywords=RELU)
+    yield grouped("gate", "a b b_up", keywords=RELU)
+    yield grouped("n", "a b", "n")
+    yield grouped("k", "a b", "k", "cr")
+    yield _op("grouped_gemm", "fp8", _fp8_groups, dtype=E4M3, large=())
 
 
 def _sparse():
@@ -353,11 +292,8 @@ def _sparse():
         values, meta = ours.compress_2to4(draw(n, k) * (places % 4 < 2))
         return {"values": values, "meta": meta.flatten(2), "b": draw(m, k).T, "bias": draw(n)}
 
-    def exact(values, meta, b, bias):
-        return ours.decompress_2to4(values.to(BF16), meta, len(b)).double() @ b + bias[:, None]
-
     # Zeros are no valid `meta`, so tests/gpu/test_sparse.py has the large problems.
-    return Op("sparse_gemm", ours.sparse_gemm, exact, make, "b bias", pack="sparse", large=())
+    return _op("sparse_gemm", "", make, "b bias", pack="sparse", large=())
 
 
 def _images(draw, m, n, k, image=(4, 3), window=(3, 3), is_transposed=False):
@@ -406,27 +342,14 @@ def _convolutions():
     yield from map(_quantized_convolution, (8, 4))
 
 
-_BLAS3 = {
-    "syrk": lambda draw, m, n, k: {"a": draw(m, k)},
-    "syr2k": lambda draw, m, n, k: {"a": draw(m, k), "b": draw(m, k), "c": draw(m, m)},
-    "symm": lambda draw, m, n, k: {"a": draw(m, m), "b": draw(m, n)},
-    "trmm": lambda draw, m, n, k: {"a": draw(m, m), "b": draw(m, n)},
-}
+_BLAS3 = {"syrk": "a", "syr2k": "a b c", "symm": "a b", "trmm": "a b"}
 
 
 def _blas3(name, dtype, **flags):
     large = _LARGE_UPDATES if name.startswith("syr") else _LARGE_SQUARES
-    return Op(
-        name if dtype == BF16 else f"{name}-{_short(dtype)}",
-        partial(getattr(ours, name), **flags),
-        partial(blas3_cases.by_definition, name, **flags),
-        _BLAS3[name],
-        "a" if name == "syrk" else "a b",
-        dtype,
-        pack="complex" if dtype.is_complex else None,
-        has_batches=True,
-        large=() if dtype.is_complex else large,
-    )
+    make, trained = _of_case(_BLAS3[name], Blas3Case, name, "rr"), _BLAS3[name][:3]
+    fields = {"pack": "complex", "large": ()} if dtype.is_complex else {"large": large}
+    return _op(name, "", make, trained, dtype, flags, has_batches=True, **fields)
 
 
 OPS = [

@@ -6,13 +6,17 @@ from math import ceil
 
 import torch
 
-from tests.support.cases import LAYOUTS
+from tests.support.cases import LAYOUTS, uniform
 from torch_cutlass import pack_weight
+from torch_cutlass.testing.cases.case import Case, Factor, Size, Storage
+from torch_cutlass.testing.cases.quantized import UNBIASED
+from torch_cutlass.testing.reference import dequantized, scaled_product
 
+BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 PAIRINGS = (*product((E4M3, E5M2), repeat=2), (torch.int8, torch.int8))
 WEIGHT_DTYPES = (torch.uint8, torch.int8, E4M3, E5M2)
-RESULT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+RESULT_DTYPES = (BF16, F16, F32)
 
 # The rows and columns that share a scale, where None is all of them.
 A_BLOCKS = {"tensor": (None, None), "row": (1, None), "block": (1, 128)}
@@ -40,13 +44,11 @@ def scale_shape(shape, block):
     return [1 if b is None else ceil(size / b) for size, b in zip(shape, block, strict=True)]
 
 
-def times_scale(q, scale, block):
-    """In FP64, on the device of `q`."""
-    rows, columns = (
-        torch.arange(size, device=q.device) // (extent or size + 1)
-        for size, extent in zip(q.shape, block, strict=True)
+def factors_of(recipes, **others):
+    return tuple(
+        Factor(block=x[name], **others)
+        for x, name in zip((A_BLOCKS, B_BLOCKS), recipes, strict=True)
     )
-    return q.double() * scale[rows][:, columns]
 
 
 @dataclass(frozen=True)
@@ -71,20 +73,15 @@ class Scaled:
         return A_BLOCKS[self.recipes[0]], B_BLOCKS[self.recipes[1]]
 
     def tensors(self, device):
-        shapes = (self.m, self.k), (self.k, self.n)
-        operands = [
-            small(*shape, dtype=dtype, device=device)
-            for shape, dtype in zip(shapes, self.dtypes, strict=True)
-        ]
-        scales = [
-            powers_of_two(*scale_shape(shape, block), device=device)
-            for shape, block in zip(shapes, self.blocks, strict=True)
-        ]
-        return [laid_out(*pair) for pair in zip((*operands, *scales), self.layouts, strict=True)]
+        size, storage = Size(self.m, self.n, self.k), Storage(*self.dtypes, layout="rr")
+        case = Case(
+            "scaled_gemm", size, UNBIASED, storage=storage, factors=factors_of(self.recipes)
+        )
+        tensors = case.stored(case.values(uniform(device))).values()
+        return [laid_out(*pair) for pair in zip(tensors, self.layouts, strict=True)]
 
-    def product(self, a, b, scale_a, scale_b):
-        a_block, b_block = self.blocks
-        return (times_scale(a, scale_a, a_block) @ times_scale(b, scale_b, b_block)).cpu()
+    def product(self, *tensors):
+        return scaled_product(*(x.double() for x in tensors)).cpu()
 
 
 @dataclass(frozen=True)
@@ -110,8 +107,5 @@ class Weight:
         scales = powers_of_two(*scale_shape(q.shape, block), dtype=dtype, device=device)
         zeros = small(*scales.shape, dtype=torch.int32, device=device, low=0, high=15)
         zeros = {"whole": zeros, "fractional": zeros / 4}.get(self.zeros)
-        if zeros is None:
-            centered = q.double() - 8 * (self.dtype == torch.uint8)
-        else:
-            centered = q.double() - times_scale(torch.ones_like(q), zeros, block)
-        return pack_weight(q, scales, zeros), times_scale(centered, scales, block)
+        centre = 8 * (self.dtype == torch.uint8) if zeros is None else zeros
+        return pack_weight(q, scales, zeros), dequantized(q.double(), scales, centre)

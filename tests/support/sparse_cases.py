@@ -4,11 +4,10 @@ import pytest
 import torch
 
 from tests.support import cases
+from tests.support.quantized_cases import BF16, E4M3, E5M2, F16, F32
 from torch_cutlass.ops.sparse import compress_2to4, sparse_gemm
 from torch_cutlass.testing.operands import pruned
 
-BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
-E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 SHIPPED_PAIRS = [
     *((dtype, dtype) for dtype in (BF16, F16, E4M3, E5M2, torch.int8)),
     (E4M3, E5M2),

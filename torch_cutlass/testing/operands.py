@@ -84,3 +84,18 @@ def tf32_allowed(allowed: bool) -> Iterator[None]:
         yield
     finally:
         matmul.fp32_precision = before
+
+
+def laid_out(values: Tensor, order: str = "r", alignment: int = 1, gap: int = 0) -> Tensor:
+    """A copy with at least `gap` after each row. Gaps hold poison, which shows if it is read."""
+    if order == "c":
+        return laid_out(values.mT, "r", alignment, gap).mT
+    columns = values.shape[-1] if values.dim() else 0
+    if not (gap := gap + -(columns + gap) % alignment):
+        return values.new_empty(values.shape).copy_(values)
+    return poison(values.new_empty(*values.shape[:-1], columns + gap))[..., :columns].copy_(values)
+
+
+def poison(tensor: Tensor) -> Tensor:
+    has_nan = tensor.is_floating_point() or tensor.is_complex()
+    return tensor.fill_(torch.nan if has_nan else torch.iinfo(tensor.dtype).max)

@@ -10,9 +10,9 @@ from torch import Tensor
 from ..catalog.spec import KernelSpec
 from ..runtime import tuning
 from ..runtime.options import options
-from .cases import Case, cases_of, poison
+from .cases import Case, cases_of
 from .choices import choices_of
-from .operands import tf32_allowed
+from .operands import poison, tf32_allowed
 
 # Hears of each step, when the GPU has finished the one before.
 Listener = Callable[[str], object]
@@ -50,7 +50,7 @@ class Verifier:
 
     def __init__(self, spec: KernelSpec, device: torch.device, repeat: int) -> None:
         self.kind, self._device = kind_of(spec), device
-        self._cases = [_Loaded(case, spec, device, repeat) for case in cases_of(spec)]
+        self._cases = [_Loaded(case, device, repeat) for case in cases_of(spec)]
 
     def faults(self, spec: KernelSpec, listener: Listener = lambda step: None) -> list[str]:
         """What the kernel got wrong."""
@@ -72,11 +72,11 @@ class Verifier:
 class _Loaded:
     """A case with its tensors on the device."""
 
-    def __init__(self, case: Case, spec: KernelSpec, device: torch.device, repeat: int) -> None:
+    def __init__(self, case: Case, device: torch.device, repeat: int) -> None:
         self.case, self.repeat = case, repeat
-        self.integers, self.expected = case.operands(spec, device), case.expected(spec, device)
+        self.integers, self.expected = case.operands(device), case.expected(device)
         # Sums of integers come out the same in any order, so they cannot show a varying one.
-        self.noise = case.operands(spec, device) if repeat > 1 else {}
+        self.noise = case.operands(device) if repeat > 1 else {}
         case.randomise(self.noise)
 
     def faults(self, listener: Listener) -> list[str]:

@@ -2,15 +2,17 @@
 
 import torch
 
-from tests.support.blas3_cases import by_definition, square_of, widest
+from tests.support.blas3_cases import by_definition
+from tests.support.cases import wide
 from tests.support.emulator import steps as emulator
 from tests.support.emulator.memory import check_layout
+from tests.support.reference import square_of
 from torch_cutlass.catalog import abi, blas3_abi
 from torch_cutlass.catalog.dtypes import DTYPES
 
 
 def read(memory, matrix, shape):
-    return widest(memory.matrix(matrix, shape)).clone()
+    return wide(memory.matrix(matrix, shape)).clone()
 
 
 def factors(memory, spec, args):
@@ -27,7 +29,7 @@ def run_mirror(memory, _, args):
     out = memory.matrix(args.out, shape)
     narrows = out.itemsize == 2 and args.source.dtype == emulator.F32
     assert not args.source.data or args.source.dtype == args.out.dtype or narrows
-    whole = read(memory, args.source, shape) if args.source.data else widest(out.new_zeros(shape))
+    whole = read(memory, args.source, shape) if args.source.data else wide(out.new_zeros(shape))
     whole = whole.conj() if args.conjugates else whole
     if form == blas3_abi.GENERAL:
         assert out.is_complex()
@@ -59,7 +61,8 @@ def run_cutlass(memory, spec, args):
         out.copy_(args.alpha * product)
         return
     assert args.m == args.n
-    product = by_definition(spec.op, a, b.mT, alpha=args.alpha, **flags)
+    pair = (a,) if spec.op == "syrk" else (a, b.mT)
+    product = by_definition(spec.op, *pair, alpha=args.alpha, **flags)
     product = product.conj() if flags["hermitian"] and spec.layout == "cr" else product
     is_lower = torch.ones(shape, dtype=torch.bool).tril()
     out.copy_(torch.where(is_lower.mT if "upper" in traits else is_lower, product, out))

@@ -1,4 +1,4 @@
-"""The calls that `verify` puts each kind of kernel through, and their exact results."""
+"""Each op's operands, and the cases that `verify` puts each kind of kernel through."""
 
 from collections.abc import Iterator
 from importlib import import_module
@@ -6,9 +6,9 @@ from importlib import import_module
 from ...catalog.epilogues import OPERATIONS
 from ...catalog.non_gemm import KINDS
 from ...catalog.spec import KernelSpec
-from .case import Case, Size, Sizes, poison
+from .case import Case, Size, Sizes
 
-__all__ = ["Case", "Size", "Sizes", "cases_of", "poison"]
+__all__ = ["Case", "Size", "Sizes", "cases_of"]
 
 
 def cases_of(spec: KernelSpec) -> Iterator[Case]:

@@ -1,4 +1,4 @@
-"""The calls that `verify` puts a convolution kernel through, and their exact results."""
+"""The cases of the convolutions."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -10,8 +10,7 @@ from torch import Tensor
 from ...catalog.conv.tables import DIRECT, QUANTIZED, pass_of, rank_of
 from ...catalog.spec import KernelSpec
 from ...planner.conv.form import Form, Ints, read, written
-from ..operands import torch_dtype
-from .case import Case, Size
+from .case import Case, Draw, Factor, Size, Storage
 
 
 @dataclass(frozen=True)
@@ -48,31 +47,25 @@ class ConvCase(Case):
     def __str__(self) -> str:
         return f"{self.op}{self.shapes} as {self._form}"
 
-    def __call__(self, tensors: dict[str, Tensor], *, is_reference: bool = False) -> list[Tensor]:
-        return [getattr(torch.ops.cutlass, self.op).default(**tensors, **dict(self.scalars))]
-
     @property
     def _form(self) -> Form:
         return read(dict(self.scalars)["form"])
 
-    def operands(self, spec: KernelSpec, device: torch.device) -> dict[str, Tensor]:
-        generator, tensors = torch.Generator().manual_seed(0), {}
-        limit = 1 << (spec.operand.bits - 1) if spec.operand.is_integer else 2
-        for name, shape in zip(self.tensors, self.shapes, strict=True):
-            values = torch.randint(-limit, limit, shape, generator=generator)
-            if spec.operand.is_integer and len(shape) == 1:
-                # About half of the results saturate.
-                values = values / (limit * limit * 4 if name == "scale" else 4)
-            else:
-                values = values.to(torch_dtype(spec.dtype_a))
-            strides = self._form.result_strides(shape) if len(shape) > 1 else (1,)
-            tensors[name] = torch.empty_strided(shape, strides, dtype=values.dtype, device=device)
-            tensors[name].copy_(values)
-        return tensors
+    def value(self, name: str, draw: Draw) -> Tensor:
+        shape, limit = self.shapes[self.tensors.index(name)], -self.factors[0].low
+        values = draw(name, shape, -limit, limit - 1)
+        if self.storage.a.is_floating_point or len(shape) > 1:
+            return values.to(self.storage.a)
+        # About half of the results saturate.
+        return values / (limit * limit * 4 if name == "scale" else 4)
 
-    def expected(self, spec: KernelSpec, device: torch.device) -> list[Tensor]:
-        """The CPU's sums of such small integers are exact too."""
-        return [result.to(device) for result in self(self.operands(spec, torch.device("cpu")))]
+    def placed(self, name: str, x: Tensor) -> Tensor:
+        strides = self._form.result_strides(x.shape) if x.dim() > 1 else (1,)
+        return x.new_empty_strided(x.shape, strides).copy_(x)
+
+    def expected(self, device: torch.device) -> list[Tensor]:
+        """From the op on the CPU, whose sums of such small integers are exact too."""
+        return [result.to(device) for result in self(self.stored(self.values()))]
 
 
 def cases_of(spec: KernelSpec) -> Iterator[ConvCase]:
@@ -97,8 +90,9 @@ def _case(spec: KernelSpec, layer: Layer, out_dtype: torch.dtype, out_bits: int)
     size = Size(prod(y) // layer.filters, layer.filters, prod(weight) // layer.filters)
 
     def case(op: str, form: Form, **shapes: Ints) -> ConvCase:
-        scalars = (("form", written(form)),)
-        return ConvCase(op, size, tuple(shapes), scalars, shapes=tuple(shapes.values()))
+        call = op, size, tuple(shapes), (("form", written(form)),), None
+        factor = Factor(-(1 << spec.operand.bits - 1) if spec.operand.is_integer else -2)
+        return ConvCase(*call, Storage.of(spec), (factor, factor), shapes=tuple(shapes.values()))
 
     if pass_of(spec) == "wgrad":
         return case("_conv_weight_grad", form._replace(filter_size=weight[2:]), input=x, grad=y)

@@ -1,11 +1,10 @@
-"""The calls that `verify` puts a grouped kernel through, and their exact results."""
+"""The cases of the grouped ops."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import partial
 from itertools import accumulate, cycle
-from typing import Any
-from zlib import crc32
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,25 +12,20 @@ from torch import Tensor
 from ...catalog.abi import MAX_GROUPS
 from ...catalog.spec import KernelSpec
 from ...ops.grouped.reference import group_slices
-from ...ops.quantized.scaled_gemm import dequantized
-from ...planner.matrices import ceil_div, round_up
-from ..operands import torch_dtype
-from .case import RELU, Case, Size, laid_out
+from ..reference import spread
+from .case import INDICES, RELU, Case, Draw, Shape, Size, Storage, Tensors
 from .quantized import recipes_of, writes_fp32
-from .quantized_values import Block
 
 
-@dataclass(frozen=True)
-class Routed:
-    """A ragged M. For a ragged K, M and K trade places."""
+class Routed(NamedTuple):
+    """A ragged M. For another ragged axis, M and that one trade places."""
 
     # From each end to the next. A negative one makes `offs` fall.
     lengths: tuple[int, ...]
     size: Size
 
 
-@dataclass(frozen=True)
-class Routings:
+class Routings(NamedTuple):
     many_waves: Routed
     # Its ends fall, and then pass the last row. All others leave rows past the last group.
     unaligned: Routed
@@ -54,91 +48,104 @@ ROUTINGS = Routings(
 
 @dataclass(frozen=True)
 class GroupedCase(Case):
-    lengths: tuple[int, ...] = ()
+    ends: tuple[int, ...] = ()
+    # "g" stands for plain batches.
     ragged: str = "m"
-    index_dtype: str = "s32"
-    # What shares a scale in `a` and in each matrix of `b`, and the layout letter of the scales.
-    recipe: tuple[Block, ...] = ()
-    major: str = "r"
+    index_dtype: torch.dtype = torch.int32
+    # Of `a`, if it has an index.
+    rows: int = 0
 
     def __str__(self) -> str:
-        blocks = ("x".join(str(extent or "all") for extent in block) for block in self.recipe)
-        scales = f", {self.major}-major scales of {' and '.join(blocks)}" if self.recipe else ""
-        return (
-            f"{super().__str__()}, {len(self.lengths)} groups along {self.ragged.upper()}{scales}"
-        )
+        return f"{super().__str__()}, {len(self.ends)} groups along {self.ragged.upper()}"
 
-    def __call__(self, tensors: dict[str, Tensor], *, is_reference: bool = False) -> list[Tensor]:
-        """A ragged N is the transpose of a ragged M, whose tensors and result it so shares."""
-        if self.ragged != "n":
-            return super().__call__(tensors, is_reference=is_reference)
-        swapped = {**tensors, "a": tensors["b"].mT, "b": tensors["a"].mT}
-        return [result.mT for result in super().__call__(swapped, is_reference=is_reference)]
+    def axes(self, name: str) -> str:
+        axes = super().axes(name).lstrip(".")
+        if name == "a" and "index" in self.tensors:
+            return "rk"
+        return axes if self.ragged in axes else f"g{axes}"
 
-    def operands(self, spec: KernelSpec, device: torch.device) -> dict[str, Tensor]:
-        a, b = torch_dtype(spec.dtype_a), torch_dtype(spec.dtype_b)
-        layouts = dict.fromkeys(("a", "grad"), (a, spec.layout[0], spec.operand_alignment))
-        layouts |= dict.fromkeys(("b", "b_up"), (b, spec.layout[1], spec.operand_alignment))
-        layouts |= dict.fromkeys(("gate", "up", "bias"), (torch_dtype(spec.dtype_out), "r", 1))
-        layouts |= dict.fromkeys(("scale_a", "scale_b"), (torch.float32, self.major, 1))
-        tensors = {}
-        for name, values in _values(self).items():
-            if name in layouts:
-                dtype, order, alignment = layouts[name]
-                tensors[name] = laid_out(values.to(dtype), order, alignment, device)
-            else:
-                tensors[name] = values.to(device)
-        return tensors
+    def extents(self) -> dict[str, Shape]:
+        return super().extents() | {"g": (len(self.ends),), "r": (self.rows,)}
 
-    def expected(self, spec: KernelSpec, device: torch.device) -> list[Tensor]:
-        dtype = torch_dtype(self.out_dtype or spec.dtype_out)
-        return [x.to(dtype).to(device) for x in _exact(replace(self, out_dtype=None, major="r"))]
+    def value(self, name: str, draw: Draw) -> Tensor:
+        if name == "offs":
+            return torch.tensor(self.ends, dtype=torch.int32)
+        if name != "index":
+            return super().value(name, draw)
+        # Rows repeat, and some are out of range: in int64, also by their upper half alone.
+        index = draw(name, (self.size.m,), -1, self.rows).to(self.index_dtype)
+        index[4::11] += 1 << (32 if self.index_dtype == torch.int64 else 30)
+        return index
+
+    def placed(self, name: str, x: Tensor) -> Tensor:
+        return x if name in INDICES else super().placed(name, x)
+
+    def spoiled(self, values: Tensors) -> Tensors:
+        """What lies past the last group, and the weights of empty groups."""
+        extent = getattr(self.size, self.ragged)
+        spans, spoiled = group_slices(values["offs"], extent), dict(values)
+        bounds = torch.tensor([0, *(span.stop for span in spans)])
+        unread = {self.ragged: torch.arange(extent) >= bounds[-1]}
+        unread |= {} if self.ragged == "k" else {"g": bounds.diff() == 0}
+        for name in values.keys() - {*INDICES, "scale_a"}:
+            axes = self.axes(name.removeprefix("scale_"))
+            for axis in unread.keys() & set(axes):
+                places = unread[axis].nonzero()[:, 0]
+                spoiled[name] = values[name].index_fill(axes.index(axis), places, torch.nan)
+        return spoiled
+
+    def exact(self, values: Tensors) -> list[Tensor]:
+        for name in "ab" if "scale_a" in values else ():
+            values[name] = values[name] * spread(values.pop(f"scale_{name}"), values[name].shape)
+        return super().exact(values)
 
 
-def cases_of(spec: KernelSpec) -> Iterator[GroupedCase]:
-    def case(routed: Routed, *extras: str, **others: Any) -> GroupedCase:
-        size, ragged = routed.size, spec.ragged or "m"
-        if ragged == "k":
-            size = Size(size.k, size.n, size.m)
-        elif spec.gathers:
-            size = replace(size, k=round_up(size.k, spec.operand_alignment))
-        tensors = ("a", "b", "offs", *extras)
+def cases_of(spec: KernelSpec) -> Iterator[Case]:
+    layout = spec.layout
+
+    def case(routed: Routed, *extras: str, ragged: str = spec.ragged or "m", **others: Any) -> Case:
+        size, storage = routed.size, Storage.of(spec)._replace(major=others.pop("major", "r"))
+        size = size.rounded_up(spec.operand_alignment if spec.gathers else 1, "k")
+        size = size._replace(**{"m": getattr(size, ragged), ragged: size.m})
+        if ragged == "n":  # The kernel runs the transposed product.
+            storage = storage._replace(layout={"rr": "cc", "cc": "rr"}.get(layout, layout))
         out = spec.dtype_out if spec.dtype_out != spec.dtype_a else None
-        made = GroupedCase("grouped_gemm", size, tensors, (), out, routed.lengths, ragged)
-        return replace(made, **others)
+        made = GroupedCase("grouped_gemm", size, ("a", "b", "offs", *extras), (), out, storage)
+        ends = tuple(accumulate(routed.lengths))
+        return replace(made, ends=ends, ragged=ragged, rows=size.m // 3 + 2, **others)
 
-    every = list(vars(ROUTINGS).values())
     if spec.dense_op == "gate_grad":
         tensors = ("grad", "b", "offs", "gate", "up")
-        yield from (case(r, op="_grouped_gate_grad", tensors=tensors, scalars=RELU) for r in every)
+        for routed in ROUTINGS:
+            yield case(routed, op="_grouped_gate_grad", tensors=tensors, scalars=RELU)
     elif spec.dense_op == "scaled_gemm":
         *coarser, finest = recipes_of(spec)
-        scaled = partial(case, recipe=finest)
+        scaled = partial(case, factors=finest)
         biased = ("scale_a", "scale_b", "bias")
         yield scaled(ROUTINGS.many_waves, "scale_a", "scale_b")
-        for routed, major in zip(every, cycle("cr")):
+        for routed, major in zip(ROUTINGS, cycle("cr")):
             yield scaled(routed, *biased, scalars=RELU, major=major)
         widened: dict[str, Any] = {"out_dtype": "f32"} if writes_fp32(spec) else {}
         yield scaled(ROUTINGS.unaligned, *biased, "index", **widened)
         for recipe, major in zip(coarser, cycle("cr")):
-            yield scaled(ROUTINGS.many_groups, *biased, recipe=recipe, major=major)
+            yield scaled(ROUTINGS.many_groups, *biased, factors=recipe, major=major)
     else:
         yield from _unscaled(spec, case)
 
 
-def _unscaled(spec: KernelSpec, case: Callable[..., GroupedCase]) -> Iterator[GroupedCase]:
+def _unscaled(spec: KernelSpec, case: Callable[..., Case]) -> Iterator[Case]:
     is_gate = spec.dense_op == "gated_gemm"
     plain = partial(case, scalars=RELU) if is_gate else case
     extra = "b_up" if is_gate else "bias"
     saving = "_grouped_gated_gemm_saving" if is_gate else "_grouped_gemm_saving"
-    for routed in vars(ROUTINGS).values():
+    for routed in ROUTINGS:
         yield plain(routed, extra)
     yield case(ROUTINGS.many_waves, extra, op=saving, scalars=RELU)
     yield case(ROUTINGS.unaligned, extra, op=saving, scalars=RELU)
     if spec.gathers:
         yield case(ROUTINGS.many_waves, extra, "index", op=saving, scalars=RELU)
         for routed in (ROUTINGS.unaligned, ROUTINGS.many_groups, ROUTINGS.long_k):
-            yield plain(routed, extra, "index", index_dtype="s64")
+            yield plain(routed, extra, "index", index_dtype=torch.int64)
     if is_gate:
         return
     yield case(ROUTINGS.many_waves)
@@ -147,62 +154,3 @@ def _unscaled(spec: KernelSpec, case: Callable[..., GroupedCase]) -> Iterator[Gr
         # These kernels choose their result's type at run time.
         yield case(ROUTINGS.many_groups, "bias", out_dtype="f32")
         yield case(ROUTINGS.unaligned, out_dtype="f32")
-
-
-@cache
-def _integers(name: str, low: int, high: int, *shape: int) -> Tensor:
-    generator = torch.Generator().manual_seed(crc32(name.encode()))
-    return torch.randint(low, high + 1, shape, generator=generator, dtype=torch.int16)
-
-
-def _values(case: GroupedCase) -> dict[str, Tensor]:
-    """What no group uses is NaN. Sums of -1 to 1 stay within 256, so only the last step rounds."""
-    m, n, k, groups = case.size.m, case.size.n, case.size.k, len(case.lengths)
-    rows = m // 3 + 2 if "index" in case.tensors else m
-    weight = (k, n) if case.ragged == "k" else (groups, k, n)
-    shapes = {"a": (rows, k), "grad": (m, k), "b": weight, "b_up": weight}
-    addends = {"bias": (groups, n), "gate": (m, n), "up": (m, n)}
-    values = {
-        name: _integers(name, -most, most, *shape).bfloat16()
-        for most, named in ((1, shapes), (3, addends))
-        for name, shape in named.items()
-        if name in case.tensors
-    }
-    for name, block in zip("ab", case.recipe, strict=False):
-        *batch, height, width = shapes[name]
-        counts = (ceil_div(x, y or x) for x, y in zip((height, width), block, strict=True))
-        scales = 2.0 ** _integers(f"scale_{name}", -1, 1, *batch, *counts)
-        # A lone scale of 1 would hide a kernel that ignores it.
-        scales.view(-1)[0] = 2
-        values[f"scale_{name}"] = scales
-    values["offs"] = torch.tensor(list(accumulate(case.lengths)), dtype=torch.int32)
-    _poison_unused(case, values)
-    if "index" in case.tensors:
-        # Rows repeat, and some are out of range: in int64, also by their upper half alone.
-        index = _integers("index", -1, rows, m).to(torch_dtype(case.index_dtype))
-        index[4::11] += 1 << (32 if case.index_dtype == "s64" else 30)
-        values["index"] = index
-    return values
-
-
-def _poison_unused(case: GroupedCase, values: dict[str, Tensor]) -> None:
-    if case.ragged == "k":
-        end = group_slices(values["offs"], case.size.k)[-1].stop
-        values["a"][:, end:] = values["b"][end:] = torch.nan
-        return
-    parts = group_slices(values["offs"], case.size.m)
-    for name in values.keys() & {"b", "b_up", "bias", "scale_b"}:
-        values[name][[part.start == part.stop for part in parts]] = torch.nan
-    if "index" not in case.tensors:
-        for name in values.keys() & {"a", "grad", "gate", "up"}:
-            values[name][parts[-1].stop :] = torch.nan
-
-
-@cache
-def _exact(case: GroupedCase) -> list[Tensor]:
-    """From the op's CPU reference, so that a sanitizer sees no GPU work but ours."""
-    values = {n: x.double() if x.is_floating_point() else x for n, x in _values(case).items()}
-    if case.recipe:
-        for name in "ab":
-            values[name] = dequantized(values[name], values.pop(f"scale_{name}"))
-    return [result.float() for result in case(values, is_reference=True)]

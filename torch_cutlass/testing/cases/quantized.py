@@ -1,6 +1,5 @@
-"""The calls that `verify` puts a scaled or mixed-width kernel through, and their exact results."""
+"""The cases of scaled_gemm and mixed_gemm."""
 
-from abc import abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import cycle, product
@@ -13,12 +12,11 @@ from ...catalog.dtypes import DTYPES, FP8_TYPES
 from ...catalog.quantized import BLOCKWISE, DEFAULT_ZEROS, SCALE_BLOCK, WEIGHT_GROUPS
 from ...catalog.spec import KernelSpec
 from ...ops.quantized.pack_weight import pack_weight
-from ...ops.quantized.rounding import LARGEST, saturated
+from ...ops.quantized.rounding import LARGEST
 from ...planner.gemm.interfaces import interface
-from ...planner.matrices import round_up
-from ..operands import torch_dtype
-from .case import RELU, Case, Size, Sizes, laid_out
-from .quantized_values import WHOLE, Block, Factor, draw, exact_product
+from ..operands import laid_out, torch_dtype
+from ..reference import dequantized, scaled_product
+from .case import RELU, Block, Case, Factor, Size, Sizes, Storage, Tensors, factors_of
 
 # These ops have no batches: `batched` is the size at which every recipe is tried.
 LARGE = Sizes(
@@ -26,72 +24,43 @@ LARGE = Sizes(
 )
 DECODE = Sizes(Size(141, 17032, 200), Size(1, 1001, 1099), Size(19, 331, 300), Size(13, 264, 4104))
 # As for `gemm`. Each K ends inside a block of MX or NVFP4 scales, and before the last of its atom.
-BLACKWELL = replace(LARGE, many_waves=Size(3300, 5968, 648))
+BLACKWELL = LARGE._replace(many_waves=Size(3300, 5968, 648))
 
-UNSCALED = Factor()
+WHOLE: Block = (0, 0)
 UNBIASED = ("a", "b", "scale_a", "scale_b")
 
 
-@dataclass(frozen=True)
 class ScaledCase(Case):
-    """`activation(product + bias)`, whatever the scales in the product."""
+    def placed(self, name: str, x: Tensor) -> Tensor:
+        if name not in ("scale_a", "scale_b", "scales", "zeros"):
+            return super().placed(name, x)
+        # Gaps between the rows hold poison too, unless a row is one value.
+        alignment = self.storage.alignment if min(x.shape) > 1 else 1
+        x = x.to(self.storage.a) if self.op == "mixed_gemm" else x
+        return laid_out(x, self.storage.major, alignment)
 
-    @abstractmethod
-    def _product(self) -> Tensor: ...
+    def product(self, values: Tensors) -> Tensor:
+        block = max(*self.factors[0].block or WHOLE, *self.factors[1].block or WHOLE)
+        a, b, scale_a, scale_b = (values[name] for name in UNBIASED)
+        return scaled_product(a, b, scale_a, scale_b, block) * values.get("global_scale", 1)
 
-    def expected(self, spec: KernelSpec, device: torch.device) -> list[Tensor]:
-        exact, dtype = self._product(), self._result_dtype(spec)
-        exact = exact + self._bias() if "bias" in self.tensors else exact
-        exact = exact.relu() if RELU[0] in self.scalars else exact
-        return [(saturated(exact, dtype) if dtype.itemsize == 1 else exact.to(dtype)).to(device)]
-
-    def _bias_for(self, spec: KernelSpec, device: torch.device) -> dict[str, Tensor]:
-        """In the result's type, unless no bias may have that."""
-        dtype = self._result_dtype(spec)
-        bias = self._bias().to(dtype if dtype.itemsize > 1 else torch.float32)
-        return {"bias": bias.to(device)} if "bias" in self.tensors else {}
-
-    def _bias(self) -> Tensor:
-        return draw(Factor(-3, 3), 1, self.size.n).values[0].clone()
-
-    def _result_dtype(self, spec: KernelSpec) -> torch.dtype:
-        return torch_dtype(self.out_dtype or spec.dtype_out)
+    def exact(self, values: Tensors) -> list[Tensor]:
+        total = self.product(values) + values.get("bias", 0)
+        return [total.relu() if RELU[0] in self.scalars else total]
 
 
 @dataclass(frozen=True)
-class NarrowCase(ScaledCase):
-    a: Factor = UNSCALED
-    b: Factor = UNSCALED
-    # The layout letter of the scales.
-    major: str = "r"
+class MixedCase(ScaledCase):
+    # Where it has no zeros.
+    default_zero: int = 0
 
-    def __str__(self) -> str:
-        blocks = [factor.block for factor in (self.a, self.b) if factor.block]
-        words = ("x".join(str(extent or "all") for extent in block) for block in blocks)
-        return f"{super().__str__()}, {self.major}-major scales of {' and '.join(words)}"
+    def stored(self, values: Tensors) -> Tensors:
+        weight, *_ = pack_weight(values["weight"].to(self.storage.b), values["scales"])
+        return super().stored(values) | {"weight": weight}
 
-    def operands(self, spec: KernelSpec, device: torch.device) -> dict[str, Tensor]:
-        """Laid out so that `spec` reads them in place, if it reads any so."""
-        size, alignment = self.size, spec.operand_alignment
-        a, b = draw(self.a, size.m, size.k), draw(self.b, size.k, size.n)
-        tensors = self._bias_for(spec, device)
-        left = a.values.to(torch_dtype(spec.dtype_a))
-        tensors["a"] = laid_out(left, spec.layout[0], alignment, device)
-        narrow = b.values.to(torch_dtype(spec.dtype_b))
-        if self.op == "mixed_gemm":
-            tensors["weight"] = pack_weight(narrow, b.scales)[0].to(device)
-            scales, dtype = {"scales": b.scales, "zeros": b.zeros}, torch_dtype(spec.dtype_a)
-        else:
-            tensors["b"] = laid_out(narrow, spec.layout[1], alignment, device)
-            scales, dtype = {"scale_a": a.scales, "scale_b": b.scales}, torch.float32
-        for name in scales.keys() & self.tensors:
-            # Gaps between the rows hold poison too, unless a row is one value.
-            gap = alignment if min(scales[name].shape) > 1 else 1
-            tensors[name] = laid_out(scales[name].to(dtype), self.major, gap, device)
-        return tensors
-
-    def _product(self) -> Tensor:
-        return exact_product(self.a, self.b, self.size)
+    def product(self, values: Tensors) -> Tensor:
+        zeros = values.get("zeros", self.default_zero)
+        return values["a"] @ dequantized(values["weight"], values["scales"], zeros)
 
 
 def sizes_of(spec: KernelSpec) -> Sizes:
@@ -103,12 +72,16 @@ def writes_fp32(spec: KernelSpec) -> bool:
     return DTYPES["f32"] in interface(spec).results[1:]
 
 
-def cases_of(spec: KernelSpec) -> Iterator[NarrowCase]:
-    sizes = sizes_of(spec)
-    return _scaled(spec, sizes) if spec.op == "scaled_gemm" else _mixed(spec, sizes)
+def widened(case: Case) -> Case:
+    """With a result in FP32, in which no rounding hides a small error."""
+    return replace(case, out_dtype="f32", storage=case.storage._replace(addend=torch.float32))
 
 
-def recipes_of(spec: KernelSpec) -> list[tuple[Block, Block]]:
+def cases_of(spec: KernelSpec) -> Iterator[Case]:
+    return (_scaled if spec.op == "scaled_gemm" else _mixed)(spec, sizes_of(spec))
+
+
+def recipes_of(spec: KernelSpec) -> list[tuple[Factor, Factor]]:
     """Those that the kernel serves, with the finest last."""
     of_a, of_b = [WHOLE, (1, 0)], [WHOLE]
     if spec.scale_block != BLOCKWISE:
@@ -119,7 +92,7 @@ def recipes_of(spec: KernelSpec) -> list[tuple[Block, Block]]:
             of_b.append((SCALE_BLOCK, SCALE_BLOCK))
         if spec.scale_block != BLOCKWISE:
             of_b.append((SCALE_BLOCK, 1))
-    return list(product(of_a, of_b))
+    return [(Factor(block=a), Factor(block=b)) for a, b in product(of_a, of_b)]
 
 
 def _whole_numbers(name: str) -> tuple[int, int]:
@@ -132,52 +105,51 @@ def _whole_numbers(name: str) -> tuple[int, int]:
     return least, least + count - 1
 
 
-def _scaled(spec: KernelSpec, sizes: Sizes) -> Iterator[NarrowCase]:
+def _times(factor: Factor, scale: float, **changes: Any) -> Factor:
+    return factor._replace(scales=tuple(scale * each for each in factor.scales), **changes)
+
+
+def _scaled(spec: KernelSpec, sizes: Sizes) -> Iterator[Case]:
     *coarser, finest = recipes_of(spec)
     relu = RELU if interface(spec).results[-1].bits > 8 else ()
     fast = (("fast_accum", True),) if spec.fast_accum else ()
 
-    def case(size: Size, recipe: tuple[Block, Block], major: str, **others: Any) -> NarrowCase:
-        # With -1 to 1, sums stay within 256: exact in bf16, and in the 14 bits of an FP8 sum.
-        a, b = (Factor(block=block) for block in recipe)
-        biased = (*UNBIASED, "bias")
-        made = NarrowCase("scaled_gemm", size, biased, fast, spec.dtype_out, a, b, major)
-        return replace(made, **others)
+    def case(size: Size, factors: tuple[Factor, Factor], major: str, **others: Any) -> Case:
+        call = "scaled_gemm", size, (*UNBIASED, "bias"), fast, spec.dtype_out
+        return replace(ScaledCase(*call, Storage.of(spec)._replace(major=major), factors), **others)
 
-    plain = case(sizes.many_waves, finest, "c", tensors=UNBIASED)
-    if spec.operand.is_integer:
-        a, b = (Factor(*_whole_numbers(spec.dtype_a), block, scale=1 / 64) for block in finest)
-        plain = replace(plain, a=a, b=b)
-    yield plain
+    scale = 1 / 64 if spec.operand.is_integer else 1
+    a, b = (_times(x, scale, block=y.block) for x, y in zip(factors_of(spec), finest, strict=True))
+    yield case(sizes.many_waves, (a, b), "c", tensors=UNBIASED)
     yield case(sizes.many_waves, finest, "c", scalars=fast + relu)
     yield case(sizes.unaligned, finest, "r")
     yield case(sizes.long_k, finest, "r", scalars=fast + relu)
     if (result := torch_dtype(spec.dtype_out)).itemsize == 1:
         # So large that the result saturates at both ends.
         scale = 2.0 ** (int(LARGEST[result]).bit_length() - 5)
-        yield case(sizes.unaligned, finest, "c", a=Factor(block=finest[0], scale=scale))
+        yield case(sizes.unaligned, (_times(finest[0], scale), finest[1]), "c")
     if writes_fp32(spec):
-        yield case(sizes.unaligned, finest, "c", out_dtype="f32")
-        yield case(sizes.long_k, coarser[0], "c", out_dtype="f32")
+        yield widened(case(sizes.unaligned, finest, "c"))
+        yield widened(case(sizes.long_k, coarser[0], "c"))
     for recipe, major in zip(coarser, cycle("cr")):
         yield case(sizes.batched, recipe, major)
 
 
-def _mixed(spec: KernelSpec, sizes: Sizes) -> Iterator[NarrowCase]:
-    least = (spec.scale_block or BLOCKWISE)[2]
+def _mixed(spec: KernelSpec, sizes: Sizes) -> Iterator[Case]:
+    least, zero = (spec.scale_block or BLOCKWISE)[2], DEFAULT_ZEROS.get(spec.dtype_b, 0)
     is_ours = spec.family == "dsl"
 
-    def case(size: Size, group: int, *extras: str, major: str = "r") -> NarrowCase:
+    def case(size: Size, group: int, *extras: str, major: str = "r") -> Case:
         """A `group` of 0 is all of K. CUTLASS's kernels take no zeros, and whole blocks of K."""
-        size = replace(size, k=round_up(size.k, (group or 1) if is_ours else SCALE_BLOCK))
-        extras = tuple(name for name in extras if is_ours or name != "zeros")
-        zero = None if "zeros" in extras else DEFAULT_ZEROS.get(spec.dtype_b, 0)
-        b = Factor(*_whole_numbers(spec.dtype_b), (group, 1), zero=zero)
-        if spec.dtype_b in FP8_TYPES and zero == 0:
+        size = size.rounded_up((group or 1) if is_ours else SCALE_BLOCK, "k")
+        tensors = ("a", "weight", "scales", *(x for x in extras if is_ours or x != "zeros"))
+        storage, b = Storage.of(spec), Factor(*_whole_numbers(spec.dtype_b), (group, 1))
+        if spec.dtype_b in FP8_TYPES and "zeros" not in tensors:
             # Subnormals, which a conversion by shifts and masks may lose.
-            limits = torch.finfo(torch_dtype(spec.dtype_b))
-            b = replace(b, unit=limits.smallest_normal * limits.eps, scale=256)
-        return NarrowCase("mixed_gemm", size, ("a", "weight", "scales", *extras), b=b, major=major)
+            limits = torch.finfo(storage.b)
+            b = _times(b, 256, unit=limits.smallest_normal * limits.eps)
+        call = "mixed_gemm", size, tensors, (), None
+        return MixedCase(*call, storage._replace(major=major), (Factor(), b), default_zero=zero)
 
     yield case(sizes.many_waves, least, "zeros")
     yield case(sizes.unaligned, 0, "zeros", "bias")

@@ -1,19 +1,18 @@
-"""The calls that `verify` puts a 2:4-sparse kernel through, and their exact results."""
+"""The cases of sparse_gemm."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cache
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from ...catalog.dtypes import DTYPES
 from ...catalog.sparse.format import FORMATS
 from ...catalog.sparse.rules import OP
 from ...catalog.spec import KernelSpec
 from ...ops.sparse import compress_2to4
-from ..operands import pruned, torch_dtype
-from .case import Case, Size, factor_range, laid_out
+from ..operands import pruned
+from .case import Case, Draw, Size, Storage, Tensors, factors_of, seeded
 
 # No size is a multiple of a tile's.
 SIZES = (
@@ -24,45 +23,34 @@ SIZES = (
     Size(141, 264, 4104),
     Size(1, 1, 2),
 )
-UNBIASED = ("values", "meta", "b")
 
 
 @dataclass(frozen=True)
 class SparseCase(Case):
-    def operands(self, spec: KernelSpec, device: torch.device) -> dict[str, Tensor]:
-        a, b, bias = _drawn(self.size, spec.dtype_a, spec.dtype_b)
-        values, meta = compress_2to4(a.to(torch_dtype(spec.dtype_a)))
-        b, alignment = b.to(torch_dtype(spec.dtype_b)), spec.operand_alignment
-        tensors = {
-            "values": laid_out(values, spec.layout[0], alignment, device),
-            "meta": meta.to(device),
-            "b": laid_out(b, spec.layout[1], alignment, device),
-            "bias": bias.to(torch_dtype(spec.dtype_out)).to(device),
-        }
-        return {name: tensors[name] for name in self.tensors}
+    # Half of each so many along K are zeros.
+    group: int = 4
 
-    def expected(self, spec: KernelSpec, device: torch.device) -> list[Tensor]:
-        a, b, bias = _drawn(self.size, spec.dtype_a, spec.dtype_b)
-        wide = torch.float64 if spec.operand.is_integer else torch.float32
-        exact = a.to(wide) @ b.to(wide)
-        exact = exact + bias[:, None] if "bias" in self.tensors else exact
-        return [exact.to(torch_dtype(spec.dtype_out)).to(device)]
+    def axes(self, name: str) -> str:
+        return "m" if name == "bias" else super().axes(name)
+
+    def values(self, draw: Draw = seeded) -> Tensors:
+        values, generator = super().values(draw), torch.Generator().manual_seed(0)
+        return values | {"values": pruned(values["values"], self.group, generator)}
+
+    def stored(self, values: Tensors) -> Tensors:
+        kept, meta = compress_2to4(values["values"].to(self.storage.a))
+        return super().stored(values | {"values": kept}) | {"meta": meta}
+
+    def exact(self, values: Tensors) -> list[Tensor]:
+        product = values["values"] @ values["b"]
+        return [product + values["bias"][:, None] if "bias" in values else product]
 
 
-def cases_of(spec: KernelSpec) -> Iterator[SparseCase]:
+def cases_of(spec: KernelSpec) -> Iterator[Case]:
     fast = (("fast_accum", True),) if spec.fast_accum else ()
+    case = partial(
+        SparseCase, OP, factors=factors_of(spec), group=FORMATS[spec.operand.bytes].group
+    )
     for index, size in enumerate(SIZES):
-        tensors = (*UNBIASED, "bias") if index else UNBIASED
-        yield SparseCase(OP, size, tensors, fast, spec.dtype_out)
-
-
-@cache
-def _drawn(size: Size, dtype_a: str, dtype_b: str) -> tuple[Tensor, Tensor, Tensor]:
-    generator = torch.Generator().manual_seed(0)
-
-    def integers(low: int, high: int, *shape: int) -> Tensor:
-        return torch.randint(low, high + 1, shape, generator=generator, dtype=torch.int16)
-
-    a = integers(*factor_range(dtype_a), size.m, size.k)
-    a = pruned(a, FORMATS[DTYPES[dtype_a].bytes].group, generator)
-    return a, integers(*factor_range(dtype_b), size.k, size.n), integers(-3, 3, size.m)
+        tensors = ("values", "b", "bias") if index else ("values", "b")
+        yield case(size, tensors, fast, spec.dtype_out, Storage.of(spec))
