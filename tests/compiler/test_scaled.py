@@ -140,7 +140,9 @@ LEFT = {
 @pytest.mark.parametrize("reason", LEFT)
 def test_other_products_are_left_with_a_reason(reason, graphs, monkeypatch):
     # PyTorch has no CPU kernel for most of them, so the graph is not run.
-    monkeypatch.setattr("compiling.make_boxed_func", lambda run: make_boxed_func(lambda *_: [0]))
+    monkeypatch.setattr(
+        "tests.support.compiling.make_boxed_func", lambda run: make_boxed_func(lambda *_: [0])
+    )
     compiled(LEFT[reason])(*Scaled(256, 256, 256).tensors("cpu")[:2])
     (outcome,) = compile_report().outcomes
     assert reason in outcome.why_left
