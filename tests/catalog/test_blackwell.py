@@ -7,7 +7,7 @@ from itertools import islice, product
 import pytest
 
 from torch_cutlass.catalog.dtypes import FP8_TYPES, HALF_TYPES, SCALED_PAIRS
-from torch_cutlass.catalog.epilogues import OPERATIONS
+from torch_cutlass.catalog.operations import OPERATIONS
 from torch_cutlass.catalog.layouts import LAYOUTS
 from torch_cutlass.catalog.levels import Level
 from torch_cutlass.catalog.manifest import Manifest

@@ -12,7 +12,7 @@ import pytest
 from torch_cutlass.catalog import abi
 from torch_cutlass.catalog.architectures import ARCHITECTURES, dotted
 from torch_cutlass.catalog.dtypes import DTYPES, FP8_TYPES, HALF_TYPES, SCALED_PAIRS, WEIGHT_TYPES
-from torch_cutlass.catalog.epilogues import ACTIVATIONS, GROUPED, OPERATIONS
+from torch_cutlass.catalog.operations import ACTIVATIONS, GROUPED, OPERATIONS
 from torch_cutlass.catalog.levels import Level
 from torch_cutlass.catalog.manifest import FORMAT_VERSION, Manifest, dump_specs, load_manifest
 from torch_cutlass.catalog.quantized import BLOCKWISE, GROUPWISE, WEIGHT_GROUPS

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 from torch_cutlass.catalog import abi
 from torch_cutlass.catalog.dtypes import BY_TORCH_NAME
-from torch_cutlass.catalog.epilogues import ACTIVATIONS, OPERATIONS
+from torch_cutlass.catalog.operations import ACTIVATIONS, OPERATIONS
 
 WIDTHS = [torch.uint8, torch.int16, torch.int32, torch.int64]
 FLOATS = [torch.bfloat16, torch.float16, torch.float32, torch.float64]

@@ -9,7 +9,7 @@ from math import gcd
 
 from .architectures import ARCHITECTURES
 from .dtypes import DTYPES
-from .epilogues import OPERATIONS, STRIP_ROWS
+from .operations import OPERATIONS, STRIP_ROWS
 from .quantized import BLOCKWISE, SCALE_BLOCK
 from .spec import KernelSpec
 from .tensor_memory import LANES, is_folded, tensor_memory

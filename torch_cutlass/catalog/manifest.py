@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
 from .architectures import ARCHITECTURES
-from .epilogues import OPERATIONS
+from .operations import OPERATIONS
 from .features import UNRECORDED, Features, pack_features
 from .non_gemm import KINDS
 from .spec import KernelSpec

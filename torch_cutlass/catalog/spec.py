@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import Any
 
 from .dtypes import DTYPES, FP8_TYPES, DType
-from .epilogues import GROUPED, OPERATIONS
+from .operations import GROUPED, OPERATIONS
 
 Shape = tuple[int, int, int]
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from ..catalog.dtypes import DTYPES
-from ..catalog.epilogues import OPERATIONS
+from ..catalog.operations import OPERATIONS
 from ..catalog.layouts import LAYOUTS
 from ..catalog.quantized import PACKED_BLOCK_BYTES, packed_block_k
 from ..catalog.spec import KernelSpec

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from cutlass import Int32, Int64, cute
 from cutlass.cute.nvgpu import cpasync
 
-from ..catalog.epilogues import OPERATIONS
+from ..catalog.operations import OPERATIONS
 from ..catalog.geometry import BARRIER_BYTES, MAX_STAGES, geometry
 from ..catalog.spec import KernelSpec
 from . import ptx

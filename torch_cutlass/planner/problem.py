@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from ..catalog.dtypes import DTYPES, DType
-from ..catalog.epilogues import GROUPED
+from ..catalog.operations import GROUPED
 from .views import View
 
 

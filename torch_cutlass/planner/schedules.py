@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from ..catalog.epilogues import OPERATIONS
+from ..catalog.operations import OPERATIONS
 from ..catalog.geometry import MAX_CLUSTER, WARP_THREADS, geometry
 from ..catalog.quantized import SCALE_BLOCK
 from ..catalog.spec import KernelSpec

@@ -27,7 +27,7 @@ from tests.support.emulator.quantized import (
 )
 from torch_cutlass.catalog import abi, support_abi
 from torch_cutlass.catalog.dtypes import BY_TORCH_NAME, DTYPES
-from torch_cutlass.catalog.epilogues import OPERATIONS, STRIP_ROWS
+from torch_cutlass.catalog.operations import OPERATIONS, STRIP_ROWS
 from torch_cutlass.catalog.variants import stores_directly
 from torch_cutlass.planner.views import View
 

@@ -4,7 +4,7 @@ from math import gcd
 
 from ..architectures import ARCHITECTURES
 from ..dtypes import DTYPES, HALF_TYPES
-from ..epilogues import OPERATIONS
+from ..operations import OPERATIONS
 from ..geometry import MAX_STAGES, geometry
 from ..layouts import LAYOUTS
 from ..rule import Rules

@@ -11,7 +11,7 @@ from ..dtypes import (
     SCALED_RESULTS,
     WEIGHT_TYPES,
 )
-from ..epilogues import OPERATIONS
+from ..operations import OPERATIONS
 from ..layouts import LAYOUTS
 from ..microscaling import FORMATS, format_of
 from ..quantized import BLOCKWISE, GROUPWISE, WEIGHT_GROUPS

@@ -5,7 +5,7 @@ from dataclasses import replace
 from itertools import filterfalse, product
 
 from ..dtypes import HALF_TYPES, RESULT_TYPES, SCALED_PAIRS, SCALED_RESULTS
-from ..epilogues import GROUPED, OPERATIONS
+from ..operations import GROUPED, OPERATIONS
 from ..layouts import LAYOUTS
 from ..levels import Level, up_to
 from ..microscaling import FORMATS

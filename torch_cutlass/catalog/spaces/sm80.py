@@ -5,7 +5,7 @@ from dataclasses import replace
 from itertools import product
 
 from ..dtypes import COMPLEX_TYPES, DTYPES, HALF_TYPES, RESULT_TYPES
-from ..epilogues import OPERATIONS
+from ..operations import OPERATIONS
 from ..layouts import LAYOUTS
 from ..levels import Level, up_to
 from ..rules.sm80 import (

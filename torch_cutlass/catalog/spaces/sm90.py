@@ -6,7 +6,7 @@ from itertools import filterfalse, product
 from typing import Any
 
 from ..dtypes import HALF_TYPES, RESULT_TYPES, SCALED_PAIRS, SCALED_RESULTS, WEIGHT_TYPES
-from ..epilogues import GROUPED, OPERATIONS
+from ..operations import GROUPED, OPERATIONS
 from ..geometry import WGMMA_ROWS, geometry
 from ..layouts import LAYOUTS
 from ..levels import Level, up_to

@@ -8,7 +8,7 @@ from functools import partial
 from cutlass import Float32, Int32
 
 from ...catalog import activations
-from ...catalog.epilogues import OPERATIONS
+from ...catalog.operations import OPERATIONS
 from .. import ptx
 from ..control_flow import Registers, Value, cases
 from ..fp32_math import (

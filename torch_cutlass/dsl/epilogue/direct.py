@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from cutlass import Float32, Int32, Int64
 
-from ...catalog.epilogues import OPERATIONS
+from ...catalog.operations import OPERATIONS
 from ...catalog.spec import KernelSpec
 from .. import ptx
 from ..arguments import Record, address_of, is_present, is_wide

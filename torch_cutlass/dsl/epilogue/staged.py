@@ -11,7 +11,7 @@ from functools import partial
 from cutlass import Boolean, Float32, Int32, Int64, cute
 
 from ...catalog.dtypes import DTYPES
-from ...catalog.epilogues import OPERATIONS, STRIP_ROWS
+from ...catalog.operations import OPERATIONS, STRIP_ROWS
 from ...catalog.geometry import WARP_THREADS, WGMMA_ROWS, geometry
 from ...catalog.spec import KernelSpec
 from .. import ptx

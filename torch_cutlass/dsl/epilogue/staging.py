@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from cutlass import Int32, Int64, cute
 
-from ...catalog.epilogues import STRIP_ROWS
+from ...catalog.operations import STRIP_ROWS
 from ...catalog.geometry import WARP_THREADS, Geometry, geometry
 from ...catalog.spec import KernelSpec
 from .. import ptx

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from cutlass import Float32
 
-from ...catalog.epilogues import OPERATIONS, STRIP_ROWS
+from ...catalog.operations import OPERATIONS, STRIP_ROWS
 from ...catalog.geometry import WARP_THREADS, geometry
 from ...catalog.spec import KernelSpec
 from ...catalog.tensor_memory import LANES, is_folded, tensor_memory

@@ -10,7 +10,7 @@ from typing import Any
 
 from cutlass import Float32, Int32, cute
 
-from ...catalog.epilogues import OPERATIONS, STRIP_ROWS
+from ...catalog.operations import OPERATIONS, STRIP_ROWS
 from ...catalog.geometry import (
     MAX_CLUSTER,
     PARTIAL_PADDING,

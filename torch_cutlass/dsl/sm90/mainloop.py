@@ -3,7 +3,7 @@
 from cutlass import Float32, Int32, cute
 from cutlass.cute.nvgpu import warpgroup
 
-from ...catalog.epilogues import OPERATIONS, STRIP_ROWS
+from ...catalog.operations import OPERATIONS, STRIP_ROWS
 from ...catalog.geometry import geometry
 from .. import ptx
 from ..arguments import Record

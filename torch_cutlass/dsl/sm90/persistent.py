@@ -9,7 +9,7 @@ from typing import Any
 
 from cutlass import Boolean, Int32, cute
 
-from ...catalog.epilogues import STRIP_ROWS
+from ...catalog.operations import STRIP_ROWS
 from ...catalog.geometry import GROUP_WARPS, geometry, scale_slack
 from ...catalog.spec import KernelSpec
 from .. import ptx

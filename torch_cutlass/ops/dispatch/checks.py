@@ -10,7 +10,7 @@ from typing import ClassVar, NoReturn
 import torch
 from torch import Tensor
 
-from ...catalog.epilogues import ACTIVATIONS
+from ...catalog.operations import ACTIVATIONS
 from ...runtime.dtypes import RESULT_DTYPES
 
 _INT32 = torch.iinfo(torch.int32)

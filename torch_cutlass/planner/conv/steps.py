@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from ...catalog.conv.tables import pass_of
 from ...catalog.conv_abi import ConvArgs, ConvAxis
-from ...catalog.epilogues import ACTIVATIONS
+from ...catalog.operations import ACTIVATIONS
 from ...catalog.spec import KernelSpec
 from ..gemm.encoding import Writer
 from ..gpus import Gpu

@@ -6,7 +6,7 @@ from math import ceil
 from typing import NamedTuple
 
 from ...catalog.dtypes import DTYPES
-from ...catalog.epilogues import OPERATIONS
+from ...catalog.operations import OPERATIONS
 from ...catalog.geometry import GROUP_THREADS, WGMMA_ROWS, Geometry, geometry
 from ...catalog.quantized import BLOCKWISE, GROUPWISE
 from ...catalog.spec import KernelSpec

@@ -7,7 +7,7 @@ and after the main loop. `python -m bench.costs` measures, fits and checks the c
 
 from dataclasses import dataclass
 
-from ...catalog.epilogues import OPERATIONS
+from ...catalog.operations import OPERATIONS
 from ...catalog.spec import KernelSpec
 from ..gpus import Gpu
 from ..schedules import Schedule, Workload

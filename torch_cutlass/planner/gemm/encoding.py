@@ -8,7 +8,7 @@ from typing import Any
 
 from ...catalog import abi, support_abi
 from ...catalog.dtypes import DTYPES
-from ...catalog.epilogues import ACTIVATIONS, OPERATIONS
+from ...catalog.operations import ACTIVATIONS, OPERATIONS
 from ...catalog.spec import KernelSpec
 from ..gpus import Gpu
 from ..grouping import TABLE

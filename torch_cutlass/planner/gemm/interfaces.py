@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 
 from ...catalog.dtypes import DTYPES, DType
-from ...catalog.epilogues import OPERATIONS
+from ...catalog.operations import OPERATIONS
 from ...catalog.spec import KernelSpec
 from ...catalog.variants import NARROW_SOURCE, TRANSPOSED, result_alignment, stores_directly
 from ..matrices import Need

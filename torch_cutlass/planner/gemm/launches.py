@@ -7,7 +7,7 @@ from itertools import product
 from math import prod
 from typing import NamedTuple
 
-from ...catalog.epilogues import STRIP_ROWS
+from ...catalog.operations import STRIP_ROWS
 from ..grouping import Grouping
 from ..matrices import BATCH, COLUMNS, ROWS, Matrix, ceil_div
 from ..schedules import Workload

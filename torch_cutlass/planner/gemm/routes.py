@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ...catalog.abi import GROUP_ENTRY_BYTES
 from ...catalog.dtypes import DTYPES, DType
-from ...catalog.epilogues import STRIP_ROWS
+from ...catalog.operations import STRIP_ROWS
 from ..grouping import TABLE, Grouping, most_entries
 from ..matrices import BATCH, COLUMNS, ROWS, Matrix, Need, ceil_div, merged, padded_length
 from ..plan import Buffer

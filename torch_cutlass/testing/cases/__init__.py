@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from importlib import import_module
 
-from ...catalog.epilogues import OPERATIONS
+from ...catalog.operations import OPERATIONS
 from ...catalog.non_gemm import KINDS
 from ...catalog.spec import KernelSpec
 from .case import Case, Size, Sizes
