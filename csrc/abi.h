@@ -7,8 +7,9 @@
 
 #include <stdint.h>
 
-#define TC_ABI_VERSION 1
+#define TC_ABI_VERSION 2
 #define TC_MAX_COPY_RANK 16
+#define TC_MAX_PORTS 22
 #define TC_EXPORT extern "C" __attribute__((visibility("default")))
 
 enum TcKind {
@@ -43,7 +44,8 @@ enum TcDType {
   TC_C64,
   TC_C128,
 };
-enum TcOperation { TC_GEMM, TC_GATED_GEMM, TC_ACTIVATION_GRAD, TC_GATE_GRAD };
+// The first of the codes in torch_cutlass/catalog/epilogues/activations.py.
+enum TcActivation { TC_IDENTITY, TC_RELU };
 // An entry returns one of these, or a positive cudaError_t.
 enum TcStatus { TC_SUCCESS = 0, TC_WRONG_ABI = -1, TC_REFUSED = -2 };
 
@@ -67,25 +69,19 @@ struct TcMatrix {
   int32_t is_conjugate;  // A complex operand may stand for the conjugate of what it holds.
 };
 
-// With p the product, and u the product with `b_up`:
-//   TC_GEMM             pre = alpha * p + bias + beta * c;  out = act(pre)
-//   TC_GATED_GEMM       pre = p;  pre_up = u;  out = act(p) * u
-//   TC_ACTIVATION_GRAD  out = p * act'(pre);  strip_sums = out summed over each 16 rows
-//   TC_GATE_GRAD        out = p * pre_up * act'(pre);  out_up = p * act(pre)
-// A triangular kernel computes only the tiles on and below the diagonal, and has no `c` or `pre`.
-// If `out_up` is present, those below also go there, transposed. That takes 16 bits and TMA stores.
+// The arguments of an epilogue (torch_cutlass/catalog/epilogues/graph.py). CUTLASS's kernels have
+// only out = alpha * product + bias + beta * c.
+// A reduction's port holds partials: element (i, j) is of the i-th and j-th block of the product.
 struct TcEpilogue {
-  int32_t operation;
-  int32_t activation;  // TcActivation of launcher/activations.cuh.
+  int64_t id;  // Says which epilogue a finish runs.
+  int32_t activation;
+  int32_t reserved;
   double alpha;
   double beta;
   TcMatrix bias;
   TcMatrix c;
-  TcMatrix pre;
-  TcMatrix pre_up;
   TcMatrix out;
-  TcMatrix out_up;
-  TcMatrix strip_sums;
+  TcMatrix ports[TC_MAX_PORTS];  // Its other inputs, then its other outputs, in order.
 };
 
 // How a Hopper or Blackwell kernel walks its tiles. Here a tile is what one cluster computes.
@@ -94,12 +90,12 @@ struct TcSchedule {
   int32_t along_m;      // Whether a group of tiles spans N and sweeps along M.
   int32_t group;        // Tiles across a group.
   int32_t whole_tiles;  // Tiles that one worker computes alone; the others are split along K.
-  int32_t sharers;      // Workers that share the split tiles.
+  int32_t stream_k_workers;  // Workers that share the split tiles.
   int32_t tma_stores;   // Whether the outputs are aligned for TMA.
   void* partials;       // FP32 partial tiles of the split.
   void* counters;       // Zeroed; one for each math warp of each split tile.
   // If above 1, each tile has a cluster of its own, this many times as large, which splits its K.
-  // `whole_tiles` and `sharers` then play no part.
+  // `whole_tiles` and `stream_k_workers` then play no part.
   int32_t cluster_split;
   // Blackwell: `workers` counts the tiles, and running clusters take over those yet to start.
   int32_t is_dynamic;
@@ -156,6 +152,8 @@ struct TcFinishArgs {
   TcHeader header;
   int64_t batch, m, n;
   int64_t terms, term_stride;
+  int32_t takes_maximum;  // Of the terms, in place of their sum.
+  int32_t strip_rows;     // The rows that each partial of a row vector covers.
   TcMatrix product, product_up;
   TcEpilogue epilogue;
 };

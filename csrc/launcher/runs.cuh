@@ -10,6 +10,7 @@
 #include "abi.h"
 #include "launcher/indexing.cuh"
 #include "launcher/launch.cuh"
+#include "launcher/math.cuh"
 
 namespace tc {
 
@@ -46,12 +47,23 @@ struct Run {
 
   Value values[kLength];
 
-  // The sum, in order, of `terms` matrices that are `term_stride` apart. Zeros if there is none.
+  // What a sum, or a maximum, starts from.
+  static __device__ __forceinline__ Run empty(bool is_maximum) {
+    Run run{};
+    if constexpr (!std::is_integral_v<Value>) {
+#pragma unroll
+      for (Value& value : run.values) value = is_maximum ? -INFINITY : 0;
+    }
+    return run;
+  }
+
+  // The sum, in order, of `terms` matrices that are `term_stride` apart, or their maximum.
   // kInFlight terms are loaded before the first of them is added.
   template <int kInFlight = 1>
   static __device__ __forceinline__ Run load(const TcMatrix& matrix, const Place& place,
-                                             int64_t terms = 1, int64_t term_stride = 0) {
-    Run sum{};
+                                             int64_t terms = 1, int64_t term_stride = 0,
+                                             bool is_maximum = false) {
+    Run sum = empty(is_maximum);
     if (matrix.data == nullptr) return sum;
     with_type<Value>(matrix.dtype, [&](auto type) {
       using T = decltype(type);
@@ -59,10 +71,12 @@ struct Run {
       if (is_packed(matrix, place, term) && term_stride * sizeof(T) % sizeof(uint4) == 0) {
 #pragma unroll 1
         for (; terms >= kInFlight; terms -= kInFlight, term += kInFlight * term_stride) {
-          sum.template add_packed<kInFlight>(term, term_stride);
+          sum.template add_packed<kInFlight>(term, term_stride, is_maximum);
         }
 #pragma unroll 1
-        for (; terms > 0; --terms, term += term_stride) sum.template add_packed<1>(term, 0);
+        for (; terms > 0; --terms, term += term_stride) {
+          sum.template add_packed<1>(term, 0, is_maximum);
+        }
         return;
       }
 #pragma unroll 1
@@ -72,7 +86,7 @@ struct Run {
         for (int i = 0; i < kLength; ++i) {
           elements[i] = i < place.columns_left ? term[i * matrix.column_stride] : type;
         }
-        sum.add(elements);
+        sum.merge(elements, is_maximum);
       }
     });
     return sum;
@@ -110,6 +124,15 @@ struct Run {
     for (int i = 0; i < kLength; ++i) values[i] += scale * static_cast<Value>(elements[i]);
   }
 
+  template <class T>
+  __device__ __forceinline__ void merge(const T (&elements)[kLength], bool is_maximum) {
+    if (!is_maximum) return add(elements);
+#pragma unroll
+    for (int i = 0; i < kLength; ++i) {
+      values[i] = maximum(values[i], static_cast<Value>(elements[i]));
+    }
+  }
+
  private:
   template <class T>
   static constexpr int kVectors = ceil_div(kLength * sizeof(T), sizeof(uint4));
@@ -123,7 +146,7 @@ struct Run {
   }
 
   template <int kTerms, class T>
-  __device__ __forceinline__ void add_packed(const T* first, int64_t term_stride) {
+  __device__ __forceinline__ void add_packed(const T* first, int64_t term_stride, bool is_maximum) {
     uint4 vectors[kTerms][kVectors<T>];
 #pragma unroll
     for (int t = 0; t < kTerms; ++t) {
@@ -135,7 +158,7 @@ struct Run {
     for (int t = 0; t < kTerms; ++t) {
       T elements[kLength];
       memcpy(elements, vectors[t], sizeof elements);
-      add(elements);
+      merge(elements, is_maximum);
     }
   }
 };

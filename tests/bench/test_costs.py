@@ -65,7 +65,7 @@ def test_a_fit_finds_the_coefficient_that_made_the_timings():
             )
             for spec in SPECS
             for each in schedules(spec, work, gpu, Options())
-            if not each.sharers
+            if not each.stream_k_workers
         ]
         samples.append(costs.Sample(gpu, work, timings, slowdown=1))
     assert costs.fitted(samples)[0].sent_element == pytest.approx(truth[0].sent_element, rel=0.1)

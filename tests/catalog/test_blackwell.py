@@ -7,11 +7,11 @@ from itertools import islice, product
 import pytest
 
 from torch_cutlass.catalog.dtypes import FP8_TYPES, HALF_TYPES, SCALED_PAIRS
-from torch_cutlass.catalog.operations import OPERATIONS
 from torch_cutlass.catalog.layouts import LAYOUTS
 from torch_cutlass.catalog.levels import Level
 from torch_cutlass.catalog.manifest import Manifest
 from torch_cutlass.catalog.microscaling import FORMATS, format_of
+from torch_cutlass.catalog.operations import OPERATIONS
 from torch_cutlass.catalog.quantized import BLOCKWISE, GROUPWISE
 from torch_cutlass.catalog.rules import why_illegal
 from torch_cutlass.catalog.spaces.sm100 import enumerate_sm100, why_pruned

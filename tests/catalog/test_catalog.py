@@ -12,9 +12,10 @@ import pytest
 from torch_cutlass.catalog import abi
 from torch_cutlass.catalog.architectures import ARCHITECTURES, dotted
 from torch_cutlass.catalog.dtypes import DTYPES, FP8_TYPES, HALF_TYPES, SCALED_PAIRS, WEIGHT_TYPES
-from torch_cutlass.catalog.operations import ACTIVATIONS, GROUPED, OPERATIONS
+from torch_cutlass.catalog.epilogues.activations import CODES as ACTIVATIONS
 from torch_cutlass.catalog.levels import Level
 from torch_cutlass.catalog.manifest import FORMAT_VERSION, Manifest, dump_specs, load_manifest
+from torch_cutlass.catalog.operations import GROUPED, OPERATIONS
 from torch_cutlass.catalog.quantized import BLOCKWISE, GROUPWISE, WEIGHT_GROUPS
 from torch_cutlass.catalog.rules import why_illegal
 from torch_cutlass.catalog.spaces.sm90 import enumerate_sm90, why_pruned
@@ -376,7 +377,7 @@ def test_python_and_c_agree_on_the_abi(tmp_path):
     for name, op in OPERATIONS.items():
         epilogue = "gemm" if op.is_linear else name.removeprefix(GROUPED)
         facts.append(f"TC_{epilogue.upper()} == {op.code}")
-    facts += [f"TC_{(name or 'identity').upper()} == {code}" for name, code in ACTIVATIONS.items()]
+    facts += [f"TC_IDENTITY == {ACTIVATIONS[None]}", f"TC_RELU == {ACTIVATIONS['relu']}"]
     for name, struct in structs.items():
         facts.append(f"sizeof(Tc{name}) == {ctypes.sizeof(struct)}")
         facts += [f"Tc{name}::kKind == {struct.KIND}"] if name.endswith("Args") else []
@@ -385,7 +386,6 @@ def test_python_and_c_agree_on_the_abi(tmp_path):
             in_c = "TcGroupEntry*" if (name, field) == ("Groups", "table") else c_type(field_type)
             facts.append(f"std::is_same_v<decltype(Tc{name}::{field}), {in_c}>")
     lines = ["#include <cstddef>", "#include <type_traits>", '#include "abi.h"']
-    lines += re.findall(r"enum TcActivation[^;]*;", (CSRC / "launcher/activations.cuh").read_text())
     source = tmp_path / "facts.cpp"
     source.write_text("\n".join(lines + [f'static_assert({fact}, "{fact}");' for fact in facts]))
     assert {"Header", "GemmArgs"} <= set(structs)

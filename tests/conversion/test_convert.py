@@ -14,7 +14,7 @@ from torch.nn.utils import parametrize, prune
 import torch_cutlass
 from tests.support.cases import Calls, assert_as_accurate, results_and_gradients
 from torch_cutlass import conversion_report, convert
-from torch_cutlass.catalog.activations import FORMULAS
+from torch_cutlass.catalog.epilogues.activations import FORMULAS
 from torch_cutlass.conversion import tracing
 from torch_cutlass.nn.converted import choice
 from torch_cutlass.ops.dispatch import activations

@@ -61,8 +61,8 @@ def check_coverage(division):
 @given(st.data(), st.integers(1, 40), st.integers(1, 30), st.integers(0, 90))
 def test_workers_cover_each_k_step_of_each_tile_once(data, workers, k_steps, whole):
     split = data.draw(st.integers(0 if whole else 1, workers))
-    sharers = data.draw(st.integers(split, min(workers, split * k_steps)))
-    check_coverage(Division(whole + split, k_steps, workers, whole, sharers))
+    stream_k_workers = data.draw(st.integers(split, min(workers, split * k_steps)))
+    check_coverage(Division(whole + split, k_steps, workers, whole, stream_k_workers))
 
 
 @given(
@@ -80,7 +80,9 @@ def test_the_planners_schedules_cover_the_product_within_their_workspace(spec, b
             assert each.workers == grid.tiles
             check_coverage(Division(1, grid.k_steps, each.cluster_split, 0, each.cluster_split))
             continue
-        division = Division(grid.tiles, grid.k_steps, each.workers, each.whole_tiles, each.sharers)
+        division = Division(
+            grid.tiles, grid.k_steps, each.workers, each.whole_tiles, each.stream_k_workers
+        )
         slots = check_coverage(division)
         assert (max(slots, default=-1) + 1) * slot_floats <= each.partial_floats < (64 << 20) // 4
         assert each.workers * spec.cluster_size <= 132 - margin

@@ -2,7 +2,7 @@
 
 import pytest
 
-from torch_cutlass.catalog.operations import STRIP_ROWS
+from torch_cutlass.catalog.epilogues.graph import STRIP_ROWS
 from torch_cutlass.catalog.manifest import Manifest
 
 staging = pytest.importorskip("torch_cutlass.dsl.epilogue.staging")

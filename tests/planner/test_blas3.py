@@ -124,7 +124,7 @@ def test_every_schedule_of_the_triangle_is_exact(size):
     case = next(rank_updates(*size))
     tensors = case.tensors(BF16)
     ranked, _ = pose(case, tensors).candidates(OWN, GPU, Options(kernel=TRIANGLE))
-    assert {(x.schedule.cluster_split > 1, x.schedule.sharers > 0) for x, _ in ranked} == {
+    assert {(x.schedule.cluster_split > 1, x.schedule.stream_k_workers > 0) for x, _ in ranked} == {
         (False, False),
         (True, False),
         (False, True),

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from tests.support.plan_cases import A100, H100, SHIPPED, Case, kernel, meta
+from torch_cutlass.catalog.epilogues.definitions.mlp import ACTIVATION_GRAD
 from torch_cutlass.catalog.layouts import LAYOUTS
 from torch_cutlass.planner.gemm import candidates
 from torch_cutlass.planner.gpus import GPUS
@@ -134,7 +135,7 @@ def test_strip_sums_follow_their_slice():
     m, spec = GIB + 17, kernel(op="activation_grad", layout="rr")
     found = {"a": meta(m, 8), "b": meta(8, 8), "pre": meta(m, 8)}
     *_, last, total = Case(found, "activation_grad", sums_rows=True).plan([spec]).steps
-    assert last.arguments.epilogue.strip_sums.data == GIB // 16 * 8 * 4
+    assert ACTIVATION_GRAD.field(last.arguments.epilogue, "sums_rows").data == GIB // 16 * 8 * 4
     assert total.arguments.terms == GIB // 16 + 2
 
 
@@ -154,7 +155,7 @@ def test_a_long_fp32_product_is_split():
 
 
 def test_a_split_schedule_gets_workspace_and_cleared_counters(monkeypatch):
-    split = Schedule(4, sharers=4, partial_floats=4096, counter_words=8)
+    split = Schedule(4, stream_k_workers=4, partial_floats=4096, counter_words=8)
     monkeypatch.setattr(candidates, "schedules", lambda *_: iter([split]))
     plan = square().plan([kernel()])
     assert entries(plan) == ["clear", "gemm"]

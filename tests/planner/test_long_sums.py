@@ -40,11 +40,11 @@ def chain(plan):
 
     def parts(args):
         schedule, spec = args.schedule, plan.spec
-        if not schedule.sharers or schedule.whole_tiles:
+        if not schedule.stream_k_workers or schedule.whole_tiles:
             return schedule.cluster_split
         down = -(-args.m // (spec.tile[0] * spec.cluster[0]))
         across = -(-args.n // (spec.block_columns * spec.cluster[1]))
-        return schedule.sharers / (args.batch * down * across)
+        return schedule.stream_k_workers / (args.batch * down * across)
 
     return max(args.k / parts(args) for args in launches(plan))
 

@@ -120,7 +120,8 @@ def test_a_mixed_kernel_can_be_forced_at_any_m():
 def arithmetic(plan):
     spec = plan.spec
     splits = {
-        (each.n, each.schedule.cluster_split, each.schedule.sharers) for each in launches(plan)
+        (each.n, each.schedule.cluster_split, each.schedule.stream_k_workers)
+        for each in launches(plan)
     }
     return spec.family, spec.op, spec.scale_block is None, spec.fast_accum, frozenset(splits)
 

@@ -170,7 +170,7 @@ def test_every_candidate_of_a_long_product_is_exact(dtype):
     case = Case(found, out_dtype=out_dtype, scalars={"alpha": 2, "beta": 3}, activation="relu")
     candidates = list(candidate_plans(case.problem, SHIPPED, H100, Options(allow_tf32=True)))
     assert len({choice for choice, _ in candidates}) == len(candidates)
-    assert any(choice.schedule.sharers > 1 for choice, _ in candidates)
+    assert any(choice.schedule.stream_k_workers > 1 for choice, _ in candidates)
     # Tiles make no difference to the emulator: one plan for each sequence of steps will do.
     distinct = {(plan.family, *map(str, plan.steps)): plan for _, plan in candidates}
     for plan in distinct.values():

@@ -58,14 +58,15 @@ class Case:
         views = {name: view_of(name, tensor) for name, tensor in self.tensors.items()}
         if "out" in views and self.scalars.get("beta", 1):
             views["c"] = views["out"]
+        operands = {name: views.pop(name) for name in ("a", "b", "b_up", "out") if name in views}
         return Problem(
             self.operation,
             out_dtype=dtype_of(self.result_dtype),
             has_scalars=bool(self.scalars),
             activation=self.activation,
-            saves_pre=self.saves_pre,
-            sums_rows=self.sums_rows,
-            **views,
+            inputs=views,
+            wanted=("pre", "pre_up") * self.saves_pre + ("sums_rows",) * self.sums_rows,
+            **operands,
         )
 
     def plan(self, specs=SHIPPED, gpu=H100, **options):

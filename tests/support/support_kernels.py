@@ -1,6 +1,6 @@
 """Tests of the copy, finish and clear entries, for a subclass to run on a device."""
 
-from ctypes import byref, sizeof
+from ctypes import byref, pointer, sizeof
 
 import pytest
 import torch
@@ -8,7 +8,8 @@ import torch.nn.functional as F
 
 from torch_cutlass.catalog import abi
 from torch_cutlass.catalog.dtypes import BY_TORCH_NAME
-from torch_cutlass.catalog.operations import ACTIVATIONS, OPERATIONS
+from torch_cutlass.catalog.epilogues.activations import CODES as ACTIVATIONS
+from torch_cutlass.catalog.operations import OPERATIONS
 
 WIDTHS = [torch.uint8, torch.int16, torch.int32, torch.int64]
 FLOATS = [torch.bfloat16, torch.float16, torch.float32, torch.float64]
@@ -84,12 +85,14 @@ class SupportKernels:
 
     def finish_status(self, product, operation="gemm", activation=None, beta=0, up=None, **parts):
         """`product` and `up` are (terms, batch, m, n); the epilogue's `parts` are (batch, m, n)."""
-        matrices = {name: matrix(x) for name, x in parts.items()}
-        codes = (OPERATIONS[operation].code, ACTIVATIONS[activation])
+        epilogue = OPERATIONS[operation].epilogue
         terms, *shape = product.shape
-        arguments = abi.FinishArgs(abi.Header(), *shape, terms, product.stride(0), matrix(product))
-        # Alpha is already applied, so the kernel must ignore it.
-        arguments.epilogue = abi.Epilogue(*codes, 5, beta, **matrices)
+        arguments = abi.FinishArgs(
+            abi.Header(), *shape, terms, product.stride(0), 0, 1, matrix(product)
+        )
+        arguments.epilogue = abi.Epilogue(epilogue.id, ACTIVATIONS[activation], 0, 1, beta)
+        for name, part in parts.items():
+            pointer(epilogue.field(arguments.epilogue, name))[0] = matrix(part)
         if up is not None:
             arguments.product_up = matrix(up)
         return self.status("finish", arguments)

@@ -2,8 +2,9 @@
 
 from ctypes import Structure, c_double, c_int32, c_int64, c_uint32, c_void_p
 
-VERSION = 1
+VERSION = 2
 MAX_COPY_RANK = 16
+MAX_PORTS = 22
 MAX_GROUPS = 1024
 GROUP_ENTRY_BYTES = 16
 
@@ -33,17 +34,15 @@ class Matrix(Structure):
 
 class Epilogue(Structure):
     _fields_ = (
-        ("operation", c_int32),
+        ("id", c_int64),
         ("activation", c_int32),
+        ("reserved", c_int32),
         ("alpha", c_double),
         ("beta", c_double),
         ("bias", Matrix),
         ("c", Matrix),
-        ("pre", Matrix),
-        ("pre_up", Matrix),
         ("out", Matrix),
-        ("out_up", Matrix),
-        ("strip_sums", Matrix),
+        ("ports", Matrix * MAX_PORTS),
     )
 
 
@@ -53,7 +52,7 @@ class Schedule(Structure):
         ("along_m", c_int32),
         ("group", c_int32),
         ("whole_tiles", c_int32),
-        ("sharers", c_int32),
+        ("stream_k_workers", c_int32),
         ("tma_stores", c_int32),
         ("partials", c_void_p),
         ("counters", c_void_p),
@@ -109,6 +108,8 @@ class FinishArgs(Structure):
         ("n", c_int64),
         ("terms", c_int64),
         ("term_stride", c_int64),
+        ("takes_maximum", c_int32),
+        ("strip_rows", c_int32),
         ("product", Matrix),
         ("product_up", Matrix),
         ("epilogue", Epilogue),

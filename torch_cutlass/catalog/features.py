@@ -1,4 +1,4 @@
-"""What compiled code knows of the run-time arguments: the activations, and the structs' fields.
+"""What compiled code knows: activations, epilogues and structs' fields.
 
 A kernel takes an unknown activation for another, and never reads a field that was added after it
 was built. So each pack and the launcher carry a record of these.
@@ -12,8 +12,9 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 from . import abi, blas3_abi, conv_abi, sparse_abi, support_abi
-from .activations import FORMULAS
 from .dtypes import DTYPES
+from .epilogues.activations import FORMULAS
+from .operations import OPERATIONS, shipped_finishes
 
 # A field that a later release may put to use.
 RESERVED = "reserved"
@@ -25,37 +26,15 @@ class Features(NamedTuple):
     activations: list[str]
     # By the struct's name, in order.
     fields: dict[str, list[str]]
-
-
-# Those of the packs of release 0.1.0, whose manifests have no record. Never add to these.
-UNRECORDED = Features(
-    ["relu", "gelu", "gelu_tanh", "silu"],
-    {
-        struct: fields.split()
-        for struct, fields in {
-            "Header": "version size kind device stream dependent_launch reserved",
-            "Matrix": "data batch_stride row_stride column_stride dtype is_conjugate",
-            "Epilogue": "operation activation alpha beta bias c pre pre_up out out_up strip_sums",
-            "Schedule": "workers along_m group whole_tiles sharers tma_stores partials counters "
-            "cluster_split is_dynamic",
-            "Scales": "a b zeros k_shift n_shift",
-            "Groups": "table index source_rows workspace",
-            "GemmArgs": "header batch m n k a b b_up epilogue schedule scales groups global_scale",
-            "ConvAxis": "x_size y_size weight_size taps start stride dilation first_tap tap_step",
-            "ConvTensor": "data group outer spatial channel dtype reserved",
-            "ConvArgs": "header batch groups channels filters axes activation out_bits workers "
-            "splits split_steps first_part summed_parts parts x weight y scale bias",
-            "Blas3Args": "header batch m n k a b out alpha",
-            "SparseArgs": "header m n k values meta b bias out schedule",
-        }.items()
-    },
-)
+    # The id of each operation's epilogue.
+    epilogues: dict[str, int]
 
 
 @cache
 def pack_features() -> Features:
     """Those of a pack that is built now."""
-    return Features(list(FORMULAS), _field_names(_KERNEL_ARGUMENTS))
+    epilogues = {name: operation.epilogue.id for name, operation in OPERATIONS.items()}
+    return Features(list(FORMULAS), _field_names(_KERNEL_ARGUMENTS), epilogues)
 
 
 @cache
@@ -64,7 +43,8 @@ def launcher_stamp() -> str:
     modules = (abi, blas3_abi, conv_abi, sparse_abi, support_abi)
     structs = (struct for module in modules for struct in _entry_structs(module))
     codes = {name: dtype.code for name, dtype in DTYPES.items()}
-    return json.dumps([list(FORMULAS), _field_names(structs), codes], sort_keys=True)
+    finishes = [epilogue.id for epilogue in shipped_finishes()]
+    return json.dumps([list(FORMULAS), _field_names(structs), codes, finishes], sort_keys=True)
 
 
 def check_layouts(built: Features) -> None:

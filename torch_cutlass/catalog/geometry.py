@@ -9,7 +9,8 @@ from math import gcd
 
 from .architectures import ARCHITECTURES
 from .dtypes import DTYPES
-from .operations import OPERATIONS, STRIP_ROWS
+from .epilogues.graph import STRIP_ROWS
+from .epilogues.stages import stages as stages_of
 from .quantized import BLOCKWISE, SCALE_BLOCK
 from .spec import KernelSpec
 from .tensor_memory import LANES, is_folded, tensor_memory
@@ -26,6 +27,8 @@ TABLE_STEPS = 32
 SPARE_REGISTERS = 32
 # Keeps a decode kernel's transposed partial sums free of bank conflicts.
 PARTIAL_PADDING = 4
+# Neighbouring columns that a thread of a decode kernel finishes at once.
+QUAD = 4
 # The largest portable cluster.
 MAX_CLUSTER = 8
 
@@ -127,7 +130,7 @@ class ScaleTile:
 
 def scale_tiles(spec: KernelSpec) -> dict[str, ScaleTile]:
     """By the names in TcScales."""
-    if not OPERATIONS[spec.op].is_quantized:
+    if not spec.operation.is_quantized:
         return {}
     tile_m, tile_n, tile_k = spec.tile
     _, block_n, block_k = spec.scale_block or (1, 1, tile_k)
@@ -152,9 +155,14 @@ def scale_table(spec: KernelSpec) -> ScaleTile | None:
     return ScaleTile(1 << (spec.tile[1] // run - 1).bit_length(), run, TABLE_STEPS)
 
 
+def partial_block(spec: KernelSpec) -> tuple[int, int]:
+    """The rows that a partial of a row vector covers, and the columns for a column vector."""
+    return (1, QUAD) if spec.schedule == "decode" else (STRIP_ROWS, geometry(spec).out_columns)
+
+
 def _least_staging(spec: KernelSpec) -> int:
     """An operation that always reads inputs needs room for them beside its outputs."""
-    return 4096 if spec.dense_op.endswith("_grad") else 2048
+    return 4096 if spec.epilogue.reads_matrices else 2048
 
 
 def _staging(room: int) -> int:
@@ -177,7 +185,7 @@ def _blackwell(spec: KernelSpec) -> Geometry:
         math_groups=groups,
         mma_rows=WGMMA_ROWS,
         mma_columns=memory.buffer_columns,
-        out_columns=memory.buffer_columns // OPERATIONS[spec.op].products,
+        out_columns=memory.buffer_columns // spec.epilogue.products,
         stages=stages,
         stage_bytes=stage_bytes,
         staging_bytes=_staging((room - stages * each) // warps),
@@ -223,10 +231,10 @@ def _hopper(spec: KernelSpec) -> Geometry:
         fits = whole.sum_registers + SPARE_REGISTERS <= shape.math_registers
         # Its warps have neither the registers nor the time to hold an epilogue.
         return whole if fits else replace(shape, promoted_columns=columns // 2)
-    if spec.schedule != "cooperative" or not shape.chunks:
+    if spec.schedule != "cooperative" or not (shape.chunks and stages_of(spec.epilogue).can_defer):
         return shape
     # What a thread needs to finish a held chunk, beside the accumulators and the held words.
-    finishing = (56 if spec.dense_op.endswith("_grad") else 48) + (8 if rows > WGMMA_ROWS else 0)
+    finishing = (56 if spec.epilogue.reads_matrices else 48) + (8 if rows > WGMMA_ROWS else 0)
     free = max(0, shape.math_registers - shape.accumulators - finishing)
     chunk_words = max(1, shape.accumulators // shape.chunks // 2)
     return replace(shape, held_chunks=min(shape.chunks, free // chunk_words))

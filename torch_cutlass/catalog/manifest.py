@@ -4,15 +4,17 @@ import json
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from typing import NamedTuple
 
 from .architectures import ARCHITECTURES
-from .operations import OPERATIONS
-from .features import UNRECORDED, Features, pack_features
+from .epilogues.graph import Epilogue
+from .features import Features, pack_features
 from .non_gemm import KINDS
+from .operations import OPERATIONS
 from .spec import KernelSpec
 from .variants import is_hopper_cutlass, least_cuda
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 # The operations in each pack.
 PACKS: dict[str, tuple[str, ...]] = {
     pack: (*(name for name, op in OPERATIONS.items() if op.pack == pack), *KINDS.get(pack, ()))
@@ -74,16 +76,29 @@ def _matches(spec: KernelSpec, globs: Sequence[str]) -> bool:
     return any(fnmatchcase(spec.name, glob.lower()) for glob in globs)
 
 
-def dump_specs(specs: Iterable[KernelSpec]) -> str:
-    kernels, features = [spec.to_json() for spec in specs], pack_features()._asdict()
-    return json.dumps({"format": FORMAT_VERSION, "features": features, "kernels": kernels})
+class Contents(NamedTuple):
+    """What a pack says of itself."""
+
+    # By the name under which each was built.
+    specs: dict[str, KernelSpec]
+    features: Features
+    # The ids of the epilogues that its own `finish` runs.
+    finishes: list[int]
 
 
-def load_manifest(text: str | bytes) -> tuple[list[str], list[KernelSpec], Features]:
-    """The names under which the kernels were built, their specs, and what they all know."""
+def dump_specs(specs: Iterable[KernelSpec], finishes: Iterable[Epilogue] = ()) -> str:
+    document = {
+        "format": FORMAT_VERSION,
+        "features": pack_features()._asdict(),
+        "kernels": [spec.to_json() for spec in specs],
+        "finishes": [epilogue.id for epilogue in finishes],
+    }
+    return json.dumps(document)
+
+
+def load_manifest(text: str | bytes) -> Contents:
     document = json.loads(text)
-    if document["format"] > FORMAT_VERSION:
+    if document["format"] != FORMAT_VERSION:
         raise ValueError(f"its format is {document['format']}; this release reads {FORMAT_VERSION}")
-    records, found = document["kernels"], document.get("features")
-    features = Features(found["activations"], found["fields"]) if found else UNRECORDED
-    return [x["name"] for x in records], [*map(KernelSpec.from_json, records)], features
+    specs = {record["name"]: KernelSpec.from_json(record) for record in document["kernels"]}
+    return Contents(specs, Features(**document["features"]), document["finishes"])

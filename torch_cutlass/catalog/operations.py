@@ -1,44 +1,42 @@
-"""What a kernel does with its product: the operations and the activations."""
+"""The operations that GEMM kernels compute, gathered from epilogues/definitions."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cache
+from importlib import import_module
+from pkgutil import iter_modules
 
-from .activations import CODES
+from .epilogues import definitions
+from .epilogues.backward import backward, saving
+from .epilogues.graph import Epilogue
+from .epilogues.operation import Operation
 
-
-@dataclass(frozen=True)
-class Operation:
-    # Equal to TcOperation in csrc/abi.h.
-    code: int
-    # Products per output element: a gate multiplies `a` by two weights.
-    products: int
-    # Whether the operands are narrow, and come with scales.
-    is_quantized: bool = False
-    is_grouped: bool = False
-    pack: str = "gemm"
-
-    @property
-    def is_linear(self) -> bool:
-        """Whether its epilogue is TC_GEMM, which has a bias and can write FP32."""
-        return self.code == 0
-
-
-OPERATIONS: dict[str, Operation] = {
-    "gemm": Operation(0, 1),  # act(alpha * product + beta * c + bias)
-    "gated_gemm": Operation(1, 2),  # act(gate) * up
-    "activation_grad": Operation(2, 1),  # product * act'(pre)
-    "gate_grad": Operation(3, 1),  # product * up * act'(gate), and product * act(gate)
-    "scaled_gemm": Operation(0, 1, is_quantized=True, pack="quantized"),  # act(product + bias)
-    "mixed_gemm": Operation(0, 1, is_quantized=True, pack="quantized"),  # product + bias
-    "triangular_gemm": Operation(0, 1, pack="blas3"),  # alpha * product, known to be symmetric
-    "complex_gemm": Operation(0, 1, pack="complex"),
-}
 GROUPED = "grouped_"
+# The op of a kernel for a user's epilogue, which its spec carries.
+CUSTOM = "epilogue"
+
+
+def _defined() -> Iterator[tuple[str, Operation]]:
+    for module in iter_modules(definitions.__path__, f"{definitions.__name__}."):
+        for name, each in import_module(module.name).OPERATIONS.items():
+            yield name, replace(each, epilogue=saving(each.epilogue)) if each.is_derived else each
+
+
+OPERATIONS = dict(_defined())
 OPERATIONS |= {
-    GROUPED + name: replace(OPERATIONS[name], is_grouped=True, pack="grouped")
-    for name in ("gemm", "gated_gemm", "gate_grad", "scaled_gemm")
+    GROUPED + name: replace(operation, is_grouped=True, pack="grouped")
+    for name, operation in OPERATIONS.items()
+    if operation.has_groups
 }
 
-ACTIVATIONS = CODES
 
-# `activation_grad` also sums its result over strips of this many rows, for the bias gradient.
-STRIP_ROWS = 16
+@cache
+def custom_operation(text: str) -> Operation:
+    return Operation(Epilogue.parse(text), pack=CUSTOM)
+
+
+def shipped_finishes() -> list[Epilogue]:
+    """The epilogues that the launcher runs on their own. Linear operations share gemm's."""
+    own = [each for name, each in OPERATIONS.items() if name == "gemm" or not each.is_linear]
+    gradients = [backward(each.epilogue) for each in own if each.is_derived]
+    return list(dict.fromkeys([*(each.epilogue for each in own), *gradients]))

@@ -5,7 +5,9 @@ from functools import cached_property
 from typing import Any
 
 from .dtypes import DTYPES, FP8_TYPES, DType
-from .operations import GROUPED, OPERATIONS
+from .epilogues.graph import Epilogue
+from .epilogues.operation import Operation
+from .operations import GROUPED, OPERATIONS, custom_operation
 
 Shape = tuple[int, int, int]
 
@@ -65,6 +67,8 @@ class KernelSpec:
     no_source: bool = False
     # Words that set a variant apart, such as "dgrad" or "gaussian". Its rules say which it takes.
     traits: tuple[str, ...] = ()
+    # If `op` is "epilogue", the text of that user's epilogue.
+    graph: str | None = None
 
     @cached_property
     def name(self) -> str:
@@ -90,12 +94,22 @@ class KernelSpec:
             self.dynamic_cluster and "anycluster",
             self.no_source and "noc",
             *self.traits,
+            self.graph and f"e{self.epilogue.id:x}",
         ]
         return "_".join([part for part in parts if type(part) is str])
 
     def __hash__(self) -> int:
         # Planning looks specs up hundreds of times, and a string remembers its hash.
         return hash(self.name)
+
+    @property
+    def operation(self) -> Operation:
+        """Only GEMM kernels have one."""
+        return custom_operation(self.graph) if self.graph else OPERATIONS[self.op]
+
+    @property
+    def epilogue(self) -> Epilogue:
+        return self.operation.epilogue
 
     @property
     def operand(self) -> DType:
@@ -144,7 +158,7 @@ class KernelSpec:
     @property
     def block_columns(self) -> int:
         """Of the result: half the tile's for a gate."""
-        return self.tile[1] // OPERATIONS[self.op].products
+        return self.tile[1] // self.epilogue.products
 
     @property
     def stored_k(self) -> int:

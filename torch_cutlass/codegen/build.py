@@ -6,10 +6,14 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from ..catalog.architectures import BUILDABLE
+from ..catalog.epilogues.graph import Epilogue
 from ..catalog.manifest import DEFAULT_PACKS, LAUNCHER_FILE, PACKS, Manifest, pack_file
+from ..catalog.operations import shipped_finishes
 from ..catalog.spec import KernelSpec
 from . import emit
 from .cache import cached_path, digest, install, workshop
+from .emit_epilogue import finish_source
+from .jobs import GIB
 from .objects import Objects
 from .toolchain import (
     CSRC,
@@ -34,18 +38,25 @@ ABI_STAMP = '#include "abi.h"\nTC_EXPORT int tc_abi_version() { return TC_ABI_VE
 
 @naming_all_missing_tools()
 def build_pack(
-    specs: Iterable[KernelSpec], path: str | os.PathLike[str], stand_in: int | None = None
+    specs: Iterable[KernelSpec],
+    path: str | os.PathLike[str],
+    stand_in: int | None = None,
+    finishes: Sequence[Epilogue] = (),
+    finish_archs: Sequence[int] = (),
 ) -> Path:
     """Compile `specs` into one shared library that carries its own manifest.
 
     With `stand_in`, SM80-style kernels are assembled for that later architecture instead.
+    `finishes` are epilogues that the pack also runs on their own, on GPUs of `finish_archs`.
     """
     kernels, path = list(dict.fromkeys(specs)), Path(path)
-    if not kernels:
+    if not (kernels or finishes):
         raise BuildError("no kernel is selected; `torch-cutlass list` shows what there is")
     objects = Objects(stand_in=stand_in)
     objects.add_kernels(kernels)
-    objects.add_cpp(f"registry of {path.name}", emit.registry_source(kernels))
+    if finishes:
+        objects.add_cuda(f"finish of {path.name}", finish_source(finishes, "float"), finish_archs)
+    objects.add_cpp(f"registry of {path.name}", emit.registry_source(kernels, finishes))
     objects.add_cpp(f"ABI version of {path.name}", ABI_STAMP)
     dsl_runtime = dsl_runtime_library if shares_dsl_runtime() else dsl_runtime_archive
     libraries = [dsl_runtime()] if any(spec.family == "dsl" for spec in kernels) else []
@@ -69,6 +80,7 @@ def launcher_objects() -> Objects:
     # The launcher serves packs for any target, and its few kernels are tiny.
     for source in sorted((CSRC / "launcher").glob("*.cu")):
         objects.add_cuda(source.name, source.read_text(), BUILDABLE)
+    objects.add_cuda("finish", finish_source(shipped_finishes()), BUILDABLE, 2 * GIB)
     return objects
 
 

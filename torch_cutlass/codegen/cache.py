@@ -14,6 +14,9 @@ from filelock import FileLock
 from ..host.environment import path_setting
 from .toolchain import CSRC
 
+# A comment on a line of its own takes its newline with it.
+_STRING_OR_COMMENT = re.compile(r'("(?:[^"\\\n]|\\.)*")|^ *//.*\n| *//.*', re.MULTILINE)
+
 
 def cache_folder() -> Path:
     default = Path(path_setting("XDG_CACHE_HOME") or Path.home() / ".cache", "torch_cutlass")
@@ -34,7 +37,8 @@ def folder_digest(folder: Path, pattern: str = "*") -> str:
 
 
 def source_digest(source: str) -> str:
-    """Of C++ source, and of the headers in csrc that it includes at any depth."""
+    """Of C++ source and the headers in csrc that it includes at any depth, less their comments."""
+    source = _STRING_OR_COMMENT.sub(lambda match: match[1] or "", source)
     headers = (CSRC / name for name in re.findall(r'#include "([^"]+)"', source))
     return digest(source, *(source_digest(h.read_text()) for h in headers if h.is_file()))
 

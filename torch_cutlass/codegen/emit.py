@@ -5,13 +5,15 @@ from collections.abc import Sequence
 
 from ..catalog import variants
 from ..catalog.dtypes import DTYPES
+from ..catalog.epilogues.graph import Epilogue
 from ..catalog.features import launcher_stamp
 from ..catalog.layouts import CPP_LAYOUTS
 from ..catalog.manifest import dump_specs
 from ..catalog.microscaling import format_of
-from ..catalog.non_gemm import kind_of
+from ..catalog.non_gemm import KINDS, kind_of
 from ..catalog.spec import KernelSpec, Shape
 from . import emit_sm80
+from .emit_epilogue import activations_source
 
 # The export spells its function's Python signature into the symbol.
 DSL_FUNCTION = "_mlir_ciface_cutlass_launch_Ptrgeneric_CUstream0x0"
@@ -104,10 +106,11 @@ def _instance(spec: KernelSpec) -> str:
 
 def cutlass_source(specs: Sequence[KernelSpec]) -> str:
     """One translation unit, for specs that share a header."""
-    return "\n".join([f'#include "{header_of(specs[0])}"\n', *map(_instance, specs)])
+    activations = [activations_source()] if specs[0].op in KINDS["conv"] else []
+    return "\n".join([*activations, f'#include "{header_of(specs[0])}"\n', *map(_instance, specs)])
 
 
-def registry_source(specs: Sequence[KernelSpec]) -> str:
+def registry_source(specs: Sequence[KernelSpec], finishes: Sequence[Epilogue] = ()) -> str:
     """A pack's manifest, and the entries of its DSL kernels."""
     lines = ['#include "kernels/dsl_gemm.h"', ""]
     lines += [
@@ -115,7 +118,7 @@ def registry_source(specs: Sequence[KernelSpec]) -> str:
         for spec in specs
         if spec.family == "dsl"
     ]
-    return "\n".join([*lines, "", _exported_text("tc_pack_manifest", dump_specs(specs))])
+    return "\n".join([*lines, "", _exported_text("tc_pack_manifest", dump_specs(specs, finishes))])
 
 
 def launcher_stamp_source() -> str:

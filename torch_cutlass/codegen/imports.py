@@ -24,6 +24,18 @@ def imported_sources(*modules: str) -> dict[str, bytes]:
     return dict(sorted(sources.items()))
 
 
+@cache
+def code_of(source: bytes) -> str:
+    """Without comments, docstrings and layout, which change no kernel."""
+    tree = ast.parse(source)
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef) and ast.get_docstring(
+            node
+        ):
+            del node.body[0]
+    return ast.dump(tree)
+
+
 def _file_of(name: str) -> Path | None:
     root, *parts = name.split(".")
     if root != _ROOT or not parts:

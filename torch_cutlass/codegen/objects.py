@@ -19,7 +19,7 @@ from ..catalog.spec import KernelSpec
 from ..dsl.modules import module_of
 from . import emit
 from .cache import cached_path, digest, folder_digest, install, source_digest, workshop
-from .imports import imported_sources
+from .imports import code_of, imported_sources
 from .jobs import GIB, Job, run_jobs
 from .toolchain import (
     CSRC,
@@ -151,13 +151,16 @@ def _dsl_paths(specs: Sequence[KernelSpec]) -> dict[KernelSpec, Path]:
     # `_export` sets the architecture, and a folder for logs or dumps changes no code.
     shared = (platform.machine(), dsl_version(), *_settings(r"CUTE_DSL_(?!ARCH$|.*_DIR$).*"))
     sources = {module: _sources_digest(module) for module in set(map(module_of, specs))}
-    return {spec: cached_path(".o", spec.name, sources[module_of(spec)], *shared) for spec in specs}
+    return {
+        spec: cached_path(".o", spec.name, spec.epilogue.text, sources[module_of(spec)], *shared)
+        for spec in specs
+    }
 
 
 def _sources_digest(module: str) -> str:
     parts: list[str | bytes] = []
     for name, source in imported_sources(DSL_EXPORTER, module).items():
-        parts += [name, source]
+        parts += [name, code_of(source)]
     return digest(*parts)
 
 

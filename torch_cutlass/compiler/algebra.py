@@ -4,13 +4,16 @@ Equal forms are the same function of real numbers, with constants that agree in 
 """
 
 import math
+import operator
 import struct
 from collections import Counter
 from collections.abc import Iterable
 from functools import cache, cached_property, partial
 from typing import TypeAlias
 
-from ..catalog.activations import FORMULAS, Functions
+from ..catalog.epilogues.activations import FORMULAS
+from ..catalog.epilogues.evaluation import Ops, evaluate
+from ..catalog.epilogues.nodes import Node, apply
 
 # A variable's number, or the name of a function with its argument.
 Atom: TypeAlias = "int | tuple[str, Polynomial]"
@@ -119,14 +122,28 @@ def step(x: Polynomial) -> Polynomial:
     return call("step", x)
 
 
-_FUNCTIONS = Functions(
-    step=step, sigmoid=sigmoid, **{n: partial(call, n) for n in ("relu", "exp", "erf", "tanh")}
-)
+def _where(condition: Polynomial, x: Polynomial, y: Polynomial) -> Polynomial:
+    """A condition evaluates to its complement, so only `where(x <= 0, 0, y)` has a form."""
+    if x.terms:
+        raise NoNormalFormError
+    return condition * y
+
+
+_OPS: Ops = {
+    **{op: getattr(operator, op) for op in ("add", "sub", "mul", "neg")},
+    **{op: partial(call, op) for op in ("relu", "exp", "erf", "tanh")},
+    "constant": polynomial,
+    "div": lambda x, y: x * reciprocal(y),
+    "sigmoid": sigmoid,
+    "le": lambda x, y: step(x - y),
+    "where": _where,
+    "narrow": lambda x: x,
+}
 
 
 @cache
 def activations(of: int, *factors: int, derivative: bool = False) -> dict[Polynomial, str]:
     """Each activation of the variable `of`, or its derivative, times the variables `factors`."""
-    scale = math.prod(map(variable, factors), start=polynomial(1))
-    x = variable(of)
-    return {scale * formula(x, _FUNCTIONS)[derivative]: name for name, formula in FORMULAS.items()}
+    scale, x = math.prod(map(variable, factors), start=polynomial(1)), Node("input", (), "x")
+    node = apply("activate_grad", 1, x) if derivative else apply("activate", x)
+    return {scale * evaluate([node], _OPS, {x: variable(of)}, name)[0]: name for name in FORMULAS}

@@ -16,7 +16,7 @@ from torch import Tensor, fx, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from ..catalog.activations import FORMULAS
+from ..catalog.epilogues.activations import FORMULAS
 from ..ops.dispatch.activations import ACTIVATIONS
 
 # By prefix, as each Python has its own variants. None of these jumps, compares or stores outside

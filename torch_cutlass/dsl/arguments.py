@@ -33,14 +33,23 @@ class Record:
             raise AttributeError(name)
         return self._fields[name]
 
+    def __getitem__(self, index: int) -> Any:
+        return self._fields[str(index)]
+
     @classmethod
-    def read(cls, struct: Any, address: Value, arithmetic: str) -> "Record":
+    def read(cls, struct: Any, address: Value, arithmetic: str, ports: int) -> "Record":
+        """Of TcEpilogue.ports, which is the only array, it takes the first `ports`."""
         fields, scalar = {}, Int32 if arithmetic == "s32" else Float32
-        for name, kind in struct._fields_:
-            at = address + getattr(struct, name).offset
+        if issubclass(struct, ctypes.Array):
+            kind: Any = struct._type_
+            members = [(str(index), kind, index * ctypes.sizeof(kind)) for index in range(ports)]
+        else:
+            members = [(name, kind, getattr(struct, name).offset) for name, kind in struct._fields_]
+        for name, kind, offset in members:
+            at = address + offset
             if kind not in _FIELD_TYPES:
-                fields[name] = cls.read(kind, at, arithmetic)
-            elif name not in ("reserved", "is_conjugate"):
+                fields[name] = cls.read(kind, at, arithmetic, ports)
+            elif name not in ("id", "reserved", "is_conjugate"):
                 pointer = cute.make_ptr(_FIELD_TYPES[kind], at, cutlass.AddressSpace.generic)
                 value = cute.make_tensor(pointer, cute.make_layout(1))[0]
                 fields[name] = scalar(value) if kind is ctypes.c_double else value
@@ -81,17 +90,10 @@ def cluster_parts(args: Record) -> Value:
     return args.schedule.cluster_split + (args.schedule.cluster_split == 0)
 
 
-def is_plain(args: Record) -> Value:
-    """Whether a `gemm` has nothing to do but round its scaled product and store it aligned."""
-    fields = args.epilogue
-    has_more = is_present(fields.c) | is_present(fields.pre) | is_wide(fields.out)
-    return ~has_more & (fields.activation == 0) & (args.schedule.tma_stores != 0)
-
-
-def address_of(matrix: Record, batch: Value, row: Value, column: Value) -> Value:
+def address_of(matrix: Record, batch: Value, row: Value, column: Value, bits: int) -> Value:
     offset = (
         Int64(batch) * matrix.batch_stride
         + Int64(row) * matrix.row_stride
         + Int64(column) * matrix.column_stride
     )
-    return matrix.data + (offset << Int64(halves(matrix)))
+    return matrix.data + offset * (bits // 8)

@@ -23,7 +23,7 @@ def entry_of(spec: KernelSpec) -> Any:
 
     @cute.jit(preprocess=False)
     def launch(address: cute.Pointer, stream: CUstream) -> None:
-        args = Record.read(GemmArgs, Int64(address.toint()), arithmetic)
+        args = Record.read(GemmArgs, Int64(address.toint()), arithmetic, len(spec.epilogue.slots))
         cluster_size = spec.cluster_size * cluster_parts(args)
         kernel(args, module.tensor_maps(spec, args)).launch(
             grid=[args.schedule.workers * cluster_size, 1, 1],

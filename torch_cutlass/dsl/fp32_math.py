@@ -1,12 +1,14 @@
-"""FP32 arithmetic for the formulas of catalog/activations.py, with each rounding spelled out."""
+"""An epilogue's arithmetic in FP32, with each rounding spelled out."""
 
 import math
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
-from cutlass import Float32
+from cutlass import Boolean, Float32, Int32, Int64, cute
 
-from ..catalog.activations import Functions
+from ..catalog.epilogues.evaluation import Ops
 from . import ptx
 from .control_flow import Value
 from .ptx import add, fma, multiply
@@ -62,37 +64,71 @@ class Number:
             return Number(fma(self.first, self.second, addend.value))
         return Number(add(self.first, addend.first)) if addend.second is None else addend + self
 
-    __rmul__, __radd__ = __mul__, __add__
-
     def __neg__(self) -> "Number":
         return Number(-self.first, self.second)
 
     def __sub__(self, other: "Number | float") -> "Number":
         return self + -other
 
-    def __rsub__(self, other: float) -> "Number":
-        return -self + other
-
 
 def _number(term: Number | float) -> Number:
     return term if isinstance(term, Number) else Number(float(term))
 
 
-def _erf(x: Value) -> Value:
-    tail = normal_tail(WIDE_TAIL, ptx.capped_magnitude(multiply(x, math.sqrt(2)), SATURATED))
-    magnitude = fma(tail, -2.0, 1.0)
-    return ptx.select(x < 0, -magnitude, magnitude)
+def _on_values(function: Callable[..., Value], *args: Number) -> Number:
+    return Number(function(*(Float32(x.value) for x in args)))
 
 
-def _of_numbers(function: Callable[[Value], Value]) -> Callable[[Number], Number]:
-    return lambda x: Number(function(x.value))
+def _divide(x: Number, y: Number) -> Number:
+    """By a constant it multiplies, as PyTorch's CUDA kernels do."""
+    if isinstance(y.first, float) and y.second is None and 1e-30 < abs(y.first) < 1e30:
+        return x * (1 / y.first)
+    return Number(ptx.float_op("div.rn", x.value, y.value))
 
 
-FUNCTIONS = Functions(
-    relu=_of_numbers(lambda x: ptx.maximum(x, 0.0)),
-    step=_of_numbers(lambda x: ptx.select(x <= 0, Float32(0), 1.0)),
-    exp=_of_numbers(lambda x: ptx.exp2(multiply(x, LOG2_E))),
-    erf=_of_numbers(_erf),
-    tanh=_of_numbers(lambda x: fma(sigmoid(x, -2 * LOG2_E), 2.0, -1.0)),
-    sigmoid=_of_numbers(sigmoid),
-)
+def _compare(relation: Callable[[Value, Value], Value], *args: Value) -> Value:
+    return relation(*(Float32(x.value) if isinstance(x, Number) else x for x in args))
+
+
+def _to_float(x: Value) -> Number:
+    return Number(ptx.select(x, Float32(1), 0.0) if isinstance(x, Boolean) else Float32(x))
+
+
+_INSTRUCTIONS = {
+    "abs": "abs",
+    "maximum": "max.NaN",
+    "minimum": "min.NaN",
+    "floor": "cvt.rmi.f32",
+    "nearest": "cvt.rni.f32",
+    "sqrt": "sqrt.rn",
+    "rsqrt": "rsqrt.approx",
+}
+# From libdevice, at its full accuracy.
+_LIBRARY = ("exp", "expm1", "log", "log1p", "tanh", "erf", "sin", "cos", "pow")
+
+# An epilogue's nodes, for one element. Floats are Numbers, and the others the DSL's own values.
+OPS: Ops = {
+    **{op: getattr(operator, op) for op in ("add", "sub", "mul", "neg")},
+    **{op: partial(_compare, getattr(operator, op)) for op in ("lt", "le", "eq")},
+    **{op: partial(_on_values, partial(ptx.float_op, x)) for op, x in _INSTRUCTIONS.items()},
+    **{op: partial(_on_values, getattr(cute.math, op)) for op in _LIBRARY},
+    "div": _divide,
+    "relu": partial(_on_values, lambda x: ptx.maximum(x, 0.0)),
+    "sigmoid": partial(_on_values, sigmoid),
+    "where": lambda condition, x, y: Number(ptx.select(condition, Float32(x.value), y.value)),
+    "and": operator.and_,
+    "or": operator.or_,
+    "not": operator.invert,
+    "to_float": _to_float,
+    "constant": Number,
+    "integer": lambda number: Int32(number) if abs(number) < 1 << 31 else Int64(number),
+    "bool": Boolean,
+}
+# For the int32 sums of a linear epilogue, whose bits lie in FP32 registers. Its sums all have a
+# product on the left.
+INTEGER_OPS: Ops = {
+    "mul": lambda x, factor: Number(x.first, factor.first),
+    "add": lambda x, y: Number(ptx.integer_fma(x.first, x.second, y.first)),
+    "activate": lambda x: x,
+    "bool": Boolean,
+}

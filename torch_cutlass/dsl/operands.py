@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from ..catalog.dtypes import DTYPES
-from ..catalog.operations import OPERATIONS
 from ..catalog.layouts import LAYOUTS
 from ..catalog.quantized import PACKED_BLOCK_BYTES, packed_block_k
 from ..catalog.spec import KernelSpec
@@ -89,7 +88,7 @@ class Operand:
 def operands_of(spec: KernelSpec) -> tuple[Operand, Operand]:
     """What one block holds."""
     _, tile_n, tile_k = spec.tile
-    layout, weights = LAYOUTS[spec.layout], OPERATIONS[spec.op].products
+    layout, weights = LAYOUTS[spec.layout], spec.epilogue.products
     is_ragged, columns = spec.ragged == "k", tile_n // spec.mma_blocks
     a_peers, b_peers = spec.cluster[1], spec.cluster[0] // spec.mma_blocks
     b_depth = tile_k * DTYPES[spec.dtype_b].bits // DTYPES[spec.dtype_b].storage.bits

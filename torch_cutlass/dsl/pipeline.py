@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from cutlass import Int32, Int64, cute
 from cutlass.cute.nvgpu import cpasync
 
-from ..catalog.operations import OPERATIONS
 from ..catalog.geometry import BARRIER_BYTES, MAX_STAGES, geometry
 from ..catalog.spec import KernelSpec
 from . import ptx
@@ -54,7 +53,7 @@ class Pipeline:
     @property
     def has_scale_step(self) -> bool:
         spec = self.spec
-        return OPERATIONS[spec.op].is_quantized and not (spec.scale_block or spec.is_blackwell)
+        return spec.operation.is_quantized and not (spec.scale_block or spec.is_blackwell)
 
     def scales(self, stage: Value) -> Value:
         if self.has_scale_step:
@@ -114,7 +113,7 @@ class Loader:
             self._hand_over(stage)
 
     def close(self) -> None:
-        if OPERATIONS[self._spec.op].is_quantized or self._spec.gathers:
+        if self._spec.operation.is_quantized or self._spec.gathers:
             ptx.wait_for_copies()
 
     def _follow_plain_loads(self) -> None:

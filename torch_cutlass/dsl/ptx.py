@@ -33,22 +33,22 @@ def _pure(code: str, output: type, *inputs: Value) -> Value:
     )
 
 
-def _float_op(name: str, *inputs: Value) -> Value:
+def float_op(name: str, *inputs: Value) -> Value:
     operands = vector("r", len(inputs))[1:-1]
     return _pure(f"{name}.f32 {{$w0}}, {operands};", Float32, *map(Float32, inputs))
 
 
 # Each rounding is spelled out, so that no compiler fuses differently in different kernels.
 def add(x: Value, y: Value) -> Value:
-    return _float_op("add.rn", x, y)
+    return float_op("add.rn", x, y)
 
 
 def multiply(x: Value, y: Value) -> Value:
-    return _float_op("mul.rn", x, y)
+    return float_op("mul.rn", x, y)
 
 
 def fma(x: Value, y: Value, addend: Value) -> Value:
-    return _float_op("fma.rn", x, y, addend)
+    return float_op("fma.rn", x, y, addend)
 
 
 def integer_fma(x: Value, factor: Value, addend: Value) -> Value:
@@ -59,7 +59,7 @@ def integer_fma(x: Value, factor: Value, addend: Value) -> Value:
 
 def maximum(x: Value, y: Value) -> Value:
     """NaN if either is."""
-    return _float_op("max.NaN", x, y)
+    return float_op("max.NaN", x, y)
 
 
 def minimum(x: Value, y: Value) -> Value:
@@ -68,15 +68,15 @@ def minimum(x: Value, y: Value) -> Value:
 
 
 def capped_magnitude(x: Value, cap: float) -> Value:
-    return _float_op("min.NaN", _float_op("abs", x), cap)
+    return float_op("min.NaN", float_op("abs", x), cap)
 
 
 def exp2(x: Value) -> Value:
-    return _float_op("ex2.approx.ftz", x)
+    return float_op("ex2.approx.ftz", x)
 
 
 def reciprocal(x: Value) -> Value:
-    return _float_op("rcp.approx.ftz", x)
+    return float_op("rcp.approx.ftz", x)
 
 
 def paired(name: str, dtype: str, *words: Value) -> Value:

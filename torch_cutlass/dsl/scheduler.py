@@ -80,9 +80,9 @@ class Segment:
 
 @dataclass(frozen=True)
 class Division:
-    """Whole tiles go round the workers. The K steps of the others are cut evenly among `sharers`.
+    """Whole tiles go round the workers. The stream-K workers share the others' K steps evenly.
 
-    There are at least as many sharers as split tiles, so each works on at most two of them,
+    There are at least as many of those as split tiles, so each works on at most two of them,
     and at most as many as steps to share.
     """
 
@@ -90,7 +90,7 @@ class Division:
     k_steps: Integer
     workers: Integer
     whole_tiles: Integer
-    sharers: Integer
+    stream_k_workers: Integer
 
     @property
     def shared_steps(self) -> Integer:
@@ -98,14 +98,16 @@ class Division:
 
     def share_begin(self, worker: Integer) -> Integer:
         return (
-            least(worker, self.sharers) * self.shared_steps // (self.sharers + (self.sharers == 0))
+            least(worker, self.stream_k_workers)
+            * self.shared_steps
+            // (self.stream_k_workers + (self.stream_k_workers == 0))
         )
 
     def contributors(self, tile: Integer) -> tuple[Integer, Integer]:
         """The first and the last worker that have a part of a split tile."""
         begin = (tile - self.whole_tiles) * self.k_steps
         first, last = (
-            (end * self.sharers - 1) // self.shared_steps
+            (end * self.stream_k_workers - 1) // self.shared_steps
             for end in (begin + 1, begin + self.k_steps)
         )
         return first, last

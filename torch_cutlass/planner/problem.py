@@ -1,9 +1,12 @@
 """What an op asks of the planner."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 from ..catalog.dtypes import DTYPES, DType
-from ..catalog.operations import GROUPED
+from ..catalog.epilogues.definitions.linear import LINEAR
+from ..catalog.epilogues.graph import ACCUMULATOR, OPERAND, RESULT, Epilogue, Input, Output
+from ..catalog.operations import GROUPED, OPERATIONS
 from .views import View
 
 
@@ -63,35 +66,30 @@ class Groups:
 class Problem:
     """One of the catalog's operations on checked arguments. `a @ b` follows `torch.matmul`.
 
-    The results are contiguous and come in this order:
-      gemm             out (unless `out` is given), then `pre` if `saves_pre`
-      gated_gemm       out, then the gate's and the up product if `saves_pre`
-      activation_grad  out, then its sum over all axes but the last if `sums_rows`
-      gate_grad        the gate's gradient, then the up product's
-      scaled_gemm      out
-      mixed_gemm       out, from a `b` that is a packed weight (N, blocks, 64)
-      mixed_grad       `a` times that weight's transpose, with `weight_k` columns
+    The results are the epilogue's outputs, contiguous and in order, but for `out` if it is given.
+    A row vector has shape (N,) and covers all batches. A column vector lacks the last axis.
+
+    `mixed_gemm` takes a `b` that is a packed weight (N, blocks, 64). `mixed_grad` multiplies `a` by
+    that weight's transpose, which has `weight_k` columns.
     """
 
     operation: str
     a: View
     b: View
+    # What the sums may be rounded to, and the type of the epilogue's RESULT ports.
     out_dtype: DType
     b_up: View | None = None
-    # Of the operands' type or the result's, as is `c`.
-    bias: View | None = None
-    # None when beta is 0.
-    c: View | None = None
-    # What the forward pass saved: inputs of the two gradient operations.
-    pre: View | None = None
-    pre_up: View | None = None
+    # By port. Each broadcasts against the product. An absent one is None, as `c` is if beta is 0.
+    inputs: Mapping[str, View | None] = field(default_factory=dict)
+    # The optional outputs to write.
+    wanted: tuple[str, ...] = ()
+    # If `operation` is "epilogue".
+    custom: Epilogue | None = None
     # The tensor to write in place.
     out: View | None = None
     # Whether the op has arguments named alpha and beta. Their values are read at each launch.
     has_scalars: bool = False
     activation: str | None = None
-    saves_pre: bool = False
-    sums_rows: bool = False
     scales: Scales | None = None
     # Whether FP8 sums may stay in the tensor cores.
     fast_accum: bool = False
@@ -101,6 +99,19 @@ class Problem:
     groups: Groups | None = None
     # Whether the two results of gate_grad are one, with the columns of both side by side.
     joins_results: bool = False
+
+    @property
+    def epilogue(self) -> Epilogue:
+        """A quantized product ends as a plain one does."""
+        return self.custom or (LINEAR if self.scales else OPERATIONS[self.operation].epilogue)
+
+    @property
+    def outputs(self) -> list[Output]:
+        return [x for x in self.epilogue.outputs if not x.is_optional or x.name in self.wanted]
+
+    def dtype_of(self, port: Input | Output) -> DType:
+        named = {OPERAND: self.a.dtype.name, ACCUMULATOR: self.a.dtype.accumulator}
+        return self.out_dtype if port.dtype == RESULT else DTYPES[named.get(port.dtype, port.dtype)]
 
     @property
     def kernel_op(self) -> str:

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from ..catalog.operations import OPERATIONS
 from ..catalog.geometry import MAX_CLUSTER, WARP_THREADS, geometry
 from ..catalog.quantized import SCALE_BLOCK
 from ..catalog.spec import KernelSpec
@@ -18,7 +17,7 @@ from .problem import Options
 MAX_STEP_PRODUCT = (1 << 31) - 1
 MAX_BLOCKS = (1 << 31) - 1
 # The last worker on a tile adds the others' sums one after another.
-MAX_SHARERS_OF_TILE = 4
+MAX_WORKERS_PER_TILE = 4
 # Fewer K steps than this do not pay for a partial sum.
 LEAST_SHARE = 4
 # Rows or columns across a group of tiles: about the side of the square that one wave covers.
@@ -60,7 +59,7 @@ class Schedule:
     along_m: bool = False
     group: int = 1
     whole_tiles: int = 0
-    sharers: int = 0
+    stream_k_workers: int = 0
     partial_floats: int = 0
     # These must be zeroed before each launch.
     counter_words: int = 0
@@ -116,8 +115,8 @@ def schedules(
 
 def _parts(spec: KernelSpec, work: Workload, schedule: Schedule) -> int:
     """The fewest that any tile's K is split into."""
-    if schedule.sharers and not schedule.whole_tiles:
-        return schedule.sharers // tile_grid(spec, work).tiles
+    if schedule.stream_k_workers and not schedule.whole_tiles:
+        return schedule.stream_k_workers // tile_grid(spec, work).tiles
     return schedule.cluster_split
 
 
@@ -184,7 +183,7 @@ def _cluster_splits(
 ) -> list[int]:
     if options.batch_invariant:
         split = invariant_split(spec, work.n, work.k, gpu, options, parts)
-        tile_k = SCALE_BLOCK if OPERATIONS[spec.op].is_quantized else INVARIANT_TILE_K
+        tile_k = SCALE_BLOCK if spec.operation.is_quantized else INVARIANT_TILE_K
         is_able = split == 1 or (spec.tile[2] == tile_k and _fits_cluster(spec, split))
         return [split] if is_able else []
     blocks = geometry(spec).resident_blocks if spec.family == "dsl" else 1
@@ -203,10 +202,10 @@ def invariant_split(
     It is at least `parts`, if a cluster can be that large.
     """
     # A margin needs persistent blocks, which cannot split in a cluster.
-    is_able = spec.family == "dsl" and not (spec.is_blackwell or spec.op.endswith("_grad"))
+    is_able = spec.family == "dsl" and not (spec.is_blackwell or spec.epilogue.reads_matrices)
     if not is_able or options.sm_margin or spec.ragged:
         return 1
-    columns, split = n * OPERATIONS[spec.op].products, 1
+    columns, split = n * spec.epilogue.products, 1
     while split < MAX_CLUSTER and columns * split < INVARIANT_COLUMNS:
         split *= 2
     while split > 1 and (k < split * INVARIANT_LEAST_K or not gpu.holds(split)):
@@ -232,15 +231,18 @@ def _shared_last_wave(
     split = grid.tiles % workers
     if not split or split * grid.k_steps * workers > MAX_STEP_PRODUCT:
         return
-    most = min(workers, split * MAX_SHARERS_OF_TILE, split * grid.k_steps // LEAST_SHARE)
-    for sharers in sorted({most // split * split, most}):
-        if sharers > split:
+    most = min(workers, split * MAX_WORKERS_PER_TILE, split * grid.k_steps // LEAST_SHARE)
+    for stream_k_workers in sorted({most // split * split, most}):
+        if stream_k_workers > split:
             yield replace(
                 whole,
-                workers=max(whole.workers, sharers),
+                workers=max(whole.workers, stream_k_workers),
                 whole_tiles=grid.tiles - split,
-                sharers=sharers,
-                partial_floats=(sharers + split) * spec.cluster_size * spec.tile[0] * spec.tile[1],
+                stream_k_workers=stream_k_workers,
+                partial_floats=(stream_k_workers + split)
+                * spec.cluster_size
+                * spec.tile[0]
+                * spec.tile[1],
                 counter_words=split * spec.cluster_size * geometry(spec).math_warps,
             )
 

@@ -27,7 +27,7 @@ from ..catalog import abi
 from ..catalog.manifest import LAUNCHER_FILE
 from ..compat import hidden_from_dynamo
 from ..host import driver
-from ..planner.plan import LAUNCHER_ENTRIES, Plan
+from ..planner.plan import FINISH, LAUNCHER_ENTRIES, Plan, Step
 from . import packs
 from .libraries import REBUILD, LibraryError, check_launcher, library_folder, open_library
 from .options import allows_tf32
@@ -114,8 +114,11 @@ class Launcher:
         if not self.library.tc_register_op(*texts, *callbacks, byref(SETTINGS), CACHED_PLANS):
             raise LibraryError(f"the launcher could not register {op}; {REBUILD}")
 
-    def entry(self, name: str) -> c_void_p:
+    def entry(self, step: Step) -> c_void_p:
+        name = step.entry
         library = self.library if name in LAUNCHER_ENTRIES else packs.library_of(name)
+        if name == FINISH:
+            library = packs.finish_library(step.arguments.epilogue.id) or library
         return cast(library[f"tc_{name}"], c_void_p)
 
     def occupancy_probe(self, device: int) -> int:
@@ -140,7 +143,7 @@ class Launcher:
         for step in plan.steps:
             pairs = [word for r in step.relocations for word in (r.position, sources[r.source])]
             self.library.tc_add_step(
-                *(program, step.entry.encode(), self.entry(step.entry)),
+                *(program, step.entry.encode(), self.entry(step)),
                 *(byref(step.arguments), sizeof(step.arguments)),
                 *(_words(pairs), len(step.relocations)),
             )

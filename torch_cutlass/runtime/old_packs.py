@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from ..catalog.activations import CODES
-from ..catalog.features import UNRECORDED, Features, leaves
+from ..catalog.epilogues.activations import CODES
+from ..catalog.features import Features, leaves, pack_features
 from ..catalog.spec import KernelSpec
 from ..planner.plan import Plan, PlanError, Step
 from . import packs
@@ -48,10 +48,8 @@ def _first_fault(plan: Plan) -> tuple[KernelSpec, packs.Pack, str] | None:
 
 
 def _lack_of_kernel(spec: KernelSpec, built: Features) -> str | None:
-    # These started their tensor map before the result, where Blackwell may fault.
-    if built is UNRECORDED and spec.family == "dsl" and spec.is_blackwell and spec.ragged == "m":
-        return "a safe store for a ragged M"
-    return None
+    is_same = built.epilogues.get(spec.op) == pack_features().epilogues.get(spec.op)
+    return None if is_same else f"this release's epilogue of {spec.op}"
 
 
 def _lack(step: Step, built: Features) -> str | None:

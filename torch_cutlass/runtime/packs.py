@@ -9,8 +9,8 @@ from pathlib import Path
 from ..catalog import abi
 from ..catalog.architectures import ARCHITECTURES
 from ..catalog.dtypes import DTYPES
-from ..catalog.features import UNRECORDED, Features, check_layouts, pack_features
-from ..catalog.manifest import ALL_OPS, load_manifest, pack_file
+from ..catalog.features import Features, check_layouts, pack_features
+from ..catalog.manifest import ALL_OPS, Contents, load_manifest, pack_file
 from ..catalog.spec import KernelSpec
 from .libraries import REPLACE, Library, LibraryError, library_folder, open_library
 from .settings import forget_plans
@@ -18,6 +18,7 @@ from .settings import forget_plans
 __all__ = [
     "Pack",
     "added_packs",
+    "finish_library",
     "installed_packs",
     "kernels",
     "library_folder",
@@ -33,16 +34,19 @@ class Pack:
     library: Library
     specs: dict[str, KernelSpec]
     features: Features
+    finishes: list[int]
 
     @property
     def is_current(self) -> bool:
         """Whether it is known to have all that this release may ask of a kernel."""
-        return self.features is not UNRECORDED and self.features == pack_features()
+        return self.features == pack_features()
 
 
 # By the kernel's name.
 _added: dict[str, Pack] = {}
 _loads: list[Pack] = []
+# By the epilogue's id.
+_finishes: dict[int, Pack] = {}
 
 
 def kernels() -> list[KernelSpec]:
@@ -54,6 +58,7 @@ def load_pack(path: str | os.PathLike[str]) -> list[KernelSpec]:
     """Add a pack that was built elsewhere, and return its kernels. They replace their namesakes."""
     pack = _read(Path(path).absolute())
     _added.update(dict.fromkeys(pack.specs, pack))
+    _finishes.update(dict.fromkeys(pack.finishes, pack))
     _loads.append(pack)
     forget_plans()
     return list(pack.specs.values())
@@ -61,7 +66,7 @@ def load_pack(path: str | os.PathLike[str]) -> list[KernelSpec]:
 
 def added_packs() -> list[str]:
     """The files from which `load_pack` has added kernels, in the order of loading."""
-    in_use = set(_added.values())
+    in_use = {*_added.values(), *_finishes.values()}
     return [str(pack.path) for pack in _loads if pack in in_use]
 
 
@@ -76,6 +81,11 @@ def pack_of(kernel: str) -> Pack | None:
 
 def library_of(kernel: str) -> Library:
     return (_added.get(kernel) or _installed(library_folder())[kernel]).library
+
+
+def finish_library(epilogue_id: int) -> Library | None:
+    """The pack that runs a user's epilogue on its own. The launcher runs those that ship."""
+    return _finishes[epilogue_id].library if epilogue_id in _finishes else None
 
 
 @cache
@@ -105,25 +115,24 @@ def _read(path: Path) -> Pack:
         ) from None
 
 
-def _contents(library: Library) -> tuple[dict[str, KernelSpec], Features]:
-    # The earliest packs do not state it, and are of version 1.
+def _contents(library: Library) -> Contents:
     version = library.tc_abi_version() if hasattr(library, "tc_abi_version") else 1
     if version != abi.VERSION:
         raise ValueError(f"its ABI is version {version}, and this release's is {abi.VERSION}")
     library.tc_pack_manifest.restype = c_char_p
-    names, specs, features = load_manifest(library.tc_pack_manifest())
-    check_layouts(features)
-    for name, spec in zip(names, specs, strict=True):
+    contents = load_manifest(library.tc_pack_manifest())
+    check_layouts(contents.features)
+    for name, spec in contents.specs.items():
         if not _is_known(spec, name):
             raise ValueError(f"this release does not know its {spec.op} kernel for sm_{spec.arch}")
-    return dict(zip(names, specs, strict=True)), features
+    return contents
 
 
 def _is_known(spec: KernelSpec, stored_name: str) -> bool:
     """A field that this release lacks is dropped, which changes the name."""
     return (
         spec.arch in ARCHITECTURES
-        and spec.op in ALL_OPS
+        and (spec.op in ALL_OPS or bool(spec.graph))
         and {spec.dtype_a, spec.dtype_b, spec.dtype_out} <= DTYPES.keys()
         and spec.name == stored_name
     )

@@ -19,6 +19,9 @@ from .user_files import place, quoted
 FORMAT_VERSION = 1
 _RETUNE = "`torch-cutlass tune` measures it again"
 _DAMAGED_ENTRIES_NAMED = 5
+# The file's names for a schedule's fields.
+_STORED = {"stream_k_workers": "sharers"}
+_FIELDS = {_STORED.get(field.name, field.name): field for field in fields(Schedule)}
 
 _applied: list[Mapping[str, Choice]] = []
 
@@ -83,6 +86,7 @@ def save(gpu_name: str, choices: Mapping[str, Choice], path: Path | None = None)
     with _STORE.editing(path, gpu_name) as entries:
         for key, choice in choices.items():
             key, measured = spelling(key, entries), asdict(choice)
+            measured["schedule"] = {_STORED.get(x, x): y for x, y in measured["schedule"].items()}
             earlier = entries[key] if isinstance(entries.get(key), dict) else {}
             # Members that the user has added, such as a note, stay.
             others = {name: x for name, x in earlier.items() if folded(name) not in measured}
@@ -119,7 +123,8 @@ def _stored(path: Path, gpu_name: str) -> Mapping[str, Choice]:
         if cause := _why_damaged(kernel, schedule):
             faults.append((key, cause))
         else:
-            choices[key] = Choice(folded(kernel), Schedule(**schedule))
+            given = {_FIELDS[name].name: value for name, value in schedule.items()}
+            choices[key] = Choice(folded(kernel), Schedule(**given))
     if faults:
         first, others = faults[:_DAMAGED_ENTRIES_NAMED], faults[_DAMAGED_ENTRIES_NAMED:]
         named = [f"{place(path, file.line_of(gpu_name, x))}, {x!r}: {why}" for x, why in first]
@@ -131,7 +136,7 @@ def _stored(path: Path, gpu_name: str) -> Mapping[str, Choice]:
 def _why_damaged(kernel: object, schedule: dict[str, Any]) -> str | None:
     if not (kernel and isinstance(kernel, str)):
         return 'it has no "kernel"'
-    known = {field.name: field.default for field in fields(Schedule)}
+    known = {name: field.default for name, field in _FIELDS.items()}
     for name, value in (known | schedule).items():
         if name not in known:
             return f"a schedule has no {quoted(name)}"

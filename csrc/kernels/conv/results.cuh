@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kernels/conv/geometry.cuh"
-#include "launcher/activations.cuh"
+#include "launcher/math.cuh"
 
 namespace tc::conv {
 

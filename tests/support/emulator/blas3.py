@@ -71,14 +71,14 @@ def run_cutlass(memory, spec, args):
 def check_schedule(memory, spec, args, tiles):
     schedule = args.schedule
     if schedule.cluster_split > 1:
-        assert (schedule.workers, schedule.sharers) == (tiles, 0)
+        assert (schedule.workers, schedule.stream_k_workers) == (tiles, 0)
         return
     split = tiles - schedule.whole_tiles
-    assert 0 <= split <= schedule.sharers <= schedule.workers
-    assert bool(split) == bool(schedule.sharers) == bool(schedule.counters)
+    assert 0 <= split <= schedule.stream_k_workers <= schedule.workers
+    assert bool(split) == bool(schedule.stream_k_workers) == bool(schedule.counters)
     if split:
         blocks = spec.cluster_size
-        floats = (schedule.sharers + split) * blocks * spec.tile[0] * spec.tile[1]
+        floats = (schedule.stream_k_workers + split) * blocks * spec.tile[0] * spec.tile[1]
         memory.tensor(schedule.partials, torch.float32, (floats,), (1,)).fill_(torch.nan)
         counters = memory.tensor(schedule.counters, torch.int32, (split * blocks,), (1,))
         assert not counters.any()
@@ -91,7 +91,7 @@ def run_gemm(memory, spec, args):
         return
     epilogue, shape = args.epilogue, (args.batch, args.m, args.n)
     assert args.m == args.n
-    assert not any((epilogue.c.data, epilogue.pre.data, epilogue.bias.data, epilogue.activation))
+    assert not any((epilogue.c.data, epilogue.bias.data, epilogue.activation))
     assert epilogue.out.dtype in (DTYPES[spec.dtype_out].code, emulator.F32)
     check_layout(epilogue.out, shape, tma=args.schedule.tma_stores)
     tile = torch.arange(args.n) // (spec.tile[0] * spec.cluster[0])
@@ -106,9 +106,9 @@ def run_gemm(memory, spec, args):
         assert width <= epilogue.out.row_stride
         memory.matrix(epilogue.out, (*shape[:2], width))[..., args.n :] = torch.nan
     out.copy_(torch.where(tile[:, None] >= tile, product, out))
-    if epilogue.out_up.data:
+    if (mirror := spec.epilogue.field(epilogue, "mirror")).data:
         assert args.schedule.tma_stores
-        assert (out.itemsize, bytes(epilogue.out_up)) == (2, bytes(epilogue.out))
+        assert (out.itemsize, bytes(mirror)) == (2, bytes(epilogue.out))
         out.copy_(torch.where(tile[:, None] < tile, product.mT, out))
 
 

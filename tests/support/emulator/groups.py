@@ -8,8 +8,6 @@ from tests.support.emulator.memory import TORCH_DTYPES, check_layout, element_by
 from torch_cutlass.catalog import abi
 from torch_cutlass.catalog.geometry import geometry
 
-OUTPUTS = {"gate_grad": ("out", "out_up")}
-
 
 def tiles(size, tile):
     return -(-size // tile)
@@ -108,7 +106,7 @@ def check_schedule(memory, spec, args, room):
     schedule, workspace = args.schedule, args.groups.workspace
     assert schedule.workers > 0
     assert schedule.group > 0
-    assert not any((schedule.sharers, schedule.partials, schedule.counters))
+    assert not any((schedule.stream_k_workers, schedule.partials, schedule.counters))
     if spec.schedule == "decode":
         assert schedule.workers == (room - 1) * tiles(args.n, geometry(spec).out_columns)
     else:
@@ -155,15 +153,15 @@ def gathered(memory, args):
 
 
 def outputs_of(spec, args):
-    roles = OUTPUTS.get(spec.dense_op, ("out", "pre", "pre_up"))
-    return [matrix for role in roles if (matrix := getattr(args.epilogue, role)).data]
+    matrices = (spec.epilogue.field(args.epilogue, x.name) for x in spec.epilogue.outputs)
+    return [matrix for matrix in matrices if matrix.data]
 
 
 def narrowed(spec, args, group, start, end):
     """The arguments of one group's product."""
     part = abi.GemmArgs.from_buffer_copy(args)
     epilogue = part.epilogue
-    like_out = [epilogue.c, epilogue.pre, epilogue.pre_up, epilogue.out, epilogue.out_up]
+    like_out = [epilogue.c, epilogue.out, *epilogue.ports[: len(spec.epilogue.slots)]]
     if spec.ragged == "m":
         part.m = end - start
         cut = [(matrix, matrix.row_stride) for matrix in (part.a, part.scales.a, *like_out)]
@@ -197,7 +195,7 @@ def plain_launches(memory, spec, args):
     assert 0 < args.batch <= 1024
     assert 0 < min(args.m, args.n, args.k) <= max(args.m, 2 * args.n, args.k) < 1 << 30
     assert spec.gathers or not args.groups.index.data
-    assert not args.epilogue.strip_sums.data
+    assert not spec.epilogue.reductions
     check_layout(args.b, (args.batch, args.k, args.n), spec.layout[1], tma=True)
     if spec.ragged == "k" and spec.family == "dsl":
         check_zero_fill(memory, spec, args)

@@ -4,12 +4,13 @@ It knows what each kernel needs and which fields it ignores, and shares no code 
 """
 
 import ctypes
+import math
 from dataclasses import replace
-from functools import partial
 
 import torch
 import torch.nn.functional as F
 
+from tests.support.emulator.epilogues import check_dsl_epilogue, run_epilogue
 from tests.support.emulator.groups import plain_launches, run_combine, run_route, run_take
 from tests.support.emulator.memory import (
     TORCH_DTYPES,
@@ -27,43 +28,18 @@ from tests.support.emulator.quantized import (
 )
 from torch_cutlass.catalog import abi, support_abi
 from torch_cutlass.catalog.dtypes import BY_TORCH_NAME, DTYPES
-from torch_cutlass.catalog.operations import OPERATIONS, STRIP_ROWS
+from torch_cutlass.catalog.epilogues.graph import Epilogue
+from torch_cutlass.catalog.geometry import geometry
 from torch_cutlass.catalog.variants import stores_directly
 from torch_cutlass.planner.views import View
 
 WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
-OPERATION_NAMES = {op.code: name for name, op in OPERATIONS.items() if op.pack == "gemm"}
-ACTIVATIONS = (torch.clone, F.relu, F.gelu, partial(F.gelu, approximate="tanh"), F.silu)
 F32 = DTYPES["f32"].code
 GUARD_BYTES = 256
 # A NaN in every floating-point type.
 POISON = 0xFF
 # By argument struct. The emulators of the other kinds of operation add themselves.
 OTHER_STEPS = {}
-
-
-def derivative(activation, x):
-    return torch.func.vjp(activation, x)[1](torch.ones_like(x))[0]
-
-
-def run_epilogue(memory, epilogue, operation, product, product_up):
-    """`product` has alpha applied. Returns `out` before it is rounded."""
-    shape, activation = product.shape, ACTIVATIONS[epilogue.activation]
-    if operation == "gemm":
-        pre = add_addends(memory, epilogue, product)
-        written = {"out": activation(pre), "pre": pre}
-    elif operation == "gated_gemm":
-        written = {"out": activation(product) * product_up, "pre": product, "pre_up": product_up}
-    else:
-        pre = memory.read(epilogue.pre, shape)
-        written = {"out": product * derivative(activation, pre)}
-        if operation == "gate_grad":
-            written["out"] = written["out"] * memory.read(epilogue.pre_up, shape)
-            written["out_up"] = product * activation(pre)
-    for role, values in written.items():
-        if role.startswith("out") or getattr(epilogue, role).data:
-            memory.write(getattr(epilogue, role), values)
-    return written["out"]
 
 
 def add_addends(memory, epilogue, total, *, has_bias=True):
@@ -75,40 +51,6 @@ def add_addends(memory, epilogue, total, *, has_bias=True):
     return total
 
 
-def check_dsl_epilogue(memory, spec, args, shape):
-    epilogue = args.epilogue
-    assert epilogue.operation == OPERATIONS[spec.op].code
-    narrow, operation = DTYPES[spec.dtype_out].code, OPERATION_NAMES[epilogue.operation]
-    dtypes = (narrow, F32) if operation == "gemm" and spec.dtype_out != "s32" else (narrow,)
-    inputs, outputs = {
-        "gemm": (["c"], ["out", "pre"]),
-        "gated_gemm": ([], ["out", "pre", "pre_up"]),
-        "activation_grad": (["pre"], ["out"]),
-        "gate_grad": (["pre", "pre_up"], ["out", "out_up"]),
-    }[operation]
-    inputs, outputs = (
-        [getattr(epilogue, role) for role in roles if getattr(epilogue, role).data]
-        for roles in (inputs, outputs)
-    )
-    assert all(matrix.dtype in dtypes for matrix in inputs + outputs)
-    assert all(matrix.dtype == epilogue.out.dtype for matrix in outputs)
-    assert not epilogue.bias.data or epilogue.bias.dtype in dtypes
-    assert not epilogue.bias.data or element_bytes(epilogue.bias) > 1
-    if spec.schedule == "decode":
-        return
-    for matrix in inputs:
-        check_layout(matrix, shape, tma=True, rows_may_repeat=spec.op == "gemm")
-    for matrix in outputs:
-        is_byte = element_bytes(matrix) == 1
-        check_layout(matrix, shape, tma=args.schedule.tma_stores or is_byte)
-        if args.schedule.tma_stores or is_byte:
-            # A row that ends within 16 bytes is taken to spoil the rest of them.
-            width = args.n + -args.n % (16 // element_bytes(matrix))
-            spoilt = memory.matrix(matrix, (*shape[:2], width))[..., args.n :]
-            assert not spoilt.numel() or DTYPES[spec.dtype_out].bits == 8
-            spoilt.copy_(torch.tensor(99))
-
-
 def run_dsl(memory, spec, args, products):
     epilogue, shape = args.epilogue, products[0].shape
     check_dsl_epilogue(memory, spec, args, shape)
@@ -118,14 +60,9 @@ def run_dsl(memory, spec, args, products):
         assert counter.item() == 0
         counter.fill_(1)
         memory.tensor(args.schedule.partials, torch.float32, (1,), (1,)).fill_(torch.nan)
-    alpha = epilogue.alpha if spec.op == "gemm" else 1
-    operation = OPERATION_NAMES[epilogue.operation]
-    out = run_epilogue(memory, epilogue, operation, alpha * products[0], products[-1])
-    if spec.op == "activation_grad" and epilogue.strip_sums.data:
-        assert epilogue.strip_sums.dtype == F32
-        assert epilogue.strip_sums.column_stride == 1
-        sums = [strip.sum(1) for strip in out.split(STRIP_ROWS, dim=1)]
-        memory.write(epilogue.strip_sums, torch.stack(sums, dim=1))
+    assert spec.op == "gemm" or epilogue.alpha == 1
+    block = (1, 4) if spec.schedule == "decode" else (16, geometry(spec).out_columns)
+    run_epilogue(memory, spec.epilogue, epilogue, products, block)
 
 
 def check_sm80_style(spec, args):
@@ -193,7 +130,7 @@ def run_gemm(memory, spec, args):
     assert 0 < args.k < 1 << 31
     assert args.schedule.workers > 0
     if spec.is_blackwell:
-        assert (args.schedule.cluster_split, args.schedule.sharers) == (1, 0)
+        assert (args.schedule.cluster_split, args.schedule.stream_k_workers) == (1, 0)
     if args.schedule.is_dynamic:
         assert (spec.family, spec.is_blackwell) == ("dsl", True)
         down = -(-args.m // (spec.block_rows * spec.cluster[0]))
@@ -231,24 +168,27 @@ def products_of(memory, spec, args):
     if spec.op == "scaled_gemm":
         return [scaled_product(memory, spec, args, a, weight(args.b))]
     assert not any(bytes(args.scales))
-    weights = (args.b, args.b_up) if spec.op == "gated_gemm" else (args.b,)
+    weights = (args.b, args.b_up) if spec.epilogue.products > 1 else (args.b,)
     return [a @ weight(b) for b in weights]
 
 
 def run_finish(memory, args):
-    shape, operation = (args.batch, args.m, args.n), OPERATION_NAMES[args.epilogue.operation]
-    assert args.product.dtype in TORCH_DTYPES
-    assert not args.epilogue.strip_sums.data
+    shape, graph = (args.batch, args.m, args.n), Epilogue.with_id(args.epilogue.id)
+    assert args.epilogue.alpha == 1
+    assert args.epilogue.c.data or math.isfinite(args.epilogue.beta)
+    assert args.terms or not args.takes_maximum
 
     def total(first):
         if args.terms == 0:
             return torch.zeros(shape, dtype=torch.float64)
         strides = (args.term_stride, first.batch_stride, first.row_stride, first.column_stride)
         terms = memory.tensor(first.data, TORCH_DTYPES[first.dtype], (args.terms, *shape), strides)
-        return terms.to(wide_dtype(terms.dtype)).sum(0)
+        terms = terms.to(wide_dtype(terms.dtype))
+        return terms.amax(0) if args.takes_maximum else terms.sum(0)
 
-    product_up = total(args.product_up) if operation == "gated_gemm" else None
-    run_epilogue(memory, args.epilogue, operation, total(args.product), product_up)
+    products = [total(x) for x in (args.product, args.product_up)[: max(1, graph.products)]]
+    block = (args.strip_rows, 4 if TORCH_DTYPES[args.product.dtype] == torch.float64 else 8)
+    run_epilogue(memory, graph, args.epilogue, products, block)
 
 
 def run_copy(memory, args):

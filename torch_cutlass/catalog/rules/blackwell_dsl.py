@@ -4,7 +4,6 @@ from math import gcd
 
 from ..architectures import ARCHITECTURES
 from ..dtypes import DTYPES, HALF_TYPES
-from ..operations import OPERATIONS
 from ..geometry import MAX_STAGES, geometry
 from ..layouts import LAYOUTS
 from ..rule import Rules
@@ -14,7 +13,7 @@ from ..tensor_memory import tensor_memory
 
 def dsl_kind(spec: KernelSpec) -> Rules:
     yield not spec.promotes, "only the cutlass family applies FP32 scales along K on Blackwell"
-    is_linear = OPERATIONS[spec.op].is_linear
+    is_linear = spec.operation.is_linear
     yield is_linear or spec.dtype_a in HALF_TYPES, "gates and gradients are for 16-bit operands"
     yield (
         spec.dtype_out != "f32" or spec.dtype_a == "tf32",

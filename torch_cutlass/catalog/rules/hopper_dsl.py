@@ -79,7 +79,6 @@ def _dsl_persistent(spec: KernelSpec) -> Rules:
 def _dsl_decode(spec: KernelSpec) -> Rules:
     tokens, weights, _ = spec.tile
     shape = geometry(spec)
-    yield not spec.dense_op.endswith("_grad"), "decoding has no backward pass"
     yield (
         spec.scale_block != BLOCKWISE,
         "a thread has two columns of `b`, so GROUPWISE costs no more",

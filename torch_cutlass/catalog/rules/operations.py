@@ -11,9 +11,10 @@ from ..dtypes import (
     SCALED_RESULTS,
     WEIGHT_TYPES,
 )
-from ..operations import OPERATIONS
+from ..epilogues.graph import MIRROR, PAIRS, RESULT, SCALAR, Epilogue
 from ..layouts import LAYOUTS
 from ..microscaling import FORMATS, format_of
+from ..operations import CUSTOM, OPERATIONS
 from ..quantized import BLOCKWISE, GROUPWISE, WEIGHT_GROUPS
 from ..rule import Rules
 from ..spec import (
@@ -46,12 +47,14 @@ def words(spec: KernelSpec) -> Rules:
 
 def vocabulary(spec: KernelSpec) -> Rules:
     for field, known in (
-        ("op", OPERATIONS),
+        ("op", [CUSTOM] if spec.graph else OPERATIONS),
         ("layout", LAYOUTS),
         ("schedule", HOPPER_SCHEDULES + SM80_SCHEDULES + BLACKWELL_SCHEDULES),
     ):
         yield getattr(spec, field) in known, f"{field} must be one of {list(known)}"
     yield from words(spec)
+    if spec.graph:
+        yield from _custom(spec.epilogue)
     if spec.op == "triangular_gemm":
         is_persistent = spec.family == "dsl" and spec.schedule in ("cooperative", "pingpong")
         yield is_persistent, "only our persistent Hopper kernel walks a triangle"
@@ -70,6 +73,14 @@ def vocabulary(spec: KernelSpec) -> Rules:
         or not (spec.scheduler or spec.dynamic_cluster or spec.no_source),
         "scheduler, dynamic_cluster and no_source are for CUTLASS's kernels from Hopper on",
     )
+
+
+def _custom(epilogue: Epilogue) -> Rules:
+    yield epilogue.products > 0, "an epilogue of no product runs only in a finish"
+    yield not any(x.kind == PAIRS for x in epilogue.inputs), "only a finish reads pairs"
+    is_linear = [x.dtype == RESULT or x.kind == MIRROR for x in epilogue.ports.values()]
+    is_linear += [x.is_optional or x.kind == SCALAR for x in epilogue.inputs]
+    yield not any(is_linear), "scalars, optional inputs and run-time types are for linear epilogues"
 
 
 def _grouped(spec: KernelSpec) -> Rules:

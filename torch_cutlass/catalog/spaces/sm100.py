@@ -5,10 +5,10 @@ from dataclasses import replace
 from itertools import filterfalse, product
 
 from ..dtypes import HALF_TYPES, RESULT_TYPES, SCALED_PAIRS, SCALED_RESULTS
-from ..operations import GROUPED, OPERATIONS
 from ..layouts import LAYOUTS
 from ..levels import Level, up_to
 from ..microscaling import FORMATS
+from ..operations import GROUPED, OPERATIONS
 from ..quantized import BLOCKWISE, GROUPWISE
 from ..rules import why_illegal_kind
 from ..spec import BLACKWELL_SCHEDULES, FAMILIES, SCHEDULERS, KernelSpec, Shape
@@ -18,7 +18,7 @@ from .pruning import wanted
 Numerics = tuple[str, str, str, Shape | None, str | None]
 
 # What the kernels compute, for one product or for each group, and their types without scales.
-DENSE_OPS = ("gemm", "gated_gemm", "activation_grad", "gate_grad", "scaled_gemm")
+DENSE_OPS = (*(name for name, x in OPERATIONS.items() if x.pack == "gemm"), "scaled_gemm")
 PLAIN_TYPES = (*HALF_TYPES, "tf32", "s8", "u8")
 
 # Each table lists what every level adds to the one before it.
@@ -58,7 +58,7 @@ def why_pruned(spec: KernelSpec) -> str | None:
         return "the kernel with `c` serves the same products"
     if spec.operand.bits <= 8 and spec.layout != "rc":
         return "narrow operands are seldom transposed"
-    if spec.gathers and spec.dense_op.endswith("_grad"):
+    if spec.gathers and spec.epilogue.reads_matrices:
         return "a gradient's rows are in their groups' order already"
     return None
 

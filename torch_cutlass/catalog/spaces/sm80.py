@@ -5,9 +5,9 @@ from dataclasses import replace
 from itertools import product
 
 from ..dtypes import COMPLEX_TYPES, DTYPES, HALF_TYPES, RESULT_TYPES
-from ..operations import OPERATIONS
 from ..layouts import LAYOUTS
 from ..levels import Level, up_to
+from ..operations import OPERATIONS
 from ..rules.sm80 import (
     DP4A,
     GEMV_TYPES,

@@ -6,10 +6,10 @@ from itertools import filterfalse, product
 from typing import Any
 
 from ..dtypes import HALF_TYPES, RESULT_TYPES, SCALED_PAIRS, SCALED_RESULTS, WEIGHT_TYPES
-from ..operations import GROUPED, OPERATIONS
 from ..geometry import WGMMA_ROWS, geometry
 from ..layouts import LAYOUTS
 from ..levels import Level, up_to
+from ..operations import GROUPED, OPERATIONS
 from ..quantized import BLOCKWISE, GROUPWISE, SCALE_BLOCK, WEIGHT_GROUPS
 from ..rules import WGMMA_TYPES, why_illegal_blocking, why_illegal_kind
 from ..rules.hopper_variants import ASYNC_BYTES
@@ -56,7 +56,7 @@ def why_pruned(spec: KernelSpec) -> str | None:
         return "two stages cannot hide the latency of a load"
     if spec.schedule != "decode" and spec.tile[1] < 32:
         return "so narrow a tile reloads `a` for almost no work"
-    if spec.gathers and spec.dense_op.endswith("_grad"):
+    if spec.gathers and spec.epilogue.reads_matrices:
         return "a gradient's rows are in their groups' order already"
     if DIRECT in spec.traits and not (spec.alignment or spec.schedule == "plain"):
         return "a persistent kernel hides its TMA stores, and not its direct ones"

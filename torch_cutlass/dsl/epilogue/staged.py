@@ -1,73 +1,65 @@
-"""A math warp's epilogue in a persistent kernel.
+"""A math warp's epilogue in a persistent kernel, staged through shared memory.
 
-The warp's share of a tile is cut into chunks of 16 rows. Where registers allow, it only rounds the
-accumulators to 16 bits and holds them. It finishes them between the K steps of the next tile,
-so that activations, loads and stores all run under that tile's MMAs.
+The warp's share of a tile is cut into chunks of 16 rows. Where epilogue and registers allow,
+the warp only rounds the accumulators to 16 bits, and defers the tail. It runs that between the K
+steps of the next tile, so that activations, loads and stores all hide under that tile's MMAs.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import partial
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import accumulate
 
-from cutlass import Boolean, Float32, Int32, Int64, cute
+from cutlass import Boolean, Float32, Int32, Uint32, cute
 
-from ...catalog.dtypes import DTYPES
-from ...catalog.operations import OPERATIONS, STRIP_ROWS
-from ...catalog.geometry import WARP_THREADS, WGMMA_ROWS, geometry
+from ...catalog.dtypes import DTYPES, HALF_TYPES
+from ...catalog.epilogues.graph import (
+    BYTE_TYPES,
+    COLUMN,
+    MATRIX,
+    MIRROR,
+    PAIRS,
+    RESULT,
+    ROW,
+    STRIP_ROWS,
+    Input,
+    Output,
+)
+from ...catalog.epilogues.nodes import Node
+from ...catalog.epilogues.stages import Stage
+from ...catalog.geometry import WGMMA_ROWS, geometry
 from ...catalog.spec import KernelSpec
 from .. import ptx
-from ..arguments import Record, address_of, halves, is_plain, is_present, is_wide
-from ..control_flow import Registers, Value, Variable, branches, cases, loop, when
+from ..arguments import Record, halves, is_present, is_wide
+from ..control_flow import Registers, Value, Variable, cases, loop, when
 from ..groups import Origin
-from ..scheduler import ceil_div
 from ..tma import Coordinates, TensorMap
-from .activations import evaluate
-from .staging import Inbox, Outbox, Target, byte_box, piece_map, strip_window, turned_box
+from .loads import Action, Inbox, Vector, element_source
+from .lowering import Lowering, Source, in_registers, source
+from .reductions import Reduction
+from .staging import Target, byte_box, byte_map, piece_box, piece_map, strip_window, turned_box
+from .stores import Outbox
 
-# The matrices of TcEpilogue that each operation reads and writes through TMA.
-INPUTS = {
-    "gemm": ("c",),
-    "gated_gemm": (),
-    "activation_grad": ("pre",),
-    "gate_grad": ("pre", "pre_up"),
-    "scaled_gemm": (),
-    "mixed_gemm": (),
-    "triangular_gemm": (),
-}
-OUTPUTS = {
-    "gemm": ("out", "pre"),
-    "gated_gemm": ("out", "pre", "pre_up"),
-    "activation_grad": ("out",),
-    "gate_grad": ("out", "out_up"),
-    "scaled_gemm": ("out",),
-    "mixed_gemm": ("out",),
-    "triangular_gemm": ("out",),
-}
 # Fetching, computing and storing a chunk each take about as long as the other warp group's K step.
 PHASES = 3
 
 
 def epilogue_maps(spec: KernelSpec, args: Record) -> dict[str, TensorMap]:
-    """On the host."""
-    shape, fields = geometry(spec), args.epilogue
-    map_of = partial(piece_map, window=strip_window(spec))
-    maps = {
-        name: map_of(
-            shape.chunk_columns, args, getattr(fields, name), name in OUTPUTS[spec.dense_op]
-        )
-        for name in INPUTS[spec.dense_op] + OUTPUTS[spec.dense_op]
-    }
-    out, bits = fields.out, DTYPES[spec.dtype_out].bits
-    if OPERATIONS[spec.op].is_linear and bits == 16:
-        maps["wide"] = map_of(shape.wide_columns, args, out, store=True)
-    if bits == 8:
-        sizes, strides = (args.n, args.m, args.batch), (out.row_stride, out.batch_stride)
-        maps["bytes"] = byte_box(shape.chunk_columns).tensor_map(out.data, sizes, strides, True)
-    if spec.op == "triangular_gemm":
-        mirror, sizes = fields.out_up, (args.m, args.n, args.batch)
-        strides = (mirror.row_stride, mirror.batch_stride)
-        maps["mirror"] = turned_box(shape.chunk_columns).tensor_map(
-            mirror.data, sizes, strides, True
-        )
+    """On the host. By the name of a port, and "wide" and "bytes" for the other forms of `out`."""
+    shape, lowering, window = geometry(spec), Lowering(spec, args), strip_window(spec)
+    columns, maps = shape.chunk_columns, {}
+    for name, port in spec.epilogue.ports.items():
+        matrix, store = lowering.matrix(name), isinstance(port, Output)
+        size = DTYPES[lowering.dtype_of(port, "f32")].bytes
+        if port.kind == MIRROR:
+            sizes, strides = (args.m, args.n, args.batch), (matrix.row_stride, matrix.batch_stride)
+            maps[name] = turned_box(columns).tensor_map(matrix.data, sizes, strides, store)
+        elif port.kind == PAIRS or (port.kind == MATRIX and size == 1):
+            maps[name] = byte_map(columns, args, matrix, store, size)
+        elif port.kind == MATRIX:
+            maps[name] = piece_map(columns, args, matrix, store, window)
+    if spec.operation.is_linear and spec.dtype_out in HALF_TYPES:
+        maps["wide"] = piece_map(shape.wide_columns, args, args.epilogue.out, True, window)
+    if spec.dtype_out in BYTE_TYPES:
+        maps["bytes"] = byte_map(columns, args, args.epilogue.out, store=True)
     return maps
 
 
@@ -76,7 +68,7 @@ def _at_once(phases: Iterator[None]) -> None:
         pass
 
 
-class Epilogue:
+class StagedEpilogue:
     def __init__(
         self,
         spec: KernelSpec,
@@ -87,27 +79,25 @@ class Epilogue:
         barriers: Value,
     ) -> None:
         self._spec, self._args, self._maps, self._accumulators = spec, args, maps, accumulators
-        self._shape = shape = geometry(spec)
-        self._fields = fields = args.epilogue
-        self._window = strip_window(spec)
-        self._products = OPERATIONS[spec.op].products
-        self._is_linear = OPERATIONS[spec.op].is_linear
-        # Of the narrow result. A linear operation can also write 32 bits.
-        self._bits = DTYPES[spec.dtype_out].bits
-        self._is_integer = args.arithmetic == "s32"
-        self._fma = ptx.integer_fma if self._is_integer else ptx.fma
+        self._shape, self._window = geometry(spec), strip_window(spec)
+        self._lowering = lowering = Lowering(spec, args)
+        shape, self._stages = self._shape, lowering.stages
+        self._products = spec.epilogue.products
         self._chunk_values = shape.chunk_columns // 2
         self._strip_chunks = shape.out_columns // shape.chunk_columns
         self._held = Registers(Int32, max(1, shape.held_chunks * self._held_words))
         # The warp's first column and row, then its batch, or else the end of its group's rows.
         self._origin = Registers(Int32, 3)
-        self._bias = Registers(Int32, ceil_div(shape.out_columns, WARP_THREADS))
-        # The previous tile's chunks from here on are held.
+        # The previous tile's chunks from here on are deferred.
         self.first_held = Variable(shape.chunks)
 
-        pieces = len(INPUTS[spec.dense_op]) * shape.chunks
-        if spec.dense_op == "gemm":
-            pieces = Int32(is_present(fields.c)) * halves(fields.c) * shape.chunks
+        inputs = dict.fromkeys(port for stage in self._stages[:3] for port in stage.inputs)
+        self._vectors = {x: Vector(lowering, x) for x in inputs if x.kind in (ROW, COLUMN)}
+        self._reductions = {x: Reduction(lowering, x) for x in spec.epilogue.reductions}
+        self._matrices = [port for port in inputs if port.kind == MATRIX]
+        # Where each matrix starts among the pieces of a chunk. The last is their count.
+        self._first_pieces = list(accumulate(map(self._pieces, self._matrices), initial=0))
+        pieces = self._first_pieces[-1] * shape.chunks
         self._inbox = Inbox(shape, staging, barriers, pieces, self._visit_input)
         is_aligned = bool(spec.ragged) or args.schedule.tma_stores != 0
         self._outbox = Outbox(spec, args, staging, Boolean(pieces > 0), is_aligned)
@@ -116,24 +106,27 @@ class Epilogue:
         """Turn to a new tile, given this warp's first row in it."""
         last = origin.end if self._spec.ragged == "m" else origin.batch
         self._origin.write((origin.column, origin.row + first_row, last))
-        if self._is_linear:
-            self._load_bias(origin.batch if self._spec.ragged else 0)
+        for vector in self._vectors.values():
+            vector.load(origin.column, origin.row + first_row, origin.batch)
 
     def request_inputs(self) -> None:
-        if INPUTS[self._spec.dense_op]:
+        if self._matrices:
             self._inbox.open()
 
     def end(self, is_complete: Value, next_steps: Value) -> None:
         """Take the accumulators, and finish what cannot wait for the next tile's K steps."""
-        shape, fields = self._shape, self._fields
+        shape, lowering, stages = self._shape, self._lowering, self._stages
         can_hold, in_chunks = next_steps > 0, is_complete
-        if self._is_linear:
-            self._scale_and_add_bias()
-        if self._is_linear and self._bits == 16:
-            can_hold &= ~(is_present(fields.c) | is_wide(fields.out))
+        if not stages.tile.is_empty:
+            with when(lowering.is_needed(stages.tile)):
+                self._run_on_tile(stages.tile)
+        if not stages.chunk.is_empty:
+            can_hold &= ~lowering.is_needed(stages.chunk)
+        if "wide" in self._maps:
+            can_hold &= ~is_wide(lowering.matrix("out"))
             is_hidden = (next_steps > shape.chunks) & (shape.held_chunks >= shape.chunks - 1)
-            in_strips = is_complete & is_plain(self._args) & ~is_hidden
-            if self._spec.op == "triangular_gemm":
+            in_strips = is_complete & lowering.only_rounds & ~is_hidden
+            if "mirror" in self._maps:
                 in_strips &= ~self._is_mirrored
             if self._window and self._window.stays_inside:
                 # Only chunks can be stored without TMA.
@@ -155,7 +148,8 @@ class Epilogue:
         words = Registers(Int32, self._held_words)
         for index in cases(chunk, [(key, index) for index, key in enumerate(self._holdable)]):
             words.write(self._held.read(index * self._held_words, self._held_words))
-        return self._finish_words(chunk, words.read())
+        dtype = self._spec.dtype_out
+        return self._run_tail(chunk, self._starts(self._stages.tail, dtype, words.read()), dtype)
 
     def close(self) -> None:
         self._outbox.close()
@@ -168,7 +162,7 @@ class Epilogue:
     def _is_mirrored(self) -> Value:
         """A cluster's tile on the diagonal is computed whole."""
         (column, row, _), side = self._origin.read(), self._spec.tile[0] * self._spec.cluster[0]
-        return is_present(self._fields.out_up) & (row // side != column // side)
+        return is_present(self._lowering.matrix("mirror")) & (row // side != column // side)
 
     @property
     def _holdable(self) -> range:
@@ -181,62 +175,105 @@ class Epilogue:
         starts = (first + half * self._shape.out_columns // 2 for half in range(self._products))
         return [v for start in starts for v in self._accumulators.read(start, self._chunk_values)]
 
-    def _place(self, chunk: Value, stores: bool = True) -> Coordinates:
-        column, row, last = self._origin.read()
+    def _strip_of(self, chunk: Value) -> tuple[Value, Value]:
+        """Its strip, and its index there."""
         strips = range(1, self._shape.mma_rows // WGMMA_ROWS)
         strip = sum(Int32(chunk >= index * self._strip_chunks) for index in strips)
-        column += (chunk - strip * self._strip_chunks) * self._shape.chunk_columns
+        return strip, chunk - strip * self._strip_chunks
+
+    def _place(self, chunk: Value, stores: bool = True) -> Coordinates:
+        column, row, last = self._origin.read()
+        strip, index = self._strip_of(chunk)
+        column += index * self._shape.chunk_columns
         row += strip * WGMMA_ROWS
         if self._window:
             return column, *(self._window.at(row, last) if stores else (row, 0))
         return column, row, last
 
-    def _target(self, name: str) -> Target:
-        return Target(getattr(self._fields, name), self._maps[name])
+    def _starts(self, stage: Stage, dtype: str, registers: Sequence[Value]) -> dict[Node, Source]:
+        """From the registers of each product in turn."""
+        count = len(registers) // self._products
+        return {x: source(dtype, registers[i * count :]) for i, x in enumerate(stage.starts)}
 
-    def _visit_input(self, index: Value, action: Callable[[TensorMap, Coordinates], None]) -> None:
-        if self._spec.dense_op == "gemm":
-            wide = Int32(is_wide(self._fields.c))
-            column, row, batch = self._place(index >> wide, stores=False)
-            column = (column << wide) + (index & wide) * self._shape.chunk_columns
-            action(self._maps["c"], (column, row, batch))
-            return
-        names = INPUTS[self._spec.dense_op]
-        at = self._place(index >> (len(names) - 1), stores=False)
-        for name in cases(index & (len(names) - 1), enumerate(names)):
-            action(self._maps[name], at)
+    def _pieces(self, port: Input) -> Value:
+        """In a chunk. Only a sole matrix, `c`, may leave that to the call."""
+        matrix = self._lowering.matrix(port.name)
+        if port.dtype == RESULT:
+            return Int32(is_present(matrix)) * halves(matrix)
+        return 2 if self._lowering.dtype_of(port) == "f32" else 1
 
-    def _load_bias(self, group: Value) -> None:
-        """One column to a lane. Nothing looks at the words yet, so the loads do not stall."""
-        bias = self._fields.bias
-        first = self._origin.read()[0] + cute.arch.lane_idx()
-        present, absent = branches(is_present(bias))
-        with present:
-            for arm, bits in zip(branches(is_wide(bias)), (32, 16), strict=True):
-                with arm:
-                    for index in range(len(self._bias)):
-                        column = Int64(first + index * WARP_THREADS)
-                        offset = Int64(group) * bias.batch_stride + column * bias.column_stride
-                        address = bias.data + offset * (bits // 8)
-                        word = ptx.load("global", address, bits, only_if=column < self._args.n)
-                        self._bias.write([word], index)
-        with absent:
-            self._bias.write([0] * len(self._bias))
+    def _visit_input(self, index: Value, action: Action) -> None:
+        columns, count = self._shape.chunk_columns, self._first_pieces[-1]
+        if isinstance(count, int):
+            # Unsigned, the division by a constant takes fewer instructions.
+            chunk = Int32(Uint32(index) // count)
+            part = index - chunk * count
+            arms = [(x, half) for x in self._matrices for half in range(self._pieces(x))]
+        else:
+            wide = Int32(is_wide(self._lowering.matrix(self._matrices[0].name)))
+            chunk, part, arms = index >> wide, 0, [(self._matrices[0], index & wide)]
+        column, row, batch = self._place(chunk, stores=False)
+        for port, half in cases(part, enumerate(arms)):
+            first = column * self._pieces(port) + half * columns
+            box = byte_box(columns) if port.dtype == "u8" else piece_box(columns)
+            action(box, self._maps[port.name], (first, row, batch))
 
-    def _scale_and_add_bias(self) -> None:
-        fields, shape = self._fields, self._shape
-        with when(is_present(fields.bias) | (fields.alpha != 1)):
-            pair = (cute.arch.lane_idx() & 3) * 2
-            dtype, wide = self._spec.dtype_out, is_wide(fields.bias)
-            biases = [ptx.widen(dtype, word, wide) for word in self._bias.read()]
-            for column in (
-                eight + odd for eight in range(0, shape.out_columns, 8) for odd in (0, 1)
-            ):
-                bias = cute.arch.shuffle_sync(biases[column // 32], pair + column % 32)
-                for strip in range(0, len(self._accumulators), shape.mma_columns // 2):
-                    for index in (strip + column // 8 * 4 + column % 2 + below for below in (0, 2)):
-                        scaled = self._fma(self._accumulators.read(index, 1)[0], fields.alpha, bias)
-                        self._accumulators.write([scaled], index)
+    def _take_inputs(self, chunk: Value, stage: Stage) -> dict[Node, Source]:
+        sources = {x.node: self._take_matrix(chunk, x) for x in stage.inputs if x.kind == MATRIX}
+        strip, index = self._strip_of(chunk)
+        for port in (port for port in stage.inputs if port in self._vectors):
+            if port.kind == ROW:
+                columns = self._shape.chunk_columns
+                values = self._read_row(port, index * columns, columns, repeats=2)
+            else:
+                row = cute.arch.lane_idx() >> 2
+                upper, lower = self._vectors[port].read(strip * STRIP_ROWS, [row, row + 8])
+                values = [upper, upper, lower, lower] * (self._chunk_values // 4)
+            sources[port.node] = element_source(port, values)
+        return sources
+
+    def _read_row(self, port: Input, first: Value, columns: int, repeats: int) -> list[Value]:
+        """This lane's pair in each eight columns, once for each of the rows that it has."""
+        pair = (cute.arch.lane_idx() & 3) * 2
+        offsets = [eight + pair + odd for eight in range(0, columns, 8) for odd in (0, 1)]
+        values = self._vectors[port].read(first, offsets)
+        return [x for i in range(0, len(values), 2) for x in values[i : i + 2] * repeats]
+
+    def _take_matrix(self, chunk: Value, port: Input) -> Source:
+        first = chunk * self._first_pieces[-1] + self._first_pieces[self._matrices.index(port)]
+
+        def take(dtype: str) -> list[Value]:
+            if dtype == "f32":
+                return [x for half in range(2) for x in self._inbox.take_floats(first + half)]
+            return self._inbox.take_bytes(first) if dtype == "u8" else self._inbox.take_words(first)
+
+        if port.dtype != RESULT:
+            dtype = self._lowering.dtype_of(port)
+            return source(dtype, take(dtype))
+        values = Registers(Float32, self._chunk_values)
+        for dtype in self._lowering.dtypes(port):
+            values.write(ptx.unpack(dtype, take(dtype)))
+        return source("f32", values.read())
+
+    def _run_on_tile(self, stage: Stage) -> None:
+        """Eight columns at a time, through all of the warp's rows."""
+        shape, sums = self._shape, self._accumulators
+        for column in range(0, shape.out_columns, 8):
+            strips = range(column // 2, len(sums), shape.mma_columns // 2)
+            starts = [
+                [i + p * shape.out_columns // 2 for i in strips] for p in range(self._products)
+            ]
+            values = [x for of_product in starts for i in of_product for x in sums.read(i, 4)]
+            sources = self._starts(stage, "f32", values)
+            for port in (port for port in stage.inputs if port.kind == ROW):
+                row = self._read_row(port, column, 8, repeats=2 * len(strips))
+                sources[port.node] = element_source(port, row)
+            results = self._lowering.compute(
+                [(x, "f32") for x in stage.ends], sources, 2 * len(strips)
+            )
+            for of_product, result in zip(starts, results, strict=True):
+                for strip, start in enumerate(of_product):
+                    sums.write(result[4 * strip : 4 * strip + 4], start)
 
     def _store_strips(self) -> None:
         count = self._shape.mma_columns // 2
@@ -246,107 +283,73 @@ class Epilogue:
             self._outbox.send_strip(self._maps["wide"], self._maps["out"], at, words)
 
     def _finish_from_accumulators(self, chunk: Value) -> None:
+        lowering, (_, stage, tail, can_defer) = self._lowering, self._stages
         values = Registers(Float32, self._products * self._chunk_values)
         for index in cases(chunk, enumerate(range(self._shape.chunks))):
             values.write(self._chunk(index))
-        if not self._is_linear:
-            _at_once(self._finish_words(chunk, ptx.pack(self._spec.dtype_out, values.read())))
-            return
-        if "c" in INPUTS[self._spec.dense_op]:
-            with when(is_present(self._fields.c)):
-                self._add_c(chunk, values)
-        for bits in self._widths(self._fields.out):
-            if bits == 16:
-                _at_once(self._finish_words(chunk, ptx.pack(self._spec.dtype_out, values.read())))
+        if not stage.is_empty:
+            with when(lowering.is_needed(stage)):
+                sources = self._take_inputs(chunk, stage) | self._starts(
+                    stage, "f32", values.read()
+                )
+                wanted = [(node, "f32") for node in stage.ends]
+                results = lowering.compute(wanted, sources, self._chunk_values // 2)
+                values.write([x for result in results for x in result])
+        for result in lowering.result_dtypes():
+            dtype = in_registers(result) if can_defer else "f32"
+            starts = self._starts(tail, dtype, ptx.pack(dtype, values.read()))
+            _at_once(self._run_tail(chunk, starts, result))
+
+    def _run_tail(self, chunk: Value, starts: dict[Node, Source], result: str) -> Iterator[None]:
+        """What only saves a product goes first, beside the loads."""
+        lowering, outputs = self._lowering, self._spec.epilogue.outputs
+
+        def compute(outputs: Sequence[Output], sources: dict[Node, Source]) -> list[list[Value]]:
+            wanted = [(output.node, lowering.storage(output, result)) for output in outputs]
+            return lowering.compute(wanted, sources, self._chunk_values // 2, result)
+
+        def send(outputs: Sequence[Output], values: Sequence[Sequence[Value]]) -> None:
+            for output, registers in zip(outputs, values, strict=True):
+                with lowering.when_given(output):
+                    self._send(chunk, output, registers, result)
+
+        early = [output for output in outputs if output.node in starts]
+        late = [output for output in outputs if output.node not in starts]
+        send(early, compute(early, starts))
+        inputs = self._take_inputs(chunk, self._stages.tail)
+        yield
+        values = compute(late, starts | inputs)
+        yield
+        send(late, values)
+        yield
+
+    def _send(self, chunk: Value, output: Output, registers: Sequence[Value], result: str) -> None:
+        outbox, at = self._outbox, self._place(chunk)
+        dtype = self._lowering.dtype_of(output, result)
+        if output.reduction:
+            values = ptx.unpack(self._lowering.storage(output, result), registers)
+            if output.kind == ROW:
+                self._reductions[output].over_rows(at, values)
             else:
-                send = self._outbox.send_floats if bits == 32 else self._send_bytes
-                _at_once(self._finish_forward(chunk, "f32", [values.read()], send))
-
-    def _widths(self, matrix: Record) -> Iterator[int]:
-        """A run-time switch on the bits of its elements."""
-        if self._bits == 32:
-            yield 32
+                is_last = self._strip_of(chunk)[1] == self._strip_chunks - 1
+                self._reductions[output].over_columns(at, values, self._origin.read()[0], is_last)
             return
-        for arm, bits in zip(branches(is_wide(matrix)), (32, self._bits), strict=True):
-            with arm:
-                yield bits
-
-    def _send_bytes(self, _: Target, at: Coordinates, values: Sequence[Value]) -> None:
-        dtype = self._spec.dtype_out
-        pairs = [ptx.pack_bytes(dtype, *values[i : i + 2]) for i in range(0, len(values), 2)]
-        self._outbox.send_bytes(self._maps["bytes"], at, pairs)
-
-    def _add_c(self, chunk: Value, values: Registers) -> None:
-        def add(addends: Sequence[Value], start: int = 0) -> None:
-            pairs = zip(addends, values.read(start, len(addends)), strict=True)
-            values.write([self._fma(c, self._fields.beta, value) for c, value in pairs], start)
-
-        for bits in self._widths(self._fields.c):
-            if bits == 16:
-                add(ptx.unpack(self._spec.dtype_out, self._inbox.take_words(chunk)))
-                continue
-            for half in range(2):
-                add(self._inbox.take_floats(2 * chunk + half), half * self._chunk_values // 2)
-
-    def _finish_words(self, chunk: Value, words: Sequence[Value]) -> Iterator[None]:
-        count = self._chunk_values // 2
-        products = [words[start : start + count] for start in range(0, len(words), count)]
-        if not self._spec.dense_op.endswith("_grad"):
-            return self._finish_forward(
-                chunk, self._spec.dtype_out, products, self._outbox.send_words
+        tensor_map = self._maps[output.name]
+        if output.kind == MIRROR:
+            # A plan mirrors only 16-bit results.
+            if dtype in HALF_TYPES:
+                with when(self._is_mirrored):
+                    outbox.send_turned(tensor_map, at, registers)
+        elif output.kind == PAIRS:
+            evens = registers[::2] if dtype == "f32" else registers
+            outbox.send_units(tensor_map, at, evens, DTYPES[dtype].bits)
+        elif dtype in BYTE_TYPES:
+            pairs = [
+                ptx.pack_bytes(dtype, *registers[i : i + 2]) for i in range(0, len(registers), 2)
+            ]
+            outbox.send_units(
+                self._maps["bytes"] if output.dtype == RESULT else tensor_map, at, pairs, 16
             )
-        return self._finish_backward(chunk, *products)
-
-    def _finish_forward(
-        self,
-        chunk: Value,
-        dtype: str,
-        products: Sequence[Sequence[Value]],
-        send: Callable[[Target, Coordinates, Sequence[Value]], None],
-    ) -> Iterator[None]:
-        for name, product in zip(OUTPUTS[self._spec.dense_op][1:], products, strict=False):
-            with when(is_present(getattr(self._fields, name))):
-                send(self._target(name), self._place(chunk), product)
-        yield
-        op, activation = self._spec.dense_op, self._fields.activation
-        (result,) = products if self._is_integer else evaluate(op, activation, dtype, products)
-        yield
-        send(self._target("out"), self._place(chunk), result)
-        if self._spec.op == "triangular_gemm" and dtype != "f32":
-            with when(self._is_mirrored):
-                self._outbox.send_turned(self._maps["mirror"], self._place(chunk), result)
-        yield
-
-    def _finish_backward(self, chunk: Value, product: Sequence[Value]) -> Iterator[None]:
-        op, inputs = self._spec.dense_op, len(INPUTS[self._spec.dense_op])
-        saved = [self._inbox.take_words(chunk * inputs + index) for index in range(inputs)]
-        yield
-        results = evaluate(op, self._fields.activation, self._spec.dtype_out, [product, *saved])
-        yield
-        for name, result in zip(OUTPUTS[op], results, strict=True):
-            self._outbox.send_words(self._target(name), self._place(chunk), result)
-        if op == "activation_grad":
-            with when(is_present(self._fields.strip_sums)):
-                self._sum_strip(self._place(chunk), results[0])
-        yield
-
-    def _sum_strip(self, at: Coordinates, words: Sequence[Value]) -> None:
-        """Rows past M hold zeros. Each exchange halves the columns that a lane looks after."""
-        column, row, batch = at
-        lane, values = cute.arch.lane_idx(), ptx.unpack(self._spec.dtype_out, words)
-        sums = [ptx.add(values[i], values[i + 2]) for i in range(len(values)) if i % 4 < 2]
-        kept, is_writer = Int32(0), row < Int32(self._args.m)
-        for bit in (16, 8, 4):
-            upper, half = (lane & bit) != 0, len(sums) // 2
-            if half:
-                pairs = list(zip(sums[:half], sums[half:], strict=True))
-                sums = [ptx.select(upper, high, low) for low, high in pairs]
-                given = [ptx.select(upper, low, high) for low, high in pairs]
-                kept += Int32(upper) * half
-            else:
-                given, is_writer = sums, is_writer & ((lane & bit) == 0)
-            received = [cute.arch.shuffle_sync_bfly(value, bit) for value in given]
-            sums = [ptx.add(*pair) for pair in zip(sums, received, strict=True)]
-        column += (kept >> 1) * 8 + (lane & 3) * 2 + (kept & 1)
-        address = address_of(self._fields.strip_sums, batch, row // STRIP_ROWS, column)
-        ptx.store("global", address, sums[0], only_if=is_writer & (column < Int32(self._args.n)))
+        else:
+            send = outbox.send_floats if dtype == "f32" else outbox.send_words
+            send(Target(self._lowering.matrix(output.name), tensor_map), at, registers)

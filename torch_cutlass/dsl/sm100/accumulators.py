@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from cutlass import Float32
 
-from ...catalog.operations import OPERATIONS, STRIP_ROWS
+from ...catalog.epilogues.graph import STRIP_ROWS
 from ...catalog.geometry import WARP_THREADS, geometry
 from ...catalog.spec import KernelSpec
 from ...catalog.tensor_memory import LANES, is_folded, tensor_memory
@@ -64,7 +64,7 @@ def column_loads(spec: KernelSpec) -> Iterator[tuple[int, int]]:
 
     Each block of a pair brings half the columns of both weights, so there the two alternate.
     """
-    total, products = geometry(spec).mma_columns, OPERATIONS[spec.op].products
+    total, products = geometry(spec).mma_columns, spec.epilogue.products
     parts = 1 if is_folded(spec) or products == 1 else spec.mma_blocks
     length = total // (parts * products)
     for run in (part * products + weight for weight in range(products) for part in range(parts)):

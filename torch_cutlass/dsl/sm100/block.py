@@ -14,7 +14,7 @@ from ...catalog.tensor_memory import tensor_memory
 from .. import ptx
 from ..arguments import Record
 from ..control_flow import Value, branches, when
-from ..epilogue.staged import Epilogue, epilogue_maps
+from ..epilogue.staged import StagedEpilogue, epilogue_maps
 from ..epilogue.staging import MAX_INPUT_SLOTS
 from ..loader_warps import Helper
 from ..operands import operand_maps
@@ -166,7 +166,7 @@ class Block:
     def _finish_tiles(self) -> None:
         spec, share = self._spec, Share.of(self._spec, self._warp)
         drain = Drain(self._buffers, self._memory_address(), share)
-        epilogue = Epilogue(
+        epilogue = StagedEpilogue(
             spec,
             self._args,
             self._epilogue_maps,

@@ -10,19 +10,20 @@ from typing import Any
 
 from cutlass import Float32, Int32, cute
 
-from ...catalog.operations import OPERATIONS, STRIP_ROWS
+from ...catalog.epilogues.graph import STRIP_ROWS
 from ...catalog.geometry import (
     MAX_CLUSTER,
     PARTIAL_PADDING,
+    QUAD,
     WARP_THREADS,
     WGMMA_ROWS,
     geometry,
 )
 from ...catalog.spec import KernelSpec
 from .. import ptx
-from ..arguments import Record, address_of, cluster_parts, is_plain, is_present
+from ..arguments import Record, cluster_parts
 from ..control_flow import Registers, Value, branches, loop, when
-from ..epilogue.direct import QUAD, finish_quad
+from ..epilogue.direct import DirectEpilogue
 from ..groups import Origin, Routing
 from ..loader_warps import Helper
 from ..operands import operand_maps, operands_of
@@ -98,7 +99,7 @@ class Block:
         with shared:
             cute.arch.cluster_arrive()
             cute.arch.cluster_wait()
-        self._reduce()
+        DirectEpilogue(self._spec, self._args).run(self._quads)
         # No block may leave while another still reads its sums.
         with when(self._splits > 1):
             cute.arch.cluster_arrive_relaxed()
@@ -139,19 +140,6 @@ class Block:
     def _partial(self, token: Value, weight: Value) -> Value:
         return 4 * (token * (self._spec.tile[1] + PARTIAL_PADDING) + weight)
 
-    def _reduce(self) -> None:
-        args, fields = self._args, self._args.epilogue
-        is_bare = is_plain(args) & ~is_present(fields.bias) & (fields.alpha == 1)
-        bare, general = branches(is_bare & OPERATIONS[self._spec.op].is_linear)
-        with bare:
-            for (column, row, batch), (product, *_) in self._quads():
-                with when(column < Int32(args.n)):
-                    words = ptx.pack(self._spec.dtype_out, product)
-                    ptx.store_vector("global", address_of(fields.out, batch, row, column), words)
-        with general:
-            for at, products in self._quads():
-                finish_quad(self._spec, args, at, products)
-
     def _quads(self) -> Iterator[tuple[Coordinates, list[Sequence[Value]]]]:
         """A run-time loop over this thread's share of the tile."""
         shape, (row, column, batch, _, end) = self._shape, self._origin
@@ -162,7 +150,7 @@ class Block:
             token, weight = quad >> (row_quads.bit_length() - 1), (quad & (row_quads - 1)) * QUAD
             products = [
                 self._sum(self._memory + self._partial(token, weight + half * shape.out_columns))
-                for half in range(OPERATIONS[self._spec.op].products)
+                for half in range(self._spec.epilogue.products)
             ]
             yield (column + weight, row + token, batch), products
 

@@ -3,7 +3,7 @@
 from cutlass import Float32, Int32, cute
 from cutlass.cute.nvgpu import warpgroup
 
-from ...catalog.operations import OPERATIONS, STRIP_ROWS
+from ...catalog.epilogues.graph import STRIP_ROWS
 from ...catalog.geometry import geometry
 from .. import ptx
 from ..arguments import Record
@@ -56,7 +56,7 @@ class Consumer:
     def _release_previous(self) -> None:
         blocks = self._pipeline.spec.cluster_size
         empty = self._pipeline.empty(self._cursor.previous)
-        if OPERATIONS[self._pipeline.spec.op].is_quantized:
+        if self._pipeline.spec.operation.is_quantized:
             # One lane answers for the loads of all.
             cute.arch.sync_warp()
         lane = cute.arch.lane_idx()

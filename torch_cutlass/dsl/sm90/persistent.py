@@ -9,13 +9,13 @@ from typing import Any
 
 from cutlass import Boolean, Int32, cute
 
-from ...catalog.operations import STRIP_ROWS
+from ...catalog.epilogues.graph import STRIP_ROWS
 from ...catalog.geometry import GROUP_WARPS, geometry, scale_slack
 from ...catalog.spec import KernelSpec
 from .. import ptx
 from ..arguments import Record
 from ..control_flow import Value, Variable, branches, loop, when
-from ..epilogue.staged import PHASES, Epilogue, epilogue_maps
+from ..epilogue.staged import PHASES, StagedEpilogue, epilogue_maps
 from ..epilogue.staging import MAX_INPUT_SLOTS
 from ..groups import Origin
 from ..loader_warps import Helper
@@ -75,7 +75,7 @@ class Block:
             k_steps=tiling.k_steps,
             workers=choose(parts > 1, parts, schedule.workers),
             whole_tiles=choose(parts > 1, 0, schedule.whole_tiles),
-            sharers=choose(parts > 1, parts, schedule.sharers),
+            stream_k_workers=choose(parts > 1, parts, schedule.stream_k_workers),
         )
 
     def run(self) -> None:
@@ -113,7 +113,9 @@ class Block:
             cute.arch.griddepcontrol_wait()
             self._tiling.read_routing(ragged)
             tiles = self._tiling.tiles
-            self._division = replace(self._division, tiles=tiles, whole_tiles=tiles, sharers=0)
+            self._division = replace(
+                self._division, tiles=tiles, whole_tiles=tiles, stream_k_workers=0
+            )
         self._itinerary = Itinerary(self._division, self._worker)
         if self._spec.cluster_size > 1:
             cute.arch.cluster_wait()
@@ -154,7 +156,7 @@ class Block:
         group, ragged = warp >> 2, self._spec.ragged
         first_row = 0 if self._is_pingpong else group * shape.mma_rows
         consumer = make_consumer(self._pipeline, self._args, first_row)
-        epilogue = Epilogue(
+        epilogue = StagedEpilogue(
             self._spec,
             self._args,
             self._epilogue_maps,
@@ -199,7 +201,9 @@ class Block:
         consumer.close()
         epilogue.close()
 
-    def _finish_held(self, consumer: Consumer, epilogue: Epilogue, tile_steps: Value) -> Value:
+    def _finish_held(
+        self, consumer: Consumer, epilogue: StagedEpilogue, tile_steps: Value
+    ) -> Value:
         """Finish the previous tile between K steps of this one. Returns how many that took."""
         if not self._shape.held_chunks:
             return 0

@@ -135,8 +135,7 @@ def problem(
         "gemm",
         *factors(a, b, alpha),
         out_dtype or default_result(a),
-        bias=bias,
-        c=c if beta != 0 else None,
+        inputs={"bias": bias, "c": c if beta != 0 else None},
         has_scalars=True,
         activation=activation,
     )
@@ -252,7 +251,7 @@ implement(
     GEMM_SAVING,
     lambda **arguments: 2 * check(**arguments),
     reference,
-    lambda **arguments: replace(problem(**arguments), saves_pre=True),
+    lambda **arguments: replace(problem(**arguments), wanted=("pre",)),
 )
 differentiate(GEMM_SAVING, _record_saving)
 describe(

@@ -79,7 +79,9 @@ def reference(out: Tensor, a: Tensor, b: Tensor, alpha: float, beta: float) -> l
 
 def problem(out: View, a: View, b: View, alpha: float, beta: float) -> Problem:
     c = out if beta != 0 else None
-    return Problem("gemm", *factors(a, b, alpha), out.dtype, c=c, out=out, has_scalars=True)
+    return Problem(
+        "gemm", *factors(a, b, alpha), out.dtype, inputs={"c": c}, out=out, has_scalars=True
+    )
 
 
 def _refuse_gradient(*args: Any, **kwargs: Any) -> NoReturn:

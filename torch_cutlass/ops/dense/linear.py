@@ -62,7 +62,9 @@ def _reference(
 def _problem(x: View, weight: View, bias: View | None, activation: str | None) -> Problem:
     bias, c = _as_bias_and_c(weight, bias)
     b = weight.transposed()
-    return Problem("gemm", x, b, default_result(x), bias=bias, c=c, activation=activation)
+    return Problem(
+        "gemm", x, b, default_result(x), inputs={"bias": bias, "c": c}, activation=activation
+    )
 
 
 def _as_gemm(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None) -> Tensor:

@@ -8,8 +8,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ...catalog.activations import FORMULAS, Functions
+from ...catalog.epilogues.activations import FORMULAS
+from ...catalog.epilogues.evaluation import evaluate
+from ...catalog.epilogues.nodes import Node, apply
 from .autograd import may_be_differentiated
+from .torch_nodes import torch_ops
 
 aten = torch.ops.aten
 
@@ -27,22 +30,14 @@ def _gelu(approximate: str) -> Activation:
     )
 
 
-def _step(pre: Tensor) -> Tensor:
-    return (pre > 0).to(pre.dtype)
-
-
 def by_formula(name: str) -> Activation:
-    functions = Functions(torch.relu, _step, torch.exp, torch.erf, torch.tanh, torch.sigmoid)
+    def run(op: str, *tensors: Tensor) -> Tensor:
+        wide = [x.to(torch.promote_types(x.dtype, torch.float32)) for x in tensors]
+        known = {Node("input", (), index): x for index, x in enumerate(wide)}
+        exact: Tensor = evaluate([apply(op, *known, value=name)], torch_ops(wide[-1]), known)[0]
+        return exact.to(tensors[0].dtype)
 
-    def evaluate(pre: Tensor, part: int) -> Tensor:
-        wide = pre.to(torch.promote_types(pre.dtype, torch.float32))
-        exact: Tensor = FORMULAS[name](wide, functions)[part]
-        return exact
-
-    return Activation(
-        lambda pre: evaluate(pre, 0).to(pre.dtype),
-        lambda grad, pre: (grad * evaluate(pre, 1)).to(grad.dtype),
-    )
+    return Activation(partial(run, "activate"), partial(run, "activate_grad"))
 
 
 def _silu_backward(grad: Tensor, pre: Tensor) -> Tensor:
@@ -64,9 +59,3 @@ ACTIVATIONS: dict[str | None, Activation] = {
     None: Activation(lambda pre: pre, lambda grad, pre: grad),
     **{name: _FUSED.get(name) or by_formula(name) for name in FORMULAS},
 }
-
-
-def gate_backward(grad: Tensor, gate: Tensor, up: Tensor, activation: str) -> tuple[Tensor, Tensor]:
-    """The gradients of `act(gate) * up`."""
-    forward, backward = ACTIVATIONS[activation]
-    return backward(grad * up, gate), grad * forward(gate)

@@ -1,12 +1,16 @@
 """The arithmetic that the CPU references and the planner's problems share."""
 
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ...catalog.dtypes import DTYPES, RESULT_TYPES, DType
+from ...catalog.epilogues.definitions.linear import LINEAR
+from ...catalog.epilogues.evaluation import Factor
 from ...planner.views import View
+from .epilogues import run_epilogue
 from .row_by_row import matmul
 
 
@@ -35,14 +39,11 @@ def pre_activation(
     number = int if is_integer(a) else float
     if alpha == 0:  # As in BLAS, the operands are not read.
         a, b = a.narrow(-1, 0, 0), b.narrow(-min(b.dim(), 2), 0, 0)
-    total = wide_product(a, b)
-    if alpha not in (0, 1):
-        total *= number(alpha)
-    if c is not None and beta != 0:
-        total.add_(c, alpha=number(beta))
-    if bias is not None:
-        total += bias
-    return total
+    terms: dict[str, Any] = {"bias": bias, "c": c if beta != 0 else None}
+    inputs: dict[str, Any] = {name: widened(x) for name, x in terms.items() if x is not None}
+    for name, scalar in (("alpha", alpha or 1), ("beta", beta)):
+        inputs[name] = Factor if scalar == 1 else number(scalar)
+    return run_epilogue(LINEAR, [wide_product(a, b)], inputs)[0]
 
 
 def factors(a: View, b: View, alpha: float) -> tuple[View, View]:

@@ -10,7 +10,7 @@ from typing import ClassVar, NoReturn
 import torch
 from torch import Tensor
 
-from ...catalog.operations import ACTIVATIONS
+from ...catalog.epilogues.activations import CODES
 from ...runtime.dtypes import RESULT_DTYPES
 
 _INT32 = torch.iinfo(torch.int32)
@@ -129,8 +129,8 @@ class Checks:
                 self.fail(f"{name} is {value}, but with {operand.dtype} operands it must be real")
 
     def activation(self, activation: str | None, operand: Tensor) -> None:
-        if activation not in ACTIVATIONS:
-            known = either(name for name in ACTIVATIONS if name)
+        if activation not in CODES:
+            known = either(name for name in CODES if name)
             self.fail(f"activation is {activation!r}, but must be {known}")
         if activation and not operand.dtype.is_floating_point:
             self.fail(

@@ -1,5 +1,7 @@
 """The steps of the CPU references that must obey `batch_invariant`."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -8,11 +10,16 @@ from .activations import ACTIVATIONS
 
 
 def activated(activation: str | None, pre: Tensor) -> Tensor:
-    """PyTorch's vector loop and its tail round differently, so rows go one by one here too."""
-    forward = ACTIVATIONS[activation].forward
-    if activation is None or not is_batch_invariant() or pre.dim() < 2 or not pre.numel():
-        return forward(pre)
-    return torch.stack([forward(row) for row in pre.flatten(0, -2)]).view(pre.shape)
+    return pre if activation is None else mapped(ACTIVATIONS[activation].forward, pre)
+
+
+def mapped(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """On the CPU, PyTorch's vector loop and its tail round differently, so rows go one by one."""
+    if not (
+        is_batch_invariant() and isinstance(x, Tensor) and x.is_cpu and x.dim() > 1 and x.numel()
+    ):
+        return function(x)
+    return torch.stack([function(row) for row in x.flatten(0, -2)]).view(x.shape)
 
 
 def matmul(a: Tensor, b: Tensor) -> Tensor:

@@ -1,18 +1,21 @@
 """`_activation_grad`, `(a @ b) * act'(pre)`, and `_activation_bias_grad`, with its row sum."""
 
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from torch import Tensor
 
+from ...catalog.epilogues.definitions import mlp
+from ...compat import OpOverload
 from ...planner.problem import Problem
 from ...planner.views import View
 from ..dense.gemm import gemm
-from ..dispatch.activations import ACTIVATIONS
 from ..dispatch.arithmetic import wide_product, widened
 from ..dispatch.autograd import differentiate
 from ..dispatch.checks import Checks
 from ..dispatch.describe import describe
-from ..dispatch.library import Result, declare, implement
+from ..dispatch.epilogues import run_epilogue
+from ..dispatch.library import Result, declare, implement, returned
 
 _ARGUMENTS = "Tensor a, Tensor b, Tensor pre, *, str activation"
 ACTIVATION_GRAD = declare(f"_activation_grad({_ARGUMENTS}) -> Tensor")
@@ -31,12 +34,23 @@ def _check_with_sum(a: Tensor, b: Tensor, pre: Tensor, activation: str) -> list[
     return [Result(shape, a.dtype), Result(shape[-1:], a.dtype)]
 
 
-def _reference(a: Tensor, b: Tensor, pre: Tensor, activation: str) -> Tensor:
-    return ACTIVATIONS[activation].backward(wide_product(a, b), widened(pre))
+def _run(product: Tensor, pre: Tensor, activation: str, wanted: Sequence[str]) -> list[Tensor]:
+    return run_epilogue(mlp.ACTIVATION_GRAD, [product], {"pre": pre}, activation, wanted)
 
 
-def _composed(_keyset: object, a: Tensor, b: Tensor, pre: Tensor, *, activation: str) -> Tensor:
-    return ACTIVATIONS[activation].backward(gemm(a, b), pre)
+def _install(op: OpOverload, check: Callable[..., list[Result]], *wanted: str) -> None:
+    def reference(a: Tensor, b: Tensor, pre: Tensor, activation: str) -> list[Tensor]:
+        return _run(wide_product(a, b), widened(pre), activation, wanted)
+
+    def composed(_keyset: object, a: Tensor, b: Tensor, pre: Tensor, *, activation: str) -> Any:
+        return returned(_run(gemm(a, b), pre, activation, wanted))
+
+    def problem(a: View, b: View, pre: View, activation: str) -> Problem:
+        given: dict[str, Any] = {"inputs": {"pre": pre}, "wanted": wanted, "activation": activation}
+        return Problem("activation_grad", a, b, a.dtype, **given)
+
+    implement(op, check, reference, problem)
+    differentiate(op, composed)
 
 
 def _with_sum(grad: Tensor) -> tuple[Tensor, Tensor]:
@@ -44,21 +58,10 @@ def _with_sum(grad: Tensor) -> tuple[Tensor, Tensor]:
     return grad, grad.unsqueeze(0).sum(tuple(range(grad.dim())), dtype=grad.dtype)
 
 
-def _problem(a: View, b: View, pre: View, activation: str) -> Problem:
-    return Problem("activation_grad", a, b, a.dtype, pre=pre, activation=activation)
-
-
-implement(ACTIVATION_GRAD, _check, lambda **arguments: [_reference(**arguments)], _problem)
-differentiate(ACTIVATION_GRAD, _composed)
+_install(ACTIVATION_GRAD, _check)
 describe(ACTIVATION_GRAD, "...mk, ...kn, ...mn -> ...mn")
 
-implement(
-    ACTIVATION_BIAS_GRAD,
-    _check_with_sum,
-    lambda **arguments: _with_sum(_reference(**arguments)),
-    lambda **arguments: replace(_problem(**arguments), sums_rows=True),
-)
-differentiate(ACTIVATION_BIAS_GRAD, lambda *args, **kwargs: _with_sum(_composed(*args, **kwargs)))
+_install(ACTIVATION_BIAS_GRAD, _check_with_sum, "sums_rows")
 describe(
     ACTIVATION_BIAS_GRAD,
     "...mk, ...kn, ...mn -> ...mn, n",

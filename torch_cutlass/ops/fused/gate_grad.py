@@ -5,11 +5,11 @@ from torch import Tensor
 from ...planner.problem import Problem
 from ...planner.views import View
 from ..dense.gemm import gemm
-from ..dispatch.activations import gate_backward
 from ..dispatch.arithmetic import wide_product, widened
 from ..dispatch.autograd import differentiate
 from ..dispatch.checks import Checks
 from ..dispatch.describe import describe
+from ..dispatch.epilogues import gate_backward
 from ..dispatch.library import Result, declare, implement
 
 GATE_GRAD = declare(
@@ -36,7 +36,9 @@ def _composed(
 
 
 def _problem(a: View, b: View, gate: View, up: View, activation: str) -> Problem:
-    return Problem("gate_grad", a, b, a.dtype, pre=gate, pre_up=up, activation=activation)
+    return Problem(
+        "gate_grad", a, b, a.dtype, inputs={"pre": gate, "pre_up": up}, activation=activation
+    )
 
 
 implement(GATE_GRAD, _check, _reference, _problem)

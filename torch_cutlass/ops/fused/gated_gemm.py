@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...catalog.epilogues.definitions.mlp import GATE
 from ...compat import DispatchKeySet
 from ...planner.problem import Problem
 from ...planner.views import View
@@ -16,7 +17,7 @@ from ..dense.derivatives import (
     right_gradient,
     shared_operand,
 )
-from ..dispatch.activations import ACTIVATIONS, gate_backward
+from ..dispatch.activations import ACTIVATIONS
 from ..dispatch.arithmetic import wide_product
 from ..dispatch.autograd import (
     Context,
@@ -29,8 +30,8 @@ from ..dispatch.autograd import (
 )
 from ..dispatch.checks import Checks
 from ..dispatch.describe import describe
+from ..dispatch.epilogues import gate_backward, run_epilogue
 from ..dispatch.library import Result, TensorOp, declare, implement
-from ..dispatch.row_by_row import activated
 
 _ARGUMENTS = 'Tensor a, Tensor b_gate, Tensor b_up, *, str activation="silu"'
 GATED_GEMM: TensorOp = declare(f"gated_gemm({_ARGUMENTS}) -> Tensor")
@@ -58,8 +59,8 @@ def _check(a: Tensor, b_gate: Tensor, b_up: Tensor, activation: str) -> list[Res
 
 def _reference(a: Tensor, b_gate: Tensor, b_up: Tensor, activation: str) -> list[Tensor]:
     """Returns the result and the two products."""
-    gate, up = wide_product(a, b_gate), wide_product(a, b_up)
-    return [activated(activation, gate) * up, gate, up]
+    products = wide_product(a, b_gate), wide_product(a, b_up)
+    return run_epilogue(GATE, products, {}, activation, wanted=GATE.ports)
 
 
 def _problem(a: View, b_gate: View, b_up: View, activation: str) -> Problem:
@@ -131,7 +132,7 @@ implement(
     GATED_GEMM_SAVING,
     lambda **arguments: 3 * _check(**arguments),
     _reference,
-    lambda **arguments: replace(_problem(**arguments), saves_pre=True),
+    lambda **arguments: replace(_problem(**arguments), wanted=("pre", "pre_up")),
 )
 differentiate(GATED_GEMM_SAVING, _record_saving)
 describe(GATED_GEMM_SAVING, "...mk, ...kn, ...kn -> ...mn, ...mn, ...mn", activated=True)

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from ...planner.problem import Problem
 from ...planner.views import View
-from ..dispatch.activations import gate_backward
 from ..dispatch.arithmetic import widened
 from ..dispatch.autograd import differentiate
+from ..dispatch.epilogues import gate_backward
 from ..dispatch.library import Result, TensorOp, declare, implement
 from .checks import GroupedChecks, ragged_axis
 from .describe import describe_grouped
@@ -76,8 +76,7 @@ def _problem(grad: View, b: View, offs: View, gate: View, up: View, activation: 
         grad,
         b,
         grad.dtype,
-        pre=gate,
-        pre_up=up,
+        inputs={"pre": gate, "pre_up": up},
         activation=activation,
         groups=groups_of(grad, b, offs),
         joins_results=True,

@@ -91,7 +91,7 @@ def _check_gated_saving(**arguments: Any) -> list[Result]:
 
 
 def _saving_problem(**arguments: Any) -> Problem:
-    return replace(problem(**arguments), saves_pre=True)
+    return replace(problem(**arguments), wanted=("pre", "pre_up"))
 
 
 _record_node = recorder(GroupedGemm)

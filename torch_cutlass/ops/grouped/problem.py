@@ -37,14 +37,16 @@ def problem(
 ) -> Problem:
     dtype = out_dtype or (default_result(a) if scale_a is None else DTYPES["bf16"])
     groups = groups_of(a, b, offs, index)
-    product = Problem("gemm", a, b, dtype, bias=bias, activation=activation, groups=groups)
+    product = Problem(
+        "gemm", a, b, dtype, inputs={"bias": bias}, activation=activation, groups=groups
+    )
     if scale_a is not None and scale_b is not None:
         scales = scales_of(_with_rank(scale_a, 2), _with_rank(scale_b, 3), b.shape[2])
         return replace(product, operation="scaled_gemm", scales=scales)
     if b_up is not None:
         return replace(product, operation="gated_gemm", b_up=b_up, activation=activation or "silu")
     if groups is None and bias is not None:  # Unlike a bias, `c` may differ from batch to batch.
-        return replace(product, bias=None, c=_with_rank(bias, 3))
+        return replace(product, inputs={"c": _with_rank(bias, 3)})
     return product
 
 

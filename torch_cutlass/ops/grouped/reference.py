@@ -5,7 +5,9 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
+from ...catalog.epilogues.definitions.mlp import GATE
 from ..dispatch.arithmetic import widened
+from ..dispatch.epilogues import run_epilogue
 from ..dispatch.row_by_row import activated, matmul
 from ..quantized.scaled_gemm import dequantized
 from .checks import ragged_axis
@@ -57,7 +59,7 @@ def reference(
     if b_up is None:
         return [activated(activation, pre), pre]
     up = grouped_product(a, widened(b_up), offs, None)
-    return [activated(activation or "silu", pre) * up, pre, up]
+    return run_epilogue(GATE, [pre, up], {}, activation or "silu", wanted=GATE.ports)
 
 
 def _with_three_axes(scale: Tensor) -> Tensor:

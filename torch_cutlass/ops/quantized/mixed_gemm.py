@@ -123,7 +123,7 @@ def _posed(
 ) -> Problem:
     groups = scales.shape[0]
     meaning = Scales(None, scales, zeros, block_k=k // groups if groups > 1 else None)
-    return Problem(operation, x, weight, x.dtype, bias=bias, scales=meaning, weight_k=k)
+    return Problem(operation, x, weight, x.dtype, inputs={"bias": bias}, scales=meaning, weight_k=k)
 
 
 def _problem(a: View, **others: Any) -> Problem:

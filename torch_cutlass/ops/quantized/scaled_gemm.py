@@ -190,7 +190,7 @@ def _problem(
         a,
         b,
         out_dtype or DTYPES["bf16"],
-        bias=bias,
+        inputs={"bias": bias},
         activation=activation,
         scales=scales,
         fast_accum=fast_accum and scales.block_k is None and not a.dtype.is_integer,

@@ -7,12 +7,13 @@ from typing import Any
 
 from ...catalog import blas3_abi
 from ...catalog.dtypes import COMPLEX_TYPES, DTYPES
+from ...catalog.epilogues.definitions.linear import SYMMETRIC
 from ...catalog.spec import KernelSpec
 from ..cost.model import elementwise_seconds, gemm_seconds
 from ..gemm.candidates import COUNTER_BYTES
 from ..gemm.encoding import COUNTERS, PARTIALS, Writer, finish_step, gemm_steps
 from ..gemm.interfaces import TMA_STORE
-from ..gemm.launches import Epilogue, Finish, Gemm
+from ..gemm.launches import Finish, Gemm, Ports
 from ..gemm.long_sums import CHAIN_STEP, MOST_TURNS, longest_chain
 from ..gpus import Gpu
 from ..matrices import COLUMNS, ROWS, Matrix, Need, ceil_div, round_up
@@ -42,7 +43,7 @@ def through_gemm(draft: Draft, plan_gemm: Callable[[Problem], Plan]) -> Plan:
     right = (draft.conjugated(call.b) if call.hermitian else call.b).transposed()
     problem = Problem("gemm", call.a, right, out.dtype, out=out, has_scalars=True)
     if call.op == "syrk" and call.c and out.dtype.name not in COMPLEX_TYPES:
-        inner = multiply(replace(problem, c=call.c))
+        inner = multiply(replace(problem, inputs={"c": call.c}))
     else:
         # A GEMM may add up the two halves in different orders, so one is mirrored even for syrk.
         sums = out
@@ -65,12 +66,12 @@ def through_triangle(
     if not is_direct:
         dtype = DTYPES["f32"] if call.c else out.dtype
         out = call.batched(draft.allocate("sums", dtype, call.out.shape))
-    epilogue = Epilogue({}, {"out": out}, scalars=("alpha",))
-    gemm = Gemm({"a": a, "b": a.transposed()}, epilogue, spills=True)
+    ports = Ports({}, {"out": out}, SYMMETRIC, scalars=("alpha",))
+    gemm = Gemm({"a": a, "b": a.transposed()}, ports, spills=True)
     # Over both halves, the bytes for each element of the result are those of one store.
     work = gemm.workload
     if is_direct:
-        gemm = replace(gemm, epilogue=replace(epilogue, outputs={"out": out, "out_up": out}))
+        gemm = replace(gemm, ports=replace(ports, outputs={"out": out, "mirror": out}))
 
     longest = longest_chain(spec, call.sums, draft.gpu)
     found = list(schedules(spec, work, draft.gpu, options, longest))
@@ -119,7 +120,7 @@ def through_cutlass(draft: Draft, spec: KernelSpec) -> tuple[Schedule, Plan]:
             draft, spec, a.window(COLUMNS, *span), b.window(ROWS, *span), term if start else out
         )
         if start:
-            addition = Finish(Epilogue({"c": out}, {"out": out}), {"product": term}, terms=1)
+            addition = Finish(Ports({"c": out}, {"out": out}), {"product": term}, terms=1)
             draft.steps.append(finish_step(addition, draft.overlap))
             draft.seconds += elementwise_seconds(addition.bytes_moved, draft.gpu)
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from ...catalog.conv.tables import pass_of
 from ...catalog.conv_abi import ConvArgs, ConvAxis
-from ...catalog.operations import ACTIVATIONS
+from ...catalog.epilogues.activations import CODES
 from ...catalog.spec import KernelSpec
 from ..gemm.encoding import Writer
 from ..gpus import Gpu
@@ -71,7 +71,7 @@ def _writer(draft: Draft, task: Task, launch: Sequence[Phase], workers: int) -> 
     sizes = {name: getattr(task, name) for name in ("batch", "groups", "channels", "filters")}
     writer = Writer(ConvArgs, draft.overlap, workers=workers, splits=1, **sizes)
     arguments = writer.arguments
-    arguments.activation, arguments.out_bits = ACTIVATIONS[task.form.activation], task.form.out_bits
+    arguments.activation, arguments.out_bits = CODES[task.form.activation], task.form.out_bits
     arguments.axes[:] = [ConvAxis(*phase.window) for phase in launch]
     for role in ("x", "weight", "y"):
         view, part = getattr(task, role), getattr(arguments, role)

@@ -6,7 +6,8 @@ from math import ceil
 from typing import NamedTuple
 
 from ...catalog.dtypes import DTYPES
-from ...catalog.operations import OPERATIONS
+from ...catalog.epilogues.nodes import TRANSCENDENTAL
+from ...catalog.epilogues.stages import stages
 from ...catalog.geometry import GROUP_THREADS, WGMMA_ROWS, Geometry, geometry
 from ...catalog.quantized import BLOCKWISE, GROUPWISE
 from ...catalog.spec import KernelSpec
@@ -23,6 +24,8 @@ L2_SHARE = 0.4
 CHUNK_ELEMENTS = 128 * 160
 # A warp group that both multiplies and finishes has this share of the time for finishing.
 HELD_SHARE = 0.6
+# Cheap nodes that take as long as an activation.
+NODES_PER_ACTIVATION = 12
 # Setting up a group's scale and zero point takes as long as expanding this many of its weights.
 GROUP_OVERHEAD = 14
 
@@ -75,7 +78,7 @@ class Demand(NamedTuple):
     is_cutlass: float
     # A K split in a cluster, and one through the workspace.
     parts: float
-    tile_sharers: float
+    workers_per_tile: float
     # The share of the busiest block's steps that it takes out of step with its neighbours.
     shared_steps: float
     shares_unevenly: float
@@ -99,11 +102,11 @@ def demand(spec: KernelSpec, work: Workload, schedule: Schedule, gpu: Gpu) -> De
     if spec.ragged == "m":
         # The next group's rows are loaded in place of missing ones.
         a_inside = a_lines * tile_m
-    b_inside = b_lines * work.n * OPERATIONS[spec.op].products / (tiles_n * cluster_n)
+    b_inside = b_lines * work.n * spec.epilogue.products / (tiles_n * cluster_n)
     a_reads, b_reads = a_inside / cluster_n, b_inside / cluster_m
 
-    split_tiles = grid.tiles - schedule.whole_tiles if schedule.sharers else 0
-    shared_steps = ceil_div(split_tiles * grid.k_steps, schedule.sharers or 1)
+    split_tiles = grid.tiles - schedule.whole_tiles if schedule.stream_k_workers else 0
+    shared_steps = ceil_div(split_tiles * grid.k_steps, schedule.stream_k_workers or 1)
     blocks = (grid.tiles if is_decode else schedule.workers) * spec.cluster_size * parts
     resident = gpu.workers(spec.cluster_size * parts)
     if is_decode or parts > 1:
@@ -147,10 +150,15 @@ def demand(spec: KernelSpec, work: Workload, schedule: Schedule, gpu: Gpu) -> De
         has_peers=spec.cluster_size > 1,
         is_cutlass=spec.family == "cutlass",
         parts=parts,
-        tile_sharers=schedule.sharers / (split_tiles or 1),
+        workers_per_tile=schedule.stream_k_workers / (split_tiles or 1),
         shared_steps=shared_steps / steps,
-        shares_unevenly=split_tiles > 0 and schedule.sharers % split_tiles != 0,
-        partial_seconds=4 * schedule.sharers * spec.cluster_size * tile_m * tile_n / gpu.bandwidth,
+        shares_unevenly=split_tiles > 0 and schedule.stream_k_workers % split_tiles != 0,
+        partial_seconds=4
+        * schedule.stream_k_workers
+        * spec.cluster_size
+        * tile_m
+        * tile_n
+        / gpu.bandwidth,
     )
 
 
@@ -174,13 +182,22 @@ def _shape(spec: KernelSpec) -> Geometry:
     return shape if spec.family == "dsl" else replace(shape, held_chunks=0)
 
 
+@cache
+def _arithmetic(spec: KernelSpec) -> float:
+    """Of an epilogue that runs in FP32, in activations."""
+    nodes = [node for node in spec.epilogue.nodes if node.args]
+    slow = sum(node.op in TRANSCENDENTAL or node.op.startswith("activate") for node in nodes)
+    return slow + (len(nodes) + len(spec.epilogue.reductions)) / NODES_PER_ACTIVATION
+
+
 def _exposed_epilogues(
     spec: KernelSpec, work: Workload, grid: Grid, tiles: int, parts: int
 ) -> tuple[float, float]:
     shape = _shape(spec)
     if spec.schedule == "decode":
         return 0, 0
-    is_plain = work.epilogue_bytes == 2 and work.tma_stores and not work.activation
+    arithmetic = bool(work.activation) if stages(spec.epilogue).can_defer else _arithmetic(spec)
+    is_plain = work.epilogue_bytes == 2 and work.tma_stores and not arithmetic
     # `c` and an FP32 result go straight from the accumulators.
     can_hold = parts == 1 and (work.epilogue_bytes == 2 or work.activation is not None)
     is_held = can_hold and shape.held_chunks >= shape.chunks - 1
@@ -190,7 +207,7 @@ def _exposed_epilogues(
         last = 2 if spec.schedule == "pingpong" else 1
         return (last + (0 if is_hidden else tiles - 1)) * work.epilogue_bytes / 2, 0
 
-    per_chunk = work.epilogue_bytes / 2 * (1 if work.tma_stores else 2) + bool(work.activation)
+    per_chunk = work.epilogue_bytes / 2 * (1 if work.tma_stores else 2) + arithmetic
     chunks = shape.chunks * per_chunk
     hidden = grid.k_steps * spec.tile[0] * spec.tile[1] / CHUNK_ELEMENTS
     share = 1 if spec.schedule == "pingpong" else HELD_SHARE * is_held
@@ -201,7 +218,7 @@ def dram_bytes(spec: KernelSpec, work: Workload, schedule: Schedule, grid: Grid,
     """Each group of tiles streams one operand, and each wave the other unless it stays cached."""
     a_size, b_size = _element_bytes(spec)
     a_bytes, b_bytes = work.m * work.k * a_size, work.n * work.k * b_size
-    b_bytes *= OPERATIONS[spec.op].products
+    b_bytes *= spec.epilogue.products
     results = work.batch * work.m * work.n * work.epilogue_bytes
     if spec.ragged:
         # A group's operands stay cached.

@@ -7,7 +7,6 @@ and after the main loop. `python -m bench.costs` measures, fits and checks the c
 
 from dataclasses import dataclass
 
-from ...catalog.operations import OPERATIONS
 from ...catalog.spec import KernelSpec
 from ..gpus import Gpu
 from ..schedules import Schedule, Workload
@@ -128,7 +127,7 @@ class PersistentCosts:
             1 - 1 / d.parts
         )
         in_workspace = (
-            self.shared_element * d.tile_elements * d.tile_sharers
+            self.shared_element * d.tile_elements * d.workers_per_tile
             + self.uneven_sharing * d.shares_unevenly
             + UNEVEN_SLOWDOWN * d.shares_unevenly * d.shared_steps * main
             + self.partials * d.partial_seconds * CYCLES_PER_SECOND
@@ -211,7 +210,7 @@ def gemm_seconds(spec: KernelSpec, work: Workload, schedule: Schedule, gpu: Gpu)
         return blackwell_seconds(spec, work, schedule, gpu)
     if spec.uses_tma:
         is_decode = spec.schedule == "decode"
-        is_narrow = OPERATIONS[spec.op].is_quantized
+        is_narrow = spec.operation.is_quantized
         costs = NARROW_DECODE_COSTS if is_decode and is_narrow else COSTS[is_decode]
         return costs.seconds(demand(spec, work, schedule, gpu))
     return sm80_style_cycles(spec, work, gpu, CYCLES_PER_SECOND) / CYCLES_PER_SECOND

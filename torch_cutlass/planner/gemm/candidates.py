@@ -22,7 +22,10 @@ COUNTER_BYTES = 4
 
 @dataclass(frozen=True)
 class Choice:
-    """What tells one candidate from another. Where the plan splits K, `sharers` counts chunks."""
+    """What tells one candidate from another.
+
+    Where the plan splits K, the schedule's `stream_k_workers` counts the chunks.
+    """
 
     kernel: str
     schedule: Schedule
@@ -47,7 +50,7 @@ class Candidate(NamedTuple):
     def choice(self) -> Choice:
         schedule = next(iter(self.schedules.values()))
         if self.k_chunks > 1:
-            schedule = replace(schedule, sharers=self.k_chunks)
+            schedule = replace(schedule, stream_k_workers=self.k_chunks)
         return Choice(self.spec.name, schedule)
 
 

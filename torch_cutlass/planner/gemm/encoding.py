@@ -8,7 +8,8 @@ from typing import Any
 
 from ...catalog import abi, support_abi
 from ...catalog.dtypes import DTYPES
-from ...catalog.operations import ACTIVATIONS, OPERATIONS
+from ...catalog.epilogues.activations import CODES
+from ...catalog.epilogues.graph import ROW
 from ...catalog.spec import KernelSpec
 from ..gpus import Gpu
 from ..grouping import TABLE
@@ -17,7 +18,7 @@ from ..plan import CLEAR, COPY, EXPAND, FINISH, ROUTE, TAKE, Relocation, Step
 from ..problem import Options
 from ..schedules import Schedule
 from .interfaces import Interface, interface
-from .launches import Copy, Epilogue, Expand, Finish, Gemm, Routing, Take
+from .launches import Copy, Expand, Finish, Gemm, Ports, Routing, Take
 from .scaling import GLOBAL_SCALE, SCALE_FIELDS, Scaling
 
 PARTIALS, COUNTERS, GROUP_ARRAYS = "partials", "counters", "group_arrays"
@@ -82,17 +83,18 @@ class Writer:
             if not kernel or kernel.need(role).major != "r":
                 written.column_stride = columns
 
-    def epilogue(self, epilogue: Epilogue) -> None:
-        part = self.arguments.epilogue
-        part.operation = OPERATIONS[epilogue.operation].code
-        part.activation = ACTIVATIONS[epilogue.activation]
+    def epilogue(self, ports: Ports) -> None:
+        part, epilogue = self.arguments.epilogue, ports.epilogue
+        part.id, part.activation = epilogue.id, CODES[ports.activation]
         part.alpha = part.beta = 1
-        for name in epilogue.scalars:
-            self.relocate(part, name, name)
-        for role, matrix in {**epilogue.inputs, **epilogue.outputs}.items():
-            self.matrix(part, role, matrix)
-        if epilogue.strip_sums:
-            self.matrix(part, "strip_sums", epilogue.strip_sums)
+        for name in ports.scalars:
+            # An absent `c` reads as zeros, which an infinite beta would spoil.
+            if name != "beta" or "c" in ports.inputs:
+                self.relocate(part, name, name)
+        for name, matrix in {**ports.inputs, **ports.outputs, **ports.partials}.items():
+            self.place(field := epilogue.field(part, name), matrix)
+            if name in ports.inputs and epilogue.ports[name].kind == ROW:
+                field.row_stride = 0
 
 
 def gemm_steps(gemm: Gemm, spec: KernelSpec, schedule: Schedule, overlap: bool) -> Iterator[Step]:
@@ -102,7 +104,7 @@ def gemm_steps(gemm: Gemm, spec: KernelSpec, schedule: Schedule, overlap: bool) 
     writer = Writer(abi.GemmArgs, overlap and can_start_early, **sizes)
     for role, matrix in gemm.operands.items():
         writer.matrix(writer.arguments, role, matrix, spec.layout[role != "a"])
-    writer.epilogue(gemm.epilogue)
+    writer.epilogue(gemm.ports)
     if gemm.scaling:
         writer.scales(gemm.scaling, interface(spec))
     if gemm.grouping:
@@ -114,7 +116,14 @@ def gemm_steps(gemm: Gemm, spec: KernelSpec, schedule: Schedule, overlap: bool) 
         if gemm.grouping.index:
             writer.matrix(groups, "index", gemm.grouping.index)
     part = writer.arguments.schedule
-    for field in ("workers", "along_m", "group", "whole_tiles", "sharers", "cluster_split"):
+    for field in (
+        "workers",
+        "along_m",
+        "group",
+        "whole_tiles",
+        "stream_k_workers",
+        "cluster_split",
+    ):
         setattr(part, field, getattr(schedule, field))
     part.tma_stores, part.is_dynamic = gemm.tma_stores, schedule.is_dynamic
     if schedule.partial_floats:
@@ -165,16 +174,17 @@ def expand_step(expand: Expand, overlap: bool) -> Step:
 
 
 def finish_step(finish: Finish, overlap: bool) -> Step:
-    batch, m, n = finish.epilogue.shape
+    batch, m, n = finish.ports.shape
     terms = {"terms": finish.terms, "term_stride": finish.term_stride}
+    terms |= {"takes_maximum": finish.takes_maximum, "strip_rows": finish.ports.partial_block[0]}
     writer = Writer(abi.FinishArgs, overlap, batch=batch, m=m, n=n, **terms)
     # The product's type sets the arithmetic, even where it has no terms.
-    out = finish.epilogue.outputs["out"].dtype
+    out = next(iter({**finish.ports.outputs, **finish.ports.partials}.values())).dtype
     accumulator = DTYPES["f32" if out.bits == 8 else out.accumulator]
     writer.arguments.product.dtype = accumulator.code
     for role, matrix in finish.products.items():
         writer.matrix(writer.arguments, role, matrix)
-    writer.epilogue(finish.epilogue)
+    writer.epilogue(finish.ports)
     return writer.step(FINISH)
 
 

@@ -67,5 +67,5 @@ def sliced(task: Task, gemm: Gemm, scaling: Scaling, room: Matrix) -> Iterator[t
         else:
             weight = packed.window(COLUMNS, *columns)
             expand = Expand(weight, scaling.within(rows, columns, depth), b)
-        epilogue = gemm.epilogue.within(((0, 1), rows, columns))
-        yield expand, replace(gemm, operands={**gemm.operands, "b": b}, epilogue=epilogue)
+        epilogue = gemm.ports.within(((0, 1), rows, columns))
+        yield expand, replace(gemm, operands={**gemm.operands, "b": b}, ports=epilogue)

@@ -5,7 +5,10 @@ from dataclasses import dataclass, replace
 from functools import cache
 
 from ...catalog.dtypes import DTYPES, DType
-from ...catalog.operations import OPERATIONS
+from ...catalog.epilogues.definitions.linear import LINEAR
+from ...catalog.epilogues.graph import BYTE_TYPES, MATRIX, PAIRS, Epilogue
+from ...catalog.epilogues.stages import stages
+from ...catalog.geometry import partial_block
 from ...catalog.spec import KernelSpec
 from ...catalog.variants import NARROW_SOURCE, TRANSPOSED, result_alignment, stores_directly
 from ..matrices import Need
@@ -38,16 +41,18 @@ class Interface:
     """All that the steps round a kernel depend on. Kernels that differ only in tile share one."""
 
     operation: str
+    # LINEAR stands for its parts too.
+    epilogue: Epilogue
     layout: str
     operand_alignment_bytes: int
-    # The types that it can write, widest last.
+    # The types that it can round its sums to, widest last.
     results: tuple[DType, ...]
     # Whether it does the whole of its operation's epilogue, or only adds `c` and the bias.
     fuses_all: bool
     c: Need
     # None if a bias must take the place of `c`.
     bias: Need | None
-    # Of `pre` and `pre_up`, where they are inputs.
+    # Of the matrices that any other epilogue reads.
     saved: Need
     output: Need
     # The most batches, rows and columns of one launch.
@@ -64,6 +69,8 @@ class Interface:
     spare_rows: int = 0
     # The type of `c` and the bias, if it is not the result's.
     addend: DType | None = None
+    # The rows that a partial of a row vector covers, and the columns for a column vector.
+    partial_block: tuple[int, int] = (1, 1)
 
     def need(self, role: str) -> Need:
         """Of an operand, or an input of the epilogue."""
@@ -73,14 +80,24 @@ class Interface:
             return Need(
                 self.layout[role != "a"], self.operand_alignment_bytes, spare_rows=self.spare_rows
             )
+        if self.epilogue is not LINEAR:
+            return self.saved if self.epilogue.ports[role].kind == MATRIX else ANY_STRIDES
         if role == GLOBAL_SCALE:
             return ANY_STRIDES
         if role in SCALE_FIELDS:
             return self.scale_a if role == "scale_a" else self.scale_b
-        return {"c": self.c, "bias": self.bias or self.c}.get(role, self.saved)
+        return (self.bias or self.c) if role == "bias" else self.c
+
+    def output_need(self, name: str) -> Need:
+        """Only TMA stores pairs and bytes from shared memory."""
+        port = self.epilogue.ports[name]
+        is_small = port.kind == PAIRS or port.dtype in BYTE_TYPES
+        return TMA_STORE if is_small and self.output != ANY_STRIDES else self.output
 
     def read_as(self, role: str, dtype: DType) -> DType:
         """The type in which it takes a matrix that has `dtype`."""
+        if self.epilogue is not LINEAR:
+            return dtype
         if role in SCALE_FIELDS:
             return self.scale_dtype
         is_known = dtype in self.results or dtype == self.addend
@@ -101,7 +118,7 @@ class Interface:
 
 @cache
 def interface(spec: KernelSpec) -> Interface:
-    results: tuple[DType, ...] = (DTYPES[spec.dtype_out],)
+    results = _results(spec)
     limits = (MAX_EXTENT, MAX_EXTENT, MAX_EXTENT)
     bias: Need | None
     if spec.schedule == "decode":
@@ -128,17 +145,18 @@ def interface(spec: KernelSpec) -> Interface:
         output = Need("r") if spec.schedule == "decode" else TMA_STORE
     if results[0].bits == 8:
         output = TMA_STORE
-    if spec.family == "dsl" and OPERATIONS[spec.op].is_linear and results[0].bits < 32:
-        results += (DTYPES["f32"],)
+    epilogue = LINEAR if spec.operation.is_linear else spec.epilogue
     kernel = Interface(
         operation=spec.dense_op,
+        epilogue=epilogue,
+        partial_block=partial_block(spec) if epilogue.reductions else (1, 1),
         layout=spec.layout,
         operand_alignment_bytes=spec.operand_alignment * spec.operand.storage.bytes,
         results=results,
         fuses_all=spec.family == "dsl",
         c=c,
         bias=bias,
-        saved=TMA_LOAD,
+        saved=ANY_STRIDES if spec.schedule == "decode" else TMA_LOAD,
         output=output,
         limits=limits,
         tile_rows=tile_rows(spec) if spec.ragged == "m" else 0,
@@ -147,6 +165,13 @@ def interface(spec: KernelSpec) -> Interface:
         spare_rows=spec.tile[2] if spec.ragged == "k" and spec.family == "dsl" else 0,
     )
     return _with_scales(kernel, spec)
+
+
+def _results(spec: KernelSpec) -> tuple[DType, ...]:
+    own = DTYPES[spec.dtype_out]
+    if not spec.operation.is_linear:
+        return (own if stages(spec.epilogue).takes_narrow_products else spec.accumulator,)
+    return (own, DTYPES["f32"]) if spec.family == "dsl" and own.bits < 32 else (own,)
 
 
 def _addend(spec: KernelSpec) -> DType | None:

@@ -7,7 +7,8 @@ from itertools import product
 from math import prod
 from typing import NamedTuple
 
-from ...catalog.operations import STRIP_ROWS
+from ...catalog.epilogues.definitions.linear import LINEAR
+from ...catalog.epilogues.graph import COLUMN, PAIRS, ROW, Epilogue
 from ..grouping import Grouping
 from ..matrices import BATCH, COLUMNS, ROWS, Matrix, ceil_div
 from ..schedules import Workload
@@ -23,40 +24,56 @@ TRANSPOSE_PENALTY = 1.25
 
 
 @dataclass(frozen=True)
-class Epilogue:
+class Ports:
+    """An epilogue with a matrix at each port that the launch uses."""
+
     inputs: Matrices
     outputs: Matrices
-    operation: str = "gemm"
+    epilogue: Epilogue = LINEAR
     activation: str | None = None
     # Those of alpha and beta that take the call's value. The others are 1.
     scalars: tuple[str, ...] = ()
-    strip_sums: Matrix | None = None
+    # Each reduction's partials, and the rows and the columns of the product that one covers.
+    partials: Matrices = field(default_factory=dict)
+    partial_block: tuple[int, int] = (1, 1)
+    # The product's, where there is no `out` to tell it.
+    extent: tuple[int, ...] = ()
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.outputs["out"].shape
+        return self.extent or self.outputs["out"].shape
 
     @property
     def element_bytes(self) -> int:
-        """Moved for each element of the result. A repeated row stays in the cache."""
-        read = [matrix for matrix in self.inputs.values() if not matrix.repeats(ROWS)]
-        return sum(matrix.dtype.bytes for matrix in (*read, *self.outputs.values()))
+        """Moved for each element of the product. Vectors and repeated rows stay in the cache."""
+        ports = self.epilogue.ports
+        read = {
+            x: m for x, m in self.inputs.items() if not (m.repeats(ROWS) or ports[x].kind == COLUMN)
+        }
+        moved = {**read, **self.outputs}.items()
+        return sum(ceil_div(m.dtype.bytes, 1 + (ports[x].kind == PAIRS)) for x, m in moved)
 
-    def within(self, window: Window) -> "Epilogue":
-        batch, (first_row, rows), columns = window
-        strips = (batch, (first_row // STRIP_ROWS, ceil_div(rows, STRIP_ROWS)), columns)
+    def within(self, window: Window) -> "Ports":
+        def cut(matrices: Matrices, blocks: Mapping[str, tuple[int, int]]) -> Matrices:
+            kinds = {name: self.epilogue.ports[name].kind for name in matrices}
+            return {
+                x: _within(m, window, blocks.get(kinds[x], (1, 1))) for x, m in matrices.items()
+            }
+
+        rows, columns = self.partial_block
         return replace(
             self,
-            inputs=_all_within(self.inputs, window),
-            outputs=_all_within(self.outputs, window),
-            strip_sums=self.strip_sums and _within(self.strip_sums, strips),
+            inputs=cut(self.inputs, {PAIRS: (1, 2)}),
+            outputs=cut(self.outputs, {PAIRS: (1, 2)}),
+            partials=cut(self.partials, {ROW: (rows, 1), COLUMN: (1, columns)}),
+            extent=tuple(size for _, size in window),
         )
 
 
 @dataclass(frozen=True)
 class Gemm:
     operands: Matrices
-    epilogue: Epilogue
+    ports: Ports
     scaling: Scaling | None = None
     # Whether the kernel stores with TMA even where a row ends off 16 bytes, into its padding.
     spills: bool = False
@@ -65,16 +82,19 @@ class Gemm:
 
     @cached_property
     def tma_stores(self) -> bool:
-        return self.spills or all(map(TMA_STORE.accepts, self.epilogue.outputs.values()))
+        kinds, outputs = self.ports.epilogue.ports, self.ports.outputs.items()
+        return self.spills or all(
+            TMA_STORE.accepts(m) for x, m in outputs if kinds[x].kind != PAIRS
+        )
 
     @property
     def workload(self) -> Workload:
-        batch, m, n = self.epilogue.shape
+        batch, m, n = self.ports.shape
         k = self.operands["a"].shape[COLUMNS]
-        epilogue = self.epilogue
+        ports = self.ports
         straddling = (self.operands["a"].straddles_lines, self.operands["b"].straddles_lines)
         work = Workload(
-            batch, m, n, k, epilogue.element_bytes, epilogue.activation, self.tma_stores, straddling
+            batch, m, n, k, ports.element_bytes, ports.activation, self.tma_stores, straddling
         )
         if self.grouping:
             return replace(work, groups=self.grouping.count, gathers=bool(self.grouping.index))
@@ -87,25 +107,26 @@ class Gemm:
             group, part = (ROWS, rows) if role == "a" else (COLUMNS, columns)
             operands[role] = matrix.window(BATCH, *batch).window(group, *part)
         scaling = self.scaling and self.scaling.within(rows, columns, (0, self.workload.k))
-        return Gemm(operands, self.epilogue.within(window), scaling, self.spills)
+        return Gemm(operands, self.ports.within(window), scaling, self.spills)
 
 
 @dataclass(frozen=True)
 class Finish:
-    epilogue: Epilogue
+    ports: Ports
     # The first term of `product`, and of `product_up`. Empty if there are no terms.
     products: Matrices = field(default_factory=dict)
     terms: int = 0
     term_stride: int = 0
+    takes_maximum: bool = False
 
     @property
     def bytes_moved(self) -> int:
         term_bytes = sum(matrix.dtype.bytes for matrix in self.products.values())
-        return prod(self.epilogue.shape) * (self.terms * term_bytes + self.epilogue.element_bytes)
+        return prod(self.ports.shape) * (self.terms * term_bytes + self.ports.element_bytes)
 
     def within(self, window: Window) -> "Finish":
-        products = _all_within(self.products, window)
-        return replace(self, epilogue=self.epilogue.within(window), products=products)
+        products = {role: _within(matrix, window) for role, matrix in self.products.items()}
+        return replace(self, ports=self.ports.within(window), products=products)
 
 
 class Copy(NamedTuple):
@@ -167,7 +188,7 @@ def split(launch: Gemm | Finish, limits: Sequence[int]) -> Iterator[Launch]:
     """In as many launches as keep the batch, M and N within `limits`."""
     parts = [
         [(start, min(limit, size - start)) for start in range(0, size, limit)]
-        for size, limit in zip(launch.epilogue.shape, limits, strict=True)
+        for size, limit in zip(launch.ports.shape, limits, strict=True)
     ]
     if all(len(of_axis) == 1 for of_axis in parts):
         yield launch
@@ -175,11 +196,9 @@ def split(launch: Gemm | Finish, limits: Sequence[int]) -> Iterator[Launch]:
         yield from map(launch.within, product(*parts))
 
 
-def _within(matrix: Matrix, window: Window) -> Matrix:
-    for group in (BATCH, ROWS, COLUMNS):
-        matrix = matrix.window(group, *window[group])
+def _within(matrix: Matrix, window: Window, block: tuple[int, int] = (1, 1)) -> Matrix:
+    """Of a matrix that has one element for each `block` of the product."""
+    for group, step in zip((BATCH, ROWS, COLUMNS), (1, *block), strict=True):
+        start, size = window[group]
+        matrix = matrix.window(group, start // step, ceil_div(size, step))
     return matrix
-
-
-def _all_within(matrices: Mapping[str, Matrix], window: Window) -> Matrices:
-    return {role: _within(matrix, window) for role, matrix in matrices.items()}

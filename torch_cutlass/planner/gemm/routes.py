@@ -7,19 +7,22 @@ from typing import NamedTuple
 
 from ...catalog.abi import GROUP_ENTRY_BYTES
 from ...catalog.dtypes import DTYPES, DType
-from ...catalog.operations import STRIP_ROWS
+from ...catalog.epilogues.definitions.linear import LINEAR
+from ...catalog.epilogues.graph import ROW, STRIP_ROWS
 from ..grouping import TABLE, Grouping, most_entries
 from ..matrices import BATCH, COLUMNS, ROWS, Matrix, Need, ceil_div, merged, padded_length
 from ..plan import Buffer
 from ..views import TMA_ALIGNMENT_BYTES, packed_strides
 from .expansion import in_packed_order, slice_columns, sliced
 from .interfaces import ANY_STRIDES, MAX_EXTENT, TMA_STORE, Interface
-from .launches import Copy, Epilogue, Finish, Gemm, Launch, Routing, Take, split
+from .launches import Copy, Finish, Gemm, Launch, Ports, Routing, Take, split
 from .scale_padding import padding_windows
 from .split_k import along_k, in_turn, piece_shape, side_by_side
 from .tasks import ZEROS, Matrices, Task
 
 PRODUCT_ROLES = {"b": "product", "b_up": "product_up"}
+# As in csrc/launcher/finish.cuh: a thread's run of columns, and the terms that it adds alone.
+RUN_BYTES, FEW_TERMS = 32, 8
 
 
 class Chunks(NamedTuple):
@@ -44,6 +47,7 @@ class Route:
         self._problem = task.problem
         self._chunks = chunks
         self._write_backs: list[Copy] = []
+        self._partials: Matrices = {}
         self._expands = task.problem.is_mixed and kernel is not None and kernel.operation == "gemm"
 
         if task.operands["a"].buffer == ZEROS:
@@ -55,7 +59,6 @@ class Route:
                 self._task = replace(task, grouping=grouping)
             self._prepare_groups(kernel, grouping)
 
-        summands = task.outputs["out"]
         if kernel is None:
             if all(task.shape):
                 self._without_product()
@@ -64,16 +67,16 @@ class Route:
         elif chunks and not chunks.in_turn:
             self._chunked(kernel, chunks.length)
         elif kernel.fuses_all and self._is_all_for(kernel):
-            summands = self._fused(kernel) or summands
+            self._fused(kernel)
         else:
             self._unfused(kernel)
         self.launches += self._write_backs
-        if task.sums:
-            self._sum_rows(summands.folded(), task.sums)
+        for name, result in task.reductions.items():
+            self._reduce(name, result)
 
     def _is_all_for(self, kernel: Interface) -> bool:
-        is_its_operation = kernel.operation in (self._task.operation, self._problem.operation)
-        return is_its_operation and self._problem.out_dtype in kernel.results
+        problem = self._problem
+        return kernel.epilogue == problem.epilogue and problem.out_dtype in kernel.results
 
     def _without_product(self) -> None:
         task = self._task
@@ -111,30 +114,20 @@ class Route:
         self.copies.append(matrix.buffer)
         return taken.with_axis(COLUMNS, columns, taken.strides[COLUMNS])
 
-    def _fused(self, kernel: Interface) -> Matrix | None:
-        """The kernel does it all. Returns the sums of its strips of rows, if they are wanted."""
-        task, problem = self._task, self._problem
-        operands = self._read(task.operands, kernel)
-        strips = None
-        if task.sums:
-            batch, m, n = task.shape
-            strips = self._allocate("strips", DTYPES["f32"], (batch, ceil_div(m, STRIP_ROWS), n))
-        epilogue = Epilogue(
-            self._read(task.inputs, kernel),
-            self._write(kernel.output),
-            task.operation,
-            problem.activation,
-            self._scalars("alpha", "beta"),
-            strips,
-        )
-        self._gemm(kernel, operands, epilogue)
-        return strips
+    def _fused(self, kernel: Interface) -> None:
+        """The kernel does it all."""
+        operands = self._read(self._task.operands, kernel)
+        self._gemm(kernel, operands, self._ports(self._task.inputs, kernel, kernel.partial_block))
 
     def _unfused(self, kernel: Interface) -> None:
         """The kernel adds what it can before it rounds, and a finish does the rest."""
         task, problem = self._task, self._problem
-        dtype, out = kernel.results[-1], task.outputs["out"]
-        dtypes = {role: matrix.dtype for role, matrix in task.inputs.items()}
+        dtype, out, is_linear = (
+            kernel.results[-1],
+            task.outputs.get("out"),
+            problem.epilogue is LINEAR,
+        )
+        dtypes = {role: matrix.dtype for role, matrix in task.inputs.items() if is_linear}
         fused = kernel.fused_addends(dtypes, bool(task.grouping))
         left = {role: matrix for role, matrix in task.inputs.items() if role not in fused}
 
@@ -144,29 +137,30 @@ class Route:
         if kernel.bias is None and "bias" in addends:
             addends = {"c": addends["bias"]}
 
-        is_linear = task.operation == "gemm" and not (problem.activation or problem.saves_pre)
-        is_complete = is_linear and not left and dtype == out.dtype
+        is_complete = is_linear and not (problem.activation or problem.wanted or left)
+        is_complete &= dtype == problem.out_dtype
         products: dict[str, Matrix] = {}
         for weight, role in self._products().items():
             if is_complete:
-                products[role] = self._write(kernel.output)["out"]
-            elif weight == "b" and dtype == out.dtype and kernel.output.accepts(out):
+                products[role] = self._write(kernel)["out"]
+            elif weight == "b" and out and dtype == out.dtype and kernel.output.accepts(out):
                 products[role] = out
             else:
                 products[role] = self._allocate(role, dtype, task.shape)
-            epilogue = Epilogue(addends, {"out": products[role]}, scalars=scalars)
-            self._gemm(kernel, {"a": operands["a"], "b": operands[weight]}, epilogue)
+            ports = Ports(addends, {"out": products[role]}, scalars=scalars)
+            self._gemm(kernel, {"a": operands["a"], "b": operands[weight]}, ports)
         if not is_complete:
             outputs = self._finish(left, products, terms=1)
             # Zero rows of a product stay zero, unless they meet a saved NaN.
-            if task.grouping and "pre" in left:
+            if task.grouping and problem.epilogue.reads_matrices:
                 self._route(kernel, task.grouping, outputs)
 
     def _chunked(self, kernel: Interface, chunk: int) -> None:
-        task, dtype = self._task, kernel.results[-1]
+        task, dtype, count = self._task, kernel.results[-1], ceil_div(self._task.k, chunk)
         operands = self._read(task.operands, kernel)
-        whole = Gemm(operands, self._epilogue(task.inputs), spills=kernel.output == TMA_STORE)
-        count = ceil_div(task.k, chunk)
+        whole = Gemm(
+            operands, self._finish_ports(task.inputs, count), spills=kernel.output == TMA_STORE
+        )
         batch, rows, columns = piece_shape(task, count, dtype)
         rooms = {
             weight: self._allocate(role, dtype, (count * batch, rows, columns))
@@ -187,15 +181,15 @@ class Route:
             a, b, stride = operands["a"], operands[weight], terms.strides[BATCH]
             products[role] = terms.with_axis(BATCH, batch, count * stride)
             if grouping.ragged == "k":
-                self._gemm(kernel, operands, Epilogue({}, {"out": terms}))
+                self._gemm(kernel, operands, Ports({}, {"out": terms}))
                 continue
             for index in range(count):
                 # A finish does not know the group of a row, so the first term has the bias.
                 bias = self._read({"bias": inputs.pop("bias")}, kernel) if "bias" in inputs else {}
-                epilogue = Epilogue(bias, {"out": terms.window(BATCH, index, 1)})
-                self._gemm(kernel, along_k(a, b, index * chunk, chunk), epilogue)
+                ports = Ports(bias, {"out": terms.window(BATCH, index, 1)})
+                self._gemm(kernel, along_k(a, b, index * chunk, chunk), ports)
         outputs = self._finish(inputs, products, count, stride)
-        if "pre" in inputs:
+        if self._problem.epilogue.reads_matrices:
             self._route(kernel, grouping, outputs)
 
     def _expanded(self, kernel: Interface, gemm: Gemm) -> Iterator[Gemm]:
@@ -210,9 +204,9 @@ class Route:
             self.launches.append(expand)
             yield part
 
-    def _gemm(self, kernel: Interface, operands: Matrices, epilogue: Epilogue) -> None:
+    def _gemm(self, kernel: Interface, operands: Matrices, ports: Ports) -> None:
         task, scaling = self._task, self._task.scaling
-        gemm = Gemm(operands, epilogue, spills=kernel.output == TMA_STORE)
+        gemm = Gemm(operands, ports, spills=kernel.output == TMA_STORE)
         chunk = self._chunks.length if self._chunks and self._chunks.in_turn else None
         if self._expands or chunk:
             for part in self._expanded(kernel, gemm):
@@ -226,12 +220,12 @@ class Route:
         if task.grouping is None:
             self.launches += split(gemm, kernel.limits)
             return
-        if task.grouping.ragged == "k" and epilogue.inputs:
+        if task.grouping.ragged == "k" and ports.inputs:
             # An empty group has no tiles, but its result has a bias.
-            self.launches.append(Finish(epilogue))
+            self.launches.append(Finish(ports))
             self._route(kernel, task.grouping, {})
         else:
-            self._route(kernel, task.grouping, epilogue.outputs)
+            self._route(kernel, task.grouping, ports.outputs)
         self.launches.append(gemm)
 
     def _with_clean_padding(self, scales: Matrices, kernel: Interface) -> Matrices:
@@ -248,30 +242,51 @@ class Route:
         self.launches.append(Routing(grouping, extent, kernel.tile_rows, tuple(zeroed.values())))
 
     def _zero(self, matrix: Matrix) -> None:
-        self.launches += split(Finish(Epilogue({}, {"out": matrix})), [MAX_EXTENT] * 3)
+        self.launches += split(Finish(Ports({}, {"out": matrix})), [MAX_EXTENT] * 3)
 
     def _finish(
         self, inputs: Matrices, products: Matrices, terms: int, stride: int = 0
     ) -> Matrices:
         """Returns what it writes."""
-        epilogue = replace(self._epilogue(inputs), scalars=self._scalars("beta"))
-        self.launches += split(Finish(epilogue, products, terms, stride), [MAX_EXTENT] * 3)
-        return epilogue.outputs
+        ports = replace(self._finish_ports(inputs, terms), scalars=self._scalars("beta"))
+        self.launches += split(Finish(ports, products, terms, stride), [MAX_EXTENT] * 3)
+        return ports.outputs
 
-    def _epilogue(self, inputs: Matrices) -> Epilogue:
-        """In matrices that a finish can take."""
-        return Epilogue(
-            self._read(inputs, None),
-            self._write(ANY_STRIDES),
-            self._task.operation,
-            self._problem.activation,
+    def _finish_ports(self, inputs: Matrices, terms: int) -> Ports:
+        columns = RUN_BYTES // DTYPES[self._task.dtype.accumulator].bytes
+        return self._ports(inputs, None, (STRIP_ROWS if terms <= FEW_TERMS else 1, columns))
+
+    def _ports(self, inputs: Matrices, kernel: Interface | None, block: tuple[int, int]) -> Ports:
+        """In matrices that the kernel, or else a finish, can take."""
+        task, problem = self._task, self._problem
+        self._partials = {name: self._allocate_partials(name, block) for name in task.reductions}
+        return Ports(
+            self._read(inputs, kernel),
+            self._write(kernel),
+            problem.epilogue,
+            problem.activation,
             self._scalars("alpha", "beta"),
+            self._partials,
+            block,
+            task.shape,
         )
 
-    def _sum_rows(self, summands: Matrix, sums: Matrix) -> None:
-        terms, stride = summands.shape[ROWS], summands.strides[ROWS]
-        products = {"product": summands.window(ROWS, 0, 1)} if terms else {}
-        finish = Finish(Epilogue({}, {"out": sums}), products, terms, stride)
+    def _allocate_partials(self, name: str, block: tuple[int, int]) -> Matrix:
+        """Each term of the result is contiguous, so that `_reduce` reads rows."""
+        (batch, m, n), dtype = self._task.shape, DTYPES[self._task.dtype.accumulator]
+        if self._problem.epilogue.ports[name].kind == ROW:
+            return self._allocate(f"{name}_partials", dtype, (batch, ceil_div(m, block[0]), n))
+        terms = self._allocate(f"{name}_partials", dtype, (1, ceil_div(n, block[1]), batch * m))
+        return terms.chunked(COLUMNS, m).transposed()
+
+    def _reduce(self, name: str, result: Matrix) -> None:
+        """Finishes a reduction's partials in a fixed order. An empty product has none."""
+        (output,) = (x for x in self._problem.epilogue.reductions if x.name == name)
+        finish = Finish(Ports({}, {"out": result}), takes_maximum=output.reduction == "max")
+        if partials := self._partials.get(name):
+            terms = partials.folded() if output.kind == ROW else partials.folded().transposed()
+            first, count, stride = terms.window(ROWS, 0, 1), terms.shape[ROWS], terms.strides[ROWS]
+            finish = replace(finish, products={"product": first}, terms=count, term_stride=stride)
         self.launches += split(finish, [MAX_EXTENT] * 3)
 
     def _products(self) -> dict[str, str]:
@@ -315,18 +330,18 @@ class Route:
                 source = gathered
             # A finish walks along rows.
             old, new = (x.transposed() if need.major == "c" else x for x in (source, copy))
-            conversion = Finish(Epilogue({}, {"out": new}), {"product": old}, terms=1)
+            conversion = Finish(Ports({}, {"out": new}), {"product": old}, terms=1)
             self.launches += split(conversion, [MAX_EXTENT] * 3)
         self.copies.append(matrix.buffer)
         for group in repeated:
             copy = copy.with_axis(group, matrix.shape[group], 0)
         return replace(copy, is_conjugate=True) if matrix.is_conjugate else copy
 
-    def _write(self, need: Need) -> Matrices:
-        """Each output, or a temporary that is copied to it in the end."""
+    def _write(self, kernel: Interface | None) -> Matrices:
+        """Each output, or a temporary that the kernel can write, which is then copied to it."""
         writable = dict(self._task.outputs)
         for role, matrix in self._task.outputs.items():
-            if not need.accepts(matrix):
+            if not (kernel.output_need(role) if kernel else ANY_STRIDES).accepts(matrix):
                 writable[role] = self._allocate(f"{role}_staging", matrix.dtype, matrix.shape)
                 self._write_backs.append(Copy(writable[role], matrix))
         return writable

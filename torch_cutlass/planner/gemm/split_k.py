@@ -7,7 +7,7 @@ from itertools import product
 from ...catalog.dtypes import DType
 from ..gpus import MIB
 from ..matrices import BATCH, COLUMNS, ROWS, Matrix, ceil_div, padded_length, round_up
-from .launches import Epilogue, Finish, Gemm, Window
+from .launches import Finish, Gemm, Ports, Window
 from .tasks import Matrices, Task
 
 MAX_SPLIT_BYTES = 64 * MIB
@@ -46,30 +46,30 @@ def side_by_side(whole: Gemm, chunk: int, rooms: dict[str, Matrix]) -> Iterator[
     slots, *sides = rooms["b"].shape
     spans = [
         [(start, min(step, size - start)) for start in range(0, size, step)]
-        for size, step in zip(whole.epilogue.shape, (slots // count, *sides), strict=True)
+        for size, step in zip(whole.ports.shape, (slots // count, *sides), strict=True)
     ]
-    alpha = tuple(name for name in whole.epilogue.scalars if name == "alpha")
-    beta = tuple(name for name in whole.epilogue.scalars if name == "beta")
+    alpha = tuple(name for name in whole.ports.scalars if name == "alpha")
+    beta = tuple(name for name in whole.ports.scalars if name == "beta")
     for window in product(*spans):
         piece, products = whole.within(window), {}
         batch = window[BATCH][1]
         for weight, room in rooms.items():
             terms = _corner(room, window)
             for operands, out in _chunks(piece.operands["a"], piece.operands[weight], terms, chunk):
-                yield Gemm(operands, Epilogue({}, {"out": out}, scalars=alpha), spills=whole.spills)
+                yield Gemm(operands, Ports({}, {"out": out}, scalars=alpha), spills=whole.spills)
             products["product" + weight.removeprefix("b")] = terms.window(BATCH, 0, batch)
         stride = batch * rooms["b"].strides[BATCH]
-        yield Finish(replace(piece.epilogue, scalars=beta), products, count, stride)
+        yield Finish(replace(piece.ports, scalars=beta), products, count, stride)
 
 
 def in_turn(whole: Gemm, chunk: int) -> Iterator[Gemm]:
     """Each chunk's launch adds to what the last one wrote, so there is no workspace."""
-    a, b, first = whole.operands["a"], whole.operands["b"], whole.epilogue
+    a, b, first = whole.operands["a"], whole.operands["b"], whole.ports
     alpha = tuple(name for name in first.scalars if name == "alpha")
     later = replace(first, inputs={"c": first.outputs["out"]}, scalars=alpha)
     for start in range(0, a.shape[COLUMNS], chunk):
         operands = along_k(a, b, start, chunk)
-        yield replace(whole, operands=operands, epilogue=later if start else first)
+        yield replace(whole, operands=operands, ports=later if start else first)
 
 
 def _corner(room: Matrix, window: Window) -> Matrix:

@@ -5,6 +5,8 @@ from dataclasses import replace
 
 from ...catalog.architectures import ARCHITECTURES, why_not_buildable
 from ...catalog.dtypes import COMPLEX_TYPES, DTYPES, HALF_TYPES
+from ...catalog.epilogues.definitions.linear import LINEAR
+from ...catalog.epilogues.graph import COLUMN
 from ...catalog.microscaling import FIRST_ARCH, format_of
 from ...catalog.quantized import BLOCKWISE, MAX_INTEGER_K, packed_block_k
 from ...catalog.spec import KernelSpec
@@ -44,7 +46,10 @@ def why_unsupported(spec: KernelSpec, problem: Problem, gpu: Gpu, options: Optio
         return f"it multiplies {spec.operand.torch_name}, not {dtype.torch_name}"
     # A plain kernel serves any epilogue with a finish, and a packed weight once it is expanded.
     is_plain = spec.dense_op == "gemm" and problem.operation != "scaled_gemm"
-    is_able = spec.dense_op == problem.operation or is_plain
+    is_its_own = spec.dense_op == problem.operation and (
+        not spec.graph or spec.epilogue == problem.custom
+    )
+    is_able = is_its_own or is_plain
     if not is_able or bool(spec.ragged) != bool(problem.groups):
         return f"it computes {spec.op}, not {problem.kernel_op}"
     if problem.groups and (reason := _why_not_these_groups(spec, problem, problem.groups)):
@@ -57,10 +62,10 @@ def why_unsupported(spec: KernelSpec, problem: Problem, gpu: Gpu, options: Optio
 
 
 def rounds_early(spec: KernelSpec, problem: Problem) -> bool:
-    kernel, addends = interface(spec), {"c": problem.c, "bias": problem.bias}
-    if kernel.results[-1].bits >= 32:
+    kernel = interface(spec)
+    if kernel.results[-1].bits >= 32 or problem.epilogue is not LINEAR:
         return False
-    dtypes = {role: view.dtype for role, view in addends.items() if view}
+    dtypes = {role: view.dtype for role, view in problem.inputs.items() if view}
     return len(kernel.fused_addends(dtypes, bool(problem.groups))) < len(dtypes)
 
 
@@ -74,7 +79,7 @@ def _why_not_this_epilogue(spec: KernelSpec, problem: Problem) -> str | None:
         return f"it rounds to {kernel.results[0].torch_name}, and the result is {wanted.torch_name}"
     if problem.activation and kernel.results[-1].bits == 8:
         return "it would round to 8 bits before the activation"
-    if spec.no_source and problem.c:
+    if spec.no_source and problem.inputs.get("c"):
         return "it was compiled without the source operand, and the call adds `c`"
     return None
 
@@ -232,12 +237,17 @@ def admit(task: Task, specs: Sequence[KernelSpec], gpu: Gpu, options: Options) -
     return admitted, rejected
 
 
+def _reduces_rows(problem: Problem) -> bool:
+    return any(output.kind == COLUMN for output in problem.outputs)
+
+
 def _check_extents(task: Task) -> None:
     _, m, n = task.shape
     rows = max(m, task.operands["a"].shape[ROWS])
-    # Neither groups nor atoms of scales are cut into several launches, and an FP32 element counts
-    # as two columns.
+    # Groups, atoms of scales and a row's partials are not cut into several launches, and an FP32
+    # element counts as two columns.
     is_whole = task.grouping or (task.problem.scales and task.problem.scales.scale_type)
+    is_whole = is_whole or _reduces_rows(task.problem)
     if is_whole and max(rows, 2 * n, task.k) >= MAX_EXTENT:
         raise PlanError(
             f"{task.problem.name}: the rows and K must be below {MAX_EXTENT}, and the columns "
@@ -266,6 +276,9 @@ def _arithmetic(spec: KernelSpec, task: Task, gpu: Gpu, options: Options) -> tup
         spec.scale_block is None,
         spec.fast_accum,
     )
+    if spec.dense_op == operation and _reduces_rows(problem):
+        # The tile's width sets the order of a row's sum.
+        return (*rank, spec.schedule == "decode", spec.name)
     if spec.uses_tma:
         return rank if spec.family == "dsl" else (*rank, str(spec.scale_block))
     # An SM80-style kernel's order within K depends on its layout and blocking: keep to one.

@@ -6,6 +6,8 @@ from functools import cached_property
 from math import prod
 
 from ...catalog.dtypes import DTYPES, DType
+from ...catalog.epilogues.definitions.linear import LINEAR
+from ...catalog.epilogues.graph import COLUMN, PAIRS, ROW, Input, Output
 from ..grouping import Grouping
 from ..matrices import BATCH, COLUMNS, ROWS, Matrix, Need, grouped
 from ..plan import Buffer
@@ -13,7 +15,7 @@ from ..problem import Groups, Options, Problem, Scales
 from ..views import View, common_batch, packed_strides
 from .scaling import Scaling
 
-# Matrices go by the name of their field in TcGemmArgs or TcEpilogue.
+# Operands go by the name of their field in TcGemmArgs, and the others by that of their port.
 Matrices = Mapping[str, Matrix]
 
 # The workspace that stands for both operands, and their scales, where only a bias is left.
@@ -24,12 +26,12 @@ ZEROS = "zeros_"
 class Task:
     problem: Problem
     operands: Matrices
-    # What the epilogue reads and writes. All have the shape of `out`.
+    # What the epilogue reads and writes. All have the product's shape, or half its width for pairs.
     inputs: Matrices
     outputs: Matrices
     results: tuple[Buffer, ...]
-    # The one row that takes the sum of all rows of `out`.
-    sums: Matrix | None
+    # The results of its reductions, each as one row.
+    reductions: Matrices
     scaling: Scaling | None = None
     is_batch_invariant: bool = False
     # If set, the matrices that its axis runs through are one each, and the others one a group.
@@ -38,7 +40,9 @@ class Task:
     @cached_property
     def shape(self) -> tuple[int, ...]:
         """Batch, M and N."""
-        return self.outputs["out"].shape
+        if out := self.outputs.get("out"):
+            return out.shape
+        return *self.operands["a"].shape[:COLUMNS], self.operands["b"].shape[COLUMNS]
 
     @cached_property
     def k(self) -> int:
@@ -49,13 +53,8 @@ class Task:
         return self.problem.a.dtype
 
     @property
-    def operation(self) -> str:
-        """Of the epilogue. A quantized product ends as a plain one does."""
-        return "gemm" if self.scaling else self.problem.operation
-
-    @property
     def multiplies(self) -> bool:
-        return all(all(x.shape) for x in (*self.operands.values(), self.outputs["out"]))
+        return all(self.shape) and all(all(x.shape) for x in self.operands.values())
 
 
 def normalise(problem: Problem, options: Options) -> Task:
@@ -73,30 +72,38 @@ def _batch_of_matrices(problem: Problem) -> Task:
     # A vector has no axis for M, or for N.
     rows, depth = a.shape[-2:-1], a.shape[-1:]
     columns = b.shape[-1:] if len(b.shape) > 1 else ()
-    shape = (*batch, *rows, *columns)
 
     def matrices(views: Mapping[str, View | None], *groups: Sequence[int]) -> dict[str, Matrix]:
         return {role: grouped(view, batch, *groups) for role, view in views.items() if view}
 
     operands = matrices({"a": a}, rows, depth)
     operands |= matrices({"b": b, "b_up": problem.b_up}, depth, columns)
-    saved = {"c": problem.c, "pre": problem.pre, "pre_up": problem.pre_up}
-    inputs = matrices(saved, rows, columns) | matrices(
-        {"bias": problem.bias}, rows, columns or (1,)
-    )
 
-    def result(role: str, sizes: tuple[int, ...]) -> View:
-        return View(f"result_{role}", problem.out_dtype, sizes, packed_strides(sizes))
+    def matrix(port: Input | Output, view: View) -> Matrix:
+        return grouped(view, batch, rows, width(port))
 
-    written = {role: result(role, shape) for role in _output_roles(problem)}
-    fresh = [view for role, view in written.items() if role != "out" or problem.out is None]
-    outputs = matrices({**written, "out": problem.out or written["out"]}, rows, columns)
-    sums = None
-    if problem.sums_rows:
-        fresh.append(result("sums", columns or (1,)))
-        sums = grouped(fresh[-1], (), (), fresh[-1].shape)
-    results = tuple(map(Buffer.of, fresh))
-    return Task(problem, operands, inputs, outputs, results, sums)
+    def width(port: Input | Output) -> tuple[int, ...]:
+        if port.kind == PAIRS:
+            return (columns[0] // 2,)
+        return (columns or (1,)) if port.kind == ROW else columns
+
+    # Tuning keys list the matrices before the vectors.
+    given = sorted(problem.epilogue.inputs, key=lambda port: port.kind in (ROW, COLUMN))
+    inputs = {x.name: matrix(x, view) for x in given if (view := problem.inputs.get(x.name))}
+    outputs, reductions, results = {}, {}, []
+    for port in problem.outputs:
+        leading = () if port.kind == ROW else (*batch, *rows)
+        sizes = leading if port.kind == COLUMN else (*leading, *width(port))
+        view = View(f"result_{port.name}", problem.dtype_of(port), sizes, packed_strides(sizes))
+        if port.name == "out" and problem.out:
+            view = problem.out
+        else:
+            results.append(Buffer.of(view))
+        if port.reduction:
+            reductions[port.name] = grouped(view, (), (), sizes)
+        else:
+            outputs[port.name] = matrix(port, view)
+    return Task(problem, operands, inputs, outputs, tuple(results), reductions)
 
 
 def _quantized(problem: Problem, scales: Scales) -> Task:
@@ -116,10 +123,10 @@ def _quantized(problem: Problem, scales: Scales) -> Task:
     return Task(
         problem,
         operands={"a": grouped(a, (), rows, a.shape[-1:]), "b": weight},
-        inputs={"bias": grouped(problem.bias, (), rows, (columns,))} if problem.bias else {},
+        inputs={name: grouped(x, (), rows, (columns,)) for name, x in problem.inputs.items() if x},
         outputs={"out": grouped(out, (), rows, (columns,))},
         results=(Buffer.of(out),),
-        sums=None,
+        reductions={},
         scaling=Scaling.of(scales, prod(rows), n, k),
     )
 
@@ -129,7 +136,6 @@ def _in_groups(problem: Problem, groups: Groups) -> Task:
     m, n = (groups.index.shape[0] if groups.index else a.shape[-2]), b.shape[-1]
     shape = (count, m, n) if groups.ragged == "k" else (m, n)
     written, results = _fresh_outputs(problem, shape)
-    saved = {"pre": problem.pre, "pre_up": problem.pre_up}
     operands = {"a": a, "b": b, "b_up": problem.b_up}
     if groups.ragged == "n":
         operands = {"a": b, "b": a}
@@ -140,8 +146,8 @@ def _in_groups(problem: Problem, groups: Groups) -> Task:
             given = {role: view.transposed() for role, view in given.items()}
         return {r: grouped(v, v.shape[:-2], v.shape[-2:-1], v.shape[-1:]) for r, v in given.items()}
 
-    inputs = matrices(saved)
-    if bias := problem.bias:
+    inputs = matrices({**problem.inputs, "bias": None})
+    if bias := problem.inputs.get("bias"):
         inputs["bias"] = grouped(bias, (count,), (), (n,)).with_axis(ROWS, m, 0)
     offs = grouped(groups.offs, (), (), (count,))
     index = grouped(groups.index, (), (), (m,)) if groups.index else None
@@ -150,7 +156,7 @@ def _in_groups(problem: Problem, groups: Groups) -> Task:
     grouping = Grouping("k" if groups.ragged == "k" else "m", count, offs, index)
     outputs = matrices(written)
     task = Task(
-        problem, matrices(operands), inputs, outputs, results, None, scaling, grouping=grouping
+        problem, matrices(operands), inputs, outputs, results, {}, scaling, grouping=grouping
     )
     is_bias_alone = bias and groups.ragged == "m" and count and m and n and not task.multiplies
     return _with_zero_operands(task, grouping) if is_bias_alone else task
@@ -176,7 +182,7 @@ def _fresh_outputs(
     problem: Problem, shape: tuple[int, ...]
 ) -> tuple[dict[str, View], tuple[Buffer, ...]]:
     """Each output, and the results that hold them."""
-    roles, dtype, n = _output_roles(problem), problem.out_dtype, shape[-1]
+    roles, dtype, n = [port.name for port in problem.outputs], problem.out_dtype, shape[-1]
     if problem.joins_results:
         joined = (*shape[:-1], len(roles) * n)
         whole = Buffer("result_out", dtype, joined, packed_strides(joined))
@@ -186,14 +192,6 @@ def _fresh_outputs(
         return parts, (whole,)
     views = {role: View(f"result_{role}", dtype, shape, packed_strides(shape)) for role in roles}
     return views, tuple(map(Buffer.of, views.values()))
-
-
-def _output_roles(problem: Problem) -> tuple[str, ...]:
-    if problem.operation == "gate_grad":
-        return "out", "out_up"
-    if not problem.saves_pre:
-        return ("out",)
-    return ("out", "pre", "pre_up") if problem.b_up else ("out", "pre")
 
 
 def _fold(task: Task) -> Task:
@@ -216,9 +214,11 @@ def _fold(task: Task) -> Task:
 
 def _orient(task: Task) -> Task:
     """Kernels write rows, so a column-major `out` gets the transposed product."""
-    out = task.outputs["out"]
     is_plain = {*task.operands, *task.inputs, *task.outputs} <= {"a", "b", "c", "out"}
-    if task.scaling or not is_plain or Need("r").accepts(out) or not Need("c").accepts(out):
+    if task.scaling or not is_plain or task.problem.epilogue is not LINEAR:
+        return task
+    out = task.outputs["out"]
+    if Need("r").accepts(out) or not Need("c").accepts(out):
         return task
     return replace(
         task,

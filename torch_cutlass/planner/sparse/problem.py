@@ -13,7 +13,7 @@ from ...catalog.sparse_abi import SparseArgs
 from ...catalog.spec import KernelSpec
 from ..gemm.encoding import Writer, copy_steps, finish_step, overlaps_launches
 from ..gemm.interfaces import MAX_EXTENT, TMA_STORE
-from ..gemm.launches import Copy, Epilogue, Finish
+from ..gemm.launches import Copy, Finish, Ports
 from ..gemm.long_sums import DRIFTS, Sums, longest_chain
 from ..gpus import Gpu
 from ..matrices import BATCH, COLUMNS, ROWS, Matrix, Need, ceil_div, grouped, round_up
@@ -73,7 +73,7 @@ class SparseProduct(SparseCall, Standalone):
 
     def _without_product(self, out: Matrix, overlap: bool) -> Iterator[Step]:
         if self.bias is None:
-            yield finish_step(Finish(Epilogue({}, {"out": out})), overlap)
+            yield finish_step(Finish(Ports({}, {"out": out})), overlap)
         else:
             repeated = _matrix(self.bias).with_axis(COLUMNS, out.shape[COLUMNS], 0)
             yield from copy_steps(Copy(repeated, out), overlap)
@@ -128,7 +128,7 @@ class SparseProduct(SparseCall, Standalone):
         # The bias has a value for each row, as only `c` may.
         inputs = {"c": _matrix(self.bias).with_axis(COLUMNS, n, 0)} if self.bias else {}
         first = {"product": terms.window(BATCH, 0, 1)}
-        total = Finish(Epilogue(inputs, {"out": out}), first, count, terms.strides[BATCH])
+        total = Finish(Ports(inputs, {"out": out}), first, count, terms.strides[BATCH])
         yield finish_step(total, overlap)
 
     def _product(

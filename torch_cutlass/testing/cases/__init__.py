@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from importlib import import_module
 
-from ...catalog.operations import OPERATIONS
 from ...catalog.non_gemm import KINDS
+from ...catalog.operations import OPERATIONS
 from ...catalog.spec import KernelSpec
 from .case import Case, Size, Sizes
 
