@@ -15,7 +15,6 @@ from torch_cutlass.catalog.dtypes import DTYPES, FP8_TYPES, HALF_TYPES, SCALED_P
 from torch_cutlass.catalog.epilogues.activations import CODES as ACTIVATIONS
 from torch_cutlass.catalog.levels import Level
 from torch_cutlass.catalog.manifest import FORMAT_VERSION, Manifest, dump_specs, load_manifest
-from torch_cutlass.catalog.operations import GROUPED, OPERATIONS
 from torch_cutlass.catalog.quantized import BLOCKWISE, GROUPWISE, WEIGHT_GROUPS
 from torch_cutlass.catalog.rules import why_illegal
 from torch_cutlass.catalog.spaces.sm90 import enumerate_sm90, why_pruned
@@ -374,9 +373,6 @@ def test_python_and_c_agree_on_the_abi(tmp_path):
     facts = [f"TC_ABI_VERSION == {abi.VERSION}", f"TC_MAX_COPY_RANK == {abi.MAX_COPY_RANK}"]
     facts.append(f"sizeof(TcGroupEntry) == {abi.GROUP_ENTRY_BYTES}")
     facts += [f"TC_{dtype.storage.name.upper()} == {dtype.code}" for dtype in DTYPES.values()]
-    for name, op in OPERATIONS.items():
-        epilogue = "gemm" if op.is_linear else name.removeprefix(GROUPED)
-        facts.append(f"TC_{epilogue.upper()} == {op.code}")
     facts += [f"TC_IDENTITY == {ACTIVATIONS[None]}", f"TC_RELU == {ACTIVATIONS['relu']}"]
     for name, struct in structs.items():
         facts.append(f"sizeof(Tc{name}) == {ctypes.sizeof(struct)}")

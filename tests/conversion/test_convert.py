@@ -15,6 +15,7 @@ import torch_cutlass
 from tests.support.cases import Calls, assert_as_accurate, results_and_gradients
 from torch_cutlass import conversion_report, convert
 from torch_cutlass.catalog.epilogues.activations import FORMULAS
+from torch_cutlass.catalog.epilogues.nodes import sigmoid
 from torch_cutlass.conversion import tracing
 from torch_cutlass.nn.converted import choice
 from torch_cutlass.ops.dispatch import activations
@@ -406,7 +407,7 @@ def test_bad_arguments_are_refused(arguments, error, message):
 
 
 def test_an_activation_that_has_only_a_formula_is_recognised(monkeypatch):
-    monkeypatch.setitem(FORMULAS, "swish2", lambda x, f: (x * f.sigmoid(2 * x), None))
+    monkeypatch.setitem(FORMULAS, "swish2", lambda x: x * sigmoid(2 * x))
     table = {"swish2": activations.by_formula("swish2"), **activations.ACTIVATIONS}
     monkeypatch.setattr(tracing, "ACTIVATIONS", table)
     assert tracing.identify_activation(lambda x: x * torch.sigmoid(2 * x)) == ("swish2", {}, False)

@@ -112,10 +112,10 @@ def _repeat_grouped(
     extent = {"m": rows, "n": b.shape[-1], "k": a.shape[-1]}[groups.ragged]
     scalars: dict[str, Any] = {"activation": problem.activation}
     if problem.operation == "gate_grad":
-        views = [a, b, None, problem.pre, problem.pre_up]
+        views = [a, b, None, *problem.inputs.values()]
     else:
         scale_a, scale_b = (scales.a, scales.b) if scales else (None, None)
-        views = [a, b, None, problem.bias, None, scale_a, scale_b, problem.b_up]
+        views = [a, b, None, problem.inputs.get("bias"), None, scale_a, scale_b, problem.b_up]
         scalars["out_dtype"] = torch_dtype(problem.out_dtype.name)
     tensors = [random_view(view, device) if view else None for view in views]
     tensors[2] = random_offs(groups.offs.shape[0], extent, device)
@@ -125,7 +125,7 @@ def _repeat_grouped(
 
 
 def _quantized_arguments(problem: Problem, scales: Scales) -> Arguments:
-    a, b, bias = problem.a, problem.b, problem.bias
+    a, b, bias = problem.a, problem.b, problem.inputs.get("bias")
     if problem.operation == "mixed_grad":
         return [a, b, scales.b, scales.zeros], {"k": problem.weight_k}
     if problem.operation == "mixed_gemm":
@@ -141,10 +141,10 @@ def _arguments(problem: Problem) -> Arguments:
     names = TENSORS[problem.operation]
     scalars: dict[str, Any] = {"activation": problem.activation}
     if problem.out:
-        names, scalars = ("out", "a", "b"), {"beta": float(problem.c is not None)}
+        names, scalars = ("out", "a", "b"), {"beta": float(problem.inputs.get("c") is not None)}
     elif problem.operation == "gemm":
         scalars["out_dtype"] = torch_dtype(problem.out_dtype.name)
-    return [getattr(problem, name) for name in names], scalars
+    return [problem.inputs.get(name) or getattr(problem, name, None) for name in names], scalars
 
 
 def record_script(script: Path, arguments: Sequence[str]) -> list[PlannedCall]:

@@ -21,8 +21,8 @@ FORMAT_VERSION = 1
 #   mirror  N x M, for the tiles off the diagonal of a triangular kernel
 SCALAR, ROW, COLUMN, MATRIX, PAIRS, MIRROR = "scalar", "row", "column", "matrix", "pairs", "mirror"
 
-# Types that follow the call: its operands', its sums', and its `out_dtype`. A kernel reads or
-# writes RESULT as its 16-bit type or as FP32, by a run-time switch.
+# Types that follow the call: its operands', its sums', and its `out_dtype`. A kernel with a
+# linear epilogue reads or writes RESULT as its own type or as FP32, by a run-time switch.
 OPERAND, ACCUMULATOR, RESULT = "operand", "accumulator", "result"
 FLOAT_TYPES = (OPERAND, ACCUMULATOR, RESULT, *HALF_TYPES, "f32")
 # Inputs of these types are integers: masks, and index vectors.
@@ -161,7 +161,7 @@ class Epilogue:
 
 def _rules(epilogue: Epilogue) -> Iterable[tuple[bool, str]]:
     """The text may come from a file, and generated code has only what passes here."""
-    names = [port.name for port in (*epilogue.inputs, *epilogue.outputs)]
+    names = [x.name for x in epilogue.inputs] + [x.name for x in epilogue.outputs]
     yield all(x.isascii() and x.isidentifier() for x in map(str, names)), "a port's name is no word"
     yield len(set(names)) == len(names), "two ports have one name"
     yield bool(epilogue.outputs), "it has no output"

@@ -68,7 +68,8 @@ def stages(epilogue: Epilogue) -> Stages:
         readers = [any(x.kind == MATRIX for x in each.inputs) for each in (chunk, tail)]
         if not (all(readers) or set(products) & set(ordered(results, stop_at=cuts))):
             return Stages(stage(products, middles), chunk, tail, can_defer=True)
-    return Stages(*2 * [stage(products, products)], stage(products, results), can_defer=False)
+    empty = stage(products, products)
+    return Stages(empty, empty, stage(products, results), can_defer=False)
 
 
 def _products_in(node: Node, stop_at: Sequence[Node] = ()) -> set[Node]:

@@ -93,8 +93,8 @@ class Lowering:
     def dtypes(self, port: Input | Output) -> Iterator[str]:
         """A run-time switch, if the call chooses the port's type. 32-bit integers pass as "f32"."""
         own = self.spec.dtype_out
-        if port.dtype != RESULT or DTYPES[own].bits == 32:
-            yield self.dtype_of(port, "f32")
+        if port.dtype != RESULT or DTYPES[own].bits == 32 or not self.spec.operation.is_linear:
+            yield self.dtype_of(port, own.replace("s32", "f32"))
             return
         for arm, dtype in zip(branches(is_wide(self.matrix(port.name))), ("f32", own), strict=True):
             with arm:

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from functools import partial
+from operator import eq
 from typing import Any
 
 from torch import Tensor
@@ -11,6 +12,7 @@ from ...catalog.epilogues.evaluation import evaluate
 from ...catalog.epilogues.graph import COLUMN, PAIRS, ROW, Epilogue, Output
 from ...catalog.epilogues.nodes import TRANSCENDENTAL, Node
 from .activations import ACTIVATIONS
+from .checks import known
 from .row_by_row import activated, mapped
 from .torch_nodes import torch_ops
 
@@ -31,19 +33,20 @@ def run_epilogue(
     ops |= {op: partial(mapped, ops[op]) for op in TRANSCENDENTAL}
 
     def full(x: Any) -> Tensor:
-        x = x if isinstance(x, Tensor) else like.new_full((), x)
-        return x if x.dim() == like.dim() and x.shape == like.shape else x.expand_as(like)
+        own = x if isinstance(x, Tensor) else like.new_full((), x)
+        is_full = own.dim() == like.dim() and all(map(known, map(eq, own.shape, like.shape)))
+        return own if is_full else own.expand_as(like)
 
     ops["activate"] = lambda x, name=activation: activated(name, full(x))
     ops["activate_grad"] = lambda grad, x, name=activation: ACTIVATIONS[name].backward(
         full(grad), full(x)
     )
-    known = {Node("product", (), index): product for index, product in enumerate(products)}
+    leaves = {Node("product", (), index): product for index, product in enumerate(products)}
     for port in epilogue.inputs:
         x: Any = inputs.get(port.name)
-        known[port.node] = x.repeat_interleave(2, -1) if port.kind == PAIRS else x
+        leaves[port.node] = x.repeat_interleave(2, -1) if port.kind == PAIRS else x
     outputs = [x for x in epilogue.outputs if not x.is_optional or x.name in wanted]
-    values = evaluate([output.node for output in outputs], ops, known)
+    values = evaluate([output.node for output in outputs], ops, leaves)
     return [_shaped(output, full(value)) for output, value in zip(outputs, values, strict=True)]
 
 

@@ -24,7 +24,7 @@ def torch_ops(like: Tensor) -> dict[str, Callable[..., Any]]:
     def arithmetic(function: Callable[[Any, Any], Tensor], x: Any, y: Any) -> Tensor:
         return function(x if isinstance(y, Tensor) else tensor(x), y)
 
-    def partner(x: Any) -> Tensor:
+    def partner(x: Any) -> Any:
         full = tensor(x).expand(torch.broadcast_shapes(tensor(x).shape, like.shape[-1:]))
         return full.unflatten(-1, (-1, 2)).flip(-1).flatten(-2)
 

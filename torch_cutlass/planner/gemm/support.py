@@ -247,8 +247,7 @@ def _check_extents(task: Task) -> None:
     # Groups, atoms of scales and a row's partials are not cut into several launches, and an FP32
     # element counts as two columns.
     is_whole = task.grouping or (task.problem.scales and task.problem.scales.scale_type)
-    is_whole = is_whole or _reduces_rows(task.problem)
-    if is_whole and max(rows, 2 * n, task.k) >= MAX_EXTENT:
+    if (is_whole or _reduces_rows(task.problem)) and max(rows, 2 * n, task.k) >= MAX_EXTENT:
         raise PlanError(
             f"{task.problem.name}: the rows and K must be below {MAX_EXTENT}, and the columns "
             f"below half that, not {rows}, {task.k} and {n}; make smaller calls"

@@ -3,7 +3,7 @@
 from functools import partial
 
 from ..derivative import gradients
-from ..graph import MATRIX, ROW, Epilogue, Input, Output
+from ..graph import MATRIX, RESULT, ROW, Epilogue, Input, Output
 from ..nodes import PRODUCT, UP_PRODUCT, Node, activate, narrow
 from ..operation import Operation
 
@@ -16,9 +16,9 @@ _product, _up_product = narrow(PRODUCT), narrow(UP_PRODUCT)
 GATE = Epilogue(
     (),
     (
-        Output("out", _gated(_product, _up_product)),
-        Output("pre", _product, is_optional=True),
-        Output("pre_up", _up_product, is_optional=True),
+        Output("out", _gated(_product, _up_product), dtype=RESULT),
+        Output("pre", _product, dtype=RESULT, is_optional=True),
+        Output("pre_up", _up_product, dtype=RESULT, is_optional=True),
     ),
 )
 
