@@ -56,7 +56,7 @@ class Call:
             spec, schedule = plan.spec, choice.schedule
             kind = (spec.family, spec.op, spec.schedule, spec.gathers, spec.scale_block)
             kind += (spec.fast_accum, spec.dtype_out, schedule.cluster_split > 1)
-            kinds.setdefault((*kind, schedule.sharers > 0), plan)
+            kinds.setdefault((*kind, schedule.stream_k_workers > 0), plan)
         for plan in kinds.values():
             self.check(plan)
         return list(kinds.values())
