@@ -1,5 +1,5 @@
 // The one entry signature of every kernel, and its argument structs.
-// torch_cutlass/catalog/abi.py mirrors this file.
+// torch_cutlass/catalog/abi.py reads this file.
 //
 // A struct grows only at its end, and zero must mean "as before" in a new field: an entry reads
 // the fields that it knows, so packs built earlier stay valid. Anything else raises the version.

@@ -1,4 +1,4 @@
-// The arguments of CUTLASS's BLAS 3 kernels. torch_cutlass/catalog/blas3_abi.py mirrors this file.
+// The arguments of CUTLASS's BLAS 3 kernels. torch_cutlass/catalog/abi.py reads this file.
 #pragma once
 
 #include "abi.h"

@@ -1,4 +1,4 @@
-// The arguments of the 2:4-sparse kernels. torch_cutlass/catalog/sparse_abi.py mirrors this file.
+// The arguments of the 2:4-sparse kernels. torch_cutlass/catalog/abi.py reads this file.
 #pragma once
 
 #include "abi.h"

@@ -1,32 +1,10 @@
-// Makes whole matrices from triangles. torch_cutlass/catalog/blas3_abi.py mirrors the arguments.
+// Makes whole matrices from triangles.
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 
 #include "launcher/indexing.cuh"
 #include "launcher/launch.cuh"
-
-enum TcForm {
-  TC_SYMMETRIC,        // The lower triangle, and its mirror image.
-  TC_SYMMETRISED,      // The whole source plus its mirror image.
-  TC_TRIANGULAR,       // The lower triangle, and zeros.
-  TC_UNIT_TRIANGULAR,  // Likewise, with ones in place of the diagonal.
-  TC_GENERAL,          // The whole source, which need not be square. It takes no `c`.
-};
-
-// out = form(source) + beta * c, rounded once. Nothing is read that the form does not need, an
-// absent source is zero, and `out` may be the source.
-struct TcMirrorArgs {
-  static constexpr TcKind kKind = TC_KIND_MIRROR;
-  TcHeader header;
-  int64_t batch, m, n;
-  TcMatrix source;  // Of the result's type, or FP32 for 16 bits.
-  TcMatrix c, out;
-  double beta;
-  int32_t form;
-  int32_t is_hermitian;  // Whether a mirror image is conjugated, and the diagonal real.
-  int32_t conjugates;    // Whether the source stands for its conjugate.
-  int32_t reserved;
-};
+#include "launcher/support_abi.h"
 
 namespace tc::mirroring {
 

@@ -1,5 +1,5 @@
-// The arguments of the launcher's kernels for narrow types and groups. No pack depends on them.
-// torch_cutlass/catalog/support_abi.py mirrors this file.
+// The arguments of the launcher's kernels for narrow types, groups and BLAS 3.
+// No pack depends on them. torch_cutlass/catalog/abi.py reads this file.
 #pragma once
 
 #include "abi.h"
@@ -83,4 +83,28 @@ struct TcCombineArgs {
   TcMatrix source, positions, weights, out;
   // If present, row i has only the terms from bounds[0, i] up to bounds[0, i + 1].
   TcMatrix bounds;
+};
+
+// How the mirror kernel makes a whole matrix of its source.
+enum TcForm {
+  TC_SYMMETRIC,        // The lower triangle, and its mirror image.
+  TC_SYMMETRISED,      // The whole source plus its mirror image.
+  TC_TRIANGULAR,       // The lower triangle, and zeros.
+  TC_UNIT_TRIANGULAR,  // Likewise, with ones in place of the diagonal.
+  TC_GENERAL,          // The whole source, which need not be square. It takes no `c`.
+};
+
+// out = form(source) + beta * c, rounded once. Nothing is read that the form does not need, an
+// absent source is zero, and `out` may be the source.
+struct TcMirrorArgs {
+  static constexpr TcKind kKind = TC_KIND_MIRROR;
+  TcHeader header;
+  int64_t batch, m, n;
+  TcMatrix source;  // Of the result's type, or FP32 for 16 bits.
+  TcMatrix c, out;
+  double beta;
+  int32_t form;
+  int32_t is_hermitian;  // Whether a mirror image is conjugated, and the diagonal real.
+  int32_t conjugates;    // Whether the source stands for its conjugate.
+  int32_t reserved;
 };

@@ -1,4 +1,3 @@
-import ctypes
 import json
 import os
 import re
@@ -9,17 +8,15 @@ from itertools import product
 
 import pytest
 
-from torch_cutlass.catalog import abi
 from torch_cutlass.catalog.architectures import ARCHITECTURES, dotted
-from torch_cutlass.catalog.dtypes import DTYPES, FP8_TYPES, HALF_TYPES, SCALED_PAIRS, WEIGHT_TYPES
-from torch_cutlass.catalog.epilogues.activations import CODES as ACTIVATIONS
+from torch_cutlass.catalog.dtypes import FP8_TYPES, HALF_TYPES, SCALED_PAIRS, WEIGHT_TYPES
 from torch_cutlass.catalog.levels import Level
 from torch_cutlass.catalog.manifest import FORMAT_VERSION, Manifest, dump_specs, load_manifest
 from torch_cutlass.catalog.quantized import BLOCKWISE, GROUPWISE, WEIGHT_GROUPS
 from torch_cutlass.catalog.rules import why_illegal
 from torch_cutlass.catalog.spaces.sm90 import enumerate_sm90, why_pruned
 from torch_cutlass.catalog.spec import FAMILIES, KernelSpec
-from torch_cutlass.codegen.toolchain import CSRC, PACKAGE, host_compiler, run
+from torch_cutlass.codegen.toolchain import PACKAGE
 
 DSL = KernelSpec("gemm", "dsl", 90, "bf16", "bf16", "bf16", "rc", (128, 256, 64), "cooperative")
 DECODE = replace(DSL, tile=(16, 64, 64), schedule="decode")
@@ -354,35 +351,3 @@ def test_a_manifest_keeps_to_its_architectures_and_operations():
 
 def test_architectures_are_spelled_as_pytorch_does():
     assert [dotted(arch) for arch in (75, 86, 90, 100)] == ["7.5", "8.6", "9.0a", "10.0a"]
-
-
-def c_type(field_type):
-    if issubclass(field_type, ctypes.Structure):
-        return f"Tc{field_type.__name__}"
-    if issubclass(field_type, ctypes.Array):
-        return f"{c_type(field_type._type_)}[{field_type._length_}]"
-    integers = {getattr(ctypes, f"c_{name}"): f"{name}_t" for name in ("int32", "uint32", "int64")}
-    return {**integers, ctypes.c_double: "double", ctypes.c_void_p: "void*"}[field_type]
-
-
-def test_python_and_c_agree_on_the_abi(tmp_path):
-    header = (CSRC / "abi.h").read_text()
-    declared = re.findall(r"^struct Tc(\w+)", header, re.MULTILINE)
-    # Only kernels read and write a routing table's entries: Python needs just their size.
-    structs = {name: getattr(abi, name) for name in declared if name != "GroupEntry"}
-    facts = [f"TC_ABI_VERSION == {abi.VERSION}", f"TC_MAX_COPY_RANK == {abi.MAX_COPY_RANK}"]
-    facts.append(f"sizeof(TcGroupEntry) == {abi.GROUP_ENTRY_BYTES}")
-    facts += [f"TC_{dtype.storage.name.upper()} == {dtype.code}" for dtype in DTYPES.values()]
-    facts += [f"TC_IDENTITY == {ACTIVATIONS[None]}", f"TC_RELU == {ACTIVATIONS['relu']}"]
-    for name, struct in structs.items():
-        facts.append(f"sizeof(Tc{name}) == {ctypes.sizeof(struct)}")
-        facts += [f"Tc{name}::kKind == {struct.KIND}"] if name.endswith("Args") else []
-        for field, field_type in struct._fields_:
-            facts.append(f"offsetof(Tc{name}, {field}) == {getattr(struct, field).offset}")
-            in_c = "TcGroupEntry*" if (name, field) == ("Groups", "table") else c_type(field_type)
-            facts.append(f"std::is_same_v<decltype(Tc{name}::{field}), {in_c}>")
-    lines = ["#include <cstddef>", "#include <type_traits>", '#include "abi.h"']
-    source = tmp_path / "facts.cpp"
-    source.write_text("\n".join(lines + [f'static_assert({fact}, "{fact}");' for fact in facts]))
-    assert {"Header", "GemmArgs"} <= set(structs)
-    assert run([host_compiler().path, "-std=c++17", "-fsyntax-only", f"-I{CSRC}", source]) == ""

@@ -1,11 +1,13 @@
 """An object's key changes with all that its compile reads, and with nothing else."""
 
+import re
 import shutil
 import subprocess
 import sys
 
 import pytest
 
+from torch_cutlass.catalog import abi
 from torch_cutlass.catalog.manifest import Manifest
 from torch_cutlass.codegen import cache, imports, objects
 from torch_cutlass.codegen.objects import DSL_EXPORTER, Objects
@@ -86,6 +88,24 @@ def test_a_new_import_is_followed(package, statement):
     before = keys()
     append(package / "catalog/new.py")
     assert all(key != before[name] for name, key in keys().items())
+
+
+@pytest.mark.parametrize(("header", "rebuilt"), [("abi.h", ALL), ("launcher/support_abi.h", set())])
+def test_a_new_struct_rebuilds_the_kernels_that_read_it(tmp_path, monkeypatch, header, rebuilt):
+    monkeypatch.setattr(cache, "CSRC", shutil.copytree(cache.CSRC, tmp_path / "csrc"))
+    before = keys()
+    append(cache.CSRC / header, "struct TcNew {};")
+    assert {name for name, key in keys().items() if key != before[name]} == rebuilt
+
+
+def test_the_kernels_use_no_header_that_their_key_lacks():
+    others = "".join((abi.CSRC / name).read_text() for name in abi.HEADERS if name != "abi.h")
+    names = set(re.findall(r"(?m)^(?:struct Tc|  TC_|#define TC_)(\w+)", others))
+    sources = imports.imported_sources(*map(module_of, SPECS.values()), "torch_cutlass.dsl.entry")
+    code = b"".join(source for name, source in sources.items() if ".dsl." in name).decode()
+    used = re.findall(r"abi(?: import |\.)([\w, ]+)", code)
+    assert "GemmArgs" in (words := set(re.findall(r"\w+", " ".join(used))))
+    assert ("ConvArgs" in names, names & words) == (True, set())
 
 
 def test_the_sources_are_those_that_python_imports():

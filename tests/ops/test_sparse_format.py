@@ -1,6 +1,6 @@
 """`compress_2to4`, its inverse, and the format that users store."""
 
-from ctypes import CDLL, sizeof
+from ctypes import CDLL
 from itertools import product
 
 import pytest
@@ -12,7 +12,6 @@ from tests.support.emulator.sparse import decoded
 from tests.support.quantized_cases import BF16, E4M3, E5M2, F16, F32
 from tests.support.sparse_cases import LAYOUTS, sparse_integers
 from torch_cutlass.catalog.sparse.format import FORMAT_VERSION
-from torch_cutlass.catalog.sparse_abi import SparseArgs
 from torch_cutlass.codegen.toolchain import CSRC, cutlass_include, host_compiler, nvcc, run
 from torch_cutlass.ops.sparse import compress, compress_2to4, decompress_2to4
 
@@ -44,10 +43,6 @@ def test_each_code_lies_where_cutlass_reads_it(oracle, dtype):
     nibbles = torch.tensor([oracle.nibble_of(dtype.itemsize, m, k, *start) for start in starts])
     meta = compress_2to4(a)[1].flatten().long()
     assert torch.equal(meta[nibbles // 2] >> nibbles % 2 * 4 & 0xF, codes.flatten())
-
-
-def test_the_struct_is_mirrored(oracle):
-    assert (oracle.struct_bytes(), oracle.struct_kind()) == (sizeof(SparseArgs), SparseArgs.KIND)
 
 
 @pytest.mark.parametrize("dtype", ONE_OF_EACH_WIDTH, ids=str)

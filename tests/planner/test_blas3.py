@@ -20,7 +20,7 @@ from tests.support.blas3_cases import (
 from tests.support.emulator import steps as emulator
 from tests.support.emulator.blas3 import STEPS, run_mirror
 from tests.support.emulator.gpu import CPU, EmulatedGpu
-from torch_cutlass.catalog import blas3, blas3_abi
+from torch_cutlass.catalog import abi, blas3
 from torch_cutlass.catalog.manifest import PACKS, Manifest
 from torch_cutlass.codegen.toolchain import CSRC, host_compiler, nvcc, run
 from torch_cutlass.planner.gpus import GPUS
@@ -70,7 +70,7 @@ def _real_mirror(_steps, host_mirror, monkeypatch):
             assert not matrix.data or memory.matrix(matrix, (args.batch, args.m, args.n)).numel()
         assert host_mirror(ctypes.byref(args)) == 0
 
-    monkeypatch.setitem(emulator.OTHER_STEPS, blas3_abi.MirrorArgs, step)
+    monkeypatch.setitem(emulator.OTHER_STEPS, abi.MirrorArgs, step)
 
 
 @cache
@@ -158,8 +158,8 @@ def test_a_very_long_rank_update_is_left_to_a_gemm(dtype):
 def test_mirror_refuses_what_it_cannot_do(host_mirror):
     case = Case("symm", {"a": (4, 4), "b": (4, 2)})
     step = pose(case, case.tensors(F64)).plan(PLAIN, GPU, Options()).steps[0]
-    for field, value in (("n", 3), ("form", blas3_abi.GENERAL)):
-        arguments = blas3_abi.MirrorArgs.from_buffer_copy(step.arguments)
+    for field, value in (("n", 3), ("form", abi.GENERAL)):
+        arguments = abi.MirrorArgs.from_buffer_copy(step.arguments)
         setattr(arguments, field, value)
         assert host_mirror(ctypes.byref(arguments)) == -2
 
@@ -185,10 +185,10 @@ def test_verify_reaches_every_variant_and_sees_a_fault(monkeypatch):
         )
 
         def forgetful(memory, spec, args):
-            args.form = blas3_abi.TRIANGULAR
+            args.form = abi.TRIANGULAR
             run_mirror(memory, spec, args)
 
-        monkeypatch.setitem(emulator.OTHER_STEPS, blas3_abi.MirrorArgs, forgetful)
+        monkeypatch.setitem(emulator.OTHER_STEPS, abi.MirrorArgs, forgetful)
         assert "wrong" in verifiers[0].faults(specs[0])[0]
 
 

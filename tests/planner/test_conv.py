@@ -1,6 +1,5 @@
 """Convolutions' plans, run from their launch arguments, and the planner's choices."""
 
-import ctypes
 from dataclasses import replace
 
 import pytest
@@ -18,11 +17,9 @@ from tests.support.conv_cases import (
 from tests.support.emulator import conv as emulated_conv  # noqa: F401
 from tests.support.emulator.gpu import EmulatedGpu
 from torch_cutlass import explain, options
-from torch_cutlass.catalog import conv_abi
 from torch_cutlass.catalog.conv import kernels as conv
 from torch_cutlass.catalog.levels import Level
 from torch_cutlass.catalog.rules import why_illegal
-from torch_cutlass.codegen.toolchain import CSRC, host_compiler, run
 from torch_cutlass.ops.conv import conv2d
 from torch_cutlass.planner.conv import steps
 from torch_cutlass.planner.conv.form import Form, written
@@ -165,19 +162,9 @@ def test_an_illegal_spec_gets_its_rule(change, reason):
     assert reason in why_illegal(replace(SHIPPED[0], **change))
 
 
-def test_the_mirrors_match_the_header(tmp_path):
-    lines = ["#include <cstddef>", '#include "kernels/conv/arguments.h"']
-    for name in ("ConvAxis", "ConvTensor", "ConvArgs", "NibblesArgs"):
-        mirror = getattr(conv_abi, name)
-        facts = [
-            f"offsetof(Tc{name}, {f}) == {getattr(mirror, f).offset}" for f, _ in mirror._fields_
-        ]
-        facts.append(f"sizeof(Tc{name}) == {ctypes.sizeof(mirror)}")
-        facts += [f"Tc{name}::kKind == {mirror.KIND}"] if name.endswith("Args") else []
-        lines += [f"static_assert({fact});" for fact in facts]
-    (tmp_path / "facts.cpp").write_text("\n".join(lines))
-    command = [host_compiler().path, "-std=c++17", "-fsyntax-only", f"-I{CSRC}", "facts.cpp"]
-    assert run(command, cwd=tmp_path) == ""
+def test_a_printed_plan_shows_each_samples_gemm():
+    plan = explain("conv2d", meta(2, 32, 9, 9), meta(64, 16, 3, 2), groups=2, gpu="H100")
+    assert str(plan.steps[-1]).startswith(f"gemm 2x{7 * 8}x64x{16 * 3 * 2} ")
 
 
 def test_a_long_weight_gradient_is_split_further_than_fills_the_gpu():

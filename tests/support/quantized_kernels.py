@@ -8,7 +8,7 @@ import torch
 
 import torch_cutlass
 from tests.support.support_kernels import REFUSED, matrix, span
-from torch_cutlass.catalog import abi, support_abi
+from torch_cutlass.catalog import abi
 from torch_cutlass.catalog.dtypes import BY_TORCH_NAME
 from torch_cutlass.planner.launcher.quantizing import BLOCKS, Quantization, plan_quantization
 from torch_cutlass.planner.views import View
@@ -139,7 +139,7 @@ class NarrowKernels:
 
     @pytest.mark.parametrize("source", [torch.bfloat16, torch.float32], ids=str)
     def test_a_row_takes_one_pass_while_registers_hold_it(self, source):
-        most = support_abi.MAX_WHOLE_ROW_BYTES // source.itemsize
+        most = abi.MAX_WHOLE_ROW_BYTES // source.itemsize
         for m, n, launches in ((2, most, 1), (1, most + 1, 2), (3, 5003, 1), (40, 1040, 1)):
             x = uneven(m, n, source)
             x[0, -1] = 1e6
@@ -150,7 +150,7 @@ class NarrowKernels:
         parts = (absent if x is None else matrix(x[None]) for x in (None, scales, zeros))
         packed = matrix(weight.flatten(1).T[None])
         scaling = abi.Scales(*parts, k_shift, n_shift)
-        arguments = support_abi.ExpandArgs(abi.Header(), *out.shape, packed, scaling)
+        arguments = abi.ExpandArgs(abi.Header(), *out.shape, packed, scaling)
         arguments.out = matrix(out[None])
         return self.status("expand", arguments)
 
@@ -185,4 +185,4 @@ class NarrowKernels:
         wide, scales = (torch.ones(size, 1, device=self.device) for size in (8, 1))
         assert self.expand_status(weight, scales, None, wide, 7) == REFUSED
         assert self.expand_status(weight, scales, None, wide.half(), 7, n_shift=7) == REFUSED
-        assert self.status("quantize", support_abi.QuantizeArgs()) == REFUSED
+        assert self.status("quantize", abi.QuantizeArgs()) == REFUSED

@@ -7,7 +7,7 @@ import torch
 
 from tests.support.quantized_kernels import SOURCES, UNWRITTEN
 from tests.support.support_kernels import REFUSED, matrix
-from torch_cutlass.catalog import abi, support_abi
+from torch_cutlass.catalog import abi
 from torch_cutlass.planner.launcher.rows import plan_rows
 from torch_cutlass.runtime.calls import Operand
 from torch_cutlass.runtime.operators import OPERATORS
@@ -78,7 +78,7 @@ class RowKernels:
         table, is_intact = self.guarded(torch.int32, (len(expected), 4), (4, 1))
         ends = torch.tensor([[offs]], dtype=torch.int32, device=self.device).repeat_interleave(2, 2)
         sizes = (len(cuts), extent, tile_rows, table.data_ptr())
-        arguments = support_abi.RouteArgs(abi.Header(), matrix(ends[..., ::2]), *sizes, parts=parts)
+        arguments = abi.RouteArgs(abi.Header(), matrix(ends[..., ::2]), *sizes, parts=parts)
         for i, output in enumerate(outputs):
             _, arguments.m, arguments.n = output.shape
             arguments.zeroed[i] = matrix(output)
@@ -141,7 +141,7 @@ class RowKernels:
 
     def test_refuses_too_many_groups(self):
         offs = matrix(torch.zeros(1, 1, abi.MAX_GROUPS + 1, dtype=torch.int32, device=self.device))
-        arguments = support_abi.RouteArgs(abi.Header(), offs, abi.MAX_GROUPS + 1, 8)
+        arguments = abi.RouteArgs(abi.Header(), offs, abi.MAX_GROUPS + 1, 8)
         assert self.status("route", arguments) == REFUSED
 
     @pytest.mark.parametrize(
@@ -157,7 +157,7 @@ class RowKernels:
         x, index = small_integers(7, 9, dtype=torch.float32).T, indices(9, 40)
         out, is_intact = self.guarded(x.dtype, (1, 40, 7), (0, 1, 44))
         inputs = [self.moved(x[None]), self.moved(index[None, None])]
-        arguments = support_abi.TakeArgs(abi.Header(), 40, 7, 9, *map(matrix, inputs))
+        arguments = abi.TakeArgs(abi.Header(), 40, 7, 9, *map(matrix, inputs))
         arguments.out = matrix(out)
         assert self.status("take", arguments) == 0
         assert torch.equal(out[0].cpu(), torch.ops.cutlass._take_rows(x, index))

@@ -3,7 +3,6 @@
 // clang-format off: CUTLASS's headers need this order.
 #include "cutlass/gemm/collective/builders/sm90_sparse_config.inl"
 // clang-format on
-#include "kernels/sparse_abi.h"
 
 template <class Element, int ColumnsPerByte, int TileK>
 int64_t nibble(int m, int k, int row, int column) {
@@ -18,6 +17,3 @@ extern "C" int64_t nibble_of(int element_bytes, int m, int k, int row, int colum
   if (element_bytes == 2) return nibble<cutlass::half_t, 8, 64>(m, k, row, column);
   return nibble<cutlass::tfloat32_t, 4, 32>(m, k, row, column);
 }
-
-extern "C" int struct_bytes() { return sizeof(TcSparseArgs); }
-extern "C" int struct_kind() { return TcSparseArgs::kKind; }

@@ -1,135 +1,72 @@
-"""The argument structs of csrc/abi.h, field for field. That header documents them."""
+"""The argument structs and constants of the C headers, which also document them.
 
-from ctypes import Structure, c_double, c_int32, c_int64, c_uint32, c_void_p
+Names lose their prefix: `struct TcGemmArgs` is the ctypes Structure `GemmArgs`, with its `kKind` as
+`KIND`, and `TC_TILE_ROW` is the int `TILE_ROW`. The reader takes only the plain C of these headers:
+integer macros, enums, and structs of numbers, pointers, earlier structs and arrays.
+"""
 
-VERSION = 2
-MAX_COPY_RANK = 16
-MAX_PORTS = 22
+import re
+from ctypes import Structure, c_double, c_int32, c_int64, c_uint32, c_void_p, sizeof
+from pathlib import Path
+from typing import Any
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+# A wheel carries csrc inside the package; a checkout has it beside.
+CSRC = _PACKAGE / "csrc" if (_PACKAGE / "csrc").is_dir() else _PACKAGE.parent / "csrc"
+HEADERS = (
+    "abi.h",
+    "kernels/blas3_abi.h",
+    "kernels/conv/arguments.h",
+    "kernels/sparse_abi.h",
+    "launcher/support_abi.h",
+)
+_NUMBERS = {"int32_t": c_int32, "uint32_t": c_uint32, "int64_t": c_int64, "double": c_double}
+
+STRUCTS: dict[str, type[Structure]] = {}
+CONSTANTS: dict[str, int] = {}
+
+
+def _integer(text: str) -> int:
+    return CONSTANTS[text[3:]] if text.startswith("TC_") else int(text)
+
+
+def _struct(name: str, body: str) -> type[Structure]:
+    members: dict[str, Any] = {"_fields_": []}
+    for declaration in body.split(";")[:-1]:
+        kind, *declarators = declaration.replace(",", " ").split()
+        if kind == "static":
+            members["KIND"] = _integer(declarators[-1])
+            continue
+        element: Any = c_void_p if kind[-1] == "*" else _NUMBERS.get(kind) or STRUCTS[kind[2:]]
+        for field, _, length in (each.removesuffix("]").partition("[") for each in declarators):
+            members["_fields_"].append((field, element * _integer(length) if length else element))
+    return type(name, (Structure,), members)
+
+
+def _read(header: str) -> None:
+    text = re.sub(r"//.*", "", (CSRC / header).read_text(encoding="utf-8"))
+    CONSTANTS.update((name, int(x)) for name, x in re.findall(r"#define TC_(\w+) (\d+)\n", text))
+    for keyword, name, body in re.findall(r"\n(enum|struct) Tc(\w+) \{([^}]*)\}", text):
+        if keyword == "struct":
+            STRUCTS[name] = _struct(name, body)
+            continue
+        value = -1
+        for constant, given in re.findall(r"TC_(\w+)(?: = ([^,\s]+))?", body):
+            CONSTANTS[constant] = value = _integer(given) if given else value + 1
+
+
+for _header in HEADERS:
+    _read(_header)
+_DECLARED: dict[str, Any] = {**STRUCTS, **CONSTANTS}
+
+VERSION = CONSTANTS["ABI_VERSION"]
+GROUP_ENTRY_BYTES = sizeof(STRUCTS["GroupEntry"])
+# The limits of launcher/route.cu and launcher/quantize_rows.cuh.
 MAX_GROUPS = 1024
-GROUP_ENTRY_BYTES = 16
+MAX_WHOLE_ROW_BYTES = 128 << 10
 
 
-class Header(Structure):
-    _fields_ = (
-        ("version", c_uint32),
-        ("size", c_uint32),
-        ("kind", c_int32),
-        ("device", c_int32),
-        ("stream", c_void_p),
-        ("dependent_launch", c_int32),
-        ("reserved", c_int32),
-    )
-
-
-class Matrix(Structure):
-    _fields_ = (
-        ("data", c_void_p),
-        ("batch_stride", c_int64),
-        ("row_stride", c_int64),
-        ("column_stride", c_int64),
-        ("dtype", c_int32),
-        ("is_conjugate", c_int32),
-    )
-
-
-class Epilogue(Structure):
-    _fields_ = (
-        ("id", c_int64),
-        ("activation", c_int32),
-        ("reserved", c_int32),
-        ("alpha", c_double),
-        ("beta", c_double),
-        ("bias", Matrix),
-        ("c", Matrix),
-        ("out", Matrix),
-        ("ports", Matrix * MAX_PORTS),
-    )
-
-
-class Schedule(Structure):
-    _fields_ = (
-        ("workers", c_int32),
-        ("along_m", c_int32),
-        ("group", c_int32),
-        ("whole_tiles", c_int32),
-        ("stream_k_workers", c_int32),
-        ("tma_stores", c_int32),
-        ("partials", c_void_p),
-        ("counters", c_void_p),
-        ("cluster_split", c_int32),
-        ("is_dynamic", c_int32),
-    )
-
-
-class Scales(Structure):
-    _fields_ = (
-        ("a", Matrix),
-        ("b", Matrix),
-        ("zeros", Matrix),
-        ("k_shift", c_int32),
-        ("n_shift", c_int32),
-    )
-
-
-class Groups(Structure):
-    _fields_ = (
-        ("table", c_void_p),
-        ("index", Matrix),
-        ("source_rows", c_int64),
-        ("workspace", c_void_p),
-    )
-
-
-class GemmArgs(Structure):
-    KIND = 1
-    _fields_ = (
-        ("header", Header),
-        ("batch", c_int64),
-        ("m", c_int64),
-        ("n", c_int64),
-        ("k", c_int64),
-        ("a", Matrix),
-        ("b", Matrix),
-        ("b_up", Matrix),
-        ("epilogue", Epilogue),
-        ("schedule", Schedule),
-        ("scales", Scales),
-        ("groups", Groups),
-        ("global_scale", Matrix),
-    )
-
-
-class FinishArgs(Structure):
-    KIND = 2
-    _fields_ = (
-        ("header", Header),
-        ("batch", c_int64),
-        ("m", c_int64),
-        ("n", c_int64),
-        ("terms", c_int64),
-        ("term_stride", c_int64),
-        ("takes_maximum", c_int32),
-        ("strip_rows", c_int32),
-        ("product", Matrix),
-        ("product_up", Matrix),
-        ("epilogue", Epilogue),
-    )
-
-
-class CopyArgs(Structure):
-    KIND = 3
-    _fields_ = (
-        ("header", Header),
-        ("source", c_void_p),
-        ("target", c_void_p),
-        ("element_bytes", c_int32),
-        ("rank", c_int32),
-        ("sizes", c_int64 * MAX_COPY_RANK),
-        ("source_strides", c_int64 * MAX_COPY_RANK),
-        ("target_strides", c_int64 * MAX_COPY_RANK),
-    )
-
-
-class ClearArgs(Structure):
-    KIND = 4
-    _fields_ = (("header", Header), ("words", c_void_p), ("count", c_int64))
+def __getattr__(name: str) -> Any:
+    if name not in _DECLARED:
+        raise AttributeError(f"no header of {HEADERS} declares Tc{name} or TC_{name}")
+    return _DECLARED[name]

@@ -8,17 +8,16 @@ import json
 from collections.abc import Iterable, Iterator, Sequence
 from ctypes import Array, Structure
 from functools import cache
-from types import ModuleType
 from typing import Any, NamedTuple
 
-from . import abi, blas3_abi, conv_abi, sparse_abi, support_abi
+from . import abi
 from .dtypes import DTYPES
 from .epilogues.activations import FORMULAS
 from .operations import OPERATIONS, shipped_finishes
 
 # A field that a later release may put to use.
 RESERVED = "reserved"
-_KERNEL_ARGUMENTS = (abi.GemmArgs, conv_abi.ConvArgs, blas3_abi.Blas3Args, sparse_abi.SparseArgs)
+_KERNEL_ARGUMENTS = (abi.GemmArgs, abi.ConvArgs, abi.Blas3Args, abi.SparseArgs)
 
 
 class Features(NamedTuple):
@@ -40,8 +39,7 @@ def pack_features() -> Features:
 @cache
 def launcher_stamp() -> str:
     """The same for the launcher, whose kernels also switch on the dtype."""
-    modules = (abi, blas3_abi, conv_abi, sparse_abi, support_abi)
-    structs = (struct for module in modules for struct in _entry_structs(module))
+    structs = (struct for struct in abi.STRUCTS.values() if hasattr(struct, "KIND"))
     codes = {name: dtype.code for name, dtype in DTYPES.items()}
     finishes = [epilogue.id for epilogue in shipped_finishes()]
     return json.dumps([list(FORMULAS), _field_names(structs), codes, finishes], sort_keys=True)
@@ -71,10 +69,6 @@ def leaves(struct: Structure, offset: int = 0) -> Iterator[tuple[Structure, str,
 def _are_alike(theirs: Sequence[str], ours: Sequence[str]) -> bool:
     pairs = zip(theirs, ours, strict=False)
     return len(theirs) == len(ours) and all(x == y or RESERVED in (x, y) for x, y in pairs)
-
-
-def _entry_structs(module: ModuleType) -> Iterator[type[Structure]]:
-    return (x for x in vars(module).values() if isinstance(x, type) and hasattr(x, "KIND"))
 
 
 def _field_names(structs: Iterable[type[Structure]]) -> dict[str, list[str]]:

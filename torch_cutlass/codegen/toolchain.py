@@ -13,6 +13,7 @@ from functools import cache
 from importlib import metadata
 from pathlib import Path
 
+from ..catalog import abi
 from ..catalog.targets import capabilities_of, target_for, why_no_build
 from ..host import packages
 from ..host.driver import CUDA_MAJOR
@@ -20,8 +21,7 @@ from ..host.driver import visible_capabilities as _visible_capabilities
 from ..host.packages import package_path
 
 PACKAGE = Path(__file__).resolve().parents[1]
-# A wheel carries csrc inside the package; a checkout has it beside.
-CSRC = PACKAGE / "csrc" if (PACKAGE / "csrc").is_dir() else PACKAGE.parent / "csrc"
+CSRC = abi.CSRC
 _DSL = f"the CuTe DSL {packages.DSL_RELEASE} or later"
 
 

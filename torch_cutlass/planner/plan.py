@@ -4,8 +4,10 @@ from collections.abc import Mapping
 from ctypes import Structure
 from dataclasses import dataclass, field
 from itertools import islice
+from math import prod
 from typing import NamedTuple
 
+from ..catalog.abi import ConvArgs
 from ..catalog.dtypes import DType
 from ..catalog.spec import KernelSpec
 from .views import View
@@ -64,6 +66,11 @@ class Step:
             sizes = arguments.sizes[: arguments.rank]
         elif self.entry == ROUTE:
             sizes = [arguments.groups]
+        elif isinstance(arguments, ConvArgs):
+            # Each sample's implicit GEMM.
+            m = prod(axis.y_size for axis in arguments.axes)
+            k = arguments.channels * prod(axis.taps for axis in arguments.axes)
+            sizes = [arguments.batch, m, arguments.groups * arguments.filters, k]
         else:
             names = ("count", "batch", "m", "n", "k")
             sizes = [getattr(arguments, name) for name in names if hasattr(arguments, name)]

@@ -1,4 +1,4 @@
-// The argument structs of convolutions. torch_cutlass/catalog/conv_abi.py mirrors this file.
+// The argument structs of convolutions. torch_cutlass/catalog/abi.py reads this file.
 #pragma once
 
 #include "abi.h"

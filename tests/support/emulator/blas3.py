@@ -7,7 +7,7 @@ from tests.support.cases import wide
 from tests.support.emulator import steps as emulator
 from tests.support.emulator.memory import check_layout
 from tests.support.reference import square_of
-from torch_cutlass.catalog import abi, blas3_abi
+from torch_cutlass.catalog import abi
 from torch_cutlass.catalog.dtypes import DTYPES
 
 
@@ -31,15 +31,15 @@ def run_mirror(memory, _, args):
     assert not args.source.data or args.source.dtype == args.out.dtype or narrows
     whole = read(memory, args.source, shape) if args.source.data else wide(out.new_zeros(shape))
     whole = whole.conj() if args.conjugates else whole
-    if form == blas3_abi.GENERAL:
+    if form == abi.GENERAL:
         assert out.is_complex()
         assert not args.c.data
     else:
         assert args.m == args.n
-        if form == blas3_abi.SYMMETRISED:
+        if form == abi.SYMMETRISED:
             whole = whole + (whole.mH if args.is_hermitian else whole.mT)
-        op = "trmm" if form >= blas3_abi.TRIANGULAR else "symm"
-        whole = square_of(op, whole, False, args.is_hermitian, form == blas3_abi.UNIT_TRIANGULAR)
+        op = "trmm" if form >= abi.TRIANGULAR else "symm"
+        whole = square_of(op, whole, False, args.is_hermitian, form == abi.UNIT_TRIANGULAR)
     if args.c.data:
         assert args.c.dtype == args.out.dtype
         whole = whole + args.beta * read(memory, args.c, shape)
@@ -112,4 +112,4 @@ def run_gemm(memory, spec, args):
         out.copy_(torch.where(tile[:, None] < tile, product.mT, out))
 
 
-STEPS = {blas3_abi.MirrorArgs: run_mirror, blas3_abi.Blas3Args: run_cutlass, abi.GemmArgs: run_gemm}
+STEPS = {abi.MirrorArgs: run_mirror, abi.Blas3Args: run_cutlass, abi.GemmArgs: run_gemm}

@@ -7,7 +7,7 @@ import torch
 
 from tests.support.emulator.memory import TORCH_DTYPES
 from tests.support.emulator.steps import ACTIVATIONS, OTHER_STEPS
-from torch_cutlass.catalog.conv_abi import ConvArgs, NibblesArgs
+from torch_cutlass.catalog.abi import ConvArgs, NibblesArgs
 
 RUNS = {"nc32hw32": 32, "nc64hw64": 64}
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from tests.support.emulator.steps import run_step
-from torch_cutlass.catalog import abi, support_abi
+from torch_cutlass.catalog import abi
 from torch_cutlass.catalog.manifest import Manifest
 from torch_cutlass.codegen.build import build_launcher
 from torch_cutlass.planner.gpus import GPUS
@@ -19,8 +19,8 @@ from torch_cutlass.runtime.settings import forget_plans
 
 GPU = GPUS["H100"]
 SPECS = {spec.name: spec for spec in Manifest(archs=[GPU.arch])}
-KINDS = (abi.GemmArgs, abi.FinishArgs, abi.CopyArgs, abi.ClearArgs, support_abi.ExpandArgs)
-KINDS += (support_abi.RouteArgs, support_abi.TakeArgs, support_abi.CombineArgs)
+KINDS = (abi.GemmArgs, abi.FinishArgs, abi.CopyArgs, abi.ClearArgs, abi.ExpandArgs)
+KINDS += (abi.RouteArgs, abi.TakeArgs, abi.CombineArgs)
 STRUCTS = {kind.KIND: kind for kind in KINDS}
 Entry = CFUNCTYPE(c_int, c_void_p)
 _libraries = []

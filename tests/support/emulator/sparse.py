@@ -7,8 +7,8 @@ import torch
 
 from tests.support.emulator.memory import TORCH_DTYPES, check_layout
 from tests.support.emulator.steps import OTHER_STEPS
+from torch_cutlass.catalog.abi import SparseArgs
 from torch_cutlass.catalog.dtypes import DTYPES
-from torch_cutlass.catalog.sparse_abi import SparseArgs
 
 # By the bytes of an element: the columns of a group, and the groups in a row of a block.
 GROUPS = {1: (4, 32), 2: (4, 16), 4: (2, 16)}

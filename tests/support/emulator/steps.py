@@ -26,7 +26,7 @@ from tests.support.emulator.quantized import (
     run_expand,
     scaled_product,
 )
-from torch_cutlass.catalog import abi, support_abi
+from torch_cutlass.catalog import abi
 from torch_cutlass.catalog.dtypes import BY_TORCH_NAME, DTYPES
 from torch_cutlass.catalog.epilogues.graph import Epilogue
 from torch_cutlass.catalog.geometry import geometry
@@ -212,10 +212,10 @@ def run_step(entry, spec, arguments, bounds=None):
         "copy": (abi.CopyArgs, run_copy),
         "finish": (abi.FinishArgs, run_finish),
         "clear": (abi.ClearArgs, run_clear),
-        "expand": (support_abi.ExpandArgs, run_expand),
-        "route": (support_abi.RouteArgs, run_route),
-        "take": (support_abi.TakeArgs, run_take),
-        "combine": (support_abi.CombineArgs, run_combine),
+        "expand": (abi.ExpandArgs, run_expand),
+        "route": (abi.RouteArgs, run_route),
+        "take": (abi.TakeArgs, run_take),
+        "combine": (abi.CombineArgs, run_combine),
     }.get(entry, (abi.GemmArgs, lambda memory, args: run_gemm(memory, spec, args)))
     header = arguments.header
     assert (header.version, header.kind) == (abi.VERSION, kind.KIND)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from ...catalog import blas3_abi
+from ...catalog import abi
 from ..gemm.long_sums import Sums
 from ..matrices import Matrix, grouped
 from ..views import View, common_batch, packed_strides
@@ -48,8 +48,8 @@ class Blas3Call:
     def form(self) -> int:
         """What `mirror` makes of the square factor of symm or trmm."""
         if self.op == "symm":
-            return blas3_abi.SYMMETRIC
-        return blas3_abi.UNIT_TRIANGULAR if self.unit_diagonal else blas3_abi.TRIANGULAR
+            return int(abi.SYMMETRIC)
+        return int(abi.UNIT_TRIANGULAR if self.unit_diagonal else abi.TRIANGULAR)
 
     def batched(self, view: View) -> Matrix:
         """A factor or the result, broadcast to the result's batches."""

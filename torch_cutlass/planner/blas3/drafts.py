@@ -3,7 +3,7 @@
 from dataclasses import replace
 from math import prod
 
-from ...catalog import blas3_abi
+from ...catalog import abi
 from ...catalog.dtypes import DType
 from ...catalog.spec import KernelSpec
 from ..cost.model import elementwise_seconds
@@ -68,7 +68,7 @@ class Draft:
         pair = (own_batches(source), own_batches(result))
         # The kernel walks along rows.
         first, second = (x.transposed() if _major(view) == "c" else x for x in pair)
-        self._mirror(blas3_abi.GENERAL, first, second, conjugates=True)
+        self._mirror(abi.GENERAL, first, second, conjugates=True)
         return _repeated(result, view.shape)
 
     def expanded(self, major: str) -> View:
@@ -104,14 +104,14 @@ class Draft:
     ) -> None:
         batch, m, n = out.shape
         fields = {"form": form, "is_hermitian": is_hermitian, "conjugates": conjugates}
-        writer = Writer(blas3_abi.MirrorArgs, self.overlap, batch=batch, m=m, n=n, **fields)
+        writer = Writer(abi.MirrorArgs, self.overlap, batch=batch, m=m, n=n, **fields)
         for role, matrix in {"source": source, "c": c, "out": out}.items():
             if matrix:
                 writer.matrix(writer.arguments, role, self.readable(matrix, Need()))
         if c:
             writer.relocate(writer.arguments, "beta", "beta")
         self.steps.append(writer.step(MIRROR))
-        share = 1 if form in (blas3_abi.SYMMETRISED, blas3_abi.GENERAL) else 0.5
+        share = 1 if form in (abi.SYMMETRISED, abi.GENERAL) else 0.5
         element_bytes = (2 if c else 1) * out.dtype.bytes + (
             source.dtype.bytes * share if source else 0
         )

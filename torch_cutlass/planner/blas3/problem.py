@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from ...catalog import blas3_abi
+from ...catalog import abi
 from ...catalog.spec import KernelSpec
 from ..gemm.candidates import Choice
 from ..gemm.encoding import overlaps_launches
@@ -38,7 +38,7 @@ class Blas3Problem(Standalone):
         if not all(self.call.out.shape):
             return draft.plan(None)
         if not self.call.k:
-            draft.complete(blas3_abi.SYMMETRIC, None)
+            draft.complete(abi.SYMMETRIC, None)
             return draft.plan(None)
 
         ranked, rejected = self.candidates(specs, gpu, options)

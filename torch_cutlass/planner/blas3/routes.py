@@ -5,7 +5,7 @@ from copy import copy
 from dataclasses import replace
 from typing import Any
 
-from ...catalog import blas3_abi
+from ...catalog import abi
 from ...catalog.dtypes import COMPLEX_TYPES, DTYPES
 from ...catalog.epilogues.definitions.linear import SYMMETRIC
 from ...catalog.spec import KernelSpec
@@ -50,7 +50,7 @@ def through_gemm(draft: Draft, plan_gemm: Callable[[Problem], Plan]) -> Plan:
         if call.op == "syr2k" and out.dtype.bits == 16:
             sums = draft.allocate("sums", DTYPES["f32"], out.shape)
         inner = multiply(replace(problem, out=sums, out_dtype=sums.dtype))
-        form = blas3_abi.SYMMETRIC if call.op == "syrk" else blas3_abi.SYMMETRISED
+        form = abi.SYMMETRIC if call.op == "syrk" else abi.SYMMETRISED
         draft.complete(form, call.batched(sums))
     return replace(draft.plan(inner.spec), rejected=inner.rejected)
 
@@ -90,7 +90,7 @@ def through_triangle(
             ]
             each.seconds += elementwise_seconds(words * COUNTER_BYTES, draft.gpu)
         if not is_direct:
-            each.complete(blas3_abi.SYMMETRIC, out)
+            each.complete(abi.SYMMETRIC, out)
         yield schedule, each.plan(spec)
 
 
@@ -128,13 +128,13 @@ def through_cutlass(draft: Draft, spec: KernelSpec) -> tuple[Schedule, Plan]:
         is_upper = "upper" in spec.traits
         # Column-major factors give the conjugate, and so does the transpose of the upper half.
         conjugates = call.hermitian and is_upper != (spec.layout == "cr")
-        draft.complete(blas3_abi.SYMMETRIC, out.transposed() if is_upper else out, conjugates)
+        draft.complete(abi.SYMMETRIC, out.transposed() if is_upper else out, conjugates)
     return Schedule(workers=0), draft.plan(spec)
 
 
 def _multiply(draft: Draft, spec: KernelSpec, a: Matrix, b: Matrix, out: Matrix) -> None:
     (batch, m, n), k = out.shape, a.shape[COLUMNS]
-    writer = Writer(blas3_abi.Blas3Args, False, batch=batch, m=m, n=n, k=k, alpha=1)
+    writer = Writer(abi.Blas3Args, False, batch=batch, m=m, n=n, k=k, alpha=1)
     for role, matrix, major in zip(("a", "b", "out"), (a, b, out), spec.layout + "r", strict=True):
         writer.matrix(writer.arguments, role, matrix, major)
     if draft.call.is_rank_update:

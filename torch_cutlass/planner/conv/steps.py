@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from ...catalog.abi import ConvArgs, ConvAxis
 from ...catalog.conv.tables import pass_of
-from ...catalog.conv_abi import ConvArgs, ConvAxis
 from ...catalog.epilogues.activations import CODES
 from ...catalog.spec import KernelSpec
 from ..gemm.encoding import Writer

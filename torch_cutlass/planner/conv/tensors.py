@@ -6,8 +6,8 @@ The axes are the group, the sample or filter, three of space, and the channel.
 from dataclasses import dataclass, field, replace
 from math import prod
 
+from ...catalog.abi import NibblesArgs
 from ...catalog.conv.tables import DIRECT, run_of
-from ...catalog.conv_abi import NibblesArgs
 from ...catalog.dtypes import DType
 from ...catalog.spec import KernelSpec
 from ..gemm.encoding import Writer, clear_step, copy_steps

@@ -6,7 +6,7 @@ from itertools import product
 from math import prod
 from typing import Any
 
-from ...catalog import abi, support_abi
+from ...catalog import abi
 from ...catalog.dtypes import DTYPES
 from ...catalog.epilogues.activations import CODES
 from ...catalog.epilogues.graph import ROW
@@ -146,7 +146,7 @@ def route_step(routing: Routing, overlap: bool) -> Step:
         "tile_rows": routing.tile_rows,
         "parts": routing.grouping.parts,
     }
-    writer = Writer(support_abi.RouteArgs, overlap, groups=routing.grouping.count, **sizes)
+    writer = Writer(abi.RouteArgs, overlap, groups=routing.grouping.count, **sizes)
     arguments = writer.arguments
     writer.matrix(arguments, "offs", routing.grouping.offs)
     writer.relocate(arguments, "table", TABLE)
@@ -158,7 +158,7 @@ def route_step(routing: Routing, overlap: bool) -> Step:
 
 def take_step(take: Take, overlap: bool) -> Step:
     _, m, n = take.out.shape
-    writer = Writer(support_abi.TakeArgs, overlap, m=m, n=n, source_rows=take.source.shape[ROWS])
+    writer = Writer(abi.TakeArgs, overlap, m=m, n=n, source_rows=take.source.shape[ROWS])
     for role in ("source", "index", "out"):
         writer.matrix(writer.arguments, role, getattr(take, role))
     return writer.step(TAKE)
@@ -166,7 +166,7 @@ def take_step(take: Take, overlap: bool) -> Step:
 
 def expand_step(expand: Expand, overlap: bool) -> Step:
     _, k, n = expand.out.shape
-    writer = Writer(support_abi.ExpandArgs, overlap, k=k, n=n)
+    writer = Writer(abi.ExpandArgs, overlap, k=k, n=n)
     writer.matrix(writer.arguments, "weight", expand.weight, "c")
     writer.scales(expand.scaling)
     writer.matrix(writer.arguments, "out", expand.out, "c")

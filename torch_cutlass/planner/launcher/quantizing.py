@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from math import prod
 
-from ...catalog import support_abi
+from ...catalog import abi
 from ...catalog.dtypes import DTYPES, DType
 from ...catalog.microscaling import FIRST_ARCH, FORMATS, Format, format_of
 from ...catalog.quantized import SCALE_BLOCK
@@ -55,8 +55,8 @@ class _Pair:
     def sharing(self) -> int:
         rows, columns = self.block
         if rows == columns:
-            return support_abi.TILE
-        return support_abi.TILE_ROW if rows == 1 else support_abi.TILE_COLUMN
+            return int(abi.TILE)
+        return int(abi.TILE_ROW if rows == 1 else abi.TILE_COLUMN)
 
     @property
     def spans_tiles(self) -> bool:
@@ -93,7 +93,7 @@ def plan_quantization(problem: Quantization, overlap: bool) -> Plan:
         return Plan(results, (), ())
     if rows := _as_whole_rows(source, pairs):
         writer = _writer(rows[0], {"straight": rows[1]}, overlap)
-        writer.arguments.straight.sharing = support_abi.WHOLE_ROW
+        writer.arguments.straight.sharing = abi.WHOLE_ROW
         return Plan(results, (), (writer.step(QUANTIZE),))
 
     writer, words = _writer(source, pairs, overlap), 0
@@ -150,13 +150,13 @@ def _as_whole_rows(source: Matrix, pairs: dict[str, _Pair]) -> tuple[Matrix, _Pa
         row = ((), (), ((m * n, source.strides[2]),))
         source = replace(source, groups=row)
         pair = replace(pair, values=replace(pair.values, groups=((), (), ((m * n, 1),))))
-    fits = source.shape[2] * source.dtype.bytes <= support_abi.MAX_WHOLE_ROW_BYTES
+    fits = source.shape[2] * source.dtype.bytes <= abi.MAX_WHOLE_ROW_BYTES
     return (source, pair) if fits else None
 
 
 def _writer(source: Matrix, pairs: dict[str, _Pair], overlap: bool) -> Writer:
     _, m, n = source.shape
-    writer = Writer(support_abi.QuantizeArgs, overlap, m=m, n=n)
+    writer = Writer(abi.QuantizeArgs, overlap, m=m, n=n)
     writer.matrix(writer.arguments, "source", source)
     for role, pair in pairs.items():
         part = getattr(writer.arguments, role)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ...catalog import support_abi
+from ...catalog import abi
 from ...catalog.dtypes import DTYPES, DType
 from ..gemm.encoding import Writer
 from ..gpus import Gpu
@@ -58,16 +58,14 @@ def _plan_taking(problem: Taking, overlap: bool) -> Plan:
     results = {"out": _result("out", problem.source.dtype, (m, n))}
     if problem.partners:
         results["dots"] = _result("dots", DTYPES["f32"], (m,))
-    writer = Writer(support_abi.TakeArgs, overlap, m=m, n=n, source_rows=source_rows)
+    writer = Writer(abi.TakeArgs, overlap, m=m, n=n, source_rows=source_rows)
     return _plan(TAKE, writer, problem, results)
 
 
 def _plan_combining(problem: Combining, overlap: bool) -> Plan:
     (source_rows, n), terms = problem.source.shape, problem.positions.shape[-1]
     m = problem.bounds.shape[0] - 1 if problem.bounds else problem.positions.shape[0]
-    writer = Writer(
-        support_abi.CombineArgs, overlap, m=m, n=n, source_rows=source_rows, terms=terms
-    )
+    writer = Writer(abi.CombineArgs, overlap, m=m, n=n, source_rows=source_rows, terms=terms)
     return _plan(COMBINE, writer, problem, {"out": _result("out", problem.source.dtype, (m, n))})
 
 

@@ -6,10 +6,10 @@ A long sum takes a launch for each chunk of K, and a finish that adds their FP32
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
+from ...catalog.abi import SparseArgs
 from ...catalog.dtypes import DTYPES
 from ...catalog.sparse.format import FORMATS
 from ...catalog.sparse.rules import OP
-from ...catalog.sparse_abi import SparseArgs
 from ...catalog.spec import KernelSpec
 from ..gemm.encoding import Writer, copy_steps, finish_step, overlaps_launches
 from ..gemm.interfaces import MAX_EXTENT, TMA_STORE
