@@ -11,7 +11,7 @@ import pytest
 
 from tests.support.stand_in_libraries import compile_library, make_pack
 from torch_cutlass import kernels, load_pack
-from torch_cutlass.catalog.manifest import LAUNCHER_FILE, Manifest, pack_file
+from torch_cutlass.catalog.manifest import LAUNCHER_FILE, Manifest, dump_specs, pack_file
 from torch_cutlass.codegen.build import build_launcher
 from torch_cutlass.codegen.toolchain import PACKAGE, host_compiler, run
 from torch_cutlass.runtime import packs, verify_results
@@ -26,7 +26,8 @@ FIRST, SECOND, *_ = Manifest()
 def later_pack(path, **fields):
     """Its only kernel, whose name no enumerator of ours gives, has these fields."""
     name = f"{FIRST.name}_novel"
-    manifest = json.dumps({"format": 1, "kernels": [FIRST.to_json() | fields | {"name": name}]})
+    kernel = FIRST.to_json() | fields | {"name": name}
+    manifest = json.dumps(json.loads(dump_specs([])) | {"kernels": [kernel]})
     return make_pack(path, [SimpleNamespace(name=name)], manifest=manifest)
 
 
@@ -70,7 +71,8 @@ def test_a_loaded_pack_adds_and_replaces_kernels(tmp_path):
         (lambda path: compile_library(path, "int x;"), "not a kernel pack"),
         (lambda path: make_pack(path, [], manifest='{"format": 99}'), "its format is 99"),
         (with_odd_sections, "it is damaged; delete it"),
-        (lambda path: make_pack(path, [FIRST], abi_version=2), "another release.*2.*delete it"),
+        (lambda path: make_pack(path, [FIRST], abi_version=99), "another release.*99.*delete it"),
+        (lambda path: make_pack(path, [FIRST], abi_version=None), "version 1.*delete it"),
         (lambda path: later_pack(path, novelty=True), "another release.*does not know"),
         (lambda path: later_pack(path, arch=130), "another release.*sm_130"),
         (lambda path: later_pack(path, op="fft"), "another release.*fft"),

@@ -2,6 +2,7 @@
 
 import json
 
+from torch_cutlass.catalog import abi
 from torch_cutlass.catalog.manifest import dump_specs
 from torch_cutlass.codegen.toolchain import host_compiler, run
 
@@ -14,7 +15,7 @@ def compile_library(path, source, *flags):
     return path
 
 
-def make_pack(path, specs, status=0, manifest=None, abi_version=None):
+def make_pack(path, specs, status=0, manifest=None, abi_version=abi.VERSION):
     text = json.dumps(manifest or dump_specs(specs))
     answers = {spec.name: status for spec in specs}
     answers |= {"abi_version": abi_version} if abi_version else {}
