@@ -48,7 +48,7 @@ class Geometry:
     staging_bytes: int
     threads: int
     # Chunks of a tile whose epilogue can wait for the next tile's main loop.
-    held_chunks: int = 0
+    deferred_chunks: int = 0
     # Of a stage's block scales, which lie apart from its operands.
     scale_bytes: int = 0
     # Columns of one WGMMA whose sums are then added to the accumulators. 0 if it adds to those.
@@ -237,4 +237,4 @@ def _hopper(spec: KernelSpec) -> Geometry:
     finishing = (56 if spec.epilogue.reads_matrices else 48) + (8 if rows > WGMMA_ROWS else 0)
     free = max(0, shape.math_registers - shape.accumulators - finishing)
     chunk_words = max(1, shape.accumulators // shape.chunks // 2)
-    return replace(shape, held_chunks=min(shape.chunks, free // chunk_words))
+    return replace(shape, deferred_chunks=min(shape.chunks, free // chunk_words))

@@ -16,6 +16,10 @@ from torch_cutlass.codegen.toolchain import PACKAGE
 DSL = "torch_cutlass.dsl"
 
 
+def _path(module):
+    return PACKAGE.joinpath(*module.split(".")[1:])
+
+
 class _WithToFor(ast.NodeTransformer):
     def visit_With(self, node):
         body = self.generic_visit(node).body
@@ -40,7 +44,7 @@ def _loop_while(condition):
         yield
 
 
-FLOW = SimpleNamespace(
+CONTROL_FLOW = SimpleNamespace(
     Value=object,
     Registers=Registers,
     Variable=Variable,
@@ -56,7 +60,7 @@ class Interpreter:
 
     def __init__(self, stand_ins, edits=()):
         self._modules = {
-            f"{DSL}.flow": FLOW,
+            f"{DSL}.control_flow": CONTROL_FLOW,
             "contextlib": SimpleNamespace(contextmanager=lambda generator: generator),
             **stand_ins,
         }
@@ -64,7 +68,7 @@ class Interpreter:
 
     def load(self, name):
         if name not in self._modules:
-            path = PACKAGE.joinpath(*name.split(".")[1:]).with_suffix(".py")
+            path = _path(name).with_suffix(".py")
             source = path.read_text()
             for old in [old for old in self.unused_edits if old in source]:
                 source = source.replace(old, self.unused_edits.pop(old))
@@ -77,7 +81,7 @@ class Interpreter:
 
     def _import(self, name, globals_=None, locals_=None, fromlist=(), level=0):
         full = resolve_name("." * level + name, globals_["__package__"]) if level else name
-        if full in (DSL, f"{DSL}.sm100"):
+        if full.startswith(DSL) and _path(full).is_dir():
             return SimpleNamespace(**{part: self.load(f"{full}.{part}") for part in fromlist})
         if full in self._modules or full.startswith(DSL):
             return self.load(full)

@@ -42,6 +42,8 @@ def _places(address, only_if=True):
 
 def _record(value):
     """With 0 for a null pointer."""
+    if isinstance(value, ctypes.Array):
+        return list(map(_record, value))
     if not isinstance(value, ctypes.Structure):
         return value or 0
     return SimpleNamespace(**{name: _record(getattr(value, name)) for name, _ in value._fields_})
@@ -125,8 +127,8 @@ class Gpu(Ptx):
         self.spec, self.shape, self.strips = spec, geometry(spec), []
         numbers = {"Int32": np.int64, "Int64": np.int64, "Boolean": np.bool_}
         cutlass = MagicMock(**numbers, Float32=lambda word: word, cute=MagicMock(arch=self._arch()))
-        epilogue = MagicMock(Epilogue=self._epilogue)
-        modules = {"ptx": self, "sm100.instructions": self, "epilogue": epilogue}
+        epilogue = MagicMock(StagedEpilogue=self._epilogue)
+        modules = {"ptx": self, "sm100.instructions": self, "epilogue.staged": epilogue}
         modules |= dict.fromkeys(("scales", "sm100.factors"), MagicMock())
         stand_ins = {f"{DSL}.{name}": module for name, module in modules.items()}
         stand_ins |= {"cutlass": cutlass, "cutlass.cute.nvgpu": MagicMock()}

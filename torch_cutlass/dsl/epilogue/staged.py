@@ -85,11 +85,11 @@ class StagedEpilogue:
         self._products = spec.epilogue.products
         self._chunk_values = shape.chunk_columns // 2
         self._strip_chunks = shape.out_columns // shape.chunk_columns
-        self._held = Registers(Int32, max(1, shape.held_chunks * self._held_words))
+        self._deferred = Registers(Int32, max(1, shape.deferred_chunks * self._deferred_words))
         # The warp's first column and row, then its batch, or else the end of its group's rows.
         self._origin = Registers(Int32, 3)
         # The previous tile's chunks from here on are deferred.
-        self.first_held = Variable(shape.chunks)
+        self.first_deferred = Variable(shape.chunks)
 
         inputs = dict.fromkeys(port for stage in self._stages[:3] for port in stage.inputs)
         self._vectors = {x: Vector(lowering, x) for x in inputs if x.kind in (ROW, COLUMN)}
@@ -116,15 +116,15 @@ class StagedEpilogue:
     def end(self, is_complete: Value, next_steps: Value) -> None:
         """Take the accumulators, and finish what cannot wait for the next tile's K steps."""
         shape, lowering, stages = self._shape, self._lowering, self._stages
-        can_hold, in_chunks = next_steps > 0, is_complete
+        may_defer, in_chunks = next_steps > 0, is_complete
         if not stages.tile.is_empty:
             with when(lowering.is_needed(stages.tile)):
                 self._run_on_tile(stages.tile)
         if not stages.chunk.is_empty:
-            can_hold &= ~lowering.is_needed(stages.chunk)
+            may_defer &= ~lowering.is_needed(stages.chunk)
         if "wide" in self._maps:
-            can_hold &= ~is_wide(lowering.matrix("out"))
-            is_hidden = (next_steps > shape.chunks) & (shape.held_chunks >= shape.chunks - 1)
+            may_defer &= ~is_wide(lowering.matrix("out"))
+            is_hidden = (next_steps > shape.chunks) & (shape.deferred_chunks >= shape.chunks - 1)
             in_strips = is_complete & lowering.only_rounds & ~is_hidden
             if "mirror" in self._maps:
                 in_strips &= ~self._is_mirrored
@@ -134,20 +134,20 @@ class StagedEpilogue:
             in_chunks &= ~in_strips
             with when(in_strips):
                 self._store_strips()
-        first_held = shape.chunks - Int32(can_hold) * shape.held_chunks
-        with loop(0, ptx.select(in_chunks, first_held, 0)) as chunk:
+        first_deferred = shape.chunks - Int32(may_defer) * shape.deferred_chunks
+        with loop(0, ptx.select(in_chunks, first_deferred, 0)) as chunk:
             self._finish_from_accumulators(chunk)
-        self.first_held.value = ptx.select(in_chunks, first_held, shape.chunks)
+        self.first_deferred.value = ptx.select(in_chunks, first_deferred, shape.chunks)
         # Unconditional, so that the compiler sees the old words die before the main loop.
-        for index, chunk in enumerate(self._holdable):
+        for index, chunk in enumerate(self._deferrable):
             words = ptx.pack(self._spec.dtype_out, self._chunk(chunk))
-            self._held.write(words, index * self._held_words)
+            self._deferred.write(words, index * self._deferred_words)
 
-    def finish_held(self, chunk: Value) -> Iterator[None]:
+    def finish_deferred(self, chunk: Value) -> Iterator[None]:
         """Yields after each of its PHASES."""
-        words = Registers(Int32, self._held_words)
-        for index in cases(chunk, [(key, index) for index, key in enumerate(self._holdable)]):
-            words.write(self._held.read(index * self._held_words, self._held_words))
+        words = Registers(Int32, self._deferred_words)
+        for index in cases(chunk, [(key, index) for index, key in enumerate(self._deferrable)]):
+            words.write(self._deferred.read(index * self._deferred_words, self._deferred_words))
         dtype = self._spec.dtype_out
         return self._run_tail(chunk, self._starts(self._stages.tail, dtype, words.read()), dtype)
 
@@ -155,7 +155,7 @@ class StagedEpilogue:
         self._outbox.close()
 
     @property
-    def _held_words(self) -> int:
+    def _deferred_words(self) -> int:
         return self._products * self._chunk_values // 2
 
     @property
@@ -165,8 +165,8 @@ class StagedEpilogue:
         return is_present(self._lowering.matrix("mirror")) & (row // side != column // side)
 
     @property
-    def _holdable(self) -> range:
-        return range(self._shape.chunks - self._shape.held_chunks, self._shape.chunks)
+    def _deferrable(self) -> range:
+        return range(self._shape.chunks - self._shape.deferred_chunks, self._shape.chunks)
 
     def _chunk(self, chunk: int) -> list[Value]:
         """Its accumulators: for a gate, those of both products."""

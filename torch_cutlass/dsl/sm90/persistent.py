@@ -177,7 +177,7 @@ class Block:
             if scale_slack(self._spec):
                 consumer.turn_to_group(self._tiling.routing.entry(segment.tile).start)
             consumer.start()
-            done = 1 + self._finish_held(consumer, epilogue, segment.steps)
+            done = 1 + self._finish_deferred(consumer, epilogue, segment.steps)
 
             epilogue.begin(self._origin(segment.tile), first_row + (warp & 3) * STRIP_ROWS)
             with when(is_whole):
@@ -201,19 +201,19 @@ class Block:
         consumer.close()
         epilogue.close()
 
-    def _finish_held(
+    def _finish_deferred(
         self, consumer: Consumer, epilogue: StagedEpilogue, tile_steps: Value
     ) -> Value:
         """Finish the previous tile between K steps of this one. Returns how many that took."""
-        if not self._shape.held_chunks:
+        if not self._shape.deferred_chunks:
             return 0
-        first = epilogue.first_held.value
+        first = epilogue.first_deferred.value
         pauses = (self._shape.chunks - first) * PHASES
         # The first step is taken, and the last is kept to hide the loads of the bias.
         steps = least(pauses, (tile_steps - 2) * (tile_steps > 2))
         pacer = Pacer(consumer, steps, pauses)
         with loop(first, self._shape.chunks) as chunk:
-            for _ in epilogue.finish_held(chunk):
+            for _ in epilogue.finish_deferred(chunk):
                 pacer.pause()
         return steps
 

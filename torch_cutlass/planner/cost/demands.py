@@ -23,7 +23,7 @@ L2_SHARE = 0.4
 # Beside a main loop, a chunk of the epilogue lasts as long as one K step of a tile this large.
 CHUNK_ELEMENTS = 128 * 160
 # A warp group that both multiplies and finishes has this share of the time for finishing.
-HELD_SHARE = 0.6
+DEFERRED_SHARE = 0.6
 # Cheap nodes that take as long as an activation.
 NODES_PER_ACTIVATION = 12
 # Setting up a group's scale and zero point takes as long as expanding this many of its weights.
@@ -177,9 +177,9 @@ def _element_bytes(spec: KernelSpec) -> tuple[float, float]:
 
 @cache
 def _shape(spec: KernelSpec) -> Geometry:
-    """CUTLASS divides a tile as our kernels do, but holds no part of an epilogue."""
+    """CUTLASS divides a tile as our kernels do, but defers no part of an epilogue."""
     shape = geometry(spec)
-    return shape if spec.family == "dsl" else replace(shape, held_chunks=0)
+    return shape if spec.family == "dsl" else replace(shape, deferred_chunks=0)
 
 
 @cache
@@ -199,10 +199,10 @@ def _exposed_epilogues(
     arithmetic = bool(work.activation) if stages(spec.epilogue).can_defer else _arithmetic(spec)
     is_plain = work.epilogue_bytes == 2 and work.tma_stores and not arithmetic
     # `c` and an FP32 result go straight from the accumulators.
-    can_hold = parts == 1 and (work.epilogue_bytes == 2 or work.activation is not None)
-    is_held = can_hold and shape.held_chunks >= shape.chunks - 1
+    can_defer = parts == 1 and (work.epilogue_bytes == 2 or work.activation is not None)
+    is_deferred = can_defer and shape.deferred_chunks >= shape.chunks - 1
     if is_plain or spec.family == "cutlass":
-        is_hidden = spec.schedule == "pingpong" or (is_held and grid.k_steps > shape.chunks)
+        is_hidden = spec.schedule == "pingpong" or (is_deferred and grid.k_steps > shape.chunks)
         # Pingpong's last tile has one warp group where the other schedule has two.
         last = 2 if spec.schedule == "pingpong" else 1
         return (last + (0 if is_hidden else tiles - 1)) * work.epilogue_bytes / 2, 0
@@ -210,7 +210,7 @@ def _exposed_epilogues(
     per_chunk = work.epilogue_bytes / 2 * (1 if work.tma_stores else 2) + arithmetic
     chunks = shape.chunks * per_chunk
     hidden = grid.k_steps * spec.tile[0] * spec.tile[1] / CHUNK_ELEMENTS
-    share = 1 if spec.schedule == "pingpong" else HELD_SHARE * is_held
+    share = 1 if spec.schedule == "pingpong" else DEFERRED_SHARE * is_deferred
     return 0, chunks + (tiles - 1) * max(0, chunks - share * hidden)
 
 
