@@ -8,7 +8,7 @@ from ..compat import OpOverload
 from ..ops.dense.gemm import GEMM, GEMM_SAVING
 from ..ops.fused.gated_gemm import GATED_GEMM, GATED_GEMM_SAVING
 from ..ops.grouped.grouped_gemm import GROUPED_GATED_GEMM_SAVING, GROUPED_GEMM, GROUPED_GEMM_SAVING
-from .cone import Cone, Match
+from .elementwise import Match, Subgraph
 from .grouped import may_be_gated
 from .nodes import (
     CONVERT,
@@ -29,12 +29,12 @@ from .products import Product
 _SAVING: dict[OpOverload, OpOverload] = {GEMM: GEMM_SAVING, GROUPED_GEMM: GROUPED_GEMM_SAVING}
 
 
-def fuse_activation(product: Product, cone: Cone) -> None:
+def fuse_activation(product: Product, subgraph: Subgraph) -> None:
     node = product.node
-    if (match := next(cone.matches(factors=0), None)) is None:
+    if (match := next(subgraph.matches(factors=0), None)) is None:
         return
-    escaping = cone.escaping([match.node], [node])
-    if reason := _why_unfused(cone, match, escaping):
+    escaping = subgraph.escaping([match.node], [node])
+    if reason := _why_unfused(subgraph, match, escaping):
         product.unfused.append(f"{match.activation}: {reason}")
         return
     if escaping and value(product.operands[0]).itemsize == 1:
@@ -43,19 +43,19 @@ def fuse_activation(product: Product, cone: Cone) -> None:
     assert isinstance(node.target, OpOverload)
     op = _SAVING[node.target] if escaping else node.target
     call = insert(node, op, *node.args, **node.kwargs, activation=match.activation)
-    _substitute(cone, match, call, [product], match.activation)
+    _substitute(subgraph, match, call, [product], match.activation)
 
 
-def fuse_gate(gate: Product, cone: Cone, products: Mapping[Node, Product]) -> None:
-    match = next((match for match in cone.matches(factors=1) if match.of is gate.node), None)
+def fuse_gate(gate: Product, subgraph: Subgraph, products: Mapping[Node, Product]) -> None:
+    match = next((match for match in subgraph.matches(factors=1) if match.of is gate.node), None)
     if match is None:
         return
     name, up = f"{match.activation} gate", products.get(match.factors[0])
     if up is None or not _can_pair(gate, up):
         gate.unfused.append(f"{name}: it needs two like products of one input, with no bias")
         return
-    escaping = cone.escaping([match.node], [gate.node, up.node])
-    if reason := _why_unfused(cone, match, escaping):
+    escaping = subgraph.escaping([match.node], [gate.node, up.node])
+    if reason := _why_unfused(subgraph, match, escaping):
         gate.unfused.append(f"{name}: {reason}")
         return
     if may_be_gated(gate.node):
@@ -65,11 +65,11 @@ def fuse_gate(gate: Product, cone: Cone, products: Mapping[Node, Product]) -> No
         op = GATED_GEMM_SAVING if escaping else GATED_GEMM
         arguments = (*gate.operands, up.operands[1])
     call = insert(gate.node, op, *arguments, activation=match.activation)
-    _substitute(cone, match, call, [gate, up], name)
+    _substitute(subgraph, match, call, [gate, up], name)
 
 
-def _why_unfused(cone: Cone, match: Match, escaping: Sequence[Node]) -> str | None:
-    if not all(map(cone.is_variable, escaping)):
+def _why_unfused(subgraph: Subgraph, match: Match, escaping: Sequence[Node]) -> str | None:
+    if not all(map(subgraph.is_variable, escaping)):
         return "a value from the middle of it is used elsewhere"
     if escaping and not must_be_stored(match.node):
         return "Inductor applies it in a later kernel, and never writes it out"
@@ -77,10 +77,10 @@ def _why_unfused(cone: Cone, match: Match, escaping: Sequence[Node]) -> str | No
 
 
 def _substitute(
-    cone: Cone, match: Match, call: Node, products: Sequence[Product], name: str
+    subgraph: Subgraph, match: Match, call: Node, products: Sequence[Product], name: str
 ) -> None:
     result, *saved = outputs(match.of, call)
-    replace(match.node, cone.shaped_like(match.node, result))
+    replace(match.node, subgraph.shaped_like(match.node, result))
     for index, product in enumerate(products):
         replace(product.node, saved[index] if saved else call)
         product.node = call

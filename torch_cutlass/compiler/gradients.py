@@ -6,7 +6,7 @@ from torch.fx import Node
 
 from ..ops.fused.activation_grad import ACTIVATION_BIAS_GRAD, ACTIVATION_GRAD
 from ..ops.fused.gate_grad import GATE_GRAD
-from .cone import Cone, Match
+from .elementwise import Match, Subgraph
 from .nodes import (
     aten,
     dependents,
@@ -24,29 +24,29 @@ from .nodes import (
 from .products import Product
 
 
-def fuse_gradient(product: Product, cone: Cone) -> None:
+def fuse_gradient(product: Product, subgraph: Subgraph) -> None:
     if not product.is_bare:
         return
     node = product.node
-    for to_gate in cone.matches(factors=2, derivative=True):
-        for to_up in cone.matches(factors=1):
+    for to_gate in subgraph.matches(factors=2, derivative=True):
+        for to_up in subgraph.matches(factors=1):
             is_pair = (to_up.activation, to_up.of) == (to_gate.activation, to_gate.of)
             if is_pair and to_gate.of is not node:
                 (up,) = set(to_gate.factors) - {node}
                 name = f"{to_gate.activation} gate gradient"
-                _fuse(product, cone, name, [to_gate, to_up], [to_gate.of, up])
+                _fuse(product, subgraph, name, [to_gate, to_up], [to_gate.of, up])
                 return
-    for match in cone.matches(factors=1, derivative=True):
+    for match in subgraph.matches(factors=1, derivative=True):
         if match.of is not node:
-            _fuse(product, cone, f"{match.activation} gradient", [match], [match.of])
+            _fuse(product, subgraph, f"{match.activation} gradient", [match], [match.of])
             return
 
 
 def _fuse(
-    product: Product, cone: Cone, name: str, matches: Sequence[Match], saved: Sequence[Node]
+    product: Product, subgraph: Subgraph, name: str, matches: Sequence[Match], saved: Sequence[Node]
 ) -> None:
     node, results = product.node, [match.node for match in matches]
-    if reason := _why_unfused(node, cone, results, saved):
+    if reason := _why_unfused(node, subgraph, results, saved):
         product.unfused.append(f"{name}: {reason}")
         return
     row_sum = _row_sum(results[0], node) if len(results) == 1 else None
@@ -54,7 +54,7 @@ def _fuse(
     inputs = map(product.shaped_like_result, saved)
     call = insert(node, op, *product.operands, *inputs, activation=matches[0].activation)
     fresh = outputs(node, call)
-    shaped = [cone.shaped_like(old, new) for old, new in zip(results, fresh, strict=False)]
+    shaped = [subgraph.shaped_like(old, new) for old, new in zip(results, fresh, strict=False)]
     product.fused.append(name)
     for old, new in zip(results, shaped, strict=True):
         replace(old, new)
@@ -67,9 +67,9 @@ def _fuse(
 
 
 def _why_unfused(
-    product: Node, cone: Cone, results: Sequence[Node], saved: Sequence[Node]
+    product: Node, subgraph: Subgraph, results: Sequence[Node], saved: Sequence[Node]
 ) -> str | None:
-    if cone.escaping(results, [product]) or dependents([product]).intersection(saved):
+    if subgraph.escaping(results, [product]) or dependents([product]).intersection(saved):
         return "the product is used elsewhere too"
     if not all(map(must_be_stored, results)):
         return "Inductor applies it in a later kernel, and never writes it out"

@@ -12,7 +12,7 @@ from ..compat import inductor
 from ..ops.dense.gemm import GEMM
 from ..planner.views import TMA_ALIGNMENT_BYTES
 from .addends import addition_to
-from .cone import Cone
+from .elementwise import Subgraph
 from .grouped import may_be_gated, why_grouped_left
 from .nodes import (
     RESHAPES,
@@ -139,5 +139,5 @@ def _is_gate(halves: dict[Node, int]) -> bool:
     return any(
         {match.of, *match.factors} == halves.keys() and must_be_stored(match.node)
         for half in halves
-        for match in Cone(half).matches(factors=1)
+        for match in Subgraph(half).matches(factors=1)
     )

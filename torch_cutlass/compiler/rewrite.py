@@ -11,7 +11,7 @@ from ..ops.dense.gemm import GEMM
 from .activations import fuse_activation, fuse_gate
 from .addends import fuse_addends
 from .alignment import align_operands
-from .cone import Cone
+from .elementwise import Subgraph
 from .gradients import fuse_gradient
 from .grouped import GROUPED_PRODUCTS, may_be_gated, take_grouped, why_grouped_left
 from .nodes import dependents
@@ -62,17 +62,19 @@ def _fuse(products: Sequence[Product], gradients: Container[Node], settings: Set
     for product in by_node.values():
         fuse_addends(product, by_node, settings)
 
-    def candidates(fusion: str, among: Mapping[Node, Product]) -> Iterator[tuple[Product, Cone]]:
+    def candidates(
+        fusion: str, among: Mapping[Node, Product]
+    ) -> Iterator[tuple[Product, Subgraph]]:
         for node, product in among.items():
             if product.node is node and settings.allows(fusion) and has_epilogues(node, settings):
-                yield product, Cone(node)
+                yield product, Subgraph(node)
 
     # Gradients go first: where a forward pass is recomputed, they share its intermediate values.
-    for product, cone in candidates("gradient", by_node):
+    for product, subgraph in candidates("gradient", by_node):
         # In a gate's formulas, a recomputed product could pass for the gradient.
         if product.node in gradients:
-            fuse_gradient(product, cone)
-    for product, cone in candidates("gate", gates):
-        fuse_gate(product, cone, gates)
-    for product, cone in candidates("activation", every):
-        fuse_activation(product, cone)
+            fuse_gradient(product, subgraph)
+    for product, subgraph in candidates("gate", gates):
+        fuse_gate(product, subgraph, gates)
+    for product, subgraph in candidates("activation", every):
+        fuse_activation(product, subgraph)

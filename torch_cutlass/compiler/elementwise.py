@@ -52,7 +52,7 @@ class Match(NamedTuple):
     factors: tuple[Node, ...]
 
 
-class Cone:
+class Subgraph:
     """All of its tensors have as many elements as the root, and pair up in row-major order.
 
     Like Inductor, it disregards roundings to the root's dtype and conversions to wider ones.
