@@ -145,7 +145,7 @@ def test_a_users_pass_runs_first_and_is_in_the_cache_key():
 
 def test_the_cache_key_covers_what_the_passes_import():
     """Else an upgrade would reuse code that was compiled for other strides or formulas."""
-    for used in (alignment.padded_length, algebra.Functions, backend.rewrite):
+    for used in (alignment.padded_length, algebra.evaluate, backend.rewrite):
         assert inspect.getfile(used) in backend._SOURCES
 
 

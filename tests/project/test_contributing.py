@@ -15,7 +15,8 @@ CHECK = """
 from tests.support import ROOT
 import torch, torch_cutlass
 from torch_cutlass.catalog.manifest import Manifest
-from torch_cutlass.compiler.algebra import activations, call, variable
+from torch_cutlass.compiler.algebra import call, forms, variable
+from torch_cutlass.catalog.epilogues.definitions.linear import LINEAR
 
 a, b = (torch.empty(x, 4096, dtype=torch.bfloat16, device="meta") for x in (1536, 2288))
 assert "128x208" in torch_cutlass.explain("gemm", a, b.T, gpu="H100").kernel
@@ -24,7 +25,7 @@ x, eye = torch.tensor([[-2.0, 3.0]], requires_grad=True), torch.eye(2)
 y = torch_cutlass.gemm(x, eye, activation="relu2")
 assert y.tolist() == [[0, 9]]
 assert torch.autograd.grad(y.sum(), x)[0].tolist() == [[0, 6]]
-assert activations(0)[call("relu", variable(0)) * call("relu", variable(0))] == "relu2"
+assert forms(LINEAR, "out", (0,))[call("relu", variable(0)) * call("relu", variable(0))] == "relu2"
 
 x = torch.full((2, 3), 300, dtype=torch.int16)
 assert torch_cutlass.gemm(x, x.T).tolist() == [[270000] * 2] * 2

@@ -4,6 +4,9 @@ from collections.abc import Mapping, Sequence
 
 from torch.fx import Node
 
+from ..catalog.epilogues.definitions.linear import LINEAR
+from ..catalog.epilogues.definitions.mlp import GATE
+from ..catalog.epilogues.nodes import UP_PRODUCT
 from ..compat import OpOverload
 from ..ops.dense.gemm import GEMM, GEMM_SAVING
 from ..ops.fused.gated_gemm import GATED_GEMM, GATED_GEMM_SAVING
@@ -31,9 +34,9 @@ _SAVING: dict[OpOverload, OpOverload] = {GEMM: GEMM_SAVING, GROUPED_GEMM: GROUPE
 
 def fuse_activation(product: Product, subgraph: Subgraph) -> None:
     node = product.node
-    if (match := next(subgraph.matches(factors=0), None)) is None:
+    if (match := subgraph.match(LINEAR)) is None:
         return
-    escaping = subgraph.escaping([match.node], [node])
+    escaping = subgraph.escaping(match.results, [node])
     if reason := _why_unfused(subgraph, match, escaping):
         product.unfused.append(f"{match.activation}: {reason}")
         return
@@ -43,18 +46,17 @@ def fuse_activation(product: Product, subgraph: Subgraph) -> None:
     assert isinstance(node.target, OpOverload)
     op = _SAVING[node.target] if escaping else node.target
     call = insert(node, op, *node.args, **node.kwargs, activation=match.activation)
-    _substitute(subgraph, match, call, [product], match.activation)
+    _substitute(subgraph, match, call, [product], str(match.activation))
 
 
 def fuse_gate(gate: Product, subgraph: Subgraph, products: Mapping[Node, Product]) -> None:
-    match = next((match for match in subgraph.matches(factors=1) if match.of is gate.node), None)
-    if match is None:
+    if (match := subgraph.match(GATE)) is None:
         return
-    name, up = f"{match.activation} gate", products.get(match.factors[0])
+    name, up = f"{match.activation} gate", products.get(subgraph.bound(match, UP_PRODUCT))
     if up is None or not _can_pair(gate, up):
         gate.unfused.append(f"{name}: it needs two like products of one input, with no bias")
         return
-    escaping = subgraph.escaping([match.node], [gate.node, up.node])
+    escaping = subgraph.escaping(match.results, [gate.node, up.node])
     if reason := _why_unfused(subgraph, match, escaping):
         gate.unfused.append(f"{name}: {reason}")
         return
@@ -71,7 +73,7 @@ def fuse_gate(gate: Product, subgraph: Subgraph, products: Mapping[Node, Product
 def _why_unfused(subgraph: Subgraph, match: Match, escaping: Sequence[Node]) -> str | None:
     if not all(map(subgraph.is_variable, escaping)):
         return "a value from the middle of it is used elsewhere"
-    if escaping and not must_be_stored(match.node):
+    if escaping and not must_be_stored(*match.results):
         return "Inductor applies it in a later kernel, and never writes it out"
     return None
 
@@ -79,8 +81,8 @@ def _why_unfused(subgraph: Subgraph, match: Match, escaping: Sequence[Node]) -> 
 def _substitute(
     subgraph: Subgraph, match: Match, call: Node, products: Sequence[Product], name: str
 ) -> None:
-    result, *saved = outputs(match.of, call)
-    replace(match.node, subgraph.shaped_like(match.node, result))
+    result, *saved = outputs(products[0].node, call)
+    replace(match.results[0], subgraph.shaped_like(match.results[0], result))
     for index, product in enumerate(products):
         replace(product.node, saved[index] if saved else call)
         product.node = call

@@ -7,13 +7,15 @@ import math
 import operator
 import struct
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from functools import cache, cached_property, partial
 from typing import TypeAlias
 
 from ..catalog.epilogues.activations import FORMULAS
-from ..catalog.epilogues.evaluation import Ops, evaluate
-from ..catalog.epilogues.nodes import Node, apply
+from ..catalog.epilogues.evaluation import Factor, Ops, evaluate
+from ..catalog.epilogues.graph import SCALAR, Epilogue
+from ..catalog.epilogues.nodes import PRODUCT, UP_PRODUCT, Node, ordered
 
 # A variable's number, or the name of a function with its argument.
 Atom: TypeAlias = "int | tuple[str, Polynomial]"
@@ -123,7 +125,7 @@ def step(x: Polynomial) -> Polynomial:
 
 
 def _where(condition: Polynomial, x: Polynomial, y: Polynomial) -> Polynomial:
-    """A condition evaluates to its complement, so only `where(x <= 0, 0, y)` has a form."""
+    """Only `where(z <= 0, 0, y)` has a form, which is `step(z) * y`. "le" gives that step."""
     if x.terms:
         raise NoNormalFormError
     return condition * y
@@ -134,6 +136,7 @@ _OPS: Ops = {
     **{op: partial(call, op) for op in ("relu", "exp", "erf", "tanh")},
     "constant": polynomial,
     "div": lambda x, y: x * reciprocal(y),
+    "pow": power,
     "sigmoid": sigmoid,
     "le": lambda x, y: step(x - y),
     "where": _where,
@@ -142,8 +145,26 @@ _OPS: Ops = {
 
 
 @cache
-def activations(of: int, *factors: int, derivative: bool = False) -> dict[Polynomial, str]:
-    """Each activation of the variable `of`, or its derivative, times the variables `factors`."""
-    scale, x = math.prod(map(variable, factors), start=polynomial(1)), Node("input", (), "x")
-    node = apply("activate_grad", 1, x) if derivative else apply("activate", x)
-    return {scale * evaluate([node], _OPS, {x: variable(of)}, name)[0]: name for name in FORMULAS}
+def leaves(epilogue: Epilogue, output: str) -> tuple[Node, ...]:
+    """The products, and then the inputs, that every call reads for this output."""
+    used = ordered(x.node for x in epilogue.outputs if x.name == output)
+    inputs = (x.node for x in epilogue.inputs if not x.is_optional and x.kind != SCALAR)
+    return tuple(node for node in (PRODUCT, UP_PRODUCT, *inputs) if node in used)
+
+
+@cache
+def forms(epilogue: Epilogue, output: str, numbers: Sequence[int]) -> dict[Polynomial, str | None]:
+    """The output with each activation, where its `leaves` are the variables of these numbers.
+
+    Scalars are 1, and optional inputs absent. It has no form if one of its nodes has none.
+    """
+    known: dict[Node, object] = {
+        port.node: Factor if port.kind == SCALAR else None for port in epilogue.inputs
+    }
+    known |= zip(leaves(epilogue, output), map(variable, numbers), strict=True)
+    roots = [x.node for x in epilogue.outputs if x.name == output]
+    found = {}
+    for activation in FORMULAS if epilogue.takes_activation else [None]:
+        with suppress(NoNormalFormError, KeyError):
+            found[evaluate(roots, _OPS, known, activation)[0]] = activation
+    return found

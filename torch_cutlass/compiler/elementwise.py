@@ -1,15 +1,19 @@
-"""The elementwise work that follows a node, as formulas."""
+"""The elementwise work that follows a product, as formulas, and the epilogues that match it."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from itertools import permutations
+from itertools import permutations, product
 from typing import NamedTuple
 
 import torch
 from torch.fx import Node
 
+from ..catalog.epilogues.graph import COLUMN, MATRIX, ROW, Epilogue
+from ..catalog.epilogues.nodes import PRODUCT
+from ..catalog.epilogues.nodes import Node as EpilogueNode
+from ..catalog.operations import OPERATIONS
 from . import algebra
-from .algebra import NoNormalFormError, Polynomial, activations, call, reciprocal
+from .algebra import NoNormalFormError, Polynomial, call, forms, leaves, reciprocal
 from .nodes import (
     CONSTANTS,
     CONVERT,
@@ -19,8 +23,10 @@ from .nodes import (
     insert,
     is_contiguous,
     is_tensor,
+    source,
     value,
 )
+from .products import is_row_of
 
 _RULES: dict[object, Callable[..., Polynomial]] = {
     aten.add.Tensor: lambda x, y, alpha=1: x + y * alpha,
@@ -38,31 +44,38 @@ _RULES: dict[object, Callable[..., Polynomial]] = {
     aten.relu.default: lambda x: call("relu", x),
     aten.tanh.default: lambda x: call("tanh", x),
 }
-# The longest formula sought is a gate's gradient. Anything beyond it counts as a variable.
-_MOST_VARIABLES, _DEEPEST = 3, 40
+# A formula with more variables than an epilogue's output, or a deeper one, counts as a variable.
+_MOST_VARIABLES = max(
+    len(leaves(each.epilogue, x.name))
+    for each in OPERATIONS.values()
+    for x in each.epilogue.outputs
+)
+_DEEPEST = 40
 ROOT = 0
 
 
 class Match(NamedTuple):
-    """`node` is `activation(of)`, or its derivative, times each of `factors`."""
+    """Where the graph computes an epilogue, whose first product is the subgraph's root."""
 
-    node: Node
-    activation: str
-    of: Node
-    factors: tuple[Node, ...]
+    # A node for each output that is not optional.
+    results: tuple[Node, ...]
+    activation: str | None
+    # The variable that each product and each input is.
+    variables: Mapping[EpilogueNode, int]
 
 
 class Subgraph:
-    """All of its tensors have as many elements as the root, and pair up in row-major order.
+    """The elementwise nodes that depend on a root, each with its formula.
 
-    Like Inductor, it disregards roundings to the root's dtype and conversions to wider ones.
+    Its tensors have as many elements as the root, and pair up in row-major order, but for row and
+    column vectors. Like Inductor, it ignores roundings to the root's dtype, and widenings.
     """
 
     def __init__(self, root: Node) -> None:
         self._root = root
         self._dtypes = (value(root).dtype, torch.float32, torch.float64)
-        # The nodes that the variables stand for.
-        self._leaves = [root]
+        # The node that each variable stands for, and the kind of port that could read it.
+        self._leaves = [(root, MATRIX)]
         self._formulas = {root: algebra.variable(ROOT)}
         self._members = [root]
         for member in self._members:
@@ -71,24 +84,51 @@ class Subgraph:
                 if is_new and ROOT in self._formula(user).variables:
                     self._members.append(user)
 
-    def matches(self, factors: int, *, derivative: bool = False) -> Iterator[Match]:
-        """Earliest first. Each node has the root's dtype and is contiguous, like our results."""
-        for node in self._members:
+    def match(self, epilogue: Epilogue) -> Match | None:
+        return next(self.matches(epilogue), None)
+
+    def matches(self, epilogue: Epilogue) -> Iterator[Match]:
+        """Earliest first. Their results have the root's dtype and are contiguous, as ours are."""
+        matches = iter([Match((), None, {PRODUCT: ROOT})])
+        for output in epilogue.outputs:
+            if not output.is_optional:
+                matches = self._extended(matches, epilogue, output.name)
+        return matches
+
+    def bound(self, match: Match, leaf: EpilogueNode) -> Node:
+        """The tensor that a product or an input of the epilogue is."""
+        return self._leaves[match.variables[leaf]][0]
+
+    def _extended(
+        self, matches: Iterable[Match], epilogue: Epilogue, output: str
+    ) -> Iterator[Match]:
+        """Each match, with each node that computes one more output from the same tensors."""
+        wanted = leaves(epilogue, output)
+        kinds = {port.node: port.kind for port in epilogue.inputs}
+        for match, node in product(matches, self._members):
             formula, tensor = self._formulas[node], value(node)
-            if len(formula.variables) != 1 + factors or tensor.dtype != self._dtypes[0]:
+            if len(formula.variables) != len(wanted) or tensor.dtype != self._dtypes[0]:
                 continue
             for numbers in permutations(formula.variables):
-                activation = activations(*numbers, derivative=derivative).get(formula)
-                if activation and is_contiguous(tensor):
-                    of, *others = (self._leaves[number] for number in numbers)
-                    yield Match(node, activation, of, tuple(others))
+                variables = dict(zip(wanted, numbers, strict=True))
+                if not all(
+                    match.variables.get(leaf, number) == number
+                    and self._leaves[number][1] == kinds.get(leaf, MATRIX)
+                    for leaf, number in variables.items()
+                ):
+                    continue
+                found = forms(epilogue, output, numbers)
+                is_alike = formula in found and match.activation in (None, found[formula])
+                if is_alike and is_contiguous(tensor):
+                    results = (*match.results, node)
+                    yield Match(results, found[formula], {**match.variables, **variables})
 
     def escaping(self, results: Sequence[Node], products: Sequence[Node]) -> list[Node]:
         """The nodes on the way from `products` to `results` that something else reads too."""
-        numbers = {self._leaves.index(product) for product in products}
+        numbers = {self._leaves.index((node, MATRIX)) for node in products}
         way = list(results)
         for node in way:
-            if node not in self._leaves:
+            if (node, MATRIX) not in self._leaves:
                 way += [x for x in self._inputs(node, numbers) if x not in way]
         return [node for node in way[len(results) :] if any(user not in way for user in node.users)]
 
@@ -119,10 +159,24 @@ class Subgraph:
             with suppress(NoNormalFormError):
                 formula = self._expand(node, depth + 1)
             if formula is None or len(formula.variables) > _MOST_VARIABLES:
-                formula = algebra.variable(len(self._leaves))
-                self._leaves.append(node)
+                formula = self._variable(node, MATRIX)
             self._formulas[node] = formula
         return self._formulas[node]
+
+    def _variable(self, node: Node, kind: str) -> Polynomial:
+        if (node, kind) not in self._leaves:
+            self._leaves.append((node, kind))
+        return algebra.variable(self._leaves.index((node, kind)))
+
+    def _vector(self, vector: Node, user: Node) -> Polynomial:
+        """The variable for an argument that `user` broadcasts along the root's rows or columns."""
+        shape, is_row = value(user).shape, is_row_of(vector, user)
+        is_vector = is_row or equal(value(vector).shape, (*shape[:-1], 1))
+        if not (is_vector and equal(shape[-1:], value(self._root).shape[-1:])):
+            raise NoNormalFormError
+        if vector.target is CONVERT and value(source(vector)).dtype == self._dtypes[0]:
+            vector = source(vector) if value(vector).dtype in self._dtypes else vector
+        return self._variable(vector, ROW if is_row else COLUMN)
 
     def _expand(self, node: Node, depth: int) -> Polynomial:
         def term(argument: object) -> Polynomial:
@@ -131,9 +185,7 @@ class Subgraph:
             if not (isinstance(argument, Node) and is_tensor(argument)):
                 raise NoNormalFormError
             is_paired = node.target in RESHAPES or equal(value(argument).shape, value(node).shape)
-            if not is_paired:
-                raise NoNormalFormError
-            return self._formula(argument, depth)
+            return self._formula(argument, depth) if is_paired else self._vector(argument, node)
 
         if depth > _DEEPEST or value(node).dtype not in self._dtypes:
             raise NoNormalFormError

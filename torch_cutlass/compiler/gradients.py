@@ -4,6 +4,8 @@ from collections.abc import Sequence
 
 from torch.fx import Node
 
+from ..catalog.epilogues.definitions import mlp
+from ..catalog.epilogues.graph import Epilogue
 from ..ops.fused.activation_grad import ACTIVATION_BIAS_GRAD, ACTIVATION_GRAD
 from ..ops.fused.gate_grad import GATE_GRAD
 from .elementwise import Match, Subgraph
@@ -27,32 +29,24 @@ from .products import Product
 def fuse_gradient(product: Product, subgraph: Subgraph) -> None:
     if not product.is_bare:
         return
-    node = product.node
-    for to_gate in subgraph.matches(factors=2, derivative=True):
-        for to_up in subgraph.matches(factors=1):
-            is_pair = (to_up.activation, to_up.of) == (to_gate.activation, to_gate.of)
-            if is_pair and to_gate.of is not node:
-                (up,) = set(to_gate.factors) - {node}
-                name = f"{to_gate.activation} gate gradient"
-                _fuse(product, subgraph, name, [to_gate, to_up], [to_gate.of, up])
-                return
-    for match in subgraph.matches(factors=1, derivative=True):
-        if match.of is not node:
-            _fuse(product, subgraph, f"{match.activation} gradient", [match], [match.of])
-            return
+    if match := subgraph.match(mlp.GATE_GRAD):
+        _fuse(product, subgraph, f"{match.activation} gate gradient", mlp.GATE_GRAD, match)
+    elif match := subgraph.match(mlp.ACTIVATION_GRAD):
+        _fuse(product, subgraph, f"{match.activation} gradient", mlp.ACTIVATION_GRAD, match)
 
 
 def _fuse(
-    product: Product, subgraph: Subgraph, name: str, matches: Sequence[Match], saved: Sequence[Node]
+    product: Product, subgraph: Subgraph, name: str, epilogue: Epilogue, match: Match
 ) -> None:
-    node, results = product.node, [match.node for match in matches]
+    node, results = product.node, match.results
+    saved = [subgraph.bound(match, port.node) for port in epilogue.inputs]
     if reason := _why_unfused(node, subgraph, results, saved):
         product.unfused.append(f"{name}: {reason}")
         return
-    row_sum = _row_sum(results[0], node) if len(results) == 1 else None
+    row_sum = _row_sum(results[0], node) if epilogue.reductions else None
     op = GATE_GRAD if len(results) == 2 else ACTIVATION_BIAS_GRAD if row_sum else ACTIVATION_GRAD
     inputs = map(product.shaped_like_result, saved)
-    call = insert(node, op, *product.operands, *inputs, activation=matches[0].activation)
+    call = insert(node, op, *product.operands, *inputs, activation=match.activation)
     fresh = outputs(node, call)
     shaped = [subgraph.shaped_like(old, new) for old, new in zip(results, fresh, strict=False)]
     product.fused.append(name)

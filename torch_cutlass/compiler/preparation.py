@@ -5,9 +5,12 @@ It adds only PyTorch's ops, which the partitioner and the later passes understan
 
 import operator
 from collections.abc import Sequence
+from itertools import permutations
 
 from torch.fx import Graph, Node
 
+from ..catalog.epilogues.definitions.mlp import GATE
+from ..catalog.epilogues.nodes import UP_PRODUCT
 from ..compat import inductor
 from ..ops.dense.gemm import GEMM
 from ..planner.views import TMA_ALIGNMENT_BYTES
@@ -136,8 +139,9 @@ def _halves(whole: Node, width: int) -> dict[Node, int]:
 
 
 def _is_gate(halves: dict[Node, int]) -> bool:
-    return any(
-        {match.of, *match.factors} == halves.keys() and must_be_stored(match.node)
-        for half in halves
-        for match in Subgraph(half).matches(factors=1)
-    )
+    for gate, up in permutations(halves, 2):
+        subgraph = Subgraph(gate)
+        for match in subgraph.matches(GATE):
+            if subgraph.bound(match, UP_PRODUCT) is up and must_be_stored(*match.results):
+                return True
+    return False

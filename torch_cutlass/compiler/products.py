@@ -45,9 +45,10 @@ class Product:
         node = self.node
         return node.target is GEMM and node.args[2:] == (None, None) and not node.kwargs
 
-    def shaped_like_result(self, node: Node) -> Node:
-        """`node`, which has as many elements as the result, in the result's shape."""
-        shape = value(self.node).shape
+    def shaped_like_result(self, node: Node, is_column: bool = False) -> Node:
+        """`node`, which has as many elements as the result or one column of it, in that shape."""
+        *rows, n = value(self.node).shape
+        shape = (*rows, 1 if is_column else n)
         if equal(value(node).shape, shape):
             return node
         a, b = self.operands

@@ -11,6 +11,7 @@ from ..ops.dense.gemm import GEMM
 from .activations import fuse_activation, fuse_gate
 from .addends import fuse_addends
 from .alignment import align_operands
+from .derived import fuse_derived
 from .elementwise import Subgraph
 from .gradients import fuse_gradient
 from .grouped import GROUPED_PRODUCTS, may_be_gated, take_grouped, why_grouped_left
@@ -77,4 +78,10 @@ def _fuse(products: Sequence[Product], gradients: Container[Node], settings: Set
     for product, subgraph in candidates("gate", gates):
         fuse_gate(product, subgraph, gates)
     for product, subgraph in candidates("activation", every):
+        _fuse_longest(product, subgraph)
+
+
+def _fuse_longest(product: Product, subgraph: Subgraph) -> None:
+    """A derived operation may start with an activation, so it goes first."""
+    if not fuse_derived(product, subgraph):
         fuse_activation(product, subgraph)

@@ -46,6 +46,12 @@ def pre_activation(
     return run_epilogue(LINEAR, [wide_product(a, b)], inputs)[0]
 
 
+def linear_epilogue(product: Tensor, bias: Tensor | None, activation: str | None) -> list[Tensor]:
+    """`activation(product + bias)`, and then the activation's input, in the product's dtype."""
+    inputs = {"alpha": Factor, "bias": None if bias is None else bias.to(product.dtype)}
+    return run_epilogue(LINEAR, [product], inputs, activation, wanted=["pre"])
+
+
 def factors(a: View, b: View, alpha: float) -> tuple[View, View]:
     """What a plan reads of `alpha * a @ b`: with an `alpha` of 0, none of K."""
     return (a, b) if alpha != 0 else (emptied(a, -1), emptied(b, -min(len(b.shape), 2)))

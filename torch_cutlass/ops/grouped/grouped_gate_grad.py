@@ -43,7 +43,7 @@ def _check(
 def _reference(
     grad: Tensor, b: Tensor, offs: Tensor, gate: Tensor, up: Tensor, activation: str
 ) -> list[Tensor]:
-    product = grouped_product(widened(grad), widened(b), offs, None)
+    product = grouped_product(widened(grad), widened(b), offs)
     return [_through_gate(product, offs, widened(gate), widened(up), activation)]
 
 

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from ...catalog.epilogues.definitions.mlp import GATE
-from ..dispatch.arithmetic import widened
+from ..dispatch.arithmetic import linear_epilogue, widened
 from ..dispatch.epilogues import run_epilogue
-from ..dispatch.row_by_row import activated, matmul
+from ..dispatch.row_by_row import matmul
 from ..quantized.scaled_gemm import dequantized
 from .checks import ragged_axis
 
@@ -19,23 +19,32 @@ def group_slices(offs: Tensor, extent: int) -> list[slice]:
     return [slice(start, end) for start, end in pairwise(ends.tolist())]
 
 
-def grouped_product(a: Tensor, b: Tensor, offs: Tensor | None, bias: Tensor | None) -> Tensor:
+def grouped_product(a: Tensor, b: Tensor, offs: Tensor | None) -> Tensor:
     """Of operands that are wide already."""
     form = ragged_axis(a, b)
     if offs is None:
-        total = matmul(a, b)
-    elif form == "n":
-        return grouped_product(b.mT, a.mT, offs, None).mT
-    elif form == "k":
+        return matmul(a, b)
+    if form == "n":
+        return grouped_product(b.mT, a.mT, offs).mT
+    if form == "k":
         total = a.new_zeros(len(offs), len(a), b.shape[1])
         for group, part in enumerate(group_slices(offs, len(b))):
             total[group] = a[:, part] @ b[part]
     else:
         total = a.new_zeros(len(a), b.shape[2])
         for group, part in enumerate(group_slices(offs, len(a))):
-            total[part] = matmul(a[part], b[group]) + (0 if bias is None else bias[group])
-        return total
-    return total if bias is None else total + bias.unsqueeze(1)
+            total[part] = matmul(a[part], b[group])
+    return total
+
+
+def _bias_of_rows(bias: Tensor, offs: Tensor | None, product: Tensor) -> Tensor:
+    """Each row has its group's bias, and one past the last group has none."""
+    if offs is None or product.dim() == 3:
+        return bias.unsqueeze(1)
+    rows = bias.new_zeros(product.shape)
+    for group, part in enumerate(group_slices(offs, len(rows))):
+        rows[part] = bias[group]
+    return rows
 
 
 def reference(
@@ -55,10 +64,11 @@ def reference(
         a = dequantized(a, scale_a.unsqueeze(1) if scale_a.dim() == 1 else scale_a)
         b = dequantized(b, scale_b[:, None] if scale_b.dim() == 2 else _with_three_axes(scale_b))
     a = widened(a if index is None else _taken(a, index))
-    pre = grouped_product(a, widened(b), offs, bias)
+    pre = grouped_product(a, widened(b), offs)
     if b_up is None:
-        return [activated(activation, pre), pre]
-    up = grouped_product(a, widened(b_up), offs, None)
+        rows = None if bias is None else _bias_of_rows(bias, offs, pre)
+        return linear_epilogue(pre, rows, activation)
+    up = grouped_product(a, widened(b_up), offs)
     return run_epilogue(GATE, [pre, up], {}, activation or "silu", wanted=GATE.ports)
 
 

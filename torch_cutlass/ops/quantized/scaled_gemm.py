@@ -12,7 +12,7 @@ from ...catalog.quantized import SCALE_BLOCK
 from ...planner.problem import Problem, Scales
 from ...planner.views import View
 from ...runtime.dtypes import FLOAT_DTYPES, FP8_DTYPES
-from ..dispatch.activations import ACTIVATIONS
+from ..dispatch.arithmetic import linear_epilogue
 from ..dispatch.checks import either
 from ..dispatch.describe import describe
 from ..dispatch.library import Result, TensorOp, declare, implement
@@ -149,7 +149,7 @@ def _reference(
         pre = matmul(dequantized(a, scale_a), dequantized(b, scale_b))
     if global_scale is not None:
         pre = pre * global_scale.reshape(())
-    out = ACTIVATIONS[activation].forward(pre if bias is None else pre + bias)
+    out = linear_epilogue(pre, bias, activation)[0]
     return [saturated(out, out_dtype) if out_dtype and out_dtype.itemsize == 1 else out]
 
 
