@@ -36,7 +36,7 @@ from torch_cutlass.cli.parsing.shapes import Shape
 from torch_cutlass.cli.tune import capture_candidates, heat_and_final
 from torch_cutlass.cli.workloads import Workload as Call
 from torch_cutlass.cli.workloads import from_shapes
-from torch_cutlass.planner.cost.demands import Demand, demand
+from torch_cutlass.planner.cost.counts import Demand, demand
 from torch_cutlass.planner.cost.model import (
     COSTS,
     NARROW_COSTS,

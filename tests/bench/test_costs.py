@@ -10,7 +10,7 @@ from bench import costs
 from tests.support.emulator.gpu import EmulatedGpu
 from torch_cutlass.catalog.manifest import Manifest
 from torch_cutlass.cli.parsing.shapes import Shape
-from torch_cutlass.planner.cost.demands import demand
+from torch_cutlass.planner.cost.counts import demand
 from torch_cutlass.planner.cost.model import COSTS
 from torch_cutlass.planner.gpus import GPUS
 from torch_cutlass.planner.problem import Options

@@ -15,7 +15,8 @@ from tests.support.quantized_cases import A_BLOCKS, B_BLOCKS, BF16, E4M3, E5M2, 
 from torch_cutlass.catalog.manifest import PACKS
 from torch_cutlass.catalog.quantized import GROUPWISE
 from torch_cutlass.catalog.shipped import Row, expand
-from torch_cutlass.planner.gemm import expansion, interfaces
+from torch_cutlass.planner.gemm import expansion
+from torch_cutlass.planner.gemm import requirements as interfaces
 from torch_cutlass.testing.operands import torch_dtype
 
 RECIPES = list(product(A_BLOCKS, B_BLOCKS))

@@ -23,10 +23,10 @@ from .gemm.encoding import (
 )
 from .gemm.launches import Copy, Expand, Finish, Routing, Take
 from .gemm.long_sums import DRIFTS
-from .gemm.routes import Route
+from .gemm.matmul import Task, normalise
 from .gemm.scaling import SCALE_FIELDS
+from .gemm.sequence import Route
 from .gemm.support import admit, check_format, why_second_choice, widened
-from .gemm.tasks import Task, normalise
 from .gpus import Gpu
 from .launcher.realignment import plan_realignment
 from .matrices import Matrix, Need

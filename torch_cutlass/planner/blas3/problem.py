@@ -14,9 +14,9 @@ from ..problem import Options
 from ..schedules import TRIANGULAR
 from ..standalone import Standalone
 from ..support import NO_SCHEDULE, OVERRUNS_MARGIN, check_forced, overruns_margin, why_slower
+from .algorithms import through_cutlass, through_gemm, through_triangle
 from .call import Blas3Call
-from .drafts import Draft
-from .routes import through_cutlass, through_gemm, through_triangle
+from .sequence import Draft
 from .support import why_unsupported
 
 

@@ -1,8 +1,8 @@
 """Why a kernel may not run a BLAS 3 call."""
 
 from ...catalog.spec import KernelSpec
-from ..gemm.interfaces import MAX_EXTENT, MAX_GRID_EXTENT, SM80_SWIZZLE
 from ..gemm.long_sums import DRIFTS, MOST_TURNS, longest_chain
+from ..gemm.requirements import MAX_EXTENT, MAX_GRID_EXTENT, SM80_SWIZZLE
 from ..gpus import Gpu
 from ..problem import Options
 from ..support import why_not_these_options, why_not_this_gpu

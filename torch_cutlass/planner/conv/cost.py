@@ -10,7 +10,7 @@ from ..gemm.split_k import MAX_SPLIT_BYTES
 from ..gpus import Gpu
 from ..matrices import ceil_div, round_up
 from ..problem import Options
-from .task import Task, pixels_of, taps_of
+from .implicit_gemm import Task, pixels_of, taps_of
 from .tensors import OUTER, SPACE, suits, swapped
 
 CYCLES_A_SECOND = 1.7e9

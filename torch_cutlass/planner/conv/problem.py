@@ -14,9 +14,9 @@ from ..support import fastest
 from ..views import View
 from .cost import estimate, workers
 from .form import Form
+from .implicit_gemm import Task
 from .steps import add_steps
 from .support import admit, check_extents
-from .task import Task
 from .tensors import Draft, six_axes, swapped
 
 

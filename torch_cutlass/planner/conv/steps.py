@@ -11,7 +11,7 @@ from ..gemm.encoding import Writer
 from ..gpus import Gpu
 from ..matrices import grouped
 from .cost import split_of
-from .task import MAX_EXTENT, Task, pixels_of
+from .implicit_gemm import MAX_EXTENT, Task, pixels_of
 from .tensors import CHANNEL, GROUP, OUTER, SPACE, Draft, sliced, suits, swapped, tidied
 from .windows import Phase
 

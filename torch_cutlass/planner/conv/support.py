@@ -20,7 +20,7 @@ from ..support import (
     why_not_this_gpu,
     within_margin,
 )
-from .task import MAX_EXTENT, Task
+from .implicit_gemm import MAX_EXTENT, Task
 from .tensors import SPACE
 
 MAX_TMA_STRIDE = 8

@@ -6,7 +6,7 @@ from ...catalog.spec import KernelSpec
 from ..gpus import Gpu
 from ..matrices import ceil_div
 from ..schedules import Schedule, Workload, tile_grid
-from .demands import dram_bytes
+from .counts import dram_bytes
 
 CYCLES_PER_SECOND = 1.85e9
 # An SM multiplies this many elements of the result by one byte of K in a cycle.

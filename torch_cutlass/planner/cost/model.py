@@ -11,7 +11,7 @@ from ...catalog.spec import KernelSpec
 from ..gpus import Gpu
 from ..schedules import Schedule, Workload
 from .blackwell import blackwell_seconds
-from .demands import Demand, demand
+from .counts import Demand, demand
 from .sm80 import sm80_style_cycles
 
 CYCLES_PER_SECOND = 1.8e9

@@ -12,10 +12,10 @@ from ..matrices import ceil_div
 from ..problem import Options
 from ..schedules import Schedule, Workload, schedules
 from .chunking import chain_limit, chunkings
-from .interfaces import Interface, interface
 from .launches import Gemm
-from .routes import Chunks, Route
-from .tasks import Task
+from .matmul import Task
+from .requirements import Interface, interface
+from .sequence import Chunks, Route
 
 COUNTER_BYTES = 4
 

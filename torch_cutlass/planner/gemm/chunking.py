@@ -8,11 +8,11 @@ from ..gpus import Gpu
 from ..matrices import ceil_div, padded_length, round_up
 from ..problem import Options
 from ..schedules import Workload, invariant_split, tile_grid
-from .interfaces import interface
 from .long_sums import CHAIN_STEP, MOST_TURNS, Sums, longest_chain
-from .routes import Chunks
+from .matmul import Task
+from .requirements import interface
+from .sequence import Chunks
 from .split_k import MAX_SPLIT_BYTES
-from .tasks import Task
 
 # Chunks that only fill the GPU are multiples of this: long enough to fill a pipeline.
 K_CHUNK_STEP = 256

@@ -17,8 +17,8 @@ from ..matrices import ROWS, Axes, Matrix
 from ..plan import CLEAR, COPY, EXPAND, FINISH, ROUTE, TAKE, Relocation, Step
 from ..problem import Options
 from ..schedules import Schedule
-from .interfaces import Interface, interface
 from .launches import Copy, Expand, Finish, Gemm, Ports, Routing, Take
+from .requirements import Interface, interface
 from .scaling import GLOBAL_SCALE, SCALE_FIELDS, Scaling
 
 PARTIALS, COUNTERS, GROUP_ARRAYS = "partials", "counters", "group_arrays"

@@ -8,8 +8,8 @@ from ...catalog.quantized import PACKED_BLOCK_BYTES, SCALE_BLOCK, packed_block_k
 from ..gpus import MIB
 from ..matrices import COLUMNS, ROWS, Matrix, ceil_div, merged, round_up
 from .launches import Expand, Gemm
+from .matmul import Task
 from .scaling import Scaling, blocks_of
-from .tasks import Task
 
 # Up to this many rows, reading the weight takes most of the time, and memory is what a user saves.
 FEW_ROWS = 256

@@ -12,9 +12,9 @@ from ...catalog.epilogues.graph import COLUMN, PAIRS, ROW, Epilogue
 from ..grouping import Grouping
 from ..matrices import BATCH, COLUMNS, ROWS, Matrix, ceil_div
 from ..schedules import Workload
-from .interfaces import TMA_STORE
+from .matmul import Matrices
+from .requirements import TMA_STORE
 from .scaling import Scaling
-from .tasks import Matrices
 
 # The start and size of a part of the batch, of the rows and of the columns.
 Window = Sequence[tuple[int, int]]

@@ -2,7 +2,7 @@
 
 from ...catalog.microscaling import ATOM_BLOCKS, ATOM_BYTES, ATOM_ROWS, format_of
 from ..matrices import Matrix, ceil_div, merged
-from .tasks import Task
+from .matmul import Task
 
 
 def padding_windows(task: Task) -> dict[str, tuple[Matrix, Matrix]]:

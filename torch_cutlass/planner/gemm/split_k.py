@@ -8,7 +8,7 @@ from ...catalog.dtypes import DType
 from ..gpus import MIB
 from ..matrices import BATCH, COLUMNS, ROWS, Matrix, ceil_div, padded_length, round_up
 from .launches import Finish, Gemm, Ports, Window
-from .tasks import Matrices, Task
+from .matmul import Matrices, Task
 
 MAX_SPLIT_BYTES = 64 * MIB
 # Pieces of the result are cut at multiples of this, where tiles end.

@@ -29,9 +29,9 @@ from ..support import (
 from ..views import TMA_ALIGNMENT_BYTES
 from .chunking import chain_limit, splits_alike, writes_terms
 from .expansion import FEW_ROWS, expanded_major
-from .interfaces import GATHERED, MAX_EXTENT, interface
 from .long_sums import CHAIN_STEP, UNALIGNED_SIDE
-from .tasks import Task
+from .matmul import Task
+from .requirements import GATHERED, MAX_EXTENT, interface
 
 # CUTLASS rounds K up to whole tiles in 32 bits.
 MAX_K = (1 << 31) - 1024

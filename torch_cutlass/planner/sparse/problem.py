@@ -12,9 +12,9 @@ from ...catalog.sparse.format import FORMATS
 from ...catalog.sparse.rules import OP
 from ...catalog.spec import KernelSpec
 from ..gemm.encoding import Writer, copy_steps, finish_step, overlaps_launches
-from ..gemm.interfaces import MAX_EXTENT, TMA_STORE
 from ..gemm.launches import Copy, Finish, Ports
 from ..gemm.long_sums import DRIFTS, Sums, longest_chain
+from ..gemm.requirements import MAX_EXTENT, TMA_STORE
 from ..gpus import Gpu
 from ..matrices import BATCH, COLUMNS, ROWS, Matrix, Need, ceil_div, grouped, round_up
 from ..plan import Buffer, Plan, PlanError, Step

@@ -9,7 +9,7 @@ from ...catalog.quantized import SCALE_BLOCK
 from ...catalog.sparse import kernels as sparse
 from ...catalog.sparse.rules import OP, promotes
 from ...catalog.spec import KernelSpec
-from ..gemm.interfaces import MAX_GRID_EXTENT
+from ..gemm.requirements import MAX_GRID_EXTENT
 from ..gpus import Gpu
 from ..plan import PlanError
 from ..problem import Options

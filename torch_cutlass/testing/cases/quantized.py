@@ -13,7 +13,7 @@ from ...catalog.quantized import BLOCKWISE, DEFAULT_ZEROS, SCALE_BLOCK, WEIGHT_G
 from ...catalog.spec import KernelSpec
 from ...ops.quantized.pack_weight import pack_weight
 from ...ops.quantized.rounding import LARGEST
-from ...planner.gemm.interfaces import interface
+from ...planner.gemm.requirements import interface
 from ..operands import laid_out, torch_dtype
 from ..reference import dequantized, scaled_product
 from .case import RELU, Block, Case, Factor, Size, Sizes, Storage, Tensors, factors_of

@@ -14,11 +14,11 @@ from ..matrices import BATCH, COLUMNS, ROWS, Matrix, Need, ceil_div, merged, pad
 from ..plan import Buffer
 from ..views import TMA_ALIGNMENT_BYTES, packed_strides
 from .expansion import in_packed_order, slice_columns, sliced
-from .interfaces import ANY_STRIDES, MAX_EXTENT, TMA_STORE, Interface
 from .launches import Copy, Finish, Gemm, Launch, Ports, Routing, Take, split
+from .matmul import ZEROS, Matrices, Task
+from .requirements import ANY_STRIDES, MAX_EXTENT, TMA_STORE, Interface
 from .scale_padding import padding_windows
 from .split_k import along_k, in_turn, piece_shape, side_by_side
-from .tasks import ZEROS, Matrices, Task
 
 PRODUCT_ROLES = {"b": "product", "b_up": "product_up"}
 # As in csrc/launcher/finish.cuh: a thread's run of columns, and the terms that it adds alone.

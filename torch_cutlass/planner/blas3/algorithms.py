@@ -12,16 +12,16 @@ from ...catalog.spec import KernelSpec
 from ..cost.model import elementwise_seconds, gemm_seconds
 from ..gemm.candidates import COUNTER_BYTES
 from ..gemm.encoding import COUNTERS, PARTIALS, Writer, finish_step, gemm_steps
-from ..gemm.interfaces import TMA_STORE
 from ..gemm.launches import Finish, Gemm, Ports
 from ..gemm.long_sums import CHAIN_STEP, MOST_TURNS, longest_chain
+from ..gemm.requirements import TMA_STORE
 from ..gpus import Gpu
 from ..matrices import COLUMNS, ROWS, Matrix, Need, ceil_div, round_up
 from ..plan import Buffer, Plan
 from ..problem import Options, Problem
 from ..schedules import Schedule, Workload, schedules, tile_grid
 from ..views import TMA_ALIGNMENT_BYTES
-from .drafts import Draft
+from .sequence import Draft
 from .support import adds_in_turn
 
 
