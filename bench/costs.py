@@ -5,7 +5,7 @@ python -m bench.costs fit fit.jsonl
 python -m bench.costs measure held-out.jsonl --seed 2
 python -m bench.costs check held-out.jsonl
 
-With --narrow the products are scaled and mixed-width ones, and only their own costs are fitted.
+With --quantized the products are scaled and mixed-width ones, and only their own costs are fitted.
 """
 
 import json
@@ -36,11 +36,11 @@ from torch_cutlass.cli.parsing.shapes import Shape
 from torch_cutlass.cli.tune import capture_candidates, heat_and_final
 from torch_cutlass.cli.workloads import Workload as Call
 from torch_cutlass.cli.workloads import from_shapes
-from torch_cutlass.planner.cost.counts import Demand, demand
+from torch_cutlass.planner.cost.counts import Counts, count_work
 from torch_cutlass.planner.cost.model import (
     COSTS,
-    NARROW_COSTS,
-    NARROW_DECODE_COSTS,
+    QUANTIZED_COSTS,
+    QUANTIZED_DECODE_COSTS,
     elementwise_seconds,
 )
 from torch_cutlass.planner.gemm.expansion import FEW_ROWS
@@ -57,7 +57,7 @@ MOST_MULTIPLIES = 1.5e11
 # Rounds, and the seconds of a turn.
 HEAT, FINAL = (2, 0.001), (9, 0.001)
 FINALISTS = 3
-NARROW_KINDS = ("row", "row", "fast", "block", "block", "int8", "int4", "int4")
+QUANTIZED_KINDS = ("row", "row", "fast", "block", "block", "int8", "int4", "int4")
 # How quickly a candidate stops mattering to the fit as it falls behind the best.
 FOCUS = 4
 # Only differences within a shape decide a choice, so most of a shape's common error is forgiven.
@@ -107,10 +107,10 @@ def random_shapes(seed: int) -> Iterator[Shape]:
             yield Shape(k, n, m, layout=layout) if layout == "cr" else Shape(m, n, k, layout=layout)
 
 
-def narrow_calls(seed: int, device: torch.device) -> Iterator[tuple[Shape, Call]]:
+def quantized_calls(seed: int, device: torch.device) -> Iterator[tuple[Shape, Call]]:
     rng = random.Random(seed)
     for shape in random_shapes(seed):
-        kind = rng.choice(NARROW_KINDS)
+        kind = rng.choice(QUANTIZED_KINDS)
         m, n, k = shape.m, shape.n, round_up(shape.k, SCALE_BLOCK)
         if shape.layout != "rc" or (kind == "int4" and m > FEW_ROWS):
             continue
@@ -124,8 +124,8 @@ def narrow_calls(seed: int, device: torch.device) -> Iterator[tuple[Shape, Call]
 
 
 def _calls(arguments: Namespace, device: torch.device) -> Iterator[tuple[Shape, Call]]:
-    if arguments.narrow:
-        return islice(narrow_calls(arguments.seed, device), arguments.shapes)
+    if arguments.quantized:
+        return islice(quantized_calls(arguments.seed, device), arguments.shapes)
     shapes = list(islice(random_shapes(arguments.seed), arguments.shapes))
     return zip(shapes, from_shapes(shapes, device), strict=True)
 
@@ -162,7 +162,7 @@ def check(arguments: Namespace) -> int:
     return 0
 
 
-def fitted(samples: Sequence[Sample], narrow: bool = False) -> list[Any]:
+def fitted(samples: Sequence[Sample], quantized: bool = False) -> list[Any]:
     """Both kernels' coefficients at once, since they compete for the same shapes."""
     from scipy.optimize import least_squares
 
@@ -170,7 +170,7 @@ def fitted(samples: Sequence[Sample], narrow: bool = False) -> list[Any]:
     rows = [
         (
             *(index, seconds, _clear_seconds(sample, schedule), specs[name].schedule == "decode"),
-            *demand(specs[name], sample.work, schedule, sample.gpu),
+            *count_work(specs[name], sample.work, schedule, sample.gpu),
         )
         for index, sample in enumerate(samples)
         for name, schedule, seconds in sample.timings
@@ -181,12 +181,12 @@ def fitted(samples: Sequence[Sample], narrow: bool = False) -> list[Any]:
     table = np.array(rows, dtype=float).T
     owners, measured, clears, is_decode = table[:4]
     owners = np.unique(owners, return_inverse=True)[1]
-    demands = [Demand(*table[4:, is_decode == kind]) for kind in range(len(COSTS))]
+    counts = [Counts(*table[4:, is_decode == kind]) for kind in range(len(COSTS))]
     best = np.full(owners.max() + 1, np.inf)
     np.minimum.at(best, owners, measured)
     weights = (best[owners] / measured) ** FOCUS
     weights /= np.bincount(owners, weights)[owners]
-    free = (NARROW_COSTS, NARROW_DECODE_COSTS) if narrow else COSTS
+    free = (QUANTIZED_COSTS, QUANTIZED_DECODE_COSTS) if quantized else COSTS
     start = np.log([value for costs in free for value in astuple(costs)])
 
     def costs_of(values: Iterable[float]) -> list[Any]:
@@ -195,9 +195,9 @@ def fitted(samples: Sequence[Sample], narrow: bool = False) -> list[Any]:
 
     def residuals(logs: np.ndarray) -> np.ndarray:
         estimates, tried = clears.copy(), costs_of(np.exp(logs))
-        for kind, costs in enumerate((COSTS[0], tried[1]) if narrow else tried):
-            narrow_costs = tried[0] if narrow else NARROW_COSTS
-            estimates[is_decode == kind] += costs.seconds(demands[kind], narrow_costs)
+        for kind, costs in enumerate((COSTS[0], tried[1]) if quantized else tried):
+            quantized_costs = tried[0] if quantized else QUANTIZED_COSTS
+            estimates[is_decode == kind] += costs.seconds(counts[kind], quantized_costs)
         errors = np.log(estimates / measured)
         errors -= FORGIVEN * np.bincount(owners, errors * weights)[owners]
         return np.concatenate([errors * np.sqrt(10 * weights), INERTIA * (logs - start)])
@@ -211,7 +211,7 @@ def _clear_seconds(sample: Sample, schedule: Schedule) -> float:
 
 
 def fit(arguments: Namespace) -> int:
-    for costs in fitted(read_samples(arguments.files), arguments.narrow):
+    for costs in fitted(read_samples(arguments.files), arguments.quantized):
         print(type(costs).__name__)
         for name, value in asdict(costs).items():
             print(f"    {name}: float = {value:g}")
@@ -226,7 +226,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--seed", type=int, default=0, help="of the random shapes")
     parser.add_argument("--shapes", type=positive_integer, default=200)
     parser.add_argument("--candidates", type=positive_integer, default=32, help="for each shape")
-    parser.add_argument("--narrow", action="store_true", help="FP8, int8 and int4")
+    parser.add_argument("--quantized", "--narrow", action="store_true", help="FP8, int8 and int4")
     return run_command(parser, argv, lambda arguments: actions[arguments.action](arguments))
 
 

@@ -10,7 +10,7 @@ class Row:
     model: str
     config: dict[str, Any]
     # `convert` meets the eager model, and the backend meets Inductor.
-    route: Literal["convert", "backend"]
+    method: Literal["convert", "backend"]
     batch: int
     # Tokens in each row of the batch, or of the cache.
     length: int | None
@@ -38,8 +38,8 @@ _LLAMA3_8B_4_LAYERS = (
 # by the time that the rows which need the most memory run.
 ROWS = {
     **{
-        f"decode{batch}-{route}": Row(*_LLAMA3_8B_4_LAYERS, route, batch, 256, 50, decodes=True)
-        for route in ("convert", "backend")
+        f"decode{batch}-{method}": Row(*_LLAMA3_8B_4_LAYERS, method, batch, 256, 50, decodes=True)
+        for method in ("convert", "backend")
         for batch in (1, 32)
     },
     "gpt2-convert": Row(*_GPT2, "convert", batch=16, length=1024, steps=2),

@@ -52,7 +52,7 @@ class Side:
         torch_cutlass.options(**self.options)
         model_class(self.row)
         self._synchronize()
-        if self.row.route == "backend":
+        if self.row.method == "backend":
             torch._inductor.config.compile_threads = self.compile_threads
             torch._functorch.config.force_non_lazy_backward_lowering = True
             workload = self.workload
@@ -88,12 +88,12 @@ class Side:
     def costs(self) -> tuple[int | None, float | None]:
         """The peak of memory since the first step, and the time until that step had run."""
         peak = torch.cuda.max_memory_allocated(self.device) if self.device.type == "cuda" else None
-        return peak, self.compile_seconds if self.row.route == "backend" else None
+        return peak, self.compile_seconds if self.row.method == "backend" else None
 
     @cached_property
     def workload(self) -> Training | Decoding:
         model = forward = build(self.row, self.device)
-        if self.row.route == "backend":
+        if self.row.method == "backend":
             forward = torch.compile(model, backend=self._compile, fullgraph=True, dynamic=False)
         elif self.ours:
             torch_cutlass.convert(model, replace_all=self._replace_all)

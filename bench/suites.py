@@ -126,7 +126,7 @@ _SCALED = {
     "deepgemm": deepgemm.block_scales,
     "int8_row": quantized.int8,
 }
-_NARROW = {
+_QUANTIZED = {
     **{
         f"{name}_{size}": Suite(f"quantized_{size}", cases)
         for name, cases in _SCALED.items()
@@ -169,18 +169,19 @@ SUITES = {
     "int8": Suite("quantized_large", int8),
     "precision": Suite("precision", precision),
     "gemv": Suite("gemv", complex_cases.gemv, "batch rows columns"),
-    **_NARROW,
+    **_QUANTIZED,
     **_MOE,
     **_EXTRA,
 }
 # Words that stand for several suites.
 GROUPS = {
-    "narrow": list(_NARROW),
+    "quantized": list(_QUANTIZED),
+    "narrow": list(_QUANTIZED),
     "moe": list(_MOE),
     "extra": list(_EXTRA),
     **{name: [f"{name}_large", f"{name}_small"] for name in _SCALED},
     **{
-        entry: [name for name, suite in _NARROW.items() if suite.entry == entry]
+        entry: [name for name, suite in _QUANTIZED.items() if suite.entry == entry]
         for entry in ("quantized_large", "quantized_small", "int4", "float8_linear")
     },
 }

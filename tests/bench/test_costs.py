@@ -10,7 +10,7 @@ from bench import costs
 from tests.support.emulator.gpu import EmulatedGpu
 from torch_cutlass.catalog.manifest import Manifest
 from torch_cutlass.cli.parsing.shapes import Shape
-from torch_cutlass.planner.cost.counts import demand
+from torch_cutlass.planner.cost.counts import count_work
 from torch_cutlass.planner.cost.model import COSTS
 from torch_cutlass.planner.gpus import GPUS
 from torch_cutlass.planner.problem import Options
@@ -45,8 +45,8 @@ def test_the_check_compares_the_pick_with_the_best(monkeypatch, tmp_path, capsys
     assert "On 2 shapes the pick is slower than the best by 10.0%" in capsys.readouterr().out
 
 
-def test_narrow_calls_cover_both_ops_at_their_stated_sizes():
-    calls = list(islice(costs.narrow_calls(0, torch.device("meta")), 30))
+def test_quantized_calls_cover_both_ops_at_their_stated_sizes():
+    calls = list(islice(costs.quantized_calls(0, torch.device("meta")), 30))
     assert {call.op for _, call in calls} == {"scaled_gemm", "mixed_gemm"}
     assert all(call(*call.operands).shape == (shape.m, shape.n) for shape, call in calls)
 
@@ -61,7 +61,7 @@ def test_a_fit_finds_the_coefficient_that_made_the_timings():
             (
                 spec.name,
                 each,
-                truth[spec.schedule == "decode"].seconds(demand(spec, work, each, gpu)),
+                truth[spec.schedule == "decode"].seconds(count_work(spec, work, each, gpu)),
             )
             for spec in SPECS
             for each in schedules(spec, work, gpu, Options())

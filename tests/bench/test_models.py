@@ -51,7 +51,7 @@ def make_side(monkeypatch, tmp_path):
 
 @pytest.mark.parametrize("name", ["gpt2-convert", "vit-backend", "bert-backend", "llama-backend"])
 def test_both_sides_of_a_row_take_the_same_first_step(name, make_side):
-    ours, theirs = (make_side(tiny(name, route="convert"), x).warm_up()[0] for x in (True, False))
+    ours, theirs = (make_side(tiny(name, method="convert"), x).warm_up()[0] for x in (True, False))
     assert models.disagreement(ours, theirs) is None
     for wrong in (2 * ours["loss"][0], torch.nan):
         assert "in its loss" in models.disagreement(ours | {"loss": [wrong]}, theirs)

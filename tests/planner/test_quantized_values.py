@@ -15,8 +15,7 @@ from tests.support.quantized_cases import A_BLOCKS, B_BLOCKS, BF16, E4M3, E5M2, 
 from torch_cutlass.catalog.manifest import PACKS
 from torch_cutlass.catalog.quantized import GROUPWISE
 from torch_cutlass.catalog.shipped import Row, expand
-from torch_cutlass.planner.gemm import expansion
-from torch_cutlass.planner.gemm import requirements as interfaces
+from torch_cutlass.planner.gemm import expansion, requirements
 from torch_cutlass.testing.operands import torch_dtype
 
 RECIPES = list(product(A_BLOCKS, B_BLOCKS))
@@ -166,9 +165,9 @@ def test_scales_that_repeat_through_strides_of_zero():
 )
 def test_a_product_beyond_a_kernels_limits_splits_its_scales_too(make, monkeypatch):
     def limited(spec):
-        return replace(interfaces.interface(spec), limits=(1, 128, 256))
+        return replace(requirements.requirements(spec), limits=(1, 128, 256))
 
-    monkeypatch.setattr("torch_cutlass.planner.gemm.candidates.interface", limited)
+    monkeypatch.setattr("torch_cutlass.planner.gemm.candidates.requirements", limited)
     call = make()
     plan = call.plan()
     assert sum(step.entry == plan.kernel for step in plan.steps) >= 6

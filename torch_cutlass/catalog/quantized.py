@@ -2,7 +2,7 @@
 
 from .dtypes import DTYPES
 
-# Of `scaled_gemm`'s block recipes. FP8 sums also leave the tensor cores this often.
+# The side of a block of scales in `scaled_gemm`. FP8 sums are also promoted to FP32 this often.
 SCALE_BLOCK = 128
 # What a kernel's `scale_block` can be: rows of `a`, columns of `b` and K that share a scale.
 BLOCKWISE = (1, SCALE_BLOCK, SCALE_BLOCK)
@@ -10,7 +10,7 @@ GROUPWISE = (1, 1, SCALE_BLOCK)
 # Up to this K, no sum of int8 products can overflow int32.
 MAX_INTEGER_K = (1 << 17) - 1
 
-# Of K, beside one group for all of it.
+# The sizes along K of a weight's quantization groups. One group may also span all of K.
 WEIGHT_GROUPS = (32, 64, 128)
 # What a weight without zero points has in their place, if not 0.
 DEFAULT_ZEROS = {"u4": 8}

@@ -17,7 +17,7 @@ HOPPER_SCHEDULES = ("cooperative", "pingpong", "decode", "plain")
 SM80_SCHEDULES = ("tensorop", "simt", "gemv")
 # Those that multiply with tcgen05, on one SM or on a pair. A pair's tile is that of both blocks.
 BLACKWELL_SCHEDULES = ("1sm", "2sm")
-# How CUTLASS's Blackwell kernels deal out tiles, if not in a fixed round.
+# The tile schedulers of CUTLASS's kernels, beside the static persistent one.
 SCHEDULERS = ("dynamic", "streamk")
 
 
@@ -61,7 +61,7 @@ class KernelSpec:
     scale_type: str | None = None
     # These three are for CUTLASS's kernels. Ours choose their scheduler at run time.
     scheduler: str | None = None
-    # Whether `cluster` is only preferred: SMs that are left over take the least one.
+    # Whether `cluster` is only preferred: SMs that are left over take the fallback cluster.
     dynamic_cluster: bool = False
     # Whether it was compiled without the source operand, `c`.
     no_source: bool = False
@@ -121,7 +121,7 @@ class KernelSpec:
 
     @property
     def dense_op(self) -> str:
-        """What a grouped kernel does for each group. A complex product is a plain one."""
+        """The op without its "grouped_" prefix. A complex GEMM counts as `gemm`."""
         return "gemm" if self.op == "complex_gemm" else self.op.removeprefix(GROUPED)
 
     @property
@@ -157,7 +157,7 @@ class KernelSpec:
 
     @property
     def block_columns(self) -> int:
-        """Of the result: half the tile's for a gate."""
+        """Columns of the result that one block writes: half the tile's for a gate."""
         return self.tile[1] // self.epilogue.products
 
     @property

@@ -1,4 +1,4 @@
-"""The groups of a task, and what can be said of a routing that the host never sees."""
+"""The groups of a matmul, and what can be said of a routing that the host never sees."""
 
 from dataclasses import dataclass
 from math import expm1

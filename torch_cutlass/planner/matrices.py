@@ -54,50 +54,50 @@ class Matrix:
     buffer: str
     dtype: DType
     # The merged axes that make up the batch, the rows and the columns.
-    groups: tuple[Axes, ...]
+    modes: tuple[Axes, ...]
     offset: int = 0
     misalignment: int = 0
     is_conjugate: bool = False
 
     @cached_property
     def shape(self) -> tuple[int, ...]:
-        return tuple(prod(size for size, _ in axes) for axes in self.groups)
+        return tuple(prod(size for size, _ in axes) for axes in self.modes)
 
     @cached_property
     def strides(self) -> tuple[int, ...]:
-        """Of each group's innermost axis, and 0 where the size is 1."""
-        return tuple(axes[-1][1] if axes else 0 for axes in self.groups)
+        """Of each mode's innermost axis, and 0 where the size is 1."""
+        return tuple(axes[-1][1] if axes else 0 for axes in self.modes)
 
     @property
     def is_regular(self) -> bool:
         """Whether three strides describe it, as kernels want."""
-        return all(len(axes) <= 1 for axes in self.groups)
+        return all(len(axes) <= 1 for axes in self.modes)
 
-    def repeats(self, group: int) -> bool:
-        """Whether it holds the same values all along this group."""
-        return not any(stride for _, stride in self.groups[group])
+    def repeats(self, mode: int) -> bool:
+        """Whether it holds the same values all along this mode."""
+        return not any(stride for _, stride in self.modes[mode])
 
     def transposed(self) -> "Matrix":
-        batch, rows, columns = self.groups
-        return replace(self, groups=(batch, columns, rows))
+        batch, rows, columns = self.modes
+        return replace(self, modes=(batch, columns, rows))
 
     def folded(self) -> "Matrix":
         """As one matrix that has the rows of all."""
-        batch, rows, columns = self.groups
-        return replace(self, groups=((), merged(batch + rows), columns))
+        batch, rows, columns = self.modes
+        return replace(self, modes=((), merged(batch + rows), columns))
 
-    def with_axis(self, group: int, size: int, stride: int) -> "Matrix":
-        groups = (*self.groups[:group], merged([(size, stride)]), *self.groups[group + 1 :])
-        return replace(self, groups=groups)
+    def with_axis(self, mode: int, size: int, stride: int) -> "Matrix":
+        modes = (*self.modes[:mode], merged([(size, stride)]), *self.modes[mode + 1 :])
+        return replace(self, modes=modes)
 
-    def window(self, group: int, start: int, size: int) -> "Matrix":
-        stride = self.strides[group]
-        return replace(self.with_axis(group, size, stride), offset=self.offset + start * stride)
+    def window(self, mode: int, start: int, size: int) -> "Matrix":
+        stride = self.strides[mode]
+        return replace(self.with_axis(mode, size, stride), offset=self.offset + start * stride)
 
-    def chunked(self, group: int, size: int) -> "Matrix":
+    def chunked(self, mode: int, size: int) -> "Matrix":
         """One matrix as the batch of its whole chunks of `size` rows or columns."""
-        count, stride = self.shape[group] // size, self.strides[group]
-        return self.window(group, 0, size).with_axis(BATCH, count, size * stride)
+        count, stride = self.shape[mode] // size, self.strides[mode]
+        return self.window(mode, 0, size).with_axis(BATCH, count, size * stride)
 
     @property
     def straddles_lines(self) -> bool:
@@ -109,17 +109,17 @@ class Matrix:
             batch, columns, rows = self.transposed().strides_as("r")
             return batch, rows, columns
         batch, rows, columns = self.strides
-        if not self.groups[ROWS]:
+        if not self.modes[ROWS]:
             rows = round_up(self.shape[COLUMNS], self.dtype.tma_alignment)
-        return batch, rows, columns if self.groups[COLUMNS] else 1
+        return batch, rows, columns if self.modes[COLUMNS] else 1
 
 
-def grouped(view: View, *groups: Sequence[int]) -> Matrix:
-    """`view`, broadcast to the sizes of these three groups of axes."""
-    rank = sum(map(len, groups))
+def as_matrix(view: View, *modes: Sequence[int]) -> Matrix:
+    """`view`, broadcast to the sizes of these three modes of axes."""
+    rank = sum(map(len, modes))
     own = [0 if size == 1 else step for size, step in zip(view.shape, view.strides, strict=True)]
     strides = iter([0] * (rank - len(own)) + own)
-    axes = tuple(merged([(size, next(strides)) for size in sizes]) for sizes in groups)
+    axes = tuple(merged([(size, next(strides)) for size in sizes]) for sizes in modes)
     return Matrix(view.buffer, view.dtype, axes, view.offset, view.misalignment, view.is_conjugate)
 
 
@@ -143,7 +143,7 @@ class Need:
 
     @property
     def outer(self) -> int:
-        """The group along which its rows lie: under "c" they are the matrix's columns."""
+        """The mode along which its rows lie: under "c" they are the matrix's columns."""
         return COLUMNS if self.major == "c" else ROWS
 
     def accepts(self, matrix: Matrix) -> bool:

@@ -23,9 +23,9 @@ from .gemm.encoding import (
 )
 from .gemm.launches import Copy, Expand, Finish, Routing, Take
 from .gemm.long_sums import DRIFTS
-from .gemm.matmul import Task, normalise
+from .gemm.matmul import Matmul, canonicalize
 from .gemm.scaling import SCALE_FIELDS
-from .gemm.sequence import Route
+from .gemm.sequence import GemmSequence
 from .gemm.support import admit, check_format, why_second_choice, widened
 from .gpus import Gpu
 from .launcher.realignment import plan_realignment
@@ -60,12 +60,12 @@ def make_plan(
     if isinstance(problem, Standalone):
         return problem.plan(specs, gpu, options)
     check_format(problem, gpu)
-    task = widened(normalise(problem, options), specs, gpu, options)
-    if not task.multiplies:
-        return _encode(task, Route(task, None), None, overlap)
+    matmul = widened(canonicalize(problem, options), specs, gpu, options)
+    if not matmul.multiplies:
+        return _encode(matmul, GemmSequence(matmul, None), None, overlap)
 
-    ranked, rejected = _rank(task, specs, gpu, options)
-    wanted = tuned.get(_key(task, options)) if tuned else None
+    ranked, rejected = _rank(matmul, specs, gpu, options)
+    wanted = tuned.get(_key(matmul, options)) if tuned else None
     measured = wanted and next((each for each in ranked if each.choice == wanted), None)
     best = measured or ranked[0]
     losers: dict[str, str] = {}
@@ -73,7 +73,7 @@ def make_plan(
         if each.spec is not best.spec and each.spec.name not in losers:
             estimate = why_slower(each.seconds, best.seconds)
             losers[each.spec.name] = "tuning chose another kernel" if measured else estimate
-    plan = _encode(task, best.route, best, overlap)
+    plan = _encode(matmul, best.sequence, best, overlap)
     return replace(plan, rejected=losers | rejected, is_tuned=bool(measured))
 
 
@@ -82,32 +82,32 @@ def candidate_plans(
 ) -> Iterator[tuple[Choice, Plan]]:
     """Best estimate first. Empty if there is nothing to multiply."""
     check_options(problem.name, specs, gpu, options)
-    task = widened(normalise(problem, options), specs, gpu, options)
-    ranked = _rank(task, specs, gpu, options)[0] if task.multiplies else []
+    matmul = widened(canonicalize(problem, options), specs, gpu, options)
+    ranked = _rank(matmul, specs, gpu, options)[0] if matmul.multiplies else []
     overlap = overlaps_launches(gpu, options)
-    return ((each.choice, _encode(task, each.route, each, overlap)) for each in ranked)
+    return ((each.choice, _encode(matmul, each.sequence, each, overlap)) for each in ranked)
 
 
 def tuning_key(problem: Problem, options: Options) -> str:
     """Equal for problems that have the same candidates: `linear` shares its key with `gemm`."""
-    return _key(normalise(problem, options), options)
+    return _key(canonicalize(problem, options), options)
 
 
-def _key(task: Task, options: Options) -> str:
-    problem = task.problem
-    matrices = {**task.operands, **task.inputs, **task.outputs}
+def _key(matmul: Matmul, options: Options) -> str:
+    problem = matmul.problem
+    matrices = {**matmul.operands, **matmul.inputs, **matmul.outputs}
     words = [
         problem.kernel_op,
-        "x".join(map(str, (*task.shape, task.k))),
+        "x".join(map(str, (*matmul.shape, matmul.k))),
         *(f"{role}={m.dtype.name}:{_layout_word(m)}" for role, m in matrices.items()),
-        *_scale_words(task),
-        task.grouping and f"ragged_{task.grouping.ragged}={task.grouping.count}",
-        "index" if task.grouping and task.grouping.index else None,
+        *_scale_words(matmul),
+        matmul.grouping and f"ragged_{matmul.grouping.ragged}={matmul.grouping.count}",
+        "index" if matmul.grouping and matmul.grouping.index else None,
         "fast_accum" if problem.fast_accum else None,
         problem.activation,
-        *task.reductions,
+        *matmul.reductions,
         problem.custom and f"e{problem.custom.id:x}",
-        "tf32" if options.allow_tf32 and task.operands["a"].dtype.name == "f32" else None,
+        "tf32" if options.allow_tf32 and matmul.operands["a"].dtype.name == "f32" else None,
         "batch_invariant" if options.batch_invariant else None,
         f"sm_margin={options.sm_margin}" if options.sm_margin else None,
         options.kernel or options.family,
@@ -115,12 +115,12 @@ def _key(task: Task, options: Options) -> str:
     return " ".join(word for word in words if word)
 
 
-def _scale_words(task: Task) -> Iterator[str]:
-    """Beside the task's sizes, the shapes of its scales name the recipe."""
-    if not (task.scaling and task.problem.scales):
+def _scale_words(matmul: Matmul) -> Iterator[str]:
+    """Beside the matmul's sizes, the shapes of its scales name the recipe."""
+    if not (matmul.scaling and matmul.problem.scales):
         return
-    for role, matrix in task.scaling.matrices.items():
-        shape = getattr(task.problem.scales, SCALE_FIELDS.get(role, role)).shape
+    for role, matrix in matmul.scaling.matrices.items():
+        shape = getattr(matmul.problem.scales, SCALE_FIELDS.get(role, role)).shape
         yield f"{role}={matrix.dtype.name}:{'x'.join(map(str, shape))}:{_layout_word(matrix)}"
 
 
@@ -133,14 +133,14 @@ def _layout_word(matrix: Matrix) -> str:
 
 
 def _rank(
-    task: Task, specs: Sequence[KernelSpec], gpu: Gpu, options: Options, may_drift: bool = False
+    matmul: Matmul, specs: Sequence[KernelSpec], gpu: Gpu, options: Options, may_drift: bool = False
 ) -> tuple[list[Candidate], dict[str, str]]:
     """The candidates, best first, and the reason against each kernel that has none."""
-    admitted, rejected = admit(task, specs, gpu, options)
-    search = Search(task, gpu, options, may_drift)
+    admitted, rejected = admit(matmul, specs, gpu, options)
+    search = Search(matmul, gpu, options, may_drift)
     ranked: list[Candidate] = []
     overheads: list[float] = []
-    entries = [(spec, why_second_choice(spec, task), search.overhead(spec)) for spec in admitted]
+    entries = [(spec, why_second_choice(spec, matmul), search.overhead(spec)) for spec in admitted]
     has_first_choice, unmeasured_overhead = False, inf
     for spec, why_second, overhead in sorted(entries, key=lambda x: (bool(x[1]), x[2])):
         if has_first_choice and why_second:
@@ -156,23 +156,25 @@ def _rank(
             if spec.is_blackwell:
                 unmeasured_overhead = overhead
         else:
-            rejected[spec.name] = DRIFTS if search.longest(spec) < task.k else NO_SCHEDULE
+            rejected[spec.name] = DRIFTS if search.longest(spec) < matmul.k else NO_SCHEDULE
     if not ranked and not may_drift:
         # Options that force a kernel are obeyed, even if it cannot split K.
-        return _rank(task, specs, gpu, options, may_drift=True)
+        return _rank(matmul, specs, gpu, options, may_drift=True)
     if not ranked:
         who = f"kernel {options.kernel} cannot" if options.kernel else "no kernel can"
         raise PlanError(
-            f"{task.problem.name}: {who} run {'x'.join(map(str, (*task.shape, task.k)))} with "
+            f"{matmul.problem.name}: {who} run {'x'.join(map(str, (*matmul.shape, matmul.k)))} with "
             f"sm_margin={options.sm_margin} and batch_invariant={options.batch_invariant}; "
             "relax those, or make smaller calls"
         )
     return sorted(ranked, key=lambda each: each.seconds), rejected
 
 
-def _encode(task: Task, route: Route, candidate: Candidate | None, overlap: bool) -> Plan:
+def _encode(
+    matmul: Matmul, sequence: GemmSequence, candidate: Candidate | None, overlap: bool
+) -> Plan:
     steps: list[Step] = []
-    for launch in route.launches:
+    for launch in sequence.launches:
         if isinstance(launch, Copy):
             steps += copy_steps(launch, overlap)
         elif isinstance(launch, Finish):
@@ -192,15 +194,15 @@ def _encode(task: Task, route: Route, candidate: Candidate | None, overlap: bool
     floats = max((schedule.partial_floats for schedule in schedules), default=0)
     words = max((schedule.counter_words for schedule in schedules), default=0)
     arrays = 0
-    if candidate and task.grouping:
-        arrays = max(group_array_bytes(candidate.spec, s, task.grouping.count) for s in schedules)
+    if candidate and matmul.grouping:
+        arrays = max(group_array_bytes(candidate.spec, s, matmul.grouping.count) for s in schedules)
     shared = ((PARTIALS, "f32", floats), (COUNTERS, "s32", words), (GROUP_ARRAYS, "u8", arrays))
     workspace = [Buffer(name, DTYPES[dtype], (size,), (1,)) for name, dtype, size in shared if size]
     return Plan(
-        results=task.results,
-        workspace=(*route.workspace, *workspace),
+        results=matmul.results,
+        workspace=(*sequence.workspace, *workspace),
         steps=tuple(steps),
         spec=candidate.spec if candidate else None,
-        copies=tuple(dict.fromkeys(route.copies)),
+        copies=tuple(dict.fromkeys(sequence.copies)),
         seconds=candidate.seconds if candidate else None,
     )

@@ -20,8 +20,8 @@ MAX_BLOCKS = (1 << 31) - 1
 MAX_WORKERS_PER_TILE = 4
 # Fewer K steps than this do not pay for a partial sum.
 LEAST_SHARE = 4
-# Rows or columns across a group of tiles: about the side of the square that one wave covers.
-GROUP_WIDTH = 2048
+# Rows or columns across one sweep of the raster: about the side of the square that one wave covers.
+SWIZZLE_WIDTH = 2048
 # Under batch_invariant, K is split until the columns times the split reach this: enough blocks to
 # fill the memory bus for one token. The parts must then be cut at multiples of one tile K.
 INVARIANT_COLUMNS = 2048
@@ -57,7 +57,8 @@ class Schedule:
 
     workers: int
     along_m: bool = False
-    group: int = 1
+    # The raster's width in tiles, across the axis that it sweeps. It is TcSchedule's `group`.
+    swizzle: int = 1
     whole_tiles: int = 0
     stream_k_workers: int = 0
     partial_floats: int = 0
@@ -127,14 +128,14 @@ def _schedules(
     if not spec.uses_tma:
         yield Schedule(grid.tiles)
         return
-    along_m, group = _raster(spec, work, grid)
+    along_m, swizzle = _raster(spec, work, grid)
     sms = gpu.sms - options.sm_margin
     # A launch must have room for the worst routing.
     most = _entries(spec, work) * grid.tiles_n if spec.ragged == "m" else grid.tiles
     if spec.is_blackwell or is_variant(spec):
         if most * spec.cluster_size <= MAX_BLOCKS and spec.cluster_size <= sms:
             workers = gpu.workers(spec.cluster_size, options.sm_margin)
-            whole = Schedule(min(workers, most), along_m, group, grid.tiles)
+            whole = Schedule(min(workers, most), along_m, swizzle, grid.tiles)
             yield from _unsplit(spec, whole, workers, most, gpu, options)
         return
     for split in _cluster_splits(spec, work, grid, gpu, options, parts):
@@ -144,13 +145,13 @@ def _schedules(
         if split > 1 or spec.schedule == "decode":
             # These blocks are not persistent, so only their number can keep SMs free.
             if not options.sm_margin or most * blocks <= sms:
-                yield Schedule(most, along_m, group, cluster_split=split)
+                yield Schedule(most, along_m, swizzle, cluster_split=split)
         elif spec.cluster_size <= sms:
             workers = gpu.workers(spec.cluster_size, options.sm_margin)
-            whole = Schedule(min(workers, most), along_m, group, grid.tiles)
+            whole = Schedule(min(workers, most), along_m, swizzle, grid.tiles)
             yield whole
             if _can_split(spec) and not options.batch_invariant:
-                yield from _shared_last_wave(spec, grid, workers, whole)
+                yield from _stream_k(spec, grid, workers, whole)
 
 
 def _unsplit(
@@ -224,9 +225,7 @@ def _fits_cluster(spec: KernelSpec, split: int) -> bool:
     return spec.schedule == "decode" or received <= shape.stages * shape.stage_bytes
 
 
-def _shared_last_wave(
-    spec: KernelSpec, grid: Grid, workers: int, whole: Schedule
-) -> Iterator[Schedule]:
+def _stream_k(spec: KernelSpec, grid: Grid, workers: int, whole: Schedule) -> Iterator[Schedule]:
     """Idle workers take over parts of the last wave's tiles: in equal numbers, or all of them."""
     split = grid.tiles % workers
     if not split or split * grid.k_steps * workers > MAX_STEP_PRODUCT:
@@ -251,10 +250,12 @@ def _raster(spec: KernelSpec, work: Workload, grid: Grid) -> tuple[bool, int]:
     if spec.family == "cutlass" and spec.ragged:
         return work.m // (work.groups if spec.ragged == "m" else 1) < work.n, 1
     if spec.family == "cutlass":
-        # CUTLASS pads both axes of the grid to a multiple of its group, which may so be narrow.
+        # CUTLASS pads both axes of the grid to a multiple of its swizzle, so that must divide both.
         sizes = (size for size in (8, 4, 2, 1) if grid.tiles_m % size == grid.tiles_n % size == 0)
         return work.m < work.n, next(sizes)
     along_m = work.n <= (work.m // work.groups if spec.ragged == "m" else work.m)
     breadth = grid.tiles_n if along_m else grid.tiles_m
-    wanted = max(1, GROUP_WIDTH // (spec.tile[1] * spec.cluster[1] if along_m else tile_rows(spec)))
+    wanted = max(
+        1, SWIZZLE_WIDTH // (spec.tile[1] * spec.cluster[1] if along_m else tile_rows(spec))
+    )
     return along_m, ceil_div(breadth, ceil_div(breadth, wanted))

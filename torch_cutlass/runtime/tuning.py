@@ -20,7 +20,7 @@ FORMAT_VERSION = 1
 _RETUNE = "`torch-cutlass tune` measures it again"
 _DAMAGED_ENTRIES_NAMED = 5
 # The file's names for a schedule's fields.
-_STORED = {"stream_k_workers": "sharers"}
+_STORED = {"stream_k_workers": "sharers", "swizzle": "group"}
 _FIELDS = {_STORED.get(field.name, field.name): field for field in fields(Schedule)}
 
 _applied: list[Mapping[str, Choice]] = []

@@ -62,11 +62,11 @@ def _hopper(spec: KernelSpec) -> Rules:
         "a Hopper kernel's tile implies warp_tile, instruction and alignment",
     )
     m, n, k = spec.tile
-    sharers = 2 if spec.schedule == "cooperative" else 1
+    warp_groups = 2 if spec.schedule == "cooperative" else 1
     yield k == BOX and n % BOX == 0, f"TMA loads {BOX} channels, so K is that and N a multiple"
-    yield m % (BOX * sharers) == 0, "each warp group takes a multiple of 64 rows"
+    yield m % (BOX * warp_groups) == 0, "each warp group takes a multiple of 64 rows"
     yield max(m, n) <= 256, "a box has at most 256 rows, and WGMMA at most 256 columns"
-    yield m * n <= sharers * 128 * 192, "a thread has registers for 192 sums"
+    yield m * n <= warp_groups * 128 * 192, "a thread has registers for 192 sums"
     stages = hopper_stages(spec)
     yield 2 <= stages <= MOST_STAGES, f"a pipeline has from 2 to {MOST_STAGES} stages"
     yield (

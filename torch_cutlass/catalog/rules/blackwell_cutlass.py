@@ -19,7 +19,10 @@ def cutlass_kind(spec: KernelSpec) -> Rules:
     yield spec.op == "gemm" or spec.no_source, "only gemm has a `c`, so the others are no_source"
     yield DTYPES[spec.dtype_out].bits > 8, "on Blackwell only the dsl family rounds to 8 bits"
     if spec.ragged:
-        yield spec.scheduler is None, "CUTLASS deals out the tiles of groups in a fixed round"
+        yield (
+            spec.scheduler is None,
+            "CUTLASS's grouped kernels have only the static tile scheduler",
+        )
         yield (
             spec.dense_op == "gemm" or spec.scale_block is not None,
             "only CUTLASS's blockwise main loop takes the scales of groups",

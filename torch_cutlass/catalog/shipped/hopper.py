@@ -8,13 +8,13 @@ from ..quantized import BLOCKWISE, GROUPWISE
 from ..spec import KernelSpec
 from .rows import ALL_SCALED, E4M3, FP8, INT8, Row, expand
 
-NARROW_AND_TF32 = ("tf32", "s8", "u8")
+INTEGERS_AND_TF32 = ("tf32", "s8", "u8")
 
 ROWS = (
     Row("cutlass", "gemm", "rc rr cr cc", "cooperative", "128x256/2x1"),
     Row("cutlass", "gemm", "rc rr cr cc", "pingpong", "128x128/2x1"),
-    Row("cutlass", "gemm", "rc", "cooperative", "128x256/2x1", NARROW_AND_TF32),
-    Row("cutlass", "gemm", "rc", "pingpong", "128x128/2x1", NARROW_AND_TF32),
+    Row("cutlass", "gemm", "rc", "cooperative", "128x256/2x1", INTEGERS_AND_TF32),
+    Row("cutlass", "gemm", "rc", "pingpong", "128x128/2x1", INTEGERS_AND_TF32),
     # Many widths, so that some tile fills the last wave. A tile without a cluster can be split
     # along K in pairs on every SM, and 1x2 serves odd counts of rows.
     Row("dsl", "gemm", "rc rr cr cc", "cooperative", "128x256/2x1 128x128"),

@@ -57,7 +57,7 @@ def why_pruned(spec: KernelSpec) -> str | None:
     if spec.op == "gemm" and spec.no_source:
         return "the kernel with `c` serves the same products"
     if spec.operand.bits <= 8 and spec.layout != "rc":
-        return "narrow operands are seldom transposed"
+        return "8-bit and 4-bit operands are seldom transposed"
     if spec.gathers and spec.epilogue.reads_matrices:
         return "a gradient's rows are in their groups' order already"
     return None

@@ -11,7 +11,7 @@ from ...catalog.quantized import SCALE_BLOCK
 from ...runtime.dtypes import FLOAT_DTYPES, FP8_DTYPES, INDEX_DTYPES, REAL_DTYPES
 from ..dispatch.checks import shape_of
 from ..dispatch.library import Result
-from ..quantized.checks import NarrowChecks, blocks_in
+from ..quantized.checks import QuantizedChecks, blocks_in
 
 # The ragged axis for each pair of ranks of `a` and `b`, and what errors call each form.
 _RAGGED_AXES = {(2, 3): "m", (3, 2): "n", (2, 2): "k", (3, 3): None}
@@ -33,7 +33,7 @@ def ragged_axis(a: Shaped, b: Shaped) -> str | None:
     return _RAGGED_AXES[len(a.shape), len(b.shape)]
 
 
-class GroupedChecks(NarrowChecks):
+class GroupedChecks(QuantizedChecks):
     def groups(self, a: Tensor, b: Tensor, offs: Tensor | None) -> int:
         """Checks that the operands and `offs` make one of the forms. Returns G."""
         if (a.dim(), b.dim()) not in _RAGGED_AXES or a.shape[-1] != b.shape[-2]:

@@ -59,10 +59,10 @@ def _sort(expert_ids: Tensor, experts: int) -> tuple[Tensor, ...]:
 @kernel(_SORT_BY_EXPERT, "Meta")
 def _fake(expert_ids: Tensor, experts: int) -> tuple[Tensor, ...]:
     rows = (expert_ids.numel(),)
-    narrow = (
+    indices = (
         expert_ids.new_empty(x, dtype=torch.int32) for x in (rows, expert_ids.shape, (experts,))
     )
-    return expert_ids.new_empty(rows, dtype=torch.int64), *narrow
+    return expert_ids.new_empty(rows, dtype=torch.int64), *indices
 
 
 describe_whole(_SORT_BY_EXPERT)

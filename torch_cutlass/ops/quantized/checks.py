@@ -29,7 +29,7 @@ def blocks_in(size: int, block: int) -> int:
     return (size + block - 1) // block
 
 
-class NarrowChecks(Checks):
+class QuantizedChecks(Checks):
     remarks = _REMARKS
 
     def matrix(self, name: str, tensor: Tensor, axes: str) -> None:

@@ -17,7 +17,7 @@ from ..dispatch.library import Result, TensorOp, declare, implement
 from ..dispatch.no_gradient import Constants
 from ..dispatch.row_by_row import matmul
 from ..dispatch.vmap import sample_by_sample
-from .checks import WEIGHT_DTYPES, NarrowChecks
+from .checks import WEIGHT_DTYPES, QuantizedChecks
 from .pack_weight import unpack_weight
 
 MIXED_GEMM: TensorOp = declare(
@@ -53,7 +53,7 @@ def mixed_gemm(
 
 
 def _check_factors(
-    checks: NarrowChecks,
+    checks: QuantizedChecks,
     name: str,
     x: Tensor,
     weight: Tensor,
@@ -73,7 +73,7 @@ def _check_factors(
 def _check(
     a: Tensor, weight: Tensor, scales: Tensor, zeros: Tensor | None, bias: Tensor | None
 ) -> list[Result]:
-    checks = NarrowChecks("mixed_gemm")
+    checks = QuantizedChecks("mixed_gemm")
     _check_factors(checks, "a", a, weight, scales, zeros)
     if bias is not None:
         checks.exact_shape("bias", bias, weight.shape[:1], "one value for each column")
@@ -84,7 +84,7 @@ def _check(
 def _check_grad(
     grad: Tensor, weight: Tensor, scales: Tensor, zeros: Tensor | None, k: int
 ) -> list[Result]:
-    checks = NarrowChecks("_mixed_grad")
+    checks = QuantizedChecks("_mixed_grad")
     _check_factors(checks, "grad", grad, weight, scales, zeros, k)
     checks.exact_shape("grad", grad, (*grad.shape[:-1], weight.shape[0]), "the product's")
     return [Result((*grad.shape[:-1], k), grad.dtype)]

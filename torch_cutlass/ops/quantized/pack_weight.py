@@ -10,7 +10,7 @@ from ...compat import DispatchKeySet
 from ..dispatch.autograd import below_autograd, differentiate
 from ..dispatch.library import Result, common_device, declare, kernel
 from ..dispatch.storage import check_storage
-from .checks import WEIGHT_DTYPES, NarrowChecks, blocks_in
+from .checks import WEIGHT_DTYPES, QuantizedChecks, blocks_in
 from .padding_axes import with_padding
 
 PackedWeight = tuple[Tensor, Tensor, Tensor | None]
@@ -20,7 +20,7 @@ PACK_WEIGHT = declare(
     " -> (Tensor weight, Tensor scales, Tensor? zeros)"
 )
 
-_CHECKS = NarrowChecks("pack_weight")
+_CHECKS = QuantizedChecks("pack_weight")
 # Packing makes a few temporaries of this many values, whatever the size of the weight.
 _SLICE_VALUES = 1 << 23
 _LANES, _WORDS_PER_LANE, _HALVES = 4, 4, 2
@@ -44,7 +44,7 @@ def pack_weight(q: Tensor, scales: Tensor, zeros: Tensor | None = None) -> Packe
 
 def unpack_weight(weight: Tensor, k: int) -> Tensor:
     """Returns the `q (K, N)` that `pack_weight` made `weight` from. It is contiguous along K."""
-    NarrowChecks("unpack_weight").packed_weight(weight, k)
+    QuantizedChecks("unpack_weight").packed_weight(weight, k)
     check_storage("unpack_weight", weight=weight)
     values, per_half = weight.view(torch.uint8).flatten(2), _values_per_half(weight.dtype)
     if weight.dtype == torch.uint8:

@@ -28,7 +28,7 @@ from ..dispatch.checks import either
 from ..dispatch.library import Result, declare, implement, kernel
 from ..dispatch.microscaling import FORMAT_OF, FP4
 from ..dispatch.storage import check_storage
-from .checks import NarrowChecks
+from .checks import QuantizedChecks
 from .rounding import LARGEST, default_global_scale, microscaled_pair, scaled_pair
 
 QUANTIZE = declare(
@@ -46,7 +46,7 @@ QUANTIZE_BOTH = declare(f"_quantize_both({_ARGUMENTS}) -> (Tensor, Tensor, Tenso
 _FORMATS = {(dtype, (1, each.block)): each for (dtype, _), each in FORMAT_OF.items()}
 _ALL_BLOCKS = (*BLOCKS, *MICROSCALED_BLOCKS)
 _NVFP4_BLOCK = (1, 16)
-_CHECKS = NarrowChecks("quantize")
+_CHECKS = QuantizedChecks("quantize")
 Block = Sequence[int] | None
 
 

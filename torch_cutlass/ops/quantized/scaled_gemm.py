@@ -20,7 +20,7 @@ from ..dispatch.microscaling import MICROSCALE_DTYPES, microscaled
 from ..dispatch.no_gradient import refuse_gradients
 from ..dispatch.row_by_row import matmul
 from ..dispatch.vmap import sample_by_sample
-from .checks import NarrowChecks, blocks_in
+from .checks import QuantizedChecks, blocks_in
 from .rounding import saturated
 
 SCALED_GEMM: TensorOp = declare(
@@ -88,7 +88,7 @@ def check_scaled_gemm(
     out_dtype: torch.dtype | None = None,
     fast_accum: bool = False,
 ) -> list[Result]:
-    checks = NarrowChecks("scaled_gemm")
+    checks = QuantizedChecks("scaled_gemm")
     checks.scaled_operands(a, b)
     m, n = checks.product(a, b)
     if recipe := checks.scale_format(a, scale_a, scale_b):
@@ -109,7 +109,7 @@ def check_scaled_gemm(
 
 
 def _check_fp32_scales(
-    checks: NarrowChecks, a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor
+    checks: QuantizedChecks, a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor
 ) -> None:
     (m, k), n = a.shape, b.shape[1]
     k_blocks, n_blocks = blocks_in(k, SCALE_BLOCK), blocks_in(n, SCALE_BLOCK)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ...runtime.dtypes import torch_dtype
 from ..dispatch.checks import shape_of
-from ..quantized.checks import NarrowChecks
+from ..quantized.checks import QuantizedChecks
 from ..quantized.padding_axes import plain_shape
 
 if TYPE_CHECKING:
@@ -26,7 +26,7 @@ def result_dtypes() -> dict[torch.dtype, dict[torch.dtype, list[torch.dtype]]]:
     return table
 
 
-class SparseChecks(NarrowChecks):
+class SparseChecks(QuantizedChecks):
     def format_of(self, name: str, x: Tensor, axes: str) -> "Format":
         from ...catalog.sparse.format import FORMATS
 

@@ -5,7 +5,7 @@ from functools import cached_property
 
 from ...catalog import abi
 from ..gemm.long_sums import Sums
-from ..matrices import Matrix, grouped
+from ..matrices import Matrix, as_matrix
 from ..views import View, common_batch, packed_strides
 
 
@@ -53,13 +53,13 @@ class Blas3Call:
 
     def batched(self, view: View) -> Matrix:
         """A factor or the result, broadcast to the result's batches."""
-        return grouped(view, self.out.shape[:-2], view.shape[-2:-1], view.shape[-1:])
+        return as_matrix(view, self.out.shape[:-2], view.shape[-2:-1], view.shape[-1:])
 
     @property
     def addend(self) -> Matrix | None:
         shape = self.out.shape
-        return grouped(self.c, shape[:-2], shape[-2:-1], shape[-1:]) if self.c else None
+        return as_matrix(self.c, shape[:-2], shape[-2:-1], shape[-1:]) if self.c else None
 
 
 def own_batches(view: View) -> Matrix:
-    return grouped(view, view.shape[:-2], view.shape[-2:-1], view.shape[-1:])
+    return as_matrix(view, view.shape[:-2], view.shape[-2:-1], view.shape[-1:])

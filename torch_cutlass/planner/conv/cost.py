@@ -10,7 +10,7 @@ from ..gemm.split_k import MAX_SPLIT_BYTES
 from ..gpus import Gpu
 from ..matrices import ceil_div, round_up
 from ..problem import Options
-from .implicit_gemm import Task, pixels_of, taps_of
+from .implicit_gemm import ImplicitGemm, pixels_of, taps_of
 from .tensors import OUTER, SPACE, suits, swapped
 
 CYCLES_A_SECOND = 1.7e9
@@ -35,53 +35,55 @@ def workers(gpu: Gpu, options: Options) -> int:
     return gpu.workers(1, options.sm_margin)
 
 
-def split_of(task: Task, spec: KernelSpec, pixels: int, gpu: Gpu, sms: int) -> tuple[int, int]:
+def split_of(
+    conv: ImplicitGemm, spec: KernelSpec, pixels: int, gpu: Gpu, sms: int
+) -> tuple[int, int]:
     """The splits of a weight gradient's pixels, and the steps in each.
 
     They fill the GPU once, or as often as a long sum needs.
     """
     slots = TILES_TO_AN_SM.get(spec.schedule, 1) * sms
     steps = ceil_div(pixels, spec.tile[2])
-    depth = task.channels * prod(task.weight.shape[SPACE])
-    sums = Sums(task.groups, task.filters, depth, max(1, pixels), task.weight.dtype)
-    least = min(ceil_div(pixels, longest_chain(spec, sums, gpu)), _room_for_parts(task, spec))
-    filling = max(1, slots // _weight_tiles(task, spec))
+    depth = conv.channels * prod(conv.weight.shape[SPACE])
+    sums = Sums(conv.groups, conv.filters, depth, max(1, pixels), conv.weight.dtype)
+    least = min(ceil_div(pixels, longest_chain(spec, sums, gpu)), _room_for_parts(conv, spec))
+    filling = max(1, slots // _weight_tiles(conv, spec))
     wanted = min(round_up(max(1, least), filling), steps // FEWEST_SPLIT_STEPS, MOST_SPLITS)
     each = ceil_div(steps, max(1, wanted))
     return ceil_div(steps, each) if each else 1, each
 
 
-def estimate(task: Task, spec: KernelSpec, gpu: Gpu, options: Options) -> float:
+def estimate(conv: ImplicitGemm, spec: KernelSpec, gpu: Gpu, options: Options) -> float:
     """In seconds. The input's copy is left out, since nearly every kernel would need it."""
     sms, (m, n, k) = workers(gpu, options), spec.tile
-    batch = TYPICAL_BATCH if options.batch_invariant else task.batch
-    if task.is_weight_gradient:
-        splits, steps = split_of(task, spec, batch * pixels_of(task.launches[0]), gpu, sms)
-        parts_bytes = 2 * splits * task.part_size(spec) * spec.accumulator.bytes
-        product = _launch_seconds(spec, splits * _weight_tiles(task, spec), steps, sms)
+    batch = TYPICAL_BATCH if options.batch_invariant else conv.batch
+    if conv.is_weight_gradient:
+        splits, steps = split_of(conv, spec, batch * pixels_of(conv.launches[0]), gpu, sms)
+        parts_bytes = 2 * splits * conv.part_size(spec) * spec.accumulator.bytes
+        product = _launch_seconds(spec, splits * _weight_tiles(conv, spec), steps, sms)
         return product + LAUNCH_SECONDS + parts_bytes / gpu.bandwidth
-    seconds, across = 0.0, task.groups * ceil_div(task.filters, n)
-    alike = Counter((pixels_of(launch), taps_of(launch)) for launch in task.launches)
+    seconds, across = 0.0, conv.groups * ceil_div(conv.filters, n)
+    alike = Counter((pixels_of(launch), taps_of(launch)) for launch in conv.launches)
     for (pixels, taps), count in alike.items():
-        tiles, steps = across * ceil_div(batch * pixels, m), ceil_div(task.depth(spec, taps), k)
+        tiles, steps = across * ceil_div(batch * pixels, m), ceil_div(conv.depth(spec, taps), k)
         seconds += count * _launch_seconds(spec, tiles, steps, sms)
-    weight = swapped(task.weight) if pass_of(spec) == "dgrad" else task.weight
+    weight = swapped(conv.weight) if pass_of(spec) == "dgrad" else conv.weight
     copied = [] if suits(weight, spec) else [prod(weight.shape)]
-    if spec.uses_tma and not (task.form.channels_last and task.filters % 8 == 0):
-        copied.append(batch * prod(task.y.shape[OUTER + 1 :]))
+    if spec.uses_tma and not (conv.form.channels_last and conv.filters % 8 == 0):
+        copied.append(batch * prod(conv.y.shape[OUTER + 1 :]))
     if run_of(spec) > 1:
-        copied.append(batch * prod(task.x.shape[OUTER + 1 :]))
-    size = task.x.dtype.bytes
+        copied.append(batch * prod(conv.x.shape[OUTER + 1 :]))
+    size = conv.x.dtype.bytes
     return seconds + sum(LAUNCH_SECONDS + 2 * count * size / gpu.bandwidth for count in copied)
 
 
-def _room_for_parts(task: Task, spec: KernelSpec) -> int:
-    return (MAX_SPLIT_BYTES - 1) // max(1, task.part_size(spec) * spec.accumulator.bytes)
+def _room_for_parts(conv: ImplicitGemm, spec: KernelSpec) -> int:
+    return (MAX_SPLIT_BYTES - 1) // max(1, conv.part_size(spec) * spec.accumulator.bytes)
 
 
-def _weight_tiles(task: Task, spec: KernelSpec) -> int:
-    depth = task.depth(spec, prod(task.weight.shape[SPACE]))
-    return task.groups * ceil_div(task.filters, spec.tile[0]) * ceil_div(depth, spec.tile[1])
+def _weight_tiles(conv: ImplicitGemm, spec: KernelSpec) -> int:
+    depth = conv.depth(spec, prod(conv.weight.shape[SPACE]))
+    return conv.groups * ceil_div(conv.filters, spec.tile[0]) * ceil_div(depth, spec.tile[1])
 
 
 def _launch_seconds(spec: KernelSpec, tiles: int, steps: int, sms: int) -> float:

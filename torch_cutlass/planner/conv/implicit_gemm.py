@@ -19,7 +19,7 @@ MAX_EXTENT = 1 << 30
 
 
 @dataclass(frozen=True)
-class Task:
+class ImplicitGemm:
     form: Form
     # Of six axes. A weight gradient writes `weight`, and the others `y`.
     x: View

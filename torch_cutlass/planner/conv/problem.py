@@ -14,7 +14,7 @@ from ..support import fastest
 from ..views import View
 from .cost import estimate, workers
 from .form import Form
-from .implicit_gemm import Task
+from .implicit_gemm import ImplicitGemm
 from .steps import add_steps
 from .support import admit, check_extents
 from .tensors import Draft, six_axes, swapped
@@ -43,13 +43,13 @@ class Convolution(Standalone):
         result = Buffer("result_out", self.out_dtype, shape, form.result_strides(shape))
         if 0 in shape:
             return Plan((result,), (), ())
-        task = self._task(result.view)
-        check_extents(task)
-        admitted, rejected = admit(task, specs, gpu, options)
-        seconds = {spec: estimate(task, spec, gpu, options) for spec in admitted}
+        conv = self._implicit_gemm(result.view)
+        check_extents(conv)
+        admitted, rejected = admit(conv, specs, gpu, options)
+        seconds = {spec: estimate(conv, spec, gpu, options) for spec in admitted}
         best, losers = fastest(seconds)
         draft = Draft(overlaps_launches(gpu, options))
-        add_steps(draft, task, best, gpu, workers(gpu, options))
+        add_steps(draft, conv, best, gpu, workers(gpu, options))
         return Plan(
             results=(result,),
             workspace=tuple(draft.workspace),
@@ -60,10 +60,10 @@ class Convolution(Standalone):
             seconds=seconds[best],
         )
 
-    def _task(self, result: View) -> Task:
+    def _implicit_gemm(self, result: View) -> ImplicitGemm:
         form, is_gradient = self.form, bool(self.form.filter_size)
         weight, y = (result, self.other) if is_gradient else (self.other, result)
         weight = six_axes(weight, form.groups, is_weight=True)
         weight = swapped(weight) if form.transposed else weight
         x, y = six_axes(self.x, form.groups), six_axes(y, form.groups)
-        return Task(form, x, weight, y, is_gradient, self.scale, self.bias)
+        return ImplicitGemm(form, x, weight, y, is_gradient, self.scale, self.bias)

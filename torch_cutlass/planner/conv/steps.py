@@ -9,77 +9,77 @@ from ...catalog.epilogues.activations import CODES
 from ...catalog.spec import KernelSpec
 from ..gemm.encoding import Writer
 from ..gpus import Gpu
-from ..matrices import grouped
+from ..matrices import as_matrix
 from .cost import split_of
-from .implicit_gemm import MAX_EXTENT, Task, pixels_of
+from .implicit_gemm import MAX_EXTENT, ImplicitGemm, pixels_of
 from .tensors import CHANNEL, GROUP, OUTER, SPACE, Draft, sliced, suits, swapped, tidied
 from .windows import Phase
 
 PARTS = "parts"
 
 
-def add_steps(draft: Draft, task: Task, spec: KernelSpec, gpu: Gpu, workers: int) -> None:
-    task = replace(task, x=draft.readable(task.x, spec))
-    if task.is_weight_gradient:
+def add_steps(draft: Draft, conv: ImplicitGemm, spec: KernelSpec, gpu: Gpu, workers: int) -> None:
+    conv = replace(conv, x=draft.readable(conv.x, spec))
+    if conv.is_weight_gradient:
         _add_weight_gradient(
-            draft, replace(task, y=draft.readable(task.y, spec)), spec, gpu, workers
+            draft, replace(conv, y=draft.readable(conv.y, spec)), spec, gpu, workers
         )
         return
     if pass_of(spec) == "dgrad":
-        weight = swapped(draft.readable(swapped(task.weight), spec))
+        weight = swapped(draft.readable(swapped(conv.weight), spec))
     else:
-        weight = draft.readable(task.weight, spec)
-    result, vector = task.y, spec.operand_alignment
+        weight = draft.readable(conv.weight, spec)
+    result, vector = conv.y, spec.operand_alignment
     is_direct = not spec.uses_tma or suits(result, spec)
     y = tidied(result if is_direct else draft.padded_like(result, vector), vector)
-    task = replace(task, weight=weight, y=y)
-    for launch in task.launches:
-        for piece in _pieces(task, launch):
+    conv = replace(conv, weight=weight, y=y)
+    for launch in conv.launches:
+        for piece in _pieces(conv, launch):
             draft.steps.append(_writer(draft, piece, launch, workers).step(spec.name))
     if not is_direct:
         draft.copy(y, result)
 
 
 def _add_weight_gradient(
-    draft: Draft, task: Task, spec: KernelSpec, gpu: Gpu, workers: int
+    draft: Draft, conv: ImplicitGemm, spec: KernelSpec, gpu: Gpu, workers: int
 ) -> None:
-    (launch,), parts = task.launches, 0
-    for piece in _pieces(task, launch):
+    (launch,), parts = conv.launches, 0
+    for piece in _pieces(conv, launch):
         writer = _writer(draft, piece, launch, workers)
         arguments = writer.arguments
         pixels = piece.batch * pixels_of(launch)
-        arguments.splits, arguments.split_steps = split_of(task, spec, pixels, gpu, workers)
+        arguments.splits, arguments.split_steps = split_of(conv, spec, pixels, gpu, workers)
         arguments.first_part = parts
         parts += arguments.splits
         writer.relocate(arguments, "parts", PARTS)
         draft.steps.append(writer.step(spec.name))
     draft.steps[-1].arguments.summed_parts = parts
-    draft.allocate(PARTS, spec.accumulator, parts * task.part_size(spec))
+    draft.allocate(PARTS, spec.accumulator, parts * conv.part_size(spec))
 
 
-def _pieces(task: Task, launch: tuple[Phase, ...]) -> Iterator[Task]:
+def _pieces(conv: ImplicitGemm, launch: tuple[Phase, ...]) -> Iterator[ImplicitGemm]:
     """One phase of `y`, in as many samples at a time as a kernel can count the pixels of."""
-    y, most = task.y, MAX_EXTENT // pixels_of(launch)
+    y, most = conv.y, MAX_EXTENT // pixels_of(launch)
     for axis, phase in enumerate(launch, SPACE.start):
         y = sliced(y, axis, phase.first, phase.window.y_size, phase.step)
-    for first in range(0, max(task.batch, 1), most):
-        part = (OUTER, first, min(most, task.batch - first))
-        yield replace(task, x=sliced(task.x, *part), y=sliced(y, *part))
+    for first in range(0, max(conv.batch, 1), most):
+        part = (OUTER, first, min(most, conv.batch - first))
+        yield replace(conv, x=sliced(conv.x, *part), y=sliced(y, *part))
 
 
-def _writer(draft: Draft, task: Task, launch: Sequence[Phase], workers: int) -> Writer:
-    sizes = {name: getattr(task, name) for name in ("batch", "groups", "channels", "filters")}
+def _writer(draft: Draft, conv: ImplicitGemm, launch: Sequence[Phase], workers: int) -> Writer:
+    sizes = {name: getattr(conv, name) for name in ("batch", "groups", "channels", "filters")}
     writer = Writer(ConvArgs, draft.overlap, workers=workers, splits=1, **sizes)
     arguments = writer.arguments
-    arguments.activation, arguments.out_bits = CODES[task.form.activation], task.form.out_bits
+    arguments.activation, arguments.out_bits = CODES[conv.form.activation], conv.form.out_bits
     arguments.axes[:] = [ConvAxis(*phase.window) for phase in launch]
     for role in ("x", "weight", "y"):
-        view, part = getattr(task, role), getattr(arguments, role)
+        view, part = getattr(conv, role), getattr(arguments, role)
         part.data, part.dtype = view.offset * view.dtype.bits // 8, view.dtype.code
         part.group, part.outer, part.channel = (view.strides[i] for i in (GROUP, OUTER, CHANNEL))
         part.spatial[:] = view.strides[SPACE]
         writer.relocate(part, "data", view.buffer)
     for role in ("scale", "bias"):
-        if row := getattr(task, role):
-            writer.matrix(arguments, role, grouped(row, (), (), (task.groups * task.filters,)))
+        if row := getattr(conv, role):
+            writer.matrix(arguments, role, as_matrix(row, (), (), (conv.groups * conv.filters,)))
     return writer

@@ -20,39 +20,39 @@ from ..support import (
     why_not_this_gpu,
     within_margin,
 )
-from .implicit_gemm import MAX_EXTENT, Task
+from .implicit_gemm import MAX_EXTENT, ImplicitGemm
 from .tensors import SPACE
 
 MAX_TMA_STRIDE = 8
 
 
-def why_unsupported(spec: KernelSpec, task: Task, gpu: Gpu, options: Options) -> str | None:
+def why_unsupported(spec: KernelSpec, conv: ImplicitGemm, gpu: Gpu, options: Options) -> str | None:
     if spec.op not in KINDS["conv"]:
         return f"it computes {spec.op}, not a convolution"
     if reason := why_not_this_gpu(spec, gpu):
         return reason
-    if spec.dtype_a != task.dtype.name:
-        return f"it multiplies {spec.dtype_a}, not {task.dtype.name}"
-    if (pass_of(spec) == "wgrad") != task.is_weight_gradient:
-        return f"it computes {'no' if task.is_weight_gradient else 'a'} weight gradient"
-    if rank_of(spec) < len(task.form.stride):
+    if spec.dtype_a != conv.dtype.name:
+        return f"it multiplies {spec.dtype_a}, not {conv.dtype.name}"
+    if (pass_of(spec) == "wgrad") != conv.is_weight_gradient:
+        return f"it computes {'no' if conv.is_weight_gradient else 'a'} weight gradient"
+    if rank_of(spec) < len(conv.form.stride):
         return "it has only two spatial axes"
-    if task.is_weight_gradient and task.part_size(spec) >= 2 * MAX_EXTENT:
+    if conv.is_weight_gradient and conv.part_size(spec) >= 2 * MAX_EXTENT:
         return f"with its channels padded, the weight must have under {2 * MAX_EXTENT} elements"
-    if task.depth(spec, prod(task.weight.shape[SPACE])) > MAX_EXTENT:
+    if conv.depth(spec, prod(conv.weight.shape[SPACE])) > MAX_EXTENT:
         return f"with its channels padded, a filter must have at most {MAX_EXTENT} elements"
-    if spec.uses_tma and (reason := _why_not_tma(spec, task)):
+    if spec.uses_tma and (reason := _why_not_tma(spec, conv)):
         return reason
     return why_not_these_options(spec, options)
 
 
-def _why_not_tma(spec: KernelSpec, task: Task) -> str | None:
-    if task.groups > 1:
+def _why_not_tma(spec: KernelSpec, conv: ImplicitGemm) -> str | None:
+    if conv.groups > 1:
         return "it takes no groups"
     # The spatial axes share 16 bits for each corner of the windows, and for a tap's offset.
     offsets = 1 << (16 // rank_of(spec))
     corners = range(-offsets // 2, offsets // 2)
-    for window in (phase.window for axis in task.axes for phase in axis):
+    for window in (phase.window for axis in conv.axes for phase in axis):
         if window.stride > MAX_TMA_STRIDE:
             return f"TMA takes strides of up to {MAX_TMA_STRIDE}"
         if (window.taps - 1) * window.dilation >= offsets - 1:
@@ -62,14 +62,14 @@ def _why_not_tma(spec: KernelSpec, task: Task) -> str | None:
     return None
 
 
-def check_extents(task: Task) -> None:
-    form = task.form
+def check_extents(conv: ImplicitGemm) -> None:
+    form = conv.form
     padding = max(map(abs, (*form.before, *form.after)))
     steps = max((*form.stride, *form.dilation))
     largest = max(
-        prod(task.y.shape[SPACE]),
-        max(task.x.shape[SPACE]) + 2 * padding,
-        task.groups * max(task.channels, task.filters),
+        prod(conv.y.shape[SPACE]),
+        max(conv.x.shape[SPACE]) + 2 * padding,
+        conv.groups * max(conv.channels, conv.filters),
         steps,
     )
     if largest > MAX_EXTENT:
@@ -79,22 +79,22 @@ def check_extents(task: Task) -> None:
         )
 
 
-def admit(task: Task, specs: Sequence[KernelSpec], gpu: Gpu, options: Options) -> Admission:
-    """The kernels that may run the task, at least one, and the reason against each other."""
-    why_not = partial(why_unsupported, task=task, gpu=gpu, options=options)
-    admitted, rejected = sift(task.form.op, specs, why_not, options)
+def admit(conv: ImplicitGemm, specs: Sequence[KernelSpec], gpu: Gpu, options: Options) -> Admission:
+    """The kernels that may run it, at least one, and the reason against each other."""
+    why_not = partial(why_unsupported, conv=conv, gpu=gpu, options=options)
+    admitted, rejected = sift(conv.form.op, specs, why_not, options)
     if not admitted:
-        raise PlanError(f"{task.form.op}: {_what_is_missing(task, gpu, options)}")
+        raise PlanError(f"{conv.form.op}: {_what_is_missing(conv, gpu, options)}")
     return within_margin(admitted, rejected, options)
 
 
-def _what_is_missing(task: Task, gpu: Gpu, options: Options) -> str:
+def _what_is_missing(conv: ImplicitGemm, gpu: Gpu, options: Options) -> str:
     device, arch = gpu.description, arch_for(gpu)
     specs = list(shipped(arch)) if arch else []
     if not specs:
         return f"there is no kernel for convolutions on {device}; they need a target from sm_80 on"
     unforced = replace(options, family=None)
-    able = [spec for spec in specs if not why_unsupported(spec, task, gpu, unforced)]
+    able = [spec for spec in specs if not why_unsupported(spec, conv, gpu, unforced)]
     if not able:
         return "the weight is too large for any kernel; convolve slices of its channels"
     if options.family not in (None, able[0].family):
@@ -103,6 +103,6 @@ def _what_is_missing(task: Task, gpu: Gpu, options: Options) -> str:
             "leave the family option unset"
         )
     return (
-        f"no kernel for {task.dtype.name} convolutions is built for {device}; "
+        f"no kernel for {conv.dtype.name} convolutions is built for {device}; "
         f"run `torch-cutlass build --arch {arch} --op {able[0].op}`"
     )

@@ -27,10 +27,10 @@ DEFERRED_SHARE = 0.6
 # Cheap nodes that take as long as an activation.
 NODES_PER_ACTIVATION = 12
 # Setting up a group's scale and zero point takes as long as expanding this many of its weights.
-GROUP_OVERHEAD = 14
+SCALE_OVERHEAD = 14
 
 
-class Demand(NamedTuple):
+class Counts(NamedTuple):
     """Traffic counts lines of 128 bytes. Times are at the peak bandwidth of memory."""
 
     # One K step of one block.
@@ -43,16 +43,16 @@ class Demand(NamedTuple):
     # Lines outside the matrices. TMA is slower to fill these with zeros than to read real ones.
     outside: float
     stages: float
-    # What narrow operands add to a step. A warp group does these one after another: its share
+    # What quantized operands add to a step. A warp group does these one after another: its share
     # of the MMAs, its waits for them, and the values that each thread works on in between.
-    group_cycles: float
+    warp_group_cycles: float
     pieces: float
     promoted: float
     scaled_in_blocks: float
     scaled_singly: float
     expanded: float
     # Warp groups on the SM that fill each other's waits, in a block and as blocks.
-    groups: float
+    warp_groups: float
     overlap: float
     # Of the busiest SM's blocks, the share that would fill its last wave.
     odd_wave: float
@@ -85,7 +85,7 @@ class Demand(NamedTuple):
     partial_seconds: float
 
 
-def demand(spec: KernelSpec, work: Workload, schedule: Schedule, gpu: Gpu) -> Demand:
+def count_work(spec: KernelSpec, work: Workload, schedule: Schedule, gpu: Gpu) -> Counts:
     grid, shape = tile_grid(spec, work), _shape(spec)
     (tile_m, tile_n, tile_k), (cluster_m, cluster_n, _) = spec.tile, spec.cluster
     is_decode, parts = spec.schedule == "decode", schedule.cluster_split
@@ -119,7 +119,7 @@ def demand(spec: KernelSpec, work: Workload, schedule: Schedule, gpu: Gpu) -> De
     waves = (grid.tiles if is_decode else schedule.workers) / resident
     starts_late = 2 * waves > shape.resident_blocks
     exposed_tiles, exposed_chunks = _exposed_epilogues(spec, work, grid, tiles, parts)
-    return Demand(
+    return Counts(
         mma_cycles=mma_cycles,
         smem_reads=tile_m * tile_n * (column_lines / WGMMA_ROWS + row_lines / width),
         smem_writes=shape.stage_bytes / LINE_BYTES,
@@ -127,13 +127,13 @@ def demand(spec: KernelSpec, work: Workload, schedule: Schedule, gpu: Gpu) -> De
         straddles=a_reads * work.straddling[0] + b_reads * work.straddling[1],
         outside=shape.stage_bytes / LINE_BYTES - a_inside - b_inside,
         stages=shape.stages * min(shape.resident_blocks, tiles),
-        group_cycles=(spec.promotes or is_mixed) * mma_cycles / shape.math_groups,
+        warp_group_cycles=(spec.promotes or is_mixed) * mma_cycles / shape.math_groups,
         pieces=promoted / (width / 2),
         promoted=promoted,
         scaled_in_blocks=promoted * (spec.scale_block == BLOCKWISE),
         scaled_singly=promoted * (spec.scale_block == GROUPWISE),
         expanded=is_mixed * _expanded(spec),
-        groups=shape.math_groups,
+        warp_groups=shape.math_groups,
         overlap=tiles / ceil_div(tiles, shape.resident_blocks),
         odd_wave=(tiles > 1) * (-tiles % shape.resident_blocks) / tiles,
         steps=steps,
@@ -166,7 +166,7 @@ def _expanded(spec: KernelSpec) -> float:
     """Weights for each thread and step, with its groups of them counted as more weights."""
     rows = geometry(spec).mma_rows / GROUP_THREADS
     group = spec.scale_block[2] if spec.scale_block else spec.tile[2]
-    return rows * spec.tile[2] * (1 + GROUP_OVERHEAD / group)
+    return rows * spec.tile[2] * (1 + SCALE_OVERHEAD / group)
 
 
 def _element_bytes(spec: KernelSpec) -> tuple[float, float]:
@@ -226,7 +226,7 @@ def dram_bytes(spec: KernelSpec, work: Workload, schedule: Schedule, grid: Grid,
         return a_bytes + weights * b_bytes + results
     streamed, panel = (a_bytes, b_bytes) if schedule.along_m else (b_bytes, a_bytes)
     breadth = grid.tiles_n if schedule.along_m else grid.tiles_m
-    groups, cached = ceil_div(breadth, schedule.group), L2_SHARE * gpu.l2_bytes
+    groups, cached = ceil_div(breadth, schedule.swizzle), L2_SHARE * gpu.l2_bytes
     waves = grid.tiles / work.batch / schedule.workers
     if spec.schedule != "decode" and waves > 1:
         streamed *= min(groups, waves) if streamed > cached else 1

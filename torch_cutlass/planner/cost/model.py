@@ -11,7 +11,7 @@ from ...catalog.spec import KernelSpec
 from ..gpus import Gpu
 from ..schedules import Schedule, Workload
 from .blackwell import blackwell_seconds
-from .counts import Demand, demand
+from .counts import Counts, count_work
 from .sm80 import sm80_style_cycles
 
 CYCLES_PER_SECOND = 1.8e9
@@ -31,8 +31,8 @@ BLOCK_SCALE_CYCLES = 0.6
 
 
 @dataclass(frozen=True)
-class NarrowCosts:
-    """Cycles that the warp groups spend on narrow operands. None apply to 16-bit ones."""
+class QuantizedCosts:
+    """Cycles that the warp groups spend on quantized operands. None apply to 16-bit ones."""
 
     piece: float = 80.9
     promoted: float = 1.41
@@ -46,31 +46,33 @@ class NarrowCosts:
     packed: float = 0.258
     tile_element: float = 0.0352
 
-    def step(self, d: Demand) -> float:
+    def step(self, c: Counts) -> float:
         """Bound by one group's chain of work, or by the units that all the groups share."""
         work = (
-            self.scaled_in_blocks * d.scaled_in_blocks
-            + self.scaled_singly * d.scaled_singly
-            + self.expanded * d.expanded
+            self.scaled_in_blocks * c.scaled_in_blocks
+            + self.scaled_singly * c.scaled_singly
+            + self.expanded * c.expanded
         )
-        chain = d.group_cycles + self.piece * d.pieces + self.promoted * d.promoted
-        shared = self.shared_mma * d.group_cycles + self.shared_piece * d.pieces + work
+        chain = c.warp_group_cycles + self.piece * c.pieces + self.promoted * c.promoted
+        shared = self.shared_mma * c.warp_group_cycles + self.shared_piece * c.pieces + work
         # Blocks of a last wave, and clusters of over two, land on one SM while another idles.
-        shared *= 1 + self.paired * d.odd_wave + self.packed * d.crowding * (d.parts > 2)
-        return _soft_maximum(10, (chain + self.chain_work * work) / d.overlap, d.groups * shared)
+        shared *= 1 + self.paired * c.odd_wave + self.packed * c.crowding * (c.parts > 2)
+        return _soft_maximum(
+            10, (chain + self.chain_work * work) / c.overlap, c.warp_groups * shared
+        )
 
-    def exposed(self, d: Demand) -> float:
+    def exposed(self, c: Counts) -> float:
         """What nothing hides: longer epilogues than a 16-bit kernel's, and block scales."""
-        epilogues = self.tile_element * d.tile_elements * d.exposed_tiles * (d.promoted > 0)
-        return epilogues + BLOCK_SCALE_CYCLES * d.scaled_in_blocks * d.steps
+        epilogues = self.tile_element * c.tile_elements * c.exposed_tiles * (c.promoted > 0)
+        return epilogues + BLOCK_SCALE_CYCLES * c.scaled_in_blocks * c.steps
 
 
-NARROW_COSTS = NarrowCosts()
+QUANTIZED_COSTS = QuantizedCosts()
 
 
 @dataclass(frozen=True)
 class PersistentCosts:
-    """Cycles for each unit of a Demand, or factors. The formula also takes arrays."""
+    """Cycles for each unit of a Counts, or factors. The formula also takes arrays."""
 
     straddle: float = 0.804
     outside: float = 4.2
@@ -99,40 +101,41 @@ class PersistentCosts:
     uneven_sharing: float = 30.3
     partials: float = 0.18
 
-    def seconds(self, d: Demand, narrow: NarrowCosts = NARROW_COSTS) -> float:
-        l2 = d.l2_reads + self.straddle * d.straddles + self.outside * d.outside
-        smem = self.smem_read * d.smem_reads + self.smem_write * d.smem_writes
-        bounds = (self.mma * d.mma_cycles, smem, self.l2_read * l2, self.latency / d.stages)
+    def seconds(self, c: Counts, quantized: QuantizedCosts = QUANTIZED_COSTS) -> float:
+        l2 = c.l2_reads + self.straddle * c.straddles + self.outside * c.outside
+        smem = self.smem_read * c.smem_reads + self.smem_write * c.smem_writes
+        bounds = (self.mma * c.mma_cycles, smem, self.l2_read * l2, self.latency / c.stages)
         busiest = (
-            d.steps * _soft_maximum(10, *bounds, narrow.step(d)) + self.tile_change * d.tile_changes
+            c.steps * _soft_maximum(10, *bounds, quantized.step(c))
+            + self.tile_change * c.tile_changes
         )
-        dram = d.dram_seconds * CYCLES_PER_SECOND
-        padding = self.outside_dram * d.outside / d.smem_writes
-        memory = dram * (self.dram + self.uneven_dram * d.unevenness + padding)
-        energy = self.dram_energy * dram + d.mean_steps * (
-            self.mma_energy * d.mma_cycles
-            + self.smem_energy * (d.smem_reads + d.smem_writes)
+        dram = c.dram_seconds * CYCLES_PER_SECOND
+        padding = self.outside_dram * c.outside / c.smem_writes
+        memory = dram * (self.dram + self.uneven_dram * c.unevenness + padding)
+        energy = self.dram_energy * dram + c.mean_steps * (
+            self.mma_energy * c.mma_cycles
+            + self.smem_energy * (c.smem_reads + c.smem_writes)
             + self.l2_energy * l2
         )
         unthrottled = _soft_maximum(self.sharpness, busiest, memory)
         main = _soft_maximum(self.power_sharpness, unthrottled, energy)
 
-        start = self.start + self.late_start * d.starts_late + self.peers * d.has_peers
+        start = self.start + self.late_start * c.starts_late + self.peers * c.has_peers
         epilogue = (
-            self.exposed_element * d.tile_elements * d.exposed_tiles
-            + CHUNK_CYCLES * d.exposed_chunks
-            + narrow.exposed(d)
+            self.exposed_element * c.tile_elements * c.exposed_tiles
+            + CHUNK_CYCLES * c.exposed_chunks
+            + quantized.exposed(c)
         )
-        in_cluster = self.part * d.parts * (d.parts > 1) + self.sent_element * d.tile_elements * (
-            1 - 1 / d.parts
+        in_cluster = self.part * c.parts * (c.parts > 1) + self.sent_element * c.tile_elements * (
+            1 - 1 / c.parts
         )
         in_workspace = (
-            self.shared_element * d.tile_elements * d.workers_per_tile
-            + self.uneven_sharing * d.shares_unevenly
-            + UNEVEN_SLOWDOWN * d.shares_unevenly * d.shared_steps * main
-            + self.partials * d.partial_seconds * CYCLES_PER_SECOND
+            self.shared_element * c.tile_elements * c.workers_per_tile
+            + self.uneven_sharing * c.shares_unevenly
+            + UNEVEN_SLOWDOWN * c.shares_unevenly * c.shared_steps * main
+            + self.partials * c.partial_seconds * CYCLES_PER_SECOND
         )
-        cutlass = d.is_cutlass * (CUTLASS_START_CYCLES + CUTLASS_SLOWDOWN * main)
+        cutlass = c.is_cutlass * (CUTLASS_START_CYCLES + CUTLASS_SLOWDOWN * main)
         return (start + main + epilogue + in_cluster + in_workspace + cutlass) / CYCLES_PER_SECOND
 
 
@@ -159,31 +162,31 @@ class DecodeCosts:
     part: float = 195
     element: float = 0.149
 
-    def seconds(self, d: Demand, narrow: NarrowCosts = NARROW_COSTS) -> float:
-        l2 = d.l2_reads + self.straddle * d.straddles + self.outside * d.outside
+    def seconds(self, c: Counts, quantized: QuantizedCosts = QUANTIZED_COSTS) -> float:
+        l2 = c.l2_reads + self.straddle * c.straddles + self.outside * c.outside
         step = _soft_maximum(
             10,
-            self.smem_read * d.smem_reads,
+            self.smem_read * c.smem_reads,
             self.l2_read * l2,
-            self.latency / d.stages,
-            narrow.step(d),
+            self.latency / c.stages,
+            quantized.step(c),
         )
         busiest = (
-            d.steps * step * (1 + self.crowding * d.crowding) + self.tile_change * d.tile_changes
+            c.steps * step * (1 + self.crowding * c.crowding) + self.tile_change * c.tile_changes
         )
-        dram = self.dram + self.uneven_dram * d.unevenness + self.tail_dram * d.tail
-        memory = dram * d.dram_seconds * CYCLES_PER_SECOND + self.l2_traffic * d.mean_steps * l2
-        start = self.start + self.late_start * d.starts_late + self.uneven_start * d.unevenness
-        end = (d.parts > 1) * (
-            self.split + self.part * d.parts
-        ) + self.element * d.tile_elements / d.parts
+        dram = self.dram + self.uneven_dram * c.unevenness + self.tail_dram * c.tail
+        memory = dram * c.dram_seconds * CYCLES_PER_SECOND + self.l2_traffic * c.mean_steps * l2
+        start = self.start + self.late_start * c.starts_late + self.uneven_start * c.unevenness
+        end = (c.parts > 1) * (
+            self.split + self.part * c.parts
+        ) + self.element * c.tile_elements / c.parts
         return (start + _soft_maximum(self.sharpness, busiest, memory) + end) / CYCLES_PER_SECOND
 
 
 Costs = PersistentCosts | DecodeCosts
 COSTS: tuple[Costs, Costs] = (PersistentCosts(), DecodeCosts())
-# Narrow weights come in shorter rows and with scales, and keep the math warps busier.
-NARROW_DECODE_COSTS = DecodeCosts(
+# Quantized weights come in shorter rows and with scales, and keep the math warps busier.
+QUANTIZED_DECODE_COSTS = DecodeCosts(
     straddle=0.632,
     outside=1.55,
     smem_read=1.87,
@@ -210,9 +213,9 @@ def gemm_seconds(spec: KernelSpec, work: Workload, schedule: Schedule, gpu: Gpu)
         return blackwell_seconds(spec, work, schedule, gpu)
     if spec.uses_tma:
         is_decode = spec.schedule == "decode"
-        is_narrow = spec.operation.is_quantized
-        costs = NARROW_DECODE_COSTS if is_decode and is_narrow else COSTS[is_decode]
-        return costs.seconds(demand(spec, work, schedule, gpu))
+        is_quantized = spec.operation.is_quantized
+        costs = QUANTIZED_DECODE_COSTS if is_decode and is_quantized else COSTS[is_decode]
+        return costs.seconds(count_work(spec, work, schedule, gpu))
     return sm80_style_cycles(spec, work, gpu, CYCLES_PER_SECOND) / CYCLES_PER_SECOND
 
 

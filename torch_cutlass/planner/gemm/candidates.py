@@ -1,4 +1,4 @@
-"""Every way to run a task, with its estimated time."""
+"""Every way to run a matmul, with its estimated time."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -13,9 +13,9 @@ from ..problem import Options
 from ..schedules import Schedule, Workload, schedules
 from .chunking import chain_limit, chunkings
 from .launches import Gemm
-from .matmul import Task
-from .requirements import Interface, interface
-from .sequence import Chunks, Route
+from .matmul import Matmul
+from .requirements import Requirements, requirements
+from .sequence import Chunks, GemmSequence
 
 COUNTER_BYTES = 4
 
@@ -31,8 +31,8 @@ class Choice:
     schedule: Schedule
 
 
-class PricedRoute(NamedTuple):
-    route: Route
+class PricedSequence(NamedTuple):
+    sequence: GemmSequence
     # Of its GEMM launches, in order. There are several for a gate, a split or a huge problem.
     workloads: Sequence[Workload]
     # Of all its other launches.
@@ -42,7 +42,7 @@ class PricedRoute(NamedTuple):
 class Candidate(NamedTuple):
     seconds: float
     spec: KernelSpec
-    route: Route
+    sequence: GemmSequence
     schedules: Mapping[Workload, Schedule]
     k_chunks: int
 
@@ -55,29 +55,31 @@ class Candidate(NamedTuple):
 
 
 class Search:
-    """Prices kernels for one task. Those with one interface share their routes."""
+    """Prices kernels for one matmul. Those with the same requirements share their sequences."""
 
-    def __init__(self, task: Task, gpu: Gpu, options: Options, may_drift: bool = False) -> None:
-        self._task, self._gpu, self._options, self._may_drift = task, gpu, options, may_drift
-        self._routes: dict[tuple[Interface, Chunks | None], PricedRoute] = {}
+    def __init__(self, matmul: Matmul, gpu: Gpu, options: Options, may_drift: bool = False) -> None:
+        self._matmul, self._gpu, self._options, self._may_drift = matmul, gpu, options, may_drift
+        self._sequences: dict[tuple[Requirements, Chunks | None], PricedSequence] = {}
         self._limits: dict[object, int] = {}
 
     def longest(self, spec: KernelSpec) -> int:
         """The most of K that one of the kernel's accumulators may sum."""
-        # All that the limit depends on, of the kernels that one task admits.
+        # All that the limit depends on, of the kernels that one matmul admits.
         kind = (spec.dtype_a, spec.fast_accum) if spec.uses_tma else spec
         limit = self._limits.get(kind)
         if limit is None:
-            task = self._task
-            limit = task.k if self._may_drift else chain_limit(spec, task, self._gpu, self._options)
+            matmul = self._matmul
+            limit = (
+                matmul.k if self._may_drift else chain_limit(spec, matmul, self._gpu, self._options)
+            )
             self._limits[kind] = limit
         return limit
 
     def candidates(self, spec: KernelSpec) -> Iterator[Candidate]:
         """One for each schedule of the first launch. Launches of other sizes take their best."""
         longest = self.longest(spec)
-        for chunks in chunkings(spec, self._task, self._gpu, self._options, longest):
-            priced = self._route(interface(spec), chunks)
+        for chunks in chunkings(spec, self._matmul, self._gpu, self._options, longest):
+            priced = self._sequence(requirements(spec), chunks)
             first, *others = dict.fromkeys(priced.workloads)
             seconds, rest = priced.seconds, {}
             for work in others:
@@ -88,15 +90,17 @@ class Search:
                 rest[work] = best
                 seconds += priced.workloads.count(work) * price(best)
             else:
-                k_chunks = ceil_div(self._task.k, chunks.length) if chunks else 1
+                k_chunks = ceil_div(self._matmul.k, chunks.length) if chunks else 1
                 launches = priced.workloads.count(first)
                 for schedule in self._schedules(spec, first, longest):
                     total = seconds + launches * self._seconds(spec, first, schedule)
-                    yield Candidate(total, spec, priced.route, {first: schedule, **rest}, k_chunks)
+                    yield Candidate(
+                        total, spec, priced.sequence, {first: schedule, **rest}, k_chunks
+                    )
 
     def overhead(self, spec: KernelSpec) -> float:
         """The seconds of the copies and the finish that this kernel needs."""
-        return self._route(interface(spec), None).seconds
+        return self._sequence(requirements(spec), None).seconds
 
     def _schedules(self, spec: KernelSpec, work: Workload, longest: int) -> Iterator[Schedule]:
         return schedules(spec, work, self._gpu, self._options, longest)
@@ -107,12 +111,12 @@ class Search:
             seconds += elementwise_seconds(schedule.counter_words * COUNTER_BYTES, self._gpu)
         return seconds
 
-    def _route(self, kernel: Interface, chunks: Chunks | None) -> PricedRoute:
-        priced = self._routes.get((kernel, chunks))
+    def _sequence(self, kernel: Requirements, chunks: Chunks | None) -> PricedSequence:
+        priced = self._sequences.get((kernel, chunks))
         if priced is None:
-            route = Route(self._task, kernel, chunks)
-            workloads = [each.workload for each in route.launches if isinstance(each, Gemm)]
-            moved = [each.bytes_moved for each in route.launches if not isinstance(each, Gemm)]
+            sequence = GemmSequence(self._matmul, kernel, chunks)
+            workloads = [each.workload for each in sequence.launches if isinstance(each, Gemm)]
+            moved = [each.bytes_moved for each in sequence.launches if not isinstance(each, Gemm)]
             seconds = sum(elementwise_seconds(size, self._gpu) for size in moved)
-            priced = self._routes[kernel, chunks] = PricedRoute(route, workloads, seconds)
+            priced = self._sequences[kernel, chunks] = PricedSequence(sequence, workloads, seconds)
         return priced

@@ -9,8 +9,8 @@ from ..matrices import ceil_div, padded_length, round_up
 from ..problem import Options
 from ..schedules import Workload, invariant_split, tile_grid
 from .long_sums import CHAIN_STEP, MOST_TURNS, Sums, longest_chain
-from .matmul import Task
-from .requirements import interface
+from .matmul import Matmul
+from .requirements import requirements
 from .sequence import Chunks
 from .split_k import MAX_SPLIT_BYTES
 
@@ -22,18 +22,18 @@ LEAST_K_PAST_CLUSTERS = 1 << 15
 LENGTHS_TRIED = 32
 
 
-def chain_limit(spec: KernelSpec, task: Task, gpu: Gpu, options: Options) -> int:
+def chain_limit(spec: KernelSpec, matmul: Matmul, gpu: Gpu, options: Options) -> int:
     """The most of K that one accumulator may sum. Under batch_invariant, as for one row."""
-    (batch, m, n), k, grouping = task.shape, task.k, task.grouping
+    (batch, m, n), k, grouping = matmul.shape, matmul.k, matmul.grouping
     if options.batch_invariant:
         batch = m = 1
     if not grouping:
-        return longest_chain(spec, Sums(batch, m, n, k, task.problem.out_dtype), gpu)
+        return longest_chain(spec, Sums(batch, m, n, k, matmul.problem.out_dtype), gpu)
     # As for one group alone, which may have all of a ragged K. The terms of all must fit at once.
     is_ragged_k = grouping.ragged == "k"
     rows = m if is_ragged_k else ceil_div(m, grouping.count)
-    longest = longest_chain(spec, Sums(1, rows, n, k, task.problem.out_dtype), gpu)
-    most = min(_room_for_terms(spec, task), MAX_GROUPS // grouping.count if is_ragged_k else k)
+    longest = longest_chain(spec, Sums(1, rows, n, k, matmul.problem.out_dtype), gpu)
+    most = min(_room_for_terms(spec, matmul), MAX_GROUPS // grouping.count if is_ragged_k else k)
     if options.batch_invariant or most < 2:
         return k
     return max(longest, round_up(ceil_div(k, most), CHAIN_STEP))
@@ -41,31 +41,33 @@ def chain_limit(spec: KernelSpec, task: Task, gpu: Gpu, options: Options) -> int
 
 def writes_terms(spec: KernelSpec) -> bool:
     """Whether it can store the unrounded product of a chunk."""
-    return spec.dense_op == "gemm" and interface(spec).results[-1] == spec.accumulator
+    return spec.dense_op == "gemm" and requirements(spec).results[-1] == spec.accumulator
 
 
-def splits_alike(spec: KernelSpec, task: Task, gpu: Gpu, options: Options, parts: int) -> bool:
+def splits_alike(spec: KernelSpec, matmul: Matmul, gpu: Gpu, options: Options, parts: int) -> bool:
     """Whether the kernel's own split under batch_invariant has that many parts."""
-    return parts == 1 or invariant_split(spec, task.shape[2], task.k, gpu, options, parts) >= parts
+    return (
+        parts == 1 or invariant_split(spec, matmul.shape[2], matmul.k, gpu, options, parts) >= parts
+    )
 
 
 def chunkings(
-    spec: KernelSpec, task: Task, gpu: Gpu, options: Options, longest: int
+    spec: KernelSpec, matmul: Matmul, gpu: Gpu, options: Options, longest: int
 ) -> list[Chunks | None]:
     """None leaves all of K to the kernel, whose schedule must then keep to `longest`."""
-    k, is_dsl = task.k, spec.family == "dsl"
-    if longest == k and (task.grouping or (is_dsl and k < LEAST_K_PAST_CLUSTERS)):
+    k, is_dsl = matmul.k, spec.family == "dsl"
+    if longest == k and (matmul.grouping or (is_dsl and k < LEAST_K_PAST_CLUSTERS)):
         return [None]
     if not writes_terms(spec):
         return [] if spec.ragged == "k" else [None]
     parts = ceil_div(k, longest)
     even = round_up(ceil_div(k, parts), CHAIN_STEP)
-    if task.grouping:
+    if matmul.grouping:
         return [Chunks(even)] if spec.ragged == "k" else [None, Chunks(even)]
     if options.batch_invariant:
-        return [None if splits_alike(spec, task, gpu, options, parts) else Chunks(even)]
+        return [None if splits_alike(spec, matmul, gpu, options, parts) else Chunks(even)]
 
-    most, fitting = _room_for_terms(spec, task), _fitting(spec, task, gpu)
+    most, fitting = _room_for_terms(spec, matmul), _fitting(spec, matmul, gpu)
     lengths = set()
     if parts > 1:
         if parts > most and not fitting and parts <= MOST_TURNS and not spec.uses_tma:
@@ -73,8 +75,8 @@ def chunkings(
         lengths = {even, _with_short_rest(k, even, -CHAIN_STEP, even // 2)}
     # The chunks of a batch are launches in turn, and so fill the GPU no better.
     if (
-        task.shape[0] == 1
-        and not task.scaling
+        matmul.shape[0] == 1
+        and not matmul.scaling
         and (not is_dsl or parts > 1 or fitting > MAX_CLUSTER)
     ):
         for count in {min(fitting, most), min(2 * fitting, most)} if fitting > 1 else ():
@@ -88,18 +90,18 @@ def chunkings(
     return [None, *chunked] if parts <= (MAX_CLUSTER if is_dsl else 1) else [*chunked]
 
 
-def _room_for_terms(spec: KernelSpec, task: Task) -> int:
-    (batch, m, n), dtype, products = task.shape, spec.accumulator, len(task.operands) - 1
+def _room_for_terms(spec: KernelSpec, matmul: Matmul) -> int:
+    (batch, m, n), dtype, products = matmul.shape, spec.accumulator, len(matmul.operands) - 1
     return (MAX_SPLIT_BYTES - 1) // (products * batch * m * padded_length(n, dtype) * dtype.bytes)
 
 
-def _fitting(spec: KernelSpec, task: Task, gpu: Gpu) -> int:
+def _fitting(spec: KernelSpec, matmul: Matmul, gpu: Gpu) -> int:
     """How many times over the GPU has room for all the tiles."""
-    batch, m, n = task.shape
+    batch, m, n = matmul.shape
     if spec.family != "dsl":
         return copies_that_fit(spec, m, n, gpu) // batch
     blocks = 1 if spec.is_blackwell else geometry(spec).resident_blocks
-    tiles = tile_grid(spec, Workload(batch, m, n, task.k, epilogue_bytes=4)).tiles
+    tiles = tile_grid(spec, Workload(batch, m, n, matmul.k, epilogue_bytes=4)).tiles
     return blocks * gpu.workers(spec.cluster_size) // tiles
 
 

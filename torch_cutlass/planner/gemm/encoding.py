@@ -18,7 +18,7 @@ from ..plan import CLEAR, COPY, EXPAND, FINISH, ROUTE, TAKE, Relocation, Step
 from ..problem import Options
 from ..schedules import Schedule
 from .launches import Copy, Expand, Finish, Gemm, Ports, Routing, Take
-from .requirements import Interface, interface
+from .requirements import Requirements, requirements
 from .scaling import GLOBAL_SCALE, SCALE_FIELDS, Scaling
 
 PARTIALS, COUNTERS, GROUP_ARRAYS = "partials", "counters", "group_arrays"
@@ -68,7 +68,7 @@ class Writer:
         part.dtype, part.is_conjugate = matrix.dtype.code, matrix.is_conjugate
         self.relocate(part, "data", matrix.buffer)
 
-    def scales(self, scaling: Scaling, kernel: Interface | None = None) -> None:
+    def scales(self, scaling: Scaling, kernel: Requirements | None = None) -> None:
         part = self.arguments.scales
         part.k_shift = scaling.block_k.bit_length() - 1
         part.n_shift = scaling.block_n.bit_length() - 1
@@ -106,7 +106,7 @@ def gemm_steps(gemm: Gemm, spec: KernelSpec, schedule: Schedule, overlap: bool) 
         writer.matrix(writer.arguments, role, matrix, spec.layout[role != "a"])
     writer.epilogue(gemm.ports)
     if gemm.scaling:
-        writer.scales(gemm.scaling, interface(spec))
+        writer.scales(gemm.scaling, requirements(spec))
     if gemm.grouping:
         groups = writer.arguments.groups
         writer.relocate(groups, "table", TABLE)
@@ -116,16 +116,10 @@ def gemm_steps(gemm: Gemm, spec: KernelSpec, schedule: Schedule, overlap: bool) 
         if gemm.grouping.index:
             writer.matrix(groups, "index", gemm.grouping.index)
     part = writer.arguments.schedule
-    for field in (
-        "workers",
-        "along_m",
-        "group",
-        "whole_tiles",
-        "stream_k_workers",
-        "cluster_split",
-    ):
-        setattr(part, field, getattr(schedule, field))
-    part.tma_stores, part.is_dynamic = gemm.tma_stores, schedule.is_dynamic
+    part.workers, part.along_m, part.group = schedule.workers, schedule.along_m, schedule.swizzle
+    part.whole_tiles, part.stream_k_workers = schedule.whole_tiles, schedule.stream_k_workers
+    part.cluster_split, part.is_dynamic = schedule.cluster_split, schedule.is_dynamic
+    part.tma_stores = gemm.tma_stores
     if schedule.partial_floats:
         writer.relocate(part, "partials", PARTIALS)
     if schedule.counter_words:
@@ -209,7 +203,7 @@ def copy_steps(copy: Copy, overlap: bool) -> Iterator[Step]:
 def _copy_axes(copy: Copy) -> list[CopyAxis]:
     """At least two, in any order: the kernel sorts and merges them."""
     axes: list[CopyAxis] = []
-    for source, target in zip(copy.source.groups, copy.target.groups, strict=True):
+    for source, target in zip(copy.source.modes, copy.target.modes, strict=True):
         sizes = [size for size, _ in max(source, target, key=len)]
         axes += zip(sizes, _strides_over(source, sizes), _strides_over(target, sizes), strict=True)
     return [(1, 0, 0)] * (2 - len(axes)) + axes

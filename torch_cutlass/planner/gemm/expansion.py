@@ -8,7 +8,7 @@ from ...catalog.quantized import PACKED_BLOCK_BYTES, SCALE_BLOCK, packed_block_k
 from ..gpus import MIB
 from ..matrices import COLUMNS, ROWS, Matrix, ceil_div, merged, round_up
 from .launches import Expand, Gemm
-from .matmul import Task
+from .matmul import Matmul
 from .scaling import Scaling, blocks_of
 
 # Up to this many rows, reading the weight takes most of the time, and memory is what a user saves.
@@ -27,7 +27,7 @@ def in_packed_order(a: Matrix, weight: DType) -> Matrix:
     # Blocks, their lanes, a lane's words, a word's halves, and the values in a half.
     axes = ((a.shape[COLUMNS] // block, block), (4, 2), (4, 8 * per_half), (2, 1), (per_half, 8))
     columns = merged((size, step * a.strides[COLUMNS]) for size, step in axes)
-    return replace(a, groups=(*a.groups[:COLUMNS], columns))
+    return replace(a, modes=(*a.modes[:COLUMNS], columns))
 
 
 def expanded_major(operation: str) -> str:
@@ -35,33 +35,35 @@ def expanded_major(operation: str) -> str:
     return "r" if operation == "mixed_grad" else "c"
 
 
-def slice_columns(task: Task) -> int:
-    _, m, n = task.shape
-    column_bytes = task.k * task.dtype.bytes
+def slice_columns(matmul: Matmul) -> int:
+    _, m, n = matmul.shape
+    column_bytes = matmul.k * matmul.dtype.bytes
     most = MAX_SLICE_BYTES // column_bytes
     # A slice's width sets its split of K, so under batch_invariant M must not choose it.
-    if (m <= FEW_ROWS or task.is_batch_invariant) and n * column_bytes > TINY_BYTES:
+    if (m <= FEW_ROWS or matmul.is_batch_invariant) and n * column_bytes > TINY_BYTES:
         most = min(most, n // LEAST_SLICES)
     if most >= n:
         return n
     # Backward, a slice holds whole packed blocks and groups. Forward, it keeps the result aligned.
-    step = SCALE_BLOCK if task.problem.operation == "mixed_grad" else task.dtype.tma_alignment
+    step = SCALE_BLOCK if matmul.problem.operation == "mixed_grad" else matmul.dtype.tma_alignment
     if most >= 4 * WIDEST_TILE:
         step = WIDEST_TILE
     slices = ceil_div(n, max(step, most - most % step))
     return min(n, round_up(ceil_div(n, slices), step))
 
 
-def sliced(task: Task, gemm: Gemm, scaling: Scaling, room: Matrix) -> Iterator[tuple[Expand, Gemm]]:
+def sliced(
+    matmul: Matmul, gemm: Gemm, scaling: Scaling, room: Matrix
+) -> Iterator[tuple[Expand, Gemm]]:
     """`gemm`, whose `b` is packed, in slices of the result's columns that each fit in `room`."""
-    _, m, n = task.shape
+    _, m, n = matmul.shape
     packed, width = gemm.operands["b"], room.shape[COLUMNS]
-    rows, depth = (0, m), (0, task.k)
+    rows, depth = (0, m), (0, matmul.k)
     for start in range(0, n, width):
         size = min(width, n - start)
         columns, b = (start, size), room.window(COLUMNS, 0, size)
-        if task.problem.operation == "mixed_grad":
-            blocks = blocks_of(columns, packed_block_k(task.problem.b_dtype.name))
+        if matmul.problem.operation == "mixed_grad":
+            blocks = blocks_of(columns, packed_block_k(matmul.problem.b_dtype.name))
             weight = packed.transposed().window(ROWS, *(PACKED_BLOCK_BYTES * x for x in blocks))
             expand = Expand(weight, scaling.within(rows, depth, columns), b.transposed())
         else:

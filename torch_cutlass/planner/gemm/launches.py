@@ -104,8 +104,8 @@ class Gemm:
         batch, rows, columns = window
         operands = {}
         for role, matrix in self.operands.items():
-            group, part = (ROWS, rows) if role == "a" else (COLUMNS, columns)
-            operands[role] = matrix.window(BATCH, *batch).window(group, *part)
+            mode, part = (ROWS, rows) if role == "a" else (COLUMNS, columns)
+            operands[role] = matrix.window(BATCH, *batch).window(mode, *part)
         scaling = self.scaling and self.scaling.within(rows, columns, (0, self.workload.k))
         return Gemm(operands, self.ports.within(window), scaling, self.spills)
 
@@ -198,7 +198,7 @@ def split(launch: Gemm | Finish, limits: Sequence[int]) -> Iterator[Launch]:
 
 def _within(matrix: Matrix, window: Window, block: tuple[int, int] = (1, 1)) -> Matrix:
     """Of a matrix that has one element for each `block` of the product."""
-    for group, step in zip((BATCH, ROWS, COLUMNS), (1, *block), strict=True):
-        start, size = window[group]
-        matrix = matrix.window(group, start // step, ceil_div(size, step))
+    for mode, step in zip((BATCH, ROWS, COLUMNS), (1, *block), strict=True):
+        start, size = window[mode]
+        matrix = matrix.window(mode, start // step, ceil_div(size, step))
     return matrix

@@ -9,7 +9,7 @@ from ...catalog.dtypes import DTYPES, DType
 from ...catalog.epilogues.definitions.linear import LINEAR
 from ...catalog.epilogues.graph import COLUMN, PAIRS, ROW, Input, Output
 from ..grouping import Grouping
-from ..matrices import BATCH, COLUMNS, ROWS, Matrix, Need, grouped
+from ..matrices import BATCH, COLUMNS, ROWS, Matrix, Need, as_matrix
 from ..plan import Buffer
 from ..problem import Groups, Options, Problem, Scales
 from ..views import View, common_batch, packed_strides
@@ -23,7 +23,7 @@ ZEROS = "zeros_"
 
 
 @dataclass(frozen=True)
-class Task:
+class Matmul:
     problem: Problem
     operands: Matrices
     # What the epilogue reads and writes. All have the product's shape, or half its width for pairs.
@@ -57,16 +57,16 @@ class Task:
         return all(self.shape) and all(all(x.shape) for x in self.operands.values())
 
 
-def normalise(problem: Problem, options: Options) -> Task:
+def canonicalize(problem: Problem, options: Options) -> Matmul:
     scales = problem.scales
     if problem.groups:
         return _in_groups(problem, problem.groups)
-    task = _quantized(problem, scales) if scales else _fold(_batch_of_matrices(problem))
+    matmul = _quantized(problem, scales) if scales else _fold(_batch_of_matrices(problem))
     # Swapping the operands would change the order of a row's arithmetic.
-    return replace(task, is_batch_invariant=True) if options.batch_invariant else _orient(task)
+    return replace(matmul, is_batch_invariant=True) if options.batch_invariant else _orient(matmul)
 
 
-def _batch_of_matrices(problem: Problem) -> Task:
+def _batch_of_matrices(problem: Problem) -> Matmul:
     a, b = problem.a, problem.b
     batch = common_batch(a, b)
     # A vector has no axis for M, or for N.
@@ -74,13 +74,13 @@ def _batch_of_matrices(problem: Problem) -> Task:
     columns = b.shape[-1:] if len(b.shape) > 1 else ()
 
     def matrices(views: Mapping[str, View | None], *groups: Sequence[int]) -> dict[str, Matrix]:
-        return {role: grouped(view, batch, *groups) for role, view in views.items() if view}
+        return {role: as_matrix(view, batch, *groups) for role, view in views.items() if view}
 
     operands = matrices({"a": a}, rows, depth)
     operands |= matrices({"b": b, "b_up": problem.b_up}, depth, columns)
 
     def matrix(port: Input | Output, view: View) -> Matrix:
-        return grouped(view, batch, rows, width(port))
+        return as_matrix(view, batch, rows, width(port))
 
     def width(port: Input | Output) -> tuple[int, ...]:
         if port.kind == PAIRS:
@@ -100,38 +100,40 @@ def _batch_of_matrices(problem: Problem) -> Task:
         else:
             results.append(Buffer.of(view))
         if port.reduction:
-            reductions[port.name] = grouped(view, (), (), sizes)
+            reductions[port.name] = as_matrix(view, (), (), sizes)
         else:
             outputs[port.name] = matrix(port, view)
-    return Task(problem, operands, inputs, outputs, tuple(results), reductions)
+    return Matmul(problem, operands, inputs, outputs, tuple(results), reductions)
 
 
-def _quantized(problem: Problem, scales: Scales) -> Task:
+def _quantized(problem: Problem, scales: Scales) -> Matmul:
     """One product, with all the leading axes of `a` as rows. A packed `b` is a matrix of bytes."""
     a, b = problem.a, problem.b
     rows, k = a.shape[:-1], a.shape[-1]
     if problem.is_mixed:
-        n, weight = b.shape[0], grouped(b, (), b.shape[:1], b.shape[1:]).transposed()
+        n, weight = b.shape[0], as_matrix(b, (), b.shape[:1], b.shape[1:]).transposed()
     else:
-        n, weight = b.shape[1], grouped(b, (), b.shape[:1], b.shape[1:])
+        n, weight = b.shape[1], as_matrix(b, (), b.shape[:1], b.shape[1:])
     columns = n
     if problem.operation == "mixed_grad":
         columns = k = problem.weight_k or 0
         weight = weight.transposed()
     shape = (*rows, columns)
     out = View("result_out", problem.out_dtype, shape, packed_strides(shape))
-    return Task(
+    return Matmul(
         problem,
-        operands={"a": grouped(a, (), rows, a.shape[-1:]), "b": weight},
-        inputs={name: grouped(x, (), rows, (columns,)) for name, x in problem.inputs.items() if x},
-        outputs={"out": grouped(out, (), rows, (columns,))},
+        operands={"a": as_matrix(a, (), rows, a.shape[-1:]), "b": weight},
+        inputs={
+            name: as_matrix(x, (), rows, (columns,)) for name, x in problem.inputs.items() if x
+        },
+        outputs={"out": as_matrix(out, (), rows, (columns,))},
         results=(Buffer.of(out),),
         reductions={},
         scaling=Scaling.of(scales, prod(rows), n, k),
     )
 
 
-def _in_groups(problem: Problem, groups: Groups) -> Task:
+def _in_groups(problem: Problem, groups: Groups) -> Matmul:
     a, b, (count,) = problem.a, problem.b, groups.offs.shape
     m, n = (groups.index.shape[0] if groups.index else a.shape[-2]), b.shape[-1]
     shape = (count, m, n) if groups.ragged == "k" else (m, n)
@@ -144,38 +146,42 @@ def _in_groups(problem: Problem, groups: Groups) -> Task:
         given = {role: view for role, view in views.items() if view}
         if groups.ragged == "n":
             given = {role: view.transposed() for role, view in given.items()}
-        return {r: grouped(v, v.shape[:-2], v.shape[-2:-1], v.shape[-1:]) for r, v in given.items()}
+        return {
+            r: as_matrix(v, v.shape[:-2], v.shape[-2:-1], v.shape[-1:]) for r, v in given.items()
+        }
 
     inputs = matrices({**problem.inputs, "bias": None})
     if bias := problem.inputs.get("bias"):
-        inputs["bias"] = grouped(bias, (count,), (), (n,)).with_axis(ROWS, m, 0)
-    offs = grouped(groups.offs, (), (), (count,))
-    index = grouped(groups.index, (), (), (m,)) if groups.index else None
+        inputs["bias"] = as_matrix(bias, (count,), (), (n,)).with_axis(ROWS, m, 0)
+    offs = as_matrix(groups.offs, (), (), (count,))
+    index = as_matrix(groups.index, (), (), (m,)) if groups.index else None
     scales = problem.scales
     scaling = Scaling.of(scales, a.shape[0], n, a.shape[1], count) if scales else None
     grouping = Grouping("k" if groups.ragged == "k" else "m", count, offs, index)
     outputs = matrices(written)
-    task = Task(
+    matmul = Matmul(
         problem, matrices(operands), inputs, outputs, results, {}, scaling, grouping=grouping
     )
-    is_bias_alone = bias and groups.ragged == "m" and count and m and n and not task.multiplies
-    return _with_zero_operands(task, grouping) if is_bias_alone else task
+    is_bias_alone = bias and groups.ragged == "m" and count and m and n and not matmul.multiplies
+    return _with_zero_operands(matmul, grouping) if is_bias_alone else matmul
 
 
-def _with_zero_operands(task: Task, grouping: Grouping) -> Task:
+def _with_zero_operands(matmul: Matmul, grouping: Grouping) -> Matmul:
     """Only a grouped kernel knows which bias a row takes, so it gets one step of K to multiply."""
-    _, m, n = task.shape
+    _, m, n = matmul.shape
 
     def zero(dtype: DType) -> View:
         return View(ZEROS, dtype, (1, 1), (0, 0))
 
     operands = {
-        "a": grouped(zero(task.dtype), (), (m,), ()),
-        "b": grouped(zero(task.problem.b.dtype), (grouping.count,), (), (n,)),
+        "a": as_matrix(zero(matmul.dtype), (), (m,), ()),
+        "b": as_matrix(zero(matmul.problem.b.dtype), (grouping.count,), (), (n,)),
     }
     scales = Scales(zero(DTYPES["f32"]), zero(DTYPES["f32"]))
-    scaling = task.scaling and Scaling.of(scales, m, n, 1, grouping.count)
-    return replace(task, operands=operands, scaling=scaling, grouping=replace(grouping, index=None))
+    scaling = matmul.scaling and Scaling.of(scales, m, n, 1, grouping.count)
+    return replace(
+        matmul, operands=operands, scaling=scaling, grouping=replace(grouping, index=None)
+    )
 
 
 def _fresh_outputs(
@@ -194,35 +200,35 @@ def _fresh_outputs(
     return views, tuple(map(Buffer.of, views.values()))
 
 
-def _fold(task: Task) -> Task:
+def _fold(matmul: Matmul) -> Matmul:
     """A batch that shares its weights is one taller product, which fills its tiles better."""
-    a = task.operands["a"]
-    weights = {role: matrix for role, matrix in task.operands.items() if role != "a"}
-    if not a.groups[BATCH] or not all(matrix.repeats(BATCH) for matrix in weights.values()):
-        return task
+    a = matmul.operands["a"]
+    weights = {role: matrix for role, matrix in matmul.operands.items() if role != "a"}
+    if not a.modes[BATCH] or not all(matrix.repeats(BATCH) for matrix in weights.values()):
+        return matmul
     # A matrix that is not regular is copied in either case.
-    tall = (a, *task.inputs.values(), *task.outputs.values())
+    tall = (a, *matmul.inputs.values(), *matmul.outputs.values())
     if any(matrix.is_regular and not matrix.folded().is_regular for matrix in tall):
-        return task
+        return matmul
     return replace(
-        task,
+        matmul,
         operands={"a": a.folded()} | {role: m.window(BATCH, 0, 1) for role, m in weights.items()},
-        inputs={role: matrix.folded() for role, matrix in task.inputs.items()},
-        outputs={role: matrix.folded() for role, matrix in task.outputs.items()},
+        inputs={role: matrix.folded() for role, matrix in matmul.inputs.items()},
+        outputs={role: matrix.folded() for role, matrix in matmul.outputs.items()},
     )
 
 
-def _orient(task: Task) -> Task:
+def _orient(matmul: Matmul) -> Matmul:
     """Kernels write rows, so a column-major `out` gets the transposed product."""
-    is_plain = {*task.operands, *task.inputs, *task.outputs} <= {"a", "b", "c", "out"}
-    if task.scaling or not is_plain or task.problem.epilogue is not LINEAR:
-        return task
-    out = task.outputs["out"]
+    is_plain = {*matmul.operands, *matmul.inputs, *matmul.outputs} <= {"a", "b", "c", "out"}
+    if matmul.scaling or not is_plain or matmul.problem.epilogue is not LINEAR:
+        return matmul
+    out = matmul.outputs["out"]
     if Need("r").accepts(out) or not Need("c").accepts(out):
-        return task
+        return matmul
     return replace(
-        task,
-        operands={"a": task.operands["b"].transposed(), "b": task.operands["a"].transposed()},
-        inputs={role: matrix.transposed() for role, matrix in task.inputs.items()},
+        matmul,
+        operands={"a": matmul.operands["b"].transposed(), "b": matmul.operands["a"].transposed()},
+        inputs={role: matrix.transposed() for role, matrix in matmul.inputs.items()},
         outputs={"out": out.transposed()},
     )

@@ -37,7 +37,7 @@ GATHERED = Need("r", TMA_ALIGNMENT_BYTES, whole_rows=True, short_strides=True)
 
 
 @dataclass(frozen=True)
-class Interface:
+class Requirements:
     """All that the steps round a kernel depend on. Kernels that differ only in tile share one."""
 
     operation: str
@@ -117,7 +117,7 @@ class Interface:
 
 
 @cache
-def interface(spec: KernelSpec) -> Interface:
+def requirements(spec: KernelSpec) -> Requirements:
     results = _results(spec)
     limits = (MAX_EXTENT, MAX_EXTENT, MAX_EXTENT)
     bias: Need | None
@@ -146,7 +146,7 @@ def interface(spec: KernelSpec) -> Interface:
     if results[0].bits == 8:
         output = TMA_STORE
     epilogue = LINEAR if spec.operation.is_linear else spec.epilogue
-    kernel = Interface(
+    kernel = Requirements(
         operation=spec.dense_op,
         epilogue=epilogue,
         partial_block=partial_block(spec) if epilogue.reductions else (1, 1),
@@ -186,7 +186,7 @@ def _grid_limits(spec: KernelSpec) -> tuple[int, int, int]:
     return MAX_GRID_EXTENT, columns if TRANSPOSED in spec.traits else MAX_EXTENT, columns
 
 
-def _with_scales(kernel: Interface, spec: KernelSpec) -> Interface:
+def _with_scales(kernel: Requirements, spec: KernelSpec) -> Requirements:
     is_cutlass = spec.family == "cutlass"
     if spec.op == "mixed_gemm":
         need = TMA_BROADCAST_LOAD if is_cutlass else SCALE_PAIRS

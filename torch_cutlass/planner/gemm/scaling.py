@@ -1,10 +1,10 @@
-"""The scales of a quantized task, as matrices that have an element for every block."""
+"""The scales of a quantized matmul, as matrices that have an element for every block."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from ...catalog.quantized import SCALE_BLOCK
-from ..matrices import COLUMNS, ROWS, Matrix, ceil_div, grouped
+from ..matrices import COLUMNS, ROWS, Matrix, as_matrix, ceil_div
 from ..problem import Scales
 
 # The field of TcScales that takes each role.
@@ -31,7 +31,7 @@ class Scaling:
     def of(cls, scales: Scales, m: int, n: int, k: int, groups: int = 1) -> "Scaling":
         if scales.scale_type and scales.block_k:
             given = {"scale_a": scales.a, "scale_b": scales.b, GLOBAL_SCALE: scales.global_scale}
-            rows = {role: grouped(x, (), (), x.shape) for role, x in given.items() if x}
+            rows = {role: as_matrix(x, (), (), x.shape) for role, x in given.items() if x}
             return cls(rows, scales.block_k, 1)
         # One block for all of K is many with a stride of 0, which is how kernels take it.
         block_k = scales.block_k if scales.block_k and scales.varies_along_k else SCALE_BLOCK
@@ -42,7 +42,7 @@ class Scaling:
             "zeros": (scales.zeros, groups, depth, width),
         }
         matrices = {
-            role: grouped(view, (batch,), (rows,), (columns,))
+            role: as_matrix(view, (batch,), (rows,), (columns,))
             for role, (view, batch, rows, columns) in views.items()
             if view
         }

@@ -1,4 +1,4 @@
-"""The launches that take a task through one kind of kernel: copies, products and finishes."""
+"""The launches that take a matmul through one kind of kernel: copies, products and finishes."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -15,8 +15,8 @@ from ..plan import Buffer
 from ..views import TMA_ALIGNMENT_BYTES, packed_strides
 from .expansion import in_packed_order, slice_columns, sliced
 from .launches import Copy, Finish, Gemm, Launch, Ports, Routing, Take, split
-from .matmul import ZEROS, Matrices, Task
-from .requirements import ANY_STRIDES, MAX_EXTENT, TMA_STORE, Interface
+from .matmul import ZEROS, Matmul, Matrices
+from .requirements import ANY_STRIDES, MAX_EXTENT, TMA_STORE, Requirements
 from .scale_padding import padding_windows
 from .split_k import along_k, in_turn, piece_shape, side_by_side
 
@@ -32,37 +32,41 @@ class Chunks(NamedTuple):
     in_turn: bool = False
 
 
-class Route:
+class GemmSequence:
     """Which arithmetic runs in the kernel and which in a finish depends on types alone.
 
     Strides and alignment only ever add copies, so they cannot change the result's bits.
     """
 
-    def __init__(self, task: Task, kernel: Interface | None, chunks: Chunks | None = None) -> None:
+    def __init__(
+        self, matmul: Matmul, kernel: Requirements | None, chunks: Chunks | None = None
+    ) -> None:
         """`kernel` is None if nothing is multiplied."""
         self.launches: list[Launch] = []
         self.workspace: list[Buffer] = []
         self.copies: list[str] = []
-        self._task = task
-        self._problem = task.problem
+        self._matmul = matmul
+        self._problem = matmul.problem
         self._chunks = chunks
         self._write_backs: list[Copy] = []
         self._partials: Matrices = {}
-        self._expands = task.problem.is_mixed and kernel is not None and kernel.operation == "gemm"
+        self._expands = (
+            matmul.problem.is_mixed and kernel is not None and kernel.operation == "gemm"
+        )
 
-        if task.operands["a"].buffer == ZEROS:
+        if matmul.operands["a"].buffer == ZEROS:
             self._zero(self._allocate(ZEROS, DTYPES["f32"], (1, 1, 1)))
-        if kernel and (grouping := task.grouping):
+        if kernel and (grouping := matmul.grouping):
             if chunks and grouping.ragged == "k":
-                parts = ceil_div(task.k, chunks.length)
+                parts = ceil_div(matmul.k, chunks.length)
                 grouping = replace(grouping, count=parts * grouping.count, parts=parts)
-                self._task = replace(task, grouping=grouping)
+                self._matmul = replace(matmul, grouping=grouping)
             self._prepare_groups(kernel, grouping)
 
         if kernel is None:
-            if all(task.shape):
+            if all(matmul.shape):
                 self._without_product()
-        elif chunks and (grouping := self._task.grouping):
+        elif chunks and (grouping := self._matmul.grouping):
             self._chunked_groups(kernel, grouping, chunks.length)
         elif chunks and not chunks.in_turn:
             self._chunked(kernel, chunks.length)
@@ -71,36 +75,38 @@ class Route:
         else:
             self._unfused(kernel)
         self.launches += self._write_backs
-        for name, result in task.reductions.items():
+        for name, result in matmul.reductions.items():
             self._reduce(name, result)
 
-    def _is_all_for(self, kernel: Interface) -> bool:
+    def _is_all_for(self, kernel: Requirements) -> bool:
         problem = self._problem
         return kernel.epilogue == problem.epilogue and problem.out_dtype in kernel.results
 
     def _without_product(self) -> None:
-        task = self._task
-        if task.grouping and task.grouping.ragged == "m":
-            for output in task.outputs.values():
+        matmul = self._matmul
+        if matmul.grouping and matmul.grouping.ragged == "m":
+            for output in matmul.outputs.values():
                 self._zero(output)
         else:
-            self._finish(task.inputs, {}, terms=0)
+            self._finish(matmul.inputs, {}, terms=0)
 
-    def _prepare_groups(self, kernel: Interface, grouping: Grouping) -> None:
+    def _prepare_groups(self, kernel: Requirements, grouping: Grouping) -> None:
         """Makes room for the table, and takes the rows of an index that the kernel cannot."""
-        task, index = self._task, grouping.index
-        entries = most_entries(grouping.ragged, grouping.count, task.shape[ROWS], kernel.tile_rows)
+        matmul, index = self._matmul, grouping.index
+        entries = most_entries(
+            grouping.ragged, grouping.count, matmul.shape[ROWS], kernel.tile_rows
+        )
         self.workspace.append(
             Buffer(TABLE, DTYPES["u8"], ((1 + entries) * GROUP_ENTRY_BYTES,), (1,))
         )
-        if index is None or (kernel.gathers and kernel.need("a").accepts(task.operands["a"])):
+        if index is None or (kernel.gathers and kernel.need("a").accepts(matmul.operands["a"])):
             return
-        operands = {**task.operands, "a": self._take("a", task.operands["a"], index)}
-        if scaling := task.scaling:
+        operands = {**matmul.operands, "a": self._take("a", matmul.operands["a"], index)}
+        if scaling := matmul.scaling:
             scale_a = self._take("scale_a", scaling.matrices["scale_a"], index)
             scaling = replace(scaling, matrices={**scaling.matrices, "scale_a": scale_a})
         grouping = replace(grouping, index=None)
-        self._task = replace(task, operands=operands, scaling=scaling, grouping=grouping)
+        self._matmul = replace(matmul, operands=operands, scaling=scaling, grouping=grouping)
 
     def _take(self, role: str, matrix: Matrix, index: Matrix) -> Matrix:
         rows, columns = index.shape[COLUMNS], matrix.shape[COLUMNS]
@@ -114,25 +120,25 @@ class Route:
         self.copies.append(matrix.buffer)
         return taken.with_axis(COLUMNS, columns, taken.strides[COLUMNS])
 
-    def _fused(self, kernel: Interface) -> None:
+    def _fused(self, kernel: Requirements) -> None:
         """The kernel does it all."""
-        operands = self._read(self._task.operands, kernel)
-        self._gemm(kernel, operands, self._ports(self._task.inputs, kernel, kernel.partial_block))
+        operands = self._read(self._matmul.operands, kernel)
+        self._gemm(kernel, operands, self._ports(self._matmul.inputs, kernel, kernel.partial_block))
 
-    def _unfused(self, kernel: Interface) -> None:
+    def _unfused(self, kernel: Requirements) -> None:
         """The kernel adds what it can before it rounds, and a finish does the rest."""
-        task, problem = self._task, self._problem
+        matmul, problem = self._matmul, self._problem
         dtype, out, is_linear = (
             kernel.results[-1],
-            task.outputs.get("out"),
+            matmul.outputs.get("out"),
             problem.epilogue is LINEAR,
         )
-        dtypes = {role: matrix.dtype for role, matrix in task.inputs.items() if is_linear}
-        fused = kernel.fused_addends(dtypes, bool(task.grouping))
-        left = {role: matrix for role, matrix in task.inputs.items() if role not in fused}
+        dtypes = {role: matrix.dtype for role, matrix in matmul.inputs.items() if is_linear}
+        fused = kernel.fused_addends(dtypes, bool(matmul.grouping))
+        left = {role: matrix for role, matrix in matmul.inputs.items() if role not in fused}
 
-        operands = self._read(task.operands, kernel)
-        addends = self._read({role: task.inputs[role] for role in fused}, kernel)
+        operands = self._read(matmul.operands, kernel)
+        addends = self._read({role: matmul.inputs[role] for role in fused}, kernel)
         scalars = self._scalars("alpha", "beta") if "c" in fused else self._scalars("alpha")
         if kernel.bias is None and "bias" in addends:
             addends = {"c": addends["bias"]}
@@ -146,22 +152,22 @@ class Route:
             elif weight == "b" and out and dtype == out.dtype and kernel.output.accepts(out):
                 products[role] = out
             else:
-                products[role] = self._allocate(role, dtype, task.shape)
+                products[role] = self._allocate(role, dtype, matmul.shape)
             ports = Ports(addends, {"out": products[role]}, scalars=scalars)
             self._gemm(kernel, {"a": operands["a"], "b": operands[weight]}, ports)
         if not is_complete:
             outputs = self._finish(left, products, terms=1)
             # Zero rows of a product stay zero, unless they meet a saved NaN.
-            if task.grouping and problem.epilogue.reads_matrices:
-                self._route(kernel, task.grouping, outputs)
+            if matmul.grouping and problem.epilogue.reads_matrices:
+                self._route(kernel, matmul.grouping, outputs)
 
-    def _chunked(self, kernel: Interface, chunk: int) -> None:
-        task, dtype, count = self._task, kernel.results[-1], ceil_div(self._task.k, chunk)
-        operands = self._read(task.operands, kernel)
+    def _chunked(self, kernel: Requirements, chunk: int) -> None:
+        matmul, dtype, count = self._matmul, kernel.results[-1], ceil_div(self._matmul.k, chunk)
+        operands = self._read(matmul.operands, kernel)
         whole = Gemm(
-            operands, self._finish_ports(task.inputs, count), spills=kernel.output == TMA_STORE
+            operands, self._finish_ports(matmul.inputs, count), spills=kernel.output == TMA_STORE
         )
-        batch, rows, columns = piece_shape(task, count, dtype)
+        batch, rows, columns = piece_shape(matmul, count, dtype)
         rooms = {
             weight: self._allocate(role, dtype, (count * batch, rows, columns))
             for weight, role in self._products().items()
@@ -171,11 +177,11 @@ class Route:
                 limits = kernel.limits if isinstance(launch, Gemm) else [MAX_EXTENT] * 3
                 self.launches += split(launch, limits)
 
-    def _chunked_groups(self, kernel: Interface, grouping: Grouping, chunk: int) -> None:
+    def _chunked_groups(self, kernel: Requirements, grouping: Grouping, chunk: int) -> None:
         """A ragged K has a group for each term, and a ragged M a launch."""
-        task, dtype = self._task, kernel.results[-1]
-        (batch, m, n), count = task.shape, ceil_div(task.k, chunk)
-        operands, inputs, products = self._read(task.operands, kernel), dict(task.inputs), {}
+        matmul, dtype = self._matmul, kernel.results[-1]
+        (batch, m, n), count = matmul.shape, ceil_div(matmul.k, chunk)
+        operands, inputs, products = self._read(matmul.operands, kernel), dict(matmul.inputs), {}
         for weight, role in self._products().items():
             terms = self._allocate(role, dtype, (count * batch, m, n))
             a, b, stride = operands["a"], operands[weight], terms.strides[BATCH]
@@ -192,20 +198,20 @@ class Route:
         if self._problem.epilogue.reads_matrices:
             self._route(kernel, grouping, outputs)
 
-    def _expanded(self, kernel: Interface, gemm: Gemm) -> Iterator[Gemm]:
+    def _expanded(self, kernel: Requirements, gemm: Gemm) -> Iterator[Gemm]:
         """`gemm`, or its slices. Each must be launched before the next one is expanded."""
-        task = self._task
-        if not (task.scaling and self._expands):
+        matmul = self._matmul
+        if not (matmul.scaling and self._expands):
             yield gemm
             return
-        shape = (1, task.k, slice_columns(task))
-        room = self._allocate("expanded", task.dtype, shape, kernel.layout[1])
-        for expand, part in sliced(task, gemm, task.scaling, room):
+        shape = (1, matmul.k, slice_columns(matmul))
+        room = self._allocate("expanded", matmul.dtype, shape, kernel.layout[1])
+        for expand, part in sliced(matmul, gemm, matmul.scaling, room):
             self.launches.append(expand)
             yield part
 
-    def _gemm(self, kernel: Interface, operands: Matrices, ports: Ports) -> None:
-        task, scaling = self._task, self._task.scaling
+    def _gemm(self, kernel: Requirements, operands: Matrices, ports: Ports) -> None:
+        matmul, scaling = self._matmul, self._matmul.scaling
         gemm = Gemm(operands, ports, spills=kernel.output == TMA_STORE)
         chunk = self._chunks.length if self._chunks and self._chunks.in_turn else None
         if self._expands or chunk:
@@ -216,29 +222,29 @@ class Route:
         if scaling:
             scales = self._read(self._with_clean_padding(scaling.matrices, kernel), kernel)
             scaling = replace(scaling, matrices=scales)
-        gemm = replace(gemm, scaling=scaling, grouping=task.grouping)
-        if task.grouping is None:
+        gemm = replace(gemm, scaling=scaling, grouping=matmul.grouping)
+        if matmul.grouping is None:
             self.launches += split(gemm, kernel.limits)
             return
-        if task.grouping.ragged == "k" and ports.inputs:
+        if matmul.grouping.ragged == "k" and ports.inputs:
             # An empty group has no tiles, but its result has a bias.
             self.launches.append(Finish(ports))
-            self._route(kernel, task.grouping, {})
+            self._route(kernel, matmul.grouping, {})
         else:
-            self._route(kernel, task.grouping, ports.outputs)
+            self._route(kernel, matmul.grouping, ports.outputs)
         self.launches.append(gemm)
 
-    def _with_clean_padding(self, scales: Matrices, kernel: Interface) -> Matrices:
+    def _with_clean_padding(self, scales: Matrices, kernel: Requirements) -> Matrices:
         """Past K the tensor cores multiply MX and NVFP4 scales by zero, which a NaN survives."""
         cleaned = dict(scales)
-        for role, windows in padding_windows(self._task).items():
+        for role, windows in padding_windows(self._matmul).items():
             matrix = scales[role]
             cleaned[role] = self._copy(f"{role}_copy", matrix, kernel.need(role), matrix.dtype)
             self.launches.append(Copy(*(replace(x, buffer=cleaned[role].buffer) for x in windows)))
         return cleaned
 
-    def _route(self, kernel: Interface, grouping: Grouping, zeroed: Matrices) -> None:
-        extent = self._task.shape[ROWS] if grouping.ragged == "m" else self._task.k
+    def _route(self, kernel: Requirements, grouping: Grouping, zeroed: Matrices) -> None:
+        extent = self._matmul.shape[ROWS] if grouping.ragged == "m" else self._matmul.k
         self.launches.append(Routing(grouping, extent, kernel.tile_rows, tuple(zeroed.values())))
 
     def _zero(self, matrix: Matrix) -> None:
@@ -253,13 +259,15 @@ class Route:
         return ports.outputs
 
     def _finish_ports(self, inputs: Matrices, terms: int) -> Ports:
-        columns = RUN_BYTES // DTYPES[self._task.dtype.accumulator].bytes
+        columns = RUN_BYTES // DTYPES[self._matmul.dtype.accumulator].bytes
         return self._ports(inputs, None, (STRIP_ROWS if terms <= FEW_TERMS else 1, columns))
 
-    def _ports(self, inputs: Matrices, kernel: Interface | None, block: tuple[int, int]) -> Ports:
+    def _ports(
+        self, inputs: Matrices, kernel: Requirements | None, block: tuple[int, int]
+    ) -> Ports:
         """In matrices that the kernel, or else a finish, can take."""
-        task, problem = self._task, self._problem
-        self._partials = {name: self._allocate_partials(name, block) for name in task.reductions}
+        matmul, problem = self._matmul, self._problem
+        self._partials = {name: self._allocate_partials(name, block) for name in matmul.reductions}
         return Ports(
             self._read(inputs, kernel),
             self._write(kernel),
@@ -268,12 +276,12 @@ class Route:
             self._scalars("alpha", "beta"),
             self._partials,
             block,
-            task.shape,
+            matmul.shape,
         )
 
     def _allocate_partials(self, name: str, block: tuple[int, int]) -> Matrix:
         """Each term of the result is contiguous, so that `_reduce` reads rows."""
-        (batch, m, n), dtype = self._task.shape, DTYPES[self._task.dtype.accumulator]
+        (batch, m, n), dtype = self._matmul.shape, DTYPES[self._matmul.dtype.accumulator]
         if self._problem.epilogue.ports[name].kind == ROW:
             return self._allocate(f"{name}_partials", dtype, (batch, ceil_div(m, block[0]), n))
         terms = self._allocate(f"{name}_partials", dtype, (1, ceil_div(n, block[1]), batch * m))
@@ -290,12 +298,12 @@ class Route:
         self.launches += split(finish, [MAX_EXTENT] * 3)
 
     def _products(self) -> dict[str, str]:
-        return {b: role for b, role in PRODUCT_ROLES.items() if b in self._task.operands}
+        return {b: role for b, role in PRODUCT_ROLES.items() if b in self._matmul.operands}
 
     def _scalars(self, *names: str) -> tuple[str, ...]:
         return names if self._problem.has_scalars else ()
 
-    def _read(self, matrices: Matrices, kernel: Interface | None) -> Matrices:
+    def _read(self, matrices: Matrices, kernel: Requirements | None) -> Matrices:
         """Each matrix, or a copy of it that the kernel, or else a finish, can read."""
         readable = dict(matrices)
         for role, matrix in matrices.items():
@@ -306,8 +314,8 @@ class Route:
             elif role == "b" and self._expands:
                 need = replace(need, alignment_bytes=TMA_ALIGNMENT_BYTES)
             dtype = kernel.read_as(role, matrix.dtype) if kernel else matrix.dtype
-            if role in ("a", "b", "b_up") and not self._task.scaling:
-                dtype = self._task.dtype
+            if role in ("a", "b", "b_up") and not self._matmul.scaling:
+                dtype = self._matmul.dtype
             if dtype != matrix.dtype or not need.accepts(source):
                 readable[role] = self._copy(f"{role}_copy", source, need, dtype)
         return readable
@@ -316,10 +324,10 @@ class Route:
         # What repeats is copied once, and repeats in the copy.
         is_free = need.major is None and matrix.is_regular
         may_repeat = (BATCH, need.outer) if need.rows_may_repeat or is_free else (BATCH,)
-        repeated = [group for group in may_repeat if matrix.repeats(group)]
+        repeated = [mode for mode in may_repeat if matrix.repeats(mode)]
         source = matrix
-        for group in repeated:
-            source = source.window(group, 0, 1)
+        for mode in repeated:
+            source = source.window(mode, 0, 1)
         copy = self._allocate(name, dtype, source.shape, need.major, need.spare_rows)
         if dtype == source.dtype:
             self.launches.append(Copy(source, copy))
@@ -333,14 +341,14 @@ class Route:
             conversion = Finish(Ports({}, {"out": new}), {"product": old}, terms=1)
             self.launches += split(conversion, [MAX_EXTENT] * 3)
         self.copies.append(matrix.buffer)
-        for group in repeated:
-            copy = copy.with_axis(group, matrix.shape[group], 0)
+        for mode in repeated:
+            copy = copy.with_axis(mode, matrix.shape[mode], 0)
         return replace(copy, is_conjugate=True) if matrix.is_conjugate else copy
 
-    def _write(self, kernel: Interface | None) -> Matrices:
+    def _write(self, kernel: Requirements | None) -> Matrices:
         """Each output, or a temporary that the kernel can write, which is then copied to it."""
-        writable = dict(self._task.outputs)
-        for role, matrix in self._task.outputs.items():
+        writable = dict(self._matmul.outputs)
+        for role, matrix in self._matmul.outputs.items():
             if not (kernel.output_need(role) if kernel else ANY_STRIDES).accepts(matrix):
                 writable[role] = self._allocate(f"{role}_staging", matrix.dtype, matrix.shape)
                 self._write_backs.append(Copy(writable[role], matrix))

@@ -8,7 +8,7 @@ from ...catalog.dtypes import DType
 from ..gpus import MIB
 from ..matrices import BATCH, COLUMNS, ROWS, Matrix, ceil_div, padded_length, round_up
 from .launches import Finish, Gemm, Ports, Window
-from .matmul import Matrices, Task
+from .matmul import Matmul, Matrices
 
 MAX_SPLIT_BYTES = 64 * MIB
 # Pieces of the result are cut at multiples of this, where tiles end.
@@ -17,12 +17,12 @@ PIECE_STEP = 256
 LEAST_SIDE = 32
 
 
-def piece_shape(task: Task, count: int, dtype: DType) -> tuple[int, int, int]:
+def piece_shape(matmul: Matmul, count: int, dtype: DType) -> tuple[int, int, int]:
     """As much of the result as has room for `count` terms of each product."""
-    batch, m, n = task.shape
-    room = (MAX_SPLIT_BYTES - 1) // (count * (len(task.operands) - 1) * dtype.bytes)
+    batch, m, n = matmul.shape
+    room = (MAX_SPLIT_BYTES - 1) // (count * (len(matmul.operands) - 1) * dtype.bytes)
     # A launch's width sets its own split of K, so under batch_invariant M must not choose it.
-    least_rows = PIECE_STEP if task.is_batch_invariant else min(m, PIECE_STEP)
+    least_rows = PIECE_STEP if matmul.is_batch_invariant else min(m, PIECE_STEP)
     fits = least_rows * padded_length(n, dtype) <= room
     columns = n if fits else _piece(n, room // least_rows)
     padded = padded_length(columns, dtype)

@@ -1,4 +1,4 @@
-"""Which kernels may run a GEMM's task, and why the others may not."""
+"""Which kernels may run a GEMM's matmul, and why the others may not."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -30,8 +30,8 @@ from ..views import TMA_ALIGNMENT_BYTES
 from .chunking import chain_limit, splits_alike, writes_terms
 from .expansion import FEW_ROWS, expanded_major
 from .long_sums import CHAIN_STEP, UNALIGNED_SIDE
-from .matmul import Task
-from .requirements import GATHERED, MAX_EXTENT, interface
+from .matmul import Matmul
+from .requirements import GATHERED, MAX_EXTENT, requirements
 
 # CUTLASS rounds K up to whole tiles in 32 bits.
 MAX_K = (1 << 31) - 1024
@@ -62,7 +62,7 @@ def why_unsupported(spec: KernelSpec, problem: Problem, gpu: Gpu, options: Optio
 
 
 def rounds_early(spec: KernelSpec, problem: Problem) -> bool:
-    kernel = interface(spec)
+    kernel = requirements(spec)
     if kernel.results[-1].bits >= 32 or problem.epilogue is not LINEAR:
         return False
     dtypes = {role: view.dtype for role, view in problem.inputs.items() if view}
@@ -70,7 +70,7 @@ def rounds_early(spec: KernelSpec, problem: Problem) -> bool:
 
 
 def _why_not_this_epilogue(spec: KernelSpec, problem: Problem) -> str | None:
-    kernel, wanted = interface(spec), problem.out_dtype
+    kernel, wanted = requirements(spec), problem.out_dtype
     # A finish can round 32 bits. After a kernel that fuses its epilogue it does so only to 8.
     can_round = kernel.results[-1].bits == 32 > wanted.bits
     if wanted not in kernel.results and not (
@@ -128,11 +128,11 @@ def _why_not_cutlass(spec: KernelSpec, problem: Problem, scales: Scales) -> str 
     return f"it needs a K that is a multiple of {block}" if problem.a.shape[-1] % block else None
 
 
-def _why_not_these_sizes(spec: KernelSpec, task: Task, options: Options) -> str | None:
+def _why_not_these_sizes(spec: KernelSpec, matmul: Matmul, options: Options) -> str | None:
     """No copy changes a size, and a kernel without TMA loads and stores whole vectors only."""
     if spec.uses_tma and not spec.alignment:
         return None
-    (_, m, n), step = task.shape, spec.operand_alignment
+    (_, m, n), step = matmul.shape, spec.operand_alignment
     if options.kernel != spec.name:
         depends_on_m = spec.schedule == "gemv" or (step > 1 and spec.layout[0] == "c")
         if options.batch_invariant and depends_on_m:
@@ -142,8 +142,8 @@ def _why_not_these_sizes(spec: KernelSpec, task: Task, options: Options) -> str 
         if spec.schedule == "gemv" and min(m, n) > 1:
             return "it reads the matrix again for each vector, so M or N must be 1"
     for name, size, multiple in (
-        ("K", task.k, step) if spec.layout[0] == "r" else ("M", m, step),
-        ("N", n, step) if spec.layout[1] == "r" else ("K", task.k, step),
+        ("K", matmul.k, step) if spec.layout[0] == "r" else ("M", m, step),
+        ("N", n, step) if spec.layout[1] == "r" else ("K", matmul.k, step),
         ("N", n, 1 if spec.uses_tma else result_alignment(spec, DTYPES[spec.dtype_out].bits)),
     ):
         if size % multiple:
@@ -158,48 +158,53 @@ def _rounds_by_place(spec: KernelSpec) -> bool:
     return spec.warp_tile is not None and spec.warp_tile[0] * spec.warp_tile[1] > 32 * 32
 
 
-def why_second_choice(spec: KernelSpec, task: Task) -> str | None:
-    """Why the kernel should run the task only if no other can."""
-    if task.grouping and task.grouping.index and not spec.gathers:
-        can_gather = GATHERED.accepts(task.operands["a"])
+def why_second_choice(spec: KernelSpec, matmul: Matmul) -> str | None:
+    """Why the kernel should run the matmul only if no other can."""
+    if matmul.grouping and matmul.grouping.index and not spec.gathers:
+        can_gather = GATHERED.accepts(matmul.operands["a"])
         return "it needs the indexed rows copied, which others gather" if can_gather else None
-    if spec.dtype_a == "tf32" and 1 in task.shape[ROWS:] and not task.is_batch_invariant:
+    if spec.dtype_a == "tf32" and 1 in matmul.shape[ROWS:] and not matmul.is_batch_invariant:
         return "PyTorch keeps to FP32 for a product with a vector"
-    if task.problem.operation != "mixed_gemm":
+    if matmul.problem.operation != "mixed_gemm":
         return None
-    scales, is_8_bits = task.problem.scales, task.problem.b_dtype.bits == 8
-    if scales and is_8_bits and task.dtype.name == "f16" != scales.b.dtype.name:
+    scales, is_8_bits = matmul.problem.scales, matmul.problem.b_dtype.bits == 8
+    if scales and is_8_bits and matmul.dtype.name == "f16" != scales.b.dtype.name:
         return None if spec.op == "gemm" else "it rounds scales to fp16, which may not hold them"
-    if task.shape[ROWS] <= FEW_ROWS:
+    if matmul.shape[ROWS] <= FEW_ROWS:
         return f"up to {FEW_ROWS} rows, the weight stays packed" if spec.op == "gemm" else None
     return None if spec.op == "gemm" else f"past {FEW_ROWS} rows, expanding the weight pays"
 
 
-def widened(task: Task, specs: Sequence[KernelSpec], gpu: Gpu, options: Options) -> Task:
+def widened(matmul: Matmul, specs: Sequence[KernelSpec], gpu: Gpu, options: Options) -> Matmul:
     """Some 16-bit products with an FP32 result, as products of FP32 copies.
 
     cuBLAS keeps dot products and thin unaligned ones off the tensor cores, whose shortest chains
     err many times as much.
     """
-    problem, wide = task.problem, DTYPES["f32"]
-    if task.dtype.name not in HALF_TYPES or problem.out_dtype != wide:
-        return task
-    if task.k <= CHAIN_STEP or task.scaling or task.grouping or not _is_off_tensor_cores(task):
-        return task
+    problem, wide = matmul.problem, DTYPES["f32"]
+    if matmul.dtype.name not in HALF_TYPES or problem.out_dtype != wide:
+        return matmul
+    if (
+        matmul.k <= CHAIN_STEP
+        or matmul.scaling
+        or matmul.grouping
+        or not _is_off_tensor_cores(matmul)
+    ):
+        return matmul
     a, b = (replace(view, dtype=wide) for view in (problem.a, problem.b))
     problem = replace(problem, a=a, b=b)
     if any(not why_unsupported(spec, problem, gpu, options) for spec in specs):
-        return replace(task, problem=problem)
-    return task
+        return replace(matmul, problem=problem)
+    return matmul
 
 
-def _is_off_tensor_cores(task: Task) -> bool:
-    (_, m, n), step = task.shape, task.dtype.tma_alignment
-    if task.is_batch_invariant:  # Neither M nor a stride may choose the arithmetic.
-        return n == 1 or (n <= UNALIGNED_SIDE and bool(n % step or task.k % step))
+def _is_off_tensor_cores(matmul: Matmul) -> bool:
+    (_, m, n), step = matmul.shape, matmul.dtype.tma_alignment
+    if matmul.is_batch_invariant:  # Neither M nor a stride may choose the arithmetic.
+        return n == 1 or (n <= UNALIGNED_SIDE and bool(n % step or matmul.k % step))
     needs = [Need(major, TMA_ALIGNMENT_BYTES, rows_may_repeat=major == "r") for major in "rc"]
-    is_aligned = all(any(need.accepts(x) for need in needs) for x in task.operands.values())
-    if min(m, n) == 1 and (max(m, n) % step or task.k % step):
+    is_aligned = all(any(need.accepts(x) for need in needs) for x in matmul.operands.values())
+    if min(m, n) == 1 and (max(m, n) % step or matmul.k % step):
         return True
     return not is_aligned and min(m, n) <= UNALIGNED_SIDE
 
@@ -214,21 +219,21 @@ def check_format(problem: Problem, gpu: Gpu) -> None:
         )
 
 
-def admit(task: Task, specs: Sequence[KernelSpec], gpu: Gpu, options: Options) -> Admission:
-    """The kernels that may run the task, at least one, and the reason against each other."""
-    problem = task.problem
-    _check_extents(task)
+def admit(matmul: Matmul, specs: Sequence[KernelSpec], gpu: Gpu, options: Options) -> Admission:
+    """The kernels that may run the matmul, at least one, and the reason against each other."""
+    problem = matmul.problem
+    _check_extents(matmul)
 
     def why_not(spec: KernelSpec) -> str | None:
         reason = why_unsupported(spec, problem, gpu, options)
-        return reason or _why_not_these_sizes(spec, task, options)
+        return reason or _why_not_these_sizes(spec, matmul, options)
 
     admitted, rejected = sift(problem.name, specs, why_not, options)
     if not admitted:
         raise PlanError(f"{problem.name}: {_what_is_missing(problem, gpu, options)}")
     admitted, rejected = within_margin(admitted, rejected, options)
     if options.batch_invariant:
-        ranks = {spec.name: _arithmetic(spec, task, gpu, options) for spec in admitted}
+        ranks = {spec.name: _arithmetic(spec, matmul, gpu, options) for spec in admitted}
         chosen = min(ranks.values())
         for name, rank in ranks.items():
             if rank != chosen:
@@ -241,32 +246,34 @@ def _reduces_rows(problem: Problem) -> bool:
     return any(output.kind == COLUMN for output in problem.outputs)
 
 
-def _check_extents(task: Task) -> None:
-    _, m, n = task.shape
-    rows = max(m, task.operands["a"].shape[ROWS])
+def _check_extents(matmul: Matmul) -> None:
+    _, m, n = matmul.shape
+    rows = max(m, matmul.operands["a"].shape[ROWS])
     # Groups, atoms of scales and a row's partials are not cut into several launches, and an FP32
     # element counts as two columns.
-    is_whole = task.grouping or (task.problem.scales and task.problem.scales.scale_type)
-    if (is_whole or _reduces_rows(task.problem)) and max(rows, 2 * n, task.k) >= MAX_EXTENT:
+    is_whole = matmul.grouping or (matmul.problem.scales and matmul.problem.scales.scale_type)
+    if (is_whole or _reduces_rows(matmul.problem)) and max(rows, 2 * n, matmul.k) >= MAX_EXTENT:
         raise PlanError(
-            f"{task.problem.name}: the rows and K must be below {MAX_EXTENT}, and the columns "
-            f"below half that, not {rows}, {task.k} and {n}; make smaller calls"
+            f"{matmul.problem.name}: the rows and K must be below {MAX_EXTENT}, and the columns "
+            f"below half that, not {rows}, {matmul.k} and {n}; make smaller calls"
         )
-    if task.k > MAX_K:
+    if matmul.k > MAX_K:
         raise PlanError(
-            f"{task.problem.name}: K must be at most {MAX_K}, not {task.k}; "
+            f"{matmul.problem.name}: K must be at most {MAX_K}, not {matmul.k}; "
             "add up the products of slices of the operands"
         )
 
 
-def _arithmetic(spec: KernelSpec, task: Task, gpu: Gpu, options: Options) -> tuple[int | str, ...]:
+def _arithmetic(
+    spec: KernelSpec, matmul: Matmul, gpu: Gpu, options: Options
+) -> tuple[int | str, ...]:
     """Equal for kernels that give the same bits, and least for the best. M plays no part."""
-    problem = task.problem
+    problem = matmul.problem
     # Our mixed kernels are not persistent, so whether they keep within a margin depends on M.
     operation = "gemm" if problem.is_mixed and options.sm_margin else problem.operation
-    parts = ceil_div(task.k, chain_limit(spec, task, gpu, options))
+    parts = ceil_div(matmul.k, chain_limit(spec, matmul, gpu, options))
     rank = (
-        not (splits_alike(spec, task, gpu, options, parts) or writes_terms(spec)),
+        not (splits_alike(spec, matmul, gpu, options, parts) or writes_terms(spec)),
         not spec.uses_tma,
         spec.family != "dsl",
         spec.dense_op != operation,
@@ -281,7 +288,7 @@ def _arithmetic(spec: KernelSpec, task: Task, gpu: Gpu, options: Options) -> tup
     if spec.uses_tma:
         return rank if spec.family == "dsl" else (*rank, str(spec.scale_block))
     # An SM80-style kernel's order within K depends on its layout and blocking: keep to one.
-    b_major = "c" if task.operands["b"].strides[ROWS] == 1 else "r"
+    b_major = "c" if matmul.operands["b"].strides[ROWS] == 1 else "r"
     sums_coarsely = parts > 1 and not is_small_fp32_tile(spec)
     return (*rank, spec.layout != "r" + b_major, -spec.operand_alignment, sums_coarsely, spec.name)
 

@@ -9,7 +9,7 @@ from ...catalog.microscaling import FIRST_ARCH, FORMATS, Format, format_of
 from ...catalog.quantized import SCALE_BLOCK
 from ..gemm.encoding import Writer, clear_step
 from ..gpus import Gpu
-from ..matrices import Matrix, grouped
+from ..matrices import Matrix, as_matrix
 from ..plan import QUANTIZE, Buffer, Plan, PlanError
 from ..standalone import LauncherProblem
 from ..views import View, packed_strides
@@ -125,7 +125,7 @@ def _buffers(name: str, shape: tuple[int, ...], problem: Quantization) -> tuple[
 
 
 def _matrix(view: View) -> Matrix:
-    return grouped(view, (), view.shape[:1], view.shape[1:])
+    return as_matrix(view, (), view.shape[:1], view.shape[1:])
 
 
 def _pair(buffers: tuple[Buffer, ...], block: tuple[int, ...]) -> _Pair:
@@ -148,8 +148,8 @@ def _as_whole_rows(source: Matrix, pairs: dict[str, _Pair]) -> tuple[Matrix, _Pa
         if m > 1 and source.strides[1] != n * source.strides[2]:
             return None
         row = ((), (), ((m * n, source.strides[2]),))
-        source = replace(source, groups=row)
-        pair = replace(pair, values=replace(pair.values, groups=((), (), ((m * n, 1),))))
+        source = replace(source, modes=row)
+        pair = replace(pair, values=replace(pair.values, modes=((), (), ((m * n, 1),))))
     fits = source.shape[2] * source.dtype.bytes <= abi.MAX_WHOLE_ROW_BYTES
     return (source, pair) if fits else None
 

@@ -6,7 +6,7 @@ from ...catalog import abi
 from ...catalog.dtypes import DTYPES, DType
 from ..gemm.encoding import Writer
 from ..gpus import Gpu
-from ..matrices import grouped
+from ..matrices import as_matrix
 from ..plan import COMBINE, TAKE, Buffer, Plan, PlanError, Step
 from ..standalone import LauncherProblem
 from ..views import View, packed_strides
@@ -79,7 +79,7 @@ def _plan(entry: str, writer: Writer, problem: RowProblem, results: dict[str, Bu
     for role, view in (vars(problem) | written).items():
         if view:
             writer.matrix(
-                writer.arguments, role, grouped(view, (), view.shape[:-1], view.shape[-1:])
+                writer.arguments, role, as_matrix(view, (), view.shape[:-1], view.shape[-1:])
             )
             if len(view.shape) == 1:
                 getattr(writer.arguments, role).row_stride = 0

@@ -22,12 +22,14 @@ def cluster_tiles(spec: KernelSpec, sizes: Shape) -> tuple[int, int]:
 
 
 def schedules(spec: KernelSpec, sizes: Shape, workers: int) -> Iterator[Schedule]:
-    """CUTLASS's groups are powers of two, and one that does not divide its axis would pad it."""
+    """CUTLASS's swizzles are powers of two, and one that does not divide its axis would pad it."""
     tiles_m, tiles_n = cluster_tiles(spec, sizes)
     workers = min(workers, tiles_m * tiles_n)
     for along_m, across in ((False, tiles_m), (True, tiles_n)):
-        groups = (1 << shift for shift in range(workers.bit_length()))
-        yield from (Schedule(workers, along_m, group) for group in groups if across % group == 0)
+        swizzles = (1 << shift for shift in range(workers.bit_length()))
+        yield from (
+            Schedule(workers, along_m, swizzle) for swizzle in swizzles if across % swizzle == 0
+        )
 
 
 def best_schedule(spec: KernelSpec, sizes: Shape, workers: int) -> Schedule:
@@ -37,7 +39,7 @@ def best_schedule(spec: KernelSpec, sizes: Shape, workers: int) -> Schedule:
 
     def wave_bytes(schedule: Schedule) -> float:
         along, across = (0, 1) if schedule.along_m else (1, 0)
-        swept = min(schedule.workers / schedule.group, tiles[along])
+        swept = min(schedule.workers / schedule.swizzle, tiles[along])
         return swept * of_tile[along] + schedule.workers / swept * of_tile[across]
 
     return min(schedules(spec, sizes, workers), key=wave_bytes)

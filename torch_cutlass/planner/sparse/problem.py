@@ -16,7 +16,7 @@ from ..gemm.launches import Copy, Finish, Ports
 from ..gemm.long_sums import DRIFTS, Sums, longest_chain
 from ..gemm.requirements import MAX_EXTENT, TMA_STORE
 from ..gpus import Gpu
-from ..matrices import BATCH, COLUMNS, ROWS, Matrix, Need, ceil_div, grouped, round_up
+from ..matrices import BATCH, COLUMNS, ROWS, Matrix, Need, as_matrix, ceil_div, round_up
 from ..plan import Buffer, Plan, PlanError, Step
 from ..problem import Options
 from ..schedules import Schedule
@@ -111,7 +111,7 @@ class SparseProduct(SparseCall, Standalone):
         route.workspace.append(
             room := Buffer("terms", spec.accumulator, shape, packed_strides(shape))
         )
-        terms = grouped(room.view, *zip(shape)).window(COLUMNS, 0, n)
+        terms = as_matrix(room.view, *zip(shape)).window(COLUMNS, 0, n)
         for index, start in enumerate(range(0, k, chunk)):
             size = min(chunk, k - start)
             windows = {
@@ -139,7 +139,11 @@ class SparseProduct(SparseCall, Standalone):
         for role, (matrix, major) in matrices.items():
             writer.place(getattr(writer.arguments, role), matrix, major)
         part = writer.arguments.schedule
-        part.workers, part.along_m, part.group = schedule.workers, schedule.along_m, schedule.group
+        part.workers, part.along_m, part.group = (
+            schedule.workers,
+            schedule.along_m,
+            schedule.swizzle,
+        )
         return writer.step(spec.name)
 
 
@@ -182,7 +186,7 @@ class _Route:
 def _matrix(x: View | Buffer) -> Matrix:
     """With a row for each index of the first axis."""
     view = x.view if isinstance(x, Buffer) else x
-    return grouped(view, (), view.shape[:1], view.shape[1:])
+    return as_matrix(view, (), view.shape[:1], view.shape[1:])
 
 
 def _steps(copies: Sequence[Copy], overlap: bool) -> Iterator[Step]:

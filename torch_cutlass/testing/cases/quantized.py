@@ -13,7 +13,7 @@ from ...catalog.quantized import BLOCKWISE, DEFAULT_ZEROS, SCALE_BLOCK, WEIGHT_G
 from ...catalog.spec import KernelSpec
 from ...ops.quantized.pack_weight import pack_weight
 from ...ops.quantized.rounding import LARGEST
-from ...planner.gemm.requirements import interface
+from ...planner.gemm.requirements import requirements
 from ..operands import laid_out, torch_dtype
 from ..reference import dequantized, scaled_product
 from .case import RELU, Block, Case, Factor, Size, Sizes, Storage, Tensors, factors_of
@@ -69,7 +69,7 @@ def sizes_of(spec: KernelSpec) -> Sizes:
 
 def writes_fp32(spec: KernelSpec) -> bool:
     """Beside its own type: our kernels choose their result's at run time."""
-    return DTYPES["f32"] in interface(spec).results[1:]
+    return DTYPES["f32"] in requirements(spec).results[1:]
 
 
 def widened(case: Case) -> Case:
@@ -111,7 +111,7 @@ def _times(factor: Factor, scale: float, **changes: Any) -> Factor:
 
 def _scaled(spec: KernelSpec, sizes: Sizes) -> Iterator[Case]:
     *coarser, finest = recipes_of(spec)
-    relu = RELU if interface(spec).results[-1].bits > 8 else ()
+    relu = RELU if requirements(spec).results[-1].bits > 8 else ()
     fast = (("fast_accum", True),) if spec.fast_accum else ()
 
     def case(size: Size, factors: tuple[Factor, Factor], major: str, **others: Any) -> Case:
