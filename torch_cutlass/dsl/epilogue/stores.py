@@ -117,6 +117,8 @@ class Outbox:
         with unaligned:
             cute.arch.sync_warp()
             self._store_by_lanes(target.matrix, place, end, piece, units)
+            # Each turn is one group, even an empty one: that is how `_free_buffer` counts them.
+            cute.arch.cp_async_bulk_commit_group()
 
     def _store_by_lanes(
         self, matrix: Record, at: Coordinates, end: Value, piece: Value, units: int
