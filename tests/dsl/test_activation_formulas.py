@@ -1,4 +1,4 @@
-"""The one table of activations, evaluated on tensors and as the DSL's kernels do."""
+"""The one table of activations, evaluated on tensors."""
 
 import pytest
 import torch
