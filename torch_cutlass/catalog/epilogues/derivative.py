@@ -54,6 +54,7 @@ _RULES: dict[str, Callable[..., Sequence[Node | None]]] = {
         where(condition, 0, grad),
     ],
     "to_float": lambda *_: [None],
+    "detach": lambda *_: [None],
     "partner": lambda grad, *_: [partner(grad)],
     "round": lambda grad, *_: [grad],
     "narrow": lambda grad, *_: [grad],

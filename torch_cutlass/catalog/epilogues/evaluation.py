@@ -47,6 +47,8 @@ def _step(node: Node, args: list[Any], ops: Ops, activation: str | None) -> Any:
         return ops[node.op](float.fromhex(node.value))
     if node.op in ops:
         return ops[node.op](*args) if node.value is None else ops[node.op](*args, node.value)
+    if node.op == "detach":
+        return args[0]
     if not node.op.startswith("activate"):
         raise KeyError(node.op)
     if (name := node.value or activation) is None:

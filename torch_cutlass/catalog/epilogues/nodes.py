@@ -33,6 +33,8 @@ SIGNATURES: dict[str, dict[tuple[str, ...], str]] = {
     "round": {(FLOAT,): FLOAT},
     # A kernel may round here to its 16-bit result type. That lets it defer what follows.
     "narrow": {(FLOAT,): FLOAT},
+    # Its argument, through which no gradient passes.
+    "detach": {(FLOAT,): FLOAT},
     # `value` names the activation, or is None for the call's. The second is `grad * act'(x)`.
     "activate": {(FLOAT,): FLOAT},
     "activate_grad": {(FLOAT, FLOAT): FLOAT},

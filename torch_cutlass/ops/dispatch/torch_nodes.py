@@ -45,4 +45,5 @@ def torch_ops(like: Tensor) -> dict[str, Callable[..., Any]]:
         "partner": partner,
         "round": lambda x, dtype: tensor(x).to(torch_dtype(dtype)).to(like.dtype),
         "narrow": lambda x: x,
+        "detach": lambda x: tensor(x).detach(),
     }
