@@ -10,7 +10,7 @@ import torch
 from .. import __version__
 from ..catalog.architectures import ARCHITECTURES
 from ..codegen import toolchain
-from ..codegen.cache import cache_folder
+from ..host.environment import cache_folder
 from ..host.packages import SHARED_DSL_RUNTIME, dsl_library
 from ..planner.gpus import MIB, Gpu
 from ..planner.support import runs_on

@@ -11,16 +11,11 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from ..host.environment import path_setting
+from ..host.environment import cache_folder
 from .toolchain import CSRC
 
 # A comment on a line of its own takes its newline with it.
 _STRING_OR_COMMENT = re.compile(r'("(?:[^"\\\n]|\\.)*")|^ *//.*\n| *//.*', re.MULTILINE)
-
-
-def cache_folder() -> Path:
-    default = Path(path_setting("XDG_CACHE_HOME") or Path.home() / ".cache", "torch_cutlass")
-    return (path_setting("TORCH_CUTLASS_CACHE") or default).absolute()
 
 
 def digest(*parts: str | bytes) -> str:

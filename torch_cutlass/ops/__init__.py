@@ -3,7 +3,7 @@
 from . import blas3, conv, sparse
 from .dense import conjugates, gemm, gemm_in_place, linear, realign, summed_gemm
 from .dispatch.aot_inductor import pass_dtypes_by_name
-from .fused import activation_grad, gate_grad, gated_gemm, gated_mlp, mlp
+from .fused import activation_grad, derived, gate_grad, gated_gemm, gated_mlp, mlp
 from .grouped import experts, grouped_gate_grad, grouped_gemm, rows
 from .quantized import mixed_gemm, pack_weight, quantize, scaled_gemm
 
@@ -14,6 +14,7 @@ __all__ = [
     "blas3",
     "conjugates",
     "conv",
+    "derived",
     "experts",
     "gate_grad",
     "gated_gemm",

@@ -31,16 +31,30 @@ def explain(op_name: str, *args: Any, gpu: str | None = None, **kwargs: Any) -> 
         public = [name for name in OPERATORS if not name.startswith("_")]
         raise ValueError(f"explain: op_name must be one of {public}, not {op_name!r}")
     operator = OPERATORS[op_name]
-    arguments = _bind(operator, args, kwargs)
+    return plan_of(operator, _bind(operator, args, kwargs), gpu)
+
+
+def plan_of(
+    operator: Operator,
+    arguments: Mapping[str, Any],
+    gpu: str | None,
+    unbuilt: Sequence[KernelSpec] = (),
+) -> Plan:
+    """`arguments` hold an Operand for each tensor. A named `gpu` also has the `unbuilt` kernels."""
     problem = operator.pose(arguments)
     if gpu is None:
         index = _device_index(arguments)
         specs: Sequence[KernelSpec] = packs.kernels()
         description, partition = devices.describe(index), devices.partition(index)
     else:
-        (specs, description), partition = _named_gpu(gpu), ()
+        specs, description, partition = [*_shipped(gpu), *unbuilt], _named_gpu(gpu), ()
     planner = partial(operator.plan, problem, specs, is_loaded=gpu is None)
     return Share(sm_carveout() or 0, partition).plan(planner, description, current_options())
+
+
+def gpu_for(arguments: Mapping[str, Any], gpu: str | None) -> Gpu:
+    """The GPU that `plan_of` plans for."""
+    return devices.describe(_device_index(arguments)) if gpu is None else _named_gpu(gpu)
 
 
 def _bind(operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
@@ -92,11 +106,15 @@ def _device_index(arguments: Mapping[str, Any]) -> int:
     return next((d.index for d in used if d.type == "cuda"), torch.cuda.current_device())
 
 
-@cache
-def _named_gpu(name: str) -> tuple[Sequence[KernelSpec], Gpu]:
-    from ..catalog.manifest import ALL_OPS, Manifest  # Only this needs the enumerators.
-
+def _named_gpu(name: str) -> Gpu:
     if name not in GPUS:
         raise ValueError(f"explain: gpu must be one of {list(GPUS)}, not {name!r}")
-    gpu = GPUS[name]
-    return (list(Manifest([gpu.arch], ALL_OPS)) if gpu.arch in ARCHITECTURES else []), gpu
+    return GPUS[name]
+
+
+@cache
+def _shipped(gpu: str) -> Sequence[KernelSpec]:
+    from ..catalog.manifest import ALL_OPS, Manifest  # Only this needs the enumerators.
+
+    arch = _named_gpu(gpu).arch
+    return list(Manifest([arch], ALL_OPS)) if arch in ARCHITECTURES else []

@@ -17,6 +17,7 @@ from .settings import forget_plans
 
 __all__ = [
     "Pack",
+    "add_pack",
     "added_packs",
     "finish_library",
     "installed_packs",
@@ -56,12 +57,16 @@ def kernels() -> list[KernelSpec]:
 
 def load_pack(path: str | os.PathLike[str]) -> list[KernelSpec]:
     """Add a pack that was built elsewhere, and return its kernels. They replace their namesakes."""
-    pack = _read(Path(path).absolute())
+    return list(add_pack(Path(path).absolute()).specs.values())
+
+
+def add_pack(path: Path) -> Pack:
+    pack = _read(path)
     _added.update(dict.fromkeys(pack.specs, pack))
     _finishes.update(dict.fromkeys(pack.finishes, pack))
     _loads.append(pack)
     forget_plans()
-    return list(pack.specs.values())
+    return pack
 
 
 def added_packs() -> list[str]:
