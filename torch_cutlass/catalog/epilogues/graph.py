@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import Any, NamedTuple
@@ -36,6 +37,7 @@ SCALARS = ("alpha", "beta")
 # A kernel reduces the rows of a tile in strips of this many: one warp's share of an MMA.
 STRIP_ROWS = 16
 
+_REFUSAL = "not an epilogue: "
 _by_id: "WeakValueDictionary[int, Epilogue]" = WeakValueDictionary()
 
 
@@ -70,7 +72,7 @@ class Epilogue:
 
     def __post_init__(self) -> None:
         if fault := next((reason for holds, reason in _rules(self) if not holds), None):
-            raise ValueError(f"not an epilogue: {fault}")
+            raise ValueError(_REFUSAL + fault)
         _by_id.setdefault(self.id, self)
 
     def __eq__(self, other: object) -> bool:
@@ -150,19 +152,23 @@ class Epilogue:
             document = json.loads(text)
             if (version := document["format"]) != FORMAT_VERSION:
                 raise TypeError(f"its format is {version}; this release reads {FORMAT_VERSION}")
-            nodes: list[Node] = []
-            for op, args, value in document["nodes"]:
-                nodes.append(Node(op, tuple(nodes[index] for index in args), value))
+            nodes: dict[int, Node] = {}
+            for number, (op, args, value) in enumerate(document["nodes"]):
+                nodes[number] = Node(op, tuple(nodes[index] for index in args), value)
             outputs = tuple(Output(name, nodes[i], *rest) for name, i, *rest in document["outputs"])
             return Epilogue(tuple(Input(*fields) for fields in document["inputs"]), outputs)
-        except (LookupError, TypeError, json.JSONDecodeError) as error:
-            raise ValueError(f"not an epilogue: {error}") from None
+        except (LookupError, TypeError, ValueError, RecursionError) as error:
+            raise ValueError(_REFUSAL + str(error).removeprefix(_REFUSAL)) from None
 
 
 def _rules(epilogue: Epilogue) -> Iterable[tuple[bool, str]]:
     """The text may come from a file, and generated code has only what passes here."""
-    names = [x.name for x in epilogue.inputs] + [x.name for x in epilogue.outputs]
-    yield all(x.isascii() and x.isidentifier() for x in map(str, names)), "a port's name is no word"
+    ports: tuple[Input | Output, ...] = (*epilogue.inputs, *epilogue.outputs)
+    names = [port.name for port in ports]
+    are_words = all(type(x) is str and x.isascii() and x.isidentifier() for x in names)
+    yield are_words, "a port's name is no word"
+    yield not {"a", "b", "b_up"} & set(names), "a, b and b_up name the operands"
+    yield all(type(x.is_optional) is bool for x in ports), "a port is optional or not"
     yield len(set(names)) == len(names), "two ports have one name"
     yield bool(epilogue.outputs), "it has no output"
     yield len(epilogue.slots) <= MAX_PORTS, f"it has more than {MAX_PORTS} ports"
@@ -194,7 +200,8 @@ def _has_known_value(node: Node, inputs: set[Node]) -> bool:
         case ("input" | "index", _):
             return node in inputs
         case ("constant", str(text)):
-            return float.fromhex(text).hex() == text
+            with suppress(ValueError, OverflowError):
+                return float.fromhex(text).hex() == text
         case ("integer", int(number)):
             return type(number) is int and abs(number) < 1 << 63
         case ("product", 0 | 1) | ("round", "bf16" | "f16"):
