@@ -43,7 +43,7 @@ PHASES = 3
 
 
 def epilogue_maps(spec: KernelSpec, args: Record) -> dict[str, TensorMap]:
-    """On the host. By the name of a port, and "wide" and "bytes" for the other forms of `out`."""
+    """On the host. By the name of a port, or for other forms of `out` by what no port can have."""
     shape, lowering, window = geometry(spec), Lowering(spec, args), strip_window(spec)
     columns, maps = shape.chunk_columns, {}
     for name, port in spec.epilogue.ports.items():
@@ -57,9 +57,9 @@ def epilogue_maps(spec: KernelSpec, args: Record) -> dict[str, TensorMap]:
         elif port.kind == MATRIX:
             maps[name] = piece_map(columns, args, matrix, store, window)
     if spec.operation.is_linear and spec.dtype_out in HALF_TYPES:
-        maps["wide"] = piece_map(shape.wide_columns, args, args.epilogue.out, True, window)
+        maps["out, wide"] = piece_map(shape.wide_columns, args, args.epilogue.out, True, window)
     if spec.dtype_out in BYTE_TYPES:
-        maps["bytes"] = byte_map(columns, args, args.epilogue.out, store=True)
+        maps["out, bytes"] = byte_map(columns, args, args.epilogue.out, store=True)
     return maps
 
 
@@ -122,7 +122,7 @@ class StagedEpilogue:
                 self._run_on_tile(stages.tile)
         if not stages.chunk.is_empty:
             may_defer &= ~lowering.is_needed(stages.chunk)
-        if "wide" in self._maps:
+        if "out, wide" in self._maps:
             may_defer &= ~is_wide(lowering.matrix("out"))
             is_hidden = (next_steps > shape.chunks) & (shape.deferred_chunks >= shape.chunks - 1)
             in_strips = is_complete & lowering.only_rounds & ~is_hidden
@@ -280,7 +280,7 @@ class StagedEpilogue:
         for strip in range(len(self._accumulators) // count):
             words = ptx.pack(self._spec.dtype_out, self._accumulators.read(strip * count, count))
             at = self._place(Int32(strip * self._strip_chunks))
-            self._outbox.send_strip(self._maps["wide"], self._maps["out"], at, words)
+            self._outbox.send_strip(self._maps["out, wide"], self._maps["out"], at, words)
 
     def _finish_from_accumulators(self, chunk: Value) -> None:
         lowering, (_, stage, tail, can_defer) = self._lowering, self._stages
@@ -348,7 +348,7 @@ class StagedEpilogue:
                 ptx.pack_bytes(dtype, *registers[i : i + 2]) for i in range(0, len(registers), 2)
             ]
             outbox.send_units(
-                self._maps["bytes"] if output.dtype == RESULT else tensor_map, at, pairs, 16
+                self._maps["out, bytes"] if output.dtype == RESULT else tensor_map, at, pairs, 16
             )
         else:
             send = outbox.send_floats if dtype == "f32" else outbox.send_words
