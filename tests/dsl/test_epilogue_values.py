@@ -8,7 +8,8 @@ import torch
 from tests.support import plan_calls
 from tests.support.emulator.steps import dtype_of, run_plan, view_of
 from tests.support.epilogues.graphs import SEEDS, random_epilogue
-from tests.support.epilogues.samples import Sample, kernel
+from tests.support.epilogues.reference import HALVES
+from tests.support.epilogues.samples import Sample, dtype_for, kernel, random_call
 from tests.support.epilogues.warps import Warps
 from torch_cutlass.catalog.epilogues.activations import CODES, FORMULAS
 from torch_cutlass.catalog.geometry import geometry
@@ -18,7 +19,6 @@ from torch_cutlass.planner.gpus import GPUS
 from torch_cutlass.planner.planning import make_plan
 from torch_cutlass.planner.problem import Options, Problem
 
-DTYPES = {"bf16": torch.bfloat16, "f16": torch.float16}
 # The schedule, the rows, and the columns of each product.
 TILES = {
     "one strip of 32": ("cooperative", 128, 64),
@@ -47,7 +47,7 @@ def run(op, tile, dtype="bf16", *, aligned=True, batch=(), interpreter=None, **c
     assert why_illegal(spec) is None
     n = 2 * columns - 16 * (columns > 16) if aligned else 2 * columns - 5 - epilogue.has_pairs
     shape = (*batch, rows - 11 if aligned else rows * 3 // 4 - 3, n)
-    sample = Sample(epilogue, shape, dtype=DTYPES[dtype], operation=spec.op, **call)
+    sample = Sample(epilogue, shape, dtype=HALVES[dtype], operation=spec.op, **call)
     plan = make_plan(
         sample.problem, [spec], GPUS["B200" if spec.is_blackwell else "H100"], Options()
     )
@@ -135,12 +135,7 @@ def test_integer_sums_wrap(n):
 
 
 def run_random(seed, tile, **call):
-    epilogue = random_epilogue(seed)
-    activation = list(FORMULAS)[seed % 4] if epilogue.takes_activation else None
-    absent = tuple(x.name for x in epilogue.outputs if x.is_optional and seed % 4 == 3)
-    return run(
-        epilogue, tile, list(DTYPES)[seed // 4 % 2], activation=activation, absent=absent, **call
-    )
+    return run(random_epilogue(seed), tile, dtype_for(seed), **random_call(seed), **call)
 
 
 @pytest.mark.parametrize("seed", SEEDS)

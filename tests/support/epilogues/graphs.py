@@ -21,6 +21,8 @@ from torch_cutlass.catalog.epilogues.graph import (
 from torch_cutlass.catalog.epilogues.nodes import IS_ODD, Node, apply, narrow, partner, where
 
 SEEDS = range(40)
+# These already go through every deck.
+FEW_SEEDS = range(10)
 FLOATS = (OPERAND, ACCUMULATOR, "bf16", "f16", "f32")
 INPUTS = (*product((ROW, COLUMN), FLOATS + INDEX_TYPES), *product([MATRIX], (*FLOATS, "u8")))
 # Matrices share one ring, so they come twice as often.
@@ -65,6 +67,7 @@ STEPS = (
     lambda x, y: apply("maximum", where(y < 0, float("-inf"), x), x - 1),
     lambda x, y: x * y + where(IS_ODD, partner(x), -partner(x)),
     lambda x, y: partner(y) - x,
+    lambda x, y: x - apply("detach", x * y),
 )
 
 
@@ -102,7 +105,7 @@ def random_epilogue(seed):
     chain, others = [products[0]], [*products[1:], *values.values()]
     random.shuffle(others)
     for step in _dealt(STEPS, seed, 4):
-        chain.append(step(chain[-1], others.pop() if others else products[-1]))
+        chain.append(step(chain[-1], others.pop() if others else 1 - products[-1]))
 
     outputs = []
     for index, (kind, dtype, reduction) in enumerate(_dealt(OUTPUTS, seed, 3)):

@@ -97,6 +97,7 @@ OTHERS = {
     "abs": lambda x: (torch.maximum(x[0], -x[1]).relu(), torch.maximum(-x[0], x[1])),
     # The product with log2(e) is rounded, and results below 2 ** -126 are flushed.
     "sigmoid": lambda x: _outwards(*map(torch.sigmoid, _outwards(*x, 1)), 4, 2.0**-126),
+    "detach": lambda x: x,
     "sin": partial(_wave, torch.sin),
     "cos": partial(_wave, torch.cos),
     "partner": lambda x: [torch.stack([e[..., 1::2], e[..., ::2]], -1).flatten(-2) for e in x],

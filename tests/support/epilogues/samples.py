@@ -6,9 +6,12 @@ from functools import cached_property
 import torch
 
 from tests.support.emulator.steps import dtype_of, run_plan, view_of
-from tests.support.epilogues.reference import bounds, stored
+from tests.support.epilogues.graphs import random_epilogue
+from tests.support.epilogues.reference import HALVES, bounds, stored
 from torch_cutlass.catalog.dtypes import DTYPES
 from torch_cutlass.catalog.epilogues import graph
+from torch_cutlass.catalog.epilogues.activations import FORMULAS
+from torch_cutlass.catalog.epilogues.backward import backward
 from torch_cutlass.catalog.epilogues.graph import Epilogue
 from torch_cutlass.catalog.epilogues.stages import stages
 from torch_cutlass.catalog.operations import CUSTOM
@@ -42,7 +45,7 @@ class Sample:
     # The optional ports that the call leaves out.
     absent: tuple[str, ...] = ()
     operation: str = CUSTOM
-    # Of a shipped epilogue's RESULT ports, if that is not `dtype`.
+    # Of the RESULT ports, if that is not `dtype`.
     result: torch.dtype | None = None
     scalars: dict = field(default_factory=dict)
     device: str = "cpu"
@@ -88,9 +91,13 @@ class Sample:
         a, *weights = (self.tensors[x].double() for x in ("a", "b", "b_up") if x in self.tensors)
         return [a @ b for b in weights]
 
+    @property
+    def wide(self):
+        return torch.promote_types(self.dtype, torch.float32)
+
     def dtype_of(self, port):
         named = {graph.OPERAND: self.dtype, graph.RESULT: self.result or self.dtype}
-        named[graph.ACCUMULATOR] = torch.promote_types(self.dtype, torch.float32)
+        named[graph.ACCUMULATOR] = self.wide
         return named.get(port.dtype) or getattr(torch, DTYPES[port.dtype].torch_name)
 
     @property
@@ -98,10 +105,10 @@ class Sample:
         views = {name: view_of(name, tensor) for name, tensor in self.tensors.items()}
         operands = {name: views.pop(name) for name in ("a", "b", "b_up") if name in views}
         is_custom = self.operation == CUSTOM
-        is_wide = is_custom and not stages(self.epilogue).takes_narrow_products
+        is_wide = is_custom and not (self.result or stages(self.epilogue).takes_narrow_products)
         return Problem(
             self.operation,
-            out_dtype=dtype_of(torch.float32 if is_wide else self.result or self.dtype),
+            out_dtype=dtype_of(self.wide if is_wide else self.result or self.dtype),
             inputs=views,
             wanted=tuple(x.name for x in self.outputs if x.is_optional),
             custom=self.epilogue if is_custom else None,
@@ -133,3 +140,36 @@ class Sample:
 
     def check_plan(self, plan):
         self.check(run_plan(plan, self.tensors, self.scalars))
+
+
+def dtype_for(seed):
+    return ("bf16", "f16")[seed // 4 % 2]
+
+
+def random_call(seed):
+    """The activation and the absent outputs of that seed's epilogue."""
+    epilogue = random_epilogue(seed)
+    return {
+        "activation": list(FORMULAS)[seed // 3 % 4] if epilogue.takes_activation else None,
+        "absent": tuple(x.name for x in epilogue.outputs if x.is_optional and seed % 4 == 3),
+    }
+
+
+def random_sample(seed, shape, k=64, **changes):
+    """An odd N loses a column if the epilogue has pairs."""
+    epilogue, (*others, n) = random_epilogue(seed), shape
+    call = {"dtype": HALVES[dtype_for(seed)], **random_call(seed), **changes}
+    return Sample(epilogue, (*others, n - n % 2 * epilogue.has_pairs), k, **call)
+
+
+def backward_sample(seed, shape, **changes):
+    """Its operands, whose K is 0, only give it a shape and a dtype."""
+    forward = random_sample(seed, shape, 0, **changes)
+    graph = backward(forward.epilogue)
+    return replace(
+        forward,
+        epilogue=graph,
+        absent=(),
+        activation=forward.activation if graph.takes_activation else None,
+        result=forward.wide if forward.dtype == torch.float16 else forward.dtype,
+    )
