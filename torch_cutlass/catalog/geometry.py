@@ -8,8 +8,8 @@ from functools import cache
 from math import gcd
 
 from .architectures import ARCHITECTURES
-from .dtypes import DTYPES
-from .epilogues.graph import STRIP_ROWS
+from .dtypes import DTYPES, HALF_TYPES
+from .epilogues.graph import MATRIX, OPERAND, STRIP_ROWS
 from .epilogues.stages import stages as stages_of
 from .quantized import BLOCKWISE, SCALE_BLOCK
 from .spec import KernelSpec
@@ -56,6 +56,8 @@ class Geometry:
     table_bytes: int = 0
     # Warps beside the one that drives TMA: they load block scales, or gather rows.
     helper_warps: int = 0
+    # Wider chunks take fewer fences and TMA instructions, but more registers.
+    widest_chunk: int = 32
 
     @property
     def math_warps(self) -> int:
@@ -80,7 +82,7 @@ class Geometry:
     @property
     def chunk_columns(self) -> int:
         """The epilogue works on chunks of 16 rows by this many columns."""
-        return 32 if self.out_columns % 32 == 0 else 16
+        return max(16, gcd(self.widest_chunk, self.out_columns))
 
     @property
     def wide_columns(self) -> int:
@@ -195,6 +197,15 @@ def _blackwell(spec: KernelSpec) -> Geometry:
     )
 
 
+def _fits_wide_chunks(spec: KernelSpec, shape: Geometry) -> bool:
+    """A lane has 32 values of each product and port, unless two share a register."""
+    ports = [x for x in spec.epilogue.ports.values() if not x.is_optional]
+    halved = [x for x in ports if x.dtype in (OPERAND, *HALF_TYPES) and x.kind == MATRIX]
+    registers = 32 * (spec.epilogue.products + len(ports)) - 16 * len(halved)
+    has_room = shape.accumulators + registers + SPARE_REGISTERS <= shape.math_registers
+    return has_room and shape.staging_bytes == 8192
+
+
 def _hopper(spec: KernelSpec) -> Geometry:
     tile_m, tile_n, tile_k = spec.tile
     stage_bytes = (tile_m * spec.operand.bits + tile_n * DTYPES[spec.dtype_b].bits) * tile_k // 8
@@ -231,7 +242,9 @@ def _hopper(spec: KernelSpec) -> Geometry:
         fits = whole.sum_registers + SPARE_REGISTERS <= shape.math_registers
         # Its warps have neither the registers nor the time to hold an epilogue.
         return whole if fits else replace(shape, promoted_columns=columns // 2)
-    if spec.schedule != "cooperative" or not (shape.chunks and stages_of(spec.epilogue).can_defer):
+    if not stages_of(spec.epilogue).can_defer:
+        return replace(shape, widest_chunk=64) if _fits_wide_chunks(spec, shape) else shape
+    if spec.schedule != "cooperative" or not shape.chunks:
         return shape
     # What a thread needs to finish a held chunk, beside the accumulators and the held words.
     finishing = (56 if spec.epilogue.reads_matrices else 48) + (8 if rows > WGMMA_ROWS else 0)

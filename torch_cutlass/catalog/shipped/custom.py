@@ -14,7 +14,7 @@ from .rows import Row, expand
 TILES = {
     90: {
         "pingpong": "128x128/2x1:5",
-        "cooperative": "128x256/2x1 128x128 64x128",
+        "cooperative": "128x128:5 64x128",
         "decode": "32x64",
     },
     100: {"2sm": "256x256", "1sm": "64x128"},

@@ -50,9 +50,10 @@ class Reduction:
                 given, is_writer = sums, is_writer & ((lane & bit) == 0)
             received = [cute.arch.shuffle_sync_bfly(value, bit) for value in given]
             sums = [self._combine(*pair) for pair in zip(sums, received, strict=True)]
-        column += (kept >> 1) * 8 + (lane & 3) * 2 + (kept & 1)
-        address = address_of(self._matrix, batch, row // STRIP_ROWS, column, 32)
-        ptx.store("global", address, sums[0], only_if=is_writer & (column < Int32(self._args.n)))
+        for index, total in enumerate(sums):
+            own = column + (kept >> 1) * 8 + (lane & 3) * 2 + (kept & 1) + index
+            address = address_of(self._matrix, batch, row // STRIP_ROWS, own, 32)
+            ptx.store("global", address, total, only_if=is_writer & (own < Int32(self._args.n)))
 
     def over_columns(
         self, at: Coordinates, values: Sequence[Value], first_column: Value, is_last: Value

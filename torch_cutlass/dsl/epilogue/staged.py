@@ -25,7 +25,7 @@ from ...catalog.epilogues.graph import (
 )
 from ...catalog.epilogues.nodes import Node
 from ...catalog.epilogues.stages import Stage
-from ...catalog.geometry import WGMMA_ROWS, geometry
+from ...catalog.geometry import WARP_THREADS, WGMMA_ROWS, geometry
 from ...catalog.spec import KernelSpec
 from .. import ptx
 from ..arguments import Record, halves, is_present, is_wide
@@ -235,8 +235,9 @@ class StagedEpilogue:
     def _read_row(self, port: Input, first: Value, columns: int, repeats: int) -> list[Value]:
         """This lane's pair in each eight columns, once for each of the rows that it has."""
         pair = (cute.arch.lane_idx() & 3) * 2
-        offsets = [eight + pair + odd for eight in range(0, columns, 8) for odd in (0, 1)]
-        values = self._vectors[port].read(first, offsets)
+        run, vector = min(columns, WARP_THREADS), self._vectors[port]
+        offsets = [eight + pair + odd for eight in range(0, run, 8) for odd in (0, 1)]
+        values = [x for left in range(0, columns, run) for x in vector.read(first + left, offsets)]
         return [x for i in range(0, len(values), 2) for x in values[i : i + 2] * repeats]
 
     def _take_matrix(self, chunk: Value, port: Input) -> Source:

@@ -124,18 +124,20 @@ class Outbox:
         self, matrix: Record, at: Coordinates, end: Value, piece: Value, units: int
     ) -> None:
         """Neighbouring lanes store neighbouring units of the rows before `end`, aligned or not."""
-        width, lane = self._shape.chunk_columns, cute.arch.lane_idx()
+        width, lane = min(self._shape.chunk_columns, WARP_THREADS), cute.arch.lane_idx()
         first_column, first_row, batch = at
-        column, row = lane & (width - 1), lane >> (width.bit_length() - 1)
-        rows_at_once = WARP_THREADS // width
-        inside = Int64(first_column + column) < self._args.n * units
-        rows = ptx.select(inside, Int32(end) - first_row - row, 0)
+        row, rows_at_once = lane >> (width.bit_length() - 1), WARP_THREADS // width
         start = Int64(batch) * matrix.batch_stride + Int64(first_row + row) * matrix.row_stride
-        address = Variable(matrix.data + 2 * (start * units + Int64(first_column + column)), Int64)
-        with loop(0, STRIP_ROWS, 4 * rows_at_once) as top:
-            below = [top + index * rows_at_once for index in range(4)]
-            offsets = [self._fragments.offset(row + down, 2 * column) for down in below]
-            loaded = [ptx.load("shared", piece + offset, 16) for offset in offsets]
-            for down, unit in zip(below, loaded, strict=True):
-                ptx.store("global", address.value, unit, 16, only_if=down < rows)
-                address.value += matrix.row_stride * (2 * units * rows_at_once)
+        for left in range(0, self._shape.chunk_columns, width):
+            column = left + (lane & (width - 1))
+            inside = Int64(first_column + column) < self._args.n * units
+            rows = ptx.select(inside, Int32(end) - first_row - row, 0)
+            first = matrix.data + 2 * (start * units + Int64(first_column + column))
+            address = Variable(first, Int64)
+            with loop(0, STRIP_ROWS, 4 * rows_at_once) as top:
+                below = [top + index * rows_at_once for index in range(4)]
+                offsets = [self._fragments.offset(row + down, 2 * column) for down in below]
+                loaded = [ptx.load("shared", piece + offset, 16) for offset in offsets]
+                for down, unit in zip(below, loaded, strict=True):
+                    ptx.store("global", address.value, unit, 16, only_if=down < rows)
+                    address.value += matrix.row_stride * (2 * units * rows_at_once)

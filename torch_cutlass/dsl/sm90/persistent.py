@@ -172,16 +172,21 @@ class Block:
         with loop(first, itinerary.length, stride) as index:
             segment = self._segment(index)
             is_whole = Boolean(bool(ragged) or segment.steps == self._division.k_steps)
+            warp_row = first_row + (warp & 3) * STRIP_ROWS
             if self._is_pingpong:
+                # While it waits for its turn: after that, any delay idles the tensor cores.
+                epilogue.begin(self._origin(segment.tile), warp_row)
+                epilogue.request_inputs()
                 ptx.wait(self._turns + 8 * group, ((index >> 1) ^ group ^ 1) & 1)
             if scale_slack(self._spec):
                 consumer.turn_to_group(self._tiling.routing.entry(segment.tile).start)
             consumer.start()
             done = 1 + self._finish_deferred(consumer, epilogue, segment.steps)
 
-            epilogue.begin(self._origin(segment.tile), first_row + (warp & 3) * STRIP_ROWS)
-            with when(is_whole):
-                epilogue.request_inputs()
+            if not self._is_pingpong:
+                epilogue.begin(self._origin(segment.tile), warp_row)
+                with when(is_whole):
+                    epilogue.request_inputs()
             with loop(done, segment.steps):
                 consumer.step()
             if self._is_pingpong:
