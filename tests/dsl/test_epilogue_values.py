@@ -12,6 +12,7 @@ from tests.support.epilogues.reference import HALVES
 from tests.support.epilogues.samples import Sample, dtype_for, kernel, random_call
 from tests.support.epilogues.warps import Warps
 from torch_cutlass.catalog.epilogues.activations import CODES, FORMULAS
+from torch_cutlass.catalog.epilogues.stages import stages
 from torch_cutlass.catalog.geometry import geometry
 from torch_cutlass.catalog.operations import OPERATIONS
 from torch_cutlass.catalog.rules import why_illegal
@@ -145,6 +146,25 @@ def test_random_epilogues(seed):
         seed, STAGED[(seed + 1 + seed // 4 % 3) % 4], aligned=False, batch=(2,) * (seed % 7 == 0)
     )
     run_random(seed, "decode", aligned=seed % 2 == 0, batch=(2,))
+
+
+@pytest.fixture
+def wide_chunks(monkeypatch):
+    """The random epilogues have too many ports for the registers, which do not count here."""
+    monkeypatch.setattr(f"{geometry.__module__}._fits_wide_chunks", lambda spec, shape: True)
+    monkeypatch.setattr(f"{geometry.__module__}._least_staging", lambda spec: 8192)
+    geometry.cache_clear()
+    yield
+    geometry.cache_clear()
+
+
+@pytest.mark.usefixtures("wide_chunks")
+@pytest.mark.parametrize(
+    "seed", [x for x in SEEDS if not stages(random_epilogue(x)).can_defer][:16]
+)
+def test_chunks_of_64_columns(seed):
+    assert geometry(kernel(random_epilogue(seed), "pingpong", "64x128")).chunk_columns == 64
+    run_random(seed, STAGED[seed % 2 * 2], aligned=seed % 3 > 0)
 
 
 def smooth(result):
