@@ -1,8 +1,8 @@
 // The one entry signature of every kernel, and its argument structs.
 // torch_cutlass/catalog/abi.py reads this file.
 //
-// A struct grows only at its end, and zero must mean "as before" in a new field: an entry reads
-// the fields that it knows, so packs built earlier stay valid. Anything else raises the version.
+// A pack records a hash of its structs' fields, and is refused once any of them has changed. Raise
+// the version for a change of meaning that leaves the fields as they are.
 #pragma once
 
 #include <stdint.h>
@@ -101,7 +101,7 @@ struct TcSchedule {
   int32_t is_dynamic;
 };
 
-// What narrow operands mean. With i = k >> k_shift and j = n >> n_shift, they stand for
+// The scales of quantized operands. With i = k >> k_shift and j = n >> n_shift, they stand for
 //   a[m, k] * scales.a[m, i]   and   (b[k, n] - scales.zeros[i, j]) * scales.b[i, j].
 // A scale that is the same along an axis has a stride of 0 there. Beside a 16-bit `a`, `b` is a
 // packed weight, whose strides count bytes.

@@ -97,7 +97,7 @@ def test_the_order_of_names_is_the_same_in_every_process():
 
 def test_specs_survive_json():
     specs = list(Manifest(tuple(ARCHITECTURES)))
-    assert load_manifest(dump_specs(specs))[1] == specs
+    assert list(load_manifest(dump_specs(specs)).specs.values()) == specs
 
 
 def test_a_record_may_lack_optional_fields_and_have_unknown_ones():
@@ -170,7 +170,6 @@ ILLEGAL = [
     (DSL, {"stages": 5}, "do not fit in shared memory"),
     (DSL, {"tile": (128, 104, 64)}, "16 columns at a time"),
     (DSL, {"tile": (128, 112, 64), "cluster": (4, 1, 1)}, "whole 8-row swizzle groups"),
-    (DECODE, {"op": "gate_grad"}, "no backward pass"),
     (DECODE, {"cluster": (2, 1, 1)}, "cluster is its K split"),
     (DECODE, {"layout": "cc"}, "tokens are row-major"),
     (DECODE, {"tile": (128, 256, 64), "stages": 2}, "partial sums must fit"),
@@ -299,7 +298,7 @@ def test_the_lowest_level_has_every_kind_of_grouped_kernel(dtype):
     assert {(s.family, s.op, s.layout, s.schedule, s.gathers) for s in specs} == {
         *product(FAMILIES, ["grouped_gemm"], (*ragged_m, "cr"), persistent, [False]),
         *product(["dsl"], forward, ragged_m, (*persistent, "decode"), either),
-        *product(["dsl"], ["grouped_gate_grad"], ragged_m, persistent, [False]),
+        *product(["dsl"], ["grouped_gate_grad"], ragged_m, (*persistent, "decode"), [False]),
     }
 
 

@@ -5,7 +5,6 @@ import os
 import re
 import shutil
 import stat
-from dataclasses import asdict
 from pathlib import Path
 
 import pytest
@@ -14,6 +13,7 @@ from tests.support.stored_samples import BUILD, FAILS, PASSES, STORED, WINNERS
 from torch_cutlass.cli import main
 from torch_cutlass.planner.gpus import GPUS
 from torch_cutlass.runtime import tuning, user_files, verify_results
+from torch_cutlass.runtime.tuning import entry_of
 from torch_cutlass.testing.report import write_report
 
 pytestmark = pytest.mark.filterwarnings("error::torch_cutlass.runtime.tuning.TuningWarning")
@@ -76,7 +76,7 @@ def test_saving_keeps_the_title_the_notes_the_link_and_the_permissions(path):
     path.symlink_to(target)
     tuning.save("H200", {KEY: WINNERS[OTHER_KEY]})
     title, text = target.read_text().split("\n", 1)
-    document["gpus"]["H200"][KEY] |= asdict(WINNERS[OTHER_KEY])
+    document["gpus"]["H200"][KEY] |= entry_of(WINNERS[OTHER_KEY])
     assert (title, json.loads(text)) == ("# Our cluster", document)
     assert (path.is_symlink(), stat.S_IMODE(target.stat().st_mode)) == (True, 0o640)
 

@@ -23,7 +23,7 @@ from torch_cutlass.codegen.toolchain import CSRC, PACKAGE, BuildError, host_comp
 from torch_cutlass.planner.gpus import GPUS
 from torch_cutlass.planner.support import runs_on
 
-SOURCE = '#include "abi.h"\nTC_EXPORT int tc_answer() { return 41 + TC_ABI_VERSION; }\n'
+SOURCE = '#include "abi.h"\nTC_EXPORT int tc_answer() { return 41 + TC_KIND_GEMM; }\n'
 ANSWER = 42
 E4M3_TO_BF16 = "cutlass::float_e4m3_t, cutlass::float_e4m3_t, cutlass::bfloat16_t"
 # Starts without the package's `__init__`, and so without torch.

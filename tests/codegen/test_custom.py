@@ -68,7 +68,7 @@ def test_a_generated_registry_needs_no_pytorch(tmp_path):
     run([*command, "-o", "registry.so"], cwd=tmp_path)
     manifest = ctypes.CDLL(str(tmp_path / "registry.so")).tc_pack_manifest
     manifest.restype = ctypes.c_char_p
-    assert load_manifest(manifest())[1] == [custom_mxfp8.SPEC]
+    assert list(load_manifest(manifest()).specs.values()) == [custom_mxfp8.SPEC]
 
 
 def test_the_whole_space_lists_lazily_and_ends_quietly_on_a_closed_pipe():

@@ -40,11 +40,15 @@ def test_a_manifest_is_checked_before_its_kernels_are_built_again(tmp_path, monk
     monkeypatch.setattr(objects, "run", lambda *_, **__: pytest.fail("a compiler started"))
     spec = next(spec for spec in SPECS if spec.fast_accum and spec.family == "cutlass")
     document = json.loads(dump_specs([spec]))
+
+    def stored():
+        return load_manifest(json.dumps(document)).specs.values()
+
     document["kernels"][0]["name"] = WORDS[-3]
-    assert [each.name for each in load_manifest(json.dumps(document))[1]] == [spec.name]
+    assert [each.name for each in stored()] == [spec.name]
     document["kernels"][0]["fast_accum"] = WORDS[-3]
     with pytest.raises(BuildError, match="fast_accum must be True or False"):
-        build_pack(load_manifest(json.dumps(document))[1], tmp_path / "bad.pack.so")
+        build_pack(stored(), tmp_path / "bad.pack.so")
 
 
 def test_globs_are_lists_in_any_letter_case():

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from tests.support.emulator.launcher import launcher_fixture  # noqa: F401
 from tests.support.heap import heap_bytes
 from torch_cutlass import compress_2to4, options
-from torch_cutlass.planner.problem import Realignment
+from torch_cutlass.planner.launcher.realignment import Realignment
 from torch_cutlass.runtime import launcher as launcher_module
 from torch_cutlass.runtime.dispatch import install, record_plans
 from torch_cutlass.runtime.operators import Operator

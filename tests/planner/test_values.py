@@ -10,8 +10,9 @@ from hypothesis import strategies as st
 from tests.support.emulator.steps import extent, run_plan, view_of
 from tests.support.plan_cases import A100, ACTIVATIONS, H100, SHIPPED, Case, integers, kernel
 from torch_cutlass.catalog.manifest import PACKS
+from torch_cutlass.planner.launcher.realignment import Realignment
 from torch_cutlass.planner.planning import candidate_plans, make_plan
-from torch_cutlass.planner.problem import Options, Realignment
+from torch_cutlass.planner.problem import Options
 
 OPERATIONS = PACKS["gemm"]
 HALVES = (torch.bfloat16, torch.float16)

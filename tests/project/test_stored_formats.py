@@ -19,6 +19,7 @@ from torch_cutlass import (
     unpack_weight,
 )
 from torch_cutlass.catalog.manifest import load_manifest
+from torch_cutlass.catalog.spec import KernelSpec
 from torch_cutlass.runtime import tuning, verify_results
 
 
@@ -70,7 +71,11 @@ def test_a_new_report_replaces_an_old_one_and_has_all_that_it_had(tmp_path):
 
 
 def test_the_manifest_of_a_pack():
-    specs = load_manifest((STORED / "manifest_1.json").read_bytes())[1]
+    """Its pack must be built again, but its kernels keep their names, which tuning files hold."""
+    text = (STORED / "manifest_1.json").read_bytes()
+    with pytest.raises(ValueError, match="its format is 1; this release reads 2"):
+        load_manifest(text)
+    specs = map(KernelSpec.from_json, json.loads(text)["kernels"])
     assert {spec.name: spec for spec in specs} == known.SPECS
 
 

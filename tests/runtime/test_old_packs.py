@@ -1,16 +1,18 @@
 """A pack or a launcher is never used for what was added after it was built."""
 
 import json
-from ctypes import Structure, c_int64
+from ctypes import Structure, c_double, c_int64
 from pathlib import Path
 
 import pytest
 import torch
 
 from tests.support.stand_in_libraries import compile_library, make_pack
+from tests.support.stored_samples import STORED
 from torch_cutlass import explain, kernels, load_pack, options
 from torch_cutlass.catalog import abi
-from torch_cutlass.catalog.features import UNRECORDED, check_layouts, launcher_stamp, pack_features
+from torch_cutlass.catalog.epilogues.definitions.linear import LINEAR
+from torch_cutlass.catalog.features import launcher_stamp, layout_hash, pack_features
 from torch_cutlass.catalog.manifest import (
     LAUNCHER_FILE,
     Manifest,
@@ -19,8 +21,8 @@ from torch_cutlass.catalog.manifest import (
     pack_file,
 )
 from torch_cutlass.planner.gpus import GPUS
-from torch_cutlass.planner.plan import Plan, PlanError, Relocation, Step
-from torch_cutlass.runtime import devices, packs, verification
+from torch_cutlass.planner.plan import PlanError
+from torch_cutlass.runtime import devices, packs
 from torch_cutlass.runtime.launcher import PROTOCOL_VERSION, Launcher
 from torch_cutlass.runtime.libraries import LibraryError
 from torch_cutlass.runtime.old_packs import packs_can_run
@@ -42,35 +44,24 @@ def folder(tmp_path, monkeypatch):
     monkeypatch.setattr(devices, "partition", lambda index: ())
 
 
-def old_pack(specs, name="old.so", activations=None, **fields):
-    """It has the given activations, and the given fields in each struct that is named."""
+def old_pack(specs, name="old.so", **features):
     document = json.loads(dump_specs(specs))
-    document["features"]["fields"] |= fields
-    if activations:
-        document["features"]["activations"] = activations
+    document["features"] |= features
     return make_pack(Path(name).absolute(), specs, manifest=json.dumps(document))
 
 
-def unrecorded_pack(specs):
-    manifest = json.dumps({"format": 1, "kernels": [spec.to_json() for spec in specs]})
-    return make_pack(Path("unrecorded.so").absolute(), specs, manifest=manifest)
-
-
-def fields_of(struct):
-    return pack_features().fields[struct]
-
-
 def test_a_manifest_says_what_its_kernels_know():
-    features = load_manifest(dump_specs(SPECS))[2]
+    features = load_manifest(dump_specs(SPECS)).features
     assert features.activations[:2] == ["relu", "gelu"]
-    assert features.fields["GemmArgs"][:3] == ["header", "batch", "m"]
-    assert {"Epilogue", "ConvAxis", "SparseArgs"} <= features.fields.keys()
+    assert features.epilogues["gemm"] == LINEAR.id
 
 
-def test_packs_of_the_first_release_still_serve():
-    check_layouts(UNRECORDED)
-    load_pack(unrecorded_pack(SPECS))
-    assert explain("gemm", X, X.T, activation="silu").family == "dsl"
+@pytest.mark.parametrize(("version", "cause"), [(None, "ABI is version 1"), (2, "format is 1")])
+def test_a_pack_of_the_first_release_is_refused(version, cause):
+    manifest = (STORED / "manifest_1.json").read_text()
+    path = make_pack(Path("first.so").absolute(), [], manifest=manifest, abi_version=version)
+    with pytest.raises(LibraryError, match=f"{cause}.*delete it, and {REBUILD}"):
+        load_pack(path)
 
 
 @pytest.mark.parametrize("known", [["relu", "gelu"], ["relu", "gelu", "silu", "gelu_tanh"]])
@@ -104,50 +95,35 @@ def test_a_convolution_is_refused_too():
         explain("conv2d", x, weight, activation="gelu")
 
 
-def test_a_field_that_a_pack_lacks_must_be_zero():
-    class GemmArgs(Structure):
-        _fields_ = (*abi.GemmArgs._fields_, ("novelty", c_int64))
-
-    def can_run(*relocations, **values):
-        return packs_can_run(Plan((), (), (Step(OURS[0].name, GemmArgs(**values), relocations),)))
-
-    load_pack(unrecorded_pack(OURS))
-    assert can_run(Relocation(GemmArgs.a.offset, "a"), m=8)
-    assert not can_run(novelty=1)
-    assert not can_run(Relocation(GemmArgs.novelty.offset, "a"))
-
-
-def test_a_field_that_was_reserved_is_lacking():
-    schedule = ["reserved" if name == "tma_stores" else name for name in fields_of("Schedule")]
-    load_pack(old_pack(OURS, Schedule=schedule))
-    with pytest.raises(PlanError, match=r"lacks the argument Schedule\.tma_stores"):
+def test_only_the_operation_whose_epilogue_changed_is_refused():
+    specs = list(Manifest(ops=["gemm", "gated_gemm"], include=["dsl*_bf16_rc_128x*"]))
+    load_pack(old_pack(specs, epilogues=pack_features().epilogues | {"gemm": 1}))
+    assert explain("gated_gemm", X, X.T, X.T).spec.op == "gated_gemm"
+    with pytest.raises(PlanError, match=f"lacks this release's epilogue of gemm.*{REBUILD}"):
         explain("gemm", X, X.T)
 
 
-@pytest.mark.parametrize(
-    "fields",
-    [
-        {"Matrix": fields_of("Matrix")[:-1]},
-        {"GemmArgs": fields_of("GemmArgs")[::-1]},
-        {"GemmArgs": [*fields_of("GemmArgs"), "novelty"]},
-    ],
-)
-def test_a_pack_whose_fields_lie_elsewhere_is_refused_whole(fields):
-    with pytest.raises(LibraryError, match=f"has other fields.*{REBUILD}"):
-        load_pack(old_pack(SPECS, **fields))
+def test_tuning_offers_no_plan_that_a_pack_cannot_run():
+    plans = [explain("gemm", X, X.T, activation=x, gpu="H100") for x in ("relu", "silu")]
+    load_pack(old_pack([*{plan.spec for plan in plans}], activations=["relu"]))
+    assert [packs_can_run(plan) for plan in plans] == [True, False]
 
 
-def test_blackwells_first_ragged_stores_are_not_used(monkeypatch):
-    monkeypatch.setattr(devices, "describe", lambda index: GPUS["B200"])
-    monkeypatch.setattr(verification, "warn_once", lambda *notice: None)
-    specs = list(Manifest([100], ["grouped_gemm"], include=["dsl*_bf16_rc_*"]))
-    call = X, X.view(4, 512, 2048).mT, torch.empty(4, dtype=torch.int32, device="meta")
-    with options(family="dsl"):
-        load_pack(unrecorded_pack(specs))
-        with pytest.raises(PlanError, match=f"ragged M.*{REBUILD}"):
-            explain("grouped_gemm", *call)
-        load_pack(make_pack(Path("new.so").absolute(), specs))
-        assert explain("grouped_gemm", *call).spec in specs
+def struct(*fields):
+    return type("Struct", (Structure,), {"_fields_": fields})
+
+
+def test_any_change_of_a_field_at_any_depth_changes_the_layout():
+    m, n, k = ((name, c_int64) for name in "mnk")
+    inner = [(m, n), (n, m), (m,), (m, k), (m, ("n", c_double)), (m, n, k)]
+    kinds = [struct(*fields) * length for fields in inner for length in (2, 3)]
+    assert len({layout_hash([struct(("ports", kind))]) for kind in kinds}) == len(kinds)
+    assert layout_hash([struct(m, n)]) == layout_hash([struct(m, n)])
+
+
+def test_a_pack_with_another_layout_is_refused_whole():
+    with pytest.raises(LibraryError, match=f"have other fields.*{REBUILD}"):
+        load_pack(old_pack(SPECS, layout=layout_hash([abi.GemmArgs])))
 
 
 @pytest.mark.parametrize("name", ["extra", "later"])
@@ -164,9 +140,11 @@ def test_a_pack_that_is_rebuilt_in_place_is_loaded_anew(tmp_path):
     assert kernels() == OURS[:3]
 
 
-@pytest.mark.parametrize("missing", ["silu", "term_stride", "split_steps", "c128"])
+@pytest.mark.parametrize(
+    "missing", ["silu", layout_hash(abi.STRUCTS.values()), "c128", str(LINEAR.id)]
+)
 def test_a_launcher_that_lacks_anything_is_refused(tmp_path, missing):
-    assert f'"{missing}"' in launcher_stamp()
+    assert missing in launcher_stamp()
     stamp = json.dumps(launcher_stamp().replace(missing, "other"))
     source = f"""
         int tc_protocol_version(void) {{ return {PROTOCOL_VERSION}; }}

@@ -3,7 +3,7 @@
 import json
 import warnings
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, replace
+from dataclasses import replace
 
 import pytest
 import torch
@@ -77,14 +77,14 @@ def test_saved_choices_apply_to_their_gpu_model_only(call):
 
 
 def test_reads_a_byte_order_mark_and_crlf(call, path):
-    path.write_text(document({call.key: asdict(call.other)}), "utf-8-sig", newline="\r\n")
+    path.write_text(document({call.key: tuning.entry_of(call.other)}), "utf-8-sig", newline="\r\n")
     assert call.kernel() == call.other.kernel
 
 
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        (document({"key": asdict(CHOICE)})[:-20], "cut short"),
+        (document({"key": tuning.entry_of(CHOICE)})[:-20], "cut short"),
         ("", "cut short"),
         (document({}, version=99), "version is 99"),
         ("[]", "version is None"),
@@ -104,8 +104,8 @@ def test_an_unreadable_file_warns_once_and_is_never_overwritten(call, path, text
 @pytest.mark.parametrize(
     "damage",
     [
-        lambda choice: asdict(replace(choice, kernel="a_kernel_that_is_gone")),
-        lambda choice: asdict(replace(choice, schedule=Schedule(workers=9999))),
+        lambda choice: tuning.entry_of(replace(choice, kernel="a_kernel_that_is_gone")),
+        lambda choice: tuning.entry_of(replace(choice, schedule=Schedule(workers=9999))),
         lambda choice: {"kernel": choice.kernel},
         lambda choice: {"kernel": choice.kernel, "schedule": {"workers": [1]}},
         lambda choice: {"kernel": choice.kernel, "schedule": {"threads": 1}},
@@ -126,7 +126,7 @@ def test_racing_writers_lose_nothing(tmp_path):
         list(pool.map(lambda i: tuning.save(GPU.name, {f"key {i}": CHOICE}, path), range(16)))
     assert tuning.read_document(path)["gpus"][GPU.name] == {
         "unknown": {"written by": "a later release"},
-        **{f"key {i}": asdict(CHOICE) for i in range(16)},
+        **{f"key {i}": tuning.entry_of(CHOICE) for i in range(16)},
     }
 
 

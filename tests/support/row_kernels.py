@@ -8,7 +8,7 @@ import torch
 from tests.support.quantized_kernels import SOURCES, UNWRITTEN
 from tests.support.support_kernels import REFUSED, matrix
 from torch_cutlass.catalog import abi
-from torch_cutlass.planner.launcher.rows import plan_rows
+from torch_cutlass.planner.gpus import GPUS
 from torch_cutlass.runtime.calls import Operand
 from torch_cutlass.runtime.operators import OPERATORS
 
@@ -89,7 +89,7 @@ class RowKernels:
     def run_op(self, name, **arguments):
         tensors = {key: self.moved(x) for key, x in arguments.items() if x is not None}
         problem = OPERATORS[name].pose(arguments | {k: Operand.of(x) for k, x in tensors.items()})
-        return [x.cpu() for x in self.run_plan(plan_rows(problem, False), tensors)]
+        return [x.cpu() for x in self.run_plan(problem.plan(GPUS["H100"], False), tensors)]
 
     def check_op(self, name, **arguments):
         expected = getattr(torch.ops.cutlass, name)(**arguments)

@@ -1,4 +1,4 @@
-"""Batches of matrices: views whose axes are sorted into batch, rows and columns."""
+"""Batches of matrices: views whose axes are nested in three modes, as in a CuTe layout."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -8,7 +8,7 @@ from math import prod
 from ..catalog.dtypes import DType
 from .views import TMA_ALIGNMENT_BYTES, View
 
-# Of the GPU's caches.
+# The size of a cache line.
 LINE_BYTES = 128
 # From here on, starting each row on a cache line wastes at most an eighth of a buffer.
 LONG_ROW_BYTES = 8 * LINE_BYTES
@@ -27,6 +27,11 @@ def ceil_div(size: int, step: int) -> int:
 
 def round_up(size: int, step: int) -> int:
     return ceil_div(size, step) * step
+
+
+def spans(size: int, step: int) -> list[tuple[int, int]]:
+    """The start and the size of each part of an axis that is cut every `step`."""
+    return [(start, min(step, size - start)) for start in range(0, size, step)]
 
 
 def padded_length(length: int, dtype: DType) -> int:
@@ -49,7 +54,7 @@ def merged(axes: Iterable[tuple[int, int]]) -> Axes:
 
 @dataclass(frozen=True)
 class Matrix:
-    """The other fields are a View's."""
+    """A batch of matrices. Apart from `modes`, its fields are those of a View."""
 
     buffer: str
     dtype: DType
@@ -121,6 +126,16 @@ def as_matrix(view: View, *modes: Sequence[int]) -> Matrix:
     strides = iter([0] * (rank - len(own)) + own)
     axes = tuple(merged([(size, next(strides)) for size in sizes]) for sizes in modes)
     return Matrix(view.buffer, view.dtype, axes, view.offset, view.misalignment, view.is_conjugate)
+
+
+def matrix_of(view: View) -> Matrix:
+    """Its last two axes are the rows and the columns, and the others the batch."""
+    return as_matrix(view, view.shape[:-2], view.shape[-2:-1], view.shape[-1:])
+
+
+def rows_of(view: View) -> Matrix:
+    """One matrix, with a row for each index of the first axis."""
+    return as_matrix(view, (), view.shape[:1], view.shape[1:])
 
 
 @dataclass(frozen=True)

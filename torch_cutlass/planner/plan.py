@@ -10,7 +10,7 @@ from typing import NamedTuple
 from ..catalog.abi import ConvArgs
 from ..catalog.dtypes import DType
 from ..catalog.spec import KernelSpec
-from .views import View
+from .views import View, packed_strides
 
 # Entries that the launcher itself exports.
 COPY, FINISH, CLEAR, QUANTIZE, EXPAND = "copy", "finish", "clear", "quantize", "expand"
@@ -32,9 +32,8 @@ class Buffer:
     strides: tuple[int, ...]
 
     @classmethod
-    def of(cls, view: View) -> "Buffer":
-        """For a view that has all of it."""
-        return cls(view.buffer, view.dtype, view.shape, view.strides)
+    def packed(cls, name: str, dtype: DType, shape: tuple[int, ...]) -> "Buffer":
+        return cls(name, dtype, shape, packed_strides(shape))
 
     @property
     def view(self) -> View:

@@ -8,38 +8,25 @@ from types import MappingProxyType
 from ..catalog.dtypes import DTYPES
 from ..catalog.spec import KernelSpec
 from .gemm.candidates import Candidate, Choice, Search
-from .gemm.encoding import (
-    COUNTERS,
-    GROUP_ARRAYS,
-    PARTIALS,
-    copy_steps,
-    expand_step,
-    finish_step,
-    gemm_steps,
-    group_array_bytes,
-    overlaps_launches,
-    route_step,
-    take_step,
-)
-from .gemm.launches import Copy, Expand, Finish, Routing, Take
+from .gemm.encoding import GROUP_ARRAYS, group_array_bytes, overlaps_launches
 from .gemm.long_sums import DRIFTS
 from .gemm.matmul import Matmul, canonicalize
 from .gemm.scaling import SCALE_FIELDS
 from .gemm.sequence import GemmSequence
 from .gemm.support import admit, check_format, why_second_choice, widened
 from .gpus import Gpu
-from .launcher.realignment import plan_realignment
 from .matrices import Matrix, Need
-from .plan import Buffer, Plan, PlanError, Step
-from .problem import Options, Problem, Realignment
+from .plan import Buffer, Plan, PlanError
+from .problem import Options, Problem
 from .standalone import LauncherProblem, Standalone
 from .support import NO_SCHEDULE, check_options, why_slower
 from .views import TMA_ALIGNMENT_BYTES
 
-AnyProblem = Problem | Realignment | Standalone | LauncherProblem
+AnyProblem = Problem | Standalone | LauncherProblem
 __all__ = ["AnyProblem", "Choice", "candidate_plans", "make_plan", "tuning_key"]
 
-# Among this many tiles one fits well, so no copy pays for another. Planning is then much quicker.
+# Once this many kernels have candidates, one tile fits well, so those that need more copies are
+# not priced. That makes planning much quicker.
 ENOUGH_KERNELS = 12
 
 
@@ -52,8 +39,6 @@ def make_plan(
 ) -> Plan:
     """The candidate that `tuned` names for the problem, or else the one estimated fastest."""
     overlap = overlaps_launches(gpu, options)
-    if isinstance(problem, Realignment):
-        return plan_realignment(problem.source, overlap)
     if isinstance(problem, LauncherProblem):
         return problem.plan(gpu, overlap)
     check_options(problem.name, specs, gpu, options)
@@ -62,7 +47,7 @@ def make_plan(
     check_format(problem, gpu)
     matmul = widened(canonicalize(problem, options), specs, gpu, options)
     if not matmul.multiplies:
-        return _encode(matmul, GemmSequence(matmul, None), None, overlap)
+        return GemmSequence(matmul, None).plan(matmul.results, overlap)
 
     ranked, rejected = _rank(matmul, specs, gpu, options)
     wanted = tuned.get(_key(matmul, options)) if tuned else None
@@ -73,7 +58,7 @@ def make_plan(
         if each.spec is not best.spec and each.spec.name not in losers:
             estimate = why_slower(each.seconds, best.seconds)
             losers[each.spec.name] = "tuning chose another kernel" if measured else estimate
-    plan = _encode(matmul, best.sequence, best, overlap)
+    plan = _encode(matmul, best, overlap)
     return replace(plan, rejected=losers | rejected, is_tuned=bool(measured))
 
 
@@ -85,7 +70,7 @@ def candidate_plans(
     matmul = widened(canonicalize(problem, options), specs, gpu, options)
     ranked = _rank(matmul, specs, gpu, options)[0] if matmul.multiplies else []
     overlap = overlaps_launches(gpu, options)
-    return ((each.choice, _encode(matmul, each.sequence, each, overlap)) for each in ranked)
+    return ((each.choice, _encode(matmul, each, overlap)) for each in ranked)
 
 
 def tuning_key(problem: Problem, options: Options) -> str:
@@ -98,7 +83,7 @@ def _key(matmul: Matmul, options: Options) -> str:
     matrices = {**matmul.operands, **matmul.inputs, **matmul.outputs}
     words = [
         problem.kernel_op,
-        "x".join(map(str, (*matmul.shape, matmul.k))),
+        _sizes(matmul),
         *(f"{role}={m.dtype.name}:{_layout_word(m)}" for role, m in matrices.items()),
         *_scale_words(matmul),
         matmul.grouping and f"ragged_{matmul.grouping.ragged}={matmul.grouping.count}",
@@ -113,6 +98,10 @@ def _key(matmul: Matmul, options: Options) -> str:
         options.kernel or options.family,
     ]
     return " ".join(word for word in words if word)
+
+
+def _sizes(matmul: Matmul) -> str:
+    return "x".join(map(str, (*matmul.shape, matmul.k)))
 
 
 def _scale_words(matmul: Matmul) -> Iterator[str]:
@@ -163,46 +152,18 @@ def _rank(
     if not ranked:
         who = f"kernel {options.kernel} cannot" if options.kernel else "no kernel can"
         raise PlanError(
-            f"{matmul.problem.name}: {who} run {'x'.join(map(str, (*matmul.shape, matmul.k)))} with "
+            f"{matmul.problem.name}: {who} run {_sizes(matmul)} with "
             f"sm_margin={options.sm_margin} and batch_invariant={options.batch_invariant}; "
             "relax those, or make smaller calls"
         )
     return sorted(ranked, key=lambda each: each.seconds), rejected
 
 
-def _encode(
-    matmul: Matmul, sequence: GemmSequence, candidate: Candidate | None, overlap: bool
-) -> Plan:
-    steps: list[Step] = []
-    for launch in sequence.launches:
-        if isinstance(launch, Copy):
-            steps += copy_steps(launch, overlap)
-        elif isinstance(launch, Finish):
-            steps.append(finish_step(launch, overlap))
-        elif isinstance(launch, Expand):
-            steps.append(expand_step(launch, overlap))
-        elif isinstance(launch, Routing):
-            steps.append(route_step(launch, overlap))
-        elif isinstance(launch, Take):
-            steps.append(take_step(launch, overlap))
-        elif candidate:
-            schedule = candidate.schedules[launch.workload]
-            steps += gemm_steps(launch, candidate.spec, schedule, overlap)
-
-    # Launches run one after another, so they share the workspace of their K splits.
-    schedules = candidate.schedules.values() if candidate else ()
-    floats = max((schedule.partial_floats for schedule in schedules), default=0)
-    words = max((schedule.counter_words for schedule in schedules), default=0)
-    arrays = 0
-    if candidate and matmul.grouping:
-        arrays = max(group_array_bytes(candidate.spec, s, matmul.grouping.count) for s in schedules)
-    shared = ((PARTIALS, "f32", floats), (COUNTERS, "s32", words), (GROUP_ARRAYS, "u8", arrays))
-    workspace = [Buffer(name, DTYPES[dtype], (size,), (1,)) for name, dtype, size in shared if size]
-    return Plan(
-        results=matmul.results,
-        workspace=(*sequence.workspace, *workspace),
-        steps=tuple(steps),
-        spec=candidate.spec if candidate else None,
-        copies=tuple(dict.fromkeys(sequence.copies)),
-        seconds=candidate.seconds if candidate else None,
-    )
+def _encode(matmul: Matmul, candidate: Candidate, overlap: bool) -> Plan:
+    seconds, spec, sequence, schedules, _ = candidate
+    plan = sequence.plan(matmul.results, overlap, spec, schedules, seconds=seconds)
+    groups = matmul.grouping.count if matmul.grouping else 0
+    if size := max(group_array_bytes(spec, each, groups) for each in schedules.values()):
+        arrays = Buffer.packed(GROUP_ARRAYS, DTYPES["u8"], (size,))
+        return replace(plan, workspace=(*plan.workspace, arrays))
+    return plan

@@ -134,13 +134,6 @@ class Problem:
 
 
 @dataclass(frozen=True)
-class Realignment:
-    """A copy of `source` whose last axis is contiguous and padded to a multiple of 16 bytes."""
-
-    source: View
-
-
-@dataclass(frozen=True)
 class Options:
     family: str | None = None
     kernel: str | None = None

@@ -1,10 +1,10 @@
-"""Keeps a call away from kernels that were built before something that it uses was added."""
+"""Keeps a call away from kernels that were built without its activation or its epilogue."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from ..catalog.epilogues.activations import CODES
-from ..catalog.features import Features, leaves, pack_features
+from ..catalog.features import Features, pack_features
 from ..catalog.spec import KernelSpec
 from ..planner.plan import Plan, PlanError, Step
 from . import packs
@@ -42,29 +42,16 @@ def _first_fault(plan: Plan) -> tuple[KernelSpec, packs.Pack, str] | None:
         pack = packs.pack_of(step.entry)
         if pack and not pack.is_current:
             spec = pack.specs[step.entry]
-            if lack := _lack_of_kernel(spec, pack.features) or _lack(step, pack.features):
+            if lack := _lack(spec, step, pack.features):
                 return spec, pack, lack
     return None
 
 
-def _lack_of_kernel(spec: KernelSpec, built: Features) -> str | None:
-    is_same = built.epilogues.get(spec.op) == pack_features().epilogues.get(spec.op)
-    return None if is_same else f"this release's epilogue of {spec.op}"
-
-
-def _lack(step: Step, built: Features) -> str | None:
-    """A field that holds zeros, and that no address is put into, means what it did before."""
-    data, relocated = bytes(step.arguments), [each.position for each in step.relocations]
-    for struct, name, offset in leaves(step.arguments):
-        kind = type(struct)
-        if name == "activation" and (code := struct.activation):
-            wanted = list(CODES)[code]
-            if built.activations[code - 1 : code] != [wanted]:
-                return f"the activation {wanted!r}"
-        elif name not in built.fields.get(kind.__name__, ()):
-            field = getattr(kind, name)
-            start = offset + field.offset
-            end = start + field.size
-            if any(data[start:end]) or any(start <= position < end for position in relocated):
-                return f"the argument {kind.__name__}.{name}"
+def _lack(spec: KernelSpec, step: Step, built: Features) -> str | None:
+    if built.epilogues.get(spec.op) != pack_features().epilogues.get(spec.op):
+        return f"this release's epilogue of {spec.op}"
+    # A GEMM has it in its epilogue, and a convolution in its own struct.
+    code = getattr(getattr(step.arguments, "epilogue", step.arguments), "activation", 0)
+    if code and built.activations[code - 1 : code] != [wanted := list(CODES)[code]]:
+        return f"the activation {wanted!r}"
     return None

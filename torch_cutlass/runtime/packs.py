@@ -9,7 +9,7 @@ from pathlib import Path
 from ..catalog import abi
 from ..catalog.architectures import ARCHITECTURES
 from ..catalog.dtypes import DTYPES
-from ..catalog.features import Features, check_layouts, pack_features
+from ..catalog.features import Features, pack_features
 from ..catalog.manifest import ALL_OPS, Contents, load_manifest, pack_file
 from ..catalog.spec import KernelSpec
 from .libraries import REPLACE, Library, LibraryError, library_folder, open_library
@@ -126,7 +126,8 @@ def _contents(library: Library) -> Contents:
         raise ValueError(f"its ABI is version {version}, and this release's is {abi.VERSION}")
     library.tc_pack_manifest.restype = c_char_p
     contents = load_manifest(library.tc_pack_manifest())
-    check_layouts(contents.features)
+    if contents.features.layout != pack_features().layout:
+        raise ValueError("its arguments have other fields than this release's")
     for name, spec in contents.specs.items():
         if not _is_known(spec, name):
             raise ValueError(f"this release does not know its {spec.op} kernel for sm_{spec.arch}")

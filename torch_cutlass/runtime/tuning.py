@@ -3,7 +3,7 @@
 from collections import ChainMap
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import MISSING, asdict, fields
+from dataclasses import MISSING, fields
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -80,13 +80,18 @@ def applied(choices: Mapping[str, Choice]) -> Iterator[None]:
         forget_plans()
 
 
+def entry_of(choice: Choice) -> dict[str, Any]:
+    """As the file holds it."""
+    schedule = {name: getattr(choice.schedule, field.name) for name, field in _FIELDS.items()}
+    return {"kernel": choice.kernel, "schedule": schedule}
+
+
 def save(gpu_name: str, choices: Mapping[str, Choice], path: Path | None = None) -> Path:
     """Merge `choices` into the file. A file that cannot be read is left as it is."""
     path = (path or tuning_path()).resolve()
     with _STORE.editing(path, gpu_name) as entries:
         for key, choice in choices.items():
-            key, measured = spelling(key, entries), asdict(choice)
-            measured["schedule"] = {_STORED.get(x, x): y for x, y in measured["schedule"].items()}
+            key, measured = spelling(key, entries), entry_of(choice)
             earlier = entries[key] if isinstance(entries.get(key), dict) else {}
             # Members that the user has added, such as a note, stay.
             others = {name: x for name, x in earlier.items() if folded(name) not in measured}

@@ -36,6 +36,7 @@ def words(spec: KernelSpec) -> Rules:
         *((field, DTYPES) for field in ("dtype_a", "dtype_b", "dtype_out")),
     ):
         yield getattr(spec, field) in known, f"{field} must be one of {list(known)}"
+    yield not spec.graph or spec.op == CUSTOM, f"only the op {CUSTOM} has a graph"
     optional = (spec.warp_tile, spec.instruction, spec.scale_block)
     shapes = [spec.tile, spec.cluster, *(shape for shape in optional if shape is not None)]
     yield all(len(shape) == 3 for shape in shapes), "shapes have three sizes: M, N and K"

@@ -80,7 +80,7 @@ class _BatchAxes(Axes):
 
 
 def describe(op: OpOverload, equation: str, products: Callable[[Tensor, Tensor], int]) -> None:
-    """As the machinery's. `products` counts the multiplications of one batch, from `a` and `b`."""
+    """As the shared one. `products` counts the multiplications of one batch, from `a` and `b`."""
     axes = _BatchAxes(op, equation, activated=False)
 
     def all_products(arguments: Mapping[str, Any]) -> int:

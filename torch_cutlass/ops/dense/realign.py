@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from ...compat import DispatchKeySet
-from ...planner.problem import Realignment
-from ...planner.views import TMA_ALIGNMENT_BYTES, View
+from ...planner.launcher.realignment import Realignment
+from ...planner.views import TMA_ALIGNMENT_BYTES
 from ..dispatch.autograd import Context, Gradients, below_autograd, differentiate, recorder
 from ..dispatch.checks import Checks
 from ..dispatch.describe import describe
@@ -26,14 +26,6 @@ def _check(x: Tensor) -> list[Result]:
     return [Result(tuple(x.shape), x.dtype, tuple(strides))]
 
 
-def _reference(x: Tensor) -> list[Tensor]:
-    return [x]
-
-
-def _problem(x: View) -> Realignment:
-    return Realignment(x)
-
-
 class Realign(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Context, keyset: DispatchKeySet, x: Tensor) -> Any:
@@ -48,6 +40,6 @@ class Realign(torch.autograd.Function):
         return tangent
 
 
-implement(REALIGN, _check, _reference, _problem)
+implement(REALIGN, _check, lambda x: [x], Realignment)
 differentiate(REALIGN, recorder(Realign))
 describe(REALIGN, "...n -> ...n")

@@ -11,8 +11,8 @@ from .library import kernel
 from .storage import check_before_cast
 
 _KEYS = {"cpu": DispatchKey.AutocastCPU, "cuda": DispatchKey.AutocastCUDA}
-_Cast = Callable[[tuple[Any, ...], torch.dtype | None], list[Any]]
-_casts: dict[tuple[OpOverload, str], _Cast] = {}
+_Cast = Callable[[tuple[Any, ...], torch.dtype, torch.dtype | None], list[Any]]
+_casts: dict[OpOverload, _Cast] = {}
 
 
 def follow_autocast(
@@ -22,52 +22,49 @@ def follow_autocast(
     unless: str | None = None,
 ) -> None:
     """A call that has the argument named `unless` is left as it is."""
-    for device_type in _KEYS:
-        _follow_on(op, addends, kept, unless, device_type)
-
-
-def as_autocast_would(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
-    """Casts `args` for a kernel that the dispatcher runs ahead of autocast."""
-    device_type = args[0].device.type
-    if (op, device_type) in _casts and torch.is_autocast_enabled(device_type):
-        return _casts[op, device_type](args, kwargs.get("out_dtype"))
-    return list(args)
-
-
-def _follow_on(
-    op: OpOverload,
-    addends: Collection[str],
-    kept: Collection[str],
-    unless: str | None,
-    device_type: str,
-) -> None:
-    key = _KEYS[device_type]
-    keyset = DispatchKeySet(key)
     roles = [(x.is_write or x.name in kept, x.name in addends) for x in schema_of(op).arguments]
     exempting = [i for i, x in enumerate(schema_of(op).arguments) if x.name == unless]
 
-    def cast(args: tuple[Any, ...], out_dtype: torch.dtype | None) -> list[Any]:
+    def cast(args: tuple[Any, ...], dtype: torch.dtype, out_dtype: torch.dtype | None) -> list[Any]:
         if exempting and exempting[0] < len(args) and args[exempting[0]] is not None:
             return list(args)
-        dtype = torch.get_autocast_dtype(device_type)
         # What is added to a wider result keeps its precision.
         return [
-            _lowered(x, dtype)
+            lowered(x, dtype)
             if isinstance(x, Tensor) and not (is_kept or (is_addend and x.dtype == out_dtype))
             else x
             for x, (is_kept, is_addend) in zip(args, roles, strict=False)
         ]
 
-    _casts[op, device_type] = cast
+    cast_under_autocast(op, cast)
 
-    @kernel(op, key.name)
+
+def cast_under_autocast(op: OpOverload, cast: _Cast) -> None:
+    """`cast` takes the arguments, autocast's dtype and the call's `out_dtype`."""
+    _casts[op] = cast
+    for device_type in _KEYS:
+        _follow_on(op, cast, device_type)
+
+
+def as_autocast_would(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    """Casts `args` for a kernel that the dispatcher runs ahead of autocast."""
+    device_type = args[0].device.type
+    if op in _casts and device_type in _KEYS and torch.is_autocast_enabled(device_type):
+        return _casts[op](args, torch.get_autocast_dtype(device_type), kwargs.get("out_dtype"))
+    return list(args)
+
+
+def _follow_on(op: OpOverload, cast: _Cast, device_type: str) -> None:
+    keyset = DispatchKeySet(_KEYS[device_type])
+
+    @kernel(op, _KEYS[device_type].name)
     def cast_and_call(*args: Any, **kwargs: Any) -> Any:
-        lowered = cast(args, kwargs.get("out_dtype"))
+        cast_args = cast(args, torch.get_autocast_dtype(device_type), kwargs.get("out_dtype"))
         with exclude_keys(keyset):
-            return op(*lowered, **kwargs)
+            return op(*cast_args, **kwargs)
 
 
-def _lowered(x: Tensor, dtype: torch.dtype) -> Tensor:
+def lowered(x: Tensor, dtype: torch.dtype) -> Tensor:
     if x.dtype in (dtype, torch.float64) or not x.is_floating_point():
         return x
     check_before_cast(x)

@@ -50,6 +50,16 @@ def differentiate(op: OpOverload, record: Callable[..., Any]) -> None:
         return redispatch(keyset, *args, **kwargs)
 
 
+def detach_arguments(op: OpOverload) -> None:
+    """For an op whose results have no gradient, whatever its arguments require."""
+
+    def detached(keyset: DispatchKeySet, *args: Any) -> Any:
+        constants = (x.detach() if isinstance(x, Tensor) else x for x in args)
+        return below_autograd(op, keyset, *constants)
+
+    differentiate(op, detached)
+
+
 def single_level_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """An `apply` of `function` that records one node, whatever transforms are active.
 

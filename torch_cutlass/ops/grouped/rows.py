@@ -230,30 +230,15 @@ def _combining(
     return Combining(x, positions, weights, bounds)
 
 
-implement(
-    TAKE_ROWS,
-    _check_take,
-    lambda **arguments: [_weighted(_plain_take, **arguments)],
-    _taking,
-)
-implement(
-    COMBINE_ROWS,
-    _check_combine,
-    lambda **arguments: [_combined(_plain_take, **arguments)],
-    _combining,
-)
+implement(TAKE_ROWS, _check_take, lambda **x: [_weighted(_plain_take, **x)], _taking)
+implement(COMBINE_ROWS, _check_combine, lambda **x: [_combined(_plain_take, **x)], _combining)
 implement(
     COMBINE_ROWS_GRAD,
     _check_combine_grad,
     partial(_gradients, _plain_take),
     lambda grad, x, index, weights: _taking(grad, index, weights, partners=x),
 )
-implement(
-    _SUM_SEGMENTS,
-    _check_segments,
-    _summed_segments,
-    _combining,
-)
+implement(_SUM_SEGMENTS, _check_segments, _summed_segments, _combining)
 describe_whole(TAKE_ROWS, SUM_ROWS, COMBINE_ROWS, COMBINE_ROWS_GRAD)
 differentiate(TAKE_ROWS, _differentiable_take)
 differentiate(SUM_ROWS, recorder(SumRows))

@@ -6,8 +6,7 @@ from torch.nn import functional
 
 from ...catalog.dtypes import DTYPES
 from ...catalog.quantized import PACKED_BLOCK_BYTES, packed_block_k
-from ...compat import DispatchKeySet
-from ..dispatch.autograd import below_autograd, differentiate
+from ..dispatch.autograd import detach_arguments
 from ..dispatch.library import Result, common_device, declare, kernel
 from ..dispatch.storage import check_storage
 from .checks import WEIGHT_DTYPES, QuantizedChecks, blocks_in
@@ -106,10 +105,4 @@ def _pack(q: Tensor, scales: Tensor, zeros: Tensor | None = None) -> PackedWeigh
     return weight, packed_scales, packed_zeros
 
 
-def _detached(keyset: DispatchKeySet, *tensors: Tensor | None) -> PackedWeight:
-    constants = (None if x is None else x.detach() for x in tensors)
-    packed: PackedWeight = below_autograd(PACK_WEIGHT, keyset, *constants)
-    return packed
-
-
-differentiate(PACK_WEIGHT, _detached)
+detach_arguments(PACK_WEIGHT)

@@ -1,25 +1,20 @@
 """The checks that the sparse ops share."""
 
 from functools import cache
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
+from ...catalog.sparse.format import FORMATS, RESULTS, Format
 from ...runtime.dtypes import torch_dtype
 from ..dispatch.checks import shape_of
 from ..quantized.checks import QuantizedChecks
 from ..quantized.padding_axes import plain_shape
 
-if TYPE_CHECKING:
-    from ...catalog.sparse.format import Format
-
 
 @cache
 def result_dtypes() -> dict[torch.dtype, dict[torch.dtype, list[torch.dtype]]]:
     """By the dtype of `values`, then of `b`. The first is the default."""
-    from ...catalog.sparse.format import RESULTS
-
     table: dict[torch.dtype, dict[torch.dtype, list[torch.dtype]]] = {}
     for (a, b), results in RESULTS.items():
         table.setdefault(torch_dtype(a), {})[torch_dtype(b)] = list(map(torch_dtype, results))
@@ -27,14 +22,12 @@ def result_dtypes() -> dict[torch.dtype, dict[torch.dtype, list[torch.dtype]]]:
 
 
 class SparseChecks(QuantizedChecks):
-    def format_of(self, name: str, x: Tensor, axes: str) -> "Format":
-        from ...catalog.sparse.format import FORMATS
-
+    def format_of(self, name: str, x: Tensor, axes: str) -> Format:
         self.dtype(name, x.dtype, result_dtypes())
         self.matrix(name, x, axes)
         return FORMATS[x.dtype.itemsize]
 
-    def compressed(self, values: Tensor, meta: Tensor, k: int, source_of_k: str) -> "Format":
+    def compressed(self, values: Tensor, meta: Tensor, k: int, source_of_k: str) -> Format:
         stored = self.format_of("values", values, "(M, K/2)")
         if values.shape[1] != stored.columns(k):
             self.fail(

@@ -1,22 +1,20 @@
 """`compress_2to4` and its inverse. Both move bits with PyTorch's elementwise ops, on any device."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import NoReturn
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ...compat import DispatchKeySet
-from ..dispatch.autograd import below_autograd, differentiate
+from ...catalog.sparse.format import BLOCK_ROWS, FORMATS, Format
+from ..dispatch.autograd import detach_arguments
 from ..dispatch.describe import describe_whole
 from ..dispatch.library import Result, TensorOp, common_device, declare, kernel
 from ..dispatch.storage import check_storage
 from ..quantized.padding_axes import with_padding
 from .checks import SparseChecks
-
-if TYPE_CHECKING:
-    from ...catalog.sparse.format import Format
+from .metadata import from_blocks, to_blocks
 
 COMPRESS = declare("compress_2to4(Tensor a) -> (Tensor values, Tensor meta)")
 DECOMPRESS: TensorOp = declare("decompress_2to4(Tensor values, Tensor meta, SymInt k) -> Tensor")
@@ -59,9 +57,6 @@ def _allocate(a: Tensor) -> tuple[Tensor, Tensor]:
 @kernel(COMPRESS, "CPU")
 @kernel(COMPRESS, "CUDA")
 def _compress(a: Tensor) -> tuple[Tensor, Tensor]:
-    from ...catalog.sparse.format import BLOCK_ROWS, FORMATS
-    from .metadata import to_blocks
-
     values, meta = _allocate(a)
     check_storage("compress_2to4", a=a)
     stored = FORMATS[a.dtype.itemsize]
@@ -95,7 +90,7 @@ def _one_of_two(groups: Tensor, is_held: Tensor) -> tuple[Tensor, Tensor]:
     return kept, torch.where(is_second, _SECOND_HALF, _FIRST_HALF).byte()
 
 
-def _refuse(a: Tensor, is_dense: Tensor, first_row: int, stored: "Format") -> NoReturn:
+def _refuse(a: Tensor, is_dense: Tensor, first_row: int, stored: Format) -> NoReturn:
     row, group = divmod(int(is_dense.flatten().byte().argmax()), is_dense.shape[1])
     row, start = first_row + row, group * stored.group
     found = a[row, start : start + stored.group].tolist()
@@ -119,9 +114,6 @@ def _allocate_dense(values: Tensor, meta: Tensor, k: int) -> Tensor:
 @kernel(DECOMPRESS, "CPU")
 @kernel(DECOMPRESS, "CUDA")
 def expanded(values: Tensor, meta: Tensor, k: int) -> Tensor:
-    from ...catalog.sparse.format import FORMATS
-    from .metadata import from_blocks
-
     a = _allocate_dense(values, meta, k)
     check_storage("decompress_2to4", values=values, meta=meta)
     stored = FORMATS[a.dtype.itemsize]
@@ -143,8 +135,6 @@ def _words(x: Tensor) -> Tensor:
 
 def _slices(m: int, k: int) -> Iterator[tuple[slice, slice]]:
     """Of the rows, and of their blocks of metadata."""
-    from ...catalog.sparse.format import BLOCK_ROWS
-
     if k:
         blocks = max(1, _SLICE_VALUES // (BLOCK_ROWS * k))
         for row in range(0, m, blocks * BLOCK_ROWS):
@@ -152,14 +142,6 @@ def _slices(m: int, k: int) -> Iterator[tuple[slice, slice]]:
             yield slice(row, row + blocks * BLOCK_ROWS), slice(block, block + blocks)
 
 
-def _compress_detached(keyset: DispatchKeySet, a: Tensor) -> Any:
-    return below_autograd(COMPRESS, keyset, a.detach())
-
-
-def _decompress_detached(keyset: DispatchKeySet, values: Tensor, meta: Tensor, k: int) -> Any:
-    return below_autograd(DECOMPRESS, keyset, values.detach(), meta, k)
-
-
-differentiate(COMPRESS, _compress_detached)
-differentiate(DECOMPRESS, _decompress_detached)
+detach_arguments(COMPRESS)
+detach_arguments(DECOMPRESS)
 describe_whole(COMPRESS, DECOMPRESS)

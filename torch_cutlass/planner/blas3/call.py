@@ -59,7 +59,3 @@ class Blas3Call:
     def addend(self) -> Matrix | None:
         shape = self.out.shape
         return as_matrix(self.c, shape[:-2], shape[-2:-1], shape[-1:]) if self.c else None
-
-
-def own_batches(view: View) -> Matrix:
-    return as_matrix(view, view.shape[:-2], view.shape[-2:-1], view.shape[-1:])

@@ -16,7 +16,7 @@ from ..standalone import Standalone
 from ..support import NO_SCHEDULE, OVERRUNS_MARGIN, check_forced, overruns_margin, why_slower
 from .algorithms import through_cutlass, through_gemm, through_triangle
 from .call import Blas3Call
-from .sequence import Draft
+from .sequence import Blas3Sequence
 from .support import why_unsupported
 
 
@@ -34,12 +34,12 @@ class Blas3Problem(Standalone):
         return f"{self.call} {options}"
 
     def plan(self, specs: Sequence[KernelSpec], gpu: Gpu, options: Options) -> Plan:
-        draft, tuned = self._draft(gpu, options), self.tuned(gpu.name)
+        sequence, tuned = self._sequence(gpu, options), self.tuned(gpu.name)
         if not all(self.call.out.shape):
-            return draft.plan(None)
+            return sequence.priced(None)
         if not self.call.k:
-            draft.complete(abi.SYMMETRIC, None)
-            return draft.plan(None)
+            sequence.complete(abi.SYMMETRIC, None)
+            return sequence.priced(None)
 
         ranked, rejected = self.candidates(specs, gpu, options)
         wanted = tuned.get(self.tuning_key(options)) if tuned else None
@@ -48,7 +48,7 @@ class Blas3Problem(Standalone):
         plans = [plan for _, plan in ranked]
         check_forced(self.name, rejected, options)
         try:
-            plans.append(through_gemm(draft, lambda x: make_plan(x, specs, gpu, options, tuned)))
+            plans.append(through_gemm(sequence, lambda x: make_plan(x, specs, gpu, options, tuned)))
         except PlanError as error:
             if not plans:
                 raise PlanError(f"{self.name}: {str(error).removeprefix('gemm: ')}") from None
@@ -65,20 +65,20 @@ class Blas3Problem(Standalone):
             if reason := why_unsupported(spec, self.call, gpu, options):
                 rejected[spec.name] = reason
                 continue
-            draft = self._draft(gpu, options)
+            sequence = self._sequence(gpu, options)
             is_ours = spec.op == TRIANGULAR
             ways = list(
-                through_triangle(draft, spec, options)
+                through_triangle(sequence, spec, options)
                 if is_ours
-                else [through_cutlass(draft, spec)]
+                else [through_cutlass(sequence, spec)]
             )
             found += [(Choice(spec.name, schedule), plan) for schedule, plan in ways]
             if not ways:
                 rejected[spec.name] = NO_SCHEDULE
         return sorted(found, key=lambda each: each[1].seconds or 0), rejected
 
-    def _draft(self, gpu: Gpu, options: Options) -> Draft:
-        return Draft(self.call, gpu, overlaps_launches(gpu, options))
+    def _sequence(self, gpu: Gpu, options: Options) -> Blas3Sequence:
+        return Blas3Sequence(self.call, gpu, overlaps_launches(gpu, options))
 
 
 def _best(plans: list[Plan], rejected: dict[str, str], options: Options) -> Plan:

@@ -1,5 +1,6 @@
-"""A BLAS 3 plan in the making: its temporaries, its steps and their estimated time."""
+"""The launches of a BLAS 3 call, with those of `mirror` that complete or conjugate a matrix."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from math import prod
 
@@ -7,65 +8,45 @@ from ...catalog import abi
 from ...catalog.dtypes import DType
 from ...catalog.spec import KernelSpec
 from ..cost.model import elementwise_seconds
-from ..gemm.encoding import Writer, copy_steps
-from ..gemm.launches import Copy
+from ..gemm.candidates import launch_seconds
+from ..gemm.encoding import Writer
+from ..gemm.launch_sequence import LaunchSequence
 from ..gpus import Gpu
-from ..matrices import BATCH, Matrix, Need, padded_length
-from ..plan import MIRROR, Buffer, Plan, Step
-from ..views import View, packed_strides
-from .call import Blas3Call, own_batches
+from ..matrices import Matrix, Need, matrix_of
+from ..plan import MIRROR, Buffer, Plan
+from ..schedules import Schedule, Workload
+from ..views import View
+from .call import Blas3Call
 
 
-class Draft:
+class Blas3Sequence(LaunchSequence):
     def __init__(self, call: Blas3Call, gpu: Gpu, overlap: bool) -> None:
+        super().__init__()
         self.call, self.gpu, self.overlap = call, gpu, overlap
-        self.steps: list[Step] = []
-        self.workspace: list[Buffer] = []
-        self.copies: list[str] = []
+        # Of the launches that were added as Steps.
         self.seconds = 0.0
 
-    def plan(self, spec: KernelSpec | None) -> Plan:
-        return Plan(
-            results=(Buffer.of(self.call.out),),
-            workspace=tuple(self.workspace),
-            steps=tuple(self.steps),
-            spec=spec,
-            copies=tuple(name for name in ("a", "b", "c") if name in self.copies),
-            seconds=self.seconds if spec else None,
-        )
+    def priced(self, spec: KernelSpec | None, schedules: Mapping[Workload, Schedule] = {}) -> Plan:
+        out, seconds = self.call.out, self.seconds + self.overhead(self.gpu)
+        if spec:
+            seconds += sum(launch_seconds(spec, *each, self.gpu) for each in schedules.items())
+        self.copies = [name for name in ("a", "b", "c") if name in self.copies]
+        results = (Buffer.packed(out.buffer, out.dtype, out.shape),)
+        return self.plan(results, self.overlap, spec, schedules, seconds=spec and seconds)
 
     def include(self, plan: Plan) -> None:
-        """Of a GEMM that writes in place."""
-        self.steps += plan.steps
+        """Appends the plan of a GEMM that writes in place."""
+        self.launches += plan.steps
         self.workspace += plan.workspace
         self.copies += plan.copies
         self.seconds += plan.seconds or 0
 
-    def allocate(self, name: str, dtype: DType, shape: tuple[int, ...], major: str = "r") -> View:
-        """Fit for TMA."""
-        if major == "c":
-            return self.allocate(name, dtype, (*shape[:-2], shape[-1], shape[-2])).transposed()
-        padded = (*shape[:-1], padded_length(shape[-1], dtype))
-        name = f"{name}_{len(self.workspace)}"
-        self.workspace.append(Buffer(name, dtype, (prod(padded),), (1,)))
-        return View(name, dtype, shape, packed_strides(padded))
-
-    def readable(self, matrix: Matrix, need: Need) -> Matrix:
-        """The matrix, or a copy that meets the need. A batch that repeats is copied once."""
-        if need.accepts(matrix):
-            return matrix
-        repeats = matrix.repeats(BATCH)
-        source = matrix.window(BATCH, 0, 1) if repeats else matrix
-        target = own_batches(self.allocate("copy", matrix.dtype, source.shape, need.major or "r"))
-        copy = Copy(source, target)
-        self.steps += copy_steps(copy, self.overlap)
-        self.copies.append(matrix.buffer)
-        self.seconds += elementwise_seconds(copy.bytes_moved, self.gpu)
-        return target.with_axis(BATCH, matrix.shape[BATCH], 0) if repeats else target
+    def reserve(self, name: str, dtype: DType, size: int) -> str:
+        return super().reserve(f"{name}_{len(self.workspace)}", dtype, size)
 
     def conjugated(self, view: View) -> View:
         source, result = self._like(view, "conjugate", _major(view))
-        pair = (own_batches(source), own_batches(result))
+        pair = (matrix_of(source), matrix_of(result))
         # The kernel walks along rows.
         first, second = (x.transposed() if _major(view) == "c" else x for x in pair)
         self._mirror(abi.GENERAL, first, second, conjugates=True)
@@ -75,7 +56,7 @@ class Draft:
         """The whole matrix that the triangle of `a` stands for."""
         call = self.call
         source, result = self._like(call.a, "expanded", major)
-        pair = (own_batches(source), own_batches(result))
+        pair = (matrix_of(source), matrix_of(result))
         first, second = (x.transposed() if call.upper else x for x in pair)
         self._mirror(call.form, first, second, is_hermitian=call.hermitian)
         return _repeated(result, call.a.shape)
@@ -91,7 +72,7 @@ class Draft:
         axes = zip(view.shape[:-2], view.strides, strict=False)
         shape = (*(size if stride else 1 for size, stride in axes), *view.shape[-2:])
         self.copies.append(view.buffer)
-        return replace(view, shape=shape), self.allocate(name, view.dtype, shape, major)
+        return replace(view, shape=shape), self.temporary(name, view.dtype, shape, major)
 
     def _mirror(
         self,
@@ -107,10 +88,10 @@ class Draft:
         writer = Writer(abi.MirrorArgs, self.overlap, batch=batch, m=m, n=n, **fields)
         for role, matrix in {"source": source, "c": c, "out": out}.items():
             if matrix:
-                writer.matrix(writer.arguments, role, self.readable(matrix, Need()))
+                writer.matrix(writer.arguments, role, self.readable("copy", matrix, Need()))
         if c:
             writer.relocate(writer.arguments, "beta", "beta")
-        self.steps.append(writer.step(MIRROR))
+        self.launches.append(writer.step(MIRROR))
         share = 1 if form in (abi.SYMMETRISED, abi.GENERAL) else 0.5
         element_bytes = (2 if c else 1) * out.dtype.bytes + (
             source.dtype.bytes * share if source else 0

@@ -1,7 +1,7 @@
 """What the convolution ops ask of the planner."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ...catalog.dtypes import DType
 from ...catalog.spec import KernelSpec
@@ -17,7 +17,7 @@ from .form import Form
 from .implicit_gemm import ImplicitGemm
 from .steps import add_steps
 from .support import admit, check_extents
-from .tensors import Draft, six_axes, swapped
+from .tensors import ConvSequence, six_axes, swapped
 
 
 @dataclass(frozen=True)
@@ -48,17 +48,10 @@ class Convolution(Standalone):
         admitted, rejected = admit(conv, specs, gpu, options)
         seconds = {spec: estimate(conv, spec, gpu, options) for spec in admitted}
         best, losers = fastest(seconds)
-        draft = Draft(overlaps_launches(gpu, options))
-        add_steps(draft, conv, best, gpu, workers(gpu, options))
-        return Plan(
-            results=(result,),
-            workspace=tuple(draft.workspace),
-            steps=tuple(draft.steps),
-            spec=best,
-            copies=tuple(draft.copies),
-            rejected=losers | rejected,
-            seconds=seconds[best],
-        )
+        sequence = ConvSequence(overlaps_launches(gpu, options))
+        add_steps(sequence, conv, best, gpu, workers(gpu, options))
+        plan = sequence.plan((result,), sequence.overlap, best, seconds=seconds[best])
+        return replace(plan, rejected=losers | rejected)
 
     def _implicit_gemm(self, result: View) -> ImplicitGemm:
         form, is_gradient = self.form, bool(self.form.filter_size)

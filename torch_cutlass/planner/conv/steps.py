@@ -12,49 +12,51 @@ from ..gpus import Gpu
 from ..matrices import as_matrix
 from .cost import split_of
 from .implicit_gemm import MAX_EXTENT, ImplicitGemm, pixels_of
-from .tensors import CHANNEL, GROUP, OUTER, SPACE, Draft, sliced, suits, swapped, tidied
+from .tensors import CHANNEL, GROUP, OUTER, SPACE, ConvSequence, sliced, suits, swapped, tidied
 from .windows import Phase
 
 PARTS = "parts"
 
 
-def add_steps(draft: Draft, conv: ImplicitGemm, spec: KernelSpec, gpu: Gpu, workers: int) -> None:
-    conv = replace(conv, x=draft.readable(conv.x, spec))
+def add_steps(
+    sequence: ConvSequence, conv: ImplicitGemm, spec: KernelSpec, gpu: Gpu, workers: int
+) -> None:
+    conv = replace(conv, x=sequence.operand(conv.x, spec))
     if conv.is_weight_gradient:
         _add_weight_gradient(
-            draft, replace(conv, y=draft.readable(conv.y, spec)), spec, gpu, workers
+            sequence, replace(conv, y=sequence.operand(conv.y, spec)), spec, gpu, workers
         )
         return
     if pass_of(spec) == "dgrad":
-        weight = swapped(draft.readable(swapped(conv.weight), spec))
+        weight = swapped(sequence.operand(swapped(conv.weight), spec))
     else:
-        weight = draft.readable(conv.weight, spec)
+        weight = sequence.operand(conv.weight, spec)
     result, vector = conv.y, spec.operand_alignment
     is_direct = not spec.uses_tma or suits(result, spec)
-    y = tidied(result if is_direct else draft.padded_like(result, vector), vector)
+    y = tidied(result if is_direct else sequence.padded_like(result, vector), vector)
     conv = replace(conv, weight=weight, y=y)
     for launch in conv.launches:
         for piece in _pieces(conv, launch):
-            draft.steps.append(_writer(draft, piece, launch, workers).step(spec.name))
+            sequence.launches.append(_writer(sequence, piece, launch, workers).step(spec.name))
     if not is_direct:
-        draft.copy(y, result)
+        sequence.copy(y, result)
 
 
 def _add_weight_gradient(
-    draft: Draft, conv: ImplicitGemm, spec: KernelSpec, gpu: Gpu, workers: int
+    sequence: ConvSequence, conv: ImplicitGemm, spec: KernelSpec, gpu: Gpu, workers: int
 ) -> None:
     (launch,), parts = conv.launches, 0
     for piece in _pieces(conv, launch):
-        writer = _writer(draft, piece, launch, workers)
+        writer = _writer(sequence, piece, launch, workers)
         arguments = writer.arguments
         pixels = piece.batch * pixels_of(launch)
         arguments.splits, arguments.split_steps = split_of(conv, spec, pixels, gpu, workers)
         arguments.first_part = parts
         parts += arguments.splits
         writer.relocate(arguments, "parts", PARTS)
-        draft.steps.append(writer.step(spec.name))
-    draft.steps[-1].arguments.summed_parts = parts
-    draft.allocate(PARTS, spec.accumulator, parts * conv.part_size(spec))
+        sequence.launches.append(writer.step(spec.name))
+    arguments.summed_parts = parts
+    sequence.reserve(PARTS, spec.accumulator, parts * conv.part_size(spec))
 
 
 def _pieces(conv: ImplicitGemm, launch: tuple[Phase, ...]) -> Iterator[ImplicitGemm]:
@@ -67,9 +69,11 @@ def _pieces(conv: ImplicitGemm, launch: tuple[Phase, ...]) -> Iterator[ImplicitG
         yield replace(conv, x=sliced(conv.x, *part), y=sliced(y, *part))
 
 
-def _writer(draft: Draft, conv: ImplicitGemm, launch: Sequence[Phase], workers: int) -> Writer:
+def _writer(
+    sequence: ConvSequence, conv: ImplicitGemm, launch: Sequence[Phase], workers: int
+) -> Writer:
     sizes = {name: getattr(conv, name) for name in ("batch", "groups", "channels", "filters")}
-    writer = Writer(ConvArgs, draft.overlap, workers=workers, splits=1, **sizes)
+    writer = Writer(ConvArgs, sequence.overlap, workers=workers, splits=1, **sizes)
     arguments = writer.arguments
     arguments.activation, arguments.out_bits = CODES[conv.form.activation], conv.form.out_bits
     arguments.axes[:] = [ConvAxis(*phase.window) for phase in launch]

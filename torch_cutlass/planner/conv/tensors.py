@@ -3,17 +3,18 @@
 The axes are the group, the sample or filter, three of space, and the channel.
 """
 
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from math import prod
 
 from ...catalog.abi import NibblesArgs
 from ...catalog.conv.tables import DIRECT, run_of
 from ...catalog.dtypes import DType
 from ...catalog.spec import KernelSpec
-from ..gemm.encoding import Writer, clear_step, copy_steps
+from ..gemm.encoding import Writer, clear_step
+from ..gemm.launch_sequence import LaunchSequence
 from ..gemm.launches import Copy
 from ..matrices import MAX_TMA_STRIDE_BYTES, TMA_FILL_SPAN_BYTES, Matrix, round_up
-from ..plan import NIBBLES, Buffer, Step
+from ..plan import NIBBLES
 from ..views import TMA_ALIGNMENT_BYTES, View, packed_strides
 
 GROUP, OUTER, CHANNEL = 0, 1, 5
@@ -78,25 +79,17 @@ def tidied(view: View, vector: int) -> View:
     return replace(view, strides=tuple(strides))
 
 
-@dataclass
-class Draft:
-    """A plan in the making."""
-
-    overlap: bool
-    workspace: list[Buffer] = field(default_factory=list)
-    steps: list[Step] = field(default_factory=list)
-    copies: list[str] = field(default_factory=list)
-
-    def allocate(self, name: str, dtype: DType, size: int) -> str:
-        self.workspace.append(Buffer(name, dtype, (size,), (1,)))
-        return name
+class ConvSequence(LaunchSequence):
+    def __init__(self, overlap: bool) -> None:
+        super().__init__()
+        self.overlap = overlap
 
     def padded_like(self, view: View, multiple: int) -> View:
         """New channels-last memory, with room for each group's channels to be such a multiple."""
         groups, *outer, channels = view.shape
         shape = (*outer, groups, round_up(channels, multiple))
         *strides, group, _ = packed_strides(shape)
-        name = self.allocate(f"padded_{view.buffer}", view.dtype, prod(shape))
+        name = self.reserve(f"padded_{view.buffer}", view.dtype, prod(shape))
         return View(name, view.dtype, view.shape, (group, *strides, 1))
 
     def copy(self, source: View, target: View) -> None:
@@ -105,9 +98,9 @@ class Draft:
             kept = tuple(axis for axis in axes if axis[0] > 1)
             return Matrix(view.buffer, view.dtype, (kept,), view.offset)
 
-        self.steps += copy_steps(Copy(matrix(source), matrix(target)), self.overlap)
+        self.launches.append(Copy(matrix(source), matrix(target)))
 
-    def readable(self, view: View, spec: KernelSpec) -> View:
+    def operand(self, view: View, spec: KernelSpec) -> View:
         """The view, or a copy of it that the kernel can read along its last axis."""
         vector, run, has_nibbles = spec.operand_alignment, run_of(spec), spec.operand.bits == 4
         if 0 in view.shape:
@@ -120,7 +113,8 @@ class Draft:
         if is_copied:
             source, view = view, self.padded_like(view, multiple)
             if is_padded and not spec.uses_tma:  # TMA fills with zeros by itself.
-                self._clear(self.workspace[-1])
+                words = self.workspace[-1].shape[0] * view.dtype.bytes // 4
+                self.launches.append(clear_step(view.buffer, words, self.overlap))
             self.copy(source, view)
         if is_copied or has_nibbles or run > 1:
             self.copies.append(name)
@@ -129,24 +123,20 @@ class Draft:
         view = self._interleaved(view, run, size) if run > 1 else view
         return self._packed(view, spec.operand, size) if has_nibbles else view
 
-    def _clear(self, buffer: Buffer) -> None:
-        words = buffer.shape[0] * buffer.dtype.bytes // 4
-        self.steps.append(clear_step(buffer.name, words, self.overlap))
-
     def _interleaved(self, view: View, run: int, size: int) -> View:
-        """The result's last stride is that of whole runs."""
+        """A copy in NC/xHWx layout, with x = `run`. Its channel stride is that of one run."""
         shape = (*view.shape[:2], -(-view.shape[CHANNEL] // run), *view.shape[SPACE], run)
         strides = (*view.strides[:2], run, *view.strides[SPACE], 1)
-        name = self.allocate(f"interleaved_{view.buffer}", view.dtype, size)
+        name = self.reserve(f"interleaved_{view.buffer}", view.dtype, size)
         target = View(name, view.dtype, shape, packed_strides(shape))
         self.copy(replace(view, shape=shape, strides=strides), target)
         group, outer, channel, *space, _ = target.strides
         return replace(target, shape=view.shape, strides=(group, outer, *space, channel))
 
     def _packed(self, view: View, dtype: DType, size: int) -> View:
-        name = self.allocate(f"packed_{view.buffer}", view.dtype, size // 2)
+        name = self.reserve(f"packed_{view.buffer}", view.dtype, size // 2)
         writer = Writer(NibblesArgs, self.overlap, source=view.offset, count=size // 8)
         writer.relocate(writer.arguments, "source", view.buffer)
         writer.relocate(writer.arguments, "target", name)
-        self.steps.append(writer.step(NIBBLES))
+        self.launches.append(writer.step(NIBBLES))
         return View(name, dtype, view.shape, view.strides)

@@ -54,6 +54,14 @@ class Candidate(NamedTuple):
         return Choice(self.spec.name, schedule)
 
 
+def launch_seconds(spec: KernelSpec, work: Workload, schedule: Schedule, gpu: Gpu) -> float:
+    """Of one GEMM, with the kernel that clears its stream-K counters."""
+    seconds = gemm_seconds(spec, work, schedule, gpu)
+    if schedule.counter_words:
+        seconds += elementwise_seconds(schedule.counter_words * COUNTER_BYTES, gpu)
+    return seconds
+
+
 class Search:
     """Prices kernels for one matmul. Those with the same requirements share their sequences."""
 
@@ -83,7 +91,7 @@ class Search:
             first, *others = dict.fromkeys(priced.workloads)
             seconds, rest = priced.seconds, {}
             for work in others:
-                price = partial(self._seconds, spec, work)
+                price = partial(launch_seconds, spec, work, gpu=self._gpu)
                 best = min(self._schedules(spec, work, longest), key=price, default=None)
                 if best is None:
                     break
@@ -93,7 +101,7 @@ class Search:
                 k_chunks = ceil_div(self._matmul.k, chunks.length) if chunks else 1
                 launches = priced.workloads.count(first)
                 for schedule in self._schedules(spec, first, longest):
-                    total = seconds + launches * self._seconds(spec, first, schedule)
+                    total = seconds + launches * launch_seconds(spec, first, schedule, self._gpu)
                     yield Candidate(
                         total, spec, priced.sequence, {first: schedule, **rest}, k_chunks
                     )
@@ -105,18 +113,11 @@ class Search:
     def _schedules(self, spec: KernelSpec, work: Workload, longest: int) -> Iterator[Schedule]:
         return schedules(spec, work, self._gpu, self._options, longest)
 
-    def _seconds(self, spec: KernelSpec, work: Workload, schedule: Schedule) -> float:
-        seconds = gemm_seconds(spec, work, schedule, self._gpu)
-        if schedule.counter_words:
-            seconds += elementwise_seconds(schedule.counter_words * COUNTER_BYTES, self._gpu)
-        return seconds
-
     def _sequence(self, kernel: Requirements, chunks: Chunks | None) -> PricedSequence:
         priced = self._sequences.get((kernel, chunks))
         if priced is None:
             sequence = GemmSequence(self._matmul, kernel, chunks)
             workloads = [each.workload for each in sequence.launches if isinstance(each, Gemm)]
-            moved = [each.bytes_moved for each in sequence.launches if not isinstance(each, Gemm)]
-            seconds = sum(elementwise_seconds(size, self._gpu) for size in moved)
+            seconds = sequence.overhead(self._gpu)
             priced = self._sequences[kernel, chunks] = PricedSequence(sequence, workloads, seconds)
         return priced

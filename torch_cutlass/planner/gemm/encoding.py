@@ -1,6 +1,6 @@
 """Launches as the argument structs that kernels take."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from ctypes import Structure, addressof, sizeof
 from itertools import product
 from math import prod
@@ -17,7 +17,7 @@ from ..matrices import ROWS, Axes, Matrix
 from ..plan import CLEAR, COPY, EXPAND, FINISH, ROUTE, TAKE, Relocation, Step
 from ..problem import Options
 from ..schedules import Schedule
-from .launches import Copy, Expand, Finish, Gemm, Ports, Routing, Take
+from .launches import Copy, Expand, Finish, Gemm, Launch, Ports, Routing, Take
 from .requirements import Requirements, requirements
 from .scaling import GLOBAL_SCALE, SCALE_FIELDS, Scaling
 
@@ -116,7 +116,11 @@ def gemm_steps(gemm: Gemm, spec: KernelSpec, schedule: Schedule, overlap: bool) 
         if gemm.grouping.index:
             writer.matrix(groups, "index", gemm.grouping.index)
     part = writer.arguments.schedule
-    part.workers, part.along_m, part.group = schedule.workers, schedule.along_m, schedule.swizzle
+    part.workers, part.along_m, part.group = (
+        schedule.workers,
+        schedule.along_m,
+        schedule.swizzle,
+    )
     part.whole_tiles, part.stream_k_workers = schedule.whole_tiles, schedule.stream_k_workers
     part.cluster_split, part.is_dynamic = schedule.cluster_split, schedule.is_dynamic
     part.tma_stores = gemm.tma_stores
@@ -128,21 +132,25 @@ def gemm_steps(gemm: Gemm, spec: KernelSpec, schedule: Schedule, overlap: bool) 
     yield writer.step(spec.name)
 
 
+def launcher_steps(launch: Launch | Step, overlap: bool) -> Iterator[Step]:
+    """Encodes any launch but a Gemm, which also needs a kernel and a schedule."""
+    if isinstance(launch, Copy):
+        yield from copy_steps(launch, overlap)
+    else:
+        yield launch if isinstance(launch, Step) else _ENCODERS[type(launch)](launch, overlap)
+
+
 def clear_step(buffer: str, words: int, overlap: bool) -> Step:
     writer = Writer(abi.ClearArgs, overlap, count=words)
     writer.relocate(writer.arguments, "words", buffer)
     return writer.step(CLEAR)
 
 
-def route_step(routing: Routing, overlap: bool) -> Step:
-    sizes = {
-        "extent": routing.extent,
-        "tile_rows": routing.tile_rows,
-        "parts": routing.grouping.parts,
-    }
-    writer = Writer(abi.RouteArgs, overlap, groups=routing.grouping.count, **sizes)
+def _route_step(routing: Routing, overlap: bool) -> Step:
+    grouping, sizes = routing.grouping, {"extent": routing.extent, "tile_rows": routing.tile_rows}
+    writer = Writer(abi.RouteArgs, overlap, groups=grouping.count, parts=grouping.parts, **sizes)
     arguments = writer.arguments
-    writer.matrix(arguments, "offs", routing.grouping.offs)
+    writer.matrix(arguments, "offs", grouping.offs)
     writer.relocate(arguments, "table", TABLE)
     for part, matrix in zip(arguments.zeroed, routing.zeroed, strict=False):
         _, arguments.m, arguments.n = matrix.shape
@@ -150,7 +158,7 @@ def route_step(routing: Routing, overlap: bool) -> Step:
     return writer.step(ROUTE)
 
 
-def take_step(take: Take, overlap: bool) -> Step:
+def _take_step(take: Take, overlap: bool) -> Step:
     _, m, n = take.out.shape
     writer = Writer(abi.TakeArgs, overlap, m=m, n=n, source_rows=take.source.shape[ROWS])
     for role in ("source", "index", "out"):
@@ -158,7 +166,7 @@ def take_step(take: Take, overlap: bool) -> Step:
     return writer.step(TAKE)
 
 
-def expand_step(expand: Expand, overlap: bool) -> Step:
+def _expand_step(expand: Expand, overlap: bool) -> Step:
     _, k, n = expand.out.shape
     writer = Writer(abi.ExpandArgs, overlap, k=k, n=n)
     writer.matrix(writer.arguments, "weight", expand.weight, "c")
@@ -167,7 +175,7 @@ def expand_step(expand: Expand, overlap: bool) -> Step:
     return writer.step(EXPAND)
 
 
-def finish_step(finish: Finish, overlap: bool) -> Step:
+def _finish_step(finish: Finish, overlap: bool) -> Step:
     batch, m, n = finish.ports.shape
     terms = {"terms": finish.terms, "term_stride": finish.term_stride}
     terms |= {"takes_maximum": finish.takes_maximum, "strip_rows": finish.ports.partial_block[0]}
@@ -180,6 +188,14 @@ def finish_step(finish: Finish, overlap: bool) -> Step:
         writer.matrix(writer.arguments, role, matrix)
     writer.epilogue(finish.ports)
     return writer.step(FINISH)
+
+
+_ENCODERS: dict[type, Callable[[Any, bool], Step]] = {
+    Routing: _route_step,
+    Take: _take_step,
+    Expand: _expand_step,
+    Finish: _finish_step,
+}
 
 
 def copy_steps(copy: Copy, overlap: bool) -> Iterator[Step]:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from ...catalog.dtypes import DType
 from ...catalog.quantized import PACKED_BLOCK_BYTES, SCALE_BLOCK, packed_block_k
 from ..gpus import MIB
-from ..matrices import COLUMNS, ROWS, Matrix, ceil_div, merged, round_up
+from ..matrices import COLUMNS, ROWS, Matrix, ceil_div, merged, round_up, spans
 from .launches import Expand, Gemm
 from .matmul import Matmul
 from .scaling import Scaling, blocks_of
@@ -59,9 +59,8 @@ def sliced(
     _, m, n = matmul.shape
     packed, width = gemm.operands["b"], room.shape[COLUMNS]
     rows, depth = (0, m), (0, matmul.k)
-    for start in range(0, n, width):
-        size = min(width, n - start)
-        columns, b = (start, size), room.window(COLUMNS, 0, size)
+    for columns in spans(n, width):
+        b = room.window(COLUMNS, 0, columns[1])
         if matmul.problem.operation == "mixed_grad":
             blocks = blocks_of(columns, packed_block_k(matmul.problem.b_dtype.name))
             weight = packed.transposed().window(ROWS, *(PACKED_BLOCK_BYTES * x for x in blocks))

@@ -1,4 +1,4 @@
-"""Launches in outline: cheap to make and to price, and encoded only for the plan that wins."""
+"""Launches before they are encoded. They are cheap to make and to price for every candidate."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -8,12 +8,12 @@ from math import prod
 from typing import NamedTuple
 
 from ...catalog.epilogues.definitions.linear import LINEAR
-from ...catalog.epilogues.graph import COLUMN, PAIRS, ROW, Epilogue
+from ...catalog.epilogues.graph import COLUMN, MIRROR, PAIRS, ROW, Epilogue
 from ..grouping import Grouping
-from ..matrices import BATCH, COLUMNS, ROWS, Matrix, ceil_div
+from ..matrices import BATCH, COLUMNS, ROWS, Matrix, ceil_div, spans
 from ..schedules import Workload
 from .matmul import Matrices
-from .requirements import TMA_STORE
+from .requirements import MAX_EXTENT, TMA_STORE
 from .scaling import Scaling
 
 # The start and size of a part of the batch, of the rows and of the columns.
@@ -50,7 +50,8 @@ class Ports:
         read = {
             x: m for x, m in self.inputs.items() if not (m.repeats(ROWS) or ports[x].kind == COLUMN)
         }
-        moved = {**read, **self.outputs}.items()
+        # Each element of a symmetric result is written once, as `out` or as its mirror.
+        moved = [each for each in {**read, **self.outputs}.items() if ports[each[0]].kind != MIRROR]
         return sum(ceil_div(m.dtype.bytes, 1 + (ports[x].kind == PAIRS)) for x, m in moved)
 
     def within(self, window: Window) -> "Ports":
@@ -184,12 +185,9 @@ class Take:
 Launch = Gemm | Finish | Copy | Expand | Routing | Take
 
 
-def split(launch: Gemm | Finish, limits: Sequence[int]) -> Iterator[Launch]:
+def split(launch: Gemm | Finish, limits: Sequence[int] = (MAX_EXTENT,) * 3) -> Iterator[Launch]:
     """In as many launches as keep the batch, M and N within `limits`."""
-    parts = [
-        [(start, min(limit, size - start)) for start in range(0, size, limit)]
-        for size, limit in zip(launch.ports.shape, limits, strict=True)
-    ]
+    parts = list(map(spans, launch.ports.shape, limits))
     if all(len(of_axis) == 1 for of_axis in parts):
         yield launch
     else:

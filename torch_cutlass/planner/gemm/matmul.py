@@ -1,4 +1,4 @@
-"""A problem in the kernels' terms: one batch of M x N x K products."""
+"""A problem in canonical form: one batch of M x N x K products."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -9,10 +9,10 @@ from ...catalog.dtypes import DTYPES, DType
 from ...catalog.epilogues.definitions.linear import LINEAR
 from ...catalog.epilogues.graph import COLUMN, PAIRS, ROW, Input, Output
 from ..grouping import Grouping
-from ..matrices import BATCH, COLUMNS, ROWS, Matrix, Need, as_matrix
+from ..matrices import BATCH, COLUMNS, ROWS, Matrix, Need, as_matrix, matrix_of, rows_of
 from ..plan import Buffer
 from ..problem import Groups, Options, Problem, Scales
-from ..views import View, common_batch, packed_strides
+from ..views import View, common_batch
 from .scaling import Scaling
 
 # Operands go by the name of their field in TcGemmArgs, and the others by that of their port.
@@ -34,7 +34,7 @@ class Matmul:
     reductions: Matrices
     scaling: Scaling | None = None
     is_batch_invariant: bool = False
-    # If set, the matrices that its axis runs through are one each, and the others one a group.
+    # If set, a matrix with the ragged axis has a batch of 1, and the others a batch of the groups.
     grouping: Grouping | None = None
 
     @cached_property
@@ -94,11 +94,11 @@ def _batch_of_matrices(problem: Problem) -> Matmul:
     for port in problem.outputs:
         leading = () if port.kind == ROW else (*batch, *rows)
         sizes = leading if port.kind == COLUMN else (*leading, *width(port))
-        view = View(f"result_{port.name}", problem.dtype_of(port), sizes, packed_strides(sizes))
         if port.name == "out" and problem.out:
             view = problem.out
         else:
-            results.append(Buffer.of(view))
+            results.append(Buffer.packed(f"result_{port.name}", problem.dtype_of(port), sizes))
+            view = results[-1].view
         if port.reduction:
             reductions[port.name] = as_matrix(view, (), (), sizes)
         else:
@@ -110,24 +110,21 @@ def _quantized(problem: Problem, scales: Scales) -> Matmul:
     """One product, with all the leading axes of `a` as rows. A packed `b` is a matrix of bytes."""
     a, b = problem.a, problem.b
     rows, k = a.shape[:-1], a.shape[-1]
-    if problem.is_mixed:
-        n, weight = b.shape[0], as_matrix(b, (), b.shape[:1], b.shape[1:]).transposed()
-    else:
-        n, weight = b.shape[1], as_matrix(b, (), b.shape[:1], b.shape[1:])
+    weight = rows_of(b).transposed() if problem.is_mixed else rows_of(b)
+    n = weight.shape[COLUMNS]
     columns = n
     if problem.operation == "mixed_grad":
         columns = k = problem.weight_k or 0
         weight = weight.transposed()
-    shape = (*rows, columns)
-    out = View("result_out", problem.out_dtype, shape, packed_strides(shape))
+    out = Buffer.packed("result_out", problem.out_dtype, (*rows, columns))
     return Matmul(
         problem,
         operands={"a": as_matrix(a, (), rows, a.shape[-1:]), "b": weight},
         inputs={
             name: as_matrix(x, (), rows, (columns,)) for name, x in problem.inputs.items() if x
         },
-        outputs={"out": as_matrix(out, (), rows, (columns,))},
-        results=(Buffer.of(out),),
+        outputs={"out": as_matrix(out.view, (), rows, (columns,))},
+        results=(out,),
         reductions={},
         scaling=Scaling.of(scales, prod(rows), n, k),
     )
@@ -143,12 +140,8 @@ def _in_groups(problem: Problem, groups: Groups) -> Matmul:
         operands = {"a": b, "b": a}
 
     def matrices(views: Mapping[str, View | None]) -> dict[str, Matrix]:
-        given = {role: view for role, view in views.items() if view}
-        if groups.ragged == "n":
-            given = {role: view.transposed() for role, view in given.items()}
-        return {
-            r: as_matrix(v, v.shape[:-2], v.shape[-2:-1], v.shape[-1:]) for r, v in given.items()
-        }
+        is_transposed = groups.ragged == "n"
+        return {r: matrix_of(x.transposed() if is_transposed else x) for r, x in views.items() if x}
 
     inputs = matrices({**problem.inputs, "bias": None})
     if bias := problem.inputs.get("bias"):
@@ -190,14 +183,13 @@ def _fresh_outputs(
     """Each output, and the results that hold them."""
     roles, dtype, n = [port.name for port in problem.outputs], problem.out_dtype, shape[-1]
     if problem.joins_results:
-        joined = (*shape[:-1], len(roles) * n)
-        whole = Buffer("result_out", dtype, joined, packed_strides(joined))
+        whole = Buffer.packed("result_out", dtype, (*shape[:-1], len(roles) * n))
         parts = {
             r: View(whole.name, dtype, shape, whole.strides, i * n) for i, r in enumerate(roles)
         }
         return parts, (whole,)
-    views = {role: View(f"result_{role}", dtype, shape, packed_strides(shape)) for role in roles}
-    return views, tuple(map(Buffer.of, views.values()))
+    results = {role: Buffer.packed(f"result_{role}", dtype, shape) for role in roles}
+    return {role: result.view for role, result in results.items()}, tuple(results.values())
 
 
 def _fold(matmul: Matmul) -> Matmul:

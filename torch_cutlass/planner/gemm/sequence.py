@@ -1,22 +1,21 @@
-"""The launches that take a matmul through one kind of kernel: copies, products and finishes."""
+"""The launches that run a matmul on one kind of kernel: copies, GEMMs and finishes."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
-from math import prod
 from typing import NamedTuple
 
 from ...catalog.abi import GROUP_ENTRY_BYTES
-from ...catalog.dtypes import DTYPES, DType
+from ...catalog.dtypes import DTYPES
 from ...catalog.epilogues.definitions.linear import LINEAR
 from ...catalog.epilogues.graph import ROW, STRIP_ROWS
 from ..grouping import TABLE, Grouping, most_entries
-from ..matrices import BATCH, COLUMNS, ROWS, Matrix, Need, ceil_div, merged, padded_length
-from ..plan import Buffer
-from ..views import TMA_ALIGNMENT_BYTES, packed_strides
+from ..matrices import BATCH, COLUMNS, ROWS, Matrix, ceil_div
+from ..views import TMA_ALIGNMENT_BYTES
 from .expansion import in_packed_order, slice_columns, sliced
-from .launches import Copy, Finish, Gemm, Launch, Ports, Routing, Take, split
+from .launch_sequence import LaunchSequence
+from .launches import Copy, Finish, Gemm, Ports, Routing, Take, split
 from .matmul import ZEROS, Matmul, Matrices
-from .requirements import ANY_STRIDES, MAX_EXTENT, TMA_STORE, Requirements
+from .requirements import ANY_STRIDES, TMA_STORE, Requirements
 from .scale_padding import padding_windows
 from .split_k import along_k, in_turn, piece_shape, side_by_side
 
@@ -32,7 +31,7 @@ class Chunks(NamedTuple):
     in_turn: bool = False
 
 
-class GemmSequence:
+class GemmSequence(LaunchSequence):
     """Which arithmetic runs in the kernel and which in a finish depends on types alone.
 
     Strides and alignment only ever add copies, so they cannot change the result's bits.
@@ -42,20 +41,17 @@ class GemmSequence:
         self, matmul: Matmul, kernel: Requirements | None, chunks: Chunks | None = None
     ) -> None:
         """`kernel` is None if nothing is multiplied."""
-        self.launches: list[Launch] = []
-        self.workspace: list[Buffer] = []
-        self.copies: list[str] = []
+        super().__init__()
         self._matmul = matmul
         self._problem = matmul.problem
         self._chunks = chunks
-        self._write_backs: list[Copy] = []
         self._partials: Matrices = {}
         self._expands = (
             matmul.problem.is_mixed and kernel is not None and kernel.operation == "gemm"
         )
 
         if matmul.operands["a"].buffer == ZEROS:
-            self._zero(self._allocate(ZEROS, DTYPES["f32"], (1, 1, 1)))
+            self._zero(self.allocate(ZEROS, DTYPES["f32"], (1, 1, 1)))
         if kernel and (grouping := matmul.grouping):
             if chunks and grouping.ragged == "k":
                 parts = ceil_div(matmul.k, chunks.length)
@@ -70,15 +66,15 @@ class GemmSequence:
             self._chunked_groups(kernel, grouping, chunks.length)
         elif chunks and not chunks.in_turn:
             self._chunked(kernel, chunks.length)
-        elif kernel.fuses_all and self._is_all_for(kernel):
+        elif kernel.fuses_all and self._can_fuse(kernel):
             self._fused(kernel)
         else:
             self._unfused(kernel)
-        self.launches += self._write_backs
+        self.launches += self.write_backs
         for name, result in matmul.reductions.items():
             self._reduce(name, result)
 
-    def _is_all_for(self, kernel: Requirements) -> bool:
+    def _can_fuse(self, kernel: Requirements) -> bool:
         problem = self._problem
         return kernel.epilogue == problem.epilogue and problem.out_dtype in kernel.results
 
@@ -96,9 +92,7 @@ class GemmSequence:
         entries = most_entries(
             grouping.ragged, grouping.count, matmul.shape[ROWS], kernel.tile_rows
         )
-        self.workspace.append(
-            Buffer(TABLE, DTYPES["u8"], ((1 + entries) * GROUP_ENTRY_BYTES,), (1,))
-        )
+        self.reserve(TABLE, DTYPES["u8"], (1 + entries) * GROUP_ENTRY_BYTES)
         if index is None or (kernel.gathers and kernel.need("a").accepts(matmul.operands["a"])):
             return
         operands = {**matmul.operands, "a": self._take("a", matmul.operands["a"], index)}
@@ -115,24 +109,21 @@ class GemmSequence:
         if is_scale and matrix.repeats(ROWS):
             return matrix.with_axis(ROWS, rows, 0)
         source = matrix.window(COLUMNS, 0, 1) if is_scale and matrix.repeats(COLUMNS) else matrix
-        taken = self._allocate(f"{role}_taken", matrix.dtype, (1, rows, source.shape[COLUMNS]))
+        taken = self.allocate(f"{role}_taken", matrix.dtype, (1, rows, source.shape[COLUMNS]))
         self.launches.append(Take(source, index, taken))
         self.copies.append(matrix.buffer)
         return taken.with_axis(COLUMNS, columns, taken.strides[COLUMNS])
 
     def _fused(self, kernel: Requirements) -> None:
-        """The kernel does it all."""
+        """One kernel multiplies and runs the whole epilogue."""
         operands = self._read(self._matmul.operands, kernel)
         self._gemm(kernel, operands, self._ports(self._matmul.inputs, kernel, kernel.partial_block))
 
     def _unfused(self, kernel: Requirements) -> None:
         """The kernel adds what it can before it rounds, and a finish does the rest."""
         matmul, problem = self._matmul, self._problem
-        dtype, out, is_linear = (
-            kernel.results[-1],
-            matmul.outputs.get("out"),
-            problem.epilogue is LINEAR,
-        )
+        dtype, out = kernel.results[-1], matmul.outputs.get("out")
+        is_linear = problem.epilogue is LINEAR
         dtypes = {role: matrix.dtype for role, matrix in matmul.inputs.items() if is_linear}
         fused = kernel.fused_addends(dtypes, bool(matmul.grouping))
         left = {role: matrix for role, matrix in matmul.inputs.items() if role not in fused}
@@ -152,14 +143,14 @@ class GemmSequence:
             elif weight == "b" and out and dtype == out.dtype and kernel.output.accepts(out):
                 products[role] = out
             else:
-                products[role] = self._allocate(role, dtype, matmul.shape)
+                products[role] = self.allocate(role, dtype, matmul.shape)
             ports = Ports(addends, {"out": products[role]}, scalars=scalars)
             self._gemm(kernel, {"a": operands["a"], "b": operands[weight]}, ports)
         if not is_complete:
             outputs = self._finish(left, products, terms=1)
             # Zero rows of a product stay zero, unless they meet a saved NaN.
             if matmul.grouping and problem.epilogue.reads_matrices:
-                self._route(kernel, matmul.grouping, outputs)
+                self._route_groups(kernel, matmul.grouping, outputs)
 
     def _chunked(self, kernel: Requirements, chunk: int) -> None:
         matmul, dtype, count = self._matmul, kernel.results[-1], ceil_div(self._matmul.k, chunk)
@@ -169,21 +160,21 @@ class GemmSequence:
         )
         batch, rows, columns = piece_shape(matmul, count, dtype)
         rooms = {
-            weight: self._allocate(role, dtype, (count * batch, rows, columns))
+            weight: self.allocate(role, dtype, (count * batch, rows, columns))
             for weight, role in self._products().items()
         }
         for part in self._expanded(kernel, whole):
             for launch in side_by_side(part, chunk, rooms):
-                limits = kernel.limits if isinstance(launch, Gemm) else [MAX_EXTENT] * 3
-                self.launches += split(launch, limits)
+                is_gemm = isinstance(launch, Gemm)
+                self.launches += split(launch, kernel.limits) if is_gemm else split(launch)
 
     def _chunked_groups(self, kernel: Requirements, grouping: Grouping, chunk: int) -> None:
-        """A ragged K has a group for each term, and a ragged M a launch."""
+        """Each chunk of K is a group of its own if K is ragged, and a launch if M is."""
         matmul, dtype = self._matmul, kernel.results[-1]
         (batch, m, n), count = matmul.shape, ceil_div(matmul.k, chunk)
         operands, inputs, products = self._read(matmul.operands, kernel), dict(matmul.inputs), {}
         for weight, role in self._products().items():
-            terms = self._allocate(role, dtype, (count * batch, m, n))
+            terms = self.allocate(role, dtype, (count * batch, m, n))
             a, b, stride = operands["a"], operands[weight], terms.strides[BATCH]
             products[role] = terms.with_axis(BATCH, batch, count * stride)
             if grouping.ragged == "k":
@@ -196,16 +187,16 @@ class GemmSequence:
                 self._gemm(kernel, along_k(a, b, index * chunk, chunk), ports)
         outputs = self._finish(inputs, products, count, stride)
         if self._problem.epilogue.reads_matrices:
-            self._route(kernel, grouping, outputs)
+            self._route_groups(kernel, grouping, outputs)
 
     def _expanded(self, kernel: Requirements, gemm: Gemm) -> Iterator[Gemm]:
-        """`gemm`, or its slices. Each must be launched before the next one is expanded."""
+        """`gemm`, or its slices of a packed weight. They share one buffer, so they alternate."""
         matmul = self._matmul
         if not (matmul.scaling and self._expands):
             yield gemm
             return
         shape = (1, matmul.k, slice_columns(matmul))
-        room = self._allocate("expanded", matmul.dtype, shape, kernel.layout[1])
+        room = self.allocate("expanded", matmul.dtype, shape, kernel.layout[1])
         for expand, part in sliced(matmul, gemm, matmul.scaling, room):
             self.launches.append(expand)
             yield part
@@ -229,9 +220,9 @@ class GemmSequence:
         if matmul.grouping.ragged == "k" and ports.inputs:
             # An empty group has no tiles, but its result has a bias.
             self.launches.append(Finish(ports))
-            self._route(kernel, matmul.grouping, {})
+            self._route_groups(kernel, matmul.grouping, {})
         else:
-            self._route(kernel, matmul.grouping, ports.outputs)
+            self._route_groups(kernel, matmul.grouping, ports.outputs)
         self.launches.append(gemm)
 
     def _with_clean_padding(self, scales: Matrices, kernel: Requirements) -> Matrices:
@@ -239,23 +230,23 @@ class GemmSequence:
         cleaned = dict(scales)
         for role, windows in padding_windows(self._matmul).items():
             matrix = scales[role]
-            cleaned[role] = self._copy(f"{role}_copy", matrix, kernel.need(role), matrix.dtype)
+            cleaned[role] = self.copied(f"{role}_copy", matrix, kernel.need(role), matrix.dtype)
             self.launches.append(Copy(*(replace(x, buffer=cleaned[role].buffer) for x in windows)))
         return cleaned
 
-    def _route(self, kernel: Requirements, grouping: Grouping, zeroed: Matrices) -> None:
+    def _route_groups(self, kernel: Requirements, grouping: Grouping, zeroed: Matrices) -> None:
         extent = self._matmul.shape[ROWS] if grouping.ragged == "m" else self._matmul.k
         self.launches.append(Routing(grouping, extent, kernel.tile_rows, tuple(zeroed.values())))
 
     def _zero(self, matrix: Matrix) -> None:
-        self.launches += split(Finish(Ports({}, {"out": matrix})), [MAX_EXTENT] * 3)
+        self.launches += split(Finish(Ports({}, {"out": matrix})))
 
     def _finish(
         self, inputs: Matrices, products: Matrices, terms: int, stride: int = 0
     ) -> Matrices:
         """Returns what it writes."""
         ports = replace(self._finish_ports(inputs, terms), scalars=self._scalars("beta"))
-        self.launches += split(Finish(ports, products, terms, stride), [MAX_EXTENT] * 3)
+        self.launches += split(Finish(ports, products, terms, stride))
         return ports.outputs
 
     def _finish_ports(self, inputs: Matrices, terms: int) -> Ports:
@@ -265,7 +256,7 @@ class GemmSequence:
     def _ports(
         self, inputs: Matrices, kernel: Requirements | None, block: tuple[int, int]
     ) -> Ports:
-        """In matrices that the kernel, or else a finish, can take."""
+        """The epilogue's ports, in matrices that the kernel can take. None is a finish."""
         matmul, problem = self._matmul, self._problem
         self._partials = {name: self._allocate_partials(name, block) for name in matmul.reductions}
         return Ports(
@@ -283,8 +274,8 @@ class GemmSequence:
         """Each term of the result is contiguous, so that `_reduce` reads rows."""
         (batch, m, n), dtype = self._matmul.shape, DTYPES[self._matmul.dtype.accumulator]
         if self._problem.epilogue.ports[name].kind == ROW:
-            return self._allocate(f"{name}_partials", dtype, (batch, ceil_div(m, block[0]), n))
-        terms = self._allocate(f"{name}_partials", dtype, (1, ceil_div(n, block[1]), batch * m))
+            return self.allocate(f"{name}_partials", dtype, (batch, ceil_div(m, block[0]), n))
+        terms = self.allocate(f"{name}_partials", dtype, (1, ceil_div(n, block[1]), batch * m))
         return terms.chunked(COLUMNS, m).transposed()
 
     def _reduce(self, name: str, result: Matrix) -> None:
@@ -295,7 +286,7 @@ class GemmSequence:
             terms = partials.folded() if output.kind == ROW else partials.folded().transposed()
             first, count, stride = terms.window(ROWS, 0, 1), terms.shape[ROWS], terms.strides[ROWS]
             finish = replace(finish, products={"product": first}, terms=count, term_stride=stride)
-        self.launches += split(finish, [MAX_EXTENT] * 3)
+        self.launches += split(finish)
 
     def _products(self) -> dict[str, str]:
         return {b: role for b, role in PRODUCT_ROLES.items() if b in self._matmul.operands}
@@ -317,58 +308,11 @@ class GemmSequence:
             if role in ("a", "b", "b_up") and not self._matmul.scaling:
                 dtype = self._matmul.dtype
             if dtype != matrix.dtype or not need.accepts(source):
-                readable[role] = self._copy(f"{role}_copy", source, need, dtype)
+                readable[role] = self.copied(f"{role}_copy", source, need, dtype)
         return readable
-
-    def _copy(self, name: str, matrix: Matrix, need: Need, dtype: DType) -> Matrix:
-        # What repeats is copied once, and repeats in the copy.
-        is_free = need.major is None and matrix.is_regular
-        may_repeat = (BATCH, need.outer) if need.rows_may_repeat or is_free else (BATCH,)
-        repeated = [mode for mode in may_repeat if matrix.repeats(mode)]
-        source = matrix
-        for mode in repeated:
-            source = source.window(mode, 0, 1)
-        copy = self._allocate(name, dtype, source.shape, need.major, need.spare_rows)
-        if dtype == source.dtype:
-            self.launches.append(Copy(source, copy))
-        else:
-            if not source.is_regular:
-                gathered = self._allocate(f"{name}_gathered", source.dtype, source.shape)
-                self.launches.append(Copy(source, gathered))
-                source = gathered
-            # A finish walks along rows.
-            old, new = (x.transposed() if need.major == "c" else x for x in (source, copy))
-            conversion = Finish(Ports({}, {"out": new}), {"product": old}, terms=1)
-            self.launches += split(conversion, [MAX_EXTENT] * 3)
-        self.copies.append(matrix.buffer)
-        for mode in repeated:
-            copy = copy.with_axis(mode, matrix.shape[mode], 0)
-        return replace(copy, is_conjugate=True) if matrix.is_conjugate else copy
 
     def _write(self, kernel: Requirements | None) -> Matrices:
         """Each output, or a temporary that the kernel can write, which is then copied to it."""
-        writable = dict(self._matmul.outputs)
-        for role, matrix in self._matmul.outputs.items():
-            if not (kernel.output_need(role) if kernel else ANY_STRIDES).accepts(matrix):
-                writable[role] = self._allocate(f"{role}_staging", matrix.dtype, matrix.shape)
-                self._write_backs.append(Copy(writable[role], matrix))
-        return writable
-
-    def _allocate(
-        self,
-        name: str,
-        dtype: DType,
-        shape: Sequence[int],
-        major: str | None = "r",
-        spare_rows: int = 0,
-    ) -> Matrix:
-        """Fit for TMA, whose stores may spill into the padding of each row."""
-        if major == "c":
-            batch, rows, columns = shape
-            return self._allocate(name, dtype, (batch, columns, rows), "r", spare_rows).transposed()
-        padded = (*shape[:COLUMNS], padded_length(shape[COLUMNS], dtype))
-        self.workspace.append(
-            Buffer(name, dtype, (prod(padded) + spare_rows * padded[COLUMNS],), (1,))
-        )
-        axes = zip(shape, packed_strides(padded), strict=True)
-        return Matrix(name, dtype, tuple(merged([axis]) for axis in axes))
+        need = kernel.output_need if kernel else lambda name: ANY_STRIDES
+        outputs = self._matmul.outputs.items()
+        return {x: self.writable(f"{x}_staging", matrix, need(x)) for x, matrix in outputs}

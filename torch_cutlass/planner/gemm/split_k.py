@@ -6,7 +6,7 @@ from itertools import product
 
 from ...catalog.dtypes import DType
 from ..gpus import MIB
-from ..matrices import BATCH, COLUMNS, ROWS, Matrix, ceil_div, padded_length, round_up
+from ..matrices import BATCH, COLUMNS, ROWS, Matrix, ceil_div, padded_length, round_up, spans
 from .launches import Finish, Gemm, Ports, Window
 from .matmul import Matmul, Matrices
 
@@ -31,7 +31,7 @@ def piece_shape(matmul: Matmul, count: int, dtype: DType) -> tuple[int, int, int
 
 
 def _piece(size: int, most: int) -> int:
-    """Of the fewest and most even pieces."""
+    """The size of each of the fewest even pieces that are no larger than `most`."""
     step = PIECE_STEP if most >= PIECE_STEP else LEAST_SIDE
     pieces = ceil_div(size, max(step, most - most % step))
     return min(size, round_up(ceil_div(size, pieces), step))
@@ -44,13 +44,9 @@ def side_by_side(whole: Gemm, chunk: int, rooms: dict[str, Matrix]) -> Iterator[
     """
     count = ceil_div(whole.operands["a"].shape[COLUMNS], chunk)
     slots, *sides = rooms["b"].shape
-    spans = [
-        [(start, min(step, size - start)) for start in range(0, size, step)]
-        for size, step in zip(whole.ports.shape, (slots // count, *sides), strict=True)
-    ]
     alpha = tuple(name for name in whole.ports.scalars if name == "alpha")
     beta = tuple(name for name in whole.ports.scalars if name == "beta")
-    for window in product(*spans):
+    for window in product(*map(spans, whole.ports.shape, (slots // count, *sides))):
         piece, products = whole.within(window), {}
         batch = window[BATCH][1]
         for weight, room in rooms.items():

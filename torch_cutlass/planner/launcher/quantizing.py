@@ -9,7 +9,7 @@ from ...catalog.microscaling import FIRST_ARCH, FORMATS, Format, format_of
 from ...catalog.quantized import SCALE_BLOCK
 from ..gemm.encoding import Writer, clear_step
 from ..gpus import Gpu
-from ..matrices import Matrix, as_matrix
+from ..matrices import Matrix, rows_of
 from ..plan import QUANTIZE, Buffer, Plan, PlanError
 from ..standalone import LauncherProblem
 from ..views import View, packed_strides
@@ -82,7 +82,7 @@ def plan_quantization(problem: Quantization, overlap: bool) -> Plan:
         results += _buffers("result_t", shape[::-1], problem)
         pairs["transposed"] = _pair(results[2:], problem.block).transposed()
 
-    source = _matrix(problem.source)
+    source = rows_of(problem.source)
     if _is_column_major(source):
         source = source.transposed()
         roles = zip(("transposed", "straight"), pairs.values(), strict=False)
@@ -99,7 +99,7 @@ def plan_quantization(problem: Quantization, overlap: bool) -> Plan:
     writer, words = _writer(source, pairs, overlap), 0
     if factor := problem.global_scale:
         one_value = replace(factor, shape=(1, 1), strides=(0, 0))
-        writer.matrix(writer.arguments, "global_scale", _matrix(one_value))
+        writer.matrix(writer.arguments, "global_scale", rows_of(one_value))
     for role, pair in pairs.items():
         if pair.spans_tiles:
             part = getattr(writer.arguments, role)
@@ -108,7 +108,7 @@ def plan_quantization(problem: Quantization, overlap: bool) -> Plan:
             words += prod(pair.scales.shape)
     if not words:
         return Plan(results, (), (writer.step(QUANTIZE),))
-    maxima = Buffer(MAXIMA, DTYPES["s32"], (words,), (1,))
+    maxima = Buffer.packed(MAXIMA, DTYPES["s32"], (words,))
     return Plan(results, (maxima,), (clear_step(MAXIMA, words, overlap), writer.step(QUANTIZE)))
 
 
@@ -119,17 +119,13 @@ def _buffers(name: str, shape: tuple[int, ...], problem: Quantization) -> tuple[
         blocks = scale_shape(shape, problem.block)
     strides = (1, max(blocks[0], 1)) if problem.block == ROW_BLOCK else packed_strides(blocks)
     return (
-        Buffer(f"{name}_values", problem.dtype, shape, packed_strides(shape)),
+        Buffer.packed(f"{name}_values", problem.dtype, shape),
         Buffer(f"{name}_scales", DTYPES[recipe.scale_type if recipe else "f32"], blocks, strides),
     )
 
 
-def _matrix(view: View) -> Matrix:
-    return as_matrix(view, (), view.shape[:1], view.shape[1:])
-
-
 def _pair(buffers: tuple[Buffer, ...], block: tuple[int, ...]) -> _Pair:
-    values, scales = (_matrix(buffer.view) for buffer in buffers)
+    values, scales = (rows_of(buffer.view) for buffer in buffers)
     return _Pair(values, scales, block)
 
 

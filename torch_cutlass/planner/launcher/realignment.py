@@ -1,16 +1,26 @@
 """Plans `_realign`."""
 
+from dataclasses import dataclass
+
 from ..gemm.encoding import copy_steps
 from ..gemm.launches import Copy
+from ..gpus import Gpu
 from ..matrices import as_matrix, round_up
 from ..plan import Buffer, Plan
+from ..standalone import LauncherProblem
 from ..views import View, packed_strides
 
 
-def plan_realignment(source: View, overlap: bool) -> Plan:
-    dtype, shape = source.dtype, source.shape
-    padded = (*shape[:-1], *(round_up(size, dtype.tma_alignment) for size in shape[-1:]))
-    result = Buffer("result_out", dtype, shape, packed_strides(padded))
-    copy = Copy(*(as_matrix(view, (), shape[:-1], shape[-1:]) for view in (source, result.view)))
-    steps = tuple(copy_steps(copy, overlap)) if all(shape) else ()
-    return Plan((result,), (), steps, copies=(source.buffer,))
+@dataclass(frozen=True)
+class Realignment(LauncherProblem):
+    """A copy of `x` whose last axis is contiguous and padded to a multiple of 16 bytes."""
+
+    x: View
+
+    def plan(self, gpu: Gpu, overlap: bool) -> Plan:
+        dtype, shape = self.x.dtype, self.x.shape
+        padded = (*shape[:-1], *(round_up(size, dtype.tma_alignment) for size in shape[-1:]))
+        result = Buffer("result_out", dtype, shape, packed_strides(padded))
+        copy = Copy(*(as_matrix(x, (), shape[:-1], shape[-1:]) for x in (self.x, result.view)))
+        steps = tuple(copy_steps(copy, overlap)) if all(shape) else ()
+        return Plan((result,), (), steps, copies=(self.x.buffer,))
