@@ -44,7 +44,7 @@ enum TcDType {
   TC_C64,
   TC_C128,
 };
-// The first of the codes in torch_cutlass/catalog/epilogues/activations.py.
+// The first two of the activations' codes in torch_cutlass/catalog/epilogues/activations.py.
 enum TcActivation { TC_IDENTITY, TC_RELU };
 // An entry returns one of these, or a positive cudaError_t.
 enum TcStatus { TC_SUCCESS = 0, TC_WRONG_ABI = -1, TC_REFUSED = -2 };
@@ -71,7 +71,7 @@ struct TcMatrix {
 
 // The arguments of an epilogue (torch_cutlass/catalog/epilogues/graph.py). CUTLASS's kernels have
 // only out = alpha * product + bias + beta * c.
-// A reduction's port holds partials: element (i, j) is of the i-th and j-th block of the product.
+// A reduction's port holds partials: element (i, j) reduces block (i, j) of the product.
 struct TcEpilogue {
   int64_t id;  // Says which epilogue a finish runs.
   int32_t activation;
@@ -87,10 +87,10 @@ struct TcEpilogue {
 // How a Hopper or Blackwell kernel walks its tiles. Here a tile is what one cluster computes.
 struct TcSchedule {
   int32_t workers;      // Clusters to launch.
-  int32_t along_m;      // Whether a group of tiles spans N and sweeps along M.
-  int32_t group;        // Tiles across a group.
+  int32_t along_m;      // The raster's order: whether it sweeps along M.
+  int32_t group;        // The raster's swizzle: tiles across one sweep.
   int32_t whole_tiles;  // Tiles that one worker computes alone; the others are split along K.
-  int32_t stream_k_workers;  // Workers that share the split tiles.
+  int32_t stream_k_workers;  // Workers that share the K steps of the other tiles.
   int32_t tma_stores;   // Whether the outputs are aligned for TMA.
   void* partials;       // FP32 partial tiles of the split.
   void* counters;       // Zeroed; one for each math warp of each split tile.

@@ -115,7 +115,8 @@ struct MatrixVectorProduct {
                                        int64_t rows_left) const {
     constexpr int kLoads = kIsWhole ? kInFlight : kInFlight / 2;
     const int step = kDepth << slice_bits;
-    // A K that ends within a run is dealt out element by element, so that the loads coalesce.
+    // A K that ends within a run is shared among the threads element by element, so that the loads
+    // coalesce.
     const bool is_dealt = !kIsWhole && kAlongK && k % kRun != 0;
     const int gap = is_dealt ? 1 << slice_bits : 1;
 #pragma unroll 1
@@ -190,7 +191,7 @@ struct Gemv {
     return launch_blocks(args.header, work, ceil_div(work.items, kThreads >> work.slice_bits));
   }
 
-  // K is shared out as far as whole lines, or enough threads, call for it.
+  // K gets as many threads as it takes to read whole cache lines, or to fill the GPU.
   static void form_teams(Kernel& work) {
     const int64_t loads = ceil_div(work.k, Kernel::kDepth);
     const int64_t across = ceil_div(work.length, Kernel::kOutputs);

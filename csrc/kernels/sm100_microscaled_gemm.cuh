@@ -49,7 +49,7 @@ struct Sm100MicroscaledGemm {
 
   static constexpr int kPerByte = 8 / cutlass::sizeof_bits<A>::value;
 
-  // The entry counts bytes, and CUTLASS elements.
+  // Our sizes count bytes of FP4, and CUTLASS's count its elements.
   static TcGemmArgs in_elements(TcGemmArgs args) {
     args.k *= kPerByte;
     args.a.row_stride *= kPerByte, args.a.batch_stride *= kPerByte;

@@ -68,7 +68,7 @@ struct Sm90Builder<Tile, Cluster, Varied<Style, Stores, Alignment, StreamK>, Sta
   static int run(typename NamedKernel::Arguments arguments, const TcGemmArgs& args) {
     static_assert(NamedKernel::SharedStorageSize <=
                   cutlass::gemm::collective::detail::sm90_smem_capacity_bytes);
-    // The planner's group fits the tiles of the product, and not those of its transpose. It would
+    // The planner's swizzle fits the tiles of the product, and not those of its transpose. It would
     // also pad a stream-K grid with empty tiles.
     if constexpr (StreamK || std::is_same_v<Stores, Turned>) {
       arguments.scheduler.max_swizzle_size = 1;

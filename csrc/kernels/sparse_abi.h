@@ -14,7 +14,7 @@ struct TcSparseArgs {
   TcMatrix b;
   TcMatrix bias;  // If present, one contiguous column of the result's type.
   TcMatrix out;
-  // Only `workers`, `along_m` and `group` count. The group is a power of two that divides the tiles
-  // across the sweep.
+  // Only `workers`, `along_m` and `group` count. That is the raster's swizzle: a power of two that
+  // divides the tiles across the sweep.
   TcSchedule schedule;
 };

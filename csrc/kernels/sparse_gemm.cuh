@@ -125,7 +125,7 @@ struct Sm90SparseGemm {
     }
     auto params = gemm.params();
     if constexpr (!std::is_same_v<Schedule, SparsePlain>) {
-      // Asked for a group, CUTLASS pads both axes of the grid to it, though it cuts only one.
+      // Given a swizzle, CUTLASS pads both axes of the grid to it, though it swizzles only one.
       auto& scheduler = params.scheduler;
       const uint32_t across =
           args.schedule.along_m ? scheduler.problem_tiles_n_ : scheduler.problem_tiles_m_;

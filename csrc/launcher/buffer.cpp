@@ -25,7 +25,7 @@ struct TorchTensor {
   ~TorchTensor() {}
 };
 
-// Whether PyTorch reads a TorchDevice as it is meant. No symbol's name says so.
+// Whether TorchDevice has the layout of c10::Device, which a mangled name does not tell.
 bool mirrors_device() {
   const auto name_of = find_symbol<std::string(const void*)>("_ZNK3c106Device3strB5cxx11Ev");
   const TorchDevice devices[2] = {{static_cast<int8_t>(kCuda), 3}};
@@ -63,13 +63,13 @@ Tensor Buffer::allocate(const std::string& op, Device device) const {
     return allocate_with(kEmptyOnCpu, *this, false);
   }
 
-  // For a PyTorch that has changed those.
+  // Through the stable ABI, for a PyTorch that has changed those types or symbols.
   AtenTensorHandle tensor = nullptr;
   if (aoti_torch_empty_strided(sizes.size(), sizes.data(), strides.data(), dtype, device.type,
                                device.index, &tensor) == AOTI_TORCH_SUCCESS) {
     return Tensor(tensor);
   }
-  // Batch-size searches look for the first words.
+  // Tools that search for a batch size know this error by its first words.
   std::string shape;
   for (const int64_t size : sizes) shape += (shape.empty() ? "" : ", ") + std::to_string(size);
   throw std::runtime_error("CUDA out of memory. " + op + " could not allocate a tensor of shape (" +

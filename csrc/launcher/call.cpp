@@ -11,7 +11,7 @@ namespace {
 constexpr size_t kUsualKeyWords = 128;
 constexpr int64_t kTmaAlignmentBytes = 16;
 
-// All that a check or a plan may ask about a float. Its value is read at each launch.
+// The class of a float, which is all that enters the key. Its value is read at each launch.
 enum FloatClass { kZero, kOne, kInt32, kOther };
 
 FloatClass classify(StableIValue bits) {
@@ -38,7 +38,7 @@ Call::Call(const std::vector<Parameter>& parameters, const StableIValue* stack,
   arguments_.reserve(parameters.size());
   values_.reserve(parameters.size());
   key_.reserve(kUsualKeyWords);
-  // Own everything before anything can throw.
+  // Take ownership of every argument first, so that an exception leaks none.
   for (size_t i = 0; i < parameters.size(); ++i) take(parameters[i], stack[i]);
   for (Argument& argument : arguments_) values_.push_back(describe(argument));
   for (size_t i = 0; i < arguments_.size(); ++i) {
@@ -126,7 +126,7 @@ int64_t Call::describe_tensor(Argument& argument) {
     argument.span_bytes = span * element_bytes;
     missing_bytes = std::max<int64_t>(0, start + argument.span_bytes - held);
   }
-  // The planner refuses any but 0, and can name the argument.
+  // The planner refuses a call with missing bytes, since it knows the argument's name.
   key_.push_back(missing_bytes);
   if (!has_tensor_) device_ = device;
   has_tensor_ = true;

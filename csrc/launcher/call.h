@@ -57,7 +57,7 @@ class Call {
   bool is_float(size_t value) const {
     return value < arguments_.size() && arguments_[value].kind == Kind::kFloat;
   }
-  // Of the first tensor. A plan exists only if the others agree.
+  // The device of the first tensor. The planner refuses a call whose tensors are on several.
   Device device() const { return device_; }
   // Whether the first tensor that the op only reads is FP32. Scales and indices come later.
   bool multiplies_fp32() const { return operand_dtype_ == kFloat32; }

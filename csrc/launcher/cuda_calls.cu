@@ -31,7 +31,7 @@ void check(int status, int device) {
                            describe_cuda_error(status));
 }
 
-// It stays retained, as the runtime keeps it too.
+// The primary context is never released, since the CUDA runtime keeps it too.
 CUcontext primary_context(int device) {
   static const auto get_device = driver_function<CUdevice*, int>("cuDeviceGet");
   static const auto retain = driver_function<CUcontext*, CUdevice>("cuDevicePrimaryCtxRetain");
@@ -58,7 +58,8 @@ int64_t partition_of(int device, void* stream) {
 
   CUcontext context = nullptr;
   check(get_current(&context), device);
-  // A new thread has none, and the runtime inside each pack would then pick device 0. On any other
+  // A new thread has no context, and the runtime inside each pack would then pick device 0. On any
+  // other
   // thread this call would replace a green context with the primary one.
   if (!context) check(cudaSetDevice(device), device);
   // A stream belongs to the context that made it, and the null stream to the current one.

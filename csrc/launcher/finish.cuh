@@ -27,7 +27,7 @@ struct FinishCall {
   TcMatrix ports[kPorts];
   int64_t strips;
 
-  // Of a run in the first row of its strip, where runs tile each row.
+  // The place of a run in the first row of its strip of rows. Runs tile each row.
   __device__ __forceinline__ Place place_of(int64_t run) const {
     constexpr int kLength = Run<Value>::kLength;
     const int64_t column = peel(run, ceil_div(n, kLength)) * kLength;
@@ -75,7 +75,7 @@ struct Reduce {
 
   Call call;
   int64_t items;
-  // Their product is the threads of a block. Neighbouring threads have neighbouring runs.
+  // Slices times runs are the threads of a block. Neighbouring threads have neighbouring runs.
   int slices, runs;
   // A slice adds up so many terms at a time, and then those sums: about the root of its share.
   int chain;
@@ -173,7 +173,7 @@ int finish_as(const TcFinishArgs& args) {
   }
   if (std::is_integral_v<Value> && epilogue.activation > TC_RELU) return TC_REFUSED;
 
-  // With fewer, one thread's walk over the terms is no slower than a block's.
+  // With fewer terms than this, one thread's walk over the terms is no slower than a block's.
   constexpr int64_t kManyTerms = 8;
   const int64_t items = args.batch * call.strips * ceil_div(args.n, Run<Value>::kLength);
   if constexpr (Graph::kProducts > 0) {
@@ -184,7 +184,7 @@ int finish_as(const TcFinishArgs& args) {
   return launch_items(args.header, Finish<Graph, Value>{call}, items);
 }
 
-// The product's type chooses the first of these that computes with it.
+// Runs with the first Value type that can compute with the product's dtype.
 template <class Graph, class Value, class... Others>
 int finish(const TcFinishArgs& args) {
   if (computes_with<Value>(args.product)) return finish_as<Graph, Value>(args);

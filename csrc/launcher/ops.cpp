@@ -24,7 +24,7 @@ struct Settings {
 
 namespace {
 
-// Of all that the launcher and torch_cutlass/runtime agree on, apart from abi.h.
+// The version of the interface between the launcher and torch_cutlass/runtime, apart from abi.h.
 constexpr int kProtocolVersion = 5;
 constexpr size_t kMaxOps = 256;
 constexpr size_t kScratchBytes = 8192;
@@ -98,7 +98,7 @@ void run(Op& op, StableIValue* stack, size_t result_count) {
                         address_of(call.values().data()), address_of(program.get())});
   if (!program->error.empty()) throw std::runtime_error(program->error);
   program->run(op.name, call, device.stream(), stack, result_count, &scratch);
-  // Only now, so that a program in the cache has all its kernels loaded.
+  // Cached only after its first run, so that a cached program has all its kernels loaded.
   op.cache.insert(call.key(), program);
 }
 

@@ -13,7 +13,7 @@ namespace {
 
 using Object = PythonObject*;
 
-// All of Python's limited API. The launcher is loaded by Python, so they are there.
+// These are all in Python's limited API. Python loads the launcher, so it can find them.
 const auto kTakeGil = find_symbol<int()>("PyGILState_Ensure");
 const auto kReleaseGil = find_symbol<void(int)>("PyGILState_Release");
 const auto kNewTuple = find_symbol<Object(ssize_t)>("PyTuple_New");

@@ -9,7 +9,8 @@ namespace tc {
 template <class T>
 int quantize_as(const TcQuantizeArgs& args) {
   if (args.straight.sharing == TC_WHOLE_ROW) return QuantizeRows<T>::launch(args);
-  // Each pass starts where the one before has ended, the source's producer too: that is in L2.
+  // Passes alternate their direction, and the first starts at the source's end. So each starts with
+  // the data that was touched last, which is still in L2.
   TileWalk walk{args, /*is_backward=*/true};
   if ((args.straight.scales.data ? args.straight : args.transposed).scales.dtype != TC_F32) {
     return launch_blocks(args.header, QuantizeMicroscaled<T>{walk}, walk.count());

@@ -31,7 +31,7 @@ struct QuantizeMicroscaled {
   struct Span {
     int64_t down, along;
     int lines, length;
-    // Of the matrix's lines.
+    // The length of the matrix's lines.
     int64_t full_length;
   };
 

@@ -13,7 +13,7 @@ template <class T>
 struct QuantizeRows {
   static constexpr int kMostThreads = 1024;
   static constexpr int kBlocksPerSm = 1;
-  // Of each thread: 32 registers.
+  // The strips that one thread holds, in 32 registers.
   static constexpr int kStrips = 128 / sizeof(Strip<T>);
 
   struct Shared {

@@ -32,7 +32,8 @@ struct Route {
 
   struct Shared {
     uint32_t ends[kMostThreads];
-    // Up to and with each group: the tiles of a ragged M, or the empty groups of a ragged K.
+    // Inclusive prefix sums over the groups: of the tiles of a ragged M, or the empty groups of a
+    // ragged K.
     uint32_t counts[kMostThreads];
     uint32_t of_warps[kWarp];
 
@@ -85,7 +86,7 @@ struct Route {
 
   __device__ uint32_t warps() const { return blocks * threads / kWarp; }
 
-  // The group that the counted thing with this number belongs to.
+  // The group that holds the tile, or the empty group, with this index in the prefix sums.
   __device__ int owner(uint32_t number, const Shared& shared) const {
     int low = 0, high = groups - 1;
     while (low < high) {

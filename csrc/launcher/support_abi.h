@@ -1,4 +1,4 @@
-// The arguments of the launcher's kernels for narrow types, groups and BLAS 3.
+// The arguments of the launcher's kernels for quantizing, grouped GEMMs and BLAS 3.
 // No pack depends on them. torch_cutlass/catalog/abi.py reads this file.
 #pragma once
 

@@ -81,7 +81,7 @@ struct Patch {
   }
 };
 
-// What each patch along a line has found.
+// The maximum of each patch along a line.
 struct LineMaxima {
   // Padded, so that neighbouring patches write to different banks.
   alignas(uint4) Magnitude of_patch[kPatchesAcross][kTileEdge + 4];

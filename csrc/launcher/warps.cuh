@@ -27,7 +27,7 @@ __device__ __forceinline__ float warp_sum(float x) {
 #define TC_JOIN_WARP(instruction, x) return instruction(~0u, x)
 #endif
 
-// Ways to join unsigned values, which 0 leaves as they are.
+// Reductions of unsigned values, whose identity is 0.
 struct Largest {
   static __device__ uint32_t of(uint32_t x, uint32_t y) { return x > y ? x : y; }
   static __device__ uint32_t of_warp(uint32_t x) { TC_JOIN_WARP(__reduce_max_sync, x); }

@@ -77,7 +77,7 @@ def _matches(spec: KernelSpec, globs: Sequence[str]) -> bool:
 
 
 class Contents(NamedTuple):
-    """What a pack says of itself."""
+    """The manifest that a pack carries."""
 
     # By the name under which each was built.
     specs: dict[str, KernelSpec]

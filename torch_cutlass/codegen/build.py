@@ -60,7 +60,7 @@ def build_pack(
     objects.add_cpp(f"ABI version of {path.name}", ABI_STAMP)
     dsl_runtime = dsl_runtime_library if shares_dsl_runtime() else dsl_runtime_archive
     libraries = [dsl_runtime()] if any(spec.family == "dsl" for spec in kernels) else []
-    # The link needs it, and by then much time would have gone.
+    # Fail now if it is missing, and not at the link after a long compile.
     cuda_runtime_archive()
     return _link(objects.make(), libraries, path)
 

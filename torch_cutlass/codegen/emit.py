@@ -40,7 +40,7 @@ def header_of(spec: KernelSpec) -> str:
 
 
 def _template(spec: KernelSpec) -> tuple[str, list[str]]:
-    """Its name, and the arguments that come before the blocking."""
+    """The Hopper template's name, and its arguments before the tile shape."""
     a, b, out = (DTYPES[name].cpp for name in (spec.dtype_a, spec.dtype_b, spec.dtype_out))
     accumulator = spec.accumulator.cpp
     if spec.dense_op == "gemm":

@@ -55,7 +55,7 @@ CUTLASS_BATCHING = {
     "kernels/sm100_microscaled_gemm.cuh": (5, 2.5, 1.45),
     "kernels/sm100_grouped_gemm.cuh": (4, 2.5, 1.0),
 }
-# Such an object would be stored under the key of the old sources.
+# Raised in place of storing an object of the new sources under the old ones' key.
 _EDITED = "a source file changed during the build; run it again"
 
 

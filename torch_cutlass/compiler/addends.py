@@ -94,7 +94,7 @@ def _sole_origin(addend: Node) -> Node | None:
 
 
 def _why_unfused(kind: str, addition: Addition, product: Node) -> str | None:
-    """Reading `c` holds up a GEMM, so a residual pays only where it saves a whole kernel."""
+    """Reading `c` slows a GEMM, so a residual pays only where it saves a whole kernel."""
     if not addition.is_exact(product):
         return "the addition has another dtype or layout than the product"
     if kind != "residual":

@@ -62,27 +62,27 @@ def _after(users: Any, run: Callable[[Graph], None], key: str) -> object:
     return _Pass(run, key, users) if listed is None else [*listed, _Pass(run, key)]
 
 
-def _verdicts(module: GraphModule, settings: Settings) -> list[str | None]:
-    """Everything that the policy may say of this graph."""
+def _policy_answers(module: GraphModule, settings: Settings) -> list[str | None]:
+    """The policy's answer for each dtype on this graph's devices. It enters the cache key."""
     values: list[object] = []
     map_aggregate([node.meta.get("example_value") for node in module.graph.nodes], values.append)
     devices = {value.device for value in values if isinstance(value, torch.Tensor)}
-    verdicts = []
+    answers = []
     for device in sorted(devices, key=str):
-        verdicts += [
+        answers += [
             why_keep_pytorch(dtype, device, replace_all=settings.replace_all, k_major=k_major)
             for dtype in OPERAND_DTYPES
             for k_major in (False, True)
         ]
-        verdicts += [
+        answers += [
             why_keep_pytorch_scaled(*dtypes, device, replace_all=settings.replace_all)
             for dtypes in SCALED_DTYPES
         ]
-        verdicts += [
+        answers += [
             why_keep_pytorch_grouped(dtype, device, replace_all=settings.replace_all)
             for dtype in GROUPED_DTYPES
         ]
-    return verdicts
+    return answers
 
 
 def _options_number() -> int:
@@ -126,7 +126,7 @@ class _Backend:
         compiled = self._compile(module, example_inputs, settings, patches)
         if settings.batch_invariant:
             return compiled
-        if is_batch_invariant():  # The guard, which is built last, would take this graph for it.
+        if is_batch_invariant():  # The guard is built last, and would record the new value.
             raise RuntimeError("cutlass backend: batch_invariant was set while a graph compiled")
         return compiled if is_guarded else _unless_batch_invariant(compiled)
 
@@ -143,7 +143,7 @@ class _Backend:
                 self._used_cuda_graphs = True
                 recompile_on_change(_options_number)  # A replay reads no options.
             pads = config.shape_padding
-            key = repr((settings, pads, _verdicts(module, settings)))
+            key = repr((settings, pads, _policy_answers(module, settings)))
             passes = {
                 "joint_custom_post_pass": partial(prepare, settings=settings, pads=pads),
                 "post_grad_custom_post_pass": partial(rewrite, settings=settings),

@@ -1,4 +1,4 @@
-"""The groups of a matmul, and what can be said of a routing that the host never sees."""
+"""The groups of a grouped GEMM, with bounds and estimates, since the host never sees `offs`."""
 
 from dataclasses import dataclass
 from math import expm1
@@ -14,15 +14,15 @@ class Grouping:
     # "m" or "k". A ragged N is the ragged M of the transposed product.
     ragged: str
     count: int
-    # Each is one row.
+    # Both are matrices of one row.
     offs: Matrix
     index: Matrix | None = None
-    # Each group of `offs` is cut into this many, which `count` counts.
+    # A split of a ragged K cuts each group of `offs` into so many. `count` counts the parts.
     parts: int = 1
 
 
 def most_entries(ragged: str, groups: int, extent: int, tile_rows: int) -> int:
-    """That a routing table can have after its first, whatever the routing."""
+    """The most entries that a routing table can have after its header, whatever `offs` holds."""
     return groups if ragged == "k" else min(extent, extent // tile_rows + groups)
 
 
@@ -32,7 +32,7 @@ def filled_groups(groups: int, extent: int) -> float:
 
 
 def expected_tiles(groups: int, extent: int, tile: int) -> float:
-    """Of a group that is not empty. On average it leaves half of its last tile unused."""
+    """The tiles of a group that is not empty. On average half of its last tile is unused."""
     if groups == 1:
         return -(-extent // tile)
     return max(1, extent / filled_groups(groups, extent) / tile + 0.5)

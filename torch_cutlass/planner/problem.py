@@ -12,7 +12,7 @@ from .views import View
 
 @dataclass(frozen=True)
 class Scales:
-    """What the operands of a quantized operation stand for. TcScales has the formula.
+    """The scales and zero points of a quantized operation. TcScales has the formula.
 
     Each view has two axes: `a` along M and K, the others along K and N. An axis of size 1 repeats.
     MX and NVFP4 scales, which their dtype tells apart, list their atoms in order, in any axes.
@@ -29,7 +29,7 @@ class Scales:
 
     @property
     def scale_type(self) -> str | None:
-        """As a KernelSpec's."""
+        """The type of MX or NVFP4 scales, as in a KernelSpec. None for all others."""
         return self.a.dtype.name if self.a and self.a.dtype.bits == 8 else None
 
     @property
@@ -93,7 +93,7 @@ class Problem:
     scales: Scales | None = None
     # Whether FP8 sums may stay in the tensor cores.
     fast_accum: bool = False
-    # The K of a packed weight, which its blocks only bound.
+    # The K of a packed weight. Its shape only gives K rounded up to whole blocks.
     weight_k: int | None = None
     # For gemm, gated_gemm, gate_grad and scaled_gemm.
     groups: Groups | None = None
@@ -102,7 +102,7 @@ class Problem:
 
     @property
     def epilogue(self) -> Epilogue:
-        """A quantized product ends as a plain one does."""
+        """Quantized products have the linear epilogue."""
         return self.custom or (LINEAR if self.scales else OPERATIONS[self.operation].epilogue)
 
     @property
@@ -120,7 +120,7 @@ class Problem:
 
     @property
     def name(self) -> str:
-        """For errors. One op poses every grouped problem."""
+        """The op's name, for errors. Every grouped problem comes from `grouped_gemm`."""
         return GROUPED + "gemm" if self.groups else self.operation
 
     @property

@@ -1,4 +1,4 @@
-"""The ways in which one kernel can walk one product."""
+"""The tile schedules of one launch: the raster, and split-K or stream-K."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -18,7 +18,7 @@ MAX_STEP_PRODUCT = (1 << 31) - 1
 MAX_BLOCKS = (1 << 31) - 1
 # The last worker on a tile adds the others' sums one after another.
 MAX_WORKERS_PER_TILE = 4
-# Fewer K steps than this do not pay for a partial sum.
+# A stream-K worker with fewer K steps than this does not pay for its partial sum.
 LEAST_SHARE = 4
 # Rows or columns across one sweep of the raster: about the side of the square that one wave covers.
 SWIZZLE_WIDTH = 2048
@@ -45,7 +45,8 @@ class Workload:
     tma_stores: bool = True
     # Whether the rows of `a`, and of `b`, start off the boundaries of cache lines.
     straddling: tuple[bool, bool] = (False, False)
-    # With groups, `m` is that of all together and `batch` is 1, or `k` is and `batch` counts them.
+    # Of a grouped GEMM. A ragged `m` is the total, with a `batch` of 1. A ragged `k` is the total
+    # too, and `batch` then counts the groups.
     groups: int = 0
     # Whether the rows of `a` come through an index.
     gathers: bool = False
@@ -78,7 +79,7 @@ class Grid(NamedTuple):
 
 
 def tile_grid(spec: KernelSpec, work: Workload) -> Grid:
-    """With groups, what to expect: `tiles_m` is of all ragged rows, `k_steps` of one ragged K.
+    """With groups these are expected values: `tiles_m` of all groups, and `k_steps` of one.
 
     A triangle of tiles is folded into a rectangle, as by the kernel's scheduler.
     """
@@ -115,7 +116,7 @@ def schedules(
 
 
 def _parts(spec: KernelSpec, work: Workload, schedule: Schedule) -> int:
-    """The fewest that any tile's K is split into."""
+    """The fewest parts that any tile's K is split into."""
     if schedule.stream_k_workers and not schedule.whole_tiles:
         return schedule.stream_k_workers // tile_grid(spec, work).tiles
     return schedule.cluster_split
@@ -157,7 +158,7 @@ def _schedules(
 def _unsplit(
     spec: KernelSpec, whole: Schedule, workers: int, most: int, gpu: Gpu, options: Options
 ) -> Iterator[Schedule]:
-    """Of at most `most` tiles. A dynamic schedule starts clusters wherever there is room."""
+    """For up to `most` tiles. A dynamic schedule starts clusters wherever there is room."""
     if not gpu.holds(spec.cluster_size):
         return
     if spec.scheduler == "streamk":
@@ -226,7 +227,7 @@ def _fits_cluster(spec: KernelSpec, split: int) -> bool:
 
 
 def _stream_k(spec: KernelSpec, grid: Grid, workers: int, whole: Schedule) -> Iterator[Schedule]:
-    """Idle workers take over parts of the last wave's tiles: in equal numbers, or all of them."""
+    """Stream-K over the last wave's tiles: with as many workers for each, or with all workers."""
     split = grid.tiles % workers
     if not split or split * grid.k_steps * workers > MAX_STEP_PRODUCT:
         return

@@ -13,7 +13,7 @@ class Standalone(ABC):
     @property
     @abstractmethod
     def name(self) -> str:
-        """The op's, for errors."""
+        """The op's name, for errors."""
 
     @abstractmethod
     def plan(self, specs: Sequence[KernelSpec], gpu: Gpu, options: Options) -> Plan:

@@ -105,6 +105,6 @@ def why_slower(seconds: float, best_seconds: float) -> str:
 
 
 def fastest(seconds: Mapping[KernelSpec, float]) -> tuple[KernelSpec, dict[str, str]]:
-    """And by name how far each other kernel is behind, nearest first."""
+    """The fastest kernel, and by name how far each other one is behind, nearest first."""
     best, *others = sorted(seconds, key=seconds.__getitem__)
     return best, {spec.name: why_slower(seconds[spec], seconds[best]) for spec in others}

@@ -45,7 +45,7 @@ struct Geometry : TcConvArgs {
 
   static cutlass::FastDivmod divisor(int size) { return cutlass::FastDivmod(size ? size : 1); }
 
-  // Of `y`, with its sample.
+  // A pixel's place in `y`, and its sample.
   __device__ Point pixel(int index) const {
     Point point{};
 #pragma unroll
@@ -61,7 +61,7 @@ struct Geometry : TcConvArgs {
     return point;
   }
 
-  // With its channel.
+  // A tap's place in the filter, and its channel.
   __device__ Point tap(int index) const {
     Point point{};
     index = by_pitch.divmod(point.other, index);

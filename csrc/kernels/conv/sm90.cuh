@@ -19,7 +19,7 @@ struct Sm90Launch {
   CUtensorMap a, b;
   Geometry<kRank> problem;
   int across, down, tiles;
-  int steps;  // Of every tile.
+  int steps;  // The K steps of each tile.
 };
 
 template <class Kernel, class Launch>
@@ -154,7 +154,8 @@ struct Sm90Conv {
       // `round` counts the block's tiles.
       for (int round = kPingpong ? group : 0; blockIdx.x + round * gridDim.x < launch.tiles;
            round += 2 / kSharers) {
-        // Taking turns also keeps a group from mistaking an earlier phase of a stage for its own.
+        // Taking turns also keeps a warp group from mistaking an earlier phase of a stage for its
+        // own.
         if constexpr (kPingpong) Barrier::wait(&shared.turn[group], (round / 2 & 1) ^ group ^ 1);
         clear(sums);
         unsigned position = unsigned(round) * launch.steps;

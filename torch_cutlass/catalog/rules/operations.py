@@ -1,4 +1,4 @@
-"""Whether a spec's words are known, and its types, scales and groups suit its operation."""
+"""Whether a spec's names are known, and its types, scales and groups suit its operation."""
 
 from ..architectures import ARCHITECTURES
 from ..dtypes import (

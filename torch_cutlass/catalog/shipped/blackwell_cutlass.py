@@ -21,7 +21,7 @@ _nvfp4 = partial(_scaled, scale_block=(1, 1, 16), scale_type="e4m3")
 _grouped = partial(Row, "cutlass", "grouped_gemm", no_source=True)
 _grouped_scaled = partial(Row, "cutlass", "grouped_scaled_gemm", "rc", no_source=True)
 
-# Only the static scheduler can leave SMs free for `sm_margin`, so it is the rule.
+# Only the static scheduler can leave SMs free for `sm_margin`, so most kernels have it.
 ROWS = (
     _gemm("rc rr cr cc", "2sm", "256x256"),
     _gemm("rc rr cr cc", "2sm", "256x256", HALVES_TO_F32),

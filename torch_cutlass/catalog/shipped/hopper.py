@@ -46,7 +46,7 @@ _scaled = partial(Row, "dsl", "scaled_gemm", "rc")
 _mixed = partial(Row, "dsl", "mixed_gemm", "rc", "decode")
 
 QUANTIZED_ROWS = (
-    # Groupwise kernels serve every recipe. The rarest types have little else.
+    # Groupwise kernels serve every recipe. The rarest types have few other kernels.
     _scaled("cooperative", "128x128", ALL_SCALED, GROUPWISE),
     _scaled("cooperative", "256x128/1x2:3", E4M3, GROUPWISE),
     _scaled("decode", "8x64 32x64", ALL_SCALED, GROUPWISE),

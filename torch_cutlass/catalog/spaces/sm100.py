@@ -102,7 +102,7 @@ def _numerics(op: str) -> Iterator[Numerics]:
 
 
 def _variants(kind: KernelSpec) -> Iterator[KernelSpec]:
-    """What each family settles at compile time."""
+    """The compile-time options of the kind's family, in every combination."""
     either = (False, True)
     if kind.family == "dsl":
         yield from (replace(kind, gathers=gathers) for gathers in either[: 1 + bool(kind.ragged)])

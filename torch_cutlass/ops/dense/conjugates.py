@@ -45,7 +45,7 @@ def _gemm(
     beta: float = 1.0,
     **others: Any,
 ) -> Any:
-    if others:  # With complex operands they can only be wrong, or say nothing.
+    if others:  # Complex operands take only their defaults, so check them.
         gemm.check(a, b, bias, c, alpha, beta, **_PLAIN | others)
     check_storage("gemm", bias=bias, c=c)
     bits = {"conjugate_a": a.is_conj(), "conjugate_b": b.is_conj()}

@@ -82,7 +82,7 @@ def product_tangent(
 
 
 def _conjugate(x: Tensor) -> Tensor:
-    """A real tensor is spared the dispatcher's time."""
+    """`x.conj()`, without the cost of a dispatch for a real tensor."""
     return x.conj() if x.dtype.is_complex else x
 
 

@@ -19,7 +19,7 @@ def is_integer(x: Tensor) -> bool:
 
 
 def widened(x: Tensor) -> Tensor:
-    """In the type that products of `x` accumulate in. Integers wrap only when they are stored."""
+    """`x` in the type that its products accumulate in. Integers wrap only when stored."""
     return x.long() if is_integer(x) else x.to(torch.promote_types(x.dtype, torch.float32))
 
 

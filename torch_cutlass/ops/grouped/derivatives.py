@@ -56,7 +56,7 @@ def _wide_product(left: Tensor, right: Tensor, offs: Tensor | None) -> Tensor:
 
 
 def _group_sums(grad: Tensor, operand: Tensor, offs: Tensor, dtype: torch.dtype) -> Tensor:
-    """The sum of each group's rows of `grad`, which is `operand` to products in `dtype`."""
+    """The sum of each group's rows of `grad`. `operand` is its copy for products in `dtype`."""
     if grad.dtype == dtype:
         return _summed_terms([operand], offs, dtype)
     if operand.dtype == dtype:
@@ -153,7 +153,7 @@ class GroupedGemm(torch.autograd.Function):
 def _before_epilogue(
     call: Call, grad: Tensor | None, product_grads: Gradients, products: list[Tensor]
 ) -> Gradients:
-    """The whole gradient of each product."""
+    """Each product's gradient: through the epilogue, plus what reaches it directly."""
     if not products:
         return (grad,)
     if grad is None:

@@ -14,13 +14,13 @@ from .checks import ragged_axis
 
 
 def group_slices(offs: Tensor, extent: int) -> list[slice]:
-    """Each end is held between the one before it and the extent."""
+    """Each group's end is clamped between the one before it and the extent."""
     ends = torch.cat([offs.new_zeros(1), offs]).cummax(0).values.clamp(max=extent)
     return [slice(start, end) for start, end in pairwise(ends.tolist())]
 
 
 def grouped_product(a: Tensor, b: Tensor, offs: Tensor | None) -> Tensor:
-    """Of operands that are wide already."""
+    """Takes operands in the type that the sums should have."""
     form = ragged_axis(a, b)
     if offs is None:
         return matmul(a, b)

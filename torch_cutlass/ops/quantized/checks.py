@@ -61,7 +61,7 @@ class QuantizedChecks(Checks):
     def microscales(
         self, name: str, scale: Tensor, operand: Tensor, k_axis: int, recipe: Format
     ) -> None:
-        """As for PyTorch, only their number counts."""
+        """Checks only the number of MX or NVFP4 scales, as PyTorch does."""
         k = operand.shape[k_axis] * values_per_element(operand.dtype)
         down, along = recipe.atoms(operand.shape[1 - k_axis], k)
         if scale.numel() != down * along * ATOM_BYTES:

@@ -10,7 +10,7 @@ from ...runtime.dtypes import FP8_DTYPES
 from ..dispatch.microscaling import FP4, in_atoms
 
 LARGEST = {**{dtype: torch.finfo(dtype).max for dtype in FP8_DTYPES}, torch.int8: 127.0, FP4: 6.0}
-# Its reciprocal is finite.
+# The least scale whose reciprocal is finite.
 SMALLEST_SCALE = torch.finfo(torch.float32).smallest_normal
 
 _SMALLEST_E4M3 = 2.0**-9

@@ -134,7 +134,7 @@ def _words(x: Tensor) -> Tensor:
 
 
 def _slices(m: int, k: int) -> Iterator[tuple[slice, slice]]:
-    """Of the rows, and of their blocks of metadata."""
+    """Slices of the rows, each with the slice of its blocks of metadata."""
     if k:
         blocks = max(1, _SLICE_VALUES // (BLOCK_ROWS * k))
         for row in range(0, m, blocks * BLOCK_ROWS):

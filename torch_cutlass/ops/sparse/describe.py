@@ -20,7 +20,7 @@ def describe_sparse(op: OpOverload) -> None:
 
 
 def _products(arguments: Mapping[str, Any]) -> int:
-    """Those of the dense matrix, so that a pruned model's count compares with its original's."""
+    """Counts as the dense matrix would, so that a pruned model compares with its original."""
     k, n = arguments["b"].shape
     count: int = arguments["values"].shape[0] * n * k
     return count
@@ -28,11 +28,11 @@ def _products(arguments: Mapping[str, Any]) -> int:
 
 def _cast(args: tuple[Any, ...], dtype: torch.dtype, out_dtype: torch.dtype | None) -> list[Any]:
     """The two 16-bit types share their metadata. No other `values` can be cast."""
-    values, meta, b, bias = (*args, None)[:4]
+    values, meta, b, *bias = args
     if values.dtype.itemsize != 2:
         return list(args)
-    bias = None if bias is None else lowered(bias, out_dtype or dtype)
-    return [lowered(values, dtype), meta, lowered(b, dtype), bias]
+    bias = [lowered(x, out_dtype or dtype) for x in bias if x is not None]
+    return [lowered(values, dtype), meta, lowered(b, dtype), *bias]
 
 
 def _splits(tensors: Mapping[str, Any], _activation: None, _results: int) -> Iterator[list[Any]]:

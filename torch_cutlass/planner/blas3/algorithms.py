@@ -1,4 +1,4 @@
-"""The ways to run a BLAS 3 call: a plain GEMM, our triangular kernel, or one of CUTLASS's."""
+"""The algorithms of a BLAS 3 call: a plain GEMM, our triangular kernel, or one of CUTLASS's."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace

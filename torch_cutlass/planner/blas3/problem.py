@@ -57,7 +57,7 @@ class Blas3Problem(Standalone):
     def candidates(
         self, specs: Sequence[KernelSpec], gpu: Gpu, options: Options
     ) -> tuple[list[tuple[Choice, Plan]], dict[str, str]]:
-        """By the op's own kernels, best first, and the reason against each that has none."""
+        """The plans on the op's own kernels, best first, and why each other one has none."""
         found: list[tuple[Choice, Plan]] = []
         rejected = {}
         ops = (self.name, TRIANGULAR) if self.name == "syrk" else (self.name,)

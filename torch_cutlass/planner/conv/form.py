@@ -11,7 +11,7 @@ Ints = tuple[int, ...]
 
 
 class Form(NamedTuple):
-    """A convolution, its transpose and its weight gradient share one, if `after` is exact."""
+    """With an exact `after`, one form serves a convolution, its transpose and its wgrad."""
 
     # The public op, for errors.
     op: str
@@ -22,10 +22,10 @@ class Form(NamedTuple):
     dilation: Ints
     groups: int
     transposed: bool
-    # Of the result.
+    # The result's memory format.
     channels_last: bool
     activation: str | None = None
-    # Of a weight gradient.
+    # Set only for a weight gradient.
     filter_size: Ints = ()
     bits: int = 8
     out_bits: int = 8
@@ -62,5 +62,5 @@ def read(text: str) -> Form:
 
 
 def is_channels_last(strides: Sequence[int]) -> bool:
-    """Of a batch. Where axes of size 1 leave it open, it is not."""
+    """Takes strides with a batch axis. False where axes of size 1 make both formats fit."""
     return bool(0 < strides[1] <= strides[-1] and strides[1] < strides[2])

@@ -21,7 +21,7 @@ MAX_EXTENT = 1 << 30
 @dataclass(frozen=True)
 class ImplicitGemm:
     form: Form
-    # Of six axes. A weight gradient writes `weight`, and the others `y`.
+    # Each has the six axes of tensors.py. A weight gradient writes `weight`, and the others `y`.
     x: View
     weight: View
     y: View
@@ -66,7 +66,7 @@ class ImplicitGemm:
 
 
 def pixels_of(launch: tuple[Phase, ...]) -> int:
-    """In each sample."""
+    """The pixels of `y` that the launch covers in each sample."""
     return prod(phase.window.y_size for phase in launch)
 
 

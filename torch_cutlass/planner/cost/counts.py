@@ -26,7 +26,7 @@ CHUNK_ELEMENTS = 128 * 160
 DEFERRED_SHARE = 0.6
 # Cheap nodes that take as long as an activation.
 NODES_PER_ACTIVATION = 12
-# Setting up a group's scale and zero point takes as long as expanding this many of its weights.
+# Loading a quantization group's scale and zero point costs as much as expanding so many weights.
 SCALE_OVERHEAD = 14
 
 
@@ -54,7 +54,7 @@ class Counts(NamedTuple):
     # Warp groups on the SM that fill each other's waits, in a block and as blocks.
     warp_groups: float
     overlap: float
-    # Of the busiest SM's blocks, the share that would fill its last wave.
+    # The blocks missing from the busiest SM's last wave, as a share of all its blocks.
     odd_wave: float
     # The block with the most to do.
     steps: float
@@ -68,7 +68,8 @@ class Counts(NamedTuple):
     dram_seconds: float
     # Whether its blocks must wait for room until those of the previous kernel leave.
     starts_late: float
-    # The share of that room which they leave empty. They then load some parts of the chip more.
+    # If they start late, the share of the block slots that they leave empty. They then load some
+    # parts of the chip more than others.
     unevenness: float
     # How likely two of its blocks are to land on one SM while another has none.
     crowding: float
@@ -76,7 +77,7 @@ class Counts(NamedTuple):
     tail: float
     has_peers: float
     is_cutlass: float
-    # A K split in a cluster, and one through the workspace.
+    # The parts of a split-K in a cluster, and the stream-K workers of each split tile.
     parts: float
     workers_per_tile: float
     # The share of the busiest block's steps that it takes out of step with its neighbours.
@@ -163,14 +164,14 @@ def count_work(spec: KernelSpec, work: Workload, schedule: Schedule, gpu: Gpu) -
 
 
 def _expanded(spec: KernelSpec) -> float:
-    """Weights for each thread and step, with its groups of them counted as more weights."""
+    """The weights that a thread expands in a K step, with their scales counted as more weights."""
     rows = geometry(spec).mma_rows / GROUP_THREADS
     group = spec.scale_block[2] if spec.scale_block else spec.tile[2]
     return rows * spec.tile[2] * (1 + SCALE_OVERHEAD / group)
 
 
 def _element_bytes(spec: KernelSpec) -> tuple[float, float]:
-    """For each unit of a workload's K, which counts FP4 in pairs."""
+    """Bytes of `a` and of `b` for each unit of a workload's K, which counts FP4 in pairs."""
     values = spec.tile[2] // spec.stored_k
     return values * spec.operand.bits / 8, values * DTYPES[spec.dtype_b].bits / 8
 
@@ -184,7 +185,7 @@ def _shape(spec: KernelSpec) -> Geometry:
 
 @cache
 def _arithmetic(spec: KernelSpec) -> float:
-    """Of an epilogue that runs in FP32, in activations."""
+    """The work of an epilogue that runs in FP32, in units of one activation."""
     nodes = [node for node in spec.epilogue.nodes if node.args]
     slow = sum(node.op in TRANSCENDENTAL or node.op.startswith("activate") for node in nodes)
     return slow + (len(nodes) + len(spec.epilogue.reductions)) / NODES_PER_ACTIVATION
@@ -215,7 +216,7 @@ def _exposed_epilogues(
 
 
 def dram_bytes(spec: KernelSpec, work: Workload, schedule: Schedule, grid: Grid, gpu: Gpu) -> float:
-    """Each group of tiles streams one operand, and each wave the other unless it stays cached."""
+    """Each sweep of the raster streams one operand, and each wave the other unless it is cached."""
     a_size, b_size = _element_bytes(spec)
     a_bytes, b_bytes = work.m * work.k * a_size, work.n * work.k * b_size
     b_bytes *= spec.epilogue.products

@@ -47,7 +47,7 @@ class QuantizedCosts:
     tile_element: float = 0.0352
 
     def step(self, c: Counts) -> float:
-        """Bound by one group's chain of work, or by the units that all the groups share."""
+        """A K step is bound by one warp group's chain of work, or by the units that all share."""
         work = (
             self.scaled_in_blocks * c.scaled_in_blocks
             + self.scaled_singly * c.scaled_singly
@@ -72,7 +72,7 @@ QUANTIZED_COSTS = QuantizedCosts()
 
 @dataclass(frozen=True)
 class PersistentCosts:
-    """Cycles for each unit of a Counts, or factors. The formula also takes arrays."""
+    """Cycles for each unit of the Counts, or plain factors. The fit passes arrays of counts."""
 
     straddle: float = 0.804
     outside: float = 4.2
@@ -220,7 +220,7 @@ def gemm_seconds(spec: KernelSpec, work: Workload, schedule: Schedule, gpu: Gpu)
 
 
 def elementwise_seconds(bytes_moved: int, gpu: Gpu) -> float:
-    """Of a copy, a finish or a clear."""
+    """The time of a copy, a finish or a clear."""
     return ELEMENTWISE_START_SECONDS + bytes_moved / (ELEMENTWISE_EFFICIENCY * gpu.bandwidth)
 
 

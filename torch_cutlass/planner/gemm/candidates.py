@@ -33,9 +33,10 @@ class Choice:
 
 class PricedSequence(NamedTuple):
     sequence: GemmSequence
-    # Of its GEMM launches, in order. There are several for a gate, a split or a huge problem.
+    # The workloads of its GEMM launches, in order. There are several for a gate, a split or a huge
+    # problem.
     workloads: Sequence[Workload]
-    # Of all its other launches.
+    # The time of all its other launches.
     seconds: float
 
 

@@ -40,7 +40,7 @@ def chain_limit(spec: KernelSpec, matmul: Matmul, gpu: Gpu, options: Options) ->
 
 
 def writes_terms(spec: KernelSpec) -> bool:
-    """Whether it can store the unrounded product of a chunk."""
+    """Whether the kernel can store the unrounded product of a chunk of K."""
     return spec.dense_op == "gemm" and requirements(spec).results[-1] == spec.accumulator
 
 
@@ -106,6 +106,6 @@ def _fitting(spec: KernelSpec, matmul: Matmul, gpu: Gpu) -> int:
 
 
 def _with_short_rest(k: int, length: int, step: int, last: int) -> int:
-    """A length from this one to `last`. What it leaves of K takes a launch on few SMs."""
+    """The length up to `last` that leaves least of K over, since the rest runs on few SMs."""
     lengths = range(length, last + (1 if step > 0 else -1), step)[:LENGTHS_TRIED]
     return min(lengths, key=lambda each: k % each)

@@ -36,7 +36,7 @@ class Ports:
     # Each reduction's partials, and the rows and the columns of the product that one covers.
     partials: Matrices = field(default_factory=dict)
     partial_block: tuple[int, int] = (1, 1)
-    # The product's, where there is no `out` to tell it.
+    # The product's shape, for an epilogue that has no `out` to take it from.
     extent: tuple[int, ...] = ()
 
     @property
@@ -45,7 +45,7 @@ class Ports:
 
     @property
     def element_bytes(self) -> int:
-        """Moved for each element of the product. Vectors and repeated rows stay in the cache."""
+        """Bytes moved for each element of the product. Vectors and broadcast rows are cached."""
         ports = self.epilogue.ports
         read = {
             x: m for x, m in self.inputs.items() if not (m.repeats(ROWS) or ports[x].kind == COLUMN)
@@ -78,7 +78,7 @@ class Gemm:
     scaling: Scaling | None = None
     # Whether the kernel stores with TMA even where a row ends off 16 bytes, into its padding.
     spills: bool = False
-    # It has an index only if the kernel gathers.
+    # Its `index` is set only if the kernel gathers rows itself.
     grouping: Grouping | None = None
 
     @cached_property
@@ -195,7 +195,7 @@ def split(launch: Gemm | Finish, limits: Sequence[int] = (MAX_EXTENT,) * 3) -> I
 
 
 def _within(matrix: Matrix, window: Window, block: tuple[int, int] = (1, 1)) -> Matrix:
-    """Of a matrix that has one element for each `block` of the product."""
+    """The window's part of a matrix that has one element for each `block` of the product."""
     for mode, step in zip((BATCH, ROWS, COLUMNS), (1, *block), strict=True):
         start, size = window[mode]
         matrix = matrix.window(mode, start // step, ceil_div(size, step))

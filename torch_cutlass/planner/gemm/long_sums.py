@@ -43,14 +43,15 @@ UNSATURATED_CHAINS = {"s8": (1 << 17) - CHAIN_STEP, "u8": 1 << 15}
 # In FP32 cuBLAS also splits to even out its waves. Our chains take sqrt(K * waves) times the first
 # of these, and at least sqrt(K) times the second.
 FP32_PER_WAVE, FP32_LEAST = 20, 5
-# It makes only so many parts. Ours need not pass the first of these, or the second over the waves.
+# cuBLAS makes only so many parts. So ours need no more than the larger of the first of these, and
+# the second divided by the waves.
 FP32_PARTS, FP32_PART_WAVES = 20, 2.4
 # cuBLAS adds up thin FP32 products in a tree, and those with a vector in a wider one.
 THIN_SIDE, THIN_CHAIN, VECTOR_CHAIN = 32, 96, 64
 # The terms in the lower level of csrc/kernels/staged_sums.cuh.
 STAGE = 8
 
-# Of one thread of a matrix-vector product, by whether the matrix runs along K.
+# The longest chain of one thread of a matrix-vector product, by whether the matrix runs along K.
 GEMV_CHAINS = {True: 192, False: 1024}
 # As in csrc/kernels/gemv.cuh, whose threads share K until there are this many.
 GEMV_THREADS = 1 << 17

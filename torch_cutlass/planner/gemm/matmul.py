@@ -193,7 +193,7 @@ def _fresh_outputs(
 
 
 def _fold(matmul: Matmul) -> Matmul:
-    """A batch that shares its weights is one taller product, which fills its tiles better."""
+    """Folds a batch that shares its weights into M, which fills the tiles better."""
     a = matmul.operands["a"]
     weights = {role: matrix for role, matrix in matmul.operands.items() if role != "a"}
     if not a.modes[BATCH] or not all(matrix.repeats(BATCH) for matrix in weights.values()):

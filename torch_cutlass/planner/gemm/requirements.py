@@ -38,10 +38,10 @@ GATHERED = Need("r", TMA_ALIGNMENT_BYTES, whole_rows=True, short_strides=True)
 
 @dataclass(frozen=True)
 class Requirements:
-    """All that the steps round a kernel depend on. Kernels that differ only in tile share one."""
+    """All that the copies and finishes round a kernel depend on. Other tiles have the same."""
 
     operation: str
-    # LINEAR stands for its parts too.
+    # LINEAR also for a kernel that has only a part of it, such as scaled_gemm's.
     epilogue: Epilogue
     layout: str
     operand_alignment_bytes: int
@@ -52,13 +52,13 @@ class Requirements:
     c: Need
     # None if a bias must take the place of `c`.
     bias: Need | None
-    # Of the matrices that any other epilogue reads.
+    # For the matrix inputs of any epilogue but LINEAR.
     saved: Need
     output: Need
     # The most batches, rows and columns of one launch.
     limits: tuple[int, int, int]
     scale_a: Need = ANY_STRIDES
-    # Of the zero points too.
+    # For the zero points too.
     scale_b: Need = ANY_STRIDES
     scale_dtype: DType = DTYPES["f32"]
     # Whether K must run through `a` in the order in which a packed weight stores it.
@@ -73,7 +73,7 @@ class Requirements:
     partial_block: tuple[int, int] = (1, 1)
 
     def need(self, role: str) -> Need:
-        """Of an operand, or an input of the epilogue."""
+        """What it asks of an operand, a scale, or an input of the epilogue."""
         if role == "a" and self.gathers:
             return GATHERED
         if role in ("a", "b", "b_up"):
@@ -181,7 +181,7 @@ def _addend(spec: KernelSpec) -> DType | None:
 
 
 def _grid_limits(spec: KernelSpec) -> tuple[int, int, int]:
-    """Of a kernel whose grid has a block for each tile, with N on one short axis."""
+    """For a grid with a block for each tile, which has N on an axis of at most 65535."""
     columns = MAX_GRID_EXTENT // spec.cluster[1] * spec.cluster[1] * spec.tile[1]
     return MAX_GRID_EXTENT, columns if TRANSPOSED in spec.traits else MAX_EXTENT, columns
 

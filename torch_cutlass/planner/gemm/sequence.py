@@ -87,7 +87,7 @@ class GemmSequence(LaunchSequence):
             self._finish(matmul.inputs, {}, terms=0)
 
     def _prepare_groups(self, kernel: Requirements, grouping: Grouping) -> None:
-        """Makes room for the table, and takes the rows of an index that the kernel cannot."""
+        """Reserves the routing table, and gathers the indexed rows if the kernel cannot."""
         matmul, index = self._matmul, grouping.index
         entries = most_entries(
             grouping.ragged, grouping.count, matmul.shape[ROWS], kernel.tile_rows
@@ -105,7 +105,7 @@ class GemmSequence(LaunchSequence):
     def _take(self, role: str, matrix: Matrix, index: Matrix) -> Matrix:
         rows, columns = index.shape[COLUMNS], matrix.shape[COLUMNS]
         is_scale = role != "a"
-        # A bad index needs no scale of its own: its row of `a` is zero.
+        # A broadcast scale needs no gather. For an index out of range, the row of `a` is zero.
         if is_scale and matrix.repeats(ROWS):
             return matrix.with_axis(ROWS, rows, 0)
         source = matrix.window(COLUMNS, 0, 1) if is_scale and matrix.repeats(COLUMNS) else matrix
@@ -244,7 +244,7 @@ class GemmSequence(LaunchSequence):
     def _finish(
         self, inputs: Matrices, products: Matrices, terms: int, stride: int = 0
     ) -> Matrices:
-        """Returns what it writes."""
+        """Adds a finish of the whole result, and returns the matrices that it writes."""
         ports = replace(self._finish_ports(inputs, terms), scalars=self._scalars("beta"))
         self.launches += split(Finish(ports, products, terms, stride))
         return ports.outputs

@@ -152,7 +152,7 @@ def _why_not_these_sizes(spec: KernelSpec, matmul: Matmul, options: Options) -> 
 
 
 def _rounds_by_place(spec: KernelSpec) -> bool:
-    """As csrc/kernels/complex_fma.cuh says."""
+    """Whether a row's bits depend on its place in the tile: csrc/kernels/complex_fma.cuh."""
     if spec.arch < 80 or (spec.dtype_a, spec.schedule) != ("c64", "simt"):
         return False
     return spec.warp_tile is not None and spec.warp_tile[0] * spec.warp_tile[1] > 32 * 32
@@ -267,7 +267,7 @@ def _check_extents(matmul: Matmul) -> None:
 def _arithmetic(
     spec: KernelSpec, matmul: Matmul, gpu: Gpu, options: Options
 ) -> tuple[int | str, ...]:
-    """Equal for kernels that give the same bits, and least for the best. M plays no part."""
+    """A rank that is equal for kernels that give the same bits. The least is best, for any M."""
     problem = matmul.problem
     # Our mixed kernels are not persistent, so whether they keep within a margin depends on M.
     operation = "gemm" if problem.is_mixed and options.sm_margin else problem.operation

@@ -29,7 +29,7 @@ def scale_shape(shape: tuple[int, ...], block: tuple[int, ...]) -> tuple[int, ..
 def microscaled_shapes(
     shape: tuple[int, ...], recipe: Format
 ) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """Of the values, where FP4 counts bytes, and of the scales. Sizes may be symbolic."""
+    """The shapes of the values, where FP4 counts bytes, and of the scales. May be symbolic."""
     m, n = shape
     down, along = recipe.atoms(m, n)
     is_packed = DTYPES[recipe.elements[0]].bits == 4

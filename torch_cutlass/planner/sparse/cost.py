@@ -1,4 +1,4 @@
-"""How a sparse kernel should walk its tiles, and about how long that takes."""
+"""The raster of a sparse kernel, and an estimate of its time."""
 
 from collections.abc import Iterator
 

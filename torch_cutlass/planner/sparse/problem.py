@@ -67,7 +67,7 @@ class SparseProduct(SparseCall, Standalone):
         return sequence.plan((result,), overlap, best, rejected=rejected, seconds=seconds[best])
 
     def _bias_like(self, out: Matrix) -> Matrix | None:
-        return self.bias and rows_of(self.bias).with_axis(COLUMNS, out.shape[COLUMNS], 0)
+        return rows_of(self.bias).with_axis(COLUMNS, out.shape[COLUMNS], 0) if self.bias else None
 
     def _without_product(self, out: Matrix) -> LaunchSequence:
         sequence, bias = LaunchSequence(), self._bias_like(out)
