@@ -30,7 +30,7 @@ export TORCH_CUTLASS_LIB_DIR := $(if $(filter /%,$(firstword $(value PACKS))),,$
 endif
 export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
 
-.PHONY: demo test test-installs test-newest install-newest lint build wheel bench packs
+.PHONY: demo test test-installs test-newest install-newest lint docs build wheel bench packs
 
 demo: packs
 	$(PYTHON) examples/demo.py $(ARGS)
@@ -53,6 +53,9 @@ lint: $(ENVIRONMENT)
 	$(PYTHON) -m ruff format --check .
 	$(PYTHON) -m mypy
 	$(PYTHON) -c 'from importlinter.cli import lint_imports_command; lint_imports_command()'
+
+docs: $(ENVIRONMENT)
+	$(PYTHON) docs/make_api.py
 
 build: $(ENVIRONMENT)
 	$(PYTHON) -m torch_cutlass build $(ARGS)

@@ -10,8 +10,10 @@ from torch_cutlass.catalog.epilogues.backward import saving
 from torch_cutlass.catalog.epilogues.graph import COLUMN, MATRIX, ROW, Epilogue, Input, Output
 from torch_cutlass.catalog.epilogues.nodes import PRODUCT, apply, narrow, relu
 from torch_cutlass.catalog.epilogues.operation import Operation
+from torch_cutlass.catalog.operations import OPERATIONS
 from torch_cutlass.compiler import derived
-from torch_cutlass.ops.dispatch.epilogues import run_epilogue
+from torch_cutlass.ops.dispatch import library
+from torch_cutlass.ops.fused.derived import derive
 
 X, W = (2, 8, 16), (16, 32)
 SHAPES = {COLUMN: (2, 8, 1), ROW: (32,), MATRIX: (2, 8, 32)}
@@ -25,24 +27,23 @@ def graphs():
 
 @pytest.fixture
 def register(monkeypatch):
-    """Makes `formula(product, scale)` the only derived operation, as the op `example`."""
-    library = torch.library.Library("cutlass", "FRAGMENT")
+    """Makes `formula(product, scale)` the only derived operation, until the test ends."""
+    ours = torch.library.Library("cutlass", "FRAGMENT")
+    monkeypatch.setattr(library, "_LIBRARY", ours)
+    # These would keep the op for the rest of the process.
+    monkeypatch.setattr(library, "DECLARED", {})
+    monkeypatch.setattr(library.dispatch, "register", lambda *_: None)
+    monkeypatch.setattr("torch_cutlass.ops.fused.derived.count_as_matmul", lambda *_: None)
 
     def register(kind, formula=lambda product, scale: relu(product) ** 2 * scale):
         scale = Input("scale", kind)
-        epilogue = Epilogue((scale,), (Output("out", formula(narrow(PRODUCT), scale.node)),))
-
-        def run(a, b, scale):
-            return run_epilogue(epilogue, [a.float() @ b.float()], {"scale": scale.float()})[0].to(
-                a
-            )
-
-        library.define("example(Tensor a, Tensor b, Tensor scale) -> Tensor")
-        library.impl("example", run, "CompositeExplicitAutograd")
-        monkeypatch.setattr(derived, "OPERATIONS", {"example": Operation(saving(epilogue))})
+        out = Output("out", formula(narrow(PRODUCT), scale.node))
+        epilogue = saving(Epilogue((scale,), (out,)))
+        monkeypatch.setitem(OPERATIONS, "example", Operation(epilogue))
+        monkeypatch.setattr(derived, "DERIVED", {"example": derive("example", epilogue)})
 
     yield register
-    library._destroy()
+    ours._destroy()
 
 
 def scaled(x, w, scale):

@@ -31,7 +31,9 @@ from torch_cutlass.runtime import packs
 from torch_cutlass.runtime.settings import forget_plans
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=str)
-SPANS = {span for page in PAGES for span in page.spans}
+# The generated reference has every name, so it cannot stand in for the manual.
+WRITTEN = [page for page in PAGES if page is not DOCS["api.md"]]
+SPANS = {span for page in WRITTEN for span in page.spans}
 TEXT = "\n".join(page.text for page in PAGES)
 # Their lines are other people's, but for the variables set on them.
 FOREIGN_PROGRAMS = ("pip", "nvcc", "nvdisasm", "ncu")
@@ -356,7 +358,7 @@ def test_every_public_function_and_module_has_its_signature():
 
 def test_every_public_name_is_documented():
     names = {*torch_cutlass.__all__, *nn.__all__, *custom.__all__} - {"__version__"}
-    code = " ".join([*SPANS, *(block.text for page in PAGES for block in page.blocks)])
+    code = " ".join([*SPANS, *(block.text for page in WRITTEN for block in page.blocks)])
     assert names - set(re.findall(r"\w+", code)) == set()
 
 

@@ -1,11 +1,11 @@
 """Fuses the operations whose op is derived from their epilogue. None of them is named here."""
 
-import torch
 from torch.fx import Node
 
-from ..catalog.epilogues.graph import ACCUMULATOR, COLUMN, MATRIX, OPERAND, RESULT, ROW, Input
+from ..catalog.epilogues.graph import COLUMN, MATRIX, ROW, Input
 from ..catalog.operations import OPERATIONS
-from ..runtime.dtypes import torch_dtype
+from ..ops.fused.derived import DERIVED
+from ..ops.fused.epilogue_call import EpilogueCall, call_of
 from .elementwise import Match, Subgraph
 from .nodes import dependents, erase_unused, insert, is_in_memory, replace, value
 from .products import Product, as_vector
@@ -13,22 +13,19 @@ from .products import Product, as_vector
 
 def fuse_derived(product: Product, subgraph: Subgraph) -> bool:
     """Whether it fused one. It takes those with one product, and one result of its dtype."""
-    for name, operation in OPERATIONS.items() if product.is_bare else ():
-        epilogue, node = operation.epilogue, product.node
-        if not operation.is_derived or operation.is_grouped or epilogue.products != 1:
+    for name, op in DERIVED.items() if product.is_bare else ():
+        epilogue, node = OPERATIONS[name].epilogue, product.node
+        call, dtype = call_of(epilogue.text), value(node).dtype
+        results = [(port.kind, call.dtype_of(port, dtype)) for port in call.outputs]
+        match = epilogue.products == 1 and results == [(MATRIX, dtype)] and subgraph.match(epilogue)
+        if not match or any(port.node not in match.variables for port in epilogue.inputs):
             continue
-        results = [(x.kind, x.dtype) for x in epilogue.outputs if not x.is_optional]
-        match = results in ([(MATRIX, OPERAND)], [(MATRIX, RESULT)]) and subgraph.match(epilogue)
-        if not match:
-            continue
-        ports = [port for port in epilogue.inputs if port.name in epilogue.ports]
-        given = {x: subgraph.bound(match, x.node) for x in ports if x.node in match.variables}
-        if reason := _why_unfused(node, subgraph, match, given):
+        given = {port: subgraph.bound(match, port.node) for port in epilogue.inputs}
+        if reason := _why_unfused(call, node, subgraph, match, given):
             product.unfused.append(f"{name}: {reason}")
             continue
-        inputs = [_shaped(product, x, given[x]) if x in given else None for x in ports]
+        inputs = [_shaped(product, *each) for each in given.items()]
         keywords = {"activation": match.activation} if match.activation else {}
-        op = getattr(torch.ops.cutlass, name).default
         product.node = insert(node, op, *product.operands, *inputs, **keywords)
         replace(match.results[0], subgraph.shaped_like(match.results[0], product.node))
         erase_unused(node)
@@ -38,14 +35,12 @@ def fuse_derived(product: Product, subgraph: Subgraph) -> bool:
 
 
 def _why_unfused(
-    product: Node, subgraph: Subgraph, match: Match, given: dict[Input, Node]
+    call: EpilogueCall, product: Node, subgraph: Subgraph, match: Match, given: dict[Input, Node]
 ) -> str | None:
     if subgraph.escaping(match.results, [product]) or dependents([product]) & {*given.values()}:
         return "the product, or a value from the middle of it, is used elsewhere"
-    own = value(product).dtype
-    named = {OPERAND: own, RESULT: own, ACCUMULATOR: torch.float32}
     for port, node in given.items():
-        if value(node).dtype != (dtype := named.get(port.dtype) or torch_dtype(port.dtype)):
+        if value(node).dtype != (dtype := call.dtype_of(port, value(product).dtype)):
             return f"its {port.name} is not {dtype}"
         if port.kind == MATRIX and not is_in_memory(node):
             return f"its {port.name} would have to be written out first"

@@ -1,4 +1,5 @@
 """Importing this package defines every op of `torch.ops.cutlass`."""
+# ruff: noqa: F401
 
 from . import blas3, conv, sparse
 from .dense import conjugates, gemm, gemm_in_place, linear, realign, summed_gemm
@@ -8,29 +9,3 @@ from .grouped import experts, grouped_gate_grad, grouped_gemm, rows
 from .quantized import mixed_gemm, pack_weight, quantize, scaled_gemm
 
 pass_dtypes_by_name()
-
-__all__ = [
-    "activation_grad",
-    "blas3",
-    "conjugates",
-    "conv",
-    "derived",
-    "experts",
-    "gate_grad",
-    "gated_gemm",
-    "gated_mlp",
-    "gemm",
-    "gemm_in_place",
-    "grouped_gate_grad",
-    "grouped_gemm",
-    "linear",
-    "mixed_gemm",
-    "mlp",
-    "pack_weight",
-    "quantize",
-    "realign",
-    "rows",
-    "scaled_gemm",
-    "sparse",
-    "summed_gemm",
-]
