@@ -15,15 +15,16 @@ from torch_cutlass import custom, nn
 
 PAGE = Path(__file__).with_name("api.md")
 WIDTH = 100
+METHODS = re.compile(r"from_\w+|forward|dequantize|build|explain")
 HEAD = """# API reference
 
-`make docs` writes this page from the docstrings. [The manual](../README.md#manual) has the examples,
-the promises and the limits, and [the glossary](glossary.md) has the terms.
+`make docs` writes this page from the docstrings. [The manual](../README.md#manual) has the
+examples, the promises and the limits, and [the glossary](glossary.md) has the terms.
 """
 
 
 def public_names(module: ModuleType) -> Iterator[tuple[str, Any]]:
-    """Each class is followed by its `from_` constructors and its other documented methods."""
+    """Each class is followed by those of its methods that are for users."""
     for name in sorted(module.__all__, key=str.lower):
         value = getattr(module, name)
         if name.startswith("__") or inspect.ismodule(value):
@@ -31,7 +32,7 @@ def public_names(module: ModuleType) -> Iterator[tuple[str, Any]]:
         yield name, value
         for member in vars(value) if inspect.isclass(value) else ():
             method = getattr(value, member)
-            if inspect.isroutine(method) and not member.startswith("_") and method.__doc__:
+            if METHODS.fullmatch(member) and method.__doc__:
                 yield f"{name}.{member}", method
 
 
@@ -48,12 +49,14 @@ def _signature(name: str, value: Any) -> str:
     found = inspect.signature(value)
     bare = [x.replace(annotation=x.empty) for x in found.parameters.values() if x.name != "self"]
     text = str(found.replace(parameters=bare, return_annotation=found.empty)).replace("'", '"')
+    # A long default, such as the list of all ops, changes with the catalog.
+    text = re.sub(r"=\([^)]{40,}\)", "=...", text)
     lines = textwrap.fill(name + text, WIDTH, subsequent_indent="    ", break_long_words=False)
     return f"```text\n{lines}\n```"
 
 
 def _markdown(paragraph: str) -> str:
-    if paragraph.startswith("Args:\n"):
+    if paragraph.startswith(("Args:\n", "Attributes:\n")):
         entries = re.split(r"\n {4}(?=\S)", paragraph)[1:]
         pairs = (" ".join(entry.split()).split(": ", 1) for entry in entries)
         return "\n".join(f"- `{names}`: {text}" for names, text in pairs)
