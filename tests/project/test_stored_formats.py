@@ -71,6 +71,10 @@ def test_a_new_report_replaces_an_old_one_and_has_all_that_it_had(tmp_path):
 
 
 def test_the_manifest_of_a_pack():
+    assert load_manifest((STORED / "manifest_2.json").read_bytes()).specs == known.SPECS
+
+
+def test_a_manifest_of_the_first_format_is_refused():
     """Its pack must be built again, but its kernels keep their names, which tuning files hold."""
     text = (STORED / "manifest_1.json").read_bytes()
     with pytest.raises(ValueError, match="its format is 1; this release reads 2"):

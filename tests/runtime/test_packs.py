@@ -52,7 +52,7 @@ def test_a_loaded_pack_adds_and_replaces_kernels(tmp_path):
     launcher = Launcher(build_launcher(tmp_path))
 
     def status(spec):
-        return CFUNCTYPE(c_int)(launcher.entry(spec.name).value)()
+        return CFUNCTYPE(c_int)(launcher.entry(SimpleNamespace(entry=spec.name)).value)()
 
     assert (kernels(), status(FIRST)) == ([FIRST], 1)
     generation = SETTINGS.generation
