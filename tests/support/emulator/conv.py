@@ -6,7 +6,8 @@ from math import prod
 import torch
 
 from tests.support.emulator.memory import TORCH_DTYPES
-from tests.support.emulator.steps import ACTIVATIONS, OTHER_STEPS
+from tests.support.emulator.steps import OTHER_STEPS
+from tests.support.reference import ACTIVATIONS, activated
 from torch_cutlass.catalog.abi import ConvArgs, NibblesArgs
 
 RUNS = {"nc32hw32": 32, "nc64hw64": 64}
@@ -98,7 +99,7 @@ def run_forward(memory, spec, args, x, y_shape, weight_shape):
         assert args.y.dtype == spec.operand.code
     if args.bias.data:
         sums += row(memory, args, args.bias, torch.float32 if spec.operand.is_integer else dtype)
-    out = ACTIVATIONS[args.activation](sums)
+    out = activated(sums, [None, *ACTIVATIONS][args.activation])
     if dtype == torch.int8:
         limit = 1 << (args.out_bits - 1)
         out = out.nan_to_num(0).round().clamp(-limit, limit - 1)

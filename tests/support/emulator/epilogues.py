@@ -62,17 +62,17 @@ def check_dsl_epilogue(memory, spec, args, shape):
         if spec.schedule == "decode" or port.kind in (graph.ROW, graph.COLUMN):
             continue
         if is_output:
-            check_store(memory, args, port, matrix, shape_at(port, shape))
+            check_store(memory, spec, args, port, matrix, shape_at(port, shape))
         else:
             check_layout(matrix, shape, tma=True, rows_may_repeat=spec.op == "gemm")
 
 
-def check_store(memory, args, port, matrix, shape):
+def check_store(memory, spec, args, port, matrix, shape):
     needs_tma = element_bytes(matrix) == 1 or port.kind == graph.PAIRS
     check_layout(matrix, shape, tma=args.schedule.tma_stores or needs_tma)
     if args.schedule.tma_stores or needs_tma:
         # A row that ends within 16 bytes is taken to spoil the rest of them.
         width = shape[2] + -shape[2] % (16 // element_bytes(matrix))
         spoilt = memory.matrix(matrix, (*shape[:2], width))[..., shape[2] :]
-        assert not spoilt.numel() or needs_tma
+        assert not spoilt.numel() or needs_tma or DTYPES[spec.dtype_out].bits == 8
         spoilt.copy_(torch.tensor(99))

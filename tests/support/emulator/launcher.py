@@ -38,8 +38,8 @@ class EmulatedLauncher(Launcher):
     def reset(self):
         self.launched, self.status = [], None
 
-    def entry(self, name):
-        return cast(self.callback(name), c_void_p)
+    def entry(self, step):
+        return cast(self.callback(step.entry), c_void_p)
 
     def twin(self, name):
         """A new op with the schema and the plans of `cutlass::name`, and an empty cache."""
