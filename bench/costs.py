@@ -115,12 +115,15 @@ def quantized_calls(seed: int, device: torch.device) -> Iterator[tuple[Shape, Ca
         if shape.layout != "rc" or (kind == "int4" and m > FEW_ROWS):
             continue
         if kind == "int4":
-            call = Call("mixed_gemm", int4_operands(m, n, k, device)[0], current_options())
+            op, names = "mixed_gemm", ("a", "weight", "scales", "zeros")
+            tensors, scalars = int4_operands(m, n, k, device)[0], {}
         else:
             dtype = torch.int8 if kind == "int8" else E4M3
             tensors = scaled_operands("block" if kind == "block" else "row", dtype, m, n, k, device)
-            call = Call("scaled_gemm", tensors, current_options(), {"fast_accum": kind == "fast"})
-        yield Shape(m, n, k), call
+            op, names = "scaled_gemm", ("a", "b", "scale_a", "scale_b")
+            scalars = {"fast_accum": kind == "fast"}
+        arguments = {**dict(zip(names, tensors, strict=True)), **scalars}
+        yield Shape(m, n, k), Call(op, arguments, current_options())
 
 
 def _calls(arguments: Namespace, device: torch.device) -> Iterator[tuple[Shape, Call]]:

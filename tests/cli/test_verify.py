@@ -135,5 +135,5 @@ def test_the_routings_span_waves_for_every_shipped_tile():
 def test_the_longest_sums_are_exact_in_bf16(sizes):
     case = Case("gemm", sizes.long_k, ("a", "b", "bias"))
     a, b, bias = (x.double() for x in case.operands(CPU).values())
-    [rounded] = case.expected(CPU)
+    [(rounded,)] = case.expected(CPU)
     assert rounded.double().equal(a @ b + bias)

@@ -78,7 +78,7 @@ def test_tune_repeats_a_recorded_call_as_the_same_problem(gpu, spec):
 def test_the_expected_results_are_the_references(monkeypatch, spec):
     shrink_cases(monkeypatch)
     for case in cases_of(spec):
-        [ours], [reference] = case.expected(CPU), case(case.operands(CPU))
+        [(ours,)], [reference] = case.expected(CPU), case(case.operands(CPU))
         assert ours.dtype == reference.dtype
         assert ours.float().equal(reference.float()), str(case)
 
@@ -89,7 +89,7 @@ def test_the_expected_results_are_the_references(monkeypatch, spec):
 def test_an_8_bit_result_saturates_at_both_ends_but_not_everywhere(spec):
     largest = LARGEST[torch_dtype(spec.dtype_out)]
     small = (x for x in cases_of(spec) if x.size == quantized.BLACKWELL.unaligned)
-    results = [case.expected(CPU)[0].float() for case in small]
+    results = [case.expected(CPU)[0][0].float() for case in small]
     assert any(x.min() <= -largest and x.abs().median() < x.max() == largest for x in results)
 
 

@@ -7,8 +7,13 @@ from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
 
+import torch
+
+from tests.support.reference import as_tuple
 from torch_cutlass.catalog import abi
 from torch_cutlass.catalog.manifest import ALL_OPS, LAUNCHER_FILE, Manifest
+from torch_cutlass.ops.fused.epilogue_call import call_of
+from torch_cutlass.ops.fused.epilogue_launches import launch_of
 from torch_cutlass.planner.gpus import GPUS
 from torch_cutlass.planner.plan import Plan, Relocation, Step
 from torch_cutlass.runtime import devices, dispatch, packs
@@ -25,6 +30,7 @@ SPECS = {spec.name: spec for spec in Manifest([GPU.arch], ALL_OPS)}
 LEFT_ALONE = ("conv2d", "conv3d", "conv_transpose2d", "quantized_conv2d", "quantize")
 LEFT_ALONE += ("_quantize", "_quantize_both")
 SURVEY, MOST_TENSORS = "survey", 32
+_LIBRARY = torch.library.Library("cutlass", "IMPL")
 Entry = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p)
 
 
@@ -65,8 +71,8 @@ class BoundedLauncher(Launcher):
 
         super().install(op, dispatch_key, signature, names, surveyed)
 
-    def entry(self, name: str) -> ctypes.c_void_p:
-        if name not in self._entries:
+    def entry(self, step: Step) -> ctypes.c_void_p:
+        if (name := step.entry) not in self._entries:
             self._entries[name] = Entry(lambda address: self._enter(name, address))
         return ctypes.cast(self._entries[name], ctypes.c_void_p)
 
@@ -104,4 +110,23 @@ def emulate() -> BoundedLauncher:
         for name, operator in OPERATORS.items():
             if name not in LEFT_ALONE:
                 dispatch.install(operator, launcher, "CPU")
+        _emulate_epilogues(launcher)
     return launcher
+
+
+def _emulate_epilogues(launcher: BoundedLauncher) -> None:
+    """`_epilogue` calls ops that are declared when they are first needed."""
+
+    def on_cpu(a, b, tensors, *settings):
+        launch = launch_of(call_of(*settings))
+        if launch.operator.name not in installed:
+            installed.add(launch.operator.name)
+            dispatch.install(launch.operator, launcher, "CPU")
+        return list(
+            as_tuple(
+                getattr(torch.ops.cutlass, launch.operator.name)(a, b, *tensors, launch.number)
+            )
+        )
+
+    installed = set()
+    _LIBRARY.impl("_epilogue", on_cpu, "CPU", allow_override=True)

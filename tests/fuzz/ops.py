@@ -8,7 +8,7 @@ from typing import NamedTuple
 from torch_cutlass.catalog.dtypes import DTYPES
 from torch_cutlass.catalog.spec import KernelSpec
 
-from . import blas3, convolutions, dense, fused_gradients, grouped, quantized, quantizing
+from . import blas3, convolutions, dense, epilogues, fused_gradients, grouped, quantized, quantizing
 from .draws import Draw, word
 from .problems import Builder, Problem
 
@@ -41,6 +41,7 @@ OPS = {
     "symm": Op(partial(blas3.square_product, "symm"), 4),
     "trmm": Op(partial(blas3.square_product, "trmm"), 4),
     "fused_gradient": Op(fused_gradients.fused_gradient, 3),
+    "fused": Op(epilogues.fused, 4),
 }
 # The ops that can run a kernel of each operation, if not just its namesake.
 CALLERS = {
@@ -49,7 +50,11 @@ CALLERS = {
     "triangular_gemm": ("syrk",),
     "grouped_gated_gemm": ("grouped_gemm",),
     "grouped_scaled_gemm": ("grouped_gemm",),
-    **dict.fromkeys(("activation_grad", "gate_grad", "grouped_gate_grad"), ("fused_gradient",)),
+    **dict.fromkeys(epilogues.FUSED, ("fused",)),
+    # These have references of their own too.
+    "gated_gemm": ("gated_gemm", "gated_gemm", "fused"),
+    **dict.fromkeys(("activation_grad", "gate_grad"), ("fused_gradient", "fused")),
+    "grouped_gate_grad": ("fused_gradient",),
     "conv2d": ("conv2d", "conv2d", "conv_transpose2d"),
     "conv3d": ("conv3d", "conv3d", "conv3d", "conv2d"),
 }
@@ -99,7 +104,7 @@ def _size_step(spec: KernelSpec) -> int:
 
 def _suiting(spec: KernelSpec, rng: random.Random) -> dict[str, object]:
     """Choices under which the kernel is likely to be accepted. An op ignores those it lacks."""
-    choices = {"kernel": spec.name, **_type_choices(spec, rng)}
+    choices = {"kernel": spec.name, "operation": spec.op, **_type_choices(spec, rng)}
     if spec.dense_op == "gemm" and not spec.ragged and rng.random() < 0.3:
         choices["forces"] = "both"
     if spec.dense_op == "scaled_gemm":

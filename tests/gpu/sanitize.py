@@ -98,7 +98,7 @@ def faults_of(name, tool, device):
     verifier = Verifier(spec, device, 1)
     if tool != "racecheck":
         return verifier.faults(spec)
-    verifier._cases = [x for x in verifier._cases if x.expected[0].numel() <= RACECHECK_ELEMENTS]
+    verifier._cases = [x for x in verifier._cases if x.expected[0][0].numel() <= RACECHECK_ELEMENTS]
     assert verifier._cases
     # Kernels that do not choose their own tiles refuse so large a margin.
     takes_all_sms = spec.schedule in ("decode", "plain") or spec.scheduler or spec.dynamic_cluster

@@ -7,9 +7,9 @@ import torch
 
 from tests.launcher.test_kernels import HOST_FLAGS
 from tests.support import HOST_CUDA
-from tests.support.cases import LAYOUTS
+from tests.support.cases import LAYOUTS, integers
 from tests.support.emulator import steps as emulator
-from tests.support.plan_cases import A100, Case, integers
+from tests.support.plan_cases import A100, Case
 from torch_cutlass.catalog.manifest import Manifest
 from torch_cutlass.codegen import emit
 from torch_cutlass.codegen.toolchain import CSRC, cutlass_include, host_compiler, nvcc, run

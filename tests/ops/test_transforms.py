@@ -41,6 +41,7 @@ def stacked(sample, in_dims, device, size=3):
 
 def test_every_op_has_a_sample():
     defined = {name for name in torch._C._dispatch_get_all_op_names() if "cutlass::" in name}
+    defined = {name for name in defined if "::_epilogue_" not in name}  # Made as calls need them.
     sampled = {sample.op for sample in (*SAMPLES, *QUANTIZED, *GROUPED)}
     assert defined == {f"cutlass::{name}" for name in sampled | WITHOUT_SAMPLES}
 
@@ -180,7 +181,7 @@ def test_autocast_is_a_cast_of_the_arguments(sample, dtype, device):
 
     with torch.autocast(device, dtype):
         actual = run(*inputs)
-    expected = run(*(x.to(dtype) for x in inputs))
+    expected = run(*sample.cast(inputs, dtype))
     assert_close(actual, expected, rtol=0, atol=0)
     gradients = (torch.autograd.grad(x[1][0].sum(), inputs[1]) for x in (actual, expected))
     assert_close(*gradients, rtol=0, atol=0)

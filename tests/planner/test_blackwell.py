@@ -6,10 +6,11 @@ from itertools import product
 import pytest
 import torch
 
+from tests.support.cases import integers
 from tests.support.emulator.steps import run_plan
 from tests.support.microscaled_cases import FORMATS, MXFP8, NAN, NVFP4, laid_out, swizzled
 from tests.support.plan_calls import Call, mixed, ragged_k, ragged_m, ragged_n, scaled
-from tests.support.plan_cases import H100, Case, integers, meta
+from tests.support.plan_cases import H100, Case, meta
 from tests.support.quantized_cases import BF16, E4M3, E5M2, F16, F32
 from torch_cutlass import explain, options
 from torch_cutlass.catalog.manifest import Manifest

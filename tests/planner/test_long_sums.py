@@ -6,8 +6,9 @@ import pytest
 import torch
 
 from tests.support import plan_calls as grouped
+from tests.support.cases import integers
 from tests.support.plan_calls import Call, mixed
-from tests.support.plan_cases import A100, H100, SHIPPED, Case, integers, kernel, meta
+from tests.support.plan_cases import A100, H100, SHIPPED, Case, kernel, meta
 from torch_cutlass.catalog.dtypes import DTYPES
 from torch_cutlass.catalog.manifest import Manifest
 from torch_cutlass.planner.gemm import chunking, long_sums, split_k

@@ -7,8 +7,10 @@ import torch
 from hypothesis import HealthCheck, assume, given, settings
 from hypothesis import strategies as st
 
+from tests.support.cases import integers
 from tests.support.emulator.steps import extent, run_plan, view_of
-from tests.support.plan_cases import A100, ACTIVATIONS, H100, SHIPPED, Case, integers, kernel
+from tests.support.plan_cases import A100, H100, SHIPPED, Case, kernel
+from tests.support.reference import ACTIVATIONS
 from torch_cutlass.catalog.manifest import PACKS
 from torch_cutlass.planner.launcher.realignment import Realignment
 from torch_cutlass.planner.planning import candidate_plans, make_plan
@@ -94,7 +96,7 @@ def cases(draw, operation, dtypes):
     case.sums_rows = operation == "activation_grad" and draw(st.booleans())
     # A sum of rounded values is exact only if they are whole.
     is_whole = case.sums_rows or not dtype.is_floating_point or dtype == torch.float64
-    case.activation = draw(st.sampled_from([None, "relu"] if is_whole else list(ACTIVATIONS)))
+    case.activation = draw(st.sampled_from([None, "relu"] if is_whole else [None, *ACTIVATIONS]))
     return case
 
 

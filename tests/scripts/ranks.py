@@ -23,7 +23,7 @@ from tests.support.cases import Calls, assert_exact, integers, normal, wide
 from tests.support.every_op import (
     GROUPED,
     QUANTIZED,
-    SAMPLES,
+    SHARDED,
     VARIANTS,
     VECTORS,
     results_and_loss_gradients,
@@ -69,7 +69,7 @@ def step(model, x):
 
 
 def every_op_with_any_one_axis_sharded(mesh):
-    for sample in [*SAMPLES, *VARIANTS, *VECTORS]:
+    for sample in [*SHARDED, *VARIANTS, *VECTORS]:
         inputs = sample.inputs(mesh.device_type)
         expected = sample.theirs(*inputs)
         for index, x in enumerate(inputs):
@@ -142,7 +142,7 @@ def shards_of_whole_blocks_need_no_communication(mesh):
 
 
 def gradients_with_a_sharded_batch_or_sequence(mesh):
-    for sample, axis in product(SAMPLES, (0, 1)):
+    for sample, axis in product(SHARDED, (0, 1)):
         first, *rest = inputs = sample.inputs(mesh.device_type)
         placed = [spread(mesh, first, Shard(axis)), *(spread(mesh, x, Replicate()) for x in rest)]
         actual = whole(results_and_loss_gradients(sample.ours, placed))

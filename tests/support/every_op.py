@@ -11,6 +11,12 @@ from tests.support.cases import integers, normal
 from tests.support.grouped_op_cases import Grouped, of_floats
 from tests.support.quantized_cases import Scaled, Weight
 from tests.support.reference import as_tuple
+from torch_cutlass.catalog.epilogues.graph import ACCUMULATOR, OPERAND, RESULT
+from torch_cutlass.catalog.operations import OPERATIONS
+from torch_cutlass.ops.dispatch.epilogues import run_epilogue
+from torch_cutlass.ops.fused.derived import DERIVED
+from torch_cutlass.testing.cases.case import Size, Storage
+from torch_cutlass.testing.cases.fused import FusedCase, case_of
 
 ops = torch.ops.cutlass
 
@@ -34,6 +40,38 @@ class Sample:
     def inputs(self, device="cpu", dtype=torch.float64):
         return [normal(*shape, dtype=dtype, device=device) for shape in self.shapes]
 
+    def cast(self, inputs, dtype):
+        """As autocast does."""
+        return [x.to(dtype) for x in inputs]
+
+
+@dataclass(frozen=True)
+class DerivedSample(Sample):
+    """Of an op that has no definition but its epilogue."""
+
+    case: FusedCase = None
+
+    def theirs(self, a, *others):
+        epilogue = self.case.epilogue
+        inputs = dict(zip(self.case.tensors[1:], others, strict=True))
+        products = [a @ b for b in others[: epilogue.products]]
+        return tuple(run_epilogue(epilogue, products, inputs, **self.keywords))
+
+    def cast(self, inputs, dtype):
+        ports = map(self.case.epilogue.ports.get, self.case.tensors)
+        pairs = zip(inputs, ports, strict=True)
+        return [x if port and port.dtype != OPERAND else x.to(dtype) for x, port in pairs]
+
+
+def _derived():
+    """Those whose ports can all be in FP64."""
+    for op in DERIVED:
+        epilogue = OPERATIONS[op].epilogue
+        if all(port.dtype in (OPERAND, ACCUMULATOR, RESULT) for port in epilogue.ports.values()):
+            case = case_of(op, epilogue, Size(3, 6, 4, (2,)), Storage())
+            keywords = {"activation": "silu"} if epilogue.takes_activation else {}
+            yield DerivedSample(op, [*map(case.shape, case.tensors)], keywords, case)
+
 
 A, B, WEIGHT, BIAS, PRODUCT = (2, 3, 4), (4, 5), (5, 4), (5,), (2, 3, 5)
 _WithSilu = partial(Sample, keywords={"activation": "silu"})
@@ -52,7 +90,10 @@ SAMPLES = [
     _WithSilu("_gated_mlp", [A, WEIGHT, WEIGHT, (6, 5)]),
     Sample("_summed_gemm", [A, (2, *B)]),
     Sample("_realign", [PRODUCT]),
+    *_derived(),
 ]
+# Derived ops take no DTensors.
+SHARDED = [sample for sample in SAMPLES if sample.op not in DERIVED]
 
 # The same ops on operands of other ranks, and with an activation where that is optional.
 VARIANTS = [
@@ -178,6 +219,8 @@ WITHOUT_SAMPLES = {
     "_combine_rows_grad",
     "_sort_by_expert",
     "_experts",
+    "_epilogue",
+    *DERIVED,
 }
 
 

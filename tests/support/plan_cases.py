@@ -1,11 +1,10 @@
 """Problems over real CPU tensors, with their FP64 references, for the planner's tests."""
 
 from dataclasses import dataclass, field
-from functools import partial
 
 import torch
-import torch.nn.functional as F
 
+from tests.support import reference
 from tests.support.emulator.steps import dtype_of, run_plan, view_of
 from torch_cutlass.catalog.manifest import Manifest
 from torch_cutlass.catalog.shipped import Row, expand
@@ -15,23 +14,12 @@ from torch_cutlass.planner.problem import Options, Problem
 
 H100, A100 = GPUS["H100"], GPUS["A100"]
 SHIPPED = list(Manifest(archs=(80, 90)))
-ACTIVATIONS = {
-    None: torch.clone,
-    "relu": F.relu,
-    "gelu": F.gelu,
-    "gelu_tanh": partial(F.gelu, approximate="tanh"),
-    "silu": F.silu,
-}
 
 
 def kernel(family="dsl", op="gemm", layout="rc", schedule="cooperative"):
     """One bf16 Hopper kernel, whether or not it ships."""
     tile = "16x64" if schedule == "decode" else "128x128"
     return next(expand(Row(family, op, layout, schedule, tile, ("bf16",))))
-
-
-def integers(*shape, dtype=torch.bfloat16):
-    return torch.randint(0 if dtype == torch.uint8 else -1, 2, shape).to(dtype)
 
 
 def meta(*shape, dtype=torch.bfloat16):
@@ -73,23 +61,14 @@ class Case:
         return make_plan(self.problem, specs, gpu, Options(**options))
 
     def reference(self):
-        exact = {name: tensor.double().clone() for name, tensor in self.tensors.items()}
-        activation = ACTIVATIONS[self.activation]
-        product = exact["a"] @ exact["b"]
+        t, keywords = reference.widened(self.tensors), {"activation": self.activation}
         if self.operation == "gemm":
-            pre = self.scalars.get("alpha", 1) * product
-            pre = pre + self.scalars.get("beta", 1) * exact.get("c", exact.get("out", 0))
-            pre = pre + (exact["bias"].squeeze() if "bias" in exact else 0)
-            return [activation(pre), pre][: 1 + self.saves_pre]
-        if self.operation == "gated_gemm":
-            up = exact["a"] @ exact["b_up"]
-            return [activation(product) * up, product, up][: 1 + 2 * self.saves_pre]
-        saved = [exact[name].requires_grad_() for name in ("pre", "pre_up") if name in exact]
-        hidden = activation(exact["pre"]) * exact.get("pre_up", 1)
-        gradients = list(torch.autograd.grad(hidden, saved, product))
-        if self.sums_rows:
-            gradients.append(gradients[0][None].flatten(0, -2).sum(0))
-        return gradients
+            addends = t["bias"].squeeze() if "bias" in t else None, t.get("c", t.get("out"))
+            results = reference.gemm_saving(t["a"], t["b"], *addends, **self.scalars, **keywords)
+            return results[: 1 + self.saves_pre]
+        op = self.operation + "_saving" * self.saves_pre
+        tensors = (t[name] for name in ("a", "b", "b_up", "pre", "pre_up") if name in t)
+        return reference.of("activation_bias_grad" if self.sums_rows else op)(*tensors, **keywords)
 
     def check(self, plan):
         """Runs the plan. Its results are exact, and no other element of an argument changes."""

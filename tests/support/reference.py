@@ -77,10 +77,10 @@ def linear(x, weight, bias=None, activation=None):
 
 
 def _gated(gate, up, activation):
-    return activated(gate, activation or "silu") * up, gate, up
+    return activated(gate, activation) * up, gate, up
 
 
-def gated_gemm_saving(a, b_gate, b_up, activation=None):
+def gated_gemm_saving(a, b_gate, b_up, activation="silu"):
     return _gated(a @ b_gate, a @ b_up, activation)
 
 
@@ -184,7 +184,8 @@ def grouped_gemm_saving(activation=None, **tensors):
 
 
 def grouped_gated_gemm_saving(a, b, offs, b_up, index=None, activation=None):
-    return _gated(*(grouped_gemm(a, x, offs, index=index) for x in (b, b_up)), activation)
+    gate, up = (grouped_gemm(a, weight, offs, index=index) for weight in (b, b_up))
+    return _gated(gate, up, activation or "silu")
 
 
 def grouped_gate_grad(grad, b, offs, gate, up, activation):

@@ -16,6 +16,7 @@ import torch_cutlass
 from tests.fuzz.bounds import ACTIVATIONS
 from tests.fuzz.campaign import Campaign, forked
 from tests.fuzz.draws import Draw, parsed, written
+from tests.fuzz.epilogues import FUSED
 from tests.fuzz.fences import fenced_allocations
 from tests.fuzz.layouts import POISON
 from tests.fuzz.ops import OPS, Cases
@@ -71,7 +72,7 @@ def run_case_fixture(runner):
 
 def test_every_public_op_is_drawn():
     ops = {name for name in torch_cutlass.__all__ if hasattr(torch.ops.cutlass, name)}
-    assert ops - NOT_DRAWN <= OPS.keys()
+    assert ops - NOT_DRAWN <= {*OPS, *FUSED}
 
 
 @pytest.mark.parametrize("op", OPS)

@@ -9,10 +9,12 @@ from pathlib import Path
 
 import torch
 
+from ..catalog.manifest import ALL_OPS
+from ..catalog.operations import CUSTOM
 from ..catalog.spec import KernelSpec
 from ..planner.gpus import Gpu
 from ..planner.support import runs_on
-from ..runtime import verify_results
+from ..runtime import epilogue_packs, verify_results
 from ..runtime.devices import has_run, identify
 from ..runtime.packs import added_packs, kernels
 from ..testing.report import FILE_NAME, default_report_path, write_report
@@ -101,7 +103,8 @@ def verify(
 
 
 def _selection(arguments: Namespace, gpu: Gpu) -> list[KernelSpec]:
-    ops = selected_ops(arguments)
+    epilogue_packs.load_all(gpu.arch)
+    ops = selected_ops(arguments, (*ALL_OPS, CUSTOM))
     built = (spec for spec in kernels() if runs_on(spec.arch, gpu) and spec.op in ops)
     if specs := list(filtered(built, arguments.include, arguments.exclude)):
         return specs

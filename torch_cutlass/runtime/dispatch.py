@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 
@@ -28,6 +28,8 @@ class PlannedCall(NamedTuple):
     plan: Plan
     options: Options
     gpu: Gpu
+    # By name, with an Operand for each tensor.
+    arguments: dict[str, Any]
 
 
 _recordings: dict[object, list[PlannedCall]] = {}
@@ -84,7 +86,9 @@ def _plan(operator: Operator, call: Call) -> Plan:
     share = Share(call.sm_carveout, partition)
     plan = share.plan(partial(operator.plan, problem, packs.kernels()), gpu, call.options)
     for recording in list(_recordings.values()):
-        recording.append(PlannedCall(operator.name, problem, plan, call.options, gpu))
+        recording.append(
+            PlannedCall(operator.name, problem, plan, call.options, gpu, call.arguments)
+        )
     return plan
 
 

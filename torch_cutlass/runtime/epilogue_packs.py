@@ -57,7 +57,7 @@ def store(built: Path, epilogue: Epilogue, archs: Sequence[int], variant: str) -
     kinds = "".join(_LETTERS[kind] for kind in _kinds(epilogue))
     stem = "-".join([f"k{kinds}", _release(), "_".join(map(str, archs)), variant])
     path = built.replace(folder_of(epilogue) / f"{stem}-{_checksum(built.read_bytes())}.so")
-    for other in _stored(epilogue):
+    for other in _stored(folder_of(epilogue)):
         if other.path.name.startswith(f"{stem}-") and other.fault:
             other.path.unlink(missing_ok=True)
     _searched.clear()
@@ -66,12 +66,12 @@ def store(built: Path, epilogue: Epilogue, archs: Sequence[int], variant: str) -
 
 def built_kinds(epilogue: Epilogue) -> list[tuple[str, ...]]:
     """The kinds of the inputs of each graph of its family that this release has built."""
-    return [each.kinds for each in _stored(epilogue) if each.release == _release()]
+    return [each.kinds for each in _stored(folder_of(epilogue)) if each.release == _release()]
 
 
 def is_stored(epilogue: Epilogue, capability: int) -> bool:
     """As `is_loaded`, for a GPU that this machine need not have."""
-    return any(x.serves(epilogue, capability) and not x.fault for x in _stored(epilogue))
+    return any(x.serves(epilogue, capability) and not x.fault for x in _stored(folder_of(epilogue)))
 
 
 def is_loaded(epilogue: Epilogue, capability: int) -> bool:
@@ -83,8 +83,16 @@ def is_loaded(epilogue: Epilogue, capability: int) -> bool:
     return _covers(_loaded.get(epilogue.id, ()), capability)
 
 
+def load_all(capability: int) -> None:
+    """Every pack in the cache that such a GPU can run."""
+    for folder in (cache_folder() / "epilogues").glob("*"):
+        for each in _stored(folder):
+            if _covers(each.archs, capability):
+                _add(each)
+
+
 def _load(epilogue: Epilogue, capability: int) -> None:
-    found = [each for each in _stored(epilogue) if each.serves(epilogue, capability)]
+    found = [each for each in _stored(folder_of(epilogue)) if each.serves(epilogue, capability)]
     # The last one's `finish` serves all GPUs.
     faults = [_add(each) for each in sorted(found, key=lambda each: len(each.archs))]
     if faults and all(faults):
@@ -102,8 +110,8 @@ def _add(stored: Stored) -> str | None:
     return None
 
 
-def _stored(epilogue: Epilogue) -> Iterator[Stored]:
-    for path in sorted(folder_of(epilogue).glob("*.so")):
+def _stored(folder: Path) -> Iterator[Stored]:
+    for path in sorted(folder.glob("*.so")):
         if found := _NAME.fullmatch(path.stem):
             letters, release, archs, checksum = found.groups()
             kinds = tuple(_KINDS[letter] for letter in letters)

@@ -17,7 +17,7 @@ def choices_of(call: Callable[[], object]) -> tuple[str, Iterator[Choice]]:
     """
     with record_plans() as calls:
         call()
-    for _, problem, _, options, gpu in calls:
+    for _, problem, _, options, gpu, _ in calls:
         if not isinstance(problem, Problem | Blas3Problem):
             continue
         specs = verification.admitted(packs.kernels(), gpu, options)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..ops.dispatch.microscaling import FP4
-from ..planner.views import View
+from ..runtime.calls import Operand
 from ..runtime.dtypes import torch_dtype as torch_dtype
 
 # The standard deviation of the logarithm of a group's share of the rows.
@@ -26,7 +26,7 @@ def randomise(tensor: Tensor) -> Tensor:
         return tensor.normal_()
     if not tensor.is_floating_point():
         limits = torch.iinfo(tensor.dtype)
-        return tensor.random_(limits.min, limits.max + 1)
+        return tensor.random_(limits.min, None)
     if tensor.itemsize > 1:
         return tensor.normal_()
     # PyTorch draws no FP8 or FP4.
@@ -53,13 +53,12 @@ def pruned(a: Tensor, group: int, generator: torch.Generator | None = None) -> T
     return torch.where(is_kept.flatten(1)[:, :k], a, 0)
 
 
-def random_view(view: View, device: torch.device) -> Tensor:
-    """With the strides and the alignment of `view`."""
-    offset = view.offset + view.misalignment // view.dtype.bytes
-    axes = zip(view.shape, view.strides, strict=True)
-    last = sum((size - 1) * stride for size, stride in axes)
-    storage = random_tensor((offset + last + 1,), torch_dtype(view.dtype.name), device)
-    return storage.as_strided(view.shape, view.strides, offset)
+def random_like(x: Operand, device: torch.device) -> Tensor:
+    """With its strides and its alignment."""
+    offset = x.misalignment // x.dtype.itemsize
+    last = sum(max(size - 1, 0) * stride for size, stride in zip(x.shape, x.strides, strict=True))
+    storage = random_tensor((offset + last + 1,), x.dtype, device)
+    return storage.as_strided(x.shape, x.strides, offset)
 
 
 def random_offs(groups: int, extent: int, device: torch.device) -> Tensor:

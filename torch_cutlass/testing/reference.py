@@ -18,7 +18,9 @@ def rounded(x: Tensor, dtype: torch.dtype) -> Tensor:
     """To nearest. Types of one byte saturate, and int32 wraps."""
     if dtype.itemsize == 1 and dtype != torch.float8_e8m0fnu:
         limits = torch.finfo(dtype) if dtype.is_floating_point else torch.iinfo(dtype)
-        x = (x if dtype.is_floating_point else x.round()).clamp(limits.min, limits.max)
+        x = (x if dtype.is_floating_point else x.nan_to_num(0).round()).clamp(
+            limits.min, limits.max
+        )
     return (x.long() if dtype == torch.int32 else x).to(dtype)
 
 

@@ -12,6 +12,7 @@ from ..runtime import tuning
 from ..runtime.options import options
 from .cases import Case, cases_of
 from .choices import choices_of
+from .intervals import Interval
 from .operands import poison, tf32_allowed
 
 # Hears of each step, when the GPU has finished the one before.
@@ -37,6 +38,7 @@ def kind_of(spec: KernelSpec) -> tuple[object, ...]:
         spec.gathers,
         spec.no_source,
         spec.traits,
+        spec.graph or "",
     )
     return spec.family, spec.op, *shape, *types, *scaling
 
@@ -87,7 +89,7 @@ class _Loaded:
         for tuned in [{key: choice} for choice in choices] or [{}]:
             with tuning.applied(tuned):
                 wrong += self._differences(self.integers, self.expected)
-                first = self.case(self.noise) if self.repeat > 1 else []
+                first = [(x,) for x in self.case(self.noise)] if self.repeat > 1 else []
                 for _ in range(self.repeat - 1):
                     changed += self._differences(self.noise, first)
                     listener(str(self.case))
@@ -98,16 +100,21 @@ class _Loaded:
             if count
         ]
 
-    def _differences(self, tensors: dict[str, Tensor], wanted: Sequence[Tensor]) -> int:
+    def _differences(self, tensors: dict[str, Tensor], wanted: Sequence[Interval]) -> int:
         results = self.case(tensors)
-        # PyTorch does little arithmetic on FP8.
-        pairs = (map(_widened, pair) for pair in zip(results, wanted, strict=True))
-        counts = [torch.count_nonzero(ours != right) for ours, right in pairs]
+        counts = [
+            _outside(x, *ends).count_nonzero() for x, ends in zip(results, wanted, strict=True)
+        ]
         # The allocator hands this memory to the next run, which must not find its answer there.
         for result in results:
             poison(result)
         return sum(map(int, counts))
 
 
-def _widened(x: Tensor) -> Tensor:
-    return x.float() if x.itemsize == 1 else x
+def _outside(*tensors: Tensor) -> Tensor:
+    """Where a result is not in its interval."""
+    # PyTorch does little arithmetic on FP8.
+    x, low, *high = (x.float() if x.itemsize == 1 else x for x in tensors)
+    if high:
+        return ~((low <= x) & (x <= high[0]) | low.isnan() | high[0].isnan())
+    return (x != low) & ~(x.isnan() & low.isnan())

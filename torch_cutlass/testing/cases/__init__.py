@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from importlib import import_module
 
 from ...catalog.non_gemm import KINDS
-from ...catalog.operations import OPERATIONS
 from ...catalog.spec import KernelSpec
 from .case import Case, Size, Sizes
 
@@ -20,9 +19,9 @@ def _module_of(spec: KernelSpec) -> str:
     """A pack that is no plain GEMM has a module of its own name."""
     if kind := next((name for name, ops in KINDS.items() if spec.op in ops), None):
         return kind
-    operation = OPERATIONS[spec.op]
+    operation = spec.operation
     if operation.pack in KINDS or operation.is_grouped:
         return operation.pack
     if operation.is_quantized:
         return "microscaled" if spec.scale_type else "quantized"
-    return "gemm"
+    return "gemm" if operation.is_linear else "fused"

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ...catalog.spec import KernelSpec
+from ..intervals import Interval
 from ..operands import laid_out, randomise, torch_dtype
 from ..reference import rounded, wide
 
@@ -178,9 +179,9 @@ class Case:
         stored = self.stored(self.spoiled(self.values()))
         return {name: _moved(x, device) for name, x in stored.items()}
 
-    def expected(self, device: torch.device) -> list[Tensor]:
+    def expected(self, device: torch.device) -> list[Interval]:
         dtype = torch_dtype(self.out_dtype) if self.out_dtype else self.storage.out
-        return [rounded(x, dtype).to(device) for x in _exact(self)]
+        return [(rounded(x, dtype).to(device),) for x in _exact(self)]
 
     def randomise(self, tensors: Tensors) -> None:
         """Give them values whose sums depend on their order."""

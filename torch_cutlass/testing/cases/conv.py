@@ -10,6 +10,7 @@ from torch import Tensor
 from ...catalog.conv.tables import DIRECT, QUANTIZED, pass_of, rank_of
 from ...catalog.spec import KernelSpec
 from ...planner.conv.form import Form, Ints, read, written
+from ..intervals import Interval
 from .case import Case, Draw, Factor, Size, Storage
 
 
@@ -63,9 +64,9 @@ class ConvCase(Case):
         strides = self._form.result_strides(x.shape) if x.dim() > 1 else (1,)
         return x.new_empty_strided(x.shape, strides).copy_(x)
 
-    def expected(self, device: torch.device) -> list[Tensor]:
+    def expected(self, device: torch.device) -> list[Interval]:
         """From the op on the CPU, whose sums of such small integers are exact too."""
-        return [result.to(device) for result in self(self.stored(self.values()))]
+        return [(result.to(device),) for result in self(self.stored(self.values()))]
 
 
 def cases_of(spec: KernelSpec) -> Iterator[ConvCase]:

@@ -18,23 +18,10 @@ BLACKWELL = LARGE._replace(many_waves=Size(3300, 5968, 456))
 GEMV = Sizes(Size(36040, 1, 200), Size(1, 1001, 1099), Size(1, 328, 72, (3,)), Size(13, 1, 4104))
 
 
-# Each fused operation's tensors, its raw op, and the raw op that gives its further results.
-FUSED = {
-    "gated_gemm": (("a", "b_gate", "b_up"), "gated_gemm", "_gated_gemm_saving"),
-    "activation_grad": (("a", "b", "pre"), "_activation_grad", "_activation_bias_grad"),
-    "gate_grad": (("a", "b", "gate", "up"), "_gate_grad", "_gate_grad"),
-}
-
-
 def cases_of(spec: KernelSpec) -> Iterator[Case]:
     sizes, storage = sizes_of(spec), Storage.of(spec)
     storage = storage if spec.operand.is_integer else storage._replace(addend=storage.a)
     case = partial(Case, storage=storage, factors=factors_of(spec), is_complex=storage.a.is_complex)
-    if spec.op in FUSED:
-        tensors, plain, full = FUSED[spec.op]
-        for op, size in zip((full, full, plain, full), sizes, strict=True):
-            yield case(op, size, tensors, RELU)
-        return
     out = spec.dtype_out if spec.dtype_out != spec.dtype_a else None
     everything = ("a", "b", "bias") if spec.no_source else ("a", "b", "bias", "c")
     yield case("gemm", sizes.many_waves, out_dtype=out)
