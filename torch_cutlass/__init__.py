@@ -29,12 +29,14 @@ if TYPE_CHECKING:
     from .conversion.convert import convert
     from .conversion.loading import load_quantized
     from .conversion.report import conversion_report
+    from .frontend.fused import epilogue
 else:
     # Each name that is imported when it is first used, and its module.
     _LATE = {
         "nn": ".nn",
         "convert": ".conversion.convert",
         "conversion_report": ".conversion.report",
+        "epilogue": ".frontend.fused",
         "load_quantized": ".conversion.loading",
     }
 
@@ -66,6 +68,7 @@ __all__ = [
     "conversion_report",
     "convert",
     "decompress_2to4",
+    "epilogue",
     "explain",
     "gated_gemm",
     "gemm",

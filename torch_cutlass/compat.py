@@ -248,6 +248,14 @@ def function_modes() -> tuple[object, ...]:
     return tuple(_function_mode_at(i) for i in range(_function_mode_count()))
 
 
+def dispatch_mode() -> Any:
+    """`TorchDispatchMode`, for modes that Dynamo never meets: they need not import it."""
+    name = "torch.utils._python_dispatch:TorchDispatchMode"
+    if (base := _find(name)) is None:
+        _refuse(name, "epilogue()")
+    return type(base.__name__, (base,), {"_should_skip_dynamo": classmethod(lambda _: False)})
+
+
 # Tensor subclasses and sharded modules
 
 # Where fake and functional tensors are defined. Those of another module stay with PyTorch's layers.

@@ -1,0 +1,453 @@
+"""Runs a user's function on proxies, which note each op on a tape and compute nothing.
+
+It runs at every call, so whatever the function reads is read anew. Dynamo traces this file too,
+and so guards all that the function read. Three kinds of op are not fused, but run in PyTorch:
+
+    before   views and reductions of values that do not depend on the product, at once
+    after    any op on the results of reductions, when the kernel has run
+    never    any other that the translation does not know, which it refuses
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from math import prod
+from numbers import Integral, Real
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from ..catalog.epilogues.graph import COLUMN, MATRIX, ROW
+from ..ops.dispatch.checks import known
+from . import tape
+from .tape import CALL, INPUT, MAX_STEPS, OUTPUT, PRODUCT, Callee, Step, fail, refuse
+from .translation import facts_of
+
+_VIEWS = frozenset(
+    "__getitem__ broadcast_to cat chunk expand flatten movedim narrow permute repeat "  # noqa: SIM905
+    "repeat_interleave reshape select split squeeze stack t tile transpose unbind unflatten "
+    "unsqueeze view".split()
+)
+_REDUCTIONS = frozenset(("sum", "mean", "amax", "amin", "max", "min"))
+_METHODS = frozenset(name for name in dir(Tensor) if callable(getattr(Tensor, name, None)))
+_LITERALS = (bool, str, torch.dtype, torch.memory_format, torch.layout)
+# FP32 counts exactly up to here.
+_MOST_COUNTED = 1 << 24
+_INDICES = -1
+
+
+class Extremes(NamedTuple):
+    values: Any
+    indices: Any
+
+
+class Proxy:
+    """Stands for a tensor: a value of the tape or, if `is_late`, of the work after the kernel."""
+
+    # Makes NumPy's scalars leave an operator to us.
+    __array_ufunc__ = None
+
+    def __init__(
+        self, recorder: "Recorder", index: int, is_free: bool = False, is_late: bool = False
+    ) -> None:
+        self.recorder, self.index, self.is_late = recorder, index, is_late
+        # Whether it was made without the product. An op in place may have changed that since.
+        self.is_free = is_free
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        return _proxies([*args, *kwargs.values()])[0].recorder.call(function, args, kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name not in _METHODS:
+            raise AttributeError(f"cutlass.epilogue: a tensor in an epilogue has no {name!r}")
+        if name.startswith("new_"):
+            return getattr(torch.empty(0, dtype=self.dtype, device=self.device), name)
+        return lambda *args, **kwargs: self.recorder.call(name, (self, *args), kwargs)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.recorder.dtype_of(self)
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.recorder.shape_of(self)
+
+    @property
+    def device(self) -> torch.device:
+        return self.recorder.device
+
+    @property
+    def is_cuda(self) -> bool:
+        return self.device.type == "cuda"
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def T(self) -> Any:  # noqa: N802
+        return self.recorder.call("permute", (self, tuple(range(self.ndim))[::-1]), {})
+
+    @property
+    def mT(self) -> Any:  # noqa: N802
+        return self.recorder.call("transpose", (self, -1, -2), {})
+
+    def dim(self) -> int:
+        return len(self.shape)
+
+    def size(self, dim: int | None = None) -> Any:
+        return self.shape if dim is None else self.shape[dim]
+
+    def numel(self) -> int:
+        return prod(self.shape)
+
+    def is_floating_point(self) -> bool:
+        return self.dtype.is_floating_point
+
+    def type_as(self, other: Any) -> Any:
+        return self.to(other.dtype)
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __iter__(self) -> Any:
+        return iter(self.unbind())
+
+    def __hash__(self) -> int:
+        return id(self)
+
+
+def _operator(name: str) -> Callable[..., Any]:
+    def method(self: Proxy, *others: Any) -> Any:
+        return self.recorder.call(name, (self, *others), {})
+
+    return method
+
+
+def _refusal(name: str, reason: str) -> Callable[..., NoReturn]:
+    return lambda *_: refuse(name, reason)
+
+
+for _name, _reason in {
+    "bool": "control flow cannot depend on a tensor's values; use torch.where",
+    "float": "a tensor's values are not known on the host",
+    "index": "a tensor's values are not known on the host",
+    "setitem": "use torch.where or masked_fill",
+}.items():
+    setattr(Proxy, f"__{_name}__", _refusal(f"__{_name}__", _reason))
+for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor"):
+    for _form in (f"__{_name}__", f"__r{_name}__", f"__i{_name}__"):
+        setattr(Proxy, _form, _operator(_form))
+for _name in "lt le gt ge eq ne neg pos abs invert getitem matmul rmatmul".split():  # noqa: SIM905
+    setattr(Proxy, f"__{_name}__", _operator(f"__{_name}__"))
+
+
+class Recorder:
+    def __init__(self, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> None:
+        self.shape, self.device = torch.Size(shape), device
+        self.steps: list[Step] = [(PRODUCT, dtype, _ones(shape))]
+        # By the step that each is.
+        self.inputs: dict[int, Tensor] = {}
+        self.output_count = 0
+        self._captured: list[tuple[Tensor, int]] = []
+        # Each is a callee and its arguments, or None and the number, shape and dtype of an output.
+        self._late: list[tuple[Any, Any, Any]] = []
+        self._has_grad = torch.is_grad_enabled()
+
+    def run(self, function: Callable[..., Any], arguments: Sequence[Any]) -> Any:
+        """What `function` returns, with a tensor or a late proxy in place of each result."""
+        given = [self._input(x) if isinstance(x, Tensor) else x for x in arguments]
+        results = function(Proxy(self, 0), *given)
+        if isinstance(results, (tuple, list)):
+            return _like(results, [self._result(x) for x in results])
+        return self._result(results)
+
+    def finish(self, results: Any, outputs: Sequence[Tensor]) -> Any:
+        """The results of `run` as tensors, given the kernel's outputs."""
+        values = self._late_values(outputs)
+        # The proxies in it refer to the recorder, and a cycle would keep the inputs alive.
+        self._late = []
+        return _resolved(results, values)
+
+    def call(self, callee: Callee, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        name = tape.name_of(callee)
+        if len(self.steps) + len(self._late) >= MAX_STEPS:
+            fail(f"the function runs more than {MAX_STEPS} ops")
+        if self._has_grad and not torch.is_grad_enabled():
+            refuse(name, "it runs under no_grad or in an autograd.Function; use detach()")
+        if name in ("to", "cpu", "cuda") or "device" in kwargs:
+            args, kwargs = self._on_this_device(name, args, kwargs)
+        is_free, is_late = True, False
+        for x in _proxies([*args, *kwargs.values()] if kwargs else args):
+            if x.recorder is not self:
+                fail(f"{name} got a tensor that was kept from another call")
+            if x.index == _INDICES:
+                refuse(f"{name} of indices", "a fused max or min has only values")
+            is_free, is_late = is_free and x.is_free, is_late or x.is_late
+        if is_late:
+            return self._later(
+                callee, self._real(name, args, _AFTER), self._real(name, kwargs, _AFTER)
+            )
+        is_reduction = name in _REDUCTIONS and not _compares(args, kwargs)
+        if name in _VIEWS or (is_reduction and is_free and self._sources(_subject(args, kwargs))):
+            return self._before(callee, args, kwargs)
+        if is_reduction:
+            return self._reduced(name, *args, **kwargs)
+        encoded = tuple([self._encoded(name, x) for x in args])
+        keywords = tuple([(key, self._encoded(name, x)) for key, x in kwargs.items()])
+        return Proxy(self, self._step((CALL, callee, encoded, keywords)), is_free)
+
+    def dtype_of(self, x: Proxy) -> torch.dtype:
+        if x.is_late:
+            return self._late_stand_in(x).dtype
+        step = self.steps[x.index]
+        dtype: torch.dtype = self._facts(x)[0] if step[0] == CALL else step[1]
+        return dtype
+
+    def shape_of(self, x: Proxy) -> torch.Size:
+        if x.is_late:
+            return self._late_stand_in(x).shape
+        if x.index in self.inputs:
+            return self.inputs[x.index].shape
+        shapes = [self.inputs[index].shape for index in self._sources(x) if index in self.inputs]
+        return torch.Size(torch.broadcast_shapes(*shapes)) if shapes else self.shape
+
+    def _before(self, callee: Callee, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        name = tape.name_of(callee)
+        result = tape.invoke(callee, self._real(name, args), self._real(name, kwargs))
+        if isinstance(result, Tensor):
+            return self._input(result)
+        parts = [self._input(x) for x in result]
+        return Extremes(*parts) if name in _REDUCTIONS else tuple(parts)
+
+    def _step(self, step: Step) -> int:
+        self.steps.append(step)
+        return len(self.steps) - 1
+
+    def _input(self, x: Tensor) -> Proxy:
+        index = self._step((INPUT, x.dtype, _ones(x.shape)))
+        self.inputs[index] = x
+        return Proxy(self, index, True)
+
+    def _encoded(self, name: str, x: Any) -> tuple[str, Any]:
+        if isinstance(x, Proxy):
+            return tape.VALUE, x.index
+        if isinstance(x, Tensor):
+            return tape.VALUE, self._capture(x)
+        if x is None or isinstance(x, _LITERALS):
+            return tape.LITERAL, x
+        if isinstance(x, (int, torch.SymInt)):
+            return tape.INT, int(_specialized(x))
+        if isinstance(x, (float, torch.SymFloat)):
+            return tape.FLOAT, repr(float(_specialized(x)))
+        if isinstance(x, (tuple, list)):
+            return tape.TUPLE, tuple(self._encoded(name, each) for each in x)
+        if isinstance(x, torch.device):
+            return tape.DEVICE, None
+        if not isinstance(x, Real):
+            refuse(name, f"it takes a {type(x).__name__}")
+        return self._encoded(name, int(x) if isinstance(x, Integral) else float(x))
+
+    def _capture(self, x: Tensor) -> int:
+        for tensor, index in self._captured:
+            if tensor is x:
+                return index
+        self._captured.append((x, self._input(x).index))
+        return self._captured[-1][1]
+
+    def _on_this_device(
+        self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> tuple[Sequence[Any], Mapping[str, Any]]:
+        """With a device for its name, and a dtype for the tensor whose dtype `to` takes."""
+
+        def checked(x: Any) -> Any:
+            if isinstance(x, (Proxy, Tensor)):
+                return x.dtype
+            if not isinstance(x, (str, torch.device)):
+                return x
+            device, own = torch.device(x), self.device
+            if own.type != "meta" and (
+                device.type != own.type or device.index not in (None, own.index)
+            ):
+                refuse(name, f"it moves a tensor from {own} to {device}")
+            return own
+
+        if name in ("cpu", "cuda"):
+            refuse(name, "it moves a tensor between devices")
+        args = [args[0], *[checked(x) for x in args[1:]]] if name == "to" else args
+        return args, {key: checked(x) if key == "device" else x for key, x in kwargs.items()}
+
+    def _facts(self, x: Proxy) -> tuple[torch.dtype, tuple[int, ...]]:
+        return facts_of(tuple(self.steps), torch.get_default_dtype(), x.index)
+
+    def _sources(self, x: Proxy) -> tuple[int, ...]:
+        """The steps that compute it, or none if it depends on the product."""
+        if x.index in self.inputs:
+            return (x.index,)
+        return self._facts(x)[1] if x.is_free else ()
+
+    def _real(self, name: str, x: Any, reason: str = "it is not elementwise") -> Any:
+        """With a tensor for each proxy that is not late, computed in PyTorch."""
+        if isinstance(x, (tuple, list)):
+            items = [self._real(name, each, reason) for each in x]
+            return items if isinstance(x, list) else tuple(items)
+        if isinstance(x, dict):
+            return {key: self._real(name, each, reason) for key, each in x.items()}
+        if not isinstance(x, Proxy) or x.is_late:
+            return x
+        if x.index in self.inputs:
+            return self.inputs[x.index]
+        if not (sources := self._sources(x)):
+            refuse(name, reason)
+        values = dict(self.inputs)
+        for index in sources:
+            if index not in values:
+                values[index] = tape.replay(self.steps[index], values, self.device)
+        # From here on it has an alias, so the translation refuses to change it in place.
+        self._step((CALL, "detach", ((tape.VALUE, x.index),), ()))
+        return values[x.index]
+
+    def _result(self, x: Any) -> Any:
+        if isinstance(x, Tensor):
+            return x
+        if not isinstance(x, Proxy) or x.recorder is not self:
+            fail(f"the function must return a tensor or a tuple of them, not {type(x).__name__}")
+        if x.index == _INDICES:
+            refuse("the indices of max or min", "return only its values")
+        if x.is_late or self._sources(x):
+            return self._real("", x)
+        return self._output(x, MATRIX, None, None, self.shape)
+
+    def _output(
+        self, x: Proxy, kind: str, reduction: str | None, dtype: torch.dtype | None, shape: Any
+    ) -> Proxy:
+        self._step((OUTPUT, x.index, kind, reduction, dtype))
+        self.output_count += 1
+        return self._later(None, (self.output_count - 1, shape, dtype), None)
+
+    def _later(self, callee: Any, args: Any, kwargs: Any) -> Proxy:
+        self._late.append((callee, args, kwargs))
+        return Proxy(self, len(self._late) - 1, is_late=True)
+
+    def _late_values(self, outputs: Sequence[Tensor]) -> list[Any]:
+        values: list[Any] = []
+        for callee, args, kwargs in self._late:
+            if callee is None:
+                values.append(outputs[args[0]])
+            else:
+                values.append(
+                    tape.invoke(callee, _resolved(args, values), _resolved(kwargs, values))
+                )
+        return values
+
+    def _late_stand_in(self, x: Proxy) -> Tensor:
+        layouts = [args[1:] for callee, args, _ in self._late if callee is None]
+        outputs = [torch.ones(shape, dtype=dtype, device=self.device) for shape, dtype in layouts]
+        stand_in: Tensor = self._late_values(outputs)[x.index]
+        return stand_in
+
+    def _reduced(
+        self,
+        name: str,
+        input: Proxy,
+        dim: Any = None,
+        keepdim: bool = False,
+        *,
+        dtype: torch.dtype | None = None,
+        axis: Any = None,
+        keepdims: bool = False,
+    ) -> Any:
+        """The kernel reduces the last axis, or all the others. PyTorch does what is left."""
+        dim, rank = axis if dim is None else dim, len(self.shape)
+        listed = [] if dim is None else list(dim) if isinstance(dim, (tuple, list)) else [dim]
+        axes = sorted(
+            {each % rank for each in listed if -rank <= each < rank} if listed else range(rank)
+        )
+        if listed and len(axes) != len(listed):
+            fail(f"{name} got dim={dim}, but the product has {rank} axes")
+        kind, rest = (COLUMN, tuple(axes[:-1])) if axes[-1] == rank - 1 else (ROW, ())
+        if kind == ROW and len(axes) < rank - 1:
+            refuse(name, "it must reduce the last axis, or all the others")
+
+        x = input if dtype is None else input.to(dtype)
+        dtype, wide, is_sum = x.dtype, self.steps[0][1], name in ("sum", "mean")
+        terms = self.shape[-1] if kind == COLUMN else prod(self.shape[:-1])
+        if not dtype.is_floating_point and (name == "mean" or known(terms > _MOST_COUNTED)):
+            refuse(name, f"it takes {dtype}; cast that to a float")
+        is_final = dtype.is_floating_point and name != "mean" and not rest
+        is_least, shape = (
+            name.endswith("min"),
+            self.shape[:-1] if kind == COLUMN else self.shape[-1:],
+        )
+        x = -x.to(dtype if is_final else wide) if is_least else x
+        y: Any = self._output(
+            x, kind, "sum" if is_sum else "max", dtype if is_final else wide, shape
+        )
+
+        if is_sum and not dtype.is_floating_point:
+            y, dtype = y.long(), torch.int64
+        if rest:
+            y = y.sum(rest) if is_sum else y.amax(rest)
+        if name == "mean":
+            y = y / prod([self.shape[each] for each in axes])
+        y = -y if is_least else y
+        y = y if is_final else y.to(dtype)
+        if keepdim or keepdims:
+            y = y.reshape([1 if each in axes else size for each, size in enumerate(self.shape)])
+        return Extremes(y, Proxy(self, _INDICES)) if listed and name in ("max", "min") else y
+
+
+_AFTER = "it joins a reduction's result with the product, which takes a second pass"
+
+
+def _ones(shape: Sequence[int]) -> tuple[bool, ...]:
+    # Dynamo leaves a bare comparison of sizes symbolic.
+    return tuple([True if size == 1 else False for size in shape])  # noqa: SIM210
+
+
+def _specialized(number: Any) -> Any:
+    """A compiled graph that holds the number must be guarded by its value."""
+    if is_dynamo_compiling() or isinstance(number, (torch.SymInt, torch.SymFloat)):
+        from torch.fx.experimental.symbolic_shapes import guard_scalar  # Slow to import.
+
+        return guard_scalar(number)
+    return number
+
+
+def _proxies(values: Sequence[Any]) -> list[Proxy]:
+    found = []
+    for x in values:
+        if isinstance(x, Proxy):
+            found.append(x)
+        elif isinstance(x, (tuple, list)):
+            found += _proxies(x)
+    return found
+
+
+def _subject(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    return args[0] if args else kwargs["input"]
+
+
+def _compares(args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    """Whether a `max` or a `min` is that of two tensors."""
+    return "other" in kwargs or (len(args) > 1 and isinstance(args[1], (Proxy, Tensor)))
+
+
+def _like(sequence: Any, items: list[Any]) -> Any:
+    if isinstance(sequence, list):
+        return items
+    return type(sequence)(*items) if hasattr(sequence, "_fields") else tuple(items)
+
+
+def _resolved(x: Any, values: Sequence[Any]) -> Any:
+    if isinstance(x, Proxy):
+        return values[x.index]
+    if isinstance(x, (tuple, list)):
+        return _like(x, [_resolved(each, values) for each in x])
+    if isinstance(x, dict):
+        return {key: _resolved(each, values) for key, each in x.items()}
+    return x
