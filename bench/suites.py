@@ -16,7 +16,7 @@ from torch_cutlass.runtime.user_files import ContentError
 from torch_cutlass.testing.operands import random_matrix, random_tensor, torch_dtype
 from torch_cutlass.testing.timing import Contender
 
-from . import blas3, conv, deepgemm, experts, quantized, sparse
+from . import blas3, conv, deepgemm, epilogues, experts, quantized, sparse
 from . import complex as complex_cases
 from .cases import BF16, Case, call_module, compiled, forward_and_backward
 
@@ -151,6 +151,11 @@ _MOE = {
     "experts_layer": Suite("experts_layer", partial(experts.layer, True), _LAYER),
     "experts_layer_indexed": Suite("experts_layer", partial(experts.layer, False), _LAYER),
 }
+# These need `python -m bench.epilogues` first.
+_EPILOGUES = {
+    f"epilogues_{rival}": Suite("epilogues", partial(epilogues.cases, rival))
+    for rival in epilogues.RIVALS
+}
 # These need the packs that are built on request.
 _EXTRA = {
     "syrk": Suite("syrk", blas3.syrk, "M K"),
@@ -171,6 +176,7 @@ SUITES = {
     "gemv": Suite("gemv", complex_cases.gemv, "batch rows columns"),
     **_QUANTIZED,
     **_MOE,
+    **_EPILOGUES,
     **_EXTRA,
 }
 # Words that stand for several suites.
@@ -178,6 +184,7 @@ GROUPS = {
     "quantized": list(_QUANTIZED),
     "narrow": list(_QUANTIZED),
     "moe": list(_MOE),
+    "epilogues": list(_EPILOGUES),
     "extra": list(_EXTRA),
     **{name: [f"{name}_large", f"{name}_small"] for name in _SCALED},
     **{

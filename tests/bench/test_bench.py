@@ -137,3 +137,9 @@ def test_an_error_is_one_line(tmp_path, capsys, line, content, cause):
     assert bench(line) == 1
     [message] = capsys.readouterr().err.splitlines()
     assert cause in message
+
+
+def test_the_epilogues_agree_with_their_functions_beside_each_rival(tmp_path):
+    assert bench("epilogues --shapes shapes.txt --json out.json") == 0
+    assert [r["flops"] for r in saved(tmp_path)["results"]] == [2 * 24 * 40 * 32] * 9
+    assert suites.suite_shapes("epilogues_gemm", suites.SHAPES_FILE) == [(8192, 4096, 1024)]

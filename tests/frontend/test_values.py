@@ -18,9 +18,9 @@ def in_place(z, x):
     y = z * 2
     alias = y.to(y.dtype)
     y += x
-    alias.relu_().sub_(x, alpha=3)
-    z **= 2
-    return F.silu(y, inplace=True) + z
+    alias.sub_(x, alpha=3).masked_fill_(x > 0, 1)
+    z *= 2
+    return F.relu(y, inplace=True) + z
 
 
 UNARY = "abs neg relu sigmoid tanh erf sin cos tan sinh cosh expm1 exp exp2 square sign sgn"
@@ -58,9 +58,9 @@ SPELLINGS = {
     "maxima": lambda z, x: (z.amax(-1), z.amin(0), (z + x / 7).max(), z.abs().amax(1, True)),
     "after": lambda z, x: (z.square().mean(-1) + 1).rsqrt().to(z.sum(0).dtype) * x[:, 0].exp(),
     "before": lambda z, x: z * (1 + x).mean(0) + x.T[0].exp().unsqueeze(1) + x.max(0).values,
-    "counts": lambda z, x: (z > 0, (z > x).sum(-1), (z > 0).long(), (z > 0).amax(0)),
+    "counts": lambda z, x: (z, (z > x).sum(-1), (z > 0).long(), (z > 0).amax(0)),
     "bytes": lambda z, x: (z, (z * 1.3).to(torch.int8), x * 2, z),
-    "unused infinity": lambda z, x: (z * x, z.abs().log().detach().clamp_min(0)),
+    "detached infinity": lambda z, x: (z * x, z.abs().log().detach().clamp_min(0)),
 }
 
 
@@ -85,7 +85,8 @@ def assert_same(fn, a, b, *tensors, used=None):
     got = trained(epilogue(fn), (a, b, *tensors), used)
     wanted = trained(lambda a, b, *rest: fn(a @ b, *rest), (a, b, *tensors), used)
     assert type(got[0]) is type(wanted[0])
-    torch.testing.assert_close(got, wanted, rtol=1e-10, atol=1e-10)
+    # The slope of PyTorch's hardsigmoid is an FP32 number.
+    torch.testing.assert_close(got, wanted, rtol=1e-7, atol=1e-10)
 
 
 def halves(*shape):
@@ -95,13 +96,9 @@ def halves(*shape):
 
 @pytest.mark.parametrize("name", SPELLINGS)
 def test_values_and_gradients_are_those_of_the_function(name):
-    a, b = 2 * halves(24, 2), halves(2, 10)
-    assert_same(
-        SPELLINGS[name],
-        a + 0.01 * (name == "reciprocal"),
-        b + 0.01 * (name == "reciprocal"),
-        halves(24, 10),
-    )
+    # A reciprocal has no gradient at zero.
+    a, b = (x + 0.01 * (name == "reciprocal") for x in (2 * halves(24, 2), halves(2, 10)))
+    assert_same(SPELLINGS[name], a, b, halves(24, 10))
 
 
 @pytest.mark.parametrize(
@@ -168,7 +165,7 @@ def test_types_are_promoted_and_rounded_as_in_pytorch(dtype):
     x, scalar = (halves(30, 20) / 5).to(dtype), torch.tensor(0.75, dtype=F64)
     got, wanted = epilogue(fn)(a, b, x, scalar), fn(a.float() @ b.float(), x, scalar)
     assert [y.dtype for y in got] == [y.dtype for y in wanted]
-    # PyTorch's CPU kernels round a Python number to 16 bits before they add it. Its CUDA ones do not.
+    # PyTorch adds a Python number unrounded on CUDA, and rounds it first on the CPU.
     exact = (((a.float() @ b.float()).to(dtype) * x).float() + 0.1).to(dtype) * 0.75
     assert torch.equal(got[0], exact)
     assert torch.equal(got[1], exact.float() / 4)

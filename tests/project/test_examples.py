@@ -2,6 +2,7 @@
 
 from copy import deepcopy
 
+import custom_epilogue
 import generate_llama
 import pytest
 import torch
@@ -40,6 +41,14 @@ def test_the_llama_example_reports_and_generates(capsys):
     *report, _, tokens = capsys.readouterr().out.splitlines()
     assert "down_proj(silu(gate_proj) * up_proj)" in report[0]
     assert len(tokens.split(",")) == 3
+
+
+@pytest.mark.usefixtures("no_gpu")
+def test_the_epilogue_example_plans_a_fused_kernel_and_learns(capsys):
+    custom_epilogue.main([])
+    kernel, *_, first, _, last = capsys.readouterr().out.splitlines()
+    assert "_epilogue_" in kernel
+    assert float(last.split()[-1]) < float(first.split()[-1]) / 2
 
 
 @pytest.mark.parametrize("count", [1, 2, 9])

@@ -19,6 +19,8 @@ LATE = [
         "codegen*",
         "dsl*",
         "custom",
+        "frontend*",
+        "runtime.epilogue_packs",
         "compiler.backend",
         "catalog.conv.*",
         "catalog.sparse.kernels",

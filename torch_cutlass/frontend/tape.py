@@ -15,6 +15,8 @@ from typing import Any, NoReturn, TypeAlias
 
 import torch
 
+from ..compat import constant_for_dynamo
+
 PRODUCT, INPUT, CALL, OUTPUT = "product", "input", "call", "output"
 VALUE, FLOAT, INT, LITERAL, TUPLE, DEVICE = "value", "float", "int", "literal", "tuple", "device"
 
@@ -33,6 +35,7 @@ def refuse(name: str, reason: str) -> NoReturn:
     fail(f"{name} cannot be fused: {reason}")
 
 
+@constant_for_dynamo
 def name_of(callee: Callee) -> str:
     return callee if isinstance(callee, str) else callee.__name__
 

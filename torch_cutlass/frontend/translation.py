@@ -50,7 +50,7 @@ class Replay:
 
 
 @constant_for_dynamo
-def facts_of(steps: Steps, default: torch.dtype, index: int) -> Any:
+def facts_of(steps: Steps, default: torch.dtype, index: int) -> tuple[Any, tuple[int, ...]]:
     """A value's dtype, and the steps that compute it unless one of them is the product."""
     replay = _replayed(steps, default)
     value = replay.values[index]

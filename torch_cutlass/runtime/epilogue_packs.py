@@ -60,7 +60,7 @@ def store(built: Path, epilogue: Epilogue, archs: Sequence[int], variant: str) -
     for other in _stored(folder_of(epilogue)):
         if other.path.name.startswith(f"{stem}-") and other.fault:
             other.path.unlink(missing_ok=True)
-    _searched.clear()
+    _searched.difference_update([key for key in list(_searched) if key[0] == epilogue.id])
     return path
 
 

@@ -3,7 +3,6 @@
 The saved products are outputs of the recorded call, so a second derivative passes through them.
 """
 
-from collections.abc import Iterable
 from functools import cache
 from typing import NamedTuple
 
@@ -12,7 +11,7 @@ from torch import Tensor
 
 from ...catalog.epilogues.backward import GRAD, PRODUCT_NAMES, REDUCED, backward
 from ...catalog.epilogues.graph import COLUMN, ROW, Epilogue, Output
-from ...catalog.epilogues.nodes import FLOAT, Node, ordered
+from ...catalog.epilogues.nodes import Node, ordered
 from ...compat import DispatchKeySet, is_transformed
 from ..dense.derivatives import form_of, left_gradient, right_gradient, shared_operand
 from ..dense.wide_gradients import as_operand, without_autocast
@@ -25,9 +24,6 @@ from ..dispatch.autograd import (
     recorder,
 )
 from .epilogue_call import EpilogueCall, call_of
-
-# Their slope may be infinite at a finite argument, which would turn a gradient of zero into NaN.
-_STEEP = ("div", "pow", "sqrt", "rsqrt", "exp", "expm1", "log", "log1p")
 
 
 class Training(NamedTuple):
@@ -53,7 +49,8 @@ def _training(call: EpilogueCall, needs: tuple[bool, ...]) -> Training:
         if needed & {"a", weight}
     }
     leaves |= {port.name: port.node for port in epilogue.inputs if port.name in needed}
-    results = tuple(x for x in _results(epilogue) if _sources(x.node) & set(leaves.values()))
+    floats = (x for x in epilogue.outputs if not x.is_optional and x.dtype != "s8")
+    results = tuple(x for x in floats if _sources(x.node) & set(leaves.values()))
     gradients = (x.node for x in backward(epilogue).outputs if x.name.removeprefix(GRAD) in leaves)
     read = {node.value for node in ordered(gradients) if node.op in ("input", "index")}
     read |= {REDUCED + x.name for x in results if x.reduction == "max"}
@@ -65,14 +62,16 @@ def _training(call: EpilogueCall, needs: tuple[bool, ...]) -> Training:
     return Training(forward, tuple(leaves), results, saved)
 
 
-def _results(epilogue: Epilogue) -> Iterable[Output]:
-    return (x for x in epilogue.outputs if not x.is_optional and x.dtype != "s8")
-
-
 def _sources(node: Node) -> set[Node]:
     """The nodes that a gradient of this one reaches."""
-    barriers = [x for x in ordered([node]) if x.op == "detach" or x.type != FLOAT]
-    return set(ordered([node], stop_at=barriers))
+    return set(ordered([node], stop_at=[x for x in ordered([node]) if x.op == "detach"]))
+
+
+def _is_steep(node: Node) -> bool:
+    """Whether its slope may be infinite at a finite point, which turns a zero gradient into NaN."""
+    if node.op == "div":
+        return node.args[1].op != "constant"
+    return node.op in ("pow", "sqrt", "rsqrt", "exp", "expm1", "log", "log1p")
 
 
 @cache
@@ -81,8 +80,7 @@ def _backward_call(
 ) -> EpilogueCall:
     """`absent` results have no gradient. Zeros stand for it, or else the graph loses them."""
     epilogue = call.epilogue
-    unused = [x.node for x in epilogue.outputs if x.name in absent]
-    if any(node.op in _STEEP for node in ordered(unused)):
+    if any(_is_steep(y) for x in epilogue.outputs if x.name in absent for y in _sources(x.node)):
         outputs = tuple(x for x in epilogue.outputs if x.name not in absent)
         epilogue = Epilogue(epilogue.inputs, outputs)
     graph = backward(epilogue)
@@ -130,8 +128,9 @@ class Fused(torch.autograd.Function):
         for index, port in enumerate(call.epilogue.inputs, call.operand_count):
             # Autograd itself sums over the axes that the input was broadcast along.
             if (grad := found.get(port.name)) is not None:
-                leading = (None,) * (len(ctx.forms[index][0]) - 1) if port.kind == ROW else ()
-                gradients[index] = grad[..., None] if port.kind == COLUMN else grad[(*leading, ...)]
+                if port.kind == ROW:
+                    grad = grad.reshape(*[1] * (len(ctx.forms[index][0]) - 1), grad.shape[0])
+                gradients[index] = grad.unsqueeze(-1) if port.kind == COLUMN else grad
         return None, *gradients
 
 
@@ -145,9 +144,7 @@ def _through_epilogue(
     }
     if not seeds:
         return {}
-    absent = tuple(
-        x.name for x in _results(training.forward.epilogue) if GRAD + x.name not in seeds
-    )
+    absent = tuple(x.name for x in training.results if x.name not in grads)
     call = _backward_call(training.forward, training.leaves, absent)
     known, device = saved | seeds, next(iter(seeds.values())).device
 
@@ -173,7 +170,7 @@ def _seed(output: Output, grad: Tensor, saved: dict[str, Tensor]) -> Tensor:
     """An output's gradient as the backward graph reads it. Ties share that of a maximum."""
     if grad.itemsize == 1:
         grad = grad.float()
-    grad = grad[..., None] if output.kind == COLUMN else grad
+    grad = grad.unsqueeze(-1) if output.kind == COLUMN else grad
     if output.reduction != "max":
         return grad
     terms = saved[REDUCED + output.name][None]
