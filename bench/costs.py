@@ -34,8 +34,8 @@ from torch_cutlass.cli.parsing.console import (
 )
 from torch_cutlass.cli.parsing.shapes import Shape
 from torch_cutlass.cli.tune import capture_candidates, heat_and_final
-from torch_cutlass.cli.workloads import Workload as Call
-from torch_cutlass.cli.workloads import from_shapes
+from torch_cutlass.cli.tuning.workloads import Workload as Call
+from torch_cutlass.cli.tuning.workloads import from_shapes
 from torch_cutlass.planner.cost.counts import Counts, count_work
 from torch_cutlass.planner.cost.model import (
     COSTS,

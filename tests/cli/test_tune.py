@@ -9,7 +9,7 @@ from tests.support.emulator.gpu import CPU, EmulatedGpu
 from tests.support.plan_calls import Call, gate_grad, mixed, ragged_k, ragged_m, ragged_n, scaled
 from torch_cutlass.catalog.manifest import Manifest
 from torch_cutlass.cli import main, tune
-from torch_cutlass.cli.workloads import from_calls
+from torch_cutlass.cli.tuning.workloads import from_calls
 from torch_cutlass.planner.planning import tuning_key
 from torch_cutlass.runtime import tuning
 from torch_cutlass.runtime.dispatch import record_plans

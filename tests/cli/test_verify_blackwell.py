@@ -11,8 +11,8 @@ from tests.support.small_cases import shrink_cases
 from torch_cutlass import options
 from torch_cutlass.catalog.manifest import Manifest
 from torch_cutlass.catalog.microscaling import ATOM_BLOCKS, FORMATS
+from torch_cutlass.cli.tuning.workloads import from_calls
 from torch_cutlass.cli.verify import verify
-from torch_cutlass.cli.workloads import from_calls
 from torch_cutlass.ops.dispatch.microscaling import microscaled
 from torch_cutlass.ops.quantized.rounding import LARGEST
 from torch_cutlass.planner.gpus import GPUS

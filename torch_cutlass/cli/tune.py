@@ -20,7 +20,7 @@ from ..testing.choices import choices_of
 from ..testing.timing import ROUNDS, TURN_SECONDS, Graph, Timer
 from .parsing.console import CommandError, counted, current_gpu, positive_integer, whole_number
 from .parsing.shapes import read_shapes
-from .workloads import Workload, from_calls, from_shapes, record_script
+from .tuning.workloads import Workload, from_calls, from_shapes, record_script
 
 # A short heat among all the candidates, then a full race of the fastest and the planner's pick.
 HEAT, FINAL = (3, 0.001), (ROUNDS, TURN_SECONDS)

@@ -12,12 +12,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..planner.planning import tuning_key
-from ..planner.problem import Options, Problem
-from ..runtime.calls import Operand
-from ..runtime.dispatch import PlannedCall, record_plans
-from ..runtime.options import current_options, options
-from ..testing.operands import (
+from ...planner.planning import tuning_key
+from ...planner.problem import Options, Problem
+from ...runtime.calls import Operand
+from ...runtime.dispatch import PlannedCall, record_plans
+from ...runtime.options import current_options, options
+from ...testing.operands import (
     random_index,
     random_like,
     random_matrix,
@@ -25,8 +25,8 @@ from ..testing.operands import (
     tf32_allowed,
     torch_dtype,
 )
-from .parsing.console import CommandError
-from .parsing.shapes import Shape
+from ..parsing.console import CommandError
+from ..parsing.shapes import Shape
 
 
 @dataclass(frozen=True)

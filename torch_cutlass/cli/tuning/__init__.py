@@ -1,0 +1,1 @@
+"""The parts of `tune` that are not the command itself."""
