@@ -336,6 +336,26 @@ def recompile_on_change(function: Callable[[], bool | int]) -> bool:
     return True
 
 
+@constant_for_dynamo
+def let_dynamo_call_proxies() -> None:
+    """Dynamo leaves out a few of the ways in which Python reaches an object that is no tensor.
+
+    Failing this, `~x`, `+x` and four activations in an epilogue break the graph.
+    """
+    if overridable := _find("torch._dynamo.variables.torch:get_overridable_functions"):
+        names = ("hardsigmoid", "hardswish", "sigmoid", "tanh")
+        overridable().update(getattr(nn.functional, name) for name in names)
+    builtin = _find("torch._dynamo.variables.builtin:BuiltinVariable")
+    of_object = _find("torch._dynamo.variables.user_defined:UserDefinedObjectVariable")
+
+    def unary(method: str, _: object, translator: object, x: Any) -> Any:
+        return x.call_method(translator, method, [], {}) if isinstance(x, of_object) else None
+
+    for name in ("invert", "neg", "pos") if builtin and of_object else ():
+        if not hasattr(builtin, f"call_{name}"):
+            setattr(builtin, f"call_{name}", lambda *args, name=name: unary(f"__{name}__", *args))
+
+
 def name_backend(name: str, entry_point: object) -> None:
     """Failing this, Dynamo knows the backend only where the package is installed."""
     if (backends := _find(f"{DYNAMO_REGISTRY}:_BACKENDS")) is not None:

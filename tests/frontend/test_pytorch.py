@@ -16,6 +16,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from tests.support import ROOT
 from tests.support.compiling import interpreted
 from torch_cutlass import epilogue
+from torch_cutlass.ops.fused import epilogue_op
 
 F64 = torch.float64
 SHIFT = 0.0
@@ -180,6 +181,41 @@ def test_one_compiled_graph_serves_every_size(backend):
         assert_trains(run, layer, 5)
         with torch.compiler.set_stance("fail_on_recompile"):
             assert_trains(run, layer, 9)
+
+
+@pytest.mark.parametrize("strict_export", [False, True])
+def test_dynamo_finds_the_eager_graph_in_every_operator(strict_export, monkeypatch):
+    class Spelled(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("w", torch.rand(4) + 1)
+
+        def fn(self, z):
+            w = self.w
+            y = F.hardswish(-z) + F.hardsigmoid(+z) + F.sigmoid(abs(z)) + F.tanh(z) * ~(z > w)
+            y = y * w + w * y + (y + w) * ((z == w) | (w > 1.5)) * ((w > 1.2) & (z != w))
+            y = (y - w) / w + (w - y) * (w >= z) + w**z + (z * z) ** w + w / (1 + z * z)
+            y += w
+            y -= 2 * w
+            y *= w
+            y /= w + 1
+            return y, torch.amin(y, 0), torch.max(y, dim=1)[0]
+
+        def forward(self, a, b):
+            return epilogue(self.fn)(a, b)
+
+    module, (a, b) = Spelled(), torch.randn(2, 4, 4)
+    if strict_export:
+        run = torch.export.export(module, (a, b), strict=True).module()
+    else:
+        run = torch.compile(module, backend="eager", fullgraph=True)
+    texts, call_of = [], epilogue_op.call_of
+    run(a, b)
+    monkeypatch.setattr(epilogue_op, "call_of", lambda text: texts.append(text) or call_of(text))
+    torch.testing.assert_close(run(a, b), module.fn(a @ b))
+    module(a, b)
+    traced, eager = texts
+    assert traced == eager
 
 
 def test_a_refusal_reaches_the_user_of_torch_compile():

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, SupportsIndex
 import torch
 from torch import Tensor
 
+from ..compat import let_dynamo_call_proxies
 from ..ops.dispatch.autocast import as_autocast_would
 from ..ops.dispatch.checks import Checks
 from ..ops.fused.epilogue_call import EpilogueCall, call_of, product_shape, wide_dtype
@@ -48,6 +49,8 @@ class FusedEpilogue:
 
     def __call__(self, a: Tensor, b: Tensor, *tensors: Any) -> Any:
         """Returns `fn(a.float() @ b.float(), *tensors)`. FP64 operands keep their precision."""
+        if torch.compiler.is_dynamo_compiling():
+            let_dynamo_call_proxies()
         recorder = _recorder(a, b)
         results = recorder.run(self.fn, tensors)
         graph, feeds, unread, casts = program_of(tuple(recorder.steps), torch.get_default_dtype())

@@ -26,9 +26,19 @@ from .translation import facts_of
 _VIEWS = frozenset(
     "__getitem__ broadcast_to cat chunk expand flatten movedim narrow permute repeat "  # noqa: SIM905
     "repeat_interleave reshape select split squeeze stack t tile transpose unbind unflatten "
-    "unsqueeze view".split()
+    "unsqueeze view getitem".split()
 )
 _REDUCTIONS = frozenset(("sum", "mean", "amax", "amin", "max", "min"))
+# Each op of a tensor and a proxy, and the same op of the proxy and the tensor.
+_TURNED = {
+    **{
+        spelling.format(op): f"__{op}__"
+        for op in ("add", "mul", "eq", "ne", "and", "or", "xor")
+        for spelling in ("{}", "__{}__", "__r{}__", "bitwise_{}")
+    },
+    **{f"{op}_": f"__{op}__" for op in ("and", "or")},
+    **dict.fromkeys(("__rdiv__", "__rtruediv__"), "__truediv__"),
+}
 _METHODS = frozenset(name for name in dir(Tensor) if callable(getattr(Tensor, name, None)))
 _LITERALS = (bool, str, torch.dtype, torch.memory_format, torch.layout)
 # FP32 counts exactly up to here.
@@ -59,6 +69,10 @@ class Proxy:
         cls, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
+        # Dynamo turns `proxy * tensor` round. Its graph must be the one that eager code has built.
+        is_turned = len(args) == 2 and not kwargs and isinstance(args[0], Tensor)
+        if is_turned and isinstance(args[1], Proxy) and tape.name_of(function) in _TURNED:
+            return args[1].recorder.call(_TURNED[tape.name_of(function)], (args[1], args[0]), {})
         return _proxies([*args, *kwargs.values()])[0].recorder.call(function, args, kwargs)
 
     def __getattr__(self, name: str) -> Any:
@@ -383,7 +397,7 @@ class Recorder:
             name.endswith("min"),
             self.shape[:-1] if kind == COLUMN else self.shape[-1:],
         )
-        x = -x.to(dtype if is_final else wide) if is_least else x
+        x = x.to(dtype if is_final else wide).neg() if is_least else x
         y: Any = self._output(
             x, kind, "sum" if is_sum else "max", dtype if is_final else wide, shape
         )
@@ -394,7 +408,7 @@ class Recorder:
             y = y.sum(rest) if is_sum else y.amax(rest)
         if name == "mean":
             y = y / prod([self.shape[each] for each in axes])
-        y = -y if is_least else y
+        y = y.neg() if is_least else y
         y = y if is_final else y.to(dtype)
         if keepdim or keepdims:
             y = y.reshape([1 if each in axes else size for each, size in enumerate(self.shape)])
