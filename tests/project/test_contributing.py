@@ -48,6 +48,11 @@ for got, wanted in zip(results, 2 * exact, strict=True):
     assert torch.equal(got, wanted.to(got.dtype))
 assert [step.entry for step in emulated.plans[1].steps] == ["finish", "finish"]
 
+x, scales = torch.randint(-1, 2, (3, 4, 4)).float(), torch.full((4, 1), 1 + 2.0**-12)
+with torch.autocast("cpu"):
+    for run in (op, torch.vmap(op, (0, None, None))):
+        assert torch.equal(run(x, x[0], scales), (x @ x[0]).relu() ** 2)
+
 a, weight = (torch.empty(x, 1024, dtype=torch.bfloat16, device="meta") for x in (8192, 4096))
 scale = torch.empty(8192, 1, device="meta")
 plan = torch_cutlass.explain("relu2_gemm", a, weight.T, scale, gpu="H100")
