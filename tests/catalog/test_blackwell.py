@@ -50,7 +50,7 @@ ILLEGAL = [
     (ONE_SM, dict.fromkeys(("dtype_a", "dtype_b", "dtype_out"), "c64"), "complex types go with"),
     (FP8, {"no_source": False}, "only gemm has a `c`"),
     (FP8, {"dtype_out": "e4m3"}, "only the dsl family rounds to 8 bits"),
-    (GROUPS, {"scheduler": "dynamic"}, "groups in a fixed round"),
+    (GROUPS, {"scheduler": "dynamic"}, "only the static tile scheduler"),
     (FP8_GROUPS, {"scale_block": None}, "takes the scales of groups"),
     (ANY_CLUSTER, {"scheduler": None}, "needs a static cluster"),
     (MXFP8, {"layout": "rr"}, "scales run along K"),

@@ -7,9 +7,9 @@ DIRECT, TRANSPOSED = "direct", "transposed"
 # The tensor cores add up in FP16.
 HALF_SUMS = "acc16"
 # `c` and the bias have the operands' type, though the result is FP32.
-NARROW_SOURCE = "c16"
+HALF_SOURCE = "c16"
 # In the order in which a spec lists them.
-TRAITS = (DIRECT, TRANSPOSED, HALF_SUMS, NARROW_SOURCE)
+TRAITS = (DIRECT, TRANSPOSED, HALF_SUMS, HALF_SOURCE)
 
 # SM80-style arithmetic that trades accuracy for speed, in ways that PyTorch has no switch for.
 GAUSSIAN, TRIPLE_TF32, COMPLEX_TF32 = "gaussian", "3xtf32", "tf32"

@@ -128,13 +128,9 @@ def _link(
         if not product.exists():
             (folder / "exports.map").write_text(EXPORTS)
             search = [f"-L{torch_path('lib')}"] if torch_flags else []
-            inputs = [
-                *map(str, (*objects, *archives)),
-                *search,
-                *flags,
-                "-Wl,--version-script=exports.map",
-            ]
-            run([host_compiler().path, *inputs, "-o", "linked.so"], cwd=folder)
+            inputs = [*map(str, (*objects, *archives)), *search, *flags]
+            exports = "-Wl,--version-script=exports.map"
+            run([host_compiler().path, *inputs, exports, "-o", "linked.so"], cwd=folder)
             install(folder / "linked.so", product)
     if not (target.exists() and filecmp.cmp(product, target, shallow=False)):
         install(product, target)

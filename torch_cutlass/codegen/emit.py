@@ -47,7 +47,7 @@ def _template(spec: KernelSpec) -> tuple[str, list[str]]:
         layouts = [CPP_LAYOUTS[letter] for letter in spec.layout]
         if variants.is_variant(spec):
             sums = a if variants.HALF_SUMS in spec.traits else accumulator
-            addend = a if variants.NARROW_SOURCE in spec.traits else out
+            addend = a if variants.HALF_SOURCE in spec.traits else out
             return "Sm90VariedGemm", [a, *layouts, out, sums, addend, _flag(not spec.no_source)]
         return "Sm90GroupedGemm" if spec.ragged else "Sm90Gemm", [a, *layouts, out, accumulator]
     if spec.scale_block is None:

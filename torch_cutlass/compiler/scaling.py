@@ -51,7 +51,7 @@ def fuse_scaling(product: Product, settings: Settings) -> None:
 
 
 def _longest_tail(product: Node, takes_scales: bool, takes_bias: bool) -> _Tail:
-    # What a 16-bit product has rounded stays rounded.
+    # A 16-bit result is not widened, since that would undo a rounding of eager mode's.
     dtypes = FLOAT_DTYPES if value(product).itemsize == 4 else (value(product).dtype,)
     best = tail = _Tail(product)
     while len(tail.end.users) == 1:
@@ -65,7 +65,7 @@ def _longest_tail(product: Node, takes_scales: bool, takes_bias: bool) -> _Tail:
         if not longer:
             break
         tail = longer
-        # Inductor widens a result for nothing, in the kernel that reads it.
+        # Inductor widens a result at no cost, in the kernel that reads it.
         if user.target is not CONVERT or value(user).itemsize < value(best.end).itemsize:
             best = tail
     return best

@@ -2,13 +2,13 @@
 
 from math import gcd
 
-from ..architectures import ARCHITECTURES
 from ..dtypes import DTYPES, HALF_TYPES
-from ..geometry import MAX_STAGES, geometry
+from ..geometry import geometry
 from ..layouts import LAYOUTS
 from ..rule import Rules
 from ..spec import KernelSpec
 from ..tensor_memory import tensor_memory
+from .dsl import pipeline
 
 
 def dsl_kind(spec: KernelSpec) -> Rules:
@@ -36,14 +36,7 @@ def dsl_blocking(spec: KernelSpec) -> Rules:
         spec, layout.b_is_k_major, spec.block_columns // blocks, cluster_m // blocks
     )
     yield tensor_memory(spec).buffers > 0, "the sums and their scales do not fit in tensor memory"
-    yield 2 <= shape.stages <= MAX_STAGES, f"a pipeline has 2 to {MAX_STAGES} stages"
-    yield (
-        shape.smem_bytes <= ARCHITECTURES[spec.arch].smem_bytes,
-        "the stages do not fit in shared memory",
-    )
-    if spec.gathers:
-        yield cluster_n == 1, "gathered rows cannot be multicast"
-        yield spec.tile[2] * spec.operand.bytes == 128, "a K step gathers 128 bytes of each row"
+    yield from pipeline(spec)
 
 
 def _operand(spec: KernelSpec, is_k_major: bool, extent: int, peers: int) -> Rules:

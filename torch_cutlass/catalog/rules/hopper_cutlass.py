@@ -34,8 +34,8 @@ def cutlass_blocking(spec: KernelSpec) -> Rules:
     tile_m, tile_n, tile_k = spec.tile
     # The weights of a mixed-width product are WGMMA's rows.
     rows, columns = (tile_n, tile_m) if spec.dense_op == "mixed_gemm" else (tile_m, tile_n)
-    groups = 2 if spec.schedule == "cooperative" else 1
-    yield rows % (groups * WGMMA_ROWS) == 0, "each warp group takes a multiple of 64 rows"
+    warp_groups = 2 if spec.schedule == "cooperative" else 1
+    yield rows % (warp_groups * WGMMA_ROWS) == 0, "each warp group takes a multiple of 64 rows"
     step = 16 if spec.dtype_a in ("s8", "u8") else 8
     yield columns % step == 0, f"WGMMA's width is a multiple of {step}"
     if spec.operand.bits > 8 and not spec.alignment:
@@ -52,10 +52,10 @@ def cutlass_blocking(spec: KernelSpec) -> Rules:
         )
     yield from variant_blocking(spec)
     yield from _cutlass_scales(spec)
-    registers = rows * columns // (groups * GROUP_THREADS) * (2 if spec.promotes else 1)
+    registers = rows * columns // (warp_groups * GROUP_THREADS) * (2 if spec.promotes else 1)
     registers //= 2 if HALF_SUMS in spec.traits else 1
     if spec.dense_op == "mixed_gemm":
-        registers += rows * tile_k // (2 * groups * GROUP_THREADS)
+        registers += rows * tile_k // (2 * warp_groups * GROUP_THREADS)
     elif spec.scale_block == GROUPWISE:
         registers += columns // 4
     yield registers <= CUTLASS_REGISTERS, "the accumulators would spill"

@@ -1,12 +1,12 @@
 """The limits of our own Hopper kernels."""
 
-from ..architectures import ARCHITECTURES
 from ..dtypes import HALF_TYPES
-from ..geometry import MAX_STAGES, PARTIAL_PADDING, SPARE_REGISTERS, WGMMA_ROWS, geometry
+from ..geometry import PARTIAL_PADDING, SPARE_REGISTERS, WGMMA_ROWS, geometry
 from ..layouts import LAYOUTS
 from ..quantized import BLOCKWISE, SCALE_BLOCK
 from ..rule import Rules
 from ..spec import KernelSpec
+from .dsl import pipeline
 
 SM_REGISTERS = 1 << 16
 
@@ -32,11 +32,11 @@ def dsl_blocking(spec: KernelSpec) -> Rules:
     if spec.promotes:
         yield (
             shape.promoted_columns % 16 == 0 or spec.schedule == "decode",
-            ("the sums are promoted in pieces of a multiple of 16 columns"),
+            "the sums are promoted in pieces of a multiple of 16 columns",
         )
     yield (
         spec.dtype_a != "s8" or shape.mma_columns % 16 == 0 or shape.mma_columns < 32,
-        ("an integer WGMMA is 8, 24 or a multiple of 16 columns wide"),
+        "an integer WGMMA is 8, 24 or a multiple of 16 columns wide",
     )
     yield shape.mma_rows % WGMMA_ROWS == 0, "each warp group takes a multiple of 64 rows"
     yield shape.mma_columns % 8 == 0, "WGMMA's width is a multiple of 8"
@@ -49,14 +49,7 @@ def dsl_blocking(spec: KernelSpec) -> Rules:
         (shape.promoted_columns or shape.mma_columns) // 2 + SPARE_REGISTERS <= at_launch,
         "one WGMMA's sums must fit the registers that a thread starts with",
     )
-    yield 2 <= shape.stages <= MAX_STAGES, f"a pipeline has 2 to {MAX_STAGES} stages"
-    yield (
-        shape.smem_bytes <= ARCHITECTURES[spec.arch].smem_bytes,
-        "the stages do not fit in shared memory",
-    )
-    if spec.gathers:
-        yield spec.cluster[1] == 1, "gathered rows cannot be multicast"
-        yield spec.tile[2] * spec.operand.bytes == 128, "a K step gathers 128 bytes of each row"
+    yield from pipeline(spec)
     yield from _dsl_decode(spec) if spec.schedule == "decode" else _dsl_persistent(spec)
 
 

@@ -5,7 +5,7 @@ from ..geometry import GROUP_THREADS
 from ..layouts import LAYOUTS
 from ..rule import Rules
 from ..spec import KernelSpec
-from ..variants import DIRECT, HALF_SUMS, NARROW_SOURCE, TRAITS, TRANSPOSED, stores_directly
+from ..variants import DIRECT, HALF_SOURCE, HALF_SUMS, TRAITS, TRANSPOSED, stores_directly
 
 # The bytes that one cp.async may copy. With 16, TMA does it better.
 ASYNC_BYTES = (4, 8)
@@ -43,9 +43,9 @@ def variant_kind(spec: KernelSpec) -> Rules:
         "row-major TF32 operands are swapped, which the transposed epilogue alone undoes",
     )
     yield HALF_SUMS not in traits or spec.dtype_a == "f16", "only FP16 can be added up in FP16"
-    if NARROW_SOURCE in traits:
+    if HALF_SOURCE in traits:
         is_widened = spec.dtype_a in HALF_TYPES and spec.dtype_out == "f32"
-        yield is_widened, "a narrow source is for 16-bit operands with an FP32 result"
+        yield is_widened, "a 16-bit source is for 16-bit operands with an FP32 result"
         yield not spec.no_source, "a kernel with no source has no type for it"
     yield (
         not (spec.no_source and stores_directly(spec)),
@@ -62,9 +62,9 @@ def variant_blocking(spec: KernelSpec) -> Rules:
     if not spec.alignment:
         return
     yield spec.cluster_size == 1, "cp.async cannot multicast"
-    groups = 2 if spec.schedule == "cooperative" else 1
+    warp_groups = 2 if spec.schedule == "cooperative" else 1
     yield (
-        tile_m * tile_n <= ASYNC_ACCUMULATORS * groups * GROUP_THREADS,
+        tile_m * tile_n <= ASYNC_ACCUMULATORS * warp_groups * GROUP_THREADS,
         "the accumulators would spill",
     )
     threads = GROUP_THREADS * (2 if spec.schedule == "plain" else 1)

@@ -30,6 +30,7 @@ class Row:
     tiles: str
     # Each is one type for both operands, or those of `a`, `b` and the result.
     dtypes: tuple[str | Types, ...] = HALF_TYPES
+    # From here on, the fields are a KernelSpec's.
     scale_block: Shape | None = None
     fast_accum: bool = False
     gathers: bool = False
@@ -44,6 +45,8 @@ def _sizes(text: str) -> list[int]:
 
 
 def expand(row: Row) -> Iterator[KernelSpec]:
+    names = list(vars(row))
+    options = {name: getattr(row, name) for name in names[names.index("scale_block") :]}
     for types, layout, entry in product(row.dtypes, row.layouts.split(), row.tiles.split()):
         a, b, out = (types, types, RESULT_TYPES[types][0]) if isinstance(types, str) else types
         shapes, _, stages = entry.partition(":")
@@ -51,22 +54,8 @@ def expand(row: Row) -> Iterator[KernelSpec]:
         tile_m, tile_n, tile_k = [*_sizes(tile), 1024 // DTYPES[a].bits][:3]
         cluster_m, cluster_n = _sizes(cluster or ("2x1" if row.schedule == "2sm" else "1x1"))
         yield KernelSpec(
-            op=row.op,
-            family=row.family,
-            arch=100 if row.schedule in BLACKWELL_SCHEDULES else 90,
-            dtype_a=a,
-            dtype_b=b,
-            dtype_out=out,
-            layout=layout,
-            tile=(tile_m, tile_n, tile_k),
-            schedule=row.schedule,
-            cluster=(cluster_m, cluster_n, 1),
+            *(row.op, row.family, 100 if row.schedule in BLACKWELL_SCHEDULES else 90, a, b, out),
+            *(layout, (tile_m, tile_n, tile_k), row.schedule, (cluster_m, cluster_n, 1)),
             stages=int(stages) if stages else None,
-            scale_block=row.scale_block,
-            fast_accum=row.fast_accum,
-            gathers=row.gathers,
-            scale_type=row.scale_type,
-            scheduler=row.scheduler,
-            dynamic_cluster=row.dynamic_cluster,
-            no_source=row.no_source,
+            **options,
         )

@@ -12,15 +12,11 @@ from .sm100 import enumerate_sm100
 
 
 def space(arch: int, level_text: str, wanted: Sequence[str]) -> Iterator[KernelSpec]:
-    if arch == 90 and level_text == "default":
-        yield from shipped_sm90()
-    elif arch == 90:
-        yield from enumerate_sm90(Level.parse(level_text), wanted)
-    elif arch == 100 and level_text == "default":
-        yield from shipped_sm100()
-    elif arch == 100:
-        yield from enumerate_sm100(Level.parse(level_text), wanted)
     level = None if level_text == "default" else Level.parse(level_text)
+    if arch == 90:
+        yield from enumerate_sm90(level, wanted) if level else shipped_sm90()
+    elif arch == 100:
+        yield from enumerate_sm100(level, wanted) if level else shipped_sm100()
     yield from enumerate_sm80_style(arch, level, wanted)
     for kind in (load_kind(name) for name, ops in KINDS.items() if set(ops) & set(wanted)):
         yield from kind.space(arch, level) if level else kind.shipped(arch)

@@ -55,7 +55,7 @@ def why_pruned(spec: KernelSpec) -> str | None:
 
 
 def _has_tensor_cores(dtype: str, arch: int) -> bool:
-    """For its exact arithmetic."""
+    """Whether the tensor cores multiply this type with no loss of accuracy."""
     is_exact = () in TENSOR_OP_TRAITS.get(dtype, ((),))
     instructions = WARP_INSTRUCTIONS.get(("tensorop", dtype), {})
     return is_exact and any(since <= arch for since in instructions.values())

@@ -14,7 +14,7 @@ from ..quantized import BLOCKWISE, GROUPWISE, SCALE_BLOCK, WEIGHT_GROUPS
 from ..rules import WGMMA_TYPES, why_illegal_blocking, why_illegal_kind
 from ..rules.hopper_variants import ASYNC_BYTES
 from ..spec import FAMILIES, HOPPER_SCHEDULES, KernelSpec, Shape
-from ..variants import DIRECT, HALF_SUMS, NARROW_SOURCE, TRANSPOSED
+from ..variants import DIRECT, HALF_SOURCE, HALF_SUMS, TRANSPOSED
 from .pruning import wanted
 
 # Each table lists what every level adds to the one before it.
@@ -79,7 +79,7 @@ def blockings(kind: KernelSpec, level: Level) -> Iterator[KernelSpec]:
     multipliers = up_to(TILE_MULTIPLIERS, level.multipliers)
     clusters = up_to(CLUSTERS, level.clusters)
     tiled = (_tiled(kind, width, *times) for width, times in product(widths, multipliers))
-    # No cluster mends a tile, so most of the space is never looked at.
+    # No cluster makes an illegal tile legal, so most of the space is never looked at.
     for tile in wanted(level, tiled, why_pruned):
         for spec in (tile, *(_shortened(tile) if level.varies_stages else ())):
             clustered = (replace(spec, cluster=(m, n, 1)) for m, n in clusters)
@@ -120,7 +120,7 @@ def _variants(kind: KernelSpec) -> Iterator[KernelSpec]:
         yield kind
         return
     alignments = (None, *(size // kind.operand.bytes for size in reversed(ASYNC_BYTES)))
-    choices = ((), (DIRECT,), (TRANSPOSED,)), ((), (HALF_SUMS,)), ((), (NARROW_SOURCE,))
+    choices = ((), (DIRECT,), (TRANSPOSED,)), ((), (HALF_SUMS,)), ((), (HALF_SOURCE,))
     for scheduler in (None, "streamk"):
         yield replace(kind, scheduler=scheduler)
         for alignment, no_source, *traits in product(alignments, (False, True), *choices):

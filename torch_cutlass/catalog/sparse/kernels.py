@@ -74,7 +74,7 @@ def blockings(kind: KernelSpec, level: Level) -> Iterator[KernelSpec]:
     for width, (times_m, times_k) in product(widths, multipliers):
         # The multipliers count dense instructions, which take 32 bytes of K.
         tile = (WGMMA_ROWS * times_m, width, 32 // kind.operand.bytes * times_k)
-        # No cluster mends a tile.
+        # No cluster makes an illegal tile legal.
         if is_wanted(spec := replace(kind, tile=tile)):
             yield from filter(is_wanted, (replace(spec, cluster=(m, n, 1)) for m, n in clusters))
 

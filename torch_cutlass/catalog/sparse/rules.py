@@ -13,7 +13,6 @@ from .format import BLOCK_ROWS, FORMATS, RESULTS
 
 OP = "sparse_gemm"
 SCHEDULES = ("cooperative", "pingpong", "plain")
-# The trait of a kernel that sums in FP16.
 # What a math thread has for its sums.
 REGISTERS = 208
 # As in csrc/kernels/sparse_gemm.cuh, whose barriers and padding take at most these bytes.
@@ -28,13 +27,13 @@ def promotes(spec: KernelSpec) -> bool:
 
 
 def meta_bytes(spec: KernelSpec) -> int:
-    """In a stage."""
+    """The metadata's bytes in one stage."""
     stored = FORMATS[spec.operand.bytes]
     return spec.tile[0] * spec.tile[2] * stored.block_bytes // (BLOCK_ROWS * stored.block_k)
 
 
 def stage_bytes(spec: KernelSpec) -> tuple[int, int]:
-    """Of the sparse operand with its metadata, and of `b`."""
+    """A stage's bytes of the sparse operand with its metadata, and of `b`."""
     rows, columns, depth = spec.tile
     size = depth * spec.operand.bytes
     return rows * size // 2 + meta_bytes(spec), columns * size
@@ -66,22 +65,22 @@ def kind_rules(spec: KernelSpec) -> Rules:
     )
     yield (
         not (spec.scheduler or spec.dynamic_cluster),
-        "a sparse kernel's tiles come in fixed rounds",
+        "a sparse kernel's tile scheduler is the static one",
     )
 
 
 def blocking_rules(spec: KernelSpec) -> Rules:
     rows, columns, depth = spec.tile
-    groups = _warp_groups(spec)
+    warp_groups = _warp_groups(spec)
     yield rows in (64, 128, 256), "CUTLASS's epilogue takes 64, 128 or 256 rows"
-    yield rows >= groups * WGMMA_ROWS, "each warp group takes a multiple of 64 rows"
+    yield rows >= warp_groups * WGMMA_ROWS, "each warp group takes a multiple of 64 rows"
     yield columns <= 256, "WGMMA is at most 256 columns wide"
     yield columns % 16 == 0, "the epilogue stores 16 columns at a time"
     # CUTLASS orders the metadata in blocks of the tile's K, or of 128 if that is less.
     depths = (128, 256) if spec.operand.bytes == 1 else (FORMATS[spec.operand.bytes].block_k,)
     yield depth in depths, f"only a tile K in {list(depths)} reads the stored metadata"
     yield columns * depth % 1024 == 0, "CuTe slices the stages of `b` at whole swizzle periods only"
-    sums = rows * columns // (groups * GROUP_THREADS)
+    sums = rows * columns // (warp_groups * GROUP_THREADS)
     # FP16 sums lie two to a register, and the epilogue needs room to widen them.
     registers = sums * 2 if promotes(spec) else sums // 2 + 16 if spec.traits else sums
     yield registers <= REGISTERS, "the accumulators would spill"
@@ -113,12 +112,12 @@ def why_pruned(spec: KernelSpec) -> str | None:
 
 
 def _warp_groups(spec: KernelSpec) -> int:
-    """That compute one tile together."""
+    """The warp groups that compute one tile together."""
     return 2 if spec.schedule == "cooperative" else 1
 
 
 def _stages_that_fit(spec: KernelSpec) -> int:
-    """At least. The epilogue stages two parts of the result, of up to 32 columns."""
+    """A lower bound. The epilogue stages two parts of the result, of up to 32 columns."""
     staging = 2 * _warp_groups(spec) * WGMMA_ROWS * 32 * DTYPES[spec.dtype_out].bytes
     room = ARCHITECTURES[spec.arch].smem_bytes - staging - BARRIER_BYTES
     return room // sum(stage_bytes(spec))

@@ -240,12 +240,6 @@ def _record_saving(
 
 implement(GEMM, check, lambda **arguments: reference(**arguments)[:1], problem)
 differentiate_product(GEMM, record_gemm, b_is_weight=False)
-describe(
-    GEMM,
-    "...mk, ...kn, +n, +...mn -> ...mn",
-    activated=True,
-    general=partial(_with_bias_in_c, GEMM),
-)
 
 implement(
     GEMM_SAVING,
@@ -254,9 +248,7 @@ implement(
     lambda **arguments: replace(problem(**arguments), wanted=("pre",)),
 )
 differentiate(GEMM_SAVING, _record_saving)
-describe(
-    GEMM_SAVING,
-    "...mk, ...kn, +n, +...mn -> ...mn, ...mn",
-    activated=True,
-    general=partial(_with_bias_in_c, GEMM_SAVING),
-)
+
+for _op, _results in ((GEMM, "...mn"), (GEMM_SAVING, "...mn, ...mn")):
+    _equation = f"...mk, ...kn, +n, +...mn -> {_results}"
+    describe(_op, _equation, activated=True, general=partial(_with_bias_in_c, _op))

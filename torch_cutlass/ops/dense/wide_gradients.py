@@ -22,7 +22,7 @@ _LEAST_EXPONENT = -126
 
 
 def as_operand(grad: Tensor, dtype: torch.dtype) -> Tensor:
-    """`grad` as the products with operands of `dtype` take it."""
+    """`grad` cast to the operands' `dtype`. Beside fp16 it stays as it is, for its range."""
     return grad if dtype == torch.float16 else grad.to(dtype)
 
 

@@ -11,6 +11,7 @@ from ...compat import DispatchKeySet
 from ...planner.problem import Problem, Scales
 from ...planner.views import View
 from ...runtime.dtypes import FLOAT_DTYPES, HALF_DTYPES
+from ..dispatch.arithmetic import linear_epilogue
 from ..dispatch.autograd import Context, Gradients, below_autograd, differentiate, primals, recorder
 from ..dispatch.describe import describe
 from ..dispatch.library import Result, TensorOp, declare, implement
@@ -105,7 +106,7 @@ def _expanded(
 
 def _reference(a: Tensor, bias: Tensor | None, **packed: Any) -> list[Tensor]:
     product = matmul(a.float(), _expanded(**packed, k=a.shape[-1], dtype=a.dtype))
-    return [product if bias is None else product + bias]
+    return linear_epilogue(product, bias, None)[:1]
 
 
 def _grad_reference(grad: Tensor, **packed: Any) -> list[Tensor]:

@@ -62,19 +62,10 @@ def scaled_gemm(
         fast_accum: Lets FP8 sums stay in the tensor cores, whose accumulators keep fewer bits.
             Block scales, MX, NVFP4 and int8 ignore it.
     """
+    tensors = a, b, scale_a, scale_b, bias, global_scale
     if activation is None and out_dtype is None and not fast_accum:
-        return SCALED_GEMM(a, b, scale_a, scale_b, bias, global_scale)  # Keywords cost host time.
-    return SCALED_GEMM(
-        a,
-        b,
-        scale_a,
-        scale_b,
-        bias,
-        global_scale,
-        activation=activation,
-        out_dtype=out_dtype,
-        fast_accum=fast_accum,
-    )
+        return SCALED_GEMM(*tensors)  # Keywords cost host time.
+    return SCALED_GEMM(*tensors, activation=activation, out_dtype=out_dtype, fast_accum=fast_accum)
 
 
 def check_scaled_gemm(

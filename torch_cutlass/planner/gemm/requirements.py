@@ -10,7 +10,7 @@ from ...catalog.epilogues.graph import BYTE_TYPES, MATRIX, PAIRS, Epilogue
 from ...catalog.epilogues.stages import stages
 from ...catalog.geometry import partial_block
 from ...catalog.spec import KernelSpec
-from ...catalog.variants import NARROW_SOURCE, TRANSPOSED, result_alignment, stores_directly
+from ...catalog.variants import HALF_SOURCE, TRANSPOSED, result_alignment, stores_directly
 from ..matrices import Need
 from ..schedules import tile_rows
 from ..views import TMA_ALIGNMENT_BYTES
@@ -175,7 +175,7 @@ def _results(spec: KernelSpec) -> tuple[DType, ...]:
 
 
 def _addend(spec: KernelSpec) -> DType | None:
-    if NARROW_SOURCE in spec.traits:
+    if HALF_SOURCE in spec.traits:
         return spec.operand
     return DTYPES["f32"] if spec.family == "cutlass" and DTYPES[spec.dtype_out].bits == 8 else None
 
