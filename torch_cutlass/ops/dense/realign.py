@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ...compat import DispatchKeySet
 from ...planner.launcher.realignment import Realignment
-from ...planner.views import TMA_ALIGNMENT_BYTES
+from ...planner.views import TMA_ALIGNMENT_BYTES, View
 from ..dispatch.autograd import Context, Gradients, below_autograd, differentiate, recorder
 from ..dispatch.checks import Checks
 from ..dispatch.describe import describe
@@ -26,6 +26,10 @@ def _check(x: Tensor) -> list[Result]:
     return [Result(tuple(x.shape), x.dtype, tuple(strides))]
 
 
+def _problem(x: View) -> Realignment:
+    return Realignment(x)
+
+
 class Realign(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Context, keyset: DispatchKeySet, x: Tensor) -> Any:
@@ -40,6 +44,6 @@ class Realign(torch.autograd.Function):
         return tangent
 
 
-implement(REALIGN, _check, lambda x: [x], Realignment)
+implement(REALIGN, _check, lambda x: [x], _problem)
 differentiate(REALIGN, recorder(Realign))
 describe(REALIGN, "...n -> ...n")

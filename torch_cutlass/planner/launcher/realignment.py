@@ -13,14 +13,14 @@ from ..views import View, packed_strides
 
 @dataclass(frozen=True)
 class Realignment(LauncherProblem):
-    """A copy of `x` whose last axis is contiguous and padded to a multiple of 16 bytes."""
+    """A copy of `source` whose last axis is contiguous and padded to a multiple of 16 bytes."""
 
-    x: View
+    source: View
 
     def plan(self, gpu: Gpu, overlap: bool) -> Plan:
-        dtype, shape = self.x.dtype, self.x.shape
+        dtype, shape = self.source.dtype, self.source.shape
         padded = (*shape[:-1], *(round_up(size, dtype.tma_alignment) for size in shape[-1:]))
         result = Buffer("result_out", dtype, shape, packed_strides(padded))
-        copy = Copy(*(as_matrix(x, (), shape[:-1], shape[-1:]) for x in (self.x, result.view)))
+        copy = Copy(*(as_matrix(x, (), shape[:-1], shape[-1:]) for x in (self.source, result.view)))
         steps = tuple(copy_steps(copy, overlap)) if all(shape) else ()
-        return Plan((result,), (), steps, copies=(self.x.buffer,))
+        return Plan((result,), (), steps, copies=(self.source.buffer,))
