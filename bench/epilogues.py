@@ -17,6 +17,10 @@ from .cases import BF16, Case, compiled, copy_moving
 RIVALS = ("compile", "gemm", "bytes")
 
 
+def _gate(z: Tensor, other: Tensor) -> Tensor:
+    return (F.silu(z) * other).bfloat16()
+
+
 def _residual(z: Tensor, residual: Tensor) -> Tensor:
     return (F.gelu(z) + residual).bfloat16()
 
@@ -31,6 +35,7 @@ def _row_sums(z: Tensor) -> tuple[Tensor, Tensor]:
 
 # Each with the count of its matrix inputs.
 FUNCTIONS: dict[str, tuple[Callable[..., Any], int]] = {
+    "SiLU x matrix": (_gate, 1),
     "GELU + residual": (_residual, 1),
     "two outputs": (_two_outputs, 0),
     "row sums": (_row_sums, 0),

@@ -22,6 +22,8 @@ MMA_RATE = 4096
 L2_SHARE = 0.4
 # Beside a main loop, a chunk of the epilogue lasts as long as one K step of a tile this large.
 CHUNK_ELEMENTS = 128 * 160
+# Pingpong hides this many times as much of an FP32 epilogue. From four timed at 8192 x 4096 x 1024.
+FP32_SHARE = 1.7
 # A warp group that both multiplies and finishes has this share of the time for finishing.
 DEFERRED_SHARE = 0.6
 # Cheap nodes that take as long as an activation.
@@ -197,7 +199,8 @@ def _exposed_epilogues(
     shape = _shape(spec)
     if spec.schedule == "decode":
         return 0, 0
-    arithmetic = bool(work.activation) if stages(spec.epilogue).can_defer else _arithmetic(spec)
+    is_fp32 = not stages(spec.epilogue).can_defer
+    arithmetic = _arithmetic(spec) * shape.chunk_columns / 32 if is_fp32 else bool(work.activation)
     is_plain = work.epilogue_bytes == 2 and work.tma_stores and not arithmetic
     # `c` and an FP32 result go straight from the accumulators.
     can_defer = parts == 1 and (work.epilogue_bytes == 2 or work.activation is not None)
@@ -211,7 +214,8 @@ def _exposed_epilogues(
     per_chunk = work.epilogue_bytes / 2 * (1 if work.tma_stores else 2) + arithmetic
     chunks = shape.chunks * per_chunk
     hidden = grid.k_steps * spec.tile[0] * spec.tile[1] / CHUNK_ELEMENTS
-    share = 1 if spec.schedule == "pingpong" else DEFERRED_SHARE * is_deferred
+    of_pingpong = FP32_SHARE if is_fp32 else 1
+    share = of_pingpong if spec.schedule == "pingpong" else DEFERRED_SHARE * is_deferred
     return 0, chunks + (tiles - 1) * max(0, chunks - share * hidden)
 
 
