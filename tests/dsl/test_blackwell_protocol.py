@@ -130,7 +130,7 @@ def test_a_tile_may_be_shorter_or_longer_than_the_pipeline(steps, monkeypatch):
     ("old", "new"),
     [
         ("relays=Int32(has_relay)", "relays=0"),
-        ("arrivals=warps * self.spec.mma_blocks", "arrivals=warps"),
+        ("math_warps * self.spec.mma_blocks", "math_warps"),
         ("other_bytes + sum(", "other_bytes + 16 + sum("),
         ("readers=shape.math_warps + 2", "readers=shape.math_warps + 1"),
         ("0b11 << buffers.leader", "0b01 << buffers.leader"),

@@ -17,7 +17,6 @@ from torch_cutlass.codegen.build import build_launcher
 
 def release_by_every_lane():
     """racecheck credits an arrival to its own lane alone, even after a warp sync."""
-    from torch_cutlass.dsl import ptx
     from torch_cutlass.dsl.pipeline import Pipeline
     from torch_cutlass.dsl.sm90.mainloop import Consumer
 
@@ -25,12 +24,12 @@ def release_by_every_lane():
 
     def release(self):
         pipeline = self._pipeline
-        empty, blocks = pipeline.empty(self._cursor.previous), pipeline.spec.cluster_size
+        empty, blocks = pipeline.empty[self._cursor.previous], pipeline.spec.cluster_size
         if blocks == 1:
-            ptx.arrive(empty, None)
+            empty.arrive(None)
             return
         for peer in range(blocks):
-            ptx.arrive(ptx.in_block(empty, pipeline.first_peer + peer), None, "shared::cluster")
+            empty.in_block(pipeline.first_peer + peer).arrive(None)
 
     patch.object(Consumer, "_release_previous", release).start()
     patch.object(Pipeline, "init", lambda self, warps: init(self, WARP_THREADS * warps)).start()
@@ -38,27 +37,21 @@ def release_by_every_lane():
 
 def bring_loaders_to_the_math_barrier():
     """racecheck loses a block's barrier for warps that had no part in a named one before it."""
-    from cutlass import cute
-
     from torch_cutlass.dsl.pipeline import Loader
-    from torch_cutlass.dsl.sm90.decode import MATH_BARRIER, Block
+    from torch_cutlass.dsl.sm90 import decode
 
-    barrier, close, multiply = cute.arch.barrier, Loader.close, Block._multiply
+    close, drained = Loader.close, decode.drained_barrier
 
-    def meet(spec):
-        barrier(barrier_id=MATH_BARRIER, number_of_threads=geometry(spec).threads)
+    def widened(shape):
+        return drained(shape)._replace(threads=shape.threads)
 
     def close_and_meet(self):
         close(self)
         if self._spec.schedule == "decode":
-            meet(self._spec)
-
-    def multiply_and_meet(self):
-        with patch.object(cute.arch, "barrier", lambda **_: meet(self._spec)):
-            multiply(self)
+            widened(geometry(self._spec)).sync()
 
     patch.object(Loader, "close", close_and_meet).start()
-    patch.object(Block, "_multiply", multiply_and_meet).start()
+    patch.object(decode, "drained_barrier", widened).start()
 
 
 def patch_kernels():

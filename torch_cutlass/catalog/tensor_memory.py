@@ -9,6 +9,7 @@ from .spec import KernelSpec
 LANES = 128
 COLUMNS = 512
 LEAST_ALLOCATION = 32
+MAX_BUFFERS = 2
 # An atom of scales takes a column for each 32 of its rows.
 ATOM_COLUMNS = ATOM_ROWS // 32
 
@@ -32,7 +33,7 @@ class TensorMemory:
 
     @property
     def buffers(self) -> int:
-        return min(2, (COLUMNS - self.scale_columns) // self.buffer_columns)
+        return min(MAX_BUFFERS, (COLUMNS - self.scale_columns) // self.buffer_columns)
 
     @property
     def allocated_columns(self) -> int:

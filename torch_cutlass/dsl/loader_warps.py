@@ -55,7 +55,7 @@ class Helper(Loader):
                 target = tile + corners[row % 8] + row // 8 * 8 * SWIZZLE_BYTES
                 with when((warps - 1) * share + row < tile_m or first + row < tile_m):
                     ptx.copy_row_part(target, column, source, stride, limit)
-            ptx.hold_for_copies(self._pipeline.full(stage))
+            self._pipeline.full[stage].expect_copies()
             self._hand_over(stage)
 
     def _source(self, origin: Origin, row: Value) -> Value:

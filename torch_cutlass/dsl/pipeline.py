@@ -7,17 +7,17 @@ from dataclasses import dataclass
 from cutlass import Int32, Int64, cute
 from cutlass.cute.nvgpu import cpasync
 
-from ..catalog.geometry import BARRIER_BYTES, MAX_STAGES, geometry
+from ..catalog.geometry import geometry
 from ..catalog.spec import KernelSpec
 from . import ptx
 from .arguments import Record
+from .barriers import Mbarriers
 from .control_flow import Value, Variable, loop
 from .groups import Origin, Window
 from .operands import operands_of
 from .scales import ScaleCopier
+from .shared_memory import SharedStorage
 from .tma import EVICT_FIRST, EVICT_NORMAL, TensorMap
-
-PIPELINE_BARRIER_BYTES = 2 * 8 * MAX_STAGES
 
 
 @dataclass(frozen=True)
@@ -29,25 +29,24 @@ class Pipeline:
     """
 
     spec: KernelSpec
-    address: Value
-    barriers: Value
+    storage: SharedStorage
     # The first of the blocks in the cluster that share operands with this one.
     first_peer: Value = 0
 
     def init(self, releases: int, relays: Value = 0) -> None:
         """By one warp. So many `releases` empty a stage; `relays` speak for other blocks."""
-        shape = geometry(self.spec)
-        ptx.init_barriers(self.full(0), shape.stages, arrivals=1 + shape.helper_warps + relays)
-        ptx.init_barriers(self.empty(0), shape.stages, releases)
+        self.storage.pipeline.init(1 + geometry(self.spec).helper_warps + relays, releases)
 
-    def full(self, stage: Value) -> Value:
-        return self.barriers + 8 * stage
+    @property
+    def full(self) -> Mbarriers:
+        return self.storage.pipeline.full
 
-    def empty(self, stage: Value) -> Value:
-        return self.full(stage) + 8 * MAX_STAGES
+    @property
+    def empty(self) -> Mbarriers:
+        return self.storage.pipeline.empty
 
     def tiles(self, stage: Value) -> tuple[Value, Value]:
-        start = self.address + stage * geometry(self.spec).stage_bytes
+        start = self.storage.stages[stage]
         return start, start + operands_of(self.spec)[0].bytes
 
     @property
@@ -56,13 +55,7 @@ class Pipeline:
         return spec.operation.is_quantized and not (spec.scale_block or spec.is_blackwell)
 
     def scales(self, stage: Value) -> Value:
-        if self.has_scale_step:
-            return self.tiles(stage)[0]
-        return self.barriers + BARRIER_BYTES + stage * geometry(self.spec).scale_bytes
-
-    @property
-    def table(self) -> Value:
-        return self.scales(geometry(self.spec).stages)
+        return (self.storage.stages if self.has_scale_step else self.storage.scales)[stage]
 
 
 class Cursor:
@@ -107,9 +100,11 @@ class Loader:
         with loop(first_step, stop) as step, self._empty_stage() as stage:
             if not pipeline.has_scale_step:
                 self._follow_plain_loads()
-            full, count = pipeline.full(stage), self._cursor.count.value
+            full, count = pipeline.full[stage], self._cursor.count.value
             copier.fill_stage(step, pipeline.scales(stage), full)
-            copier.fill_table(step, step == first_step, stop, count, pipeline.table, full)
+            copier.fill_table(
+                step, step == first_step, stop, count, pipeline.storage.scale_table, full
+            )
             self._hand_over(stage)
 
     def close(self) -> None:
@@ -125,12 +120,12 @@ class Loader:
 
     def _hand_over(self, stage: Value) -> None:
         cute.arch.sync_warp()
-        ptx.arrive(self._pipeline.full(stage), only_if=cute.arch.lane_idx() == 0)
+        self._pipeline.full[stage].arrive(only_if=cute.arch.lane_idx() == 0)
 
     @contextmanager
     def _empty_stage(self) -> Iterator[Value]:
         stage = self._cursor.stage.value
-        ptx.wait(self._pipeline.empty(stage), self._cursor.parity.value)
+        self._pipeline.empty[stage].wait(self._cursor.parity.value)
         yield stage
         self._cursor.advance()
 
@@ -174,8 +169,8 @@ class Producer(Loader):
     def _fill(self, stage: Value, origin: Origin, step: Value, other_bytes: int = 0) -> None:
         """`other_bytes` are those that the caller goes on to load."""
         operands = list(enumerate(operands_of(self._spec)))[self._spec.gathers :]
-        full = self._pipeline.full(stage)
-        ptx.expect_bytes(full, other_bytes + sum(operand.bytes for _, operand in operands))
+        full = self._pipeline.full[stage]
+        full.arrive_and_expect(other_bytes + sum(operand.bytes for _, operand in operands))
         for side, operand in operands:
             k, batch = step * operand.depth, origin.batch
             if operand.is_ragged:

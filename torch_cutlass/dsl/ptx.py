@@ -1,6 +1,6 @@
 """Single instructions. Shared-memory addresses are Int32, global ones Int64."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import cutlass
 from cutlass import Boolean, Float32, Int32, Int64, cute
@@ -190,7 +190,7 @@ def copy_row_part(target: Value, first: Value, row: Value, stride: Value, rows: 
     )
 
 
-def hold_for_copies(barrier: Value) -> None:
+def expect_copies(barrier: Value) -> None:
     """Keeps the barrier's phase open until this lane's words have landed."""
     effect("cp.async.mbarrier.arrive.shared.b64 [{$r0}];", barrier)
 
@@ -284,11 +284,11 @@ def wait(barrier: Value, parity: Value) -> None:
     cute.arch.mbarrier_wait(barrier_pointer(barrier), parity)
 
 
-def init_barriers(first: Value, count: int, arrivals: Value) -> None:
+def init_barriers(barriers: Iterable[Value], arrivals: Value) -> None:
     """By a whole warp."""
     with cute.arch.elect_one():
-        for index in range(count):
-            cute.arch.mbarrier_init(barrier_pointer(first + 8 * index), arrivals)
+        for barrier in barriers:
+            cute.arch.mbarrier_init(barrier_pointer(barrier), arrivals)
 
 
 def barrier_pointer(address: Value) -> cute.Pointer:

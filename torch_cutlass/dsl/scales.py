@@ -10,6 +10,7 @@ from ..catalog.quantized import SCALE_BLOCK
 from ..catalog.spec import KernelSpec
 from . import ptx
 from .arguments import Record, is_present
+from .barriers import Mbarrier
 from .control_flow import Value, branches, when
 
 BULK_ALIGNMENT = 16
@@ -70,12 +71,12 @@ class _Vectors:
         is_aligned = (ends & (BULK_ALIGNMENT - 1)) == 0
         return is_aligned & (self.stride == self.element_bytes) & (self.shift == 0)
 
-    def copy_in_bulk(self, source: Value, target: Value, barrier: Value) -> None:
+    def copy_in_bulk(self, source: Value, target: Value, barrier: Mbarrier) -> None:
         """What stays unwritten belongs to results that are not stored."""
         unit = self.element_bytes
         first = ptx.minimum(self.first, self.size - BULK_ALIGNMENT // unit)
         count = ptx.minimum(self.size - first, self.tile.extent * self.tile.pitch) * unit
-        ptx.copy_bytes(target, ptx.step_address(source, first, unit), count, barrier)
+        ptx.copy_bytes(target, ptx.step_address(source, first, unit), count, barrier.address)
 
     def copy_by_words(self, source: Value, target: Value) -> None:
         extent, lane = self.tile.extent, cute.arch.lane_idx()
@@ -92,7 +93,7 @@ class ScaleCopier:
     args: Record
     origin: Sequence[Value]
 
-    def fill_stage(self, step: Value, area: Value, full: Value) -> None:
+    def fill_stage(self, step: Value, area: Value, full: Mbarrier) -> None:
         spec, args = self.spec, self.args
         for name, tile in scale_tiles(spec).items():
             vectors = _Vectors.of(spec, args, name, tile, self.origin)
@@ -109,10 +110,10 @@ class ScaleCopier:
                 with strided:
                     for source, target in copies:
                         vectors.copy_by_words(source, target)
-                    ptx.hold_for_copies(full)
+                    full.expect_copies()
 
     def fill_table(
-        self, step: Value, is_first: Value, stop: Value, count: Value, table: Value, full: Value
+        self, step: Value, is_first: Value, stop: Value, count: Value, table: Value, full: Mbarrier
     ) -> None:
         """`count` numbers the steps of all tiles, and so gives each its row of the table."""
         if not (tile := scale_table(self.spec)):
@@ -125,4 +126,4 @@ class ScaleCopier:
             source = vectors.word(vectors.of_block((step + ahead) * SCALE_BLOCK, self.args), run)
             target = table + table_offset(tile, count + ahead) + 4 * run
             ptx.copy_word(target, source, (done + ahead < at_once) & (step + ahead < stop))
-            ptx.hold_for_copies(full)
+            full.expect_copies()

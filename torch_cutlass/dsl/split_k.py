@@ -11,6 +11,7 @@ from cutlass import Boolean, Int64, cute
 from ..catalog.geometry import WARP_THREADS
 from . import ptx
 from .arguments import Record
+from .barriers import Mbarrier
 from .control_flow import Registers, Value, loop, when
 from .scheduler import Division
 
@@ -91,7 +92,7 @@ def gather_in_cluster(
     rank_of: Callable[[Value], Value],
     warp: Value,
     memory: Value,
-    barrier: Value,
+    barrier: Mbarrier,
 ) -> Value:
     """The blocks deal out the warps' rows, and send each other their sums.
 
@@ -105,13 +106,14 @@ def gather_in_cluster(
     cute.arch.cluster_wait()
     with when(owner != part):
         quads = total.quads(part)
-        shift = ptx.in_block(barrier, rank_of(owner)) - barrier
+        remote = barrier.in_block(rank_of(owner))
+        shift = remote.address - barrier.address
         for start, address in quads:
-            ptx.send_floats(address + shift, accumulators.read(start, 4), barrier + shift)
+            ptx.send_floats(address + shift, accumulators.read(start, 4), remote.address)
     with when(owner == part):
-        ptx.expect_bytes(barrier, (parts - 1) * warp_bytes)
+        barrier.arrive_and_expect((parts - 1) * warp_bytes)
         with when(~_stays_in_registers(part)):
             total.set_aside(part)
-        ptx.wait(barrier, 0)
+        barrier.wait(0)
         total.add(0, parts - 1, skipped=ptx.select(_stays_in_registers(part), part, -1))
     return owner == part

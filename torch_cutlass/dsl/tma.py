@@ -8,6 +8,7 @@ from cutlass import Int8, Int16, Int32, Int64, cute
 from cutlass.cute.nvgpu import cpasync
 
 from . import ptx
+from .barriers import Mbarrier
 from .control_flow import Value
 
 # What `createpolicy.fractional` gives for a fraction of 1.
@@ -81,7 +82,7 @@ class Box:
         source: TensorMap,
         at: Coordinates,
         address: Value,
-        barrier: Value,
+        barrier: Mbarrier,
         receivers: Value = 0,
         policy: Value = None,
     ) -> None:
@@ -89,7 +90,8 @@ class Box:
         extras = {"mcast_mask": Int16(receivers)} if self.multicast else {}
         if policy is not None:
             extras["cache_policy"] = Int64(policy)
-        cute.copy(source.atom, window, shared, tma_bar_ptr=ptx.barrier_pointer(barrier), **extras)
+        pointer = ptx.barrier_pointer(barrier.address)
+        cute.copy(source.atom, window, shared, tma_bar_ptr=pointer, **extras)
 
     def prefetch(self, source: TensorMap, at: Coordinates) -> None:
         """Into L2 only, which stays coherent with later writes."""

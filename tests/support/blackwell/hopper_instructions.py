@@ -209,10 +209,10 @@ def copy_atom(blocks, target, matrix):
 def commit(blocks, barrier, receivers=None):
     _fence()
     if receivers is None:
-        ptx.arrive(barrier, kernel.lane == 0)
+        barrier.arrive(kernel.lane == 0)
         return
-    remote = ptx.in_block(barrier, kernel.lane & (kernel.blocks - 1))
-    ptx.arrive(remote, ((Int32(receivers) >> kernel.lane) & 1) != 0, "shared::cluster")
+    remote = barrier.in_block(kernel.lane & (kernel.blocks - 1))
+    remote.arrive(((Int32(receivers) >> kernel.lane) & 1) != 0)
 
 
 def load_strip(address, columns):
@@ -233,7 +233,7 @@ def try_cancel(answer, barrier):
     ptx.store("shared", answer, ptx.select(kernel.left.value > 0, block, -1))
     _fence()
     code = "mbarrier.complete_tx.relaxed.cta.shared::cta.b64 [{$r0}], 16;"
-    ptx.effect(code, barrier, only_if=kernel.lane == 0)
+    ptx.effect(code, barrier.address, only_if=kernel.lane == 0)
 
 
 def cancelled_block(answer):

@@ -69,14 +69,14 @@ class Ptx:
     def hand_to_tma(self):
         pass
 
-    def init_barriers(self, first, count, arrivals):
+    def init_barriers(self, barriers, arrivals):
         block = _cluster().block(Warp.current.rank)
-        for address in range(first, first + 8 * count, 8):
+        for address in barriers:
             assert address not in block.barriers
             assert address + 8 <= block.smem_bytes
             block.barriers[address] = Barrier(int(arrivals), int(arrivals))
 
-    def arrive(self, barrier, only_if):
+    def arrive(self, barrier, only_if, space):
         Warp.current.pause()
         for place in _places(barrier, only_if):
             _cluster().barrier(*place).update(arrivals=1)
@@ -210,7 +210,7 @@ class Gpu(Ptx):
         for rank in (rank for rank in range(mask.bit_length()) if mask >> rank & 1):
 
             def count(rank=rank):
-                cluster.barrier(rank, barrier).update(bytes_due=-size)
+                cluster.barrier(rank, barrier.address).update(bytes_due=-size)
 
             self._copy(rank, address, size, at, count)
 
@@ -220,7 +220,7 @@ class Gpu(Ptx):
         assert target.max() - target.min() == 31 * GRAIN
         self._copy(warp.rank, target.min(), 32 * GRAIN, (k, -1, -1), queue=("gather", warp))
 
-    def hold_for_copies(self, barrier):
+    def expect_copies(self, barrier):
         found = _cluster().barrier(Warp.current.rank, barrier)
         found.update(arrivals=-1)
         _cluster().later(lambda: found.update(arrivals=1), ("gather", Warp.current))
@@ -294,7 +294,8 @@ class Gpu(Ptx):
 
         self._on_tensor_cores(blocks, run)
 
-    def commit(self, blocks, barrier, receivers=None):
+    def commit(self, blocks, mbarrier, receivers=None):
+        barrier = mbarrier.address
         cluster, mask = _cluster(), int(receivers or 1 << Warp.current.rank)
 
         def run(pair):
@@ -322,7 +323,7 @@ class Gpu(Ptx):
             cluster.was_refused = not self._waiting or cluster.random.random() < 0.1
             first = -1 if cluster.was_refused else self._waiting.pop() * self.spec.cluster_size
             cluster.block(0).words[answer] = first
-            cluster.barrier(0, barrier).update(bytes_due=-16)
+            cluster.barrier(0, barrier.address).update(bytes_due=-16)
 
         cluster.later(reply)
 

@@ -222,7 +222,7 @@ class Machine:
         return exists, addresses, shared
 
     def tma_load(self, box, source, at, address, barrier):
-        for _, target, signal, *place in self._warps(address, barrier, *at):
+        for _, target, signal, *place in self._warps(address, barrier.address, *at):
             assert not source.out
             exists, addresses, shared = self._box(box, source, place, target)
             memory, indices = self._memory("global", addresses[exists], 1)

@@ -10,6 +10,7 @@ from ...catalog.epilogues.graph import INDEX_TYPES, RESULT, ROW, STRIP_ROWS, Inp
 from ...catalog.geometry import WARP_THREADS, WGMMA_ROWS, Geometry, geometry
 from .. import ptx
 from ..arguments import address_of, is_present, is_wide
+from ..barriers import Mbarrier, Mbarriers
 from ..control_flow import Registers, Value, Variable, branches, loop, when
 from ..scheduler import ceil_div
 from ..tma import Box, Coordinates, TensorMap
@@ -117,11 +118,13 @@ class Inbox:
         self,
         shape: Geometry,
         address: Value,
-        barriers: Value,
+        barriers: Mbarriers,
         pieces: Value,
         visit: Callable[[Value, Action], None],
+        bytes_of: Callable[[Value], Value],
     ) -> None:
         self._shape, self._barriers, self._pieces, self._visit = shape, barriers, pieces, visit
+        self._bytes_of = bytes_of
         self._slots = min(MAX_INPUT_SLOTS, shape.staging_slots // 2)
         self._address = address + shape.staging_bytes // 2
         self._fragments = Fragments(shape.chunk_columns)
@@ -158,22 +161,18 @@ class Inbox:
         self._refill(index)
         return [byte for pair in pairs for byte in (pair & 255, pair >> 8)]
 
-    def _slot(self, count: Value) -> tuple[Value, Value]:
+    def _slot(self, count: Value) -> tuple[Value, Mbarrier]:
         slot = count & (self._slots - 1)
-        return self._address + slot * self._shape.piece_bytes, self._barriers + 8 * slot
+        return self._address + slot * self._shape.piece_bytes, self._barriers[slot]
 
     def _request(self, index: Value, count: Value) -> None:
         piece, barrier = self._slot(count)
-
-        def load(box: Box, source: TensorMap, at: Coordinates) -> None:
-            ptx.expect_bytes(barrier, box.rows * box.row_bytes)
-            box.load(source, at, piece, barrier)
-
-        self._visit(index, load)
+        barrier.arrive_and_expect(self._bytes_of(index))
+        self._visit(index, lambda box, source, at: box.load(source, at, piece, barrier))
 
     def _arrived(self) -> Value:
         piece, barrier = self._slot(self._taken.value)
-        ptx.wait(barrier, (self._taken.value >> (self._slots.bit_length() - 1)) & 1)
+        barrier.wait((self._taken.value >> (self._slots.bit_length() - 1)) & 1)
         return piece
 
     def _refill(self, index: Value) -> None:

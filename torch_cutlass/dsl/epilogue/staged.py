@@ -29,6 +29,7 @@ from ...catalog.geometry import WARP_THREADS, WGMMA_ROWS, geometry
 from ...catalog.spec import KernelSpec
 from .. import ptx
 from ..arguments import Record, halves, is_present, is_wide
+from ..barriers import Mbarriers
 from ..control_flow import Registers, Value, Variable, cases, loop, when
 from ..groups import Origin
 from ..tma import Coordinates, TensorMap
@@ -76,7 +77,7 @@ class StagedEpilogue:
         maps: Mapping[str, TensorMap],
         accumulators: Registers,
         staging: Value,
-        barriers: Value,
+        barriers: Mbarriers,
     ) -> None:
         self._spec, self._args, self._maps, self._accumulators = spec, args, maps, accumulators
         self._shape, self._window = geometry(spec), strip_window(spec)
@@ -98,7 +99,7 @@ class StagedEpilogue:
         # Where each matrix starts among the pieces of a chunk. The last is their count.
         self._first_pieces = list(accumulate(map(self._pieces, self._matrices), initial=0))
         pieces = self._first_pieces[-1] * shape.chunks
-        self._inbox = Inbox(shape, staging, barriers, pieces, self._visit_input)
+        self._inbox = Inbox(shape, staging, barriers, pieces, self._visit_input, self._input_bytes)
         is_aligned = bool(spec.ragged) or args.schedule.tma_stores != 0
         self._outbox = Outbox(spec, args, staging, Boolean(pieces > 0), is_aligned)
 
@@ -201,6 +202,12 @@ class StagedEpilogue:
         if port.dtype == RESULT:
             return Int32(is_present(matrix)) * halves(matrix)
         return 2 if self._lowering.dtype_of(port) == "f32" else 1
+
+    def _input_bytes(self, index: Value) -> Value:
+        """Of that piece of a tile. One of 8-bit values is half as large."""
+        starts = zip(self._matrices, self._first_pieces, strict=False)
+        count, half = self._first_pieces[-1], self._shape.piece_bytes // 2
+        return half * (2 - sum(Int32(index % count == i) for x, i in starts if x.dtype == "u8"))
 
     def _visit_input(self, index: Value, action: Action) -> None:
         columns, count = self._shape.chunk_columns, self._first_pieces[-1]

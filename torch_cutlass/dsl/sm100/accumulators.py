@@ -10,12 +10,11 @@ from ...catalog.geometry import WARP_THREADS, geometry
 from ...catalog.spec import KernelSpec
 from ...catalog.tensor_memory import LANES, is_folded, tensor_memory
 from .. import ptx
+from ..barriers import Ring
 from ..control_flow import Registers, Value
 from ..pipeline import Cursor
 from . import instructions
-from .signals import signal
 
-BUFFER_BARRIER_BYTES = 4 * 8
 WIDEST_LOAD = 128
 
 
@@ -24,21 +23,13 @@ class Buffers:
     """Each block of a pair learns when a buffer is full. Only the first learns when it is empty."""
 
     spec: KernelSpec
-    barriers: Value
+    ring: Ring
     # The rank of that first block.
     leader: Value
 
     def init(self) -> None:
         """By one warp."""
-        count, warps = tensor_memory(self.spec).buffers, geometry(self.spec).math_warps
-        ptx.init_barriers(self.full(0), count, arrivals=1)
-        ptx.init_barriers(self.empty(0), count, arrivals=warps * self.spec.mma_blocks)
-
-    def full(self, buffer: Value) -> Value:
-        return self.barriers + 8 * buffer
-
-    def empty(self, buffer: Value) -> Value:
-        return self.full(buffer) + BUFFER_BARRIER_BYTES // 2
+        self.ring.init(producers=1, consumers=geometry(self.spec).math_warps * self.spec.mma_blocks)
 
 
 @dataclass(frozen=True)
@@ -86,7 +77,7 @@ class Drain:
 
     def take(self) -> None:
         spec, buffer = self._spec, self._cursor.stage.value
-        ptx.wait(self._buffers.full(buffer), self._cursor.parity.value)
+        self._buffers.ring.full[buffer].wait(self._cursor.parity.value)
         instructions.fence_after_sync()
         first = self._address + buffer * tensor_memory(spec).buffer_columns
         words = [
@@ -95,7 +86,7 @@ class Drain:
             for w in instructions.load_strip(first + at, width)
         ]
         instructions.fence_before_sync()
-        signal(spec, self._buffers.empty(buffer), self._buffers.leader)
+        self._buffers.ring.empty[buffer].signal(self._buffers.leader, spec.cluster_size > 1)
         self._cursor.advance()
         # Integers that are scaled become FP32. Those that are not keep their bits.
         converts = spec.operand.is_integer and spec.dtype_out != "s32"

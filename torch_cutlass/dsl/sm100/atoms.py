@@ -55,7 +55,7 @@ class AtomProducer(Producer):
         for index, (source, band) in enumerate(bands):
             address = self._pipeline.scales(stage) + index * memory.k_atoms * ATOM_BYTES
             at = (0, step * memory.k_atoms, band)
-            _box(self._spec).load(source, at, address, self._pipeline.full(stage))
+            _box(self._spec).load(source, at, address, self._pipeline.full[stage])
 
 
 def copy_atoms(spec: KernelSpec, source: Value, memory_address: Value) -> None:

@@ -11,25 +11,24 @@ from cutlass import Boolean, Int32, cute
 from ...catalog.geometry import GROUP_THREADS, GROUP_WARPS, WARP_THREADS, geometry
 from ...catalog.spec import KernelSpec
 from ...catalog.tensor_memory import tensor_memory
-from .. import ptx
+from .. import barriers, ptx
 from ..arguments import Record
+from ..barriers import NamedBarrier
 from ..control_flow import Value, branches, when
 from ..epilogue.staged import StagedEpilogue, epilogue_maps
-from ..epilogue.staging import MAX_INPUT_SLOTS
 from ..loader_warps import Helper
 from ..operands import operand_maps
-from ..pipeline import PIPELINE_BARRIER_BYTES, Pipeline, Producer, prefetch_descriptors
+from ..pipeline import Pipeline, Producer, prefetch_descriptors
 from ..tiling import Tiling
 from . import instructions
-from .accumulators import BUFFER_BARRIER_BYTES, Buffers, Drain, Share
+from .accumulators import Buffers, Drain, Share
 from .atoms import AtomProducer, atom_maps
 from .factors import Factors
 from .mainloop import Multiplier
-from .tile_scheduler import QUEUE_BYTES, TileQueue
+from .storage import Storage
+from .tile_scheduler import TileQueue
 
 LOADER, MULTIPLIER, DEALER = range(3)
-# Named barriers.
-ALLOCATED, FINISHED = 1, 2
 # By the warp groups of a block: the registers of an epilogue's thread and of any other.
 # Two groups have all that a thread can address.
 REGISTERS = {3: (216, 72), 4: (200, 56)}
@@ -52,15 +51,13 @@ class Block:
         self._rank = rank = cute.arch.block_idx_in_cluster()
         self._tiling = Tiling(spec, args, rank)
 
-        shape, memory = self._shape, ptx.shared_memory()
-        self._staging = memory + shape.stages * shape.stage_bytes
-        barriers = self._staging + shape.math_warps * shape.staging_bytes
-        self._pipeline = Pipeline(spec, memory, barriers)
-        queue = barriers + PIPELINE_BARRIER_BYTES
-        self._queue = TileQueue(spec, queue, rank)
-        self._buffers = Buffers(spec, queue + QUEUE_BYTES, leader=rank & -spec.mma_blocks)
-        self._address_slot = self._buffers.barriers + BUFFER_BARRIER_BYTES
-        self._input_barriers = self._address_slot + 8 * (1 + self._warp * MAX_INPUT_SLOTS)
+        self._storage = storage = Storage(spec)
+        self._pipeline = Pipeline(spec, storage)
+        self._queue = TileQueue(spec, storage, rank)
+        self._buffers = Buffers(spec, storage.accumulators, leader=rank & -spec.mma_blocks)
+        self._input_barriers = storage.inputs[self._warp]
+        self._allocated = NamedBarrier(1, (self._shape.math_warps + 1) * WARP_THREADS)
+        self._finished = NamedBarrier(2, self._shape.threads)
 
     def run(self) -> None:
         self._prepare()
@@ -88,7 +85,7 @@ class Block:
         with when(self._role == DEALER):
             self._queue.init(readers=shape.math_warps + 2 + shape.helper_warps)
         with when(self._role < 0):
-            ptx.init_barriers(self._input_barriers, MAX_INPUT_SLOTS, arrivals=1)
+            barriers.init(self._input_barriers, arrivals=1)
         cute.arch.mbarrier_init_fence()
         cute.arch.sync_threads()
         if spec.cluster_size > 1:
@@ -104,7 +101,7 @@ class Block:
         with when(self._role == LOADER):
             self._load()
         with when(self._role == MULTIPLIER):
-            instructions.allocate(spec.mma_blocks, self._address_slot, columns)
+            instructions.allocate(spec.mma_blocks, self._storage.tmem_address, columns)
             self._multiply()
         with when((self._role == DEALER) & (self._rank == 0)):
             self._queue.deal(self._args.schedule, self._tiling.tiles)
@@ -115,7 +112,7 @@ class Block:
         with when(self._role == MULTIPLIER):
             instructions.fence_after_sync()
             instructions.deallocate(
-                spec.mma_blocks, ptx.load("shared", self._address_slot), columns
+                spec.mma_blocks, ptx.load("shared", self._storage.tmem_address), columns
             )
 
     def _meet(self) -> None:
@@ -125,14 +122,14 @@ class Block:
             cute.arch.cluster_arrive()
             cute.arch.cluster_wait()
         else:
-            ptx.pass_barrier(FINISHED, self._shape.threads, waits=True)
+            self._finished.sync()
 
     def _memory_address(self) -> Value:
         """The warp that allocates it meets those of the epilogue."""
         instructions.fence_before_sync()
-        ptx.pass_barrier(ALLOCATED, (self._shape.math_warps + 1) * WARP_THREADS, waits=True)
+        self._allocated.sync()
         instructions.fence_after_sync()
-        return cute.arch.make_warp_uniform(ptx.load("shared", self._address_slot))
+        return cute.arch.make_warp_uniform(ptx.load("shared", self._storage.tmem_address))
 
     def _load(self) -> None:
         tiling, kind = self._tiling, AtomProducer if self._spec.scale_type else Producer
@@ -171,7 +168,7 @@ class Block:
             self._args,
             self._epilogue_maps,
             drain.accumulators,
-            staging=self._staging + self._warp * self._shape.staging_bytes,
+            staging=self._storage.staging[self._warp],
             barriers=self._input_barriers,
         )
         with self._queue.tiles() as tile:

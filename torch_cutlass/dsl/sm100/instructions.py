@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from cutlass import Int32, cute
 
 from .. import ptx
+from ..barriers import Mbarrier
 from ..control_flow import Value
 
 LANE = 1 << 16
@@ -60,17 +61,17 @@ def copy_atom(blocks: int, target: Value, matrix: Value) -> None:
         ptx.effect(code, target, matrix)
 
 
-def commit(blocks: int, barrier: Value, receivers: Value = None) -> None:
+def commit(blocks: int, barrier: Mbarrier, receivers: Value = None) -> None:
     """One arrival when this warp's MMAs so far are done: here, or in each block of a mask."""
     name = f"tcgen05.commit.cta_group::{blocks}.mbarrier::arrive::one.shared::cluster"
     with cute.arch.elect_one():
         if receivers is None:
-            ptx.effect(f"{name}.b64 [{{$r0}}];", barrier)
+            ptx.effect(f"{name}.b64 [{{$r0}}];", barrier.address)
         else:
             # A 16-bit operand with its top bit set would be printed as a negative number.
             code = f"{name}.multicast::cluster.b64 [{{$r0}}], mask;"
             code = f"{{ .reg .b16 mask; cvt.u16.u32 mask, {{$r1}}; {code} }}"
-            ptx.effect(code, barrier, Int32(receivers))
+            ptx.effect(code, barrier.address, Int32(receivers))
 
 
 def load_strip(address: Value, columns: int) -> list[Value]:
@@ -84,11 +85,11 @@ def load_strip(address: Value, columns: int) -> list[Value]:
     return list(ptx.effect(code, address, outputs=[Int32] * count))
 
 
-def try_cancel(answer: Value, barrier: Value) -> None:
+def try_cancel(answer: Value, barrier: Mbarrier) -> None:
     """Asks for a cluster of this grid that has yet to start. The barrier counts the answer."""
     name = "clusterlaunchcontrol.try_cancel.async.shared::cta.mbarrier::complete_tx::bytes.b128"
     with cute.arch.elect_one():
-        ptx.effect(f"{name} [{{$r0}}], [{{$r1}}];", answer, barrier)
+        ptx.effect(f"{name} [{{$r0}}], [{{$r1}}];", answer, barrier.address)
 
 
 def cancelled_block(answer: Value) -> Value:

@@ -6,7 +6,6 @@ from cutlass import Int64, cute
 
 from ...catalog.geometry import geometry
 from ...catalog.tensor_memory import tensor_memory
-from .. import ptx
 from ..control_flow import Value, loop
 from ..operands import operands_of
 from ..pipeline import Cursor, Pipeline
@@ -14,7 +13,6 @@ from . import instructions
 from .accumulators import Buffers
 from .atoms import copy_atoms, scales_of_slices
 from .descriptors import address_field, instruction_descriptor, kind_of, operand_descriptor
-from .signals import await_signals, signal
 
 
 class Multiplier:
@@ -35,23 +33,23 @@ class Multiplier:
         """One tile, of at least one step. `column` is its first."""
         spec, buffers, buffer = self._spec, self._buffers, self._buffer.stage.value
         blocks = spec.mma_blocks
-        await_signals(spec, buffers.empty(buffer), self._buffer.parity.value)
+        buffers.ring.empty[buffer].wait(self._buffer.parity.value, spec.cluster_size > 1)
         sums = self._memory + buffer * tensor_memory(spec).buffer_columns
         loaders = self._loaders() if spec.cluster_size > 1 else None
         with loop(0, steps) as step:
             stage = self._await_stage()
             instructions.fence_after_sync()
             self._issue(stage, sums, step, column)
-            instructions.commit(blocks, self._pipeline.empty(stage), loaders)
+            instructions.commit(blocks, self._pipeline.empty[stage], loaders)
             self._stage.advance()
         readers = 0b11 << buffers.leader if blocks > 1 else None
-        instructions.commit(blocks, buffers.full(buffer), readers)
+        instructions.commit(blocks, buffers.ring.full[buffer], readers)
         self._buffer.advance()
 
     def relay(self, steps: Value) -> None:
         """Tells the first block of each stage that has arrived in this one."""
         with loop(0, steps):
-            signal(self._spec, self._pipeline.full(self._await_stage()), self._buffers.leader)
+            self._pipeline.full[self._await_stage()].signal(self._buffers.leader, in_cluster=True)
             self._stage.advance()
 
     def _loaders(self) -> Value:
@@ -63,8 +61,7 @@ class Multiplier:
 
     def _await_stage(self) -> Value:
         stage = self._stage.stage.value
-        wait = ptx.acquire_from_cluster if self._spec.mma_blocks > 1 else ptx.wait
-        wait(self._pipeline.full(stage), self._stage.parity.value)
+        self._pipeline.full[stage].wait(self._stage.parity.value, self._spec.mma_blocks > 1)
         if self._spec.gathers:
             cute.arch.fence_proxy("async.shared", space="cta")
         return stage

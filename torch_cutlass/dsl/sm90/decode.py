@@ -17,11 +17,13 @@ from ...catalog.geometry import (
     QUAD,
     WARP_THREADS,
     WGMMA_ROWS,
+    Geometry,
     geometry,
 )
 from ...catalog.spec import KernelSpec
 from .. import ptx
 from ..arguments import Record, cluster_parts
+from ..barriers import NamedBarrier
 from ..control_flow import Registers, Value, branches, loop, when
 from ..epilogue.direct import DirectEpilogue
 from ..groups import Origin, Routing
@@ -29,14 +31,18 @@ from ..loader_warps import Helper
 from ..operands import operand_maps, operands_of
 from ..pipeline import Pipeline, Producer, prefetch_descriptors
 from ..scheduler import Raster, ceil_div, least
+from ..shared_memory import SharedStorage
 from ..tma import Coordinates
 from .consumers import make_consumer
 
-MATH_BARRIER = 1
 # Of a block's weights: about what memory can deliver while the previous kernel ends.
 PREFETCH_BYTES = 80 * 1024
 
 tensor_maps = operand_maps
+
+
+def drained_barrier(shape: Geometry) -> NamedBarrier:
+    return NamedBarrier(1, shape.math_warps * WARP_THREADS)
 
 
 class Block:
@@ -46,9 +52,8 @@ class Block:
         self._spec, self._args, self._maps, self._shape = spec, args, maps, geometry(spec)
         self._thread = cute.arch.thread_idx()[0]
         self._warp = cute.arch.make_warp_uniform(self._thread >> 5)
-        self._memory = ptx.shared_memory()
-        barriers = self._memory + self._shape.stages * self._shape.stage_bytes
-        self._pipeline = Pipeline(spec, self._memory, barriers)
+        storage = SharedStorage(self._shape)
+        self._pipeline, self._partials = Pipeline(spec, storage), storage.stages.address
 
         self._tile, self._rank = cute.arch.cluster_idx()[0], cute.arch.block_idx_in_cluster()
         self._splits, k_steps = cluster_parts(args), ceil_div(Int32(args.k), spec.tile[2])
@@ -125,8 +130,7 @@ class Block:
         consumer.finish()
 
         # The sums take the stages' place, so every warp must have finished reading those.
-        threads = shape.math_warps * WARP_THREADS
-        cute.arch.barrier(barrier_id=MATH_BARRIER, number_of_threads=threads)
+        drained_barrier(shape).sync()
         lane = cute.arch.lane_idx()
         corner = self._partial(
             (lane & 3) * 2, first_row + (self._warp & 3) * STRIP_ROWS + (lane >> 2)
@@ -135,7 +139,7 @@ class Block:
             strip, in_strip = divmod(index, shape.mma_columns // 2)
             token = in_strip // 4 * 8 + in_strip % 2
             weight = strip * WGMMA_ROWS + in_strip % 4 // 2 * 8
-            ptx.store("shared", self._memory + corner + self._partial(token, weight), value)
+            ptx.store("shared", self._partials + corner + self._partial(token, weight), value)
 
     def _partial(self, token: Value, weight: Value) -> Value:
         return 4 * (token * (self._spec.tile[1] + PARTIAL_PADDING) + weight)
@@ -149,7 +153,7 @@ class Block:
         with loop(first, quads, self._splits * shape.threads) as quad:
             token, weight = quad >> (row_quads.bit_length() - 1), (quad & (row_quads - 1)) * QUAD
             products = [
-                self._sum(self._memory + self._partial(token, weight + half * shape.out_columns))
+                self._sum(self._partials + self._partial(token, weight + half * shape.out_columns))
                 for half in range(self._spec.epilogue.products)
             ]
             yield (column + weight, row + token, batch), products

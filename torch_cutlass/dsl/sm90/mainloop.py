@@ -5,7 +5,6 @@ from cutlass.cute.nvgpu import warpgroup
 
 from ...catalog.epilogues.graph import STRIP_ROWS
 from ...catalog.geometry import geometry
-from .. import ptx
 from ..arguments import Record
 from ..control_flow import Registers, Value, Variable, when
 from ..operands import operands_of
@@ -55,19 +54,19 @@ class Consumer:
 
     def _release_previous(self) -> None:
         blocks = self._pipeline.spec.cluster_size
-        empty = self._pipeline.empty(self._cursor.previous)
+        empty = self._pipeline.empty[self._cursor.previous]
         if self._pipeline.spec.operation.is_quantized:
             # One lane answers for the loads of all.
             cute.arch.sync_warp()
         lane = cute.arch.lane_idx()
         if blocks == 1:
-            ptx.arrive(empty, only_if=lane == 0)
+            empty.arrive(only_if=lane == 0)
         else:
             peer = self._pipeline.first_peer + (lane & (blocks - 1))
-            ptx.arrive(ptx.in_block(empty, peer), lane < blocks, "shared::cluster")
+            empty.in_block(peer).arrive(only_if=lane < blocks)
 
     def _await_stage(self) -> None:
-        ptx.wait(self._pipeline.full(self._cursor.stage.value), self._cursor.parity.value)
+        self._pipeline.full[self._cursor.stage.value].wait(self._cursor.parity.value)
         if self._pipeline.spec.gathers:
             cute.arch.fence_proxy("async.shared", space="cta")
 

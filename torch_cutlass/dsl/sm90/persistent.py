@@ -10,9 +10,9 @@ from typing import Any
 from cutlass import Boolean, Int32, cute
 
 from ...catalog.epilogues.graph import STRIP_ROWS
-from ...catalog.geometry import GROUP_WARPS, geometry, scale_slack
+from ...catalog.geometry import GROUP_WARPS, Geometry, geometry, scale_slack
 from ...catalog.spec import KernelSpec
-from .. import ptx
+from .. import barriers
 from ..arguments import Record
 from ..control_flow import Value, Variable, branches, loop, when
 from ..epilogue.staged import PHASES, StagedEpilogue, epilogue_maps
@@ -20,8 +20,9 @@ from ..epilogue.staging import MAX_INPUT_SLOTS
 from ..groups import Origin
 from ..loader_warps import Helper
 from ..operands import operand_maps
-from ..pipeline import PIPELINE_BARRIER_BYTES, Pipeline, Producer, prefetch_descriptors
+from ..pipeline import Pipeline, Producer, prefetch_descriptors
 from ..scheduler import Division, Itinerary, Segment, choose, least
+from ..shared_memory import SharedStorage
 from ..split_k import gather_in_cluster, gather_in_workspace
 from ..tiling import Tiling
 from .consumers import make_consumer
@@ -29,8 +30,14 @@ from .mainloop import Consumer, Pacer
 
 # TMA works in order, so more would hold up the first real loads.
 PREFETCH_STEPS = 2
-# A math warp's own: for its epilogue's inputs, then one for partial sums.
-WARP_BARRIERS = MAX_INPUT_SLOTS + 1
+# Among a math warp's own barriers, this follows those of its epilogue's inputs.
+PARTIAL_SUMS = MAX_INPUT_SLOTS
+
+
+class Storage(SharedStorage):
+    def _declare(self, shape: Geometry) -> None:
+        self.turns = self._mbarriers(2)
+        self.of_warp = self._mbarriers_by_warp(shape.math_warps, PARTIAL_SUMS + 1)
 
 
 def _log2(power_of_two: int) -> int:
@@ -55,12 +62,9 @@ class Block:
         rank = cute.arch.block_idx_in_cluster()
         self._peer, self._part = rank & (spec.cluster_size - 1), rank >> _log2(spec.cluster_size)
 
-        shape, memory = self._shape, ptx.shared_memory()
-        self._staging = memory + shape.stages * shape.stage_bytes
-        barriers = self._staging + shape.math_warps * shape.staging_bytes
-        self._pipeline = Pipeline(spec, memory, barriers, first_peer=rank - self._peer)
-        self._turns = barriers + PIPELINE_BARRIER_BYTES
-        self._warp_barriers = self._turns + 8 * (2 + self._warp * WARP_BARRIERS)
+        self._storage = storage = Storage(self._shape)
+        self._pipeline = Pipeline(spec, storage, first_peer=rank - self._peer)
+        self._warp_barriers = storage.of_warp[self._warp]
 
         schedule, cluster = args.schedule, cute.arch.cluster_idx()[0]
         self._tiling = tiling = Tiling(spec, args, self._peer)
@@ -102,9 +106,9 @@ class Block:
             readers = GROUP_WARPS if self._is_pingpong else math_warps
             self._pipeline.init(readers * self._spec.cluster_size)
             if self._is_pingpong:
-                ptx.init_barriers(self._turns, 2, GROUP_WARPS)
+                barriers.init(self._storage.turns, arrivals=GROUP_WARPS)
         with when(self._warp < math_warps):
-            ptx.init_barriers(self._warp_barriers, WARP_BARRIERS, arrivals=1)
+            barriers.init(self._warp_barriers, arrivals=1)
         cute.arch.mbarrier_init_fence()
         cute.arch.sync_threads()
         if self._spec.cluster_size > 1:
@@ -161,7 +165,7 @@ class Block:
             self._args,
             self._epilogue_maps,
             consumer.accumulators,
-            staging=self._staging + warp * shape.staging_bytes,
+            staging=self._storage.staging[warp],
             barriers=self._warp_barriers,
         )
         cute.arch.griddepcontrol_wait()
@@ -177,7 +181,7 @@ class Block:
                 # While it waits for its turn: after that, any delay idles the tensor cores.
                 epilogue.begin(self._origin(segment.tile), warp_row)
                 epilogue.request_inputs()
-                ptx.wait(self._turns + 8 * group, ((index >> 1) ^ group ^ 1) & 1)
+                self._storage.turns[group].wait(((index >> 1) ^ group ^ 1) & 1)
             if scale_slack(self._spec):
                 consumer.turn_to_group(self._tiling.routing.entry(segment.tile).start)
             consumer.start()
@@ -190,7 +194,7 @@ class Block:
             with loop(done, segment.steps):
                 consumer.step()
             if self._is_pingpong:
-                ptx.arrive(self._turns + 8 * (group ^ 1), only_if=cute.arch.lane_idx() == 0)
+                self._storage.turns[group ^ 1].arrive(only_if=cute.arch.lane_idx() == 0)
             next_steps = self._segment(index + 1).steps
             consumer.finish()
 
@@ -233,8 +237,8 @@ class Block:
                 self._part,
                 lambda part: part * peers + self._peer,
                 self._warp,
-                memory=self._pipeline.address,
-                barrier=self._warp_barriers + 8 * MAX_INPUT_SLOTS,
+                memory=self._storage.stages.address,
+                barrier=self._warp_barriers[PARTIAL_SUMS],
             )
         with in_workspace:
             has_sum.value = gather_in_workspace(

@@ -10,6 +10,7 @@ from ...catalog.geometry import GROUP_THREADS, MAX_STAGES, WGMMA_ROWS, scale_sla
 from ...catalog.quantized import BLOCKWISE, SCALE_BLOCK
 from .. import ptx
 from ..arguments import Record
+from ..barriers import NamedBarrier
 from ..control_flow import Registers, Value, Variable, branches, when
 from ..operands import MMA_K_BYTES
 from ..pipeline import Pipeline
@@ -132,11 +133,11 @@ class PromotingConsumer(ScaledConsumer):
 
     def _await_turn(self) -> None:
         if self._takes_turns:
-            ptx.pass_barrier(TURN_BARRIERS + self._group, 2 * GROUP_THREADS, waits=True)
+            NamedBarrier(TURN_BARRIERS + self._group, 2 * GROUP_THREADS).sync()
 
     def _end_turn(self) -> None:
         if self._takes_turns:
-            ptx.pass_barrier(TURN_BARRIERS + 1 - self._group, 2 * GROUP_THREADS, waits=False)
+            NamedBarrier(TURN_BARRIERS + 1 - self._group, 2 * GROUP_THREADS).arrive()
 
     def _multiply_pieces(self) -> None:
         wgmma = self._wgmma(self._shape.promoted_columns)
@@ -173,7 +174,7 @@ class PromotingConsumer(ScaledConsumer):
         stage = cursor.previous if is_previous else cursor.stage.value
         if table := scale_table(self._pipeline.spec):
             row = table_offset(table, cursor.count.value - int(is_previous))
-            columns = column_runs(self._pipeline.table + row, table.pitch)
+            columns = column_runs(self._pipeline.storage.scale_table + row, table.pitch)
         else:
             # Shared memory is the bottleneck, so all strips use what the first has loaded.
             if piece.row == 0:
