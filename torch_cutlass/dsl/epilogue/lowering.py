@@ -78,6 +78,16 @@ def _rounded(pair: Pair, dtype: str) -> Pair:
     return Packed(dtype, *_stored(dtype, pair)) if dtype in HALF_TYPES else pair
 
 
+def _by_column(nodes: Sequence[Node], sources: Sources) -> list[Node]:
+    """Of ordered nodes, those that come before any op on a whole pair."""
+    found: dict[Node, None] = {}
+    for node in nodes:
+        is_single = node.op not in ("round", "narrow", "partner", "is_odd")
+        if is_single and all(arg in sources or arg in found for arg in node.args):
+            found[node] = None
+    return list(found)
+
+
 class Lowering:
     def __init__(self, spec: KernelSpec, args: Record) -> None:
         self.spec, self.args, self.epilogue = spec, args, spec.epilogue
@@ -150,10 +160,23 @@ class Lowering:
         }
         ops, used = self._ops(result), ordered(nodes, stop_at=sources)
         sources = {x: read for x, read in {**self._scalars(), **sources}.items() if x in used}
-        for activation in self._activations([x for x in used if x not in sources]):
+        computed = [x for x in used if x not in sources]
+        on_pair = {**on_pairs(ops), "round": _rounded, "narrow": partial(_rounded, dtype=result)}
+        single, arguments = _by_column(computed, sources), {x for y in computed for x in y.args}
+
+        def column(known: Mapping[Node, Pair], odd: int, activation: str | None) -> list[Any]:
+            values = evaluate(single, ops, {x: pair[odd] for x, pair in known.items()}, activation)
+            # A Number puts its last multiplication off, which would keep both factors alive.
+            ends = zip(single, values, strict=True)
+            return [value if x in arguments else Number(value.value) for x, value in ends]
+
+        for activation in self._activations(computed):
             for index in range(pairs):
                 known = {node: read(index) for node, read in sources.items()}
-                values = evaluate(nodes, ops, known, activation)
+                # One column after the other takes fewer registers than both side by side.
+                even, odd = (column(known, odd, activation) for odd in (0, 1))
+                known.update(zip(single, zip(even, odd, strict=True), strict=True))
+                values = evaluate(nodes, on_pair, known, activation)
                 for key, pair in zip(distinct, values, strict=True):
                     registers = _stored(key[1], pair)
                     found[key].write(registers, index * len(registers))
@@ -173,8 +196,7 @@ class Lowering:
     def _ops(self, result: str) -> Mapping[str, Callable[..., Any]]:
         is_wide = result not in HALF_TYPES or not self.stages.can_defer
         is_integer = self.args.arithmetic == "s32"
-        ops = on_pairs(INTEGER_OPS if is_integer else {**OPS, **activation_ops(is_wide)})
-        return {**ops, "round": _rounded, "narrow": partial(_rounded, dtype=result)}
+        return INTEGER_OPS if is_integer else {**OPS, **activation_ops(is_wide)}
 
     def _activations(self, nodes: Sequence[Node]) -> Iterator[str | None]:
         """A run-time switch, if one of these takes the call's activation."""
