@@ -128,7 +128,7 @@ class Warps:
             self._staged.epilogue_maps(spec, args),
             accumulators,
             staging=Int32(STAGING + warp * shape.staging_bytes),
-            barriers=Int32(BARRIERS + warp * 64),
+            barriers=self._mbarriers(Int32(warp * 64), BARRIERS, 4),
         )
         # The layout in which WGMMA leaves its sums.
         places = [
