@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.blackwell.samples import UNSHIPPED
 from tests.support.compiled_kernels import dump, objects_of
-from torch_cutlass.catalog.geometry import GROUP_THREADS, geometry
+from torch_cutlass.catalog.geometry import WARP_GROUP_THREADS, geometry
 from torch_cutlass.catalog.manifest import Manifest
 from torch_cutlass.catalog.rules import why_illegal
 from torch_cutlass.catalog.tensor_memory import tensor_memory
@@ -66,8 +66,11 @@ def test_a_kernel_uses_tensor_memory_and_tma_and_spills_nothing(spec, objects, t
     # A warp group that asks for more registers than the others gave up would wait for ever.
     shape, usage = geometry(spec), dump(objects[spec.name], tmp_path, "-res-usage")
     asked = dict(re.findall(r"USETMAXREG\.(\w+)\S* (?:\w+, )?(0x\w+)", sass))
-    at_launch, groups = int(re.search(r"REG:(\d+)", usage)[1]), shape.threads // GROUP_THREADS
+    at_launch, groups = int(re.search(r"REG:(\d+)", usage)[1]), shape.threads // WARP_GROUP_THREADS
     more, fewer = (int(asked.get(name, hex(at_launch)), 16) for name in ("TRY_ALLOC", "DEALLOC"))
     assert bool(asked) == (groups > 2)
     assert fewer <= at_launch <= more
-    assert shape.math_groups * more + (groups - shape.math_groups) * fewer <= groups * at_launch
+    assert (
+        shape.math_warp_groups * more + (groups - shape.math_warp_groups) * fewer
+        <= groups * at_launch
+    )

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from torch_cutlass.catalog.manifest import Manifest
-from torch_cutlass.dsl.scheduler import Division, Itinerary, Raster, Triangle
+from torch_cutlass.dsl.scheduler import Raster, StreamKSplit, TileScheduler, Triangle
 from torch_cutlass.planner.gpus import GPUS
 from torch_cutlass.planner.problem import Options
 from torch_cutlass.planner.schedules import Workload, schedules, tile_grid
@@ -16,14 +16,14 @@ COOPERATIVE = list(Manifest(include=["dsl*_bf16_*cooperative*"], exclude=["*grou
 
 
 @given(st.integers(1, 3), st.integers(1, 20), st.integers(1, 20), st.booleans(), st.integers(1, 25))
-def test_the_raster_visits_each_tile_once(batch, tiles_m, tiles_n, along_m, group):
-    raster = Raster(tiles_m, tiles_n, along_m, group)
+def test_the_raster_visits_each_tile_once(batch, tiles_m, tiles_n, along_m, swizzle):
+    raster = Raster(tiles_m, tiles_n, along_m, swizzle)
     places = [raster.place(tile) for tile in range(batch * tiles_m * tiles_n)]
     assert sorted(places) == list(product(range(batch), range(tiles_m), range(tiles_n)))
 
 
-def test_a_group_sweeps_out_and_the_next_sweeps_back():
-    raster = Raster(tiles_m=2, tiles_n=3, along_m=True, group=2)
+def test_a_band_sweeps_out_and_the_next_sweeps_back():
+    raster = Raster(tiles_m=2, tiles_n=3, along_m=True, swizzle=2)
     places = [raster.place(tile)[1:] for tile in range(6)]
     assert places == [(0, 0), (0, 1), (1, 0), (1, 1), (1, 2), (0, 2)]
 
@@ -35,34 +35,34 @@ def test_a_triangle_has_each_tile_on_or_below_the_diagonal_once(side):
     assert sorted(places) == [(row, column) for row in range(side) for column in range(row + 1)]
 
 
-def check_coverage(division):
+def check_coverage(split):
     """Returns the workspace slots in use."""
     parts = defaultdict(list)
-    for worker in range(division.workers):
-        itinerary = Itinerary(division, worker)
-        assert itinerary.segment(itinerary.length).steps == 0
-        for segment in map(itinerary.segment, range(itinerary.length)):
-            assert segment.steps > 0
-            parts[segment.tile].append((worker, segment.first_step, segment.steps))
+    for worker in range(split.workers):
+        scheduler = TileScheduler(split, worker)
+        assert scheduler.work_tile(scheduler.length).steps == 0
+        for work in map(scheduler.work_tile, range(scheduler.length)):
+            assert work.steps > 0
+            parts[work.tile].append((worker, work.first_step, work.steps))
 
-    assert sorted(parts) == list(range(division.tiles))
+    assert sorted(parts) == list(range(split.tiles))
     slots = []
     for tile, shares in parts.items():
         steps = [step for _, first, count in shares for step in range(first, first + count)]
-        assert steps == list(range(division.k_steps))
+        assert steps == list(range(split.k_steps))
         if len(shares) > 1:
-            first, last = division.contributors(tile)
+            first, last = split.contributors(tile)
             assert [worker for worker, _, _ in shares] == list(range(first, last + 1))
-            slots += [division.slot(worker, tile) for worker, _, _ in shares]
+            slots += [split.slot(worker, tile) for worker, _, _ in shares]
     assert len(set(slots)) == len(slots)
     return slots
 
 
 @given(st.data(), st.integers(1, 40), st.integers(1, 30), st.integers(0, 90))
 def test_workers_cover_each_k_step_of_each_tile_once(data, workers, k_steps, whole):
-    split = data.draw(st.integers(0 if whole else 1, workers))
-    stream_k_workers = data.draw(st.integers(split, min(workers, split * k_steps)))
-    check_coverage(Division(whole + split, k_steps, workers, whole, stream_k_workers))
+    shared = data.draw(st.integers(0 if whole else 1, workers))
+    stream_k_workers = data.draw(st.integers(shared, min(workers, shared * k_steps)))
+    check_coverage(StreamKSplit(whole + shared, k_steps, workers, whole, stream_k_workers))
 
 
 @given(
@@ -78,11 +78,11 @@ def test_the_planners_schedules_cover_the_product_within_their_workspace(spec, b
     for each in schedules(spec, work, GPUS["H100"], Options(sm_margin=margin)):
         if each.cluster_split > 1:
             assert each.workers == grid.tiles
-            check_coverage(Division(1, grid.k_steps, each.cluster_split, 0, each.cluster_split))
+            check_coverage(StreamKSplit(1, grid.k_steps, each.cluster_split, 0, each.cluster_split))
             continue
-        division = Division(
+        split = StreamKSplit(
             grid.tiles, grid.k_steps, each.workers, each.whole_tiles, each.stream_k_workers
         )
-        slots = check_coverage(division)
+        slots = check_coverage(split)
         assert (max(slots, default=-1) + 1) * slot_floats <= each.partial_floats < (64 << 20) // 4
         assert each.workers * spec.cluster_size <= 132 - margin

@@ -24,7 +24,7 @@ def release_by_every_lane():
 
     def release(self):
         pipeline = self._pipeline
-        empty, blocks = pipeline.empty[self._cursor.previous], pipeline.spec.cluster_size
+        empty, blocks = pipeline.empty[self._state.previous], pipeline.spec.cluster_size
         if blocks == 1:
             empty.arrive(None)
             return
@@ -37,10 +37,10 @@ def release_by_every_lane():
 
 def bring_loaders_to_the_math_barrier():
     """racecheck loses a block's barrier for warps that had no part in a named one before it."""
-    from torch_cutlass.dsl.pipeline import Loader
+    from torch_cutlass.dsl.pipeline import Producer
     from torch_cutlass.dsl.sm90 import decode
 
-    close, drained = Loader.close, decode.drained_barrier
+    close, drained = Producer.close, decode.drained_barrier
 
     def widened(shape):
         return drained(shape)._replace(threads=shape.threads)
@@ -50,7 +50,7 @@ def bring_loaders_to_the_math_barrier():
         if self._spec.schedule == "decode":
             widened(geometry(self._spec)).sync()
 
-    patch.object(Loader, "close", close_and_meet).start()
+    patch.object(Producer, "close", close_and_meet).start()
     patch.object(decode, "drained_barrier", widened).start()
 
 

@@ -16,8 +16,8 @@ from .spec import KernelSpec
 from .tensor_memory import LANES, is_folded, tensor_memory
 
 WARP_THREADS = 32
-GROUP_WARPS = 4
-GROUP_THREADS = GROUP_WARPS * WARP_THREADS
+WARP_GROUP_WARPS = 4
+WARP_GROUP_THREADS = WARP_GROUP_WARPS * WARP_THREADS
 WGMMA_ROWS = 64
 BARRIER_BYTES = 1024
 MAX_STAGES = 12
@@ -36,7 +36,7 @@ MAX_CLUSTER = 8
 @dataclass(frozen=True)
 class Geometry:
     # On Blackwell these only run the epilogue, on shares of the shape that WGMMA would leave.
-    math_groups: int
+    math_warp_groups: int
     # One warp group's share of a tile, as WGMMA sees it: rows come from its first operand.
     mma_rows: int
     mma_columns: int
@@ -55,29 +55,29 @@ class Geometry:
     promoted_columns: int = 0
     table_bytes: int = 0
     # Warps beside the one that drives TMA: they load block scales, or gather rows.
-    helper_warps: int = 0
+    loader_warps: int = 0
     # Wider chunks take fewer fences and TMA instructions, but more registers.
     widest_chunk: int = 32
 
     @property
     def math_warps(self) -> int:
-        return self.math_groups * GROUP_WARPS
+        return self.math_warp_groups * WARP_GROUP_WARPS
 
     @property
     def accumulators(self) -> int:
-        return self.mma_rows * self.mma_columns // GROUP_THREADS
+        return self.mma_rows * self.mma_columns // WARP_GROUP_THREADS
 
     @property
-    def sum_registers(self) -> int:
-        return self.accumulators + WGMMA_ROWS * self.promoted_columns // GROUP_THREADS
+    def accumulator_registers(self) -> int:
+        return self.accumulators + WGMMA_ROWS * self.promoted_columns // WARP_GROUP_THREADS
 
     @property
     def math_registers(self) -> int:
-        return 160 if self.math_groups == 3 else 240 - 8 * (self.helper_warps > 1)
+        return 160 if self.math_warp_groups == 3 else 240 - 8 * (self.loader_warps > 1)
 
     @property
     def load_registers(self) -> int:
-        return 32 if self.math_groups == 3 else 24 + 16 * (self.helper_warps > 1)
+        return 32 if self.math_warp_groups == 3 else 24 + 16 * (self.loader_warps > 1)
 
     @property
     def chunk_columns(self) -> int:
@@ -179,21 +179,21 @@ def geometry(spec: KernelSpec) -> Geometry:
 def _blackwell(spec: KernelSpec) -> Geometry:
     memory, columns = tensor_memory(spec), spec.tile[1] // spec.mma_blocks
     stage_bytes = (spec.block_rows + columns) * spec.tile[2] * spec.operand.bits // 8
-    groups = 2 if spec.block_rows == LANES or is_folded(spec) else 1
+    warp_groups = 2 if spec.block_rows == LANES or is_folded(spec) else 1
     room = ARCHITECTURES[spec.arch].smem_bytes - BARRIER_BYTES
-    warps, each = groups * GROUP_WARPS, stage_bytes + memory.scale_bytes
+    warps, each = warp_groups * WARP_GROUP_WARPS, stage_bytes + memory.scale_bytes
     stages = spec.stages or min(MAX_STAGES, (room - warps * _least_staging(spec)) // each)
     return Geometry(
-        math_groups=groups,
+        math_warp_groups=warp_groups,
         mma_rows=WGMMA_ROWS,
         mma_columns=memory.buffer_columns,
         out_columns=memory.buffer_columns // spec.epilogue.products,
         stages=stages,
         stage_bytes=stage_bytes,
         staging_bytes=_staging((room - stages * each) // warps),
-        threads=(groups + 1 + spec.gathers) * GROUP_THREADS,
+        threads=(warp_groups + 1 + spec.gathers) * WARP_GROUP_THREADS,
         scale_bytes=memory.scale_bytes,
-        helper_warps=GROUP_WARPS * spec.gathers,
+        loader_warps=WARP_GROUP_WARPS * spec.gathers,
     )
 
 
@@ -214,32 +214,32 @@ def _hopper(spec: KernelSpec) -> Geometry:
     table_bytes = table.bytes if (table := scale_table(spec)) else 0
     room = ARCHITECTURES[spec.arch].smem_bytes - BARRIER_BYTES - table_bytes
 
-    helpers = int(scale_bytes > 0)
+    loaders = int(scale_bytes > 0)
     if spec.gathers:
-        helpers = 1 if spec.schedule == "decode" else GROUP_WARPS - 1
+        loaders = 1 if spec.schedule == "decode" else WARP_GROUP_WARPS - 1
 
     def stages_in(space: int) -> int:
         return spec.stages or min(MAX_STAGES, space // (stage_bytes + scale_bytes))
 
     if spec.schedule == "decode":
-        groups = min(2, max(1, tile_n // WGMMA_ROWS))
-        rows, columns, staging = tile_n // groups, tile_m, 0
+        warp_groups = min(2, max(1, tile_n // WGMMA_ROWS))
+        rows, columns, staging = tile_n // warp_groups, tile_m, 0
         # Half of the SM, so that the next kernel's blocks can start while these still run.
         stages = stages_in(room // 2 - BARRIER_BYTES)
-        threads = groups * GROUP_THREADS + (1 + helpers) * WARP_THREADS
+        threads = warp_groups * WARP_GROUP_THREADS + (1 + loaders) * WARP_THREADS
     else:
         is_pingpong = spec.schedule == "pingpong"
-        groups = 2 if is_pingpong else {WGMMA_ROWS: 1, 3 * WGMMA_ROWS: 3}.get(tile_m, 2)
-        rows, columns = tile_m if is_pingpong else tile_m // groups, tile_n
-        warps = groups * GROUP_WARPS
+        warp_groups = 2 if is_pingpong else {WGMMA_ROWS: 1, 3 * WGMMA_ROWS: 3}.get(tile_m, 2)
+        rows, columns = tile_m if is_pingpong else tile_m // warp_groups, tile_n
+        warps = warp_groups * WARP_GROUP_WARPS
         stages = stages_in(room - warps * _least_staging(spec))
         staging = _staging((room - stages * (stage_bytes + scale_bytes)) // warps)
-        threads = (groups + 1) * GROUP_THREADS
-    shape = Geometry(groups, rows, columns, out_columns, stages, stage_bytes, staging, threads)
-    shape = replace(shape, scale_bytes=scale_bytes, table_bytes=table_bytes, helper_warps=helpers)
+        threads = (warp_groups + 1) * WARP_GROUP_THREADS
+    shape = Geometry(warp_groups, rows, columns, out_columns, stages, stage_bytes, staging, threads)
+    shape = replace(shape, scale_bytes=scale_bytes, table_bytes=table_bytes, loader_warps=loaders)
     if spec.promotes:
         whole = replace(shape, promoted_columns=columns)
-        fits = whole.sum_registers + SPARE_REGISTERS <= shape.math_registers
+        fits = whole.accumulator_registers + SPARE_REGISTERS <= shape.math_registers
         # Its warps have neither the registers nor the time to hold an epilogue.
         return whole if fits else replace(shape, promoted_columns=columns // 2)
     if not stages_of(spec.epilogue).can_defer:

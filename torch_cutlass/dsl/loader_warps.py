@@ -9,7 +9,7 @@ from .arguments import is_present
 from .control_flow import Value, loop, when
 from .groups import Origin
 from .operands import SWIZZLE_BYTES
-from .pipeline import Loader
+from .pipeline import Producer
 from .scheduler import ceil_div
 from .tma import swizzled
 
@@ -19,22 +19,22 @@ ROWS_AT_ONCE = WARP_THREADS // ROW_LANES
 NO_ROW = -1
 
 
-class Helper(Loader):
-    """A warp beside the Producer."""
+class LoaderWarp(Producer):
+    """A warp beside the TmaProducer."""
 
-    def help(self, origin: Origin, first_step: Value, steps: Value, helper: Value) -> None:
-        """`helper` counts the warps that share the work."""
+    def load(self, origin: Origin, first_step: Value, steps: Value, warp: Value) -> None:
+        """`warp` counts the warps that share the work."""
         if self._spec.gathers:
-            self._gather(origin, first_step, steps, helper)
+            self._gather(origin, first_step, steps, warp)
         else:
             self.load_scales(origin, first_step, steps)
 
-    def _gather(self, origin: Origin, first_step: Value, steps: Value, helper: Value) -> None:
+    def _gather(self, origin: Origin, first_step: Value, steps: Value, warp: Value) -> None:
         tile_m, tile_k = self._spec.block_rows, self._spec.tile[2]
         args, lane = self._args, cute.arch.lane_idx()
-        warps, element_bytes = geometry(self._spec).helper_warps, self._spec.operand.bytes
+        warps, element_bytes = geometry(self._spec).loader_warps, self._spec.operand.bytes
         share = ceil_div(tile_m, warps * ROWS_AT_ONCE) * ROWS_AT_ONCE
-        first, below, byte = helper * share, lane >> 3, (lane & (ROW_LANES - 1)) * COPY_BYTES
+        first, below, byte = warp * share, lane >> 3, (lane & (ROW_LANES - 1)) * COPY_BYTES
         loaded = [self._source(origin, first + i + lane) for i in range(0, share, WARP_THREADS)]
         sources = {
             row: cute.arch.shuffle_sync(loaded[row // WARP_THREADS], row % WARP_THREADS + below)

@@ -35,7 +35,7 @@ class Pipeline:
 
     def init(self, releases: int, relays: Value = 0) -> None:
         """By one warp. So many `releases` empty a stage; `relays` speak for other blocks."""
-        self.storage.pipeline.init(1 + geometry(self.spec).helper_warps + relays, releases)
+        self.storage.pipeline.init(1 + geometry(self.spec).loader_warps + relays, releases)
 
     @property
     def full(self) -> Mbarriers:
@@ -58,7 +58,7 @@ class Pipeline:
         return (self.storage.stages if self.has_scale_step else self.storage.scales)[stage]
 
 
-class Cursor:
+class PipelineState:
     def __init__(self, stages: int, parity: int) -> None:
         self._stages, self.stage, self.parity = stages, Variable(), Variable(parity)
         self.count = Variable()
@@ -86,13 +86,13 @@ def prefetch_descriptors(maps: Sequence[Sequence[TensorMap]]) -> None:
             cpasync.prefetch_descriptor(tensor_map.atom)
 
 
-class Loader:
+class Producer:
     """One warp that fills stages."""
 
     def __init__(self, pipeline: Pipeline, args: Record) -> None:
         self._pipeline, self._spec, self._args = pipeline, pipeline.spec, args
         # A fresh barrier counts as having finished an odd phase: every stage starts empty.
-        self._cursor = Cursor(geometry(self._spec).stages, parity=1)
+        self._state = PipelineState(geometry(self._spec).stages, parity=1)
 
     def load_scales(self, origin: Origin, first_step: Value, steps: Value) -> None:
         pipeline, stop = self._pipeline, first_step + steps
@@ -100,7 +100,7 @@ class Loader:
         with loop(first_step, stop) as step, self._empty_stage() as stage:
             if not pipeline.has_scale_step:
                 self._follow_plain_loads()
-            full, count = pipeline.full[stage], self._cursor.count.value
+            full, count = pipeline.full[stage], self._state.count.value
             copier.fill_stage(step, pipeline.scales(stage), full)
             copier.fill_table(
                 step, step == first_step, stop, count, pipeline.storage.scale_table, full
@@ -124,13 +124,13 @@ class Loader:
 
     @contextmanager
     def _empty_stage(self) -> Iterator[Value]:
-        stage = self._cursor.stage.value
-        self._pipeline.empty[stage].wait(self._cursor.parity.value)
+        stage = self._state.stage.value
+        self._pipeline.empty[stage].wait(self._state.parity.value)
         yield stage
-        self._cursor.advance()
+        self._state.advance()
 
 
-class Producer(Loader):
+class TmaProducer(Producer):
     """Loads the operands. `position` is its block's place among its peers, along M and along N."""
 
     def __init__(

@@ -26,14 +26,14 @@ def ceil_div(size: Integer, divisor: Integer) -> Integer:
 class Raster:
     """An order of tiles in which neighbours share operands in L2. It never pads the grid.
 
-    A group is `group` tiles wide (the last may be narrower) and sweeps the whole other axis.
-    Every second group sweeps backwards, and so starts on operands that are still cached.
+    A band is `swizzle` tiles wide (the last may be narrower) and sweeps the whole other axis.
+    Every second band sweeps backwards, and so starts on operands that are still cached.
     """
 
     tiles_m: Integer
     tiles_n: Integer
     along_m: Any
-    group: Integer
+    swizzle: Integer
 
     def place(self, tile: Integer) -> tuple[Integer, Integer, Integer]:
         """The batch, and the tile's index along M and along N."""
@@ -41,11 +41,11 @@ class Raster:
         breadth = self.tiles_m + self.tiles_n - length
         batch = tile // (length * breadth)
         in_batch = tile - batch * length * breadth
-        sweep = in_batch // (length * self.group)
-        in_sweep = in_batch - sweep * length * self.group
-        width = least(self.group, breadth - sweep * self.group)
+        sweep = in_batch // (length * self.swizzle)
+        in_sweep = in_batch - sweep * length * self.swizzle
+        width = least(self.swizzle, breadth - sweep * self.swizzle)
         progress = in_sweep // width
-        across = sweep * self.group + in_sweep - progress * width
+        across = sweep * self.swizzle + in_sweep - progress * width
         along = choose(sweep & 1, length - 1 - progress, progress)
         return batch, choose(self.along_m, along, across), choose(self.along_m, across, along)
 
@@ -72,14 +72,14 @@ class Triangle:
 
 
 @dataclass(frozen=True)
-class Segment:
+class WorkTile:
     tile: Integer
     first_step: Integer
     steps: Integer
 
 
 @dataclass(frozen=True)
-class Division:
+class StreamKSplit:
     """Whole tiles go round the workers. The stream-K workers share the others' K steps evenly.
 
     There are at least as many of those as split tiles, so each works on at most two of them,
@@ -117,27 +117,27 @@ class Division:
         return worker + tile - self.whole_tiles
 
 
-class Itinerary:
-    """One worker's segments: its whole tiles, then its share of the split ones."""
+class TileScheduler:
+    """One worker's work tiles: its whole tiles, then its share of the split ones."""
 
-    def __init__(self, division: Division, worker: Integer) -> None:
-        self._division, self._worker = division, worker
-        self._wholes = (division.whole_tiles + division.workers - 1 - worker) // division.workers
-        begin = division.share_begin(worker)
-        share = division.share_begin(worker + 1) - begin
-        self._split_tile = begin // division.k_steps
-        self._split_step = begin - self._split_tile * division.k_steps
-        self._head = least(share, division.k_steps - self._split_step)
+    def __init__(self, split: StreamKSplit, worker: Integer) -> None:
+        self._split, self._worker = split, worker
+        self._wholes = (split.whole_tiles + split.workers - 1 - worker) // split.workers
+        begin = split.share_begin(worker)
+        share = split.share_begin(worker + 1) - begin
+        self._split_tile = begin // split.k_steps
+        self._split_step = begin - self._split_tile * split.k_steps
+        self._head = least(share, split.k_steps - self._split_step)
         self._tail = share - self._head
         self.length = self._wholes + (self._head > 0) + (self._tail > 0)
 
-    def segment(self, index: Integer) -> Segment:
-        """Past the end, a segment has no steps."""
-        division, past = self._division, index - self._wholes
+    def work_tile(self, index: Integer) -> WorkTile:
+        """Past the end, a work has no steps."""
+        split, past = self._split, index - self._wholes
         split_steps = self._head * (past == 0) + self._tail * (past == 1)
-        split_tile = division.whole_tiles + self._split_tile + past
-        return Segment(
-            tile=choose(past < 0, self._worker + index * division.workers, split_tile),
+        split_tile = split.whole_tiles + self._split_tile + past
+        return WorkTile(
+            tile=choose(past < 0, self._worker + index * split.workers, split_tile),
             first_step=self._split_step * (past == 0),
-            steps=choose(past < 0, division.k_steps, split_steps),
+            steps=choose(past < 0, split.k_steps, split_steps),
         )

@@ -13,7 +13,7 @@ from . import ptx
 from .arguments import Record
 from .barriers import Mbarrier
 from .control_flow import Registers, Value, loop, when
-from .scheduler import Division
+from .scheduler import StreamKSplit
 
 # A counter has the tickets taken in its low half, and the sums that are ready in its high half.
 READY = 1 << 16
@@ -48,10 +48,10 @@ def _stays_in_registers(position: Value) -> Value:
     return position < 2
 
 
-def gather_in_workspace(
+def reduce_in_workspace(
     accumulators: Registers,
     schedule: Record,
-    division: Division,
+    split: StreamKSplit,
     worker: Value,
     tile: Value,
     warp: Value,
@@ -63,14 +63,14 @@ def gather_in_workspace(
     together. `warp` counts through the `warps` of the whole cluster.
     """
     lane, warp_bytes = cute.arch.lane_idx(), 4 * len(accumulators) * WARP_THREADS
-    first, last = division.contributors(tile)
+    first, last = split.contributors(tile)
     others = last - first
-    counter = schedule.counters + 4 * Int64((tile - division.whole_tiles) * warps + warp)
+    counter = schedule.counters + 4 * Int64((tile - split.whole_tiles) * warps + warp)
     ticket = ptx.fetch_add(counter, 1, "relaxed", only_if=lane == 0)
     is_last = Boolean((cute.arch.shuffle_sync(ticket, 0) & (READY - 1)) == others)
 
     def slot(owner: Value) -> Value:
-        return schedule.partials + Int64(division.slot(owner, tile) * warps + warp) * warp_bytes
+        return schedule.partials + Int64(split.slot(owner, tile) * warps + warp) * warp_bytes
 
     total = _Sum(accumulators, "global.cg", slot)
     stays = is_last & _stays_in_registers(worker - first)
@@ -85,7 +85,7 @@ def gather_in_workspace(
     return is_last
 
 
-def gather_in_cluster(
+def reduce_in_cluster(
     accumulators: Registers,
     parts: Value,
     part: Value,
@@ -94,7 +94,7 @@ def gather_in_cluster(
     memory: Value,
     barrier: Mbarrier,
 ) -> Value:
-    """The blocks deal out the warps' rows, and send each other their sums.
+    """The blocks schedule out the warps' rows, and send each other their sums.
 
     These arrive in `memory`, the pipeline's stages, which every block has drained by then.
     """

@@ -20,7 +20,7 @@ def pairs_in_word(weight: str) -> int:
     return 16 // DTYPES[weight].bits
 
 
-class Group:
+class ScaleGroup:
     """Weights of type `weight` that share a scale and a zero point, each given twice in a word."""
 
     def __init__(self, weight: str, dtype: str, scale: Value, zero: Value) -> None:

@@ -87,6 +87,7 @@ class Warps:
         )
         box.prefetch = lambda *_: None
         self._staged, self._direct = self._load("epilogue.staged"), self._load("epilogue.direct")
+        self._mbarriers = self._load("barriers").Mbarriers
         assert not interpreter.unused_edits
 
     @contextlib.contextmanager
@@ -117,7 +118,7 @@ class Warps:
 
     def _run_staged(self, buffers, spec, args, products):
         shape, (batches, m, n) = self._staged.geometry(spec), products[0].shape
-        groups = 1 if spec.schedule == "pingpong" else shape.math_groups
+        groups = 1 if spec.schedule == "pingpong" else shape.math_warp_groups
         self._gpu.start(128 * groups, buffers)
         warp, lane = np.divmod(self._gpu.thread, 32)
         first_row = warp // 4 * shape.mma_rows + warp % 4 * 16

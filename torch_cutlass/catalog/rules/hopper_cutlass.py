@@ -2,7 +2,7 @@
 
 from ..architectures import ARCHITECTURES
 from ..dtypes import DTYPES
-from ..geometry import GROUP_THREADS, WGMMA_ROWS
+from ..geometry import WARP_GROUP_THREADS, WGMMA_ROWS
 from ..layouts import LAYOUTS
 from ..quantized import BLOCKWISE, GROUPWISE, SCALE_BLOCK, packed_block_k
 from ..rule import Rules
@@ -52,10 +52,10 @@ def cutlass_blocking(spec: KernelSpec) -> Rules:
         )
     yield from variant_blocking(spec)
     yield from _cutlass_scales(spec)
-    registers = rows * columns // (warp_groups * GROUP_THREADS) * (2 if spec.promotes else 1)
+    registers = rows * columns // (warp_groups * WARP_GROUP_THREADS) * (2 if spec.promotes else 1)
     registers //= 2 if HALF_SUMS in spec.traits else 1
     if spec.dense_op == "mixed_gemm":
-        registers += rows * tile_k // (2 * warp_groups * GROUP_THREADS)
+        registers += rows * tile_k // (2 * warp_groups * WARP_GROUP_THREADS)
     elif spec.scale_block == GROUPWISE:
         registers += columns // 4
     yield registers <= CUTLASS_REGISTERS, "the accumulators would spill"

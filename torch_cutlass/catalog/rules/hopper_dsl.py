@@ -41,7 +41,7 @@ def dsl_blocking(spec: KernelSpec) -> Rules:
     yield shape.mma_rows % WGMMA_ROWS == 0, "each warp group takes a multiple of 64 rows"
     yield shape.mma_columns % 8 == 0, "WGMMA's width is a multiple of 8"
     yield (
-        shape.sum_registers + SPARE_REGISTERS <= shape.math_registers,
+        shape.accumulator_registers + SPARE_REGISTERS <= shape.math_registers,
         "the accumulators would spill",
     )
     at_launch = SM_REGISTERS // (shape.threads * shape.resident_blocks) // 8 * 8

@@ -1,7 +1,7 @@
 """The limits of CUTLASS's rarer Hopper kernels: see catalog/variants.py."""
 
 from ..dtypes import HALF_TYPES
-from ..geometry import GROUP_THREADS
+from ..geometry import WARP_GROUP_THREADS
 from ..layouts import LAYOUTS
 from ..rule import Rules
 from ..spec import KernelSpec
@@ -64,10 +64,10 @@ def variant_blocking(spec: KernelSpec) -> Rules:
     yield spec.cluster_size == 1, "cp.async cannot multicast"
     warp_groups = 2 if spec.schedule == "cooperative" else 1
     yield (
-        tile_m * tile_n <= ASYNC_ACCUMULATORS * warp_groups * GROUP_THREADS,
+        tile_m * tile_n <= ASYNC_ACCUMULATORS * warp_groups * WARP_GROUP_THREADS,
         "the accumulators would spill",
     )
-    threads = GROUP_THREADS * (2 if spec.schedule == "plain" else 1)
+    threads = WARP_GROUP_THREADS * (2 if spec.schedule == "plain" else 1)
     for extent, is_k_major in ((tile_m, layout.a_is_k_major), (tile_n, layout.b_is_k_major)):
         length, rows = (tile_k, extent) if is_k_major else (extent, tile_k)
         across = min(threads, length // spec.alignment)

@@ -4,7 +4,7 @@ from math import gcd
 
 from ..architectures import ARCHITECTURES
 from ..dtypes import DTYPES, FP8_TYPES, HALF_TYPES
-from ..geometry import GROUP_THREADS, WGMMA_ROWS
+from ..geometry import WARP_GROUP_THREADS, WGMMA_ROWS
 from ..layouts import LAYOUTS
 from ..rule import Rules
 from ..spec import KernelSpec
@@ -80,7 +80,7 @@ def blocking_rules(spec: KernelSpec) -> Rules:
     depths = (128, 256) if spec.operand.bytes == 1 else (FORMATS[spec.operand.bytes].block_k,)
     yield depth in depths, f"only a tile K in {list(depths)} reads the stored metadata"
     yield columns * depth % 1024 == 0, "CuTe slices the stages of `b` at whole swizzle periods only"
-    sums = rows * columns // (warp_groups * GROUP_THREADS)
+    sums = rows * columns // (warp_groups * WARP_GROUP_THREADS)
     # FP16 sums lie two to a register, and the epilogue needs room to widen them.
     registers = sums * 2 if promotes(spec) else sums // 2 + 16 if spec.traits else sums
     yield registers <= REGISTERS, "the accumulators would spill"

@@ -67,7 +67,7 @@ class Outbox:
         cute.arch.cp_async_bulk_commit_group()
 
     def send_strip(
-        self, wide: TensorMap, narrow: TensorMap, at: Coordinates, words: Sequence[Value]
+        self, wide: TensorMap, chunk: TensorMap, at: Coordinates, words: Sequence[Value]
     ) -> None:
         """A whole strip by TMA, with as few instructions between its stores as can be."""
         shape, (column, row, batch) = self._shape, at
@@ -79,7 +79,7 @@ class Outbox:
                 (i, shape.wide_columns, wide) for i in range(start, middle, shape.wide_columns)
             ]
             pieces += [
-                (i, shape.chunk_columns, narrow) for i in range(middle, stop, shape.chunk_columns)
+                (i, shape.chunk_columns, chunk) for i in range(middle, stop, shape.chunk_columns)
             ]
             buffer = self._free_buffer() - 2 * STRIP_ROWS * start
             for first, width, _ in pieces:

@@ -12,14 +12,14 @@ from ...catalog.tensor_memory import LANES, is_folded, tensor_memory
 from .. import ptx
 from ..barriers import Ring
 from ..control_flow import Registers, Value
-from ..pipeline import Cursor
+from ..pipeline import PipelineState
 from . import instructions
 
 WIDEST_LOAD = 128
 
 
 @dataclass(frozen=True)
-class Buffers:
+class AccumulatorPipeline:
     """Each block of a pair learns when a buffer is full. Only the first learns when it is empty."""
 
     spec: KernelSpec
@@ -66,18 +66,18 @@ def column_loads(spec: KernelSpec) -> Iterator[tuple[int, int]]:
             start += width
 
 
-class Drain:
+class AccumulatorReader:
     """One warp. It takes its whole share at once, and so frees a buffer before its epilogue."""
 
-    def __init__(self, buffers: Buffers, memory_address: Value, share: Share) -> None:
+    def __init__(self, buffers: AccumulatorPipeline, tmem: Value, share: Share) -> None:
         self._buffers, self._spec = buffers, buffers.spec
-        self._address = memory_address + share.lane * instructions.LANE
-        self._cursor = Cursor(tensor_memory(self._spec).buffers, parity=0)
+        self._address = tmem + share.lane * instructions.LANE
+        self._state = PipelineState(tensor_memory(self._spec).buffers, parity=0)
         self.accumulators = Registers(Float32, geometry(self._spec).accumulators)
 
     def take(self) -> None:
-        spec, buffer = self._spec, self._cursor.stage.value
-        self._buffers.ring.full[buffer].wait(self._cursor.parity.value)
+        spec, buffer = self._spec, self._state.stage.value
+        self._buffers.ring.full[buffer].wait(self._state.parity.value)
         instructions.fence_after_sync()
         first = self._address + buffer * tensor_memory(spec).buffer_columns
         words = [
@@ -87,7 +87,7 @@ class Drain:
         ]
         instructions.fence_before_sync()
         self._buffers.ring.empty[buffer].signal(self._buffers.leader, spec.cluster_size > 1)
-        self._cursor.advance()
+        self._state.advance()
         # Integers that are scaled become FP32. Those that are not keep their bits.
         converts = spec.operand.is_integer and spec.dtype_out != "s32"
         self.accumulators.write([Float32(w) if converts else ptx.as_float(w) for w in words])

@@ -12,7 +12,7 @@ from ..arguments import Record
 from ..control_flow import Value
 from ..groups import Origin
 from ..operands import MMA_K_BYTES
-from ..pipeline import Producer
+from ..pipeline import TmaProducer
 from ..scheduler import ceil_div
 from ..tma import Box, TensorMap
 from . import instructions
@@ -44,7 +44,7 @@ def atom_maps(spec: KernelSpec, args: Record) -> list[TensorMap]:
     ]
 
 
-class AtomProducer(Producer):
+class AtomProducer(TmaProducer):
     """Its third list of maps is `atom_maps`. Each block of a pair needs all the scales of `b`."""
 
     def _fill(self, stage: Value, origin: Origin, step: Value, other_bytes: int = 0) -> None:
@@ -58,7 +58,7 @@ class AtomProducer(Producer):
             _box(self._spec).load(source, at, address, self._pipeline.full[stage])
 
 
-def copy_atoms(spec: KernelSpec, source: Value, memory_address: Value) -> None:
+def copy_atoms(spec: KernelSpec, source: Value, tmem: Value) -> None:
     """One set of columns serves every step.
 
     PTX orders an MMA after an earlier copy. That a copy also waits for earlier MMAs is not in the
@@ -67,11 +67,11 @@ def copy_atoms(spec: KernelSpec, source: Value, memory_address: Value) -> None:
     memory = tensor_memory(spec)
     for index, atom in enumerate(product(range(1 + memory.b_bands), range(memory.k_atoms))):
         matrix = Int64(address_field(source + index * ATOM_BYTES)) + atom_descriptor()
-        instructions.copy_atom(spec.mma_blocks, memory_address + memory.atom_column(*atom), matrix)
+        instructions.copy_atom(spec.mma_blocks, tmem + memory.atom_column(*atom), matrix)
 
 
 def scales_of_slices(
-    spec: KernelSpec, memory_address: Value, column: Value
+    spec: KernelSpec, tmem: Value, column: Value
 ) -> Iterator[tuple[int, tuple[Value, Value]]]:
     """For each instruction of a step: its scales' first byte in their words, and their addresses.
 
@@ -80,5 +80,5 @@ def scales_of_slices(
     memory, depth = tensor_memory(spec), _atom_depth(spec)
     skipped = (column & (ATOM_ROWS - 1)) // (ATOM_ROWS // ATOM_COLUMNS)
     for k in range(0, spec.stored_k, MMA_K_BYTES):
-        of_a, of_b = (memory_address + memory.atom_column(band, k // depth) for band in (0, 1))
+        of_a, of_b = (tmem + memory.atom_column(band, k // depth) for band in (0, 1))
         yield 4 * (k % depth) // depth, (of_a, of_b + skipped)

@@ -8,7 +8,7 @@ from typing import Any
 
 from cutlass import Boolean, Int32, cute
 
-from ...catalog.geometry import GROUP_THREADS, GROUP_WARPS, WARP_THREADS, geometry
+from ...catalog.geometry import WARP_GROUP_THREADS, WARP_GROUP_WARPS, WARP_THREADS, geometry
 from ...catalog.spec import KernelSpec
 from ...catalog.tensor_memory import tensor_memory
 from .. import barriers, ptx
@@ -16,19 +16,19 @@ from ..arguments import Record
 from ..barriers import NamedBarrier
 from ..control_flow import Value, branches, when
 from ..epilogue.staged import StagedEpilogue, epilogue_maps
-from ..loader_warps import Helper
+from ..loader_warps import LoaderWarp
 from ..operands import operand_maps
-from ..pipeline import Pipeline, Producer, prefetch_descriptors
+from ..pipeline import Pipeline, TmaProducer, prefetch_descriptors
 from ..tiling import Tiling
 from . import instructions
-from .accumulators import Buffers, Drain, Share
+from .accumulators import AccumulatorPipeline, AccumulatorReader, Share
 from .atoms import AtomProducer, atom_maps
-from .factors import Factors
-from .mainloop import Multiplier
+from .factors import ScaleFactors
+from .mainloop import MmaWarp
 from .storage import Storage
 from .tile_scheduler import TileQueue
 
-LOADER, MULTIPLIER, DEALER = range(3)
+PRODUCER, MMA, SCHEDULER = range(3)
 # By the warp groups of a block: the registers of an epilogue's thread and of any other.
 # Two groups have all that a thread can address.
 REGISTERS = {3: (216, 72), 4: (200, 56)}
@@ -54,36 +54,38 @@ class Block:
         self._storage = storage = Storage(spec)
         self._pipeline = Pipeline(spec, storage)
         self._queue = TileQueue(spec, storage, rank)
-        self._buffers = Buffers(spec, storage.accumulators, leader=rank & -spec.mma_blocks)
+        self._buffers = AccumulatorPipeline(
+            spec, storage.accumulators, leader=rank & -spec.mma_blocks
+        )
         self._input_barriers = storage.inputs[self._warp]
         self._allocated = NamedBarrier(1, (self._shape.math_warps + 1) * WARP_THREADS)
         self._finished = NamedBarrier(2, self._shape.threads)
 
     def run(self) -> None:
         self._prepare()
-        registers = REGISTERS.get(self._shape.threads // GROUP_THREADS)
-        serves, finishes = branches(self._role >= 0)
-        with serves:
+        registers = REGISTERS.get(self._shape.threads // WARP_GROUP_THREADS)
+        mainloop, epilogue = branches(self._role >= 0)
+        with mainloop:
             if registers:
                 cute.arch.setmaxregister_decrease(registers[1])
-            self._serve()
-        with finishes:
+            self._run_mainloop_warps()
+        with epilogue:
             if registers:
                 cute.arch.setmaxregister_increase(registers[0])
-            self._finish_tiles()
-            self._meet()
+            self._run_epilogue()
+            self._sync_cluster()
 
     def _prepare(self) -> None:
         spec, shape = self._spec, self._shape
-        with when(self._role == LOADER):
+        with when(self._role == PRODUCER):
             prefetch_descriptors(self._operand_maps)
-        with when(self._role == MULTIPLIER):
+        with when(self._role == MMA):
             has_relay = (self._rank == self._buffers.leader) & (spec.mma_blocks > 1)
             in_row_or_column = spec.cluster[0] // spec.mma_blocks + spec.cluster[1] - 1
             self._pipeline.init(in_row_or_column, relays=Int32(has_relay))
             self._buffers.init()
-        with when(self._role == DEALER):
-            self._queue.init(readers=shape.math_warps + 2 + shape.helper_warps)
+        with when(self._role == SCHEDULER):
+            self._queue.init(readers=shape.math_warps + 2 + shape.loader_warps)
         with when(self._role < 0):
             barriers.init(self._input_barriers, arrivals=1)
         cute.arch.mbarrier_init_fence()
@@ -96,26 +98,26 @@ class Block:
         if spec.ragged:
             self._tiling.read_routing(spec.ragged)
 
-    def _serve(self) -> None:
+    def _run_mainloop_warps(self) -> None:
         spec, columns = self._spec, tensor_memory(self._spec).allocated_columns
-        with when(self._role == LOADER):
+        with when(self._role == PRODUCER):
             self._load()
-        with when(self._role == MULTIPLIER):
+        with when(self._role == MMA):
             instructions.allocate(spec.mma_blocks, self._storage.tmem_address, columns)
             self._multiply()
-        with when((self._role == DEALER) & (self._rank == 0)):
-            self._queue.deal(self._args.schedule, self._tiling.tiles)
+        with when((self._role == SCHEDULER) & (self._rank == 0)):
+            self._queue.schedule(self._args.schedule, self._tiling.tiles)
         if spec.gathers:
-            with when(self._role >= GROUP_WARPS):
+            with when(self._role >= WARP_GROUP_WARPS):
                 self._gather()
-        self._meet()
-        with when(self._role == MULTIPLIER):
+        self._sync_cluster()
+        with when(self._role == MMA):
             instructions.fence_after_sync()
             instructions.deallocate(
                 spec.mma_blocks, ptx.load("shared", self._storage.tmem_address), columns
             )
 
-    def _meet(self) -> None:
+    def _sync_cluster(self) -> None:
         """After this no warp of the cluster uses tensor memory, or signals to another block."""
         cute.arch.sync_warp()
         if self._spec.cluster_size > 1:
@@ -124,7 +126,7 @@ class Block:
         else:
             self._finished.sync()
 
-    def _memory_address(self) -> Value:
+    def _tmem_address(self) -> Value:
         """The warp that allocates it meets those of the epilogue."""
         instructions.fence_before_sync()
         self._allocated.sync()
@@ -132,7 +134,7 @@ class Block:
         return cute.arch.make_warp_uniform(ptx.load("shared", self._storage.tmem_address))
 
     def _load(self) -> None:
-        tiling, kind = self._tiling, AtomProducer if self._spec.scale_type else Producer
+        tiling, kind = self._tiling, AtomProducer if self._spec.scale_type else TmaProducer
         producer = kind(
             self._pipeline, self._args, self._operand_maps, tiling.is_b_read_once, tiling.position
         )
@@ -142,32 +144,30 @@ class Block:
         producer.close()
 
     def _gather(self) -> None:
-        tiling, helper = self._tiling, Helper(self._pipeline, self._args)
+        tiling, loader = self._tiling, LoaderWarp(self._pipeline, self._args)
         with self._queue.tiles() as tile:
-            helper.help(tiling.origin(tile), 0, tiling.steps(tile), self._role - GROUP_WARPS)
-        helper.close()
+            loader.load(tiling.origin(tile), 0, tiling.steps(tile), self._role - WARP_GROUP_WARPS)
+        loader.close()
 
     def _multiply(self) -> None:
         tiling = self._tiling
-        multiplier = Multiplier(self._pipeline, self._buffers, self._memory_address())
+        mma = MmaWarp(self._pipeline, self._buffers, self._tmem_address())
         with self._queue.tiles() as tile:
             steps, is_leader = tiling.steps(tile), self._rank == self._buffers.leader
             with when(is_leader):
-                multiplier.multiply(
-                    steps, tiling.origin(tile).column if self._spec.scale_type else 0
-                )
+                mma.multiply(steps, tiling.origin(tile).column if self._spec.scale_type else 0)
             if self._spec.mma_blocks > 1:
                 with when(~is_leader):
-                    multiplier.relay(steps)
+                    mma.relay(steps)
 
-    def _finish_tiles(self) -> None:
+    def _run_epilogue(self) -> None:
         spec, share = self._spec, Share.of(self._spec, self._warp)
-        drain = Drain(self._buffers, self._memory_address(), share)
+        reader = AccumulatorReader(self._buffers, self._tmem_address(), share)
         epilogue = StagedEpilogue(
             spec,
             self._args,
             self._epilogue_maps,
-            drain.accumulators,
+            reader.accumulators,
             staging=self._storage.staging[self._warp],
             barriers=self._input_barriers,
         )
@@ -178,9 +178,11 @@ class Block:
             )
             epilogue.begin(corner, first_row=0)
             epilogue.request_inputs()
-            factors = Factors(spec, self._args, corner) if spec.dense_op == "scaled_gemm" else None
-            drain.take()
+            factors = (
+                ScaleFactors(spec, self._args, corner) if spec.dense_op == "scaled_gemm" else None
+            )
+            reader.take()
             if factors:
-                factors.apply(drain.accumulators)
+                factors.apply(reader.accumulators)
             epilogue.end(is_complete=Boolean(True), next_steps=Int32(0))
         epilogue.close()

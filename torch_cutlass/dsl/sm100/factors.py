@@ -15,7 +15,7 @@ def _load(matrix: Record, batch: Value, index: Value, stride: Value) -> Value:
     return ptx.as_float(ptx.load("global", matrix.data + 4 * offset))
 
 
-class Factors:
+class ScaleFactors:
     """Of the strip of 16 rows at `corner`. They load while its sums are still being made."""
 
     def __init__(self, spec: KernelSpec, args: Record, corner: Origin) -> None:
@@ -34,15 +34,19 @@ class Factors:
         )
         self._columns = [_load(b, corner.batch, column, b.column_stride) for column in columns]
 
-    def apply(self, sums: Registers) -> None:
+    def apply(self, accumulator: Registers) -> None:
         if self._spec.scale_type:
             with when(is_present(self._args.global_scale)):
-                sums.write([ptx.multiply(value, self._global) for value in sums.read()])
+                accumulator.write(
+                    [ptx.multiply(value, self._global) for value in accumulator.read()]
+                )
             return
         pair = (cute.arch.lane_idx() & 3) * 2
-        for first in (4 * eighth + odd for eighth in range(len(sums) // 4) for odd in (0, 1)):
+        for first in (
+            4 * eighth + odd for eighth in range(len(accumulator) // 4) for odd in (0, 1)
+        ):
             holder, lane = divmod(first // 4 * 8 + first % 2, WARP_THREADS)
             of_column = Float32(cute.arch.shuffle_sync(self._columns[holder], pair + lane))
             for index, of_row in zip((first, first + 2), self._rows, strict=True):
-                (value,) = sums.read(index, 1)
-                sums.write([ptx.multiply(ptx.multiply(value, of_row), of_column)], index)
+                (value,) = accumulator.read(index, 1)
+                accumulator.write([ptx.multiply(ptx.multiply(value, of_row), of_column)], index)

@@ -19,9 +19,9 @@ ANSWER_BYTES = 16
 
 def allocate(blocks: int, slot: Value, columns: int) -> None:
     """Leaves the address in shared memory. A block does this once."""
-    group = f"cta_group::{blocks}.sync.aligned"
-    ptx.effect(f"tcgen05.alloc.{group}.shared::cta.b32 [{{$r0}}], {columns};", slot)
-    ptx.effect(f"tcgen05.relinquish_alloc_permit.{group};")
+    suffix = f"cta_group::{blocks}.sync.aligned"
+    ptx.effect(f"tcgen05.alloc.{suffix}.shared::cta.b32 [{{$r0}}], {columns};", slot)
+    ptx.effect(f"tcgen05.relinquish_alloc_permit.{suffix};")
 
 
 def deallocate(blocks: int, address: Value, columns: int) -> None:
@@ -39,7 +39,7 @@ def fence_after_sync() -> None:
 def multiply(
     blocks: int,
     kind: str,
-    sums: Value,
+    accumulator: Value,
     matrices: Sequence[Value],
     shape: Value,
     accumulates: Value,
@@ -49,7 +49,7 @@ def multiply(
     scaled = "[{$r5}], [{$r6}], " if scales else ""
     code = f"tcgen05.mma.cta_group::{blocks}.kind::{kind} [{{$r0}}], {{$r1}}, {{$r2}}, {{$r3}}, "
     code = f"{{ .reg .pred p; setp.ne.b32 p, {{$r4}}, 0; {code}{scaled}p; }}"
-    inputs = (sums, *matrices, Int32(shape), Int32(accumulates), *scales)
+    inputs = (accumulator, *matrices, Int32(shape), Int32(accumulates), *scales)
     with cute.arch.elect_one():
         ptx.effect(code, *inputs)
 

@@ -8,38 +8,38 @@ from ...catalog.geometry import geometry
 from ...catalog.tensor_memory import tensor_memory
 from ..control_flow import Value, loop
 from ..operands import operands_of
-from ..pipeline import Cursor, Pipeline
+from ..pipeline import Pipeline, PipelineState
 from . import instructions
-from .accumulators import Buffers
+from .accumulators import AccumulatorPipeline
 from .atoms import copy_atoms, scales_of_slices
 from .descriptors import address_field, instruction_descriptor, kind_of, operand_descriptor
 
 
-class Multiplier:
+class MmaWarp:
     """In a pair, the first block's multiplies for both, and the second's relays.
 
     Every load counts on a barrier of the block that it fills, as on Hopper. So gathered rows and
     scales need no other path to the first block than the operands take.
     """
 
-    def __init__(self, pipeline: Pipeline, buffers: Buffers, memory_address: Value) -> None:
-        self._pipeline, self._buffers, self._memory = pipeline, buffers, memory_address
+    def __init__(self, pipeline: Pipeline, buffers: AccumulatorPipeline, tmem: Value) -> None:
+        self._pipeline, self._buffers, self._tmem = pipeline, buffers, tmem
         self._spec = spec = pipeline.spec
-        self._stage = Cursor(geometry(spec).stages, parity=0)
+        self._stage = PipelineState(geometry(spec).stages, parity=0)
         # A fresh barrier counts as having finished an odd phase: every buffer starts empty.
-        self._buffer = Cursor(tensor_memory(spec).buffers, parity=1)
+        self._buffer = PipelineState(tensor_memory(spec).buffers, parity=1)
 
     def multiply(self, steps: Value, column: Value) -> None:
         """One tile, of at least one step. `column` is its first."""
         spec, buffers, buffer = self._spec, self._buffers, self._buffer.stage.value
         blocks = spec.mma_blocks
         buffers.ring.empty[buffer].wait(self._buffer.parity.value, spec.cluster_size > 1)
-        sums = self._memory + buffer * tensor_memory(spec).buffer_columns
+        accumulator = self._tmem + buffer * tensor_memory(spec).buffer_columns
         loaders = self._loaders() if spec.cluster_size > 1 else None
         with loop(0, steps) as step:
             stage = self._await_stage()
             instructions.fence_after_sync()
-            self._issue(stage, sums, step, column)
+            self._issue(stage, accumulator, step, column)
             instructions.commit(blocks, self._pipeline.empty[stage], loaders)
             self._stage.advance()
         readers = 0b11 << buffers.leader if blocks > 1 else None
@@ -66,13 +66,13 @@ class Multiplier:
             cute.arch.fence_proxy("async.shared", space="cta")
         return stage
 
-    def _issue(self, stage: Value, sums: Value, step: Value, column: Value) -> None:
+    def _issue(self, stage: Value, accumulator: Value, step: Value, column: Value) -> None:
         spec, operands = self._spec, operands_of(self._spec)
         starts = [Int64(address_field(tile)) for tile in self._pipeline.tiles(stage)]
         slices: Sequence[tuple[int, Sequence[Value]]]
         if spec.scale_type:
-            copy_atoms(spec, self._pipeline.scales(stage), self._memory)
-            slices = list(scales_of_slices(spec, self._memory, column))
+            copy_atoms(spec, self._pipeline.scales(stage), self._tmem)
+            slices = list(scales_of_slices(spec, self._tmem, column))
         else:
             slices = [(0, ())] * (operands[0].depth // operands[0].mma_k)
         for index, (scale_byte, scales) in enumerate(slices):
@@ -80,5 +80,5 @@ class Multiplier:
             matrices = [start + operand_descriptor(operand, index) for start, operand in pairs]
             shape, accumulates = instruction_descriptor(spec, scale_byte), index > 0 or step > 0
             instructions.multiply(
-                spec.mma_blocks, kind_of(spec), sums, matrices, shape, accumulates, scales
+                spec.mma_blocks, kind_of(spec), accumulator, matrices, shape, accumulates, scales
             )

@@ -9,7 +9,7 @@ from ...catalog.spec import KernelSpec
 from .. import barriers, ptx
 from ..arguments import Record
 from ..control_flow import Value, Variable, branches, loop_while, when
-from ..pipeline import Cursor
+from ..pipeline import PipelineState
 from . import instructions
 from .storage import TILE_SLOTS, Storage
 
@@ -31,14 +31,14 @@ class TileQueue:
     @contextmanager
     def tiles(self) -> Iterator[Value]:
         """A reading warp's loop."""
-        cursor, tile = Cursor(TILE_SLOTS, parity=0), Variable()
+        state, tile = PipelineState(TILE_SLOTS, parity=0), Variable()
 
         def has_next() -> Value:
-            slot = cursor.stage.value
-            self._full[slot].wait(cursor.parity.value, self._in_cluster)
+            slot = state.stage.value
+            self._full[slot].wait(state.parity.value, self._in_cluster)
             tile.value = cute.arch.make_warp_uniform(ptx.load("shared", self._storage.tiles[slot]))
             self._empty[slot].signal(0, self._in_cluster)
-            cursor.advance()
+            state.advance()
             return tile.value != NO_TILE
 
         with loop_while(has_next):
@@ -48,18 +48,18 @@ class TileQueue:
         """By the warp that loads, for each tile."""
         self._storage.started.arrive(only_if=(self._rank == 0) & (cute.arch.lane_idx() == 0))
 
-    def deal(self, schedule: Record, tiles: Value) -> None:
+    def schedule(self, schedule: Record, tiles: Value) -> None:
         """By one warp of the first block. Its cluster's own index is the first tile.
 
         A static schedule goes round the clusters. A dynamic one has a cluster for each tile that
         there may be, and takes the tiles of those that it cancels.
         """
-        cursor, tile = Cursor(TILE_SLOTS, parity=1), Variable(cute.arch.cluster_idx()[0])
+        state, tile = PipelineState(TILE_SLOTS, parity=1), Variable(cute.arch.cluster_idx()[0])
         questions = Variable()
         with loop_while(lambda: tile.value != NO_TILE):
             with when(tile.value < tiles):
-                parity = cursor.count.value & 1
-                self._publish(cursor, tile.value)
+                parity = state.count.value & 1
+                self._publish(state, tile.value)
                 # Claiming further ahead would take work from clusters that have none.
                 self._storage.started.wait(parity)
             dynamic, static = branches(schedule.is_dynamic != 0)
@@ -69,13 +69,13 @@ class TileQueue:
             with static:
                 has_more = tiles - tile.value > schedule.workers
                 tile.value = ptx.select(has_more, tile.value + schedule.workers, NO_TILE)
-        self._publish(cursor, Int32(NO_TILE))
+        self._publish(state, Int32(NO_TILE))
 
-    def _publish(self, cursor: Cursor, tile: Value) -> None:
-        slot, lane, blocks = cursor.stage.value, cute.arch.lane_idx(), self._spec.cluster_size
+    def _publish(self, state: PipelineState, tile: Value) -> None:
+        slot, lane, blocks = state.stage.value, cute.arch.lane_idx(), self._spec.cluster_size
         # A lane that fell behind could miss two flips of a barrier.
         cute.arch.sync_warp()
-        self._empty[slot].wait(cursor.parity.value, self._in_cluster)
+        self._empty[slot].wait(state.parity.value, self._in_cluster)
         target, full = self._storage.tiles[slot], self._full[slot]
         if blocks == 1:
             ptx.store("shared", target, tile, only_if=lane == 0)
@@ -84,7 +84,7 @@ class TileQueue:
             rank = lane & (blocks - 1)
             target, full = ptx.in_block(target, rank), full.in_block(rank)
             ptx.send_word(target, tile, full.address, only_if=lane < blocks)
-        cursor.advance()
+        state.advance()
 
     def _cancel(self, parity: Value) -> Value:
         """Must not be called again once it has found no tile."""

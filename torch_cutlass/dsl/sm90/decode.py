@@ -27,9 +27,9 @@ from ..barriers import NamedBarrier
 from ..control_flow import Registers, Value, branches, loop, when
 from ..epilogue.direct import DirectEpilogue
 from ..groups import Origin, Routing
-from ..loader_warps import Helper
+from ..loader_warps import LoaderWarp
 from ..operands import operand_maps, operands_of
-from ..pipeline import Pipeline, Producer, prefetch_descriptors
+from ..pipeline import Pipeline, TmaProducer, prefetch_descriptors
 from ..scheduler import Raster, ceil_div, least
 from ..shared_memory import SharedStorage
 from ..tma import Coordinates
@@ -89,11 +89,11 @@ class Block:
         with loads:
             with when(is_producer):
                 self._load()
-            if self._shape.helper_warps:
+            if self._shape.loader_warps:
                 with when(~is_producer):
                     cute.arch.griddepcontrol_wait()
-                    loader = Helper(self._pipeline, self._args)
-                    loader.help(origin, self._first_step, self._steps, 0)
+                    loader = LoaderWarp(self._pipeline, self._args)
+                    loader.load(origin, self._first_step, self._steps, 0)
                     loader.close()
         with multiplies:
             self._multiply()
@@ -112,7 +112,7 @@ class Block:
 
     def _load(self) -> None:
         is_b_read_once = self._origin.end - self._origin.start <= self._spec.tile[0]
-        producer = Producer(self._pipeline, self._args, self._maps, is_b_read_once)
+        producer = TmaProducer(self._pipeline, self._args, self._maps, is_b_read_once)
         if not self._spec.ragged:
             early_steps = least(self._steps, PREFETCH_BYTES // operands_of(self._spec)[1].bytes)
             producer.wait_for_previous_kernel(self._origin, self._first_step, early_steps)

@@ -27,14 +27,14 @@ def column_runs(address: Value, length: int) -> ColumnScales:
     return lambda column: [of_run(column // length)] * 2
 
 
-def held_columns(held: Registers) -> ColumnScales:
-    return cache(lambda column: held.read(column // 4, 2))
+def cached_columns(cached: Registers) -> ColumnScales:
+    return cache(lambda column: cached.read(column // 4, 2))
 
 
-class Factors:
+class ScaleFactors:
     """Each is loaded and computed once. `rows` is the address of the scale of the first row.
 
-    A sum is named by the first row and column of its piece, and its index there.
+    A sum is named by the first row and column of its subtile, and its index there.
     """
 
     def __init__(self, rows: Value, columns: ColumnScales) -> None:

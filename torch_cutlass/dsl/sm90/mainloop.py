@@ -8,7 +8,7 @@ from ...catalog.geometry import geometry
 from ..arguments import Record
 from ..control_flow import Registers, Value, Variable, when
 from ..operands import operands_of
-from ..pipeline import Cursor, Pipeline
+from ..pipeline import Pipeline, PipelineState
 from .wgmma import Wgmma
 
 
@@ -22,10 +22,10 @@ class Consumer:
         self._pipeline, self._args, self._first_row = pipeline, args, first_row
         self._shape = geometry(pipeline.spec)
         self._order = -1 if pipeline.spec.schedule == "decode" else 1
-        self._cursor = Cursor(self._shape.stages, parity=0)
+        self._state = PipelineState(self._shape.stages, parity=0)
         self.accumulators = Registers(Float32, self._shape.accumulators)
         # Where WGMMA leaves its sums.
-        self._sums = self.accumulators
+        self._mma_accumulators = self.accumulators
 
     def turn_to_group(self, first_row: Value) -> None:
         """Before a tile starts, if its scales are copied from before its first row."""
@@ -33,13 +33,13 @@ class Consumer:
     def start(self) -> None:
         """A tile's first K step."""
         self._multiply(accumulate=False)
-        self._cursor.advance()
+        self._state.advance()
 
     def step(self) -> None:
         self._multiply(accumulate=True)
         warpgroup.wait_group(1)
         self._release_previous()
-        self._cursor.advance()
+        self._state.advance()
 
     def finish(self) -> None:
         warpgroup.wait_group(0)
@@ -47,14 +47,14 @@ class Consumer:
 
     def skip(self, steps: Value) -> None:
         """Past another group's tile, if that has any steps."""
-        self._cursor.skip(steps + Int32(steps > 0) if self._pipeline.has_scale_step else steps)
+        self._state.skip(steps + Int32(steps > 0) if self._pipeline.has_scale_step else steps)
 
     def close(self) -> None:
         """After its last tile."""
 
     def _release_previous(self) -> None:
         blocks = self._pipeline.spec.cluster_size
-        empty = self._pipeline.empty[self._cursor.previous]
+        empty = self._pipeline.empty[self._state.previous]
         if self._pipeline.spec.operation.is_quantized:
             # One lane answers for the loads of all.
             cute.arch.sync_warp()
@@ -66,7 +66,7 @@ class Consumer:
             empty.in_block(peer).arrive(only_if=lane < blocks)
 
     def _await_stage(self) -> None:
-        self._pipeline.full[self._cursor.stage.value].wait(self._cursor.parity.value)
+        self._pipeline.full[self._state.stage.value].wait(self._state.parity.value)
         if self._pipeline.spec.gathers:
             cute.arch.fence_proxy("async.shared", space="cta")
 
@@ -75,12 +75,12 @@ class Consumer:
         wgmma = self._wgmma(shape.mma_columns)
         rows, columns = wgmma.rows(self._first_row, shape.mma_rows), wgmma.columns(0)
         self._await_stage()
-        wgmma.issue(self._sums, rows, columns, accumulate)
+        wgmma.issue(self._mma_accumulators, rows, columns, accumulate)
 
     def _wgmma(self, columns: int) -> Wgmma:
         """On the current stage."""
         operands = operands_of(self._pipeline.spec)[:: self._order]
-        tiles = self._pipeline.tiles(self._cursor.stage.value)[:: self._order]
+        tiles = self._pipeline.tiles(self._state.stage.value)[:: self._order]
         return Wgmma(operands, tiles, columns)
 
     def _lane_row(self) -> Value:

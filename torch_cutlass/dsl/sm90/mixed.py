@@ -14,7 +14,7 @@ from ..control_flow import Registers, Value
 from ..operands import operands_of
 from ..scales import scale_offset
 from ..tma import swizzled
-from ..weights import Group, pairs_in_word, twice
+from ..weights import ScaleGroup, pairs_in_word, twice
 from .mainloop import Consumer
 
 # A lane has one pair of weights in this much of K, and an instruction takes two pairs of a row.
@@ -28,13 +28,13 @@ class ExpandingConsumer(Consumer):
     def start(self) -> None:
         for _ in self._batches(accumulate=False):
             pass
-        self._cursor.advance()
+        self._state.advance()
 
     def step(self) -> None:
         for batch in self._batches(accumulate=True):
             if batch == 0:
                 self._release_previous()
-        self._cursor.advance()
+        self._state.advance()
 
     def _batches(self, accumulate: bool) -> Iterator[int]:
         """Yields after each, once the one before it has finished."""
@@ -42,7 +42,7 @@ class ExpandingConsumer(Consumer):
         wgmma = self._wgmma(shape.mma_columns)
         columns, per_word = wgmma.columns(0), pairs_in_word(spec.dtype_b)
         group_pairs = spec.tile[2] // scale_tiles(spec)["b"].depth // PAIR_K
-        load_block, load_group = cache(self._load_block), cache(self._load_group)
+        load_block, load_group = cache(self._load_block), cache(self._load_scale_group)
 
         def expand(row: int, pair: int) -> Value:
             block, word = divmod(pair // per_word, 4)
@@ -53,9 +53,9 @@ class ExpandingConsumer(Consumer):
         for batch in range(spec.tile[2] // SLICE_K // BATCH_SLICES):
             k_slices = range(batch * BATCH_SLICES, (batch + 1) * BATCH_SLICES)
             words = [
-                expand(strip + below, pair)
+                expand(mma_row + below, pair)
                 for k in k_slices
-                for strip in range(0, shape.mma_rows, WGMMA_ROWS)
+                for mma_row in range(0, shape.mma_rows, WGMMA_ROWS)
                 for pair in (2 * k, 2 * k + 1)
                 for below in (0, 8)
             ]
@@ -69,20 +69,20 @@ class ExpandingConsumer(Consumer):
     def _load_block(self, row: int, block: int) -> list[Value]:
         """This lane's four words of a packed block."""
         operand = operands_of(self._pipeline.spec)[1]
-        width, tile = operand.box.row_bytes, self._pipeline.tiles(self._cursor.stage.value)[1]
+        width, tile = operand.box.row_bytes, self._pipeline.tiles(self._state.stage.value)[1]
         box, start = divmod(block * PACKED_BLOCK_BYTES, width)
         offset = self._lane_row() * width + start + 16 * (cute.arch.lane_idx() & 3)
         # Rows that lie a multiple of 8 apart are swizzled alike.
         corner = tile + (box * operand.extent + row) * width
         return ptx.load_words("shared", corner + swizzled(offset, width))
 
-    def _load_group(self, row: int, group: int) -> Group:
+    def _load_scale_group(self, row: int, index: int) -> ScaleGroup:
         spec = self._pipeline.spec
-        first = self._pipeline.scales(self._cursor.stage.value) + 2 * (self._lane_row() + row)
+        first = self._pipeline.scales(self._state.stage.value) + 2 * (self._lane_row() + row)
         scale, zero = (
-            ptx.pick_bytes(ptx.load("shared", first + scale_offset(spec, name, group), 16), 0x1010)
+            ptx.pick_bytes(ptx.load("shared", first + scale_offset(spec, name, index), 16), 0x1010)
             for name in ("b", "zeros")
         )
         default = twice(spec.dtype_a, DEFAULT_ZEROS.get(spec.dtype_b, 0))
         zero = ptx.select(is_present(self._args.scales.zeros), zero, default)
-        return Group(spec.dtype_b, spec.dtype_a, scale, zero)
+        return ScaleGroup(spec.dtype_b, spec.dtype_a, scale, zero)

@@ -10,7 +10,7 @@ from typing import Any
 from cutlass import Boolean, Int32, cute
 
 from ...catalog.epilogues.graph import STRIP_ROWS
-from ...catalog.geometry import GROUP_WARPS, Geometry, geometry, scale_slack
+from ...catalog.geometry import WARP_GROUP_WARPS, Geometry, geometry, scale_slack
 from ...catalog.spec import KernelSpec
 from .. import barriers
 from ..arguments import Record
@@ -18,12 +18,12 @@ from ..control_flow import Value, Variable, branches, loop, when
 from ..epilogue.staged import PHASES, StagedEpilogue, epilogue_maps
 from ..epilogue.staging import MAX_INPUT_SLOTS
 from ..groups import Origin
-from ..loader_warps import Helper
+from ..loader_warps import LoaderWarp
 from ..operands import operand_maps
-from ..pipeline import Pipeline, Producer, prefetch_descriptors
-from ..scheduler import Division, Itinerary, Segment, choose, least
+from ..pipeline import Pipeline, TmaProducer, prefetch_descriptors
+from ..scheduler import StreamKSplit, TileScheduler, WorkTile, choose, least
 from ..shared_memory import SharedStorage
-from ..split_k import gather_in_cluster, gather_in_workspace
+from ..split_k import reduce_in_cluster, reduce_in_workspace
 from ..tiling import Tiling
 from .consumers import make_consumer
 from .mainloop import Consumer, Pacer
@@ -74,7 +74,7 @@ class Block:
             choose(parts > 1, self._part, cluster),
             cluster * (parts > 1),
         )
-        self._division = Division(
+        self._split = StreamKSplit(
             tiles=choose(parts > 1, 1, tiling.tiles),
             k_steps=tiling.k_steps,
             workers=choose(parts > 1, parts, schedule.workers),
@@ -89,10 +89,10 @@ class Block:
             cute.arch.setmaxregister_decrease(self._shape.load_registers)
             with when(self._warp == self._shape.math_warps):
                 self._load()
-            if helpers := self._shape.helper_warps:
-                helper = self._warp - self._shape.math_warps - 1
-                with when((helper >= 0) & (helper < helpers)):
-                    self._help(helper)
+            if loaders := self._shape.loader_warps:
+                loader_index = self._warp - self._shape.math_warps - 1
+                with when((loader_index >= 0) & (loader_index < loaders)):
+                    self._load_beside(loader_index)
         with multiplies:
             cute.arch.setmaxregister_increase(self._shape.math_registers)
             self._multiply()
@@ -103,10 +103,10 @@ class Block:
         with when(self._warp == math_warps + 1):
             prefetch_descriptors(self._operand_maps)
         with when(self._warp == math_warps + 2):
-            readers = GROUP_WARPS if self._is_pingpong else math_warps
+            readers = WARP_GROUP_WARPS if self._is_pingpong else math_warps
             self._pipeline.init(readers * self._spec.cluster_size)
             if self._is_pingpong:
-                barriers.init(self._storage.turns, arrivals=GROUP_WARPS)
+                barriers.init(self._storage.turns, arrivals=WARP_GROUP_WARPS)
         with when(self._warp < math_warps):
             barriers.init(self._warp_barriers, arrivals=1)
         cute.arch.mbarrier_init_fence()
@@ -117,48 +117,46 @@ class Block:
             cute.arch.griddepcontrol_wait()
             self._tiling.read_routing(ragged)
             tiles = self._tiling.tiles
-            self._division = replace(
-                self._division, tiles=tiles, whole_tiles=tiles, stream_k_workers=0
-            )
-        self._itinerary = Itinerary(self._division, self._worker)
+            self._split = replace(self._split, tiles=tiles, whole_tiles=tiles, stream_k_workers=0)
+        self._scheduler = TileScheduler(self._split, self._worker)
         if self._spec.cluster_size > 1:
             cute.arch.cluster_wait()
 
-    def _segment(self, index: Value) -> Segment:
-        segment = self._itinerary.segment(index)
+    def _work_tile(self, index: Value) -> WorkTile:
+        work = self._scheduler.work_tile(index)
         if self._spec.ragged != "k":
-            return segment
-        return replace(segment, steps=self._tiling.steps(segment.tile, only_if=segment.steps > 0))
+            return work
+        return replace(work, steps=self._tiling.steps(work.tile, only_if=work.steps > 0))
 
     def _origin(self, tile: Value) -> Origin:
         return self._tiling.origin(tile if self._spec.ragged else self._first_tile + tile)
 
     def _load(self) -> None:
         tiling = self._tiling
-        producer = Producer(
+        producer = TmaProducer(
             self._pipeline, self._args, self._operand_maps, tiling.is_b_read_once, tiling.position
         )
-        with loop(0, self._itinerary.length) as index:
-            segment = self._segment(index)
-            origin = self._origin(segment.tile)
+        with loop(0, self._scheduler.length) as index:
+            work = self._work_tile(index)
+            origin = self._origin(work.tile)
             with when(not self._spec.ragged and index == 0):
-                early_steps = least(segment.steps, PREFETCH_STEPS)
-                producer.wait_for_previous_kernel(origin, segment.first_step, early_steps)
-            producer.load(origin, segment.first_step, segment.steps)
+                early_steps = least(work.steps, PREFETCH_STEPS)
+                producer.wait_for_previous_kernel(origin, work.first_step, early_steps)
+            producer.load(origin, work.first_step, work.steps)
         producer.close()
 
-    def _help(self, helper: Value) -> None:
-        loader = Helper(self._pipeline, self._args)
+    def _load_beside(self, loader_index: Value) -> None:
+        loader = LoaderWarp(self._pipeline, self._args)
         cute.arch.griddepcontrol_wait()
-        with loop(0, self._itinerary.length) as index:
-            segment = self._segment(index)
-            loader.help(self._origin(segment.tile), segment.first_step, segment.steps, helper)
+        with loop(0, self._scheduler.length) as index:
+            work = self._work_tile(index)
+            loader.load(self._origin(work.tile), work.first_step, work.steps, loader_index)
         loader.close()
 
     def _multiply(self) -> None:
-        shape, warp, itinerary = self._shape, self._warp, self._itinerary
-        group, ragged = warp >> 2, self._spec.ragged
-        first_row = 0 if self._is_pingpong else group * shape.mma_rows
+        shape, warp, scheduler = self._shape, self._warp, self._scheduler
+        warp_group, ragged = warp >> 2, self._spec.ragged
+        first_row = 0 if self._is_pingpong else warp_group * shape.mma_rows
         consumer = make_consumer(self._pipeline, self._args, first_row)
         epilogue = StagedEpilogue(
             self._spec,
@@ -170,32 +168,32 @@ class Block:
         )
         cute.arch.griddepcontrol_wait()
         if self._is_pingpong:
-            consumer.skip(group * self._segment(Int32(0)).steps)
+            consumer.skip(warp_group * self._work_tile(Int32(0)).steps)
 
-        first, stride = (group, 2) if self._is_pingpong else (0, 1)
-        with loop(first, itinerary.length, stride) as index:
-            segment = self._segment(index)
-            is_whole = Boolean(bool(ragged) or segment.steps == self._division.k_steps)
+        first, stride = (warp_group, 2) if self._is_pingpong else (0, 1)
+        with loop(first, scheduler.length, stride) as index:
+            work = self._work_tile(index)
+            is_whole = Boolean(bool(ragged) or work.steps == self._split.k_steps)
             warp_row = first_row + (warp & 3) * STRIP_ROWS
             if self._is_pingpong:
                 # While it waits for its turn: after that, any delay idles the tensor cores.
-                epilogue.begin(self._origin(segment.tile), warp_row)
+                epilogue.begin(self._origin(work.tile), warp_row)
                 epilogue.request_inputs()
-                self._storage.turns[group].wait(((index >> 1) ^ group ^ 1) & 1)
+                self._storage.turns[warp_group].wait(((index >> 1) ^ warp_group ^ 1) & 1)
             if scale_slack(self._spec):
-                consumer.turn_to_group(self._tiling.routing.entry(segment.tile).start)
+                consumer.turn_to_group(self._tiling.routing.entry(work.tile).start)
             consumer.start()
-            done = 1 + self._finish_deferred(consumer, epilogue, segment.steps)
+            done = 1 + self._finish_deferred(consumer, epilogue, work.steps)
 
             if not self._is_pingpong:
-                epilogue.begin(self._origin(segment.tile), warp_row)
+                epilogue.begin(self._origin(work.tile), warp_row)
                 with when(is_whole):
                     epilogue.request_inputs()
-            with loop(done, segment.steps):
+            with loop(done, work.steps):
                 consumer.step()
             if self._is_pingpong:
-                self._storage.turns[group ^ 1].arrive(only_if=cute.arch.lane_idx() == 0)
-            next_steps = self._segment(index + 1).steps
+                self._storage.turns[warp_group ^ 1].arrive(only_if=cute.arch.lane_idx() == 0)
+            next_steps = self._work_tile(index + 1).steps
             consumer.finish()
 
             is_complete = Variable(True, Boolean)
@@ -203,7 +201,7 @@ class Block:
                 consumer.skip(next_steps)
             elif not ragged:
                 with when(~is_whole):
-                    is_complete.value = self._gather(consumer, segment.tile)
+                    is_complete.value = self._reduce(consumer, work.tile)
                     with when(is_complete.value):
                         epilogue.request_inputs()
             epilogue.end(is_complete.value, next_steps)
@@ -226,12 +224,12 @@ class Block:
                 pacer.pause()
         return steps
 
-    def _gather(self, consumer: Consumer, tile: Value) -> Value:
+    def _reduce(self, consumer: Consumer, tile: Value) -> Value:
         warps, peers = self._shape.math_warps, self._spec.cluster_size
         has_sum = Variable(False, Boolean)
         in_cluster, in_workspace = branches(self._parts > 1)
         with in_cluster:
-            has_sum.value = gather_in_cluster(
+            has_sum.value = reduce_in_cluster(
                 consumer.accumulators,
                 self._parts,
                 self._part,
@@ -241,10 +239,10 @@ class Block:
                 barrier=self._warp_barriers[PARTIAL_SUMS],
             )
         with in_workspace:
-            has_sum.value = gather_in_workspace(
+            has_sum.value = reduce_in_workspace(
                 consumer.accumulators,
                 self._args.schedule,
-                self._division,
+                self._split,
                 self._worker,
                 tile,
                 warp=self._peer * warps + self._warp,

@@ -37,7 +37,7 @@ def _view(operand: Operand, tile: Value, first: Value, extent: int, count: int) 
 class Wgmma:
     """The first operand gives the rows, and the second `width` columns.
 
-    Narrow rows for 16-bit columns come from registers, already expanded to that type.
+    Quantized rows for 16-bit columns come from registers, already expanded to that type.
     """
 
     def __init__(self, operands: Sequence[Operand], tiles: Sequence[Value], width: int) -> None:
@@ -47,23 +47,25 @@ class Wgmma:
         sources = warpgroup.OperandSource
         source = sources.SMEM if left.element_bytes == right.element_bytes else sources.RMEM
         if right.element_bytes == 2:
-            kind, sums = warpgroup.MmaF16BF16Op, Float32
+            kind, accumulator = warpgroup.MmaF16BF16Op, Float32
         else:
             types.insert(0, ptx.ELEMENT_TYPES[left.dtype])
             is_integer = DTYPES[left.dtype].is_integer
-            kind, sums = (warpgroup.MmaI8Op, Int32) if is_integer else (warpgroup.MmaF8Op, Float32)
+            kind, accumulator = (
+                (warpgroup.MmaI8Op, Int32) if is_integer else (warpgroup.MmaF8Op, Float32)
+            )
         majors = [OperandMajorMode.K if o.is_k_major else OperandMajorMode.MN for o in operands]
         shape = (WGMMA_ROWS, width, right.mma_k)
-        self._mma = cute.make_tiled_mma(kind(*types, sums, shape, source, *majors))
+        self._mma = cute.make_tiled_mma(kind(*types, accumulator, shape, source, *majors))
 
     def rows(self, first: Value, count: int) -> cute.Tensor:
         view = _view(self._operands[0], self._tiles[0], first, WGMMA_ROWS, count // WGMMA_ROWS)
         return self._mma.make_fragment_A(view)
 
     def rows_in(self, fragments: Registers, count: int) -> cute.Tensor:
-        """The words go through the strips of 64 rows, and then through K."""
-        right, strips = self._operands[1], count // WGMMA_ROWS
-        depth = len(fragments) // (FRAGMENT_WORDS * strips) * right.mma_k
+        """The words go through the instructions along M, and then through K."""
+        right, along_m = self._operands[1], count // WGMMA_ROWS
+        depth = len(fragments) // (FRAGMENT_WORDS * along_m) * right.mma_k
         pointer = cute.recast_ptr(fragments.tensor.iterator, dtype=ptx.ELEMENT_TYPES[right.dtype])
         layout = cute.make_layout(self._mma.partition_shape_A((count, depth)))
         return cute.make_tensor(pointer, layout)
@@ -74,20 +76,20 @@ class Wgmma:
 
     def issue(
         self,
-        sums: Registers,
+        accumulator: Registers,
         rows: cute.Tensor,
         columns: cute.Tensor,
         accumulate: bool,
         k_slices: range | None = None,
     ) -> None:
         """Rows in registers hold only the `k_slices`; those in shared memory hold all."""
-        mma, held = self._mma, cute.size(rows, mode=[2])
+        mma, present = self._mma, cute.size(rows, mode=[2])
         shape = (cute.size(rows, mode=[1]) * WGMMA_ROWS, self._width)
         total = cute.make_tensor(
-            sums.tensor.iterator, cute.make_layout(mma.partition_shape_C(shape))
+            accumulator.tensor.iterator, cute.make_layout(mma.partition_shape_C(shape))
         )
         warpgroup.fence()
-        for index, k in enumerate(k_slices or range(held)):
+        for index, k in enumerate(k_slices or range(present)):
             mma.set(warpgroup.Field.ACCUMULATE, accumulate or index > 0)
-            cute.gemm(mma, total, rows[None, None, k % held], columns[None, None, k], total)
+            cute.gemm(mma, total, rows[None, None, k % present], columns[None, None, k], total)
         warpgroup.commit_group()

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ...catalog.dtypes import DTYPES
 from ...catalog.epilogues.nodes import TRANSCENDENTAL
 from ...catalog.epilogues.stages import stages
-from ...catalog.geometry import GROUP_THREADS, WGMMA_ROWS, Geometry, geometry
+from ...catalog.geometry import WARP_GROUP_THREADS, WGMMA_ROWS, Geometry, geometry
 from ...catalog.quantized import BLOCKWISE, GROUPWISE
 from ...catalog.spec import KernelSpec
 from ..gpus import Gpu
@@ -130,13 +130,13 @@ def count_work(spec: KernelSpec, work: Workload, schedule: Schedule, gpu: Gpu) -
         straddles=a_reads * work.straddling[0] + b_reads * work.straddling[1],
         outside=shape.stage_bytes / LINE_BYTES - a_inside - b_inside,
         stages=shape.stages * min(shape.resident_blocks, tiles),
-        warp_group_cycles=(spec.promotes or is_mixed) * mma_cycles / shape.math_groups,
+        warp_group_cycles=(spec.promotes or is_mixed) * mma_cycles / shape.math_warp_groups,
         pieces=promoted / (width / 2),
         promoted=promoted,
         scaled_in_blocks=promoted * (spec.scale_block == BLOCKWISE),
         scaled_singly=promoted * (spec.scale_block == GROUPWISE),
         expanded=is_mixed * _expanded(spec),
-        warp_groups=shape.math_groups,
+        warp_groups=shape.math_warp_groups,
         overlap=tiles / ceil_div(tiles, shape.resident_blocks),
         odd_wave=(tiles > 1) * (-tiles % shape.resident_blocks) / tiles,
         steps=steps,
@@ -167,7 +167,7 @@ def count_work(spec: KernelSpec, work: Workload, schedule: Schedule, gpu: Gpu) -
 
 def _expanded(spec: KernelSpec) -> float:
     """The weights that a thread expands in a K step, with their scales counted as more weights."""
-    rows = geometry(spec).mma_rows / GROUP_THREADS
+    rows = geometry(spec).mma_rows / WARP_GROUP_THREADS
     group = spec.scale_block[2] if spec.scale_block else spec.tile[2]
     return rows * spec.tile[2] * (1 + SCALE_OVERHEAD / group)
 
