@@ -161,7 +161,8 @@ class Lowering:
         ops, used = self._ops(result), ordered(nodes, stop_at=sources)
         sources = {x: read for x, read in {**self._scalars(), **sources}.items() if x in used}
         computed = [x for x in used if x not in sources]
-        on_pair = {**on_pairs(ops), "round": _rounded, "narrow": partial(_rounded, dtype=result)}
+        on_pair = dict(on_pairs(ops))
+        on_pair.update(round=_rounded, narrow=partial(_rounded, dtype=result))
         single, arguments = _by_column(computed, sources), {x for y in computed for x in y.args}
 
         def column(known: Mapping[Node, Pair], odd: int, activation: str | None) -> list[Any]:
