@@ -4,11 +4,13 @@ import re
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 
 from torch_cutlass.catalog import abi
 from torch_cutlass.catalog.manifest import Manifest
+from torch_cutlass.catalog.operations import OPERATIONS
 from torch_cutlass.codegen import cache, imports, objects
 from torch_cutlass.codegen.objects import DSL_EXPORTER, Objects
 from torch_cutlass.codegen.toolchain import PACKAGE, BuildError
@@ -54,7 +56,7 @@ def keys():
     return {name: objects_of(spec).paths for name, spec in SPECS.items()}
 
 
-def append(path, text="\n# An edit.\n"):
+def append(path, text="\nAN_EDIT = 1\n"):
     with path.open("a") as file:
         file.write(text)
 
@@ -108,10 +110,43 @@ def test_the_kernels_use_no_header_that_their_key_lacks():
     assert ("ConvArgs" in names, names & words) == (True, set())
 
 
+def test_comments_and_docstrings_rebuild_nothing(package):
+    before, path = keys(), package / "dsl/ptx.py"
+    path.write_text(path.read_text().replace('"""', '"""Reworded. ', 1) + "# A comment.\n")
+    assert keys() == before
+
+
+@pytest.mark.parametrize(
+    ("header", "counts"),
+    [('// Own line.\nauto x = "//a";  // Beside.\n', False), ('auto x = "//b";\n', True)],
+)
+def test_a_headers_code_counts_and_its_comments_do_not(tmp_path, monkeypatch, header, counts):
+    monkeypatch.setattr(cache, "CSRC", tmp_path)
+    (tmp_path / "x.h").write_text('auto x = "//a";\n')
+    before = cache.source_digest('#include "x.h"')
+    (tmp_path / "x.h").write_text(header)
+    assert (cache.source_digest('#include "x.h"') != before) == counts
+
+
+def test_a_definition_rebuilds_only_the_kernels_that_have_it(package, monkeypatch):
+    specs = {spec.op: spec for spec in Manifest(include=["dsl_*"])}
+    before = objects._dsl_paths(list(specs.values()))
+    for name in ("mlp.py", "new.py"):
+        append(package / "catalog/epilogues/definitions" / name)
+    # What such an edit does to the catalog of the next process.
+    old = OPERATIONS["gate_grad"]
+    swapped = replace(old.epilogue, outputs=old.epilogue.outputs[::-1])
+    monkeypatch.setitem(OPERATIONS, "gate_grad", replace(old, epilogue=swapped))
+    after = objects._dsl_paths([replace(spec) for spec in specs.values()])
+    assert {spec.op for spec in before if after[spec] != before[spec]} == {"gate_grad"}
+
+
 def test_the_sources_are_those_that_python_imports():
     modules = [DSL_EXPORTER, *map(module_of, SPECS.values())]
     loaded = subprocess.check_output([sys.executable, "-c", IMPORTER, PACKAGE, *modules], text=True)
-    assert set(loaded.split()) == imports.imported_sources(*modules).keys()
+    # The definitions enter a key through its own epilogue.
+    read = {name for name in loaded.split() if ".definitions." not in name}
+    assert read == imports.imported_sources(*modules).keys()
 
 
 @pytest.mark.parametrize(

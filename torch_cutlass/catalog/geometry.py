@@ -240,13 +240,13 @@ def _hopper(spec: KernelSpec) -> Geometry:
     if spec.promotes:
         whole = replace(shape, promoted_columns=columns)
         fits = whole.accumulator_registers + SPARE_REGISTERS <= shape.math_registers
-        # Its warps have neither the registers nor the time to hold an epilogue.
+        # Its warps have neither the registers nor the time to defer an epilogue.
         return whole if fits else replace(shape, promoted_columns=columns // 2)
     if not stages_of(spec.epilogue).can_defer:
         return replace(shape, widest_chunk=64) if _fits_wide_chunks(spec, shape) else shape
     if spec.schedule != "cooperative" or not shape.chunks:
         return shape
-    # What a thread needs to finish a held chunk, beside the accumulators and the held words.
+    # What a thread needs to finish a deferred chunk, beside the accumulators and those chunks.
     finishing = (56 if spec.epilogue.reads_matrices else 48) + (8 if rows > WGMMA_ROWS else 0)
     free = max(0, shape.math_registers - shape.accumulators - finishing)
     chunk_words = max(1, shape.accumulators // shape.chunks // 2)

@@ -77,7 +77,7 @@ def is_present(matrix: Record) -> Value:
 
 
 def is_wide(matrix: Record) -> Value:
-    """Whether it holds the 32 bits of the epilogue's arithmetic, not the kernel's narrow type."""
+    """Whether it holds the 32 bits of the epilogue's arithmetic, not the kernel's output type."""
     return matrix.dtype == DTYPES[matrix.arithmetic].code
 
 

@@ -1,4 +1,4 @@
-"""The ring of stages in shared memory, and the warp that fills it with TMA."""
+"""The mainloop's ring of stages in shared memory, and the producers that fill it."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -34,7 +34,7 @@ class Pipeline:
     first_peer: Value = 0
 
     def init(self, releases: int, relays: Value = 0) -> None:
-        """By one warp. So many `releases` empty a stage; `relays` speak for other blocks."""
+        """By one warp. `releases` arrivals empty a stage. `relays` come from the rest of a pair."""
         self.storage.pipeline.init(1 + geometry(self.spec).loader_warps + relays, releases)
 
     @property

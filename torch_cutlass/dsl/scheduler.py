@@ -1,4 +1,4 @@
-"""Which worker computes which tile, and which part of its K.
+"""The tile scheduler: which worker computes which tile, and which part of its K.
 
 This is integer arithmetic and nothing else, so it runs on Python's ints as it does in a kernel.
 """

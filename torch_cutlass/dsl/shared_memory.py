@@ -40,7 +40,7 @@ class SharedStorage:
         assert self._size == shape.smem_bytes, "the fields do not add up to the geometry's size"
 
     def _declare(self, shape: Geometry) -> None:
-        """They and the pipeline's ring must fit in BARRIER_BYTES."""
+        """A kernel's own barriers. With the pipeline's ring, they must fit in BARRIER_BYTES."""
 
     def _reserve(self, size: int, alignment: int) -> int:
         offset = self._size + -self._size % alignment

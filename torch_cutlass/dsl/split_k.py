@@ -1,6 +1,6 @@
 """Adds up the parts of a tile whose K is split, in the order of K.
 
-Each math warp settles with the warps that have the same rows in the other blocks. One of them ends
+Each math warp reduces with the warps that have the same rows in the other blocks. One of them ends
 up with the whole sum, and goes on to the epilogue; both functions tell a warp if it is that one.
 """
 
@@ -44,7 +44,7 @@ class _Sum:
 
 
 def _stays_in_registers(position: Value) -> Value:
-    """The first two terms of a sum commute."""
+    """Either of the first two terms may start the sum, since they commute."""
     return position < 2
 
 
@@ -94,7 +94,7 @@ def reduce_in_cluster(
     memory: Value,
     barrier: Mbarrier,
 ) -> Value:
-    """The blocks schedule out the warps' rows, and send each other their sums.
+    """Warp w's rows are finished by part `w % parts`, to which the others send their sums.
 
     These arrive in `memory`, the pipeline's stages, which every block has drained by then.
     """

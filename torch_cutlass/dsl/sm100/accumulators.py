@@ -1,4 +1,4 @@
-"""The buffers of sums in tensor memory, and how the epilogue's warps take them into registers."""
+"""The accumulator buffers in TMEM, and how the epilogue's warps read them into registers."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass

@@ -1,7 +1,28 @@
-"""The persistent, warp-specialised GEMM.
+"""Blackwell's persistent, warp-specialised GEMM. In a 2-SM pair, the first block is the leader.
 
-Four or eight warps run the epilogue. Of the next four, one loads, one multiplies, and one deals
-out the tiles. A kernel that gathers has four more for that.
+warps              role
+4 or 8             epilogue ("math warps"): from TMEM to registers, then Hopper's epilogue
+the next 4         TMA producer; MMA warp, which owns TMEM; tile scheduler, in block 0; idle
+0 or 4 more        loader warps: gathered rows of `a`
+
+shared memory      holds
+stages             a tile of `a` and one of `b` each
+staging            each epilogue warp's buffers
+barriers           1 KiB: the pipeline's ring, then the fields of storage.py
+scales             each stage's MX or NVFP4 scales
+
+barrier              completed by                                     awaited by
+full[stage]          producer, loader warps, bytes; a pair's relay    MMA warp
+empty[stage]         the commit of each MMA warp that read the load   producer, loader warps
+accumulators.full    the leader's commit                              epilogue warps
+accumulators.empty   epilogue warps, of both blocks of a pair         the leader's MMA warp
+tile_ring.full       tile scheduler, in every block                   all other working warps
+tile_ring.empty      those warps of every block, in block 0           tile scheduler
+started              block 0's producer, as it starts a tile          tile scheduler
+answered             tile scheduler, and a cancellation's bytes       tile scheduler
+inputs[w]            warp w, and an epilogue input's bytes            warp w
+named 1              MMA and epilogue warps: TMEM is allocated        the same
+named 2, or cluster  all: TMEM may be freed                           all
 """
 
 from typing import Any
@@ -30,7 +51,7 @@ from .tile_scheduler import TileQueue
 
 PRODUCER, MMA, SCHEDULER = range(3)
 # By the warp groups of a block: the registers of an epilogue's thread and of any other.
-# Two groups have all that a thread can address.
+# Two warp groups have all that a thread can address.
 REGISTERS = {3: (216, 72), 4: (200, 56)}
 
 
@@ -127,7 +148,7 @@ class Block:
             self._finished.sync()
 
     def _tmem_address(self) -> Value:
-        """The warp that allocates it meets those of the epilogue."""
+        """The MMA warp, which allocated it, syncs with the epilogue warps."""
         instructions.fence_before_sync()
         self._allocated.sync()
         instructions.fence_after_sync()

@@ -61,7 +61,7 @@ def operand_descriptor(operand: Operand, k_slice: int) -> int:
     """Of one instruction's part of a tile at address 0."""
     box, k = operand.box, k_slice * operand.mma_k
     swizzle = SWIZZLES[box.row_bytes, box.grain]
-    # The rows after which the swizzle repeats: the stride goes from one such group to the next.
+    # The rows after which the swizzle repeats: the stride goes from one such period to the next.
     stride = 128 // box.grain * box.row_bytes
     if operand.is_k_major:
         block, column = divmod(k, box.width)

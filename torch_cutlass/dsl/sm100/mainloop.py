@@ -1,4 +1,4 @@
-"""The warp that has the tensor cores multiply a pipeline's stages."""
+"""The warp that issues the mainloop's tcgen05 MMAs."""
 
 from collections.abc import Sequence
 
@@ -16,7 +16,7 @@ from .descriptors import address_field, instruction_descriptor, kind_of, operand
 
 
 class MmaWarp:
-    """In a pair, the first block's multiplies for both, and the second's relays.
+    """In a pair, the leader's issues the MMAs of both blocks, and the other's relays.
 
     Every load counts on a barrier of the block that it fills, as on Hopper. So gathered rows and
     scales need no other path to the first block than the operands take.

@@ -16,6 +16,7 @@ class Storage(SharedStorage):
         super().__init__(geometry(spec))
 
     def _declare(self, shape: Geometry) -> None:
+        # Of cluster launch control.
         self.answer = self._field(ANSWER_BYTES, alignment=16)
         self.answered = self._mbarrier()
         self.started = self._mbarrier()

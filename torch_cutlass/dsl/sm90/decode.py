@@ -1,8 +1,24 @@
-"""The GEMM for few tokens, which is bound by reading the weights.
+"""Hopper's GEMM for few tokens, which is bound by reading the weights.
 
 The weights are WGMMA's rows and the tokens its columns, so a tile can be as few as 8 tokens.
-A cluster computes one tile: its blocks split K, then add up their sums through distributed shared
-memory, in the order of their ranks.
+A cluster computes one tile: its blocks split K, and add their partial sums in the order of rank.
+
+warps              role, until all of them run the epilogue
+1-2 warp groups    consumers ("math warps"): the WGMMA mainloop
+the next warp      producer: TMA loads
+0 or 1 more        loader warp: block scales, or gathered rows of `a`
+
+shared memory      holds
+stages             a tile of `a` and one of `b` each; in the end, FP32 partial sums by token
+barriers           1 KiB: the pipeline's ring
+scales             each stage's block scales
+
+barrier            completed by                             awaited by
+full[stage]        producer, loader warp, and their bytes   consumers
+empty[stage]       each math warp                           producer, loader warp
+named 1            math warps, done with the stages         math warps, to write partial sums
+block or cluster   all, once the partial sums are written   all, to read them
+cluster            all, once they are read                  all, to exit (only if K is split)
 """
 
 from collections.abc import Iterator, Sequence

@@ -46,7 +46,7 @@ class Consumer:
         self._release_previous()
 
     def skip(self, steps: Value) -> None:
-        """Past another group's tile, if that has any steps."""
+        """Past the other warp group's tile, if that has any steps."""
         self._state.skip(steps + Int32(steps > 0) if self._pipeline.has_scale_step else steps)
 
     def close(self) -> None:
@@ -56,7 +56,7 @@ class Consumer:
         blocks = self._pipeline.spec.cluster_size
         empty = self._pipeline.empty[self._state.previous]
         if self._pipeline.spec.operation.is_quantized:
-            # One lane answers for the loads of all.
+            # One lane arrives, so all lanes must have finished their loads from the stage.
             cute.arch.sync_warp()
         lane = cute.arch.lane_idx()
         if blocks == 1:

@@ -1,4 +1,8 @@
-"""The consumer of packed weights, which become WGMMA's rows in registers."""
+"""The consumer of packed weights, which it expands in registers to be WGMMA's rows.
+
+A stage holds the packed bytes. A loader warp puts their 16-bit scales and zero points beside it.
+The stage is released once the next one's first batch is issued and its own last has finished.
+"""
 
 from collections.abc import Iterator
 from functools import cache

@@ -1,7 +1,24 @@
-"""The persistent, warp-specialised GEMM: one warp loads, and one to three warp groups multiply.
+"""Hopper's persistent, warp-specialised GEMM.
 
-In the cooperative schedule the groups share each tile's rows. In the pingpong schedule two groups
-take whole tiles in turn, so that one multiplies while the other stores.
+Cooperative consumers share each tile's rows. Pingpong has two that take whole tiles in turn.
+
+warps              role
+1-3 warp groups    consumers ("math warps"): the WGMMA mainloop, then the epilogue
+the next warp      producer: TMA loads, multicast among the cluster's peers
+0, 1 or 3 more     loader warps: block scales, or gathered rows of `a`
+
+shared memory      holds
+stages             a tile of `a` and one of `b` each; in the end, a cluster's split-K partial sums
+staging            each math warp's epilogue buffers
+barriers           1 KiB: the pipeline's ring, `turns`, `of_warp`
+scales             each stage's block scales, then `scale_table`
+
+mbarrier           completed by                                 awaited by
+full[stage]        producer, loader warps, and their bytes      consumers
+empty[stage]       each warp that read it, in every peer        producer, loader warps
+turns[i]           the other warp group, after its last WGMMA   pingpong's warp group i
+of_warp[w][0..3]   warp w, and an epilogue input's bytes        warp w
+of_warp[w][4]      warp w, and the other blocks' partial sums   warp w
 """
 
 from dataclasses import replace

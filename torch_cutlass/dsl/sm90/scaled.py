@@ -1,4 +1,9 @@
-"""Consumers of 8-bit operands. They leave scaled FP32 sums, so the epilogue is that of `gemm`."""
+"""Consumers of 8-bit operands. They leave scaled FP32 sums, so the epilogue is that of `gemm`.
+
+Tensor and row scales take a pipeline stage of their own, after a tile's last K step. Block scales
+lie beside each stage or in `scale_table`: a loader warp brings them, on the stage's full barrier.
+With 128 x 128 blocks, two cooperative warp groups take turns to issue, on named barriers 2 and 3.
+"""
 
 from itertools import product, starmap
 from typing import NamedTuple
@@ -46,7 +51,7 @@ class ScaledConsumer(Consumer):
         self._scale()
 
     def _scale(self) -> None:
-        """Takes the step that brings the scales."""
+        """Waits for the stage that holds the scales, applies them, and releases it."""
         width, scales, stage = self._shape.mma_columns, self._args.scales, self._state.stage.value
         self._await_stage()
         rows = self._scales(stage, self._row_scales) + self._row_offset.value
