@@ -65,7 +65,7 @@ class Report:
         try:
             saved = read_json(path).value
             results = [Result(**record) for record in saved["results"]]
-            return cls(saved["gpu"], saved["versions"], saved["settings"], results)
+            return cls(saved["gpu"], dict(saved["versions"]), dict(saved["settings"]), results)
         except (KeyError, TypeError, ValueError) as error:
             raise ValueError(f"{path} is not what --json writes: {error!r}") from None
 

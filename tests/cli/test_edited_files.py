@@ -13,6 +13,7 @@ from tests.support.stored_samples import BUILD, FAILS, PASSES, STORED, WINNERS
 from torch_cutlass.cli import main
 from torch_cutlass.planner.gpus import GPUS
 from torch_cutlass.runtime import tuning, user_files, verify_results
+from torch_cutlass.runtime.stores import StoreError
 from torch_cutlass.runtime.tuning import entry_of
 from torch_cutlass.testing.report import write_report
 
@@ -56,15 +57,18 @@ def test_an_edited_tuning_file_reads_the_same_and_takes_a_new_winner(path, edit)
     assert tuned() == WINNERS
     tuning.save("H200", {KEY: WINNERS[OTHER_KEY]})
     assert tuned() == WINNERS | {KEY: WINNERS[OTHER_KEY]}
-    assert [len(table) for table in tuning.read_document(path)["gpus"].values()] == [len(WINNERS)]
+    assert [len(table) for table in tuning.STORE.open(path).value["gpus"].values()] == [
+        len(WINNERS)
+    ]
 
 
 @pytest.mark.parametrize("edit", EDITS)
 def test_an_edited_record_reads_the_same_and_takes_a_new_result(path, edit):
     path.write_bytes(EDITS[edit]((STORED / "verified_1.json").read_text()))
-    assert verify_results.read_table(path, "B200")[BUILD] == {PASSES: True, FAILS: False}
-    verify_results.save("B200", BUILD, PASSES, False)
-    assert verify_results.read_table(path, "B200")[BUILD] == {PASSES: False, FAILS: False}
+    for passed in (True, False):
+        results = verify_results.read_table(path, "B200")[BUILD]
+        assert (len(results), results[PASSES], results[FAILS]) == (2, passed, False)
+        verify_results.save("B200", BUILD, PASSES, False)
 
 
 def test_saving_keeps_the_title_the_notes_the_link_and_the_permissions(path):
@@ -85,7 +89,7 @@ def test_saving_keeps_the_title_the_notes_the_link_and_the_permissions(path):
 def test_a_read_only_file_stays(path):
     path.write_text(TUNING)
     path.chmod(0o444)
-    with pytest.raises(tuning.TuningError, match="Permission denied"):
+    with pytest.raises(StoreError, match="Permission denied"):
         tuning.save("H200", {KEY: WINNERS[OTHER_KEY]})
     assert path.read_text() == TUNING
 
@@ -109,7 +113,7 @@ def test_an_unclear_file_is_refused_with_its_line_and_stays(path, third_line, ca
     path.write_bytes(content)
     with pytest.warns(tuning.TuningWarning, match=f"edited.json, line 3: {cause}"):
         assert not tuning.tuned_choices("H200")
-    with pytest.raises(tuning.TuningError, match=cause):
+    with pytest.raises(StoreError, match=cause):
         tuning.save("H200", WINNERS)
     assert path.read_bytes() == content
 
@@ -125,7 +129,7 @@ def test_an_unclear_file_is_refused_with_its_line_and_stays(path, third_line, ca
 )
 def test_what_the_parser_cannot_hold_is_refused_and_stays(path, value, cause):
     path.write_text(text := f'{{"version": 1, "gpus": {{}}, "a": {value}}}')
-    with pytest.raises(tuning.TuningError, match=cause):
+    with pytest.raises(StoreError, match=cause):
         tuning.save("H200", WINNERS)
     assert path.read_text() == text
 
@@ -134,8 +138,8 @@ def test_a_repeated_name_is_found_among_other_entries(path):
     lines = TUNING.splitlines(keepends=True)
     at = [index for index, line in enumerate(lines) if '"kernel"' in line][1]
     path.write_text("".join([*lines[: at + 1], *lines[at:]]))
-    with pytest.raises(tuning.TuningError, match=f"line {at + 2}: 'kernel' is named twice"):
-        tuning.read_document(path)
+    with pytest.raises(StoreError, match=f"line {at + 2}: 'kernel' is named twice"):
+        tuning.STORE.open(path)
 
 
 def test_brackets_in_strings_do_not_nest(path):
@@ -152,24 +156,24 @@ def test_a_damaged_entry_is_named_with_its_line_and_cause(path):
 def test_a_huge_file_or_a_pipe_is_refused(path):
     with path.open("wb") as file:
         file.truncate(1 << 36)
-    with pytest.raises(tuning.TuningError, match="over the limit of 32 MiB"):
-        tuning.read_document(path)
+    with pytest.raises(StoreError, match="over the limit of 32 MiB"):
+        tuning.STORE.open(path)
     path.unlink()
     os.mkfifo(path)
-    with pytest.raises(tuning.TuningError, match="not a regular file"):
-        tuning.read_document(path)
+    with pytest.raises(StoreError, match="not a regular file"):
+        tuning.STORE.open(path)
 
 
 def test_a_flood_of_brackets_is_refused_before_it_is_parsed(path):
     path.write_text('{"a": [' + "[]," * 1_000_000)
-    with pytest.raises(tuning.TuningError, match="limit of 2,000,000 strings and brackets"):
-        tuning.read_document(path)
+    with pytest.raises(StoreError, match="limit of 2,000,000 strings and brackets"):
+        tuning.STORE.open(path)
 
 
 def test_a_file_never_grows_past_what_can_be_read(path, monkeypatch):
     path.write_text(TUNING)
     monkeypatch.setattr(user_files, "MOST_BYTES", len(TUNING))
-    with pytest.raises(tuning.TuningError, match="would be over the limit"):
+    with pytest.raises(StoreError, match="would be over the limit"):
         tuning.save("H100", WINNERS)
     assert path.read_text() == TUNING
 

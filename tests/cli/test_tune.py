@@ -105,7 +105,7 @@ def test_an_awkward_output_stays_where_it_was_named_and_is_quoted(gpu, tmp_path,
     assert main(["tune", f"--output={name}", "--script", "train.py", "--", "--rows", "8"]) == 0
     advice = shlex.split(capsys.readouterr().out.splitlines()[-1])
     assert advice[1] == f"TORCH_CUTLASS_TUNING={tmp_path / name}"
-    assert len(tuning.read_document(tmp_path / name)["gpus"]["H100"]) == 1
+    assert len(tuning.STORE.open(tmp_path / name).value["gpus"]["H100"]) == 1
 
 
 def test_options_enter_the_key(gpu, tmp_path):

@@ -15,6 +15,7 @@ from torch_cutlass.planner.schedules import Schedule
 from torch_cutlass.runtime import tuning
 from torch_cutlass.runtime.dispatch import record_plans
 from torch_cutlass.runtime.settings import forget_plans
+from torch_cutlass.runtime.stores import StoreError
 
 CHOICE = Choice("some_kernel", Schedule(4, along_m=True, whole_tiles=9))
 
@@ -96,7 +97,7 @@ def test_an_unreadable_file_warns_once_and_is_never_overwritten(call, path, text
     path.write_text(text)
     (warning,) = call.warnings_of_two_plans()
     assert cause in warning
-    with pytest.raises(tuning.TuningError, match=cause):
+    with pytest.raises(StoreError, match=cause):
         tuning.save(GPU.name, {"key": CHOICE})
     assert path.read_text() == text
 
@@ -124,7 +125,7 @@ def test_racing_writers_lose_nothing(tmp_path):
     path.write_text(document({"unknown": {"written by": "a later release"}}))
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(lambda i: tuning.save(GPU.name, {f"key {i}": CHOICE}, path), range(16)))
-    assert tuning.read_document(path)["gpus"][GPU.name] == {
+    assert tuning.STORE.open(path).value["gpus"][GPU.name] == {
         "unknown": {"written by": "a later release"},
         **{f"key {i}": tuning.entry_of(CHOICE) for i in range(16)},
     }
@@ -132,5 +133,5 @@ def test_racing_writers_lose_nothing(tmp_path):
 
 def test_an_unwritable_path_is_named(tmp_path):
     (tmp_path / "file").touch()
-    with pytest.raises(tuning.TuningError, match=r"cannot write .*file/tuning\.json"):
+    with pytest.raises(StoreError, match=r"cannot write .*file/tuning\.json"):
         tuning.save(GPU.name, {"key": CHOICE}, tmp_path / "file" / "tuning.json")

@@ -20,7 +20,7 @@ from torch_cutlass.host import driver, packages
 from torch_cutlass.planner.gpus import GPUS
 from torch_cutlass.runtime import devices, dispatch, packs, policy
 from torch_cutlass.runtime.calls import Call, Operand
-from torch_cutlass.runtime.libraries import LibraryError, links_shared_runtime
+from torch_cutlass.runtime.libraries import LibraryError, open_library
 from torch_cutlass.runtime.operators import OPERATORS
 from torch_cutlass.runtime.options import current_options
 
@@ -216,7 +216,8 @@ def test_a_shared_pack_holds_none_of_nvidias_library(forms):
     functions = {word for word in defined.split() if word.startswith(("_cu", "cuda_dialect"))}
     assert "_cudaLaunchKernelEx" in functions & set(imports("shared"))
     assert not functions & set(imports("static"))
-    assert [links_shared_runtime(forms / pack_file(f)) for f in ("static", "shared")] == [0, 1]
+    libraries = [open_library(forms / pack_file(form)) for form in ("static", "shared")]
+    assert [library.shares_dsl_runtime for library in libraries] == [False, True]
 
 
 def test_both_forms_load_and_info_tells_them_apart(forms, monkeypatch, capsys):

@@ -10,7 +10,8 @@ import pytest
 from tests.support.emulator.gpu import EmulatedGpu
 from tests.support.emulator.worker import FATAL, RIGHT, SPECS
 from torch_cutlass.cli import main, verify
-from torch_cutlass.runtime import verify_results
+from torch_cutlass.planner.gpus import GPUS
+from torch_cutlass.runtime.verification import results_for
 from torch_cutlass.testing import pool, worker
 from torch_cutlass.testing.results import Outcome, Setup
 from torch_cutlass.testing.worker import verify_in_children
@@ -126,6 +127,6 @@ def test_the_real_worker_feeds_the_record_and_the_report(monkeypatch, tmp_path, 
         "  gemm(a, b) at 40x48x24: crashed: the process ended with status 7",
         "B200: 1 kernel passed, 1 failed",
     ]
-    assert verify_results.results_on(SPECS, "B200") == {RIGHT.name: True, FATAL.name: False}
+    assert results_for(SPECS, GPUS["B200"]) == {RIGHT.name: True, FATAL.name: False}
     report = json.loads((tmp_path / "verify-report.json").read_text())
     assert report["outcomes"] == {"passed": 1, "crashed": 1}

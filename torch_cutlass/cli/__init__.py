@@ -1,6 +1,5 @@
 """The `torch-cutlass` command. Each subcommand is a module with `add_arguments` and `run`."""
 
-from argparse import Namespace
 from collections.abc import Sequence
 
 from .. import __version__
@@ -22,11 +21,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--version", action="version", version=__version__)
     subparsers = parser.add_subparsers(dest="command", required=True)
     for name, module in SUBCOMMANDS.items():
-        module.add_arguments(
-            subparsers.add_parser(name, help=module.__doc__, description=module.__doc__)
-        )
-    return run_command(parser, argv, _run_subcommand)
-
-
-def _run_subcommand(arguments: Namespace) -> int:
-    return int(SUBCOMMANDS[arguments.command].run(arguments))
+        subparser = subparsers.add_parser(name, help=module.__doc__, description=module.__doc__)
+        module.add_arguments(subparser)
+    return run_command(parser, argv, lambda given: SUBCOMMANDS[given.command].run(given))

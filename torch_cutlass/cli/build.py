@@ -8,7 +8,7 @@ from pathlib import Path
 from ..catalog.manifest import PACKS, pack_file
 from ..codegen.build import build_default, build_launcher, build_pack
 from ..codegen.cache import digest
-from ..runtime.packs import library_folder
+from ..runtime.libraries import library_folder
 from .parsing.console import CommandError
 from .parsing.selection import add_selection, has_selection, selected_specs
 

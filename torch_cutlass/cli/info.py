@@ -17,8 +17,8 @@ from ..planner.support import runs_on
 from ..runtime import tuning, verification, verify_results
 from ..runtime.devices import describe, driver_versions, has_run
 from ..runtime.launcher import installed_launcher
-from ..runtime.libraries import LibraryError, links_shared_runtime
-from ..runtime.packs import installed_packs, kernels, library_folder
+from ..runtime.libraries import LibraryError, library_folder
+from ..runtime.packs import kernels, packs_in
 from .parsing.console import counted
 
 
@@ -92,10 +92,10 @@ def _kernels() -> str:
 
 
 def _dsl_runtime() -> str:
-    packs = installed_packs().items()
-    users = [path for path, specs in packs if any(spec.family == "dsl" for spec in specs)]
-    shared = [path.name for path in users if links_shared_runtime(path)]
-    static = [path.name for path in users if path.name not in shared]
+    packs = packs_in(library_folder())
+    users = [pack for pack in packs if any(spec.family == "dsl" for spec in pack.specs.values())]
+    shared = [pack.path.name for pack in users if pack.library.shares_dsl_runtime]
+    static = [pack.path.name for pack in users if not pack.library.shares_dsl_runtime]
     source = dsl_library(SHARED_DSL_RUNTIME) or SHARED_DSL_RUNTIME
     lines = [f"static in {', '.join(static)}: not to be redistributed"] if static else []
     lines += [f"shared by {', '.join(shared)} ({source})"] if shared else []
@@ -132,6 +132,6 @@ def _verified() -> str:
 
 def _tuning() -> str:
     path = tuning.tuning_path()
-    tables = tuning.read_document(path)["gpus"]
+    tables = tuning.STORE.open(path).value["gpus"]
     counts = [f"{counted(len(entries), 'problem')} for {gpu}" for gpu, entries in tables.items()]
     return f"{', '.join(counts) or 'none'} ({path})"

@@ -67,7 +67,7 @@ def run(arguments: Namespace) -> int:
     # A script may change the working folder, and the environment.
     path = (arguments.output or tuning.tuning_path()).absolute()
     # A damaged file is refused now, not after the timing.
-    tuning.read_document(path)
+    tuning.STORE.open(path)
     device = current_gpu("tune")
     gpu = describe(device.index)
     given = {name: value for name in OPTIONS if (value := getattr(arguments, name)) is not None}
@@ -82,7 +82,7 @@ def run(arguments: Namespace) -> int:
         for workload in workloads:
             with workload.settings():
                 winner = race(workload, arguments.candidates)
-            earlier = tuning.stored_choice(gpu.name, winner.key, path)
+            earlier = tuning.stored_choices(path, gpu.name).get(winner.key)
             # After each problem, so that a run cut short keeps what it has.
             tuning.save(gpu.name, {winner.key: winner.choice}, path)
             print(winner, flush=True)

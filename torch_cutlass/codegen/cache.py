@@ -26,8 +26,8 @@ def digest(*parts: str | bytes) -> str:
 
 
 @cache
-def folder_digest(folder: Path, pattern: str = "*") -> str:
-    files = sorted(path for path in folder.rglob(pattern) if path.is_file())
+def folder_digest(folder: Path) -> str:
+    files = sorted(path for path in folder.rglob("*") if path.is_file())
     return digest(*(digest(str(f.relative_to(folder)), f.read_bytes()) for f in files))
 
 

@@ -6,7 +6,7 @@ import shlex
 import shutil
 import subprocess
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
@@ -16,8 +16,7 @@ from pathlib import Path
 from ..catalog import abi
 from ..catalog.targets import capabilities_of, target_for, why_no_build
 from ..host import packages
-from ..host.driver import CUDA_MAJOR
-from ..host.driver import visible_capabilities as _visible_capabilities
+from ..host.driver import CUDA_MAJOR, visible_capabilities
 from ..host.packages import package_path
 
 PACKAGE = Path(__file__).resolve().parents[1]
@@ -30,18 +29,15 @@ class BuildError(RuntimeError):
 
 
 class MissingToolError(BuildError):
-    def __init__(self, tools: Mapping[str, str | None]) -> None:
-        """`tools` has pip's requirement for each, or None for the C++ compiler."""
-        *others, last = tools
+    """Its argument has pip's requirement for each tool, or None for the C++ compiler."""
+
+    def __str__(self) -> str:
+        *others, last = tools = self.args[0]
         names = f"{', '.join(others)} and {last} were" if others else f"{last} was"
         requirements = [requirement for requirement in tools.values() if requirement]
         remedies = ["install g++ or set CXX"] if None in tools.values() else []
         remedies += [packages.pip_install(*requirements)] if requirements else []
-        super().__init__(f"{names} not found; {', and '.join(remedies)}")
-        self.tools = tools
-
-    def __reduce__(self) -> tuple[type, tuple[object]]:
-        return type(self), (self.tools,)
+        return f"{names} not found; {', and '.join(remedies)}"
 
 
 @contextmanager
@@ -50,17 +46,17 @@ def naming_all_missing_tools() -> Iterator[None]:
     try:
         yield
     except MissingToolError as first:
-        tools = dict(first.tools)
+        tools = dict(first.args[0])
         for find in (host_compiler, nvcc, cutlass_include, dsl_version, torch_path):
             tools |= _missing(find)
         raise MissingToolError(tools) from None
 
 
-def _missing(find: Callable[[], object]) -> Mapping[str, str | None]:
+def _missing(find: Callable[[], object]) -> dict[str, str | None]:
     try:
         find()
     except MissingToolError as error:
-        return error.tools
+        return dict(error.args[0])
     return {}
 
 
@@ -193,7 +189,7 @@ def target_archs() -> list[int]:
     is_native = [word.lower() for word in listed] in ([], ["native"], ["auto"])
     source = "a visible GPU is" if is_native else "TORCH_CUDA_ARCH_LIST names"
     archs, faults = set(), []
-    for word in dict.fromkeys((_visible_capabilities() or ["9.0"]) if is_native else listed):
+    for word in dict.fromkeys((visible_capabilities() or ["9.0"]) if is_native else listed):
         if not (capabilities := capabilities_of(word)):
             raise BuildError(
                 f"{source} {word!r}, which is no capability such as 9.0a or 8.6+PTX, "

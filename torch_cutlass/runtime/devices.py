@@ -107,16 +107,13 @@ def _resident_clusters(index: int, context: Any = None) -> tuple[int, ...]:
         probe = driver.CUfunction(launcher.occupancy_probe(index))
         limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         _call("cuFuncSetAttribute", probe, limit, smem_bytes)
-        return tuple(_clusters(probe, size, smem_bytes) for size in range(1, MAX_CLUSTER + 1))
+        # A partition may have no room for a large cluster.
+        query, no_room = "cuOccupancyMaxActiveClusters", "CUDA_ERROR_INVALID_CLUSTER_SIZE"
+        configs = (_one_cluster(size, smem_bytes) for size in range(1, MAX_CLUSTER + 1))
+        return tuple(int(_call(query, probe, config, none_if=no_room) or 0) for config in configs)
     finally:
         # Not through `_call`: a second Ctrl-C could raise on entering a Python function.
         driver.cuCtxSetCurrent(previous)
-
-
-def _clusters(probe: Any, size: int, smem_bytes: int) -> int:
-    """A partition may have no room for a large cluster."""
-    function, config = "cuOccupancyMaxActiveClusters", _one_cluster(size, smem_bytes)
-    return int(_call(function, probe, config, none_if="CUDA_ERROR_INVALID_CLUSTER_SIZE") or 0)
 
 
 def _one_cluster(size: int, smem_bytes: int) -> Any:

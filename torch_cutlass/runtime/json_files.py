@@ -2,15 +2,32 @@
 
 import json
 import re
-from collections import Counter
-from collections.abc import Iterable
+from collections import Counter, UserDict
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from .user_files import ContentError, quoted, read_text
 
 # Bounds the parser's time and memory. A tuning file of the largest size has fewer.
 MOST_TOKENS = 2_000_000
+T = TypeVar("T")
+
+
+class Members(UserDict[str, T]):
+    """A JSON object. A name matches however it is spelled, and keeps its first spelling."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._spellings: dict[str, str] = {}
+
+    def __contains__(self, name: object) -> bool:
+        return folded(str(name)) in self._spellings
+
+    def __getitem__(self, name: str) -> T:
+        return self.data[self._spellings[folded(name)]]
+
+    def __setitem__(self, name: str, value: T) -> None:
+        self.data[self._spellings.setdefault(folded(name), name)] = value
 
 
 class JsonFile(NamedTuple):
@@ -33,10 +50,9 @@ def folded(name: str) -> str:
     return " ".join(name.lower().split())
 
 
-def spelling(name: str, names: Iterable[str]) -> str:
-    """The one of `names` that matches `name`, or else `name`."""
-    wanted = folded(name)
-    return next((each for each in names if folded(each) == wanted), name)
+def members_of(value: object) -> Members[Any]:
+    """Anything but an object has none."""
+    return value if isinstance(value, Members) else Members()
 
 
 def read_json(path: Path) -> JsonFile:
@@ -47,14 +63,16 @@ def read_json(path: Path) -> JsonFile:
     if text.count('"') // 2 + sum(map(text.count, "{}[]")) > MOST_TOKENS:
         raise ContentError(f"it is over the limit of {MOST_TOKENS:,} strings and brackets")
 
-    def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    def without_repeats(pairs: list[tuple[str, Any]]) -> Members[Any]:
         """The parser alone would keep the last of two equal names, and saving would lose one."""
-        mentions.update(names := [folded(name) for name, _ in pairs])
-        if len(set(names)) < len(names):
-            [(name, _)] = Counter(names).most_common(1)
-            line = file.line_of(*[name] * mentions[name])
-            raise ContentError(f"{quoted(name)} is named twice in one object", line)
-        return dict(pairs)
+        members: Members[Any] = Members()
+        for name, value in pairs:
+            mentions[key := folded(name)] += 1
+            if name in members:
+                line = file.line_of(*[key] * mentions[key])
+                raise ContentError(f"{quoted(key)} is named twice in one object", line)
+            members[name] = value
+        return members
 
     try:
         return file._replace(value=json.loads(file.body, object_pairs_hook=without_repeats))

@@ -24,12 +24,13 @@ from typing import Any, NoReturn
 import torch
 
 from ..catalog import abi
+from ..catalog.features import launcher_stamp
 from ..catalog.manifest import LAUNCHER_FILE
 from ..compat import hidden_from_dynamo
 from ..host import driver
 from ..planner.plan import FINISH, LAUNCHER_ENTRIES, Plan, Step
 from . import packs
-from .libraries import REBUILD, LibraryError, check_launcher, library_folder, open_library
+from .libraries import REBUILD, LibraryError, library_folder, open_library
 from .options import allows_tf32
 from .settings import SETTINGS
 
@@ -71,11 +72,14 @@ class Carrier:
 class Launcher:
     def __init__(self, path: Path) -> None:
         self.library = open_library(path)
-        versions = {"tc_protocol_version": PROTOCOL_VERSION, "tc_abi_version": abi.VERSION}
-        for symbol, version in versions.items():
-            if not hasattr(self.library, symbol) or self.library[symbol]() != version:
+        # Its kernels serve every pack, so it must match this release exactly.
+        for symbol, result, wanted in (
+            ("tc_protocol_version", c_int, PROTOCOL_VERSION),
+            ("tc_abi_version", c_int, abi.VERSION),
+            ("tc_launcher_stamp", c_char_p, launcher_stamp().encode()),
+        ):
+            if self.library.constant(symbol, result) != wanted:
                 raise LibraryError(f"{path} is from another release of torch_cutlass; {REBUILD}")
-        check_launcher(self.library, path)
         for symbol, (result, *parameters) in _PROTOTYPES.items():
             function = getattr(self.library, symbol)
             function.restype, function.argtypes = result, parameters

@@ -1,11 +1,10 @@
 """Finds and opens the shared libraries that a build makes."""
 
-from ctypes import CDLL, c_char_p
-from functools import cache
+from ctypes import CDLL, CFUNCTYPE
 from hashlib import sha256
 from pathlib import Path
+from typing import Any
 
-from ..catalog.features import launcher_stamp
 from ..host.environment import path_setting
 from ..host.packages import DSL_LIBRARIES, SHARED_DSL_RUNTIME, dsl_library, pip_install
 from .elf import read_elf
@@ -13,6 +12,7 @@ from .elf import read_elf
 REBUILD = "run `torch-cutlass build`"
 # A plain build would leave an extra pack, or one that is built on request, as it is.
 REPLACE = f"delete it, and {REBUILD} for its kernels"
+_DEFAULT_FOLDER = Path(__file__).resolve().parents[1] / "_lib"
 
 # The device and inode of each file that has been opened at a path.
 _opened: dict[Path, list[tuple[int, int]]] = {}
@@ -27,19 +27,20 @@ class Library(CDLL):
         elf = read_elf(path)
         # A hash of the contents. It is taken now, since a rebuild may replace the file.
         self.identity = (elf.build_id or sha256(path.read_bytes()).digest()).hex()[:20]
-        if SHARED_DSL_RUNTIME.encode() in elf.names:
+        # Whether it takes the DSL's run-time library from NVIDIA's package.
+        self.shares_dsl_runtime = SHARED_DSL_RUNTIME.encode() in elf.names
+        if self.shares_dsl_runtime:
             _load_dsl_runtime(path)
         super().__init__(_loader_name(path))
+
+    def constant(self, symbol: str, result: type) -> Any:
+        """What the function of that name returns. None if the library lacks it."""
+        return CFUNCTYPE(result)((symbol, self))() if hasattr(self, symbol) else None
 
 
 def library_folder() -> Path:
     setting = path_setting("TORCH_CUTLASS_LIB_DIR")
-    return setting.absolute() if setting else _default_folder()
-
-
-@cache
-def _default_folder() -> Path:
-    return Path(__file__).resolve().parents[1] / "_lib"
+    return setting.absolute() if setting else _DEFAULT_FOLDER
 
 
 def open_library(path: Path, remedy: str = REBUILD) -> Library:
@@ -56,20 +57,6 @@ def _loader_name(path: Path) -> str:
     if (file := (status.st_dev, status.st_ino)) not in files:
         files.append(file)
     return f"{path.parent}/{'./' * files.index(file)}{path.name}"
-
-
-def check_launcher(library: CDLL, path: Path) -> None:
-    """The launcher's kernels serve every pack, so it must match this release exactly."""
-    if hasattr(library, "tc_launcher_stamp"):
-        library.tc_launcher_stamp.restype = c_char_p
-        if library.tc_launcher_stamp().decode() == launcher_stamp():
-            return
-    raise LibraryError(f"{path} is from another release of torch_cutlass; {REBUILD}")
-
-
-def links_shared_runtime(path: Path) -> bool:
-    """Whether a pack takes the DSL's run-time library from NVIDIA's package."""
-    return SHARED_DSL_RUNTIME.encode() in read_elf(path).names
 
 
 def _load_dsl_runtime(pack: Path) -> None:

@@ -1,7 +1,7 @@
 """The kernel packs of this process, loaded on first use."""
 
 import os
-from ctypes import c_char_p
+from ctypes import c_char_p, c_int
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -14,19 +14,6 @@ from ..catalog.manifest import ALL_OPS, Contents, load_manifest, pack_file
 from ..catalog.spec import KernelSpec
 from .libraries import REPLACE, Library, LibraryError, library_folder, open_library
 from .settings import forget_plans
-
-__all__ = [
-    "Pack",
-    "add_pack",
-    "added_packs",
-    "finish_library",
-    "installed_packs",
-    "kernels",
-    "library_folder",
-    "library_of",
-    "load_pack",
-    "pack_of",
-]
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,9 +62,8 @@ def added_packs() -> list[str]:
     return [str(pack.path) for pack in _loads if pack in in_use]
 
 
-def installed_packs() -> dict[Path, list[KernelSpec]]:
-    """The kernels of each pack in the library folder."""
-    return {path: list(_read(path).specs.values()) for path in _files(library_folder())}
+def packs_in(folder: Path) -> list[Pack]:
+    return [_read(path) for path in sorted(folder.glob(pack_file("*")))]
 
 
 def pack_of(kernel: str) -> Pack | None:
@@ -96,15 +82,11 @@ def finish_library(epilogue_id: int) -> Library | None:
 @cache
 def _installed(folder: Path) -> dict[str, Pack]:
     found: dict[str, Pack] = {}
-    for pack in map(_read, _files(folder)):
+    for pack in packs_in(folder):
         # An extra pack that an upgrade has left must not hide the new build of its kernels.
         hides = pack.is_current
         found |= {x: pack for x in pack.specs if hides or not (x in found and found[x].is_current)}
     return found
-
-
-def _files(folder: Path) -> list[Path]:
-    return sorted(folder.glob(pack_file("*")))
 
 
 def _read(path: Path) -> Pack:
@@ -121,11 +103,10 @@ def _read(path: Path) -> Pack:
 
 
 def _contents(library: Library) -> Contents:
-    version = library.tc_abi_version() if hasattr(library, "tc_abi_version") else 1
+    version = library.constant("tc_abi_version", c_int) or 1
     if version != abi.VERSION:
         raise ValueError(f"its ABI is version {version}, and this release's is {abi.VERSION}")
-    library.tc_pack_manifest.restype = c_char_p
-    contents = load_manifest(library.tc_pack_manifest())
+    contents = load_manifest(library.constant("tc_pack_manifest", c_char_p))
     if contents.features.layout != pack_features().layout:
         raise ValueError("its arguments have other fields than this release's")
     for name, spec in contents.specs.items():

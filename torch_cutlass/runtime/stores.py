@@ -8,8 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from ..host.environment import path_setting
-from .json_files import JsonFile, read_json, spelling
+from .json_files import JsonFile, Members, members_of, read_json
 from .user_files import ContentError, place, quoted, replace_text
+
+
+class StoreError(RuntimeError):
+    """The file cannot be read or written. The message says why."""
 
 
 @dataclass
@@ -20,7 +24,6 @@ class Store:
     # The environment variable that names another file.
     variable: str
     version: int
-    error: type[Exception]
 
     def path(self) -> Path:
         cache_home = path_setting("XDG_CACHE_HOME") or Path.home() / ".cache"
@@ -42,10 +45,10 @@ class Store:
             raise self.refusal(path, f"{error}; mend or delete it", error.line) from None
 
     def refusal(self, path: Path, cause: object, line: int | None = None) -> Exception:
-        return self.error(f"cannot read the {self.title} {place(path, line)}: {cause}")
+        return StoreError(f"cannot read the {self.title} {place(path, line)}: {cause}")
 
     @contextmanager
-    def editing(self, path: Path, gpu_name: str) -> Iterator[dict[str, Any]]:
+    def editing(self, path: Path, gpu_name: str) -> Iterator[Members[Any]]:
         """A model's table, to change under a lock. A file that cannot be read is left as it is."""
         from filelock import FileLock  # Slow to import, and only writers need it.
 
@@ -54,29 +57,21 @@ class Store:
             path.parent.mkdir(parents=True, exist_ok=True)
             with FileLock(f"{path}.lock"):
                 file = self.open(path)
-                gpus = file.value["gpus"]
-                yield gpus.setdefault(spelling(gpu_name, gpus), {})
-                text = json.dumps(file.value, indent=1, sort_keys=True)
+                yield file.value["gpus"].setdefault(gpu_name, Members())
+                text = json.dumps(file.value, indent=1, sort_keys=True, default=dict)
                 replace_text(path, f"{file.title}{text}\n")
         except OSError as error:
             cause = error.strerror or error
-            raise self.error(f"cannot write the {self.title} {place(path)}: {cause}") from None
+            raise StoreError(f"cannot write the {self.title} {place(path)}: {cause}") from None
 
     def _checked(self, file: JsonFile, path: Path) -> JsonFile:
-        document = dict(file.value) if isinstance(file.value, dict) else {}
-        version, gpus = (document.pop(spelling(x, document), None) for x in ("version", "gpus"))
-        if version != self.version:
+        if (version := members_of(file.value).get("version")) != self.version:
             cause = f"its version is {quoted(version)}, and this release reads {self.version}"
             raise self.refusal(path, cause, file.line_of("version"))
         cause = '"gpus" must map each GPU model to its entries'
-        if not isinstance(gpus, dict):
+        if not isinstance(gpus := file.value.get("gpus"), Members):
             raise ContentError(cause, file.line_of("gpus"))
         for name, table in gpus.items():
-            if not isinstance(table, dict):
+            if not isinstance(table, Members):
                 raise ContentError(cause, file.line_of("gpus", name))
-        return file._replace(value={**document, "version": version, "gpus": gpus})
-
-
-def table_of(file: JsonFile, gpu_name: str) -> dict[str, Any]:
-    gpus: dict[str, dict[str, Any]] = file.value["gpus"]
-    return gpus.get(spelling(gpu_name, gpus), {})
+        return file

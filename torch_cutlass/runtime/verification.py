@@ -3,7 +3,7 @@
 Only such a GPU needs this module, so the rest of the runtime imports it late.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from ..catalog.spec import KernelSpec
@@ -13,9 +13,9 @@ from ..planner.planning import Choice, make_plan
 from ..planner.problem import Options, Problem
 from ..planner.standalone import Standalone
 from ..planner.support import runs_on
+from . import verify_results
 from .devices import has_run
 from .notices import NeverRunWarning, warn_once
-from .verify_results import results_on
 
 VERIFY = "`torch-cutlass verify`"
 UNVERIFIED = f"it is compiled, never run, and has not passed {VERIFY} on this GPU model"
@@ -24,9 +24,10 @@ FAILED = f"it failed {VERIFY} on this GPU model"
 
 def results_for(specs: Sequence[KernelSpec], gpu: Gpu) -> dict[str, bool | None]:
     """Whether each loaded kernel for this GPU passed, by name. None if it has not been tried."""
-    runnable = [spec for spec in specs if runs_on(spec.arch, gpu)]
-    found = results_on(runnable, gpu.name)
-    return {spec.name: found.get(spec.name) for spec in runnable}
+    names = [spec.name for spec in specs if runs_on(spec.arch, gpu)]
+    if not (table := verify_results.stored_table(verify_results.record_path(), gpu.name)):
+        return dict.fromkeys(names)
+    return {name: table.get(verify_results.build_of(name), {}).get(name) for name in names}
 
 
 def withheld(
@@ -64,12 +65,17 @@ def guarded_plan(
     results = results_for(specs, gpu) if is_loaded else {}
     # A kernel for another GPU is left to the planner, which rejects it for that reason.
     reasons = withheld([spec for spec in specs if runs_on(spec.arch, gpu)], results, options)
+
+    def plan_without(*causes: str) -> Plan:
+        others = [spec for spec in specs if reasons.get(spec.name) not in causes]
+        return make_plan(problem, others, gpu, options, tuned)
+
     try:
-        plan = make_plan(problem, [s for s in specs if s.name not in reasons], gpu, options, tuned)
+        plan = plan_without(FAILED, UNVERIFIED)
     except PlanError:
         if not reasons:
             raise
-        raise _refusal(problem, specs, gpu, options, reasons) from None
+        raise _refusal(problem.name, gpu, plan_without) from None
     if None in results.values():
         warn_once(_notice(gpu), NeverRunWarning)
     return replace(plan, rejected={**plan.rejected, **reasons}) if plan.spec else plan, reasons
@@ -83,26 +89,20 @@ def _notice(gpu: Gpu) -> str:
     )
 
 
-def _refusal(
-    problem: Problem | Standalone,
-    specs: Sequence[KernelSpec],
-    gpu: Gpu,
-    options: Options,
-    reasons: Mapping[str, str],
-) -> PlanError:
+def _refusal(op: str, gpu: Gpu, plan_without: Callable[..., Plan]) -> PlanError:
     """Why no admitted kernel can run the problem."""
     try:
-        make_plan(problem, [s for s in specs if reasons.get(s.name) != FAILED], gpu, options)
+        plan_without(FAILED)
     except PlanError:
         try:
-            kernel = make_plan(problem, specs, gpu, options).kernel
+            kernel = plan_without().kernel
         except PlanError as error:
             return error
         return PlanError(
-            f"{problem.name}: every kernel that could run this failed {VERIFY} on the {gpu.name}; "
+            f"{op}: every kernel that could run this failed {VERIFY} on the {gpu.name}; "
             f"run that again after a rebuild, or force one with options(kernel={kernel!r})"
         )
     return PlanError(
-        f"{problem.name}: on the {gpu.name} only dsl kernels can run this, and they were compiled, "
+        f"{op}: on the {gpu.name} only dsl kernels can run this, and they were compiled, "
         f'never run; run {VERIFY}, or force them with options(family="dsl")'
     )

@@ -22,11 +22,8 @@ def random_tensor(shape: tuple[int, ...], dtype: torch.dtype, device: torch.devi
 
 
 def randomise(tensor: Tensor) -> Tensor:
-    if tensor.is_complex():
-        return tensor.normal_()
-    if not tensor.is_floating_point():
-        limits = torch.iinfo(tensor.dtype)
-        return tensor.random_(limits.min, None)
+    if not (tensor.is_floating_point() or tensor.is_complex()):
+        return tensor.random_(torch.iinfo(tensor.dtype).min, None)
     if tensor.itemsize > 1:
         return tensor.normal_()
     # PyTorch draws no FP8 or FP4.
@@ -93,6 +90,12 @@ def laid_out(values: Tensor, order: str = "r", alignment: int = 1, gap: int = 0)
     if not (gap := gap + -(columns + gap) % alignment):
         return values.new_empty(values.shape).copy_(values)
     return poison(values.new_empty(*values.shape[:-1], columns + gap))[..., :columns].copy_(values)
+
+
+def copied(x: Tensor, device: torch.device) -> Tensor:
+    """Unlike `clone`, this keeps a view's strides and alignment, and what its gaps hold."""
+    whole = x.new_empty(0, dtype=torch.uint8).set_(x.untyped_storage()).to(device, copy=True)
+    return whole.view(x.dtype).as_strided(x.shape, x.stride(), x.storage_offset())
 
 
 def poison(tensor: Tensor) -> Tensor:

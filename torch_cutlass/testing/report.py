@@ -14,7 +14,7 @@ import torch
 from .. import __version__
 from ..planner.gpus import Gpu
 from ..runtime.devices import driver_versions
-from ..runtime.json_files import folded, read_json
+from ..runtime.json_files import members_of, read_json
 from ..runtime.user_files import ContentError, replace_text
 from ..runtime.verify_results import record_path
 from .results import Outcome, Result
@@ -81,8 +81,8 @@ def _is_report(path: Path) -> bool:
         file = read_json(path)
     except ContentError:
         return False
-    names = set(map(folded, file.value)) if isinstance(file.value, dict) else set()
-    return not file.title.strip() and {"versions", "outcomes", "kernels"} <= names
+    names = members_of(file.value).keys()
+    return not file.title.strip() and names >= {"versions", "outcomes", "kernels"}
 
 
 def _without_folders(text: str) -> str:

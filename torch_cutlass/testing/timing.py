@@ -9,6 +9,8 @@ from statistics import median
 import torch
 from torch import Tensor
 
+from .operands import copied
+
 Contender = Callable[..., object]
 
 ROUNDS = 8
@@ -29,7 +31,7 @@ def turns(contenders: int, rounds: int) -> Iterator[int]:
 def operand_copies(operands: Sequence[Tensor], l2_bytes: int) -> list[Sequence[Tensor]]:
     """Enough sets of operands that each has left the L2 when its turn comes again."""
     count = min(MAX_COPIES, ceil(L2_MULTIPLE * l2_bytes / sum(t.nbytes for t in operands)))
-    return [operands, *([_copy(tensor) for tensor in operands] for _ in range(count - 1))]
+    return [operands, *([copied(x, x.device) for x in operands] for _ in range(count - 1))]
 
 
 @dataclass(frozen=True)
@@ -87,12 +89,6 @@ class Timer:
         for index, stopwatch in queued[len(graphs) :]:
             samples[index].append(stopwatch.seconds() / graphs[index].calls)
         return [median(times) for times in samples]
-
-
-def _copy(tensor: Tensor) -> Tensor:
-    """Unlike `clone`, this keeps the gaps, the broadcasts and the alignment of a view."""
-    storage = tensor.untyped_storage().clone()
-    return tensor.new_empty(0).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
 @cache

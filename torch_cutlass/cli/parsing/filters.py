@@ -1,7 +1,7 @@
 """Lists of globs of kernel names, from the command line or from files."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from fnmatch import translate
 from itertools import filterfalse
 from pathlib import Path
@@ -9,7 +9,7 @@ from pathlib import Path
 from ...catalog.spec import FAMILIES, KernelSpec
 from ...runtime.user_files import ContentError, place, quoted
 from .console import note
-from .lines import AS_COMMENT, Titles, name_of, naming, read_lines
+from .lines import AS_COMMENT, read_lines, reading
 
 LONGEST_GLOB = 256
 # Each is tried on every kernel. Whole names are looked up, so they do not count.
@@ -36,8 +36,8 @@ def split_globs(text: str, source: str) -> list[Glob]:
 def read_globs(path: Path) -> list[Glob]:
     """The file's distinct globs. Limits are checked line by line, to refuse a huge list early."""
     globs: dict[str, str] = {}
-    titles, word_count, wild_count = Titles(), 0, 0
-    with naming(path):
+    word_count = wild_count = 0
+    with reading(path) as (name, titles):
         for line in read_lines(path):
             words = _words(line.text, line.number)
             if (word_count := word_count + len(words)) > MOST_WORDS:
@@ -47,7 +47,7 @@ def read_globs(path: Path) -> list[Glob]:
                 wild_count += len(list(filter(_WILDCARD.search, new)))
                 if wild_count > MOST_WILDCARD_GLOBS:
                     raise ContentError(_TOO_MANY_WILDCARDS, line.number)
-                globs |= dict.fromkeys(new, place(name_of(path), line.number))
+                globs |= dict.fromkeys(new, place(name, line.number))
             elif not re.search(r"[\w*?]", line.text):
                 continue  # A horizontal rule, such as -----.
             elif globs or re.search(r"\*|sm\d+_", line.text):
@@ -58,7 +58,6 @@ def read_globs(path: Path) -> list[Glob]:
         if titles and not globs:
             cause = "it has no kernel's name and no glob, such as *bf16_rc*"
             raise ContentError(cause, min(titles))
-    titles.note(path)
     return list(globs.items())
 
 
@@ -77,41 +76,32 @@ def _could_match(word: str) -> bool:
     return starts_well and bool(_GLOB.fullmatch(word)) and "***" not in word
 
 
-class _List:
-    def __init__(self, globs: Sequence[Glob]) -> None:
-        self._sources = dict(globs)
-        self._unmatched = set(self._sources)
-        wild = list(filter(_WILDCARD.search, self._sources))
-        if len(wild) > MOST_WILDCARD_GLOBS:
-            raise ValueError(f"{self._sources[wild[MOST_WILDCARD_GLOBS]]}: {_TOO_MANY_WILDCARDS}")
-        # fnmatch's patterns never backtrack into an earlier star, so matching stays fast.
-        self._patterns = {glob: re.compile(translate(glob)).match for glob in wild}
-
-    def matches(self, name: str) -> bool:
-        found = [glob for glob, match in self._patterns.items() if match(name)]
-        found += [name] if name in self._sources else []
-        self._unmatched.difference_update(found)
-        return bool(found)
-
-    def unmatched(self) -> list[str]:
-        sources = self._sources.items()
-        return [f"{source}: {quoted(glob)}" for glob, source in sources if glob in self._unmatched]
+def _matcher(globs: Sequence[Glob]) -> Callable[[str], set[str]]:
+    """Finds the globs that match a name."""
+    sources = dict(globs)
+    wild = list(filter(_WILDCARD.search, sources))
+    if len(wild) > MOST_WILDCARD_GLOBS:
+        raise ValueError(f"{sources[wild[MOST_WILDCARD_GLOBS]]}: {_TOO_MANY_WILDCARDS}")
+    # fnmatch's patterns never backtrack into an earlier star, so matching stays fast.
+    patterns = [(glob, re.compile(translate(glob)).match) for glob in wild]
+    return lambda name: {glob for glob, match in patterns if match(name)} | sources.keys() & {name}
 
 
 def filtered(
     specs: Iterable[KernelSpec], include: Sequence[Glob], exclude: Sequence[Glob]
 ) -> Iterator[KernelSpec]:
     """The specs that match an `include`, if there is one, and no `exclude`. Notes unused globs."""
-    kept, dropped = _List(include), _List(exclude)
-    has_any = False
+    keeping, dropping = _matcher(include), _matcher(exclude)
+    used, has_any = set[str](), False
     for spec in specs:
-        is_kept, is_dropped = kept.matches(spec.name) or not include, dropped.matches(spec.name)
-        if is_kept and not is_dropped:
+        kept_by, dropped_by = keeping(spec.name), dropping(spec.name)
+        used |= kept_by | dropped_by
+        if (kept_by or not include) and not dropped_by:
             has_any = True
             yield spec
     # An empty selection has an error of its own.
-    unmatched = [*kept.unmatched(), *dropped.unmatched()] if has_any else []
-    for glob in unmatched[:UNMATCHED_NAMED]:
-        note(f"{glob} matches none of the kernels on offer")
+    unmatched = [x for x in dict([*include, *exclude]).items() if has_any and x[0] not in used]
+    for glob, source in unmatched[:UNMATCHED_NAMED]:
+        note(f"{source}: {quoted(glob)} matches none of the kernels on offer")
     if others := unmatched[UNMATCHED_NAMED:]:
         note(f"nor do {len(others):,} more")

@@ -29,17 +29,26 @@ class Line(NamedTuple):
     comment: str
 
 
+class Titles(dict[int, str]):
+    """The lines above a file's contents, by their numbers."""
+
+    def add(self, line: Line) -> None:
+        if len(self) == MOST_TITLE_LINES:
+            cause = f"its title is over the limit of {MOST_TITLE_LINES} lines"
+            raise ContentError(f"{cause}; {AS_COMMENT}", min(self))
+        self[line.number] = line.text
+
+
 @contextmanager
-def naming(path: Path) -> Iterator[None]:
-    """Puts the file into the message of a ContentError."""
+def reading(path: Path) -> Iterator[tuple[str, Titles]]:
+    """The file's name, which goes into each ContentError, and its titles, noted at the end."""
+    name, titles = "standard input" if path == STANDARD_INPUT else str(path), Titles()
     try:
-        yield
+        yield name, titles
     except ContentError as error:
-        raise ValueError(error.within(name_of(path))) from None
-
-
-def name_of(path: Path) -> str:
-    return "standard input" if path == STANDARD_INPUT else str(path)
+        raise ValueError(error.within(name)) from None
+    for number, text in titles.items():
+        note(f"{place(name, number)}: taking {quoted(text)} for a title")
 
 
 def read_lines(path: Path) -> Iterator[Line]:
@@ -63,17 +72,3 @@ def read_lines(path: Path) -> Iterator[Line]:
             line, comment = line[: found.start()], found[1]
         if line.strip() or comment:
             yield Line(number, line.strip(" ") if line.strip() else "", comment)
-
-
-class Titles(dict[int, str]):
-    """The lines above a file's contents, by their numbers."""
-
-    def add(self, line: Line) -> None:
-        if len(self) == MOST_TITLE_LINES:
-            cause = f"its title is over the limit of {MOST_TITLE_LINES} lines"
-            raise ContentError(f"{cause}; {AS_COMMENT}", min(self))
-        self[line.number] = line.text
-
-    def note(self, path: Path) -> None:
-        for number, text in self.items():
-            note(f"{place(name_of(path), number)}: taking {quoted(text)} for a title")

@@ -4,13 +4,14 @@ import csv
 import re
 from contextlib import suppress
 from dataclasses import dataclass
+from decimal import Decimal
 from itertools import islice
 from pathlib import Path
 
 from ...catalog.dtypes import BY_TORCH_NAME, DTYPES, RESULT_TYPES
 from ...catalog.layouts import LAYOUTS
 from ...runtime.user_files import ContentError, quoted
-from .lines import AS_COMMENT, Line, Titles, naming, read_lines
+from .lines import AS_COMMENT, Line, Titles, read_lines, reading
 
 Columns = tuple[str, ...]
 
@@ -27,9 +28,7 @@ DTYPE_SPELLINGS = {
     **{f"fp{DTYPES[name].bits}": name for name in ("f16", "f32", "f64")},
 }
 # pandas writes 4096.0 in a column that has gaps. 4.000 is refused: it may mean four thousand.
-_SIZE = re.compile(r"([1-9][0-9]*)(?:\.00?)?")
-# NumPy's 4.096e+03. A spreadsheet's 2.87E+04 has too few digits to be exact.
-_SCIENTIFIC = re.compile(r"([1-9])(?:\.([0-9]+))?e\+?([0-9]{1,2})")
+_SIZE = re.compile(r"[1-9][0-9]*(\.00?)?|[1-9](\.[0-9]+)?e\+?[0-9]{1,2}")
 _CONTENT = re.compile(r"[^\W_]|#")
 _SIZE_WORD = re.compile(r"(?<![^\W_])(?:[mnk](?:x?[mnk]){2}|[mnk])(?![^\W_])")
 # What explains one column, as in `K (hidden size)` or `M=tokens`.
@@ -47,38 +46,35 @@ class Shape:
 
 def read_shapes(path: Path) -> list[Shape]:
     """The file's distinct problems. A header, even after a #, may name the columns in any order."""
-    header: Columns | None = None
-    commented_header = COLUMNS
-    titles = Titles()
+    columns, has_header = COLUMNS, False
     # The comments since the last row or header that mention M, N and K.
     comments: list[Line] = []
     shapes: list[Shape] = []
-    with naming(path):
+    with reading(path) as (_, titles):
         for line in read_lines(path):
             comments += [line] if _names_all_sizes(line.comment) else []
             if not _CONTENT.search(line.text):
                 continue  # An empty row of a spreadsheet, or a horizontal rule.
             try:
-                fields = _fields(line.text, header or commented_header)
+                fields = _fields(line.text, columns)
                 if set(SIZES) <= set(fields):
-                    header, comments = _header(fields), []
+                    columns, has_header, comments = _header(fields), True, []
                     continue
-                if not header and (named := _columns_named_by(comments, line.text)):
-                    commented_header, fields = named, _fields(line.text, named)
-                if not (header or shapes) and _is_title(line.text, fields):
-                    titles.add(line)
-                    continue
-                if not (header or shapes):
-                    _refuse_unknown_header(titles, line.text, commented_header)
-                _refuse_other_orders(comments, header or commented_header, len(fields))
-                shapes.append(_shape(header or commented_header, fields))
+                if not has_header and (named := _columns_named_by(comments, line.text)):
+                    columns, fields = named, _fields(line.text, named)
+                if not (has_header or shapes):
+                    if _is_title(line.text, fields):
+                        titles.add(line)
+                        continue
+                    _refuse_unknown_header(titles, line.text, columns)
+                _refuse_other_orders(comments, columns, len(fields))
+                shapes.append(_shape(columns, fields))
                 comments = []
             except ContentError as error:
                 raise ContentError(str(error), error.line or line.number) from None
         if not shapes:
             cause = "it has no shapes; a line reads `M N K [dtype] [layout]`"
-            raise ContentError(cause, None if header else min(titles, default=None))
-    titles.note(path)
+            raise ContentError(cause, None if has_header else min(titles, default=None))
     return list(dict.fromkeys(shapes))
 
 
@@ -209,13 +205,12 @@ def _shape(columns: Columns, fields: list[str]) -> Shape:
 
 
 def _size(name: str, text: str) -> int:
-    if found := _SCIENTIFIC.fullmatch(text):
-        digits, length = found[1] + (found[2] or ""), int(found[3]) + 1
-        if len(digits.rstrip("0")) <= length <= len(digits):
-            return int(digits[:length])
-    if not (found := _SIZE.fullmatch(text)):
-        raise ContentError(
-            f"{name.upper()} must be a positive integer, not {quoted(text)}; write digits alone"
-        )
-    # Further digits are over the limit anyway, and slow to convert.
-    return int(found[1][:ELEMENT_BITS])
+    if _SIZE.fullmatch(text):
+        size = Decimal(text)
+        # NumPy's 4.096e+03 has all its digits. A spreadsheet's 2.87E+04 has too few to be exact.
+        if size == size.to_integral_value() and int(size.as_tuple().exponent) <= 0:
+            # A larger one is over the limit anyway, and slow to convert.
+            return int(min(size, Decimal(2 << ELEMENT_BITS)))
+    raise ContentError(
+        f"{name.upper()} must be a positive integer, not {quoted(text)}; write digits alone"
+    )

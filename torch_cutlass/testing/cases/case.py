@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ...catalog.spec import KernelSpec
 from ..intervals import Interval
-from ..operands import laid_out, randomise, torch_dtype
+from ..operands import copied, laid_out, randomise, torch_dtype
 from ..reference import rounded, wide
 
 Shape = tuple[int, ...]
@@ -177,7 +177,7 @@ class Case:
     def operands(self, device: torch.device) -> Tensors:
         """For `verify`. The host makes them, so that a sanitizer sees no GPU work but ours."""
         stored = self.stored(self.spoiled(self.values()))
-        return {name: _moved(x, device) for name, x in stored.items()}
+        return {name: copied(x, device) for name, x in stored.items()}
 
     def expected(self, device: torch.device) -> list[Interval]:
         dtype = torch_dtype(self.out_dtype) if self.out_dtype else self.storage.out
@@ -194,12 +194,6 @@ class Case:
 def _exact(case: Case) -> list[Tensor]:
     values = case.values().items()
     return case.exact({name: x if name in INDICES else wide(x) for name, x in values})
-
-
-def _moved(x: Tensor, device: torch.device) -> Tensor:
-    """With its strides, and the poison in its gaps."""
-    whole = torch.empty(0, dtype=torch.uint8).set_(x.untyped_storage()).to(device)
-    return whole.view(x.dtype).as_strided(x.shape, x.stride(), x.storage_offset())
 
 
 def factors_of(spec: KernelSpec) -> tuple[Factor, Factor]:
