@@ -15,18 +15,19 @@ from ..checkpoints.float8 import (
     take_input_scale,
     take_weight_scale,
 )
-from ..weights.parts import FP8, WeightParts
+from ..ops.dense.linear import linear
+from ..weights.parts import FP8, WeightParts, dequantize
 from ..weights.quantized_weight import QuantizedWeight
+from .converted.choice import autocast_dtype
 from .converted.classes import converted_class
-from .float8_products import check_recipe, quantized
-from .quantized_layer import (
-    QuantizedLayer,
-    check_shape,
-    copied_bias,
-    is_unquantized,
-    weight_of,
-    zero_bias,
+from .float8_products import (
+    GROUPS,
+    Float8InferenceProduct,
+    check_recipe,
+    inference_product,
+    quantized,
 )
+from .quantized_layer import QuantizedLayer, check_shape, is_unquantized, weight_of
 
 
 def quantize_to_float8(weight: Tensor, format: WeightFormat) -> QuantizedWeight:
@@ -58,6 +59,21 @@ class Float8InferenceLayer(QuantizedLayer):
         static = None if parts.input_scale is None else parts.input_scale.view(torch.int32)
         marker = torch.zeros(1, dtype=dtype, device=parts.codes.device)
         return parts.codes.view(torch.uint8), parts.scales.view(torch.int32), static, marker
+
+    def _product(self, parts: WeightParts, x: Tensor, bias: Tensor | None) -> Tensor:
+        dtype, activations = autocast_dtype(x) or x.dtype, self.format.activations
+        if activations is None:
+            weight = dequantize(self.format, parts, x.shape[-1], dtype)
+            return linear(x, weight, None if bias is None else bias.to(dtype))
+        tensors = x, bias, parts.codes, parts.scales, parts.input_scale
+        if torch.is_grad_enabled() and (
+            x.requires_grad or (bias is not None and bias.requires_grad)
+        ):
+            out: Tensor = Float8InferenceProduct.apply(
+                *tensors, activations, self.fast_accum, dtype
+            )  # type: ignore[no-untyped-call]
+            return out
+        return inference_product(*tensors, activations, self.fast_accum, dtype)
 
     @property
     def recipe(self) -> str:
@@ -92,8 +108,9 @@ class Float8InferenceLayer(QuantizedLayer):
         (n, k), format, parts = (self.out_features, self.in_features), self.format, self.parts
         if found := take_weight_scale(state_dict, prefix, n, k):
             parts = parts._replace(scales=found[1])
-            if found[0] != self.recipe:
-                format = with_recipe(format, found[0])
+            tokens, group = GROUPS[found[0]]  # The activations keep their bound and their rounding.
+            activations = format.activations and replace(format.activations, group=tokens)
+            format = replace(format, group=group, activations=activations)
         if (weight := state_dict.pop(f"{prefix}weight", None)) is not None:
             if is_unquantized(weight) and not isinstance(self, nn.Linear):
                 weight = weight.T
@@ -129,14 +146,6 @@ class Float8InferenceLayer(QuantizedLayer):
         return f"{super().extra_repr()}, recipe={self.recipe!r}, fast_accum={self.fast_accum}"
 
 
-def with_recipe(format: WeightFormat, recipe: str) -> WeightFormat:
-    """The format of `recipe`, with the bound and the rounding of `format`'s activations."""
-    usual = FP8_FORMATS[recipe]
-    assert usual.activations is not None
-    activations = format.activations and replace(format.activations, group=usual.activations.group)
-    return replace(usual, activations=activations)
-
-
 class Float8InferenceLinear(Float8InferenceLayer, nn.Linear):  # type: ignore[override]
     """Multiplies an FP8 weight by an input that it quantizes.
 
@@ -164,8 +173,7 @@ class Float8InferenceLinear(Float8InferenceLayer, nn.Linear):  # type: ignore[ov
         codes = torch.zeros(out_features, in_features, device=device, dtype=FP8)
         scales = codes.new_ones(scale_shape(recipe, *codes.shape), dtype=torch.float32)
         parts, dtype = WeightParts(codes, scales), dtype or torch.get_default_dtype()
-        weight = QuantizedWeight(FP8_FORMATS[recipe], parts, in_features, dtype)
-        self._init(weight, zero_bias(bias, out_features, device, dtype))
+        self._init(QuantizedWeight(FP8_FORMATS[recipe], parts, in_features, dtype), bias)
         self.fast_accum = fast_accum
 
     @classmethod
@@ -175,8 +183,7 @@ class Float8InferenceLinear(Float8InferenceLayer, nn.Linear):  # type: ignore[ov
         """Quantizes the weight of a `Linear` or a `Conv1D`."""
         weight = weight_of("nn.Float8InferenceLinear.from_linear", linear)
         layer = cls(1, 1, False, "meta", recipe=recipe, fast_accum=fast_accum)
-        layer.hold(quantize_to_float8(weight, FP8_FORMATS[recipe]))
-        layer.register_parameter("bias", copied_bias(getattr(linear, "bias", None), weight.dtype))
+        layer._fill(quantize_to_float8(weight, FP8_FORMATS[recipe]), getattr(linear, "bias", None))
         return layer.train(linear.training)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -190,9 +197,9 @@ def _migrate_version_1(layer: Float8InferenceLinear) -> None:
     names = ("weight", *SCALE_NAMES.values(), "input_scale")
     entries: dict[str, Any] = {name: layer._buffers.pop(name) for name in names}
     recipe = vars(layer).pop("recipe")
-    parts = WeightParts(entries["weight"], entries[SCALE_NAMES[recipe]])
+    scales, input_scale = entries[SCALE_NAMES[recipe]], entries["input_scale"]
+    parts = WeightParts(entries["weight"], scales, input_scale=input_scale)
     dtype = torch.bfloat16 if layer.bias is None else layer.bias.dtype
-    parts = parts._replace(input_scale=entries["input_scale"])
     layer.hold(QuantizedWeight(FP8_FORMATS[recipe], parts, layer.in_features, dtype))
     if "nf" in vars(layer):  # It was a Conv1D, as its parent still takes it to be.
         conv1d = resolve_name("transformers.pytorch_utils:Conv1D")

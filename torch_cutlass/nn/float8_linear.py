@@ -16,19 +16,19 @@ class Float8Layer(HighPrecisionLayer):
     recipe: str
     fast_accum: bool = False
 
-    def multiply(self, x: Tensor) -> Tensor:
+    def forward(self, input: Tensor) -> Tensor:
         if reason := self.why_intercepted():
-            return self.stand_aside(reason, x)
+            return self.stand_aside(reason, input)
         weight = self.weight  # Once, as a parametrization computes it anew on each read.
-        check_input("Float8Linear", x, weight.shape[1 if self.k_major else 0])
+        check_input("Float8Linear", input, weight.shape[1 if self.k_major else 0])
         settings = self.recipe, self.fast_accum, self.k_major
         if not hasattr(weight, "placements"):
-            return float8_linear(x, weight, self.bias, *settings)
+            return float8_linear(input, weight, self.bias, *settings)
 
         def product(rows: Tensor, bias: Tensor | None) -> Tensor:
-            return float8_linear(rows, local_weight(weight, x), bias, *settings)
+            return float8_linear(rows, local_weight(weight, input), bias, *settings)
 
-        return parallel_linear(x, weight if self.k_major else weight.T, self.bias, product)
+        return parallel_linear(input, weight if self.k_major else weight.T, self.bias, product)
 
     def for_inference(self) -> Float8InferenceLinear:
         """A layer that gives the same results from a weight that it holds in FP8."""
@@ -44,7 +44,7 @@ class Float8Conv1D(Float8Layer):
     k_major = False
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.multiply(x)
+        return Float8Layer.forward(self, x)
 
 
 class Float8Linear(Float8Layer, torch.nn.Linear):
@@ -75,6 +75,3 @@ class Float8Linear(Float8Layer, torch.nn.Linear):
         check_recipe("Float8Linear", recipe)
         super().__init__(in_features, out_features, bias, device, dtype)
         self.recipe, self.fast_accum = recipe, fast_accum
-
-    def forward(self, input: Tensor) -> Tensor:
-        return self.multiply(input)

@@ -9,11 +9,13 @@ from ..catalog.dtypes import DTYPES
 from ..catalog.quantized import PACKED_BLOCK_BYTES, PACKED_FORMAT_VERSION, packed_block_k
 from ..catalog.weight_formats import WHOLE, integer_format
 from ..checkpoints.gptq_awq import read_awq, read_gptq
+from ..ops.quantized.mixed_gemm import mixed_gemm
 from ..runtime.dtypes import torch_dtype
 from ..weights.integer import IntegerWeight, count_groups, packed_weight, round_to_nearest
 from ..weights.parts import WeightParts
 from ..weights.quantized_weight import QuantizedWeight
-from .quantized_layer import QuantizedLayer, check_shape, copied_bias, weight_of, zero_bias
+from .converted.choice import autocast_dtype
+from .quantized_layer import QuantizedLayer, check_shape, weight_of
 
 # In a state_dict, for the first fields of WeightParts.
 _KEYS = ("weight", "scales", "zeros", "input_order")
@@ -41,6 +43,16 @@ class Int4Layer(QuantizedLayer):
     def _as_buffers(self, parts: WeightParts, dtype: torch.dtype) -> tuple[Tensor | None, ...]:
         zeros = None if parts.zeros is None else parts.zeros.to(dtype)
         return parts.codes, parts.scales.to(dtype), zeros, parts.input_order
+
+    def _product(self, parts: WeightParts, x: Tensor, bias: Tensor | None) -> Tensor:
+        if autocast_dtype(x) is None:
+            if x.dtype == torch.float32:
+                return self._product(parts, x.bfloat16(), bias).float()
+            if bias is not None and bias.dtype != x.dtype:
+                bias = bias.to(x.dtype)
+        if parts.input_order is not None:
+            x = x.index_select(-1, parts.input_order)
+        return mixed_gemm(x, parts.codes, parts.scales, parts.zeros, bias)
 
     @property
     def bits(self) -> int:
@@ -134,8 +146,7 @@ class Int4Linear(Int4Layer, nn.Linear):  # type: ignore[override]
         scales = torch.zeros(groups, out_features, device=device, dtype=dtype)
         order = torch.arange(in_features, device=device, dtype=torch.int32) if act_order else None
         parts = WeightParts(codes, scales, torch.zeros_like(scales) if zero_points else None, order)
-        weight = packed_weight(bits, parts, in_features)
-        self._init(weight, zero_bias(bias, out_features, device, dtype))
+        self._init(packed_weight(bits, parts, in_features), bias)
 
     @classmethod
     def from_linear(
@@ -194,10 +205,7 @@ class Int4Linear(Int4Layer, nn.Linear):  # type: ignore[override]
         n, dtype = weight.levels.shape[1], dtype or weight.scales.dtype
         if bias is not None and bias.shape != (n,):
             raise ValueError(f"nn.Int4Linear: bias has shape {tuple(bias.shape)}, not ({n},)")
-        layer = cls(1, 1, False, "meta", group_size=-1)
-        layer.hold(weight.packed(dtype))
-        layer.register_parameter("bias", copied_bias(bias, dtype))
-        return layer
+        return cls(1, 1, False, "meta", group_size=-1)._fill(weight.packed(dtype), bias)
 
 
 INT4_FORMS = Int4Linear, Int4Layer

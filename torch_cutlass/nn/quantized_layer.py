@@ -5,6 +5,7 @@ and exporters meet only plain tensors, and a call pays nothing for the subclass.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, ClassVar, TypeVar
 
 import torch
@@ -22,7 +23,6 @@ from .converted.classes import converted_class, original_class
 from .converted.interception import Replacement
 from .converted.layers import WHY_HIGH_PRECISION, layer_kinds
 from .converted.wrappers import has_instance_forward, offloaded_modules, set_class
-from .quantized_products import quantized_linear
 from .tensor_parallel import parallel_linear
 
 Layer = TypeVar("Layer", bound="QuantizedLayer")
@@ -60,10 +60,22 @@ class QuantizedLayer(Replacement):
         """Removes the weight's entries. What they lack stays as the layer has it."""
         raise NotImplementedError
 
-    def _init(self, weight: QuantizedWeight, bias: nn.Parameter | None) -> None:
+    def _product(self, parts: WeightParts, x: Tensor, bias: Tensor | None) -> Tensor:
+        """`bias` has one value for each output. Gradients reach it and `x`."""
+        raise NotImplementedError
+
+    def _init(self, weight: QuantizedWeight, has_bias: bool) -> None:
         nn.Module.__init__(self)  # Linear's own would allocate the unquantized weight.
+        zeros = torch.zeros(len(weight), device=weight.device, dtype=weight.dtype)
+        self._fill(weight, nn.Parameter(zeros) if has_bias else None)
+
+    def _fill(self: Layer, weight: QuantizedWeight, bias: Tensor | None) -> Layer:
+        """Takes `weight`, and a copy of `bias`."""
+        if bias is not None:
+            bias = nn.Parameter(bias.detach().to(weight.dtype, copy=True), bias.requires_grad)
         self.register_parameter("bias", bias)
         self.hold(weight)
+        return self
 
     def hold(self, weight: QuantizedWeight) -> None:
         """Takes the parts of an (N, K) weight, with no copy."""
@@ -96,18 +108,17 @@ class QuantizedLayer(Replacement):
         check_input(type(self).__name__, input, self.in_features)
         parts, bias = self.parts, self.bias
         if not hasattr(parts.codes, "placements"):
-            return quantized_linear(input, self.format, parts, bias, self.fast_accum)
+            if bias is None or bias.shape == (parts.codes.shape[0],):
+                return self._product(parts, input, bias)
+            out = self._product(parts, input, None)
+            return out + bias.to(out.dtype)
         # ColwiseParallel replicates buffers. Its hooks and its replicated input give it away.
         if distributed.is_whole(parts.codes, input) and compat.has_hooks(self):
             parts = distributed.split_by_outputs(self.format, parts)
             if not torch.compiler.is_compiling():
                 self._hold_parts(parts, self.weight_dtype)
         local = parts.map(lambda x: x.to_local())  # type: ignore[attr-defined]
-
-        def product(rows: Tensor, bias: Tensor | None) -> Tensor:
-            return quantized_linear(rows, self.format, local, bias, self.fast_accum)
-
-        return parallel_linear(input, parts.codes, bias, product)
+        return parallel_linear(input, parts.codes, bias, partial(self._product, local))
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "weight":
@@ -277,16 +288,6 @@ def weight_of(function: str, layer: nn.Module) -> Tensor:
 
 def is_unquantized(tensor: Tensor) -> bool:
     return tensor.dtype in FLOAT_DTYPES
-
-
-def zero_bias(wanted: bool, n: int, device: Any, dtype: torch.dtype | None) -> nn.Parameter | None:
-    return nn.Parameter(torch.zeros(n, device=device, dtype=dtype)) if wanted else None
-
-
-def copied_bias(bias: Tensor | None, dtype: torch.dtype) -> nn.Parameter | None:
-    if bias is None:
-        return None
-    return nn.Parameter(bias.detach().to(dtype, copy=True), bias.requires_grad)
 
 
 def check_input(module: str, x: Tensor, in_features: int) -> None:

@@ -43,7 +43,7 @@ def parallel_linear(
         gradient = given = taken
     rows = x.redistribute(mesh, taken).to_local(grad_placements=gradient)
     local_bias = None
-    if axis == N and bias is not None and bias.dim() == 1:
+    if axis == N and bias is not None and bias.shape == (weight.shape[N],):
         local_bias, bias = bias.redistribute(mesh, [dt.Shard(0)]).to_local(), None
     local = product(rows, local_bias)
     whole = torch.empty(*x.shape[:-1], weight.shape[N], device="meta")

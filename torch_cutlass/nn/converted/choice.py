@@ -47,7 +47,7 @@ def why_keep(
 
 def why_keep_grouped(x: Tensor, replace_all: bool) -> str | None:
     """Why PyTorch should multiply the rows of `x` by their experts' weights, or None."""
-    return _grouped_policy(multiplied_as(x), x.device, replace_all or needs_invariance())
+    return _policy(multiplied_as(x), x.device, replace_all or needs_invariance(), None)
 
 
 def needs_invariance() -> bool:
@@ -76,29 +76,20 @@ def autocast_dtype(x: Tensor) -> torch.dtype | None:
 
 @compat.constant_for_dynamo
 def _policy(
-    dtype: torch.dtype, device: torch.device, replace_all: bool, k_major: bool
+    dtype: torch.dtype, device: torch.device, replace_all: bool, k_major: bool | None
 ) -> str | None:
+    """`k_major` is None for a grouped product."""
     tf32 = dtype == torch.float32 and allows_tf32()
     return _remembered(dtype, device, replace_all, k_major, SETTINGS.generation, tf32)
 
 
-@compat.constant_for_dynamo
-def _grouped_policy(dtype: torch.dtype, device: torch.device, replace_all: bool) -> str | None:
-    return _remembered_grouped(dtype, device, replace_all, SETTINGS.generation)
-
-
 @lru_cache(maxsize=256)
 def _remembered(
-    dtype: torch.dtype, device: torch.device, replace_all: bool, k_major: bool, *_state: object
+    dtype: torch.dtype, device: torch.device, replace_all: bool, k_major: bool | None, *_: object
 ) -> str | None:
-    """`_state` holds all else that the answer depends on."""
+    """The other arguments are all else that the answer depends on."""
+    if k_major is None:
+        return why_keep_pytorch_grouped(dtype, device, replace_all=replace_all)
     if not dtype.is_floating_point:
         return "our layers take real floating-point tensors"
     return why_keep_pytorch(dtype, device, replace_all=replace_all, k_major=k_major)
-
-
-@lru_cache(maxsize=256)
-def _remembered_grouped(
-    dtype: torch.dtype, device: torch.device, replace_all: bool, _state: object
-) -> str | None:
-    return why_keep_pytorch_grouped(dtype, device, replace_all=replace_all)
