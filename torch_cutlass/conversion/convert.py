@@ -21,7 +21,7 @@ from .declared_experts import ConvertedExperts, declared_experts, prove_experts
 from .exclusion import EXCLUDED, apply_exclusions, excluded_modules, is_left_out
 from .fusion import Activation, Chain
 from .patterns import prove
-from .precisions import PRECISIONS, PrecisionChange
+from .precisions import PRECISIONS, prepare_precision
 
 OWN_FORWARD = "it has a forward of its own"
 _UNCALLED = "MultiheadAttention reads its weight without calling it"
@@ -66,10 +66,10 @@ def convert(
     change = None
     if precision is not None:
         layers = [x for _, x, reason in linear_layers(model, ours_too=True) if reason is None]
-        change = PrecisionChange(model, layers, PRECISIONS[precision], excluded, replace_all)
+        change = prepare_precision(model, layers, precision, excluded, replace_all)
     apply_exclusions(model, globs, precision is None, excluded)
     if change:
-        change.apply()
+        change()
     _convert_layers(model, replace_all)
     _fuse_blocks(model)
     _convert_experts(model, replace_all)

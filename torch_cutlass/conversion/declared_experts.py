@@ -8,7 +8,7 @@ transformers' own grouped implementations do.
 import inspect
 import sys
 from collections.abc import Iterator
-from types import FunctionType, ModuleType
+from types import FunctionType
 from typing import Any
 
 from torch import Tensor, nn
@@ -37,8 +37,7 @@ class ConvertedExperts(Replacement):
 
     @staticmethod
     def usual_forward(original: type[nn.Module]) -> object:
-        moe: Any = _interface()
-        return original.forward if _is_declared(original.forward, moe) else None
+        return original.forward if _is_declared(original.forward) else None
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "cutlass_activation": None}  # type: ignore[no-untyped-call]
@@ -74,16 +73,15 @@ class ConvertedExperts(Replacement):
 
 def declared_experts(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
     """The modules of whose classes, or their bases, transformers can replace the `forward`."""
-    if moe := _interface():
-        for name, module in model.named_modules():
-            if any(_is_declared(vars(base).get("forward"), moe) for base in type(module).__mro__):
-                yield name, module
+    for name, module in model.named_modules() if _interface() else ():
+        if any(_is_declared(vars(base).get("forward")) for base in type(module).__mro__):
+            yield name, module
 
 
 def prove_experts(experts: Any, original: type[nn.Module]) -> Activation | str:
     """The activation of declared experts if they are the same as ours, or else how they differ."""
-    moe: Any = _interface()
-    if not _is_declared(original.forward, moe) or has_instance_forward(experts):
+    moe = _interface()
+    if not _is_declared(original.forward) or has_instance_forward(experts):
         return "it has a forward of its own"
     if moe.ALL_EXPERTS_FUNCTIONS not in inspect.getclosurevars(original.forward).nonlocals.values():
         return "it has implementations of its own, as quantized experts do"
@@ -103,16 +101,15 @@ def prove_experts(experts: Any, original: type[nn.Module]) -> Activation | str:
 
 
 def _has_usual_gate(experts: Any) -> bool:
-    moe: Any = _interface()
-    is_usual = type(experts)._apply_gate is moe._default_apply_gate
+    is_usual = type(experts)._apply_gate is _interface()._default_apply_gate
     return is_usual and "_apply_gate" not in experts.__dict__
 
 
-def _interface() -> ModuleType | None:
+def _interface() -> Any:
     """No model holds such experts before this is imported, and transformers is slow to import."""
     return sys.modules.get("transformers.integrations.moe")
 
 
-def _is_declared(forward: object, moe: ModuleType) -> bool:
+def _is_declared(forward: object) -> bool:
     """Whether the decorator wrote `forward`. Its name and module are those of what it wraps."""
-    return isinstance(forward, FunctionType) and forward.__globals__ is vars(moe)
+    return isinstance(forward, FunctionType) and forward.__globals__ is vars(_interface())

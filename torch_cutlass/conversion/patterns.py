@@ -120,14 +120,7 @@ def _match_activated(block: nn.Module, node: Any) -> tuple[Fusion, fx.Node] | No
 def attribute_activation(block: nn.Module, name: str) -> Activation | None:
     """The activation of ours that `block.name(x)` computes."""
     function = getattr(block, name, None)
-    if not _has_usual_call(function):
-        return None
-    is_module = isinstance(function, nn.Module)
-    identity: Any = type(function) if is_module else function
-    if (found := identify_activation(function)) is None:
-        return None
-    attributes, forward = tuple(found.attributes.items()), identity.forward if is_module else None
-    return Activation(found.name, name, identity, attributes, forward, found.upcasts)
+    return identify_activation(function, name) if _has_usual_call(function) else None
 
 
 def _activation(block: nn.Module, node: Any) -> Activation | None:
@@ -136,8 +129,7 @@ def _activation(block: nn.Module, node: Any) -> Activation | None:
     function = vars(torch).get(node.target) if node.op == "call_method" else node.target
     if function is None or len(node.args) > 1:
         return None
-    found = identify_activation(partial(function, **node.kwargs))
-    return found and Activation(found.name, upcasts=found.upcasts)
+    return identify_activation(partial(function, **node.kwargs))
 
 
 def _is_call(node: Any) -> bool:

@@ -1,8 +1,7 @@
 """`convert`'s FP8 precisions: which layers take them, and how."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Iterable
 
 import torch
 from torch import nn
@@ -26,63 +25,53 @@ from .sensitive import sensitive_layers
 # FP8 rows of any other length are copied on each call, to align them.
 _ALIGNMENT = 16
 _MIN_FEATURES = 64
-
-
-class Precision(NamedTuple):
-    recipe: str
-    inference: bool
-
-
+# The recipe of each, and whether it holds the weights in FP8.
 PRECISIONS = {
-    "fp8": Precision("row", inference=False),
-    "fp8_block": Precision("block", inference=False),
-    "fp8_inference": Precision("row", inference=True),
-    "fp8_block_inference": Precision("block", inference=True),
+    "fp8": ("row", False),
+    "fp8_block": ("block", False),
+    "fp8_inference": ("row", True),
+    "fp8_block_inference": ("block", True),
 }
 
 
-class PrecisionChange:
-    """Making one does all that can fail, and changes nothing. `apply` then changes the model."""
+def prepare_precision(
+    model: nn.Module,
+    layers: Iterable[nn.Module],
+    precision: str,
+    excluded: Collection[nn.Module],
+    replace_all: bool,
+) -> Callable[[], None]:
+    """Does all that can fail, and changes nothing. Returns what then changes the model."""
+    recipe, is_inference = PRECISIONS[precision]
+    stacked: list[nn.Module] = [x for x in model.modules() if isinstance(x, Experts)]
+    stacked += [experts for _, experts in declared_experts(model)]
+    kept, changed = dict.fromkeys(stacked, "stacked experts have no FP8 form"), []
+    sensitive = sensitive_layers(model, stacked)
+    owned = _owned_weights(model) if is_inference else {}
+    for layer in layers:
+        if layer in excluded or keeps_precision(layer):
+            kept[layer] = EXCLUDED
+        elif reason := sensitive.get(layer) or _why_unfit(layer, replace_all) or owned.get(layer):
+            kept[layer] = reason
+        else:
+            changed.append(layer)
+    weights = _quantize_all(changed, FP8_FORMATS[recipe]) if is_inference else {}
 
-    def __init__(
-        self,
-        model: nn.Module,
-        layers: Iterable[nn.Module],
-        precision: Precision,
-        excluded: Collection[nn.Module],
-        replace_all: bool,
-    ) -> None:
-        stacked: list[nn.Module] = [x for x in model.modules() if isinstance(x, Experts)]
-        stacked += [experts for _, experts in declared_experts(model)]
-        self._model, self._recipe, self._replace_all = model, precision.recipe, replace_all
-        self._kept = dict.fromkeys(stacked, "stacked experts have no FP8 form")
-        self._changed: list[nn.Module] = []
-        sensitive = sensitive_layers(model, stacked)
-        owned = _owned_weights(model) if precision.inference else {}
-        for layer in layers:
-            reason = sensitive.get(layer) or _why_unfit(layer, replace_all) or owned.get(layer)
-            if layer in excluded or keeps_precision(layer):
-                reason = EXCLUDED
-            if reason:
-                self._kept[layer] = reason
-            else:
-                self._changed.append(layer)
-        quantized = self._changed if precision.inference else []
-        self._weights = _quantize_all(quantized, FP8_FORMATS[precision.recipe])
-
-    def apply(self) -> None:
-        for layer, reason in self._kept.items():
+    def apply() -> None:
+        for layer, reason in kept.items():
             vars(layer)[WHY_HIGH_PRECISION] = reason
-        for layer in self._changed:
-            vars(layer)["cutlass_replace_all"] = self._replace_all  # Used if it is dequantized.
-            if layer in self._weights:
+        for layer in changed:
+            vars(layer)["cutlass_replace_all"] = replace_all  # Used if it is dequantized.
+            if is_inference:
                 device = layer.get_parameter("weight").device
-                install_weight(layer, self._weights.pop(layer).moved(device), FLOAT8_FORMS)
+                install_weight(layer, weights.pop(layer).moved(device), FLOAT8_FORMS)
                 continue
             if not isinstance(layer, Float8Layer):
                 change_class(layer, Float8Linear if isinstance(layer, nn.Linear) else Float8Conv1D)
-            vars(layer)["recipe"] = self._recipe
-        disable_encoder_fast_path(self._model)
+            vars(layer)["recipe"] = recipe
+        disable_encoder_fast_path(model)
+
+    return apply
 
 
 def _quantize_all(

@@ -57,16 +57,18 @@ def conversion_report(model: nn.Module) -> ConversionReport:
     check_model("conversion_report", model)
     seen = WeightsAsCalled(model)
     bypassed = dict.fromkeys(_on_fast_path(model), "its encoder layer's fast path bypasses it")
-    entries = []
-    for name, layer, obstacle in linear_layers(model):
-        reason = obstacle or bypassed.get(layer) or _why_pytorch_runs(layer, seen)
-        entries.append(
-            Entry(name, "left" if reason else "replaced", reason or type(layer).__name__)
-        )
-    entries += [_experts_entry(*experts, seen) for experts in experts_of(model)]
+    layers = [
+        (name, layer, obstacle or bypassed.get(layer) or _why_pytorch_runs(layer, seen))
+        for name, layer, obstacle in linear_layers(model)
+    ]
+    layers += [(name, x, _why_experts_stay(x, proof, seen)) for name, x, proof in experts_of(model)]
+    entries = [
+        Entry(name, "left" if reason else "replaced", reason or type(layer).__name__)
+        for name, layer, reason in layers
+    ]
+    reasons = {layer: reason for _, layer, reason in layers}
     for name, block in model.named_modules():
-        entries += _precision_entries(name, block)
-        entries += _block_entries(name, block, seen, bypassed)
+        entries += [*_precision_entries(name, block), *_block_entries(name, block, reasons)]
     return ConversionReport(tuple(entries))
 
 
@@ -94,19 +96,15 @@ def _why_pytorch_runs(layer: nn.Module, seen: WeightsAsCalled) -> str | None:
     return layer.why_intercepted() or why_keep(weight, weight, layer.bias, *settings)
 
 
-def _experts_entry(
-    name: str, experts: nn.Module, outcome: Activation | str, seen: WeightsAsCalled
-) -> Entry:
-    if isinstance(outcome, str):
-        return Entry(name, "left", outcome)
-    if not isinstance(experts, ConvertedExperts):
-        return Entry(name, "left", "it has not been converted")
-    if type(experts).forward is not ConvertedExperts.forward:
-        return Entry(name, "left", OWN_FORWARD)
-    gate_up, down = seen(experts, experts.gate_up_proj), seen(experts, experts.down_proj)
-    if reason := experts.why_pytorch_runs(gate_up, gate_up, down):
-        return Entry(name, "left", reason)
-    return Entry(name, "replaced", type(experts).__name__)
+def _why_experts_stay(x: nn.Module, proof: Activation | str, seen: WeightsAsCalled) -> str | None:
+    if isinstance(proof, str):
+        return proof
+    if not isinstance(x, ConvertedExperts):
+        return "it has not been converted"
+    if type(x).forward is not ConvertedExperts.forward:
+        return OWN_FORWARD
+    gate_up = seen(x, x.gate_up_proj)
+    return x.why_pytorch_runs(gate_up, gate_up, seen(x, x.down_proj))
 
 
 def _precision_entries(name: str, layer: nn.Module) -> Iterator[Entry]:
@@ -127,7 +125,7 @@ def _precision_entries(name: str, layer: nn.Module) -> Iterator[Entry]:
 
 
 def _block_entries(
-    name: str, block: nn.Module, seen: WeightsAsCalled, bypassed: Mapping[nn.Module, str]
+    name: str, block: nn.Module, reasons: Mapping[nn.Module, str | None]
 ) -> Iterator[Entry]:
     installed = vars(block).get(CHAINS, {})
     for method, chain in (fusions_of(block) | installed).items():
@@ -143,7 +141,6 @@ def _block_entries(
             yield Entry(place, "left", "not fused: a child is hooked, or has changed")
         else:
             for fusion in (step for step in chain.steps if isinstance(step, Fusion)):
-                layers = [getattr(block, x) for x in fusion.layers]
-                reasons = (bypassed.get(x) or _why_pytorch_runs(x, seen) for x in layers)
-                reason = next(filter(None, reasons), None)
+                found = (reasons[getattr(block, x)] for x in fusion.layers)
+                reason = next(filter(None, found), None)
                 yield Entry(place, "left", reason) if reason else Entry(place, "fused", str(fusion))

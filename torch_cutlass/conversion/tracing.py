@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable, Iterator
 from functools import partial
 from types import FunctionType, ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
@@ -18,6 +18,7 @@ from torch.overrides import TorchFunctionMode
 
 from ..catalog.epilogues.activations import FORMULAS
 from ..ops.dispatch.activations import ACTIVATIONS
+from .fusion import Activation
 
 # By prefix, as each Python has its own variants. None of these jumps, compares or stores outside
 # the frame, and none drops a call's result.
@@ -63,18 +64,9 @@ def trace_calls(method: FunctionType) -> fx.Graph:
     return tracer.graph
 
 
-class Identified(NamedTuple):
-    name: str
-    # Those of the module on which this rests.
-    attributes: dict[str, object]
-    # Whether it returns FP32 under CUDA's autocast.
-    upcasts: bool
-
-
-def identify_activation(function: object) -> Identified | None:
-    """Which of our activations a module or function is."""
+def identify_activation(function: Any, source: str | None = None) -> Activation | None:
+    """Which of our activations a module or function is. `source` is its name in its block."""
     attributes: dict[str, object] = {}
-    mode = _ElementwiseOnly()
 
     def read(name: str) -> object:
         attributes[name] = value = getattr(function, name)
@@ -84,16 +76,22 @@ def identify_activation(function: object) -> Identified | None:
 
     try:
         if isinstance(function, nn.Module):
-            _check_straight(type(function).forward)
-            values = _probe(partial(type(function).forward, _stand_in(read)), mode)
+            identity, forward = type(function), type(function).forward
+            _check_straight(forward)
+            call: Callable[[Tensor], Tensor] = partial(forward, _stand_in(read))
         else:
-            values = _probe(_check_pure(function), mode)
+            _check_pure(function)
+            identity, forward, call = source and function, None, function
+        points, mode = _points(), _ElementwiseOnly()
+        with mode:
+            values = call(points)
         for name, activation in ACTIVATIONS.items():
             ours = activation.forward(_points())
             if name and torch.allclose(values, ours, _TOLERANCE, _TOLERANCE):
-                return Identified(name, attributes, not _UPCASTING.isdisjoint(mode.used))
+                proof = identity, tuple(attributes.items()), forward
+                return Activation(name, source, *proof, not _UPCASTING.isdisjoint(mode.used))
     except (UnprovedError, AttributeError, RuntimeError, TypeError):
-        return None
+        pass
     return None
 
 
@@ -102,11 +100,10 @@ def _stand_in(read: Callable[[str], object]) -> Any:
     return type("StandIn", (), {"__getattribute__": staticmethod(read)})()
 
 
-def _check_pure(function: Any) -> Any:
+def _check_pure(function: object) -> None:
     inner = function.func if isinstance(function, partial) else function
     if not _is_pure(inner):
         _check_straight(inner)
-    return function
 
 
 def _is_pure(value: object) -> bool:
@@ -143,12 +140,6 @@ def _points() -> Tensor:
     near = torch.linspace(0, 16, 257, dtype=torch.float64, device="cpu")
     far = torch.logspace(-8, 39, 189, dtype=torch.float64, device="cpu")
     return torch.cat([near, -near, far, -far])
-
-
-def _probe(function: Callable[[Tensor], Tensor], mode: TorchFunctionMode) -> Tensor:
-    points = _points()
-    with mode:
-        return function(points)
 
 
 class _ElementwiseOnly(TorchFunctionMode):
