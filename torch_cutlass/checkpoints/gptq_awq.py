@@ -28,18 +28,17 @@ def read_gptq(
         raise ValueError(
             f"GPTQ: the {checkpoint_format!r} format is not supported, only {GPTQ_FORMATS}"
         )
-    _check_types("GPTQ", qweight, qzeros, scales)
+    shapes = _checked_shapes("GPTQ", qweight, qzeros, scales)
     groups, n = scales.shape
     if qweight.shape[1] != n or len(qzeros) != groups:
         raise ValueError(
-            f"GPTQ: {_shapes(qweight, qzeros, scales)}, but they must be (K * bits / 32, N), "
+            f"GPTQ: {shapes}, but they must be (K * bits / 32, N), "
             "(groups, N * bits / 32) and (groups, N); Marlin and BitBLAS are not supported"
         )
     bits = qzeros.shape[1] * _WORD_BITS // n
     if bits not in BITS or qzeros.shape[1] * _WORD_BITS != bits * n:
         raise ValueError(
-            f"GPTQ: {bits}-bit weights are not supported, only 4-bit and 8-bit ones; "
-            + _shapes(qweight, qzeros, scales)
+            f"GPTQ: {bits}-bit weights are not supported, only 4-bit and 8-bit ones; {shapes}"
         )
     if checkpoint_format == "gptq":
         # It stores each zero less 1. A zero of 0 borrows from the next one in its word, so adding
@@ -57,11 +56,11 @@ def read_gptq(
 def read_awq(
     qweight: Tensor, qzeros: Tensor, scales: Tensor, group_size: int | None
 ) -> IntegerWeight:
-    _check_types("AWQ", qweight, qzeros, scales)
+    shapes = _checked_shapes("AWQ", qweight, qzeros, scales)
     groups, n = scales.shape
     if qweight.shape[1] * 8 != n or qzeros.shape != (groups, n // 8):
         raise ValueError(
-            f"AWQ: {_shapes(qweight, qzeros, scales)}, but the 4-bit GEMM version has (K, N / 8), "
+            f"AWQ: {shapes}, but the 4-bit GEMM version has (K, N / 8), "
             "(groups, N / 8) and (groups, N); GEMV and Marlin are not supported"
         )
     levels, zeros = (
@@ -117,19 +116,16 @@ def _in_our_groups(method: str, weight: IntegerWeight, group_size: int | None) -
     return weight._replace(scales=weight.scales[rows], zeros=zeros)
 
 
-def _check_types(method: str, qweight: Tensor, qzeros: Tensor, scales: Tensor) -> None:
+def _checked_shapes(method: str, qweight: Tensor, qzeros: Tensor, scales: Tensor) -> str:
+    """Checks the types and the ranks. Returns the shapes, as messages state them."""
+    shapes = "qweight, qzeros and scales have shapes {}, {} and {}".format(
+        *(tuple(x.shape) for x in (qweight, qzeros, scales))
+    )
     for name, words in (("qweight", qweight), ("qzeros", qzeros)):
         if words.dtype != torch.int32:
             raise ValueError(f"{method}: {name} is {words.dtype}, but only int32 words are read")
     if not scales.is_floating_point():
         raise ValueError(f"{method}: scales is {scales.dtype}, but must be floating-point")
     if not all(x.dim() == 2 and x.numel() for x in (qweight, qzeros, scales)):
-        raise ValueError(
-            f"{method}: {_shapes(qweight, qzeros, scales)}, but each must be a matrix with values"
-        )
-
-
-def _shapes(*tensors: Tensor) -> str:
-    return "qweight, qzeros and scales have shapes {}, {} and {}".format(
-        *(tuple(x.shape) for x in tensors)
-    )
+        raise ValueError(f"{method}: {shapes}, but each must be a matrix with values")
+    return shapes

@@ -81,14 +81,14 @@ def _fp8_config(model: Any, layers: Mapping[str, QuantizedLayer]) -> Any:
         return None
     if not all(isinstance(layer, Float8InferenceLayer) for layer in layers.values()):
         return None
-    (rules, *others) = {layer.format.activations for layer in layers.values()}
-    if rules is None or rules.bound is not None or any(x is None for x in others):
+    activations = (layer.format.activations for layer in layers.values())
+    rules = {x and (x.bound, x.power_of_two) for x in activations}
+    power_of_two = rules == {(None, True)}
+    if rules != {(None, power_of_two)}:  # One config must describe all, and it has no bound.
         return None
-    if any(x and (x.bound, x.power_of_two) != (None, rules.power_of_two) for x in others):
-        return None
-    if _transformers_reads(model, config, layers, rules.power_of_two):
+    if _transformers_reads(model, config, layers, power_of_two):
         return given
-    return {"quant_method": "fp8", "scale_fmt": "ue8m0" if rules.power_of_two else "float"} | MARK
+    return {"quant_method": "fp8", "scale_fmt": "ue8m0" if power_of_two else "float"} | MARK
 
 
 def _transformers_reads(

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from copy import deepcopy
 from dataclasses import dataclass
-from functools import partial
+from operator import itemgetter
 from typing import Any, NoReturn
 
 import torch
@@ -14,8 +14,8 @@ from .. import compat
 from ..catalog.weight_formats import WeightFormat
 from .parts import WeightParts, dequantize
 
-# Each takes the values, and gives a view of them.
-Views = tuple[Callable[[Tensor], Tensor], ...]
+# In turn, they take the values to a view of them.
+Views = tuple[Callable[[Any], Any], ...]
 
 _aten = torch.ops.aten
 _PRODUCTS = (_aten.mm, _aten.addmm, _aten.bmm, _aten.mv, _aten.matmul, _aten.linear)
@@ -235,12 +235,8 @@ def _view(op: compat.OpOverload, x: QuantizedWeight, *args: Any, **kwargs: Any) 
     geometry = view(torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta"))
     if isinstance(geometry, Tensor):
         return x._alias((*x._views, view), x._memory)
-    picks = [partial(_pick, view, index) for index in range(len(geometry))]
-    return [x._alias((*x._views, pick), x._memory) for pick in picks]
-
-
-def _pick(view: Callable[[Tensor], list[Tensor]], index: int, values: Tensor) -> Tensor:
-    return view(values)[index]
+    picks = [itemgetter(index) for index in range(len(geometry))]
+    return [x._alias((*x._views, view, pick), x._memory) for pick in picks]
 
 
 def _run(op: compat.OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
