@@ -76,9 +76,10 @@ def identify_activation(function: Any, source: str | None = None) -> Activation 
 
     try:
         if isinstance(function, nn.Module):
-            identity, forward = type(function), type(function).forward
+            identity: object = type(function)
+            forward: Any = type(function).forward
             _check_straight(forward)
-            call: Callable[[Tensor], Tensor] = partial(forward, _stand_in(read))
+            call = partial(forward, _stand_in(read))
         else:
             _check_pure(function)
             identity, forward, call = source and function, None, function

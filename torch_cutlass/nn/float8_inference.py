@@ -187,23 +187,20 @@ class Float8InferenceLinear(Float8InferenceLayer, nn.Linear):  # type: ignore[ov
         return layer.train(linear.training)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        """0.1.0 held the `state_dict`'s entries as buffers. Only its bias tells the dtype."""
         super().__setstate__(state)  # type: ignore[no-untyped-call]
-        if "weight" in self._buffers:
-            _migrate_version_1(self)
-
-
-def _migrate_version_1(layer: Float8InferenceLinear) -> None:
-    """0.1.0 held the `state_dict`'s entries as buffers. Only its bias tells the weight's dtype."""
-    names = ("weight", *SCALE_NAMES.values(), "input_scale")
-    entries: dict[str, Any] = {name: layer._buffers.pop(name) for name in names}
-    recipe = vars(layer).pop("recipe")
-    scales, input_scale = entries[SCALE_NAMES[recipe]], entries["input_scale"]
-    parts = WeightParts(entries["weight"], scales, input_scale=input_scale)
-    dtype = torch.bfloat16 if layer.bias is None else layer.bias.dtype
-    layer.hold(QuantizedWeight(FP8_FORMATS[recipe], parts, layer.in_features, dtype))
-    if "nf" in vars(layer):  # It was a Conv1D, as its parent still takes it to be.
-        conv1d = resolve_name("transformers.pytorch_utils:Conv1D")
-        layer.__class__ = converted_class(conv1d, Float8InferenceLayer)  # type: ignore[assignment]
+        if "weight" not in self._buffers:
+            return
+        names = ("weight", *SCALE_NAMES.values(), "input_scale")
+        entries: dict[str, Any] = {name: self._buffers.pop(name) for name in names}
+        recipe = vars(self).pop("recipe")
+        scales, input_scale = entries[SCALE_NAMES[recipe]], entries["input_scale"]
+        parts = WeightParts(entries["weight"], scales, input_scale=input_scale)
+        dtype = torch.bfloat16 if self.bias is None else self.bias.dtype
+        self.hold(QuantizedWeight(FP8_FORMATS[recipe], parts, self.in_features, dtype))
+        if "nf" in vars(self):  # It was a Conv1D, as its parent still takes it to be.
+            conv1d = resolve_name("transformers.pytorch_utils:Conv1D")
+            self.__class__ = converted_class(conv1d, Float8InferenceLayer)  # type: ignore[assignment]
 
 
 FLOAT8_FORMS = Float8InferenceLinear, Float8InferenceLayer

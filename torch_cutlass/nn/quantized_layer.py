@@ -111,7 +111,7 @@ class QuantizedLayer(Replacement):
             if bias is None or bias.shape == (parts.codes.shape[0],):
                 return self._product(parts, input, bias)
             out = self._product(parts, input, None)
-            return out + bias.to(out.dtype)
+            return out.add(bias.to(out.dtype))
         # ColwiseParallel replicates buffers. Its hooks and its replicated input give it away.
         if distributed.is_whole(parts.codes, input) and compat.has_hooks(self):
             parts = distributed.split_by_outputs(self.format, parts)
