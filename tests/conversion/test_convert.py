@@ -17,6 +17,7 @@ from torch_cutlass import conversion_report, convert
 from torch_cutlass.catalog.epilogues.activations import FORMULAS
 from torch_cutlass.catalog.epilogues.nodes import sigmoid
 from torch_cutlass.conversion import tracing
+from torch_cutlass.conversion.fusion import Activation
 from torch_cutlass.nn.converted import choice
 from torch_cutlass.ops.dispatch import activations
 
@@ -410,5 +411,6 @@ def test_an_activation_that_has_only_a_formula_is_recognised(monkeypatch):
     monkeypatch.setitem(FORMULAS, "swish2", lambda x: x * sigmoid(2 * x))
     table = {"swish2": activations.by_formula("swish2"), **activations.ACTIVATIONS}
     monkeypatch.setattr(tracing, "ACTIVATIONS", table)
-    assert tracing.identify_activation(lambda x: x * torch.sigmoid(2 * x)) == ("swish2", {}, False)
-    assert tracing.identify_activation(torch.relu) == ("relu", {}, False)
+    found = tracing.identify_activation(lambda x: x * torch.sigmoid(2 * x))
+    assert found == Activation("swish2")
+    assert tracing.identify_activation(torch.relu) == Activation("relu")
