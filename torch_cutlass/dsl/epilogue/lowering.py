@@ -163,10 +163,18 @@ class Lowering:
         computed = [x for x in used if x not in sources]
         on_pair = dict(on_pairs(ops))
         on_pair.update(round=_rounded, narrow=partial(_rounded, dtype=result))
-        single, arguments = _by_column(computed, sources), {x for y in computed for x in y.args}
+        # The order changes no bits. The 128x256 gate_grad has no register to spare: it spills
+        # with both columns side by side, and its grouped form with one after the other.
+        single = [] if self.spec.ragged else _by_column(computed, sources)
+        arguments = {x for node in computed for x in node.args}
 
         def column(known: Mapping[Node, Pair], odd: int, activation: str | None) -> list[Any]:
-            values = evaluate(single, ops, {x: pair[odd] for x, pair in known.items()}, activation)
+            # Unpacked where it is used, or the compiler hoists all unpacking out of the switch.
+            def own(x: Any) -> Any:
+                return x[odd] if isinstance(x, tuple) else x
+
+            lifted = {op: lambda *args, f=f: f(*map(own, args)) for op, f in ops.items()}
+            values = map(own, evaluate(single, lifted, known, activation))
             # A Number puts its last multiplication off, which would keep both factors alive.
             ends = zip(single, values, strict=True)
             return [value if x in arguments else Number(value.value) for x, value in ends]
@@ -174,7 +182,6 @@ class Lowering:
         for activation in self._activations(computed):
             for index in range(pairs):
                 known = {node: read(index) for node, read in sources.items()}
-                # One column after the other takes fewer registers than both side by side.
                 even, odd = (column(known, odd, activation) for odd in (0, 1))
                 known.update(zip(single, zip(even, odd, strict=True), strict=True))
                 values = evaluate(nodes, on_pair, known, activation)
