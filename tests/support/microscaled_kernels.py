@@ -60,7 +60,7 @@ class MicroscaledKernels:
 
     def test_refuses_scales_that_do_not_go_with_the_values(self):
         source = View("x", catalogued(torch.float32), (8, 32), (32, 1))
-        plan = plan_quantization(Quantization(source, catalogued(FP4), (1, 16)), False)
+        plan = plan_quantization(Quantization(source, catalogued(FP4), (1, 16)))
         arguments = plan.steps[0].arguments
         result = arguments.straight
         result.scales.data = 16

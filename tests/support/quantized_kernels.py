@@ -102,7 +102,7 @@ class NarrowKernels:
         }
         factor = views.get("global_scale")
         problem = Quantization(views["x"], catalogued(dtype), block, transposed, factor)
-        plan = plan_quantization(problem, False)
+        plan = plan_quantization(problem)
         assert launches in (None, len(plan.steps))
         results = self.run_plan(plan, tensors)
         case = (x.dtype, x.shape, x.stride(), dtype, block, transposed)

@@ -89,7 +89,7 @@ class RowKernels:
     def run_op(self, name, **arguments):
         tensors = {key: self.moved(x) for key, x in arguments.items() if x is not None}
         problem = OPERATORS[name].pose(arguments | {k: Operand.of(x) for k, x in tensors.items()})
-        return [x.cpu() for x in self.run_plan(problem.plan(GPUS["H100"], False), tensors)]
+        return [x.cpu() for x in self.run_plan(problem.plan(GPUS["H100"]), tensors)]
 
     def check_op(self, name, **arguments):
         expected = getattr(torch.ops.cutlass, name)(**arguments)

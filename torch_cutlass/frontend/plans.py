@@ -10,11 +10,11 @@ from ..catalog.epilogues.graph import Epilogue
 from ..catalog.operations import CUSTOM
 from ..catalog.shipped.custom import custom_kernels
 from ..catalog.spec import KernelSpec
+from ..catalog.targets import target_for
 from ..ops.dense.derivatives import is_column_major
 from ..ops.fused.epilogue_call import EpilogueCall, wide_dtype
 from ..ops.fused.epilogue_launches import as_stored, has_kernels, launch_of
 from ..planner.plan import Plan
-from ..planner.support import arch_for
 from ..runtime.calls import Operand
 from ..runtime.dtypes import storage_type
 from ..runtime.epilogue_packs import is_stored
@@ -57,7 +57,7 @@ def plan_call(call: EpilogueCall, tensors: Sequence[Tensor], gpu: str | None) ->
     if not can_run:
         product = explain("gemm", a, b, out_dtype=wide_dtype(a.dtype), gpu=gpu)
         return EpiloguePlan(**vars(product), ends_in_pytorch=True)
-    arch = arch_for(described) if gpu and call.operation == CUSTOM else None
+    arch = target_for(described.arch) if gpu and call.operation == CUSTOM else None
     unbuilt = kernels_for(call.epilogue, arch, a, b) if arch else []
     return EpiloguePlan(
         **vars(plan_of(launch.operator, arguments, gpu, unbuilt)), is_built=is_built

@@ -5,10 +5,9 @@ from dataclasses import replace
 from math import inf
 from types import MappingProxyType
 
-from ..catalog.dtypes import DTYPES
+from ..catalog.abi import ConvArgs
 from ..catalog.spec import KernelSpec
 from .gemm.candidates import Candidate, Choice, Search
-from .gemm.encoding import GROUP_ARRAYS, group_array_bytes, overlaps_launches
 from .gemm.long_sums import DRIFTS
 from .gemm.matmul import Matmul, canonicalize
 from .gemm.scaling import SCALE_FIELDS
@@ -16,7 +15,7 @@ from .gemm.sequence import GemmSequence
 from .gemm.support import admit, check_format, why_second_choice, widened
 from .gpus import Gpu
 from .matrices import Matrix, Need
-from .plan import Buffer, Plan, PlanError
+from .plan import LAUNCHER_ENTRIES, Plan, PlanError
 from .problem import Options, Problem
 from .standalone import LauncherProblem, Standalone
 from .support import NO_SCHEDULE, check_options, why_slower
@@ -38,16 +37,15 @@ def make_plan(
     tuned: Mapping[str, Choice] = MappingProxyType({}),
 ) -> Plan:
     """The candidate that `tuned` names for the problem, or else the one estimated fastest."""
-    overlap = overlaps_launches(gpu, options)
     if isinstance(problem, LauncherProblem):
-        return problem.plan(gpu, overlap)
+        return _overlapped(problem.plan(gpu), gpu, options)
     check_options(problem.name, specs, gpu, options)
     if isinstance(problem, Standalone):
-        return problem.plan(specs, gpu, options)
+        return _overlapped(problem.plan(specs, gpu, options), gpu, options)
     check_format(problem, gpu)
     matmul = widened(canonicalize(problem, options), specs, gpu, options)
     if not matmul.multiplies:
-        return GemmSequence(matmul, None).plan(matmul.results, overlap)
+        return _overlapped(GemmSequence(matmul, None).plan(matmul.results), gpu, options)
 
     ranked, rejected = _rank(matmul, specs, gpu, options)
     wanted = tuned.get(_key(matmul, options)) if tuned else None
@@ -58,7 +56,7 @@ def make_plan(
         if each.spec is not best.spec and each.spec.name not in losers:
             estimate = why_slower(each.seconds, best.seconds)
             losers[each.spec.name] = "tuning chose another kernel" if measured else estimate
-    plan = _encode(matmul, best, overlap)
+    plan = _overlapped(_encode(matmul, best), gpu, options)
     return replace(plan, rejected=losers | rejected, is_tuned=bool(measured))
 
 
@@ -69,8 +67,7 @@ def candidate_plans(
     check_options(problem.name, specs, gpu, options)
     matmul = widened(canonicalize(problem, options), specs, gpu, options)
     ranked = _rank(matmul, specs, gpu, options)[0] if matmul.multiplies else []
-    overlap = overlaps_launches(gpu, options)
-    return ((each.choice, _encode(matmul, each, overlap)) for each in ranked)
+    return ((each.choice, _overlapped(_encode(matmul, each), gpu, options)) for each in ranked)
 
 
 def tuning_key(problem: Problem, options: Options) -> str:
@@ -159,11 +156,17 @@ def _rank(
     return sorted(ranked, key=lambda each: each.seconds), rejected
 
 
-def _encode(matmul: Matmul, candidate: Candidate, overlap: bool) -> Plan:
+def _encode(matmul: Matmul, candidate: Candidate) -> Plan:
     seconds, spec, sequence, schedules, _ = candidate
-    plan = sequence.plan(matmul.results, overlap, spec, schedules, seconds=seconds)
-    groups = matmul.grouping.count if matmul.grouping else 0
-    if size := max(group_array_bytes(spec, each, groups) for each in schedules.values()):
-        arrays = Buffer.packed(GROUP_ARRAYS, DTYPES["u8"], (size,))
-        return replace(plan, workspace=(*plan.workspace, arrays))
+    return sequence.plan(matmul.results, spec, schedules, seconds=seconds)
+
+
+def _overlapped(plan: Plan, gpu: Gpu, options: Options) -> Plan:
+    """Lets a launch start before the last has ended, if its kernel waits for that one itself."""
+    # A kernel that starts early would wait on the SMs that a margin is meant to leave free.
+    if gpu.arch >= 90 and options.sm_margin == 0 and not gpu.is_carved_out:
+        waits = plan.family == "dsl" or bool(plan.spec and plan.spec.schedule == "gemv")
+        for step in plan.steps:
+            is_able = waits or step.entry in LAUNCHER_ENTRIES or type(step.arguments) is ConvArgs
+            step.arguments.header.dependent_launch = is_able
     return plan

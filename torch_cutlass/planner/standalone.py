@@ -24,5 +24,4 @@ class LauncherProblem(ABC):
     """The launcher's own kernels run it, so there is no kernel to choose."""
 
     @abstractmethod
-    def plan(self, gpu: Gpu, overlap: bool) -> Plan:
-        """`overlap` lets each launch start before the last has ended."""
+    def plan(self, gpu: Gpu) -> Plan: ...

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from difflib import get_close_matches
 
 from ..catalog.spec import FAMILIES, KernelSpec
-from ..catalog.targets import is_compatible, target_for
+from ..catalog.targets import is_compatible
 from ..catalog.variants import why_only_forced
 from .gpus import Gpu
 from .plan import PlanError
@@ -22,11 +22,6 @@ Admission = tuple[list[KernelSpec], dict[str, str]]
 
 def runs_on(arch: int, gpu: Gpu) -> bool:
     return is_compatible(arch, gpu.arch)
-
-
-def arch_for(gpu: Gpu) -> int | None:
-    """The latest architecture whose code runs on it."""
-    return target_for(gpu.arch)
 
 
 def check_options(operation: str, specs: Sequence[KernelSpec], gpu: Gpu, options: Options) -> None:
@@ -67,16 +62,22 @@ def sift(
     op: str,
     specs: Iterable[KernelSpec],
     why_not: Callable[[KernelSpec], str | None],
+    what_is_missing: Callable[[], str],
     options: Options,
 ) -> Admission:
-    admitted, rejected = [], {}
+    """Admits at least one, or raises. Those that overrun the margin lose, unless all do."""
+    able, rejected = [], {}
     for spec in specs:
         if reason := why_not(spec):
             rejected[spec.name] = reason
         else:
-            admitted.append(spec)
+            able.append(spec)
     check_forced(op, rejected, options)
-    return admitted, rejected
+    if not able:
+        raise PlanError(f"{op}: {what_is_missing()}")
+    overrunning = {spec.name: OVERRUNS_MARGIN for spec in able if overruns_margin(spec, options)}
+    keeping = [spec for spec in able if spec.name not in overrunning]
+    return (keeping, rejected | overrunning) if keeping else (able, rejected)
 
 
 def check_forced(op: str, rejected: Mapping[str, str], options: Options) -> None:
@@ -87,17 +88,6 @@ def check_forced(op: str, rejected: Mapping[str, str], options: Options) -> None
 def overruns_margin(spec: KernelSpec, options: Options) -> bool:
     """An SM80-style kernel has a block for each tile, and so takes every SM."""
     return options.sm_margin > 0 and not spec.uses_tma
-
-
-def within_margin(
-    admitted: list[KernelSpec], rejected: dict[str, str], options: Options
-) -> Admission:
-    """Rejects those that overrun the margin, unless all do."""
-    keeping = [spec for spec in admitted if not overruns_margin(spec, options)]
-    if not keeping:
-        return admitted, rejected
-    overrunning = (spec.name for spec in admitted if overruns_margin(spec, options))
-    return keeping, rejected | dict.fromkeys(overrunning, OVERRUNS_MARGIN)
 
 
 def why_slower(seconds: float, best_seconds: float) -> str:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 
-from ..planner.blas3 import Blas3Problem
+from ..planner.blas3.problem import Blas3Problem
 from ..planner.planning import Choice, candidate_plans, tuning_key
 from ..planner.problem import Problem
 from ..runtime import packs, verification

@@ -36,8 +36,8 @@ def check_factors(checks: Checks, a: Tensor, b: Tensor) -> tuple[int, ...]:
 
 
 def pose(op: str, a: View, b: View, hermitian: bool = False, **others: Any) -> Standalone:
-    from ...planner.blas3 import Blas3Problem
     from ...planner.blas3.call import Blas3Call
+    from ...planner.blas3.problem import Blas3Problem
 
     hermitian = hermitian and a.dtype.name in COMPLEX_TYPES
     return Blas3Problem(Blas3Call(op, a, b, hermitian=hermitian, **others), tuned_choices)

@@ -92,7 +92,7 @@ def _reference(
 def _problem(
     values: View, meta: View, b: View, bias: View | None, out_dtype: DType | None, fast_accum: bool
 ) -> Standalone:
-    from ...planner.sparse import SparseProduct
+    from ...planner.sparse.problem import SparseProduct
 
     a_dtype, b_dtype = (torch_dtype(x.dtype.name) for x in (values, b))
     default = storage_type(result_dtypes()[a_dtype][b_dtype][0])

@@ -1,6 +1,6 @@
 """The algorithms of a BLAS 3 call: a plain GEMM, our triangular kernel, or one of CUTLASS's."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -23,40 +23,36 @@ from ..views import TMA_ALIGNMENT_BYTES
 from .sequence import Blas3Sequence
 from .support import adds_in_turn
 
+Ways = list[tuple[Schedule, Plan]]
+
 
 def through_gemm(sequence: Blas3Sequence, plan_gemm: Callable[[Problem], Plan]) -> Plan:
     """syr2k needs only `a @ b.mT`, so neither it nor symm does more work this way."""
     call, out = sequence.call, sequence.call.out
 
-    def multiply(problem: Problem) -> Plan:
-        sequence.include(inner := plan_gemm(problem))
-        return inner
-
     if not call.is_rank_update:
         # GEMM has the most tiles for factors that run along K.
         square = sequence.expanded("r" if call.left else "c")
         left, right = (square, call.b) if call.left else (call.b, square)
-        inner = multiply(Problem("gemm", left, right, out.dtype, out=out))
+        sequence.include(inner := plan_gemm(Problem("gemm", left, right, out.dtype, out=out)))
         return replace(sequence.priced(inner.spec), rejected=inner.rejected)
 
     right = (sequence.conjugated(call.b) if call.hermitian else call.b).transposed()
     problem = Problem("gemm", call.a, right, out.dtype, out=out, has_scalars=True)
     if call.op == "syrk" and call.c and out.dtype.name not in COMPLEX_TYPES:
-        inner = multiply(replace(problem, inputs={"c": call.c}))
+        sequence.include(inner := plan_gemm(replace(problem, inputs={"c": call.c})))
     else:
         # A GEMM may add up the two halves in different orders, so one is mirrored even for syrk.
         sums = out
         if call.op == "syr2k" and out.dtype.bits == 16:
             sums = sequence.temporary("sums", DTYPES["f32"], out.shape, "r")
-        inner = multiply(replace(problem, out=sums, out_dtype=sums.dtype))
+        sequence.include(inner := plan_gemm(replace(problem, out=sums, out_dtype=sums.dtype)))
         form = abi.SYMMETRIC if call.op == "syrk" else abi.SYMMETRISED
         sequence.complete(form, call.batched(sums))
     return replace(sequence.priced(inner.spec), rejected=inner.rejected)
 
 
-def through_triangle(
-    sequence: Blas3Sequence, spec: KernelSpec, options: Options
-) -> Iterator[tuple[Schedule, Plan]]:
+def through_triangle(sequence: Blas3Sequence, spec: KernelSpec, options: Options) -> Ways:
     """The kernel writes both halves of an aligned result. Otherwise `mirror` follows it."""
     call = sequence.call
     a = sequence.readable("copy", call.batched(call.a), Need(spec.layout[0], TMA_ALIGNMENT_BYTES))
@@ -65,10 +61,9 @@ def through_triangle(
     if not is_direct:
         dtype = DTYPES["f32"] if call.c else out.dtype
         out = call.batched(sequence.temporary("sums", dtype, call.out.shape, "r"))
-    ports = Ports({}, {"out": out}, SYMMETRIC, scalars=("alpha",))
+    outputs = {"out": out, "mirror": out} if is_direct else {"out": out}
+    ports = Ports({}, outputs, SYMMETRIC, scalars=("alpha",))
     gemm = Gemm({"a": a, "b": a.transposed()}, ports, spills=True)
-    if is_direct:
-        gemm = replace(gemm, ports=replace(ports, outputs={"out": out, "mirror": out}))
     sequence.launches.append(gemm)
     work = gemm.workload
     if not is_direct:
@@ -79,11 +74,10 @@ def through_triangle(
     if options.kernel and not found:
         # A kernel that is forced by name runs even if it cannot split K that finely.
         found = list(schedules(spec, work, sequence.gpu, options))
-    for schedule in found:
-        yield schedule, sequence.priced(spec, {work: schedule})
+    return [(schedule, sequence.priced(spec, {work: schedule})) for schedule in found]
 
 
-def through_cutlass(sequence: Blas3Sequence, spec: KernelSpec) -> tuple[Schedule, Plan]:
+def through_cutlass(sequence: Blas3Sequence, spec: KernelSpec, options: Options) -> Ways:
     """These kernels have a block for each tile, and so no schedule to choose."""
     call, out = sequence.call, sequence.call.batched(sequence.call.out)
     if call.is_rank_update:
@@ -113,14 +107,14 @@ def through_cutlass(sequence: Blas3Sequence, spec: KernelSpec) -> tuple[Schedule
         # Column-major factors give the conjugate, and so does the transpose of the upper half.
         conjugates = call.hermitian and is_upper != (spec.layout == "cr")
         sequence.complete(abi.SYMMETRIC, out.transposed() if is_upper else out, conjugates)
-    return Schedule(workers=0), sequence.priced(spec)
+    return [(Schedule(workers=0), sequence.priced(spec))]
 
 
 def _multiply(sequence: Blas3Sequence, spec: KernelSpec, out: Matrix, a: Matrix, b: Matrix) -> None:
     (batch, m, n), k = out.shape, a.shape[COLUMNS]
-    writer = Writer(abi.Blas3Args, False, batch=batch, m=m, n=n, k=k, alpha=1)
+    writer = Writer(abi.Blas3Args, batch=batch, m=m, n=n, k=k, alpha=1)
     for role, matrix, major in zip(("a", "b", "out"), (a, b, out), spec.layout + "r", strict=True):
-        writer.matrix(writer.arguments, role, matrix, major)
+        writer.matrices({role: matrix}, major)
     if sequence.call.is_rank_update:
         writer.relocate(writer.arguments, "alpha", "alpha")
     sequence.launches.append(writer.step(spec.name))

@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from ...catalog import abi
 from ...catalog.spec import KernelSpec
 from ..gemm.candidates import Choice
-from ..gemm.encoding import overlaps_launches
 from ..gpus import Gpu
 from ..plan import Plan, PlanError
 from ..planning import make_plan
@@ -34,7 +33,7 @@ class Blas3Problem(Standalone):
         return f"{self.call} {options}"
 
     def plan(self, specs: Sequence[KernelSpec], gpu: Gpu, options: Options) -> Plan:
-        sequence, tuned = self._sequence(gpu, options), self.tuned(gpu.name)
+        sequence, tuned = Blas3Sequence(self.call, gpu), self.tuned(gpu.name)
         if not all(self.call.out.shape):
             return sequence.priced(None)
         if not self.call.k:
@@ -65,20 +64,12 @@ class Blas3Problem(Standalone):
             if reason := why_unsupported(spec, self.call, gpu, options):
                 rejected[spec.name] = reason
                 continue
-            sequence = self._sequence(gpu, options)
-            is_ours = spec.op == TRIANGULAR
-            ways = list(
-                through_triangle(sequence, spec, options)
-                if is_ours
-                else [through_cutlass(sequence, spec)]
-            )
+            through = through_triangle if spec.op == TRIANGULAR else through_cutlass
+            ways = through(Blas3Sequence(self.call, gpu), spec, options)
             found += [(Choice(spec.name, schedule), plan) for schedule, plan in ways]
             if not ways:
                 rejected[spec.name] = NO_SCHEDULE
         return sorted(found, key=lambda each: each[1].seconds or 0), rejected
-
-    def _sequence(self, gpu: Gpu, options: Options) -> Blas3Sequence:
-        return Blas3Sequence(self.call, gpu, overlaps_launches(gpu, options))
 
 
 def _best(plans: list[Plan], rejected: dict[str, str], options: Options) -> Plan:

@@ -20,9 +20,9 @@ from .call import Blas3Call
 
 
 class Blas3Sequence(LaunchSequence):
-    def __init__(self, call: Blas3Call, gpu: Gpu, overlap: bool) -> None:
+    def __init__(self, call: Blas3Call, gpu: Gpu) -> None:
         super().__init__()
-        self.call, self.gpu, self.overlap = call, gpu, overlap
+        self.call, self.gpu = call, gpu
         # Of the launches that were added as Steps.
         self.seconds = 0.0
 
@@ -32,7 +32,7 @@ class Blas3Sequence(LaunchSequence):
             seconds += sum(launch_seconds(spec, *each, self.gpu) for each in schedules.items())
         self.copies = [name for name in ("a", "b", "c") if name in self.copies]
         results = (Buffer.packed(out.buffer, out.dtype, out.shape),)
-        return self.plan(results, self.overlap, spec, schedules, seconds=spec and seconds)
+        return self.plan(results, spec, schedules, seconds=spec and seconds)
 
     def include(self, plan: Plan) -> None:
         """Appends the plan of a GEMM that writes in place."""
@@ -45,50 +45,45 @@ class Blas3Sequence(LaunchSequence):
         return super().reserve(f"{name}_{len(self.workspace)}", dtype, size)
 
     def conjugated(self, view: View) -> View:
-        source, result = self._like(view, "conjugate", _major(view))
-        pair = (matrix_of(source), matrix_of(result))
         # The kernel walks along rows.
-        first, second = (x.transposed() if _major(view) == "c" else x for x in pair)
-        self._mirror(abi.GENERAL, first, second, conjugates=True)
-        return _repeated(result, view.shape)
+        major = "c" if view.strides[-2] == 1 != view.strides[-1] else "r"
+        return self._mirrored(view, "conjugate", major, major == "c", abi.GENERAL, conjugates=True)
 
     def expanded(self, major: str) -> View:
         """The whole matrix that the triangle of `a` stands for."""
         call = self.call
-        source, result = self._like(call.a, "expanded", major)
-        pair = (matrix_of(source), matrix_of(result))
-        first, second = (x.transposed() if call.upper else x for x in pair)
-        self._mirror(call.form, first, second, is_hermitian=call.hermitian)
-        return _repeated(result, call.a.shape)
+        flags = {"is_hermitian": call.hermitian}
+        return self._mirrored(call.a, "expanded", major, call.upper, call.form, **flags)
 
     def complete(self, form: int, product: Matrix | None, conjugates: bool = False) -> None:
         """Writes the result of a rank update, with its `c`."""
         call = self.call
-        out = call.batched(call.out)
-        self._mirror(form, product, out, call.addend, call.hermitian, conjugates)
+        flags = {"is_hermitian": call.hermitian, "conjugates": conjugates}
+        self._mirror(form, product, call.batched(call.out), call.addend, **flags)
 
-    def _like(self, view: View, name: str, major: str) -> tuple[View, View]:
-        """The view without the batches that only repeat, and a temporary of that shape."""
+    def _mirrored(
+        self, view: View, name: str, major: str, transposes: bool, form: int, **flags: bool
+    ) -> View:
+        """A temporary. A batch that only repeats is written once, and repeats there too."""
         axes = zip(view.shape[:-2], view.strides, strict=False)
         shape = (*(size if stride else 1 for size, stride in axes), *view.shape[-2:])
         self.copies.append(view.buffer)
-        return replace(view, shape=shape), self.temporary(name, view.dtype, shape, major)
+        result = self.temporary(name, view.dtype, shape, major)
+        pair = map(matrix_of, (replace(view, shape=shape), result))
+        source, out = (x.transposed() if transposes else x for x in pair)
+        self._mirror(form, source, out, None, **flags)
+        steps = zip(shape, view.shape, result.strides, strict=True)
+        strides = tuple(stride if own == size else 0 for own, size, stride in steps)
+        return replace(result, shape=view.shape, strides=strides)
 
     def _mirror(
-        self,
-        form: int,
-        source: Matrix | None,
-        out: Matrix,
-        c: Matrix | None = None,
-        is_hermitian: bool = False,
-        conjugates: bool = False,
+        self, form: int, source: Matrix | None, out: Matrix, c: Matrix | None, **flags: bool
     ) -> None:
         batch, m, n = out.shape
-        fields = {"form": form, "is_hermitian": is_hermitian, "conjugates": conjugates}
-        writer = Writer(abi.MirrorArgs, self.overlap, batch=batch, m=m, n=n, **fields)
+        writer = Writer(abi.MirrorArgs, batch=batch, m=m, n=n, form=form, **flags)
         for role, matrix in {"source": source, "c": c, "out": out}.items():
             if matrix:
-                writer.matrix(writer.arguments, role, self.readable("copy", matrix, Need()))
+                writer.matrices({role: self.readable("copy", matrix, Need())})
         if c:
             writer.relocate(writer.arguments, "beta", "beta")
         self.launches.append(writer.step(MIRROR))
@@ -97,13 +92,3 @@ class Blas3Sequence(LaunchSequence):
             source.dtype.bytes * share if source else 0
         )
         self.seconds += elementwise_seconds(int(prod(out.shape) * element_bytes), self.gpu)
-
-
-def _major(view: View) -> str:
-    return "c" if view.strides[-2] == 1 != view.strides[-1] else "r"
-
-
-def _repeated(view: View, shape: tuple[int, ...]) -> View:
-    axes = zip(view.shape, shape, view.strides, strict=True)
-    strides = tuple(stride if own == size else 0 for own, size, stride in axes)
-    return replace(view, shape=shape, strides=strides)

@@ -31,10 +31,6 @@ FEWEST_SPLIT_STEPS, MOST_SPLITS = 4, 1024
 TYPICAL_BATCH = 32
 
 
-def workers(gpu: Gpu, options: Options) -> int:
-    return gpu.workers(1, options.sm_margin)
-
-
 def split_of(
     conv: ImplicitGemm, spec: KernelSpec, pixels: int, gpu: Gpu, sms: int
 ) -> tuple[int, int]:
@@ -55,7 +51,7 @@ def split_of(
 
 def estimate(conv: ImplicitGemm, spec: KernelSpec, gpu: Gpu, options: Options) -> float:
     """In seconds. The input's copy is left out, since nearly every kernel would need it."""
-    sms, (m, n, k) = workers(gpu, options), spec.tile
+    sms, (m, n, k) = gpu.workers(1, options.sm_margin), spec.tile
     batch = TYPICAL_BATCH if options.batch_invariant else conv.batch
     if conv.is_weight_gradient:
         splits, steps = split_of(conv, spec, batch * pixels_of(conv.launches[0]), gpu, sms)

@@ -1,23 +1,23 @@
 """What the convolution ops ask of the planner."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import partial
 
 from ...catalog.dtypes import DType
 from ...catalog.spec import KernelSpec
-from ..gemm.encoding import overlaps_launches
 from ..gpus import Gpu
 from ..plan import Buffer, Plan
 from ..problem import Options
 from ..standalone import Standalone
-from ..support import fastest
+from ..support import fastest, sift
 from ..views import View
-from .cost import estimate, workers
+from .cost import estimate
 from .form import Form
 from .implicit_gemm import ImplicitGemm
-from .steps import add_steps
-from .support import admit, check_extents
-from .tensors import ConvSequence, six_axes, swapped
+from .steps import steps_of
+from .support import check_extents, what_is_missing, why_unsupported
+from .tensors import six_axes, swapped
 
 
 @dataclass(frozen=True)
@@ -45,13 +45,13 @@ class Convolution(Standalone):
             return Plan((result,), (), ())
         conv = self._implicit_gemm(result.view)
         check_extents(conv)
-        admitted, rejected = admit(conv, specs, gpu, options)
+        why_not = partial(why_unsupported, conv=conv, gpu=gpu, options=options)
+        missing = partial(what_is_missing, conv, gpu, options)
+        admitted, rejected = sift(form.op, specs, why_not, missing, options)
         seconds = {spec: estimate(conv, spec, gpu, options) for spec in admitted}
         best, losers = fastest(seconds)
-        sequence = ConvSequence(overlaps_launches(gpu, options))
-        add_steps(sequence, conv, best, gpu, workers(gpu, options))
-        plan = sequence.plan((result,), sequence.overlap, best, seconds=seconds[best])
-        return replace(plan, rejected=losers | rejected)
+        sequence = steps_of(conv, best, gpu, gpu.workers(1, options.sm_margin))
+        return sequence.plan((result,), best, seconds=seconds[best], rejected=losers | rejected)
 
     def _implicit_gemm(self, result: View) -> ImplicitGemm:
         form, is_gradient = self.form, bool(self.form.filter_size)

@@ -18,15 +18,13 @@ from .windows import Phase
 PARTS = "parts"
 
 
-def add_steps(
-    sequence: ConvSequence, conv: ImplicitGemm, spec: KernelSpec, gpu: Gpu, workers: int
-) -> None:
+def steps_of(conv: ImplicitGemm, spec: KernelSpec, gpu: Gpu, workers: int) -> ConvSequence:
+    sequence = ConvSequence()
     conv = replace(conv, x=sequence.operand(conv.x, spec))
     if conv.is_weight_gradient:
-        _add_weight_gradient(
-            sequence, replace(conv, y=sequence.operand(conv.y, spec)), spec, gpu, workers
-        )
-        return
+        conv = replace(conv, y=sequence.operand(conv.y, spec))
+        _add_weight_gradient(sequence, conv, spec, gpu, workers)
+        return sequence
     if pass_of(spec) == "dgrad":
         weight = swapped(sequence.operand(swapped(conv.weight), spec))
     else:
@@ -37,9 +35,10 @@ def add_steps(
     conv = replace(conv, weight=weight, y=y)
     for launch in conv.launches:
         for piece in _pieces(conv, launch):
-            sequence.launches.append(_writer(sequence, piece, launch, workers).step(spec.name))
+            sequence.launches.append(_writer(piece, launch, workers).step(spec.name))
     if not is_direct:
         sequence.copy(y, result)
+    return sequence
 
 
 def _add_weight_gradient(
@@ -47,7 +46,7 @@ def _add_weight_gradient(
 ) -> None:
     (launch,), parts = conv.launches, 0
     for piece in _pieces(conv, launch):
-        writer = _writer(sequence, piece, launch, workers)
+        writer = _writer(piece, launch, workers)
         arguments = writer.arguments
         pixels = piece.batch * pixels_of(launch)
         arguments.splits, arguments.split_steps = split_of(conv, spec, pixels, gpu, workers)
@@ -69,11 +68,9 @@ def _pieces(conv: ImplicitGemm, launch: tuple[Phase, ...]) -> Iterator[ImplicitG
         yield replace(conv, x=sliced(conv.x, *part), y=sliced(y, *part))
 
 
-def _writer(
-    sequence: ConvSequence, conv: ImplicitGemm, launch: Sequence[Phase], workers: int
-) -> Writer:
+def _writer(conv: ImplicitGemm, launch: Sequence[Phase], workers: int) -> Writer:
     sizes = {name: getattr(conv, name) for name in ("batch", "groups", "channels", "filters")}
-    writer = Writer(ConvArgs, sequence.overlap, workers=workers, splits=1, **sizes)
+    writer = Writer(ConvArgs, workers=workers, splits=1, **sizes)
     arguments = writer.arguments
     arguments.activation, arguments.out_bits = CODES[conv.form.activation], conv.form.out_bits
     arguments.axes[:] = [ConvAxis(*phase.window) for phase in launch]
@@ -85,5 +82,6 @@ def _writer(
         writer.relocate(part, "data", view.buffer)
     for role in ("scale", "bias"):
         if row := getattr(conv, role):
-            writer.matrix(arguments, role, as_matrix(row, (), (), (conv.groups * conv.filters,)))
+            writer.matrices({role: as_matrix(row, (), (), (conv.groups * conv.filters,))})
+    arguments.bias.row_stride = 0
     return writer

@@ -1,25 +1,17 @@
 """Which kernels may run a convolution, and why the others may not."""
 
-from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from math import prod
 
 from ...catalog.conv.kernels import shipped
 from ...catalog.conv.tables import pass_of, rank_of
 from ...catalog.non_gemm import KINDS
 from ...catalog.spec import KernelSpec
+from ...catalog.targets import target_for
 from ..gpus import Gpu
 from ..plan import PlanError
 from ..problem import Options
-from ..support import (
-    Admission,
-    arch_for,
-    sift,
-    why_not_these_options,
-    why_not_this_gpu,
-    within_margin,
-)
+from ..support import why_not_these_options, why_not_this_gpu
 from .implicit_gemm import MAX_EXTENT, ImplicitGemm
 from .tensors import SPACE
 
@@ -79,17 +71,8 @@ def check_extents(conv: ImplicitGemm) -> None:
         )
 
 
-def admit(conv: ImplicitGemm, specs: Sequence[KernelSpec], gpu: Gpu, options: Options) -> Admission:
-    """The kernels that may run it, at least one, and the reason against each other."""
-    why_not = partial(why_unsupported, conv=conv, gpu=gpu, options=options)
-    admitted, rejected = sift(conv.form.op, specs, why_not, options)
-    if not admitted:
-        raise PlanError(f"{conv.form.op}: {_what_is_missing(conv, gpu, options)}")
-    return within_margin(admitted, rejected, options)
-
-
-def _what_is_missing(conv: ImplicitGemm, gpu: Gpu, options: Options) -> str:
-    device, arch = gpu.description, arch_for(gpu)
+def what_is_missing(conv: ImplicitGemm, gpu: Gpu, options: Options) -> str:
+    device, arch = gpu.description, target_for(gpu.arch)
     specs = list(shipped(arch)) if arch else []
     if not specs:
         return f"there is no kernel for convolutions on {device}; they need a target from sm_80 on"

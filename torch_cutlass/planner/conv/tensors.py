@@ -80,10 +80,6 @@ def tidied(view: View, vector: int) -> View:
 
 
 class ConvSequence(LaunchSequence):
-    def __init__(self, overlap: bool) -> None:
-        super().__init__()
-        self.overlap = overlap
-
     def padded_like(self, view: View, multiple: int) -> View:
         """New channels-last memory, with room for each group's channels to be such a multiple."""
         groups, *outer, channels = view.shape
@@ -114,7 +110,7 @@ class ConvSequence(LaunchSequence):
             source, view = view, self.padded_like(view, multiple)
             if is_padded and not spec.uses_tma:  # TMA fills with zeros by itself.
                 words = self.workspace[-1].shape[0] * view.dtype.bytes // 4
-                self.launches.append(clear_step(view.buffer, words, self.overlap))
+                self.launches.append(clear_step(view.buffer, words))
             self.copy(source, view)
         if is_copied or has_nibbles or run > 1:
             self.copies.append(name)
@@ -135,7 +131,7 @@ class ConvSequence(LaunchSequence):
 
     def _packed(self, view: View, dtype: DType, size: int) -> View:
         name = self.reserve(f"packed_{view.buffer}", view.dtype, size // 2)
-        writer = Writer(NibblesArgs, self.overlap, source=view.offset, count=size // 8)
+        writer = Writer(NibblesArgs, source=view.offset, count=size // 8)
         writer.relocate(writer.arguments, "source", view.buffer)
         writer.relocate(writer.arguments, "target", name)
         self.launches.append(writer.step(NIBBLES))

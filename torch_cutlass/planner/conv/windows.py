@@ -37,9 +37,8 @@ def phases_of(form: Form, x: Ints, y: Ints, weight: Ints) -> list[list[Phase]]:
     missing = 3 - len(form.stride)
     sizes = (each[missing:] for each in (x, y, weight))
     axes = zip(*sizes, form.before, form.stride, form.dilation, strict=True)
-    return [[Phase()]] * missing + [
-        _transposed(*axis) if form.transposed else _forward(*axis) for axis in axes
-    ]
+    phases = _transposed if form.transposed else _forward
+    return [[Phase()]] * missing + [phases(*axis) for axis in axes]
 
 
 def _forward(x: int, y: int, taps: int, before: int, stride: int, dilation: int) -> list[Phase]:

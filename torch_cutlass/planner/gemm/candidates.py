@@ -1,8 +1,8 @@
 """Every way to run a matmul, with its estimated time."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from typing import NamedTuple
 
 from ...catalog.spec import KernelSpec
@@ -12,10 +12,9 @@ from ..matrices import ceil_div
 from ..problem import Options
 from ..schedules import Schedule, Workload, schedules
 from .chunking import chain_limit, chunkings
-from .launches import Gemm
 from .matmul import Matmul
-from .requirements import Requirements, requirements
-from .sequence import Chunks, GemmSequence
+from .requirements import requirements
+from .sequence import GemmSequence
 
 COUNTER_BYTES = 4
 
@@ -29,15 +28,6 @@ class Choice:
 
     kernel: str
     schedule: Schedule
-
-
-class PricedSequence(NamedTuple):
-    sequence: GemmSequence
-    # The workloads of its GEMM launches, in order. There are several for a gate, a split or a huge
-    # problem.
-    workloads: Sequence[Workload]
-    # The time of all its other launches.
-    seconds: float
 
 
 class Candidate(NamedTuple):
@@ -66,59 +56,40 @@ def launch_seconds(spec: KernelSpec, work: Workload, schedule: Schedule, gpu: Gp
 class Search:
     """Prices kernels for one matmul. Those with the same requirements share their sequences."""
 
-    def __init__(self, matmul: Matmul, gpu: Gpu, options: Options, may_drift: bool = False) -> None:
+    def __init__(self, matmul: Matmul, gpu: Gpu, options: Options, may_drift: bool) -> None:
         self._matmul, self._gpu, self._options, self._may_drift = matmul, gpu, options, may_drift
-        self._sequences: dict[tuple[Requirements, Chunks | None], PricedSequence] = {}
+        self._sequence = cache(partial(GemmSequence, matmul))
+        self._overhead = cache(partial(GemmSequence.overhead, gpu=gpu))
         self._limits: dict[object, int] = {}
 
     def longest(self, spec: KernelSpec) -> int:
         """The most of K that one of the kernel's accumulators may sum."""
         # All that the limit depends on, of the kernels that one matmul admits.
         kind = (spec.dtype_a, spec.fast_accum) if spec.uses_tma else spec
-        limit = self._limits.get(kind)
-        if limit is None:
-            matmul = self._matmul
-            limit = (
-                matmul.k if self._may_drift else chain_limit(spec, matmul, self._gpu, self._options)
-            )
-            self._limits[kind] = limit
-        return limit
+        if not (self._may_drift or kind in self._limits):
+            self._limits[kind] = chain_limit(spec, self._matmul, self._gpu, self._options)
+        return self._limits.get(kind, self._matmul.k)
 
     def candidates(self, spec: KernelSpec) -> Iterator[Candidate]:
         """One for each schedule of the first launch. Launches of other sizes take their best."""
-        longest = self.longest(spec)
-        for chunks in chunkings(spec, self._matmul, self._gpu, self._options, longest):
-            priced = self._sequence(requirements(spec), chunks)
-            first, *others = dict.fromkeys(priced.workloads)
-            seconds, rest = priced.seconds, {}
-            for work in others:
-                price = partial(launch_seconds, spec, work, gpu=self._gpu)
-                best = min(self._schedules(spec, work, longest), key=price, default=None)
+        gpu, options, longest = self._gpu, self._options, self.longest(spec)
+        for chunks in chunkings(spec, self._matmul, gpu, options, longest):
+            sequence = self._sequence(requirements(spec), chunks)
+            (first, launches), *others = sequence.workloads.items()
+            seconds, rest = self._overhead(sequence), {}
+            for work, count in others:
+                price = partial(launch_seconds, spec, work, gpu=gpu)
+                best = min(schedules(spec, work, gpu, options, longest), key=price, default=None)
                 if best is None:
                     break
                 rest[work] = best
-                seconds += priced.workloads.count(work) * price(best)
+                seconds += count * price(best)
             else:
                 k_chunks = ceil_div(self._matmul.k, chunks.length) if chunks else 1
-                launches = priced.workloads.count(first)
-                for schedule in self._schedules(spec, first, longest):
-                    total = seconds + launches * launch_seconds(spec, first, schedule, self._gpu)
-                    yield Candidate(
-                        total, spec, priced.sequence, {first: schedule, **rest}, k_chunks
-                    )
+                for schedule in schedules(spec, first, gpu, options, longest):
+                    total = seconds + launches * launch_seconds(spec, first, schedule, gpu)
+                    yield Candidate(total, spec, sequence, {first: schedule, **rest}, k_chunks)
 
     def overhead(self, spec: KernelSpec) -> float:
         """The seconds of the copies and the finish that this kernel needs."""
-        return self._sequence(requirements(spec), None).seconds
-
-    def _schedules(self, spec: KernelSpec, work: Workload, longest: int) -> Iterator[Schedule]:
-        return schedules(spec, work, self._gpu, self._options, longest)
-
-    def _sequence(self, kernel: Requirements, chunks: Chunks | None) -> PricedSequence:
-        priced = self._sequences.get((kernel, chunks))
-        if priced is None:
-            sequence = GemmSequence(self._matmul, kernel, chunks)
-            workloads = [each.workload for each in sequence.launches if isinstance(each, Gemm)]
-            seconds = sequence.overhead(self._gpu)
-            priced = self._sequences[kernel, chunks] = PricedSequence(sequence, workloads, seconds)
-        return priced
+        return self._overhead(self._sequence(requirements(spec), None))

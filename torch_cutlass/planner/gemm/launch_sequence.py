@@ -13,8 +13,10 @@ from ..matrices import BATCH, Matrix, Need, matrix_of, padded_length
 from ..plan import Buffer, Plan, Step
 from ..schedules import Schedule, Workload
 from ..views import View, packed_strides
-from .encoding import COUNTERS, PARTIALS, gemm_steps, launcher_steps
-from .launches import Copy, Finish, Gemm, Launch, Ports, split
+from .launches import COUNTERS, GROUP_ARRAYS, PARTIALS, Copy, Finish, Gemm, Launch, Ports, split
+
+# What a grouped kernel of CUTLASS's keeps: TMA descriptors, and pointers, sizes and strides.
+BLOCK_ARRAY_BYTES, GROUP_ARRAY_BYTES = 512, 128
 
 
 class LaunchSequence:
@@ -31,26 +33,21 @@ class LaunchSequence:
     def plan(
         self,
         results: tuple[Buffer, ...],
-        overlap: bool,
         spec: KernelSpec | None = None,
         schedules: Mapping[Workload, Schedule] = {},
         **others: Any,
     ) -> Plan:
         """Each Gemm runs on `spec`, with its workload's schedule. `others` are fields of a Plan."""
-
-        def steps(launch: Launch | Step) -> Iterator[Step]:
-            if not isinstance(launch, Gemm):
-                return launcher_steps(launch, overlap)
-            assert spec
-            return gemm_steps(launch, spec, schedules[launch.workload], overlap)
-
-        # Launches run one after another, so they share one stream-K workspace.
-        floats = max((schedule.partial_floats for schedule in schedules.values()), default=0)
-        words = max((schedule.counter_words for schedule in schedules.values()), default=0)
-        shared = ((PARTIALS, DTYPES["f32"], floats), (COUNTERS, DTYPES["s32"], words))
-        workspace = (*self.workspace, *(Buffer.packed(x, t, (n,)) for x, t, n in shared if n))
-        encoded = tuple(step for launch in self.launches for step in steps(launch))
-        return Plan(results, workspace, encoded, spec, tuple(dict.fromkeys(self.copies)), **others)
+        steps: list[Step] = []
+        for launch in self.launches:
+            if isinstance(launch, Gemm):
+                assert spec
+                steps += launch.steps(spec, schedules)
+            else:
+                steps += [launch] if isinstance(launch, Step) else launch.steps()
+        workspace = (*self.workspace, *(_shared_workspace(spec, schedules) if spec else ()))
+        copies = tuple(dict.fromkeys(self.copies))
+        return Plan(results, workspace, tuple(steps), spec, copies, **others)
 
     def overhead(self, gpu: Gpu) -> float:
         """The seconds of the launcher's kernels, other than those that were added as Steps."""
@@ -70,9 +67,8 @@ class LaunchSequence:
         """Aligned for TMA, whose stores may spill into the padding of each row."""
         *batch, rows, columns = shape
         if major == "c":
-            return self.temporary(
-                name, dtype, (*batch, columns, rows), "r", spare_rows
-            ).transposed()
+            transposed = self.temporary(name, dtype, (*batch, columns, rows), "r", spare_rows)
+            return transposed.transposed()
         padded = (*batch, rows, self.leading_stride(columns, dtype))
         name = self.reserve(name, dtype, prod(padded) + spare_rows * padded[-1])
         return View(name, dtype, tuple(shape), packed_strides(padded))
@@ -114,3 +110,19 @@ class LaunchSequence:
         for mode in repeated:
             copy = copy.with_axis(mode, matrix.shape[mode], 0)
         return replace(copy, is_conjugate=True) if matrix.is_conjugate else copy
+
+
+def _shared_workspace(spec: KernelSpec, schedules: Mapping[Workload, Schedule]) -> Iterator[Buffer]:
+    """Launches run one after another, so each buffer need only suit the largest."""
+    sizes = {
+        (PARTIALS, "f32"): [schedule.partial_floats for schedule in schedules.values()],
+        (COUNTERS, "s32"): [schedule.counter_words for schedule in schedules.values()],
+        (GROUP_ARRAYS, "u8"): [
+            BLOCK_ARRAY_BYTES * each.workers * spec.cluster_size + GROUP_ARRAY_BYTES * work.groups
+            for work, each in schedules.items()
+            if spec.ragged and spec.family == "cutlass"
+        ],
+    }
+    for (name, dtype), of_each in sizes.items():
+        if any(of_each):
+            yield Buffer.packed(name, DTYPES[dtype], (max(of_each),))

@@ -1,4 +1,4 @@
-"""Launches before they are encoded. They are cheap to make and to price for every candidate."""
+"""Launches, which are cheap to make and to price. Only those of the best plan become `steps`."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -7,14 +7,23 @@ from itertools import product
 from math import prod
 from typing import NamedTuple
 
+from ...catalog import abi
+from ...catalog.dtypes import DTYPES
+from ...catalog.epilogues.activations import CODES
 from ...catalog.epilogues.definitions.linear import LINEAR
 from ...catalog.epilogues.graph import COLUMN, MIRROR, PAIRS, ROW, Epilogue
-from ..grouping import Grouping
-from ..matrices import BATCH, COLUMNS, ROWS, Matrix, ceil_div, spans
-from ..schedules import Workload
+from ...catalog.spec import KernelSpec
+from ..grouping import TABLE, Grouping
+from ..matrices import BATCH, COLUMNS, ROWS, Axes, Matrix, ceil_div, spans
+from ..plan import COPY, EXPAND, FINISH, ROUTE, TAKE, Step
+from ..schedules import Schedule, Workload
+from .encoding import Writer, clear_step
 from .matmul import Matrices
-from .requirements import MAX_EXTENT, TMA_STORE
+from .requirements import MAX_EXTENT, TMA_STORE, requirements
 from .scaling import Scaling
+
+# The workspaces that all GEMMs of a plan share.
+PARTIALS, COUNTERS, GROUP_ARRAYS = "partials", "counters", "group_arrays"
 
 # The start and size of a part of the batch, of the rows and of the columns.
 Window = Sequence[tuple[int, int]]
@@ -70,6 +79,19 @@ class Ports:
             extent=tuple(size for _, size in window),
         )
 
+    def write(self, writer: Writer) -> None:
+        part, epilogue = writer.arguments.epilogue, self.epilogue
+        part.id, part.activation = epilogue.id, CODES[self.activation]
+        part.alpha = part.beta = 1
+        for name in self.scalars:
+            # An absent `c` reads as zeros, which an infinite beta would spoil.
+            if name != "beta" or "c" in self.inputs:
+                writer.relocate(part, name, name)
+        for name, matrix in {**self.inputs, **self.outputs, **self.partials}.items():
+            writer.place(port := epilogue.field(part, name), matrix)
+            if name in self.inputs and epilogue.ports[name].kind == ROW:
+                port.row_stride = 0
+
 
 @dataclass(frozen=True)
 class Gemm:
@@ -110,6 +132,34 @@ class Gemm:
         scaling = self.scaling and self.scaling.within(rows, columns, (0, self.workload.k))
         return Gemm(operands, self.ports.within(window), scaling, self.spills)
 
+    def steps(self, spec: KernelSpec, schedules: Mapping[Workload, Schedule]) -> Iterator[Step]:
+        work = self.workload
+        writer = Writer(abi.GemmArgs, batch=work.groups or work.batch, m=work.m, n=work.n, k=work.k)
+        for role, matrix in self.operands.items():
+            writer.matrices({role: matrix}, spec.layout[role != "a"])
+        self.ports.write(writer)
+        if self.scaling:
+            writer.scales(self.scaling, requirements(spec))
+        if self.grouping:
+            groups = writer.arguments.groups
+            writer.relocate(groups, "table", TABLE)
+            groups.source_rows = self.operands["a"].shape[ROWS]
+            if spec.family == "cutlass":
+                writer.relocate(groups, "workspace", GROUP_ARRAYS)
+            if self.grouping.index:
+                writer.place(groups.index, self.grouping.index)
+        part, schedule = writer.arguments.schedule, schedules[work]
+        writer.raster(schedule)
+        part.whole_tiles, part.stream_k_workers = schedule.whole_tiles, schedule.stream_k_workers
+        part.cluster_split, part.is_dynamic = schedule.cluster_split, schedule.is_dynamic
+        part.tma_stores = self.tma_stores
+        if schedule.partial_floats:
+            writer.relocate(part, "partials", PARTIALS)
+        if schedule.counter_words:
+            writer.relocate(part, "counters", COUNTERS)
+            yield clear_step(COUNTERS, schedule.counter_words)
+        yield writer.step(spec.name)
+
 
 @dataclass(frozen=True)
 class Finish:
@@ -129,6 +179,18 @@ class Finish:
         products = {role: _within(matrix, window) for role, matrix in self.products.items()}
         return replace(self, ports=self.ports.within(window), products=products)
 
+    def steps(self) -> Iterator[Step]:
+        ports, (batch, m, n) = self.ports, self.ports.shape
+        terms = {"terms": self.terms, "term_stride": self.term_stride}
+        terms |= {"takes_maximum": self.takes_maximum, "strip_rows": ports.partial_block[0]}
+        writer = Writer(abi.FinishArgs, batch=batch, m=m, n=n, **terms)
+        # The product's type sets the arithmetic, even where it has no terms.
+        out = next(iter({**ports.outputs, **ports.partials}.values())).dtype
+        writer.arguments.product.dtype = DTYPES["f32" if out.bits == 8 else out.accumulator].code
+        writer.matrices(self.products)
+        ports.write(writer)
+        yield writer.step(FINISH)
+
 
 class Copy(NamedTuple):
     """Between two matrices of one shape, of which at least one is regular."""
@@ -142,6 +204,30 @@ class Copy(NamedTuple):
         units = [[stride == 1 for stride in m.strides[ROWS:]] for m in (self.source, self.target)]
         return moved if units[0] == units[1] else int(moved * TRANSPOSE_PENALTY)
 
+    def steps(self) -> Iterator[Step]:
+        """One, unless there are more axes than a copy has: then one for each index of the rest."""
+        axes, size = self._axes(), self.source.dtype.bytes
+        outer, inner = axes[: -abi.MAX_COPY_RANK], axes[-abi.MAX_COPY_RANK :]
+        for index in product(*(range(extent) for extent, _, _ in outer)):
+            writer = Writer(abi.CopyArgs, element_bytes=size, rank=len(inner))
+            arguments = writer.arguments
+            arguments.sizes[: len(inner)] = [axis[0] for axis in inner]
+            for column, (role, matrix) in enumerate(self._asdict().items(), 1):
+                start = sum(i * axis[column] for i, axis in zip(index, outer, strict=True))
+                setattr(arguments, role, (matrix.offset + start) * size)
+                getattr(arguments, f"{role}_strides")[: len(inner)] = [x[column] for x in inner]
+                writer.relocate(arguments, role, matrix.buffer)
+            yield writer.step(COPY)
+
+    def _axes(self) -> list[tuple[int, int, int]]:
+        """Each size with both strides. At least two, which the kernel sorts and merges."""
+        axes: list[tuple[int, int, int]] = []
+        for modes in zip(self.source.modes, self.target.modes, strict=True):
+            sizes = [size for size, _ in max(modes, key=len)]
+            source, target = (_strides_over(mode, sizes) for mode in modes)
+            axes += zip(sizes, source, target, strict=True)
+        return [(1, 0, 0)] * (2 - len(axes)) + axes
+
 
 class Expand(NamedTuple):
     """Writes out what a packed weight stands for, as a K x N matrix."""
@@ -153,6 +239,13 @@ class Expand(NamedTuple):
     @property
     def bytes_moved(self) -> int:
         return prod(self.weight.shape) + prod(self.out.shape) * self.out.dtype.bytes
+
+    def steps(self) -> Iterator[Step]:
+        writer = Writer(abi.ExpandArgs, k=self.out.shape[ROWS], n=self.out.shape[COLUMNS])
+        writer.matrices({"weight": self.weight}, "c")
+        writer.scales(self.scaling)
+        writer.matrices({"out": self.out}, "c")
+        yield writer.step(EXPAND)
 
 
 class Routing(NamedTuple):
@@ -168,6 +261,16 @@ class Routing(NamedTuple):
         """Most routings leave nothing to zero."""
         return self.grouping.count * self.grouping.offs.dtype.bytes
 
+    def steps(self) -> Iterator[Step]:
+        grouping, sizes = self.grouping, {"extent": self.extent, "tile_rows": self.tile_rows}
+        writer = Writer(abi.RouteArgs, groups=grouping.count, parts=grouping.parts, **sizes)
+        writer.matrices({"offs": grouping.offs})
+        writer.relocate(writer.arguments, "table", TABLE)
+        for part, matrix in zip(writer.arguments.zeroed, self.zeroed, strict=False):
+            _, writer.arguments.m, writer.arguments.n = matrix.shape
+            writer.place(part, matrix)
+        yield writer.step(ROUTE)
+
 
 @dataclass(frozen=True)
 class Take:
@@ -180,6 +283,12 @@ class Take:
     @property
     def bytes_moved(self) -> int:
         return 2 * prod(self.out.shape) * self.out.dtype.bytes
+
+    def steps(self) -> Iterator[Step]:
+        _, m, n = self.out.shape
+        writer = Writer(abi.TakeArgs, m=m, n=n, source_rows=self.source.shape[ROWS])
+        writer.matrices(vars(self))
+        yield writer.step(TAKE)
 
 
 Launch = Gemm | Finish | Copy | Expand | Routing | Take
@@ -200,3 +309,10 @@ def _within(matrix: Matrix, window: Window, block: tuple[int, int] = (1, 1)) -> 
         start, size = window[mode]
         matrix = matrix.window(mode, start // step, ceil_div(size, step))
     return matrix
+
+
+def _strides_over(axes: Axes, sizes: Sequence[int]) -> list[int]:
+    """`axes` has these sizes, or is one axis that spans them all."""
+    if len(axes) == len(sizes):
+        return [stride for _, stride in axes]
+    return [axes[0][1] * prod(sizes[axis + 1 :]) for axis in range(len(sizes))]

@@ -1,7 +1,9 @@
 """The launches that run a matmul on one kind of kernel: copies, GEMMs and finishes."""
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import cached_property
 from typing import NamedTuple
 
 from ...catalog.abi import GROUP_ENTRY_BYTES
@@ -10,6 +12,7 @@ from ...catalog.epilogues.definitions.linear import LINEAR
 from ...catalog.epilogues.graph import ROW, STRIP_ROWS
 from ..grouping import TABLE, Grouping, most_entries
 from ..matrices import BATCH, COLUMNS, ROWS, Matrix, ceil_div
+from ..schedules import Workload
 from ..views import TMA_ALIGNMENT_BYTES
 from .expansion import in_packed_order, slice_columns, sliced
 from .launch_sequence import LaunchSequence
@@ -73,6 +76,11 @@ class GemmSequence(LaunchSequence):
         self.launches += self.write_backs
         for name, result in matmul.reductions.items():
             self._reduce(name, result)
+
+    @cached_property
+    def workloads(self) -> Counter[Workload]:
+        """Of its GEMMs, in order. There are several for a gate, a split or a huge problem."""
+        return Counter(launch.workload for launch in self.launches if isinstance(launch, Gemm))
 
     def _can_fuse(self, kernel: Requirements) -> bool:
         problem = self._problem

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 from ...catalog.architectures import ARCHITECTURES, why_not_buildable
 from ...catalog.dtypes import COMPLEX_TYPES, DTYPES, HALF_TYPES
@@ -10,6 +11,7 @@ from ...catalog.epilogues.graph import COLUMN
 from ...catalog.microscaling import FIRST_ARCH, format_of
 from ...catalog.quantized import BLOCKWISE, MAX_INTEGER_K, packed_block_k
 from ...catalog.spec import KernelSpec
+from ...catalog.targets import target_for
 from ...catalog.variants import result_alignment
 from ..cost.sm80 import is_small_fp32_tile
 from ..gpus import Gpu
@@ -20,11 +22,9 @@ from ..support import (
     NEEDS_FAST_ACCUM,
     ROUNDS_OTHERWISE,
     Admission,
-    arch_for,
     sift,
     why_not_these_options,
     why_not_this_gpu,
-    within_margin,
 )
 from ..views import TMA_ALIGNMENT_BYTES
 from .chunking import chain_limit, splits_alike, writes_terms
@@ -228,16 +228,12 @@ def admit(matmul: Matmul, specs: Sequence[KernelSpec], gpu: Gpu, options: Option
         reason = why_unsupported(spec, problem, gpu, options)
         return reason or _why_not_these_sizes(spec, matmul, options)
 
-    admitted, rejected = sift(problem.name, specs, why_not, options)
-    if not admitted:
-        raise PlanError(f"{problem.name}: {_what_is_missing(problem, gpu, options)}")
-    admitted, rejected = within_margin(admitted, rejected, options)
+    missing = partial(_what_is_missing, problem, gpu, options)
+    admitted, rejected = sift(problem.name, specs, why_not, missing, options)
     if options.batch_invariant:
         ranks = {spec.name: _arithmetic(spec, matmul, gpu, options) for spec in admitted}
         chosen = min(ranks.values())
-        for name, rank in ranks.items():
-            if rank != chosen:
-                rejected[name] = ROUNDS_OTHERWISE
+        rejected |= {name: ROUNDS_OTHERWISE for name, rank in ranks.items() if rank != chosen}
         admitted = [spec for spec in admitted if spec.name not in rejected]
     return admitted, rejected
 
@@ -296,7 +292,7 @@ def _arithmetic(
 def _what_is_missing(problem: Problem, gpu: Gpu, options: Options) -> str:
     from ...catalog.manifest import DEFAULT_OPS, Manifest  # Only this error needs the enumerators.
 
-    device, arch = gpu.description, arch_for(gpu)
+    device, arch = gpu.description, target_for(gpu.arch)
     if arch is None:
         known = ", ".join(f"sm_{arch}" for arch in ARCHITECTURES)
         return f"there are no kernels for the architecture of {device}, only for {known}"

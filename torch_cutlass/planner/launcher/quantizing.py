@@ -35,9 +35,9 @@ class Quantization(LauncherProblem):
         fitting = (each for each in FORMATS if self.block == (1, each.block))
         return next((x for x in fitting if format_of(self.dtype.name, x.scale_type) is x), None)
 
-    def plan(self, gpu: Gpu, overlap: bool) -> Plan:
+    def plan(self, gpu: Gpu) -> Plan:
         check_architecture(self, gpu)
-        return plan_quantization(self, overlap)
+        return plan_quantization(self)
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,7 @@ def check_architecture(problem: Quantization, gpu: Gpu) -> None:
         )
 
 
-def plan_quantization(problem: Quantization, overlap: bool) -> Plan:
+def plan_quantization(problem: Quantization) -> Plan:
     shape = problem.source.shape
     results = _buffers("result", shape, problem)
     pairs = {"straight": _pair(results, problem.block)}
@@ -92,14 +92,14 @@ def plan_quantization(problem: Quantization, overlap: bool) -> Plan:
     if not pairs:
         return Plan(results, (), ())
     if rows := _as_whole_rows(source, pairs):
-        writer = _writer(rows[0], {"straight": rows[1]}, overlap)
+        writer = _writer(rows[0], {"straight": rows[1]})
         writer.arguments.straight.sharing = abi.WHOLE_ROW
         return Plan(results, (), (writer.step(QUANTIZE),))
 
-    writer, words = _writer(source, pairs, overlap), 0
+    writer, words = _writer(source, pairs), 0
     if factor := problem.global_scale:
         one_value = replace(factor, shape=(1, 1), strides=(0, 0))
-        writer.matrix(writer.arguments, "global_scale", rows_of(one_value))
+        writer.matrices({"global_scale": rows_of(one_value)})
     for role, pair in pairs.items():
         if pair.spans_tiles:
             part = getattr(writer.arguments, role)
@@ -109,7 +109,7 @@ def plan_quantization(problem: Quantization, overlap: bool) -> Plan:
     if not words:
         return Plan(results, (), (writer.step(QUANTIZE),))
     maxima = Buffer.packed(MAXIMA, DTYPES["s32"], (words,))
-    return Plan(results, (maxima,), (clear_step(MAXIMA, words, overlap), writer.step(QUANTIZE)))
+    return Plan(results, (maxima,), (clear_step(MAXIMA, words), writer.step(QUANTIZE)))
 
 
 def _buffers(name: str, shape: tuple[int, ...], problem: Quantization) -> tuple[Buffer, ...]:
@@ -150,13 +150,13 @@ def _as_whole_rows(source: Matrix, pairs: dict[str, _Pair]) -> tuple[Matrix, _Pa
     return (source, pair) if fits else None
 
 
-def _writer(source: Matrix, pairs: dict[str, _Pair], overlap: bool) -> Writer:
+def _writer(source: Matrix, pairs: dict[str, _Pair]) -> Writer:
     _, m, n = source.shape
-    writer = Writer(abi.QuantizeArgs, overlap, m=m, n=n)
-    writer.matrix(writer.arguments, "source", source)
+    writer = Writer(abi.QuantizeArgs, m=m, n=n)
+    writer.matrices({"source": source})
     for role, pair in pairs.items():
         part = getattr(writer.arguments, role)
         part.sharing = pair.sharing
-        writer.matrix(part, "values", pair.values, "r" if role == "straight" else "c")
-        writer.matrix(part, "scales", pair.scales)
+        writer.place(part.values, pair.values, "r" if role == "straight" else "c")
+        writer.place(part.scales, pair.scales)
     return writer

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-from ..gemm.encoding import copy_steps
 from ..gemm.launches import Copy
 from ..gpus import Gpu
 from ..matrices import as_matrix, round_up
@@ -17,10 +16,10 @@ class Realignment(LauncherProblem):
 
     source: View
 
-    def plan(self, gpu: Gpu, overlap: bool) -> Plan:
+    def plan(self, gpu: Gpu) -> Plan:
         dtype, shape = self.source.dtype, self.source.shape
         padded = (*shape[:-1], *(round_up(size, dtype.tma_alignment) for size in shape[-1:]))
         result = Buffer("result_out", dtype, shape, packed_strides(padded))
         copy = Copy(*(as_matrix(x, (), shape[:-1], shape[-1:]) for x in (self.source, result.view)))
-        steps = tuple(copy_steps(copy, overlap)) if all(shape) else ()
+        steps = tuple(copy.steps()) if all(shape) else ()
         return Plan((result,), (), steps, copies=(self.source.buffer,))

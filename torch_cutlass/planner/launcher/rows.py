@@ -21,12 +21,12 @@ class Taking(LauncherProblem):
     weights: View | None = None
     partners: View | None = None
 
-    def plan(self, gpu: Gpu, overlap: bool) -> Plan:
+    def plan(self, gpu: Gpu) -> Plan:
         (source_rows, n), (m,) = self.source.shape, self.index.shape
         results = {"out": Buffer.packed("result_out", self.source.dtype, (m, n))}
         if self.partners:
             results["dots"] = Buffer.packed("result_dots", DTYPES["f32"], (m,))
-        writer = Writer(abi.TakeArgs, overlap, m=m, n=n, source_rows=source_rows)
+        writer = Writer(abi.TakeArgs, m=m, n=n, source_rows=source_rows)
         return _plan(TAKE, writer, self, results)
 
 
@@ -39,10 +39,10 @@ class Combining(LauncherProblem):
     weights: View | None = None
     bounds: View | None = None
 
-    def plan(self, gpu: Gpu, overlap: bool) -> Plan:
+    def plan(self, gpu: Gpu) -> Plan:
         (source_rows, n), terms = self.source.shape, self.positions.shape[-1]
         m = self.bounds.shape[0] - 1 if self.bounds else self.positions.shape[0]
-        writer = Writer(abi.CombineArgs, overlap, m=m, n=n, source_rows=source_rows, terms=terms)
+        writer = Writer(abi.CombineArgs, m=m, n=n, source_rows=source_rows, terms=terms)
         out = Buffer.packed("result_out", self.source.dtype, (m, n))
         return _plan(COMBINE, writer, self, {"out": out})
 
@@ -59,7 +59,7 @@ def _plan(
     written = {role: result.view for role, result in results.items()}
     for role, view in (vars(problem) | written).items():
         if view:
-            writer.matrix(writer.arguments, role, matrix_of(view))
+            writer.matrices({role: matrix_of(view)})
             if len(view.shape) == 1:
                 getattr(writer.arguments, role).row_stride = 0
     has_work = any(all(result.shape) for result in results.values())

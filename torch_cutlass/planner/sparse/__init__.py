@@ -1,5 +1,1 @@
 """Plans `sparse_gemm`."""
-
-from .problem import SparseProduct
-
-__all__ = ["SparseProduct"]

@@ -1,6 +1,6 @@
 """The raster of a sparse kernel, and an estimate of its time."""
 
-from collections.abc import Iterator
+from itertools import product
 
 from ...catalog.dtypes import DTYPES
 from ...catalog.geometry import WGMMA_ROWS
@@ -21,28 +21,21 @@ def cluster_tiles(spec: KernelSpec, sizes: Shape) -> tuple[int, int]:
     return ceil_div(m, spec.tile[0] * spec.cluster[0]), ceil_div(n, spec.tile[1] * spec.cluster[1])
 
 
-def schedules(spec: KernelSpec, sizes: Shape, workers: int) -> Iterator[Schedule]:
-    """CUTLASS's swizzles are powers of two, and one that does not divide its axis would pad it."""
-    tiles_m, tiles_n = cluster_tiles(spec, sizes)
-    workers = min(workers, tiles_m * tiles_n)
-    for along_m, across in ((False, tiles_m), (True, tiles_n)):
-        swizzles = (1 << shift for shift in range(workers.bit_length()))
-        yield from (
-            Schedule(workers, along_m, swizzle) for swizzle in swizzles if across % swizzle == 0
-        )
-
-
 def best_schedule(spec: KernelSpec, sizes: Shape, workers: int) -> Schedule:
     """The one whose waves read the fewest different bytes."""
     tiles = cluster_tiles(spec, sizes)
+    workers = min(workers, tiles[0] * tiles[1])
     of_tile = [size * blocks for size, blocks in zip(stage_bytes(spec), spec.cluster, strict=False)]
 
     def wave_bytes(schedule: Schedule) -> float:
         along, across = (0, 1) if schedule.along_m else (1, 0)
-        swept = min(schedule.workers / schedule.swizzle, tiles[along])
-        return swept * of_tile[along] + schedule.workers / swept * of_tile[across]
+        swept = min(workers / schedule.swizzle, tiles[along])
+        return swept * of_tile[along] + workers / swept * of_tile[across]
 
-    return min(schedules(spec, sizes, workers), key=wave_bytes)
+    # CUTLASS's swizzles are powers of two, and one that does not divide its axis would pad it.
+    rasters = product((False, True), [1 << shift for shift in range(workers.bit_length())])
+    schedules = (Schedule(workers, *raster) for raster in rasters)
+    return min((x for x in schedules if tiles[x.along_m] % x.swizzle == 0), key=wave_bytes)
 
 
 def kernel_seconds(spec: KernelSpec, sizes: Shape, workers: int) -> float:

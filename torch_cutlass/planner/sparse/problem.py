@@ -5,13 +5,14 @@ A long sum takes a launch for each chunk of K, and a finish that adds their FP32
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 from ...catalog.abi import SparseArgs
 from ...catalog.dtypes import DTYPES, DType
 from ...catalog.sparse.format import FORMATS
 from ...catalog.sparse.rules import OP
 from ...catalog.spec import KernelSpec
-from ..gemm.encoding import Writer, overlaps_launches
+from ..gemm.encoding import Writer
 from ..gemm.launch_sequence import LaunchSequence
 from ..gemm.launches import Copy, Finish, Ports
 from ..gemm.long_sums import DRIFTS, Sums, longest_chain
@@ -22,29 +23,31 @@ from ..plan import Buffer, Plan, PlanError, Step
 from ..problem import Options
 from ..schedules import Schedule
 from ..standalone import Standalone
-from ..support import fastest
+from ..support import fastest, sift
 from ..views import TMA_ALIGNMENT_BYTES
 from .call import SparseCall
 from .cost import LAUNCH_SECONDS, best_schedule, kernel_seconds
-from .support import able, admit
+from .support import what_is_missing, why_not
 
 
 class SparseProduct(SparseCall, Standalone):
     def plan(self, specs: Sequence[KernelSpec], gpu: Gpu, options: Options) -> Plan:
-        shape, overlap = self.sizes[:2], overlaps_launches(gpu, options)
-        result = Buffer.packed("result_out", self.out_dtype, shape)
+        result = Buffer.packed("result_out", self.out_dtype, self.sizes[:2])
         out = rows_of(result.view)
         if not all(self.sizes):
-            return self._without_product(out).plan((result,), overlap)
+            return self._without_product(out).plan((result,))
         if max(self.sizes) >= MAX_EXTENT:
             raise PlanError(
                 f"{OP}: M, N and K must be below {MAX_EXTENT}, not {self.sizes}; make smaller calls"
             )
 
-        admitted, rejected = admit(self, specs, gpu, options)
+        own = [spec for spec in specs if spec.op == OP or spec.name == options.kernel]
+        refusal = partial(why_not, problem=self, gpu=gpu, options=options)
+        missing = partial(what_is_missing, self, gpu, options)
+        admitted, rejected = sift(OP, own, refusal, missing, options)
         chunk = self._chunk(admitted[0], gpu, options)
         wide = replace(self, out_dtype=DTYPES["f32"])
-        writing = able(wide, specs, gpu, options) if chunk < self.sizes[2] else []
+        writing = [x for x in own if chunk < self.sizes[2] and not why_not(x, wide, gpu, options)]
         if is_split := bool(writing):
             rejected |= {spec.name: DRIFTS for spec in admitted}
             for spec in (admitted := writing):
@@ -64,7 +67,7 @@ class SparseProduct(SparseCall, Standalone):
             product = self._product(best, sequence.matrices, self.sizes[2], schedule)
             sequence.launches += [product, *sequence.write_backs]
         rejected = losers | rejected
-        return sequence.plan((result,), overlap, best, rejected=rejected, seconds=seconds[best])
+        return sequence.plan((result,), best, rejected=rejected, seconds=seconds[best])
 
     def _bias_like(self, out: Matrix) -> Matrix | None:
         return rows_of(self.bias).with_axis(COLUMNS, out.shape[COLUMNS], 0) if self.bias else None
@@ -106,12 +109,10 @@ class SparseProduct(SparseCall, Standalone):
         self, spec: KernelSpec, matrices: dict[str, Matrix], k: int, schedule: Schedule
     ) -> Step:
         m, n, _ = self.sizes
-        writer = Writer(SparseArgs, dependent_launch=False, m=m, n=n, k=k)
+        writer = Writer(SparseArgs, m=m, n=n, k=k)
         for role, matrix in matrices.items():
-            writer.place(getattr(writer.arguments, role), matrix, _major(role, spec.layout))
-        part = writer.arguments.schedule
-        part.workers, part.group = schedule.workers, schedule.swizzle
-        part.along_m = schedule.along_m
+            writer.matrices({role: matrix}, _major(role, spec.layout))
+        writer.raster(schedule)
         return writer.step(spec.name)
 
 

@@ -1,6 +1,5 @@
 """Which kernels may run a sparse product, and why the others may not."""
 
-from collections.abc import Sequence
 from itertools import chain
 
 from ...catalog.dtypes import DTYPES
@@ -11,16 +10,13 @@ from ...catalog.sparse.rules import OP, promotes
 from ...catalog.spec import KernelSpec
 from ..gemm.requirements import MAX_GRID_EXTENT
 from ..gpus import Gpu
-from ..plan import PlanError
 from ..problem import Options
 from ..support import (
     NEEDS_FAST_ACCUM,
     OVERRUNS_MARGIN,
     ROUNDS_OTHERWISE,
     TF32_SWITCH,
-    Admission,
     runs_on,
-    sift,
     why_not_these_options,
     why_not_this_gpu,
 )
@@ -30,24 +26,7 @@ from .cost import cluster_tiles
 ARCH = 90
 
 
-def admit(
-    problem: SparseCall, specs: Sequence[KernelSpec], gpu: Gpu, options: Options
-) -> Admission:
-    """The kernels that may run it, at least one, and the reason against each other sparse one."""
-    own = (spec for spec in specs if spec.op == OP or spec.name == options.kernel)
-    admitted, rejected = sift(OP, own, lambda spec: _why_not(spec, problem, gpu, options), options)
-    if not admitted:
-        raise PlanError(f"{OP}: {_what_is_missing(problem, gpu, options)}")
-    return admitted, rejected
-
-
-def able(
-    problem: SparseCall, specs: Sequence[KernelSpec], gpu: Gpu, options: Options
-) -> list[KernelSpec]:
-    return [spec for spec in specs if not _why_not(spec, problem, gpu, options)]
-
-
-def _why_not(spec: KernelSpec, problem: SparseCall, gpu: Gpu, options: Options) -> str | None:
+def why_not(spec: KernelSpec, problem: SparseCall, gpu: Gpu, options: Options) -> str | None:
     if spec.op != OP:
         return f"it computes {spec.op}, not {OP}"
     if reason := why_not_this_gpu(spec, gpu):
@@ -83,7 +62,7 @@ def _why_no_launch(spec: KernelSpec, problem: SparseCall, gpu: Gpu, options: Opt
     return None
 
 
-def _what_is_missing(problem: SparseCall, gpu: Gpu, options: Options) -> str:
+def what_is_missing(problem: SparseCall, gpu: Gpu, options: Options) -> str:
     device = gpu.description
     if not runs_on(ARCH, gpu):
         return (
@@ -96,7 +75,7 @@ def _what_is_missing(problem: SparseCall, gpu: Gpu, options: Options) -> str:
         return f"the sparse tensor cores round float32 to TF32, which takes {TF32_SWITCH}"
     shipped = list(sparse.shipped(ARCH))
     buildable = chain(shipped, sparse.space(ARCH, Level.parse("0")))
-    spec = next(spec for spec in buildable if not _why_not(spec, problem, gpu, options))
+    spec = next(spec for spec in buildable if not why_not(spec, problem, gpu, options))
     only = "" if spec in shipped else f" --level 0 --include {spec.name}"
     types = "{} values, a {} b and a {} result".format(*(x.torch_name for x in problem.dtypes))
     return (
