@@ -13,19 +13,7 @@ from ..ops.fused.gated_gemm import GATED_GEMM, GATED_GEMM_SAVING
 from ..ops.grouped.grouped_gemm import GROUPED_GATED_GEMM_SAVING, GROUPED_GEMM, GROUPED_GEMM_SAVING
 from .elementwise import Match, Subgraph
 from .grouped import may_be_gated
-from .nodes import (
-    CONVERT,
-    RESHAPES,
-    aten,
-    dependents,
-    equal,
-    insert,
-    must_be_stored,
-    outputs,
-    replace,
-    source,
-    value,
-)
+from .nodes import CONVERT, RESHAPES, aten, dependents, equal, insert, must_be_stored, source, value
 from .products import Product
 
 # The op that also returns the activation's input. Products of 8-bit operands have none.
@@ -46,7 +34,7 @@ def fuse_activation(product: Product, subgraph: Subgraph) -> None:
     assert isinstance(node.target, OpOverload)
     op = _SAVING[node.target] if escaping else node.target
     call = insert(node, op, *node.args, **node.kwargs, activation=match.activation)
-    _substitute(subgraph, match, call, [product], str(match.activation))
+    subgraph.substitute(match, call, [product], str(match.activation))
 
 
 def fuse_gate(gate: Product, subgraph: Subgraph, products: Mapping[Node, Product]) -> None:
@@ -67,7 +55,7 @@ def fuse_gate(gate: Product, subgraph: Subgraph, products: Mapping[Node, Product
         op = GATED_GEMM_SAVING if escaping else GATED_GEMM
         arguments = (*gate.operands, up.operands[1])
     call = insert(gate.node, op, *arguments, activation=match.activation)
-    _substitute(subgraph, match, call, [gate, up], name)
+    subgraph.substitute(match, call, [gate, up], name)
 
 
 def _why_unfused(subgraph: Subgraph, match: Match, escaping: Sequence[Node]) -> str | None:
@@ -76,17 +64,6 @@ def _why_unfused(subgraph: Subgraph, match: Match, escaping: Sequence[Node]) -> 
     if escaping and not must_be_stored(*match.results):
         return "Inductor applies it in a later kernel, and never writes it out"
     return None
-
-
-def _substitute(
-    subgraph: Subgraph, match: Match, call: Node, products: Sequence[Product], name: str
-) -> None:
-    result, *saved = outputs(products[0].node, call)
-    replace(match.results[0], subgraph.shaped_like(match.results[0], result))
-    for index, product in enumerate(products):
-        replace(product.node, saved[index] if saved else call)
-        product.node = call
-        product.fused.append(name)
 
 
 def _can_pair(gate: Product, up: Product) -> bool:

@@ -87,16 +87,12 @@ def polynomial(term: Term) -> Polynomial:
     return Polynomial([(frozenset(), term)] if term else [])
 
 
-def _of(atom: Atom) -> Polynomial:
+def variable(atom: Atom) -> Polynomial:
     return Polynomial([(frozenset({(atom, 1)}), 1.0)])
 
 
-def variable(number: int) -> Polynomial:
-    return _of(number)
-
-
 def call(function: str, argument: Polynomial) -> Polynomial:
-    return _of((function, argument))
+    return variable((function, argument))
 
 
 def reciprocal(x: Polynomial) -> Polynomial:
@@ -110,10 +106,6 @@ def power(x: Polynomial, exponent: Polynomial) -> Polynomial:
         if exponent == polynomial(count):
             return math.prod(count * [x], start=polynomial(1))
     raise NoNormalFormError
-
-
-def sigmoid(x: Polynomial) -> Polynomial:
-    return reciprocal(1 + call("exp", -x))
 
 
 def step(x: Polynomial) -> Polynomial:
@@ -131,13 +123,13 @@ def _where(condition: Polynomial, x: Polynomial, y: Polynomial) -> Polynomial:
     return condition * y
 
 
-_OPS: Ops = {
+OPS: Ops = {
     **{op: getattr(operator, op) for op in ("add", "sub", "mul", "neg")},
     **{op: partial(call, op) for op in ("relu", "exp", "erf", "tanh")},
     "constant": polynomial,
     "div": lambda x, y: x * reciprocal(y),
     "pow": power,
-    "sigmoid": sigmoid,
+    "sigmoid": lambda x: reciprocal(1 + call("exp", -x)),
     "le": lambda x, y: step(x - y),
     "where": _where,
     "narrow": lambda x: x,
@@ -166,5 +158,5 @@ def forms(epilogue: Epilogue, output: str, numbers: Sequence[int]) -> dict[Polyn
     found = {}
     for activation in FORMULAS if epilogue.takes_activation else [None]:
         with suppress(NoNormalFormError, KeyError):
-            found[evaluate(roots, _OPS, known, activation)[0]] = activation
+            found[evaluate(roots, OPS, known, activation)[0]] = activation
     return found

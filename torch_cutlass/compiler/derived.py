@@ -7,7 +7,7 @@ from ..catalog.operations import OPERATIONS
 from ..ops.fused.derived import DERIVED
 from ..ops.fused.epilogue_call import EpilogueCall, call_of
 from .elementwise import Match, Subgraph
-from .nodes import dependents, erase_unused, insert, is_in_memory, replace, value
+from .nodes import dependents, insert, is_in_memory, value
 from .products import Product, as_vector
 
 
@@ -26,10 +26,8 @@ def fuse_derived(product: Product, subgraph: Subgraph) -> bool:
             continue
         inputs = [_shaped(product, *each) for each in given.items()]
         keywords = {"activation": match.activation} if match.activation else {}
-        product.node = insert(node, op, *product.operands, *inputs, **keywords)
-        replace(match.results[0], subgraph.shaped_like(match.results[0], product.node))
-        erase_unused(node)
-        product.fused.append(name)
+        fused = insert(node, op, *product.operands, *inputs, **keywords)
+        subgraph.substitute(match, fused, [product], name)
         return True
     return False
 

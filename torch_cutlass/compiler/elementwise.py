@@ -13,7 +13,7 @@ from ..catalog.epilogues.nodes import PRODUCT
 from ..catalog.epilogues.nodes import Node as EpilogueNode
 from ..catalog.operations import OPERATIONS
 from . import algebra
-from .algebra import NoNormalFormError, Polynomial, call, forms, leaves, reciprocal
+from .algebra import OPS, NoNormalFormError, Polynomial, forms, leaves
 from .nodes import (
     CONSTANTS,
     CONVERT,
@@ -23,26 +23,21 @@ from .nodes import (
     insert,
     is_contiguous,
     is_tensor,
+    outputs,
+    replace,
     source,
     value,
 )
-from .products import is_row_of
+from .products import Product, is_row_of
 
 _RULES: dict[object, Callable[..., Polynomial]] = {
-    aten.add.Tensor: lambda x, y, alpha=1: x + y * alpha,
-    aten.add.Scalar: lambda x, y, alpha=1: x + y * alpha,
+    **dict.fromkeys((aten.add.Tensor, aten.add.Scalar), lambda x, y, alpha=1: x + y * alpha),
+    **dict.fromkeys((aten.mul.Tensor, aten.mul.Scalar), OPS["mul"]),
+    **{getattr(aten, x).default: OPS[x] for x in ("neg", "sigmoid", "erf", "exp", "relu", "tanh")},
     aten.sub.Tensor: lambda x, y, alpha=1: x + -y * alpha,
-    aten.mul.Tensor: lambda x, y: x * y,
-    aten.mul.Scalar: lambda x, y: x * y,
-    aten.div.Tensor: lambda x, y: x * reciprocal(y),
-    aten.neg.default: lambda x: -x,
-    aten.pow.Tensor_Scalar: algebra.power,
-    aten.reciprocal.default: reciprocal,
-    aten.sigmoid.default: algebra.sigmoid,
-    aten.erf.default: lambda x: call("erf", x),
-    aten.exp.default: lambda x: call("exp", x),
-    aten.relu.default: lambda x: call("relu", x),
-    aten.tanh.default: lambda x: call("tanh", x),
+    aten.div.Tensor: OPS["div"],
+    aten.pow.Tensor_Scalar: OPS["pow"],
+    aten.reciprocal.default: algebra.reciprocal,
 }
 # A formula with more variables than an epilogue's output, or a deeper one, counts as a variable.
 _MOST_VARIABLES = max(
@@ -137,7 +132,25 @@ class Subgraph:
         formula = self._formulas[node]
         return any(formula == algebra.variable(number) for number in formula.variables)
 
-    def shaped_like(self, member: Node, result: Node) -> Node:
+    def substitute(
+        self, match: Match, call: Node, products: Sequence[Product], name: str
+    ) -> list[Node]:
+        """Puts `call` in place of the match and its products, and returns its further outputs.
+
+        If a product has other users, those outputs must be the products, in order.
+        """
+        fresh = outputs(self._root, call)
+        shaped = list(map(self._shaped_like, match.results, fresh))
+        for old, new in zip(match.results, shaped, strict=True):
+            replace(old, new)
+        further = fresh[len(shaped) :]
+        for index, each in enumerate(products):
+            replace(each.node, further[index] if further else call)
+            each.node = call
+            each.fused.append(name)
+        return further
+
+    def _shaped_like(self, member: Node, result: Node) -> Node:
         """`result`, which has the root's shape, in the shape of `member`."""
         origin = member
         while origin is not self._root and origin.target not in RESHAPES:

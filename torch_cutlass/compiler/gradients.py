@@ -13,12 +13,10 @@ from .nodes import (
     aten,
     dependents,
     equal,
-    erase_unused,
     insert,
     is_contiguous,
     is_in_memory,
     must_be_stored,
-    outputs,
     replace,
     reshapes,
     value,
@@ -47,17 +45,11 @@ def _fuse(
     op = GATE_GRAD if len(results) == 2 else ACTIVATION_BIAS_GRAD if row_sum else ACTIVATION_GRAD
     inputs = map(product.shaped_like_result, saved)
     call = insert(node, op, *product.operands, *inputs, activation=match.activation)
-    fresh = outputs(node, call)
-    shaped = [subgraph.shaped_like(old, new) for old, new in zip(results, fresh, strict=False)]
-    product.fused.append(name)
-    for old, new in zip(results, shaped, strict=True):
-        replace(old, new)
+    further = subgraph.substitute(match, call, [product], name)
     if row_sum:
         sizes = [*(value(row_sum).dim() - 1) * [1], -1]
-        replace(row_sum, insert(row_sum, aten.reshape.default, fresh[1], sizes))
+        replace(row_sum, insert(row_sum, aten.reshape.default, further[0], sizes))
         product.fused.append("bias gradient")
-    erase_unused(node)
-    product.node = call
 
 
 def _why_unfused(
