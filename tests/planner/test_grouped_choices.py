@@ -8,6 +8,7 @@ import torch
 from tests.support.plan_calls import Call
 from tests.support.plan_cases import A100, H100, SHIPPED, Case, meta
 from tests.support.quantized_cases import E4M3, F32
+from torch_cutlass.catalog.shipped.rows import Row, expand
 from torch_cutlass.planner.plan import PlanError
 from torch_cutlass.planner.planning import candidate_plans, tuning_key
 from torch_cutlass.planner.problem import Options
@@ -132,3 +133,14 @@ def test_the_expected_tiles_are_near_those_of_uneven_routings(m, groups):
 def test_errors_name_the_op_and_what_would_work(call, how, advice):
     with pytest.raises(PlanError, match=f"^grouped_gemm: .*{advice}"):
         call.plan(**how)
+
+
+def test_cutlass_has_room_for_the_arrays_of_every_part_of_a_split_ragged_k():
+    specs = expand(
+        Row("cutlass", "grouped_gemm", "cr", "pingpong", "64x128", [("bf16", "bf16", "f32")])
+    )
+    plan = experts(groups=4, a=meta(1 << 18, 64).T, b=meta(1 << 18, 64)).plan(list(specs))
+    (launch,) = (step.arguments for step in plan.steps if step.entry == plan.kernel)
+    (arrays,) = (buffer for buffer in plan.workspace if buffer.name == "group_arrays")
+    assert launch.batch > 4
+    assert arrays.shape == (512 * launch.schedule.workers + 128 * launch.batch,)
