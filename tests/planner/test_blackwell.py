@@ -14,7 +14,7 @@ from tests.support.plan_cases import H100, Case, meta
 from tests.support.quantized_cases import BF16, E4M3, E5M2, F16, F32
 from torch_cutlass import explain, options
 from torch_cutlass.catalog.manifest import Manifest
-from torch_cutlass.catalog.shipped import Row, expand
+from torch_cutlass.catalog.shipped.rows import Row, expand
 from torch_cutlass.planner.gpus import GPUS
 from torch_cutlass.planner.plan import PlanError
 from torch_cutlass.planner.planning import candidate_plans

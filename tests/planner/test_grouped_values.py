@@ -11,7 +11,7 @@ from tests.planner.test_quantized_values import RECIPES, drawn, in_any_layout
 from tests.support.plan_calls import gate_grad, ragged_k, ragged_m, ragged_n
 from tests.support.plan_cases import H100, SHIPPED
 from tests.support.quantized_cases import BF16, F16, F32
-from torch_cutlass.catalog.shipped import Row, expand
+from torch_cutlass.catalog.shipped.rows import Row, expand
 
 WIDE = (("bf16", "bf16", "f32"),)
 KERNELS = [spec for spec in SHIPPED if spec.ragged]

@@ -14,7 +14,7 @@ from tests.support.plan_cases import A100, H100, SHIPPED
 from tests.support.quantized_cases import A_BLOCKS, B_BLOCKS, BF16, E4M3, E5M2, F16, F32
 from torch_cutlass.catalog.manifest import PACKS
 from torch_cutlass.catalog.quantized import GROUPWISE
-from torch_cutlass.catalog.shipped import Row, expand
+from torch_cutlass.catalog.shipped.rows import Row, expand
 from torch_cutlass.planner.gemm import expansion, requirements
 from torch_cutlass.testing.operands import torch_dtype
 

@@ -7,7 +7,7 @@ import torch
 from tests.support import reference
 from tests.support.emulator.steps import dtype_of, run_plan, view_of
 from torch_cutlass.catalog.manifest import Manifest
-from torch_cutlass.catalog.shipped import Row, expand
+from torch_cutlass.catalog.shipped.rows import Row, expand
 from torch_cutlass.planner.gpus import GPUS
 from torch_cutlass.planner.planning import make_plan
 from torch_cutlass.planner.problem import Options, Problem

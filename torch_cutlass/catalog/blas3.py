@@ -11,7 +11,7 @@ from itertools import product
 from .architectures import ARCHITECTURES
 from .dtypes import COMPLEX_TYPES, DTYPES
 from .layouts import CPP_LAYOUTS, LAYOUTS
-from .levels import Level, up_to
+from .levels import Level, legal, up_to
 from .rule import Rules, first_broken
 from .spec import KernelSpec, Shape
 
@@ -198,9 +198,7 @@ def shipped(arch: int) -> Iterator[KernelSpec]:
         for dtype, layout, variant in product(*map(str.split, columns)):
             arithmetic, traits = by_type[dtype], tuple(variant.split("_"))
             for blocking in arithmetic.blockings[0]:
-                spec = _spec(op, arch, arithmetic, layout, traits, blocking)
-                if first_broken(rules(spec)) is None:
-                    yield spec
+                yield from legal([_spec(op, arch, arithmetic, layout, traits, blocking)], rules)
 
 
 def space(arch: int, level: Level) -> Iterator[KernelSpec]:
@@ -212,9 +210,7 @@ def space(arch: int, level: Level) -> Iterator[KernelSpec]:
             arithmetic.instructions,
         ):
             spec = _spec(op, arch, arithmetic, layout, variant, blocking)
-            spec = replace(spec, instruction=instruction)
-            if first_broken(rules(spec)) is None and not (level.prune and why_pruned(spec)):
-                yield spec
+            yield from level.keeps([replace(spec, instruction=instruction)], rules, why_pruned)
 
 
 def instance(spec: KernelSpec) -> str:

@@ -2,7 +2,8 @@
 
 from dataclasses import replace
 
-from torch_cutlass.catalog.shipped import Row, expand, shipped_sm100
+from torch_cutlass.catalog.shipped import shipped_tma
+from torch_cutlass.catalog.shipped.rows import Row, expand
 
 BF16 = ("bf16",)
 E4M3 = (("e4m3", "e4m3", "bf16"),)
@@ -29,7 +30,7 @@ UNSHIPPED = [
 def _shipped():
     """Of kernels that differ only between bf16 and fp16, the first."""
     kept = {}
-    for spec in shipped_sm100():
+    for spec in shipped_tma(100):
         types = {name: getattr(spec, name) for name in ("dtype_a", "dtype_b", "dtype_out")}
         twin = replace(spec, **{name: "bf16" for name, dtype in types.items() if dtype == "f16"})
         if spec.family == "dsl":

@@ -15,7 +15,7 @@ from torch_cutlass.catalog.epilogues.backward import backward
 from torch_cutlass.catalog.epilogues.graph import Epilogue
 from torch_cutlass.catalog.epilogues.stages import stages
 from torch_cutlass.catalog.operations import CUSTOM
-from torch_cutlass.catalog.shipped import Row, expand
+from torch_cutlass.catalog.shipped.rows import Row, expand
 from torch_cutlass.planner.problem import Problem
 
 INDICES = {

@@ -5,11 +5,17 @@ from dataclasses import replace
 from itertools import product
 
 from ..dtypes import DTYPES, HALF_TYPES
-from ..levels import Level, up_to
-from ..rule import first_broken
+from ..levels import Level, legal, up_to
 from ..spec import KernelSpec
 from .rules import rules
-from .tables import BOX, DIRECT, PASSES, QUANTIZED, WARP_LEVELS, hopper_stages
+from .tables import (
+    BOX,
+    DIRECT,
+    PASSES,
+    QUANTIZED,
+    WARP_LEVELS,
+    hopper_stages,
+)
 
 Pair = tuple[int, int]
 
@@ -68,10 +74,6 @@ def _direct(arch: int, form: tuple[str, str, str]) -> KernelSpec:
     return replace(_spec(arch, form, (1, 1), DIRECT), tile=(1, 1, 1), alignment=1)
 
 
-def _is_legal(spec: KernelSpec) -> bool:
-    return first_broken(rules(spec)) is None
-
-
 def shipped(arch: int) -> Iterator[KernelSpec]:
     for form in _forms():
         op, dtype, direction = form
@@ -83,7 +85,7 @@ def shipped(arch: int) -> Iterator[KernelSpec]:
             _sm80_style(arch, form, tile, warp, WARP_LEVELS[dtype].depths[0], 4)
             for tile, warp in WARP_TILES[dtype][: 1 if op == "conv3d" else None]
         ]
-        yield from filter(_is_legal, [*specs, _direct(arch, form)])
+        yield from legal([*specs, _direct(arch, form)], rules)
 
 
 def why_pruned(spec: KernelSpec) -> str | None:
@@ -101,9 +103,7 @@ def why_pruned(spec: KernelSpec) -> str | None:
 def space(arch: int, level: Level) -> Iterator[KernelSpec]:
     """There are no clusters, so that digit adds depths of pipeline."""
     for form in _forms():
-        for spec in filter(_is_legal, _blockings(arch, form, level)):
-            if not (level.prune and why_pruned(spec)):
-                yield spec
+        yield from level.keeps(_blockings(arch, form, level), rules, why_pruned)
 
 
 def _blockings(arch: int, form: tuple[str, str, str], level: Level) -> Iterator[KernelSpec]:

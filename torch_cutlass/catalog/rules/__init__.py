@@ -5,17 +5,9 @@ from ..rule import Rules, first_broken
 from ..spec import KernelSpec
 from .blackwell import blackwell_blocking, blackwell_kind
 from .field_types import field_types
-from .hopper import WGMMA_TYPES, hopper_blocking, hopper_kind
+from .hopper import hopper_blocking, hopper_kind
 from .operations import vocabulary, words
-from .sm80 import WARP_INSTRUCTIONS, sm80_style
-
-__all__ = [
-    "WARP_INSTRUCTIONS",
-    "WGMMA_TYPES",
-    "why_illegal",
-    "why_illegal_blocking",
-    "why_illegal_kind",
-]
+from .sm80 import sm80_style
 
 
 def why_illegal(spec: KernelSpec) -> str | None:
@@ -24,24 +16,18 @@ def why_illegal(spec: KernelSpec) -> str | None:
         return reason
     if kind := kind_of(spec.op):
         return first_broken(words(spec)) or first_broken(kind.rules(spec))
-    return why_illegal_kind(spec) or why_illegal_blocking(spec)
+    return first_broken(kind_rules(spec)) or first_broken(blocking_rules(spec))
 
 
-def why_illegal_kind(spec: KernelSpec) -> str | None:
-    """By the rules that no other tile, cluster or count of stages would satisfy."""
-    return first_broken(_kind(spec))
-
-
-def why_illegal_blocking(spec: KernelSpec) -> str | None:
-    """By the other rules, for a spec of a legal kind."""
-    if spec.is_blackwell:
-        return first_broken(blackwell_blocking(spec))
-    return first_broken(hopper_blocking(spec) if spec.uses_tma else sm80_style(spec))
-
-
-def _kind(spec: KernelSpec) -> Rules:
+def kind_rules(spec: KernelSpec) -> Rules:
+    """Those that no other tile, cluster or count of stages would satisfy."""
     yield from vocabulary(spec)
+    if spec.uses_tma:
+        yield from blackwell_kind(spec) if spec.is_blackwell else hopper_kind(spec)
+
+
+def blocking_rules(spec: KernelSpec) -> Rules:
+    """The others, for a spec of a legal kind."""
     if spec.is_blackwell:
-        yield from blackwell_kind(spec)
-    elif spec.uses_tma:
-        yield from hopper_kind(spec)
+        return blackwell_blocking(spec)
+    return hopper_blocking(spec) if spec.uses_tma else sm80_style(spec)

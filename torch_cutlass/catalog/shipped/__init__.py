@@ -3,13 +3,10 @@
 from collections.abc import Iterator
 
 from ..spec import KernelSpec
-from . import blackwell_cutlass, blackwell_dsl
-from .hopper import shipped_sm90
-from .rows import Row, expand
-
-__all__ = ["Row", "expand", "shipped_sm90", "shipped_sm100"]
+from . import blackwell_cutlass, blackwell_dsl, hopper
+from .rows import expand
 
 
-def shipped_sm100() -> Iterator[KernelSpec]:
-    for row in (*blackwell_cutlass.ROWS, *blackwell_dsl.ROWS):
+def shipped_tma(arch: int) -> Iterator[KernelSpec]:
+    for row in {90: hopper.ROWS, 100: blackwell_cutlass.ROWS + blackwell_dsl.ROWS}[arch]:
         yield from expand(row)

@@ -1,14 +1,21 @@
 """The Hopper kernels that a default build compiles."""
 
-from collections.abc import Iterator
 from functools import partial
 
 from ..dtypes import HALF_TYPES, WEIGHT_TYPES
 from ..quantized import BLOCKWISE, GROUPWISE
-from ..spec import KernelSpec
-from .rows import ALL_SCALED, E4M3, FP8, INT8, Row, expand
+from .rows import ALL_SCALED, E4M3, FP8, INT8, Row
 
 INTEGERS_AND_TF32 = ("tf32", "s8", "u8")
+ALL_MIXED = tuple((half, weight, half) for weight in WEIGHT_TYPES for half in HALF_TYPES)
+INT4 = tuple((half, "u4", half) for half in HALF_TYPES)
+
+_scaled = partial(Row, "dsl", "scaled_gemm", "rc")
+_mixed = partial(Row, "dsl", "mixed_gemm", "rc", "decode")
+_cutlass = partial(Row, "cutlass", "scaled_gemm", "rc")
+_grouped = partial(Row, "dsl", "grouped_gemm")
+_grouped_gate = partial(Row, "dsl", "grouped_gated_gemm")
+_grouped_scaled = partial(Row, "dsl", "grouped_scaled_gemm", "rc")
 
 ROWS = (
     Row("cutlass", "gemm", "rc rr cr cc", "cooperative", "128x256/2x1"),
@@ -37,15 +44,6 @@ ROWS = (
     Row("dsl", "activation_grad", "rc rr", "cooperative", "128x256/2x1"),
     Row("dsl", "activation_grad", "rr", "cooperative", "128x128"),
     Row("dsl", "gate_grad", "rr", "cooperative", "128x256/2x1 128x128"),
-)
-
-ALL_MIXED = tuple((half, weight, half) for weight in WEIGHT_TYPES for half in HALF_TYPES)
-INT4 = tuple((half, "u4", half) for half in HALF_TYPES)
-
-_scaled = partial(Row, "dsl", "scaled_gemm", "rc")
-_mixed = partial(Row, "dsl", "mixed_gemm", "rc", "decode")
-
-QUANTIZED_ROWS = (
     # Groupwise kernels serve every recipe. The rarest types have few other kernels.
     _scaled("cooperative", "128x128", ALL_SCALED, GROUPWISE),
     _scaled("cooperative", "256x128/1x2:3", E4M3, GROUPWISE),
@@ -64,12 +62,7 @@ QUANTIZED_ROWS = (
     _mixed("8x128x256", INT4, (1, 1, 32)),
     _mixed("8x64x256 8x128x256 16x64x256 16x128x256 32x128x256", INT4, (1, 1, 128)),
     _mixed("32x64x128 64x128x128 64x256x128:6 128x128x128:5", INT4, (1, 1, 128)),
-)
-
-_cutlass = partial(Row, "cutlass", "scaled_gemm", "rc")
-
-# They are slow to compile. FP32 results serve every other type, and every type of bias.
-CUTLASS_QUANTIZED_ROWS = (
+    # CUTLASS's are slow to compile. FP32 results serve every other type, and every type of bias.
     _cutlass("cooperative", "128x128/2x1", E4M3[:1]),
     _cutlass("cooperative", "128x256/2x1", E4M3[:1], fast_accum=True),
     _cutlass("cooperative", "128x128/1x2", E4M3[:1], BLOCKWISE),
@@ -77,14 +70,7 @@ CUTLASS_QUANTIZED_ROWS = (
     _cutlass("cooperative", "128x128/2x1", (("e4m3", "e4m3", "f32"), ("s8", "s8", "f32"))),
     _cutlass("cooperative", "128x128/1x2", (("e4m3", "e4m3", "f32"),), BLOCKWISE),
     Row("cutlass", "mixed_gemm", "rc", "cooperative", "64x128x128", INT4[:1], (1, 1, 128)),
-)
-
-_grouped = partial(Row, "dsl", "grouped_gemm")
-_grouped_gate = partial(Row, "dsl", "grouped_gated_gemm")
-_grouped_scaled = partial(Row, "dsl", "grouped_scaled_gemm", "rc")
-
-# Clusters lie along N, since a taller tile would waste more of each group's last rows.
-GROUPED_ROWS = (
+    # Clusters lie along N, since a taller tile would waste more of each group's last rows.
     _grouped("rc rr cr", "cooperative", "128x256/1x2 128x128"),
     _grouped("rc rr", "pingpong", "128x192/1x2"),
     _grouped("cr", "pingpong", "128x192/2x1"),
@@ -99,15 +85,6 @@ GROUPED_ROWS = (
     _grouped_scaled("cooperative", "128x256/1x2", E4M3),
     _grouped_scaled("decode", "8x128 32x128", E4M3, GROUPWISE),
     Row("cutlass", "grouped_gemm", "rc rr cr", "cooperative", "128x256/1x2", ("bf16",)),
-)
-
-
-TRIANGULAR_ROWS = (
     Row("dsl", "triangular_gemm", "rc cr", "cooperative", "128x256/2x1 128x128 64x64"),
     Row("dsl", "triangular_gemm", "rc", "cooperative", "192x192"),
 )
-
-
-def shipped_sm90() -> Iterator[KernelSpec]:
-    for row in (*ROWS, *QUANTIZED_ROWS, *CUTLASS_QUANTIZED_ROWS, *GROUPED_ROWS, *TRIANGULAR_ROWS):
-        yield from expand(row)

@@ -2,17 +2,16 @@
 
 from collections.abc import Collection, Iterator
 from dataclasses import replace
-from itertools import filterfalse, product
+from itertools import product
 
 from ..dtypes import HALF_TYPES, RESULT_TYPES, SCALED_PAIRS, SCALED_RESULTS
 from ..layouts import LAYOUTS
-from ..levels import Level, up_to
+from ..levels import Level, legal, up_to
 from ..microscaling import FORMATS
 from ..operations import GROUPED, OPERATIONS
 from ..quantized import BLOCKWISE, GROUPWISE
-from ..rules import why_illegal_kind
+from ..rules import blocking_rules, kind_rules
 from ..spec import BLACKWELL_SCHEDULES, FAMILIES, SCHEDULERS, KernelSpec, Shape
-from .pruning import wanted
 
 # The types of `a`, `b` and the result, then `scale_block` and `scale_type`.
 Numerics = tuple[str, str, str, Shape | None, str | None]
@@ -63,13 +62,13 @@ def why_pruned(spec: KernelSpec) -> str | None:
     return None
 
 
-def enumerate_sm100(level: Level, ops: Collection[str] = OPERATIONS) -> Iterator[KernelSpec]:
+def enumerate_sm100(level: Level, ops: Collection[str]) -> Iterator[KernelSpec]:
     known = (op for op in OPERATIONS if op in ops and op.removeprefix(GROUPED) in DENSE_OPS)
     kinds = (kind for op in known for kind in _kinds(op))
     widths = up_to(INSTRUCTION_WIDTHS, level.instructions)
     multipliers = up_to(TILE_MULTIPLIERS, level.multipliers)
     clusters = up_to(CLUSTERS, level.clusters)
-    for kind in filterfalse(why_illegal_kind, kinds):
+    for kind in legal(kinds, kind_rules):
         blocks, bits = kind.mma_blocks, kind.operand.bits
         blocked = (
             replace(
@@ -77,7 +76,7 @@ def enumerate_sm100(level: Level, ops: Collection[str] = OPERATIONS) -> Iterator
             )
             for width, (rows, depth), (m, n) in product(widths, multipliers, clusters)
         )
-        yield from wanted(level, blocked, why_pruned)
+        yield from level.keeps(blocked, blocking_rules, why_pruned)
 
 
 def _kinds(op: str) -> Iterator[KernelSpec]:

@@ -7,7 +7,6 @@ from itertools import product
 from ..dtypes import COMPLEX_TYPES, DTYPES, HALF_TYPES, RESULT_TYPES
 from ..layouts import LAYOUTS
 from ..levels import Level, up_to
-from ..operations import OPERATIONS
 from ..rules.sm80 import (
     DP4A,
     GEMV_TYPES,
@@ -15,11 +14,11 @@ from ..rules.sm80 import (
     WARP_INSTRUCTIONS,
     WARP_THREADS,
     alignments_of,
+    sm80_style,
     thread_tile,
 )
 from ..shipped.sm80 import TMA_ARCHS, Blocking, shipped_sm80_style
 from ..spec import KernelSpec
-from .pruning import wanted
 
 # Each table lists what every level adds to the one before it. The first digit of a level adds
 # the sides of a warp's tile, and older instructions from OLDER_INSTRUCTIONS on.
@@ -62,7 +61,7 @@ def _has_tensor_cores(dtype: str, arch: int) -> bool:
 
 
 def enumerate_sm80_style(
-    arch: int, level: Level | None = None, ops: Collection[str] = OPERATIONS
+    arch: int, level: Level | None, ops: Collection[str]
 ) -> Iterator[KernelSpec]:
     """The kernels of a default build, and then those that `level` adds."""
     shipped = dict.fromkeys(spec for spec in shipped_sm80_style(arch) if spec.op in ops)
@@ -72,7 +71,7 @@ def enumerate_sm80_style(
     for dtype in RESULT_TYPES:
         op = "complex_gemm" if dtype in COMPLEX_TYPES else "gemm"
         if op in ops and not (arch in TMA_ARCHS and dtype in TMA_TYPES):
-            specs = wanted(level, _space(op, arch, dtype, level), why_pruned)
+            specs = level.keeps(_space(op, arch, dtype, level), sm80_style, why_pruned)
             yield from (spec for spec in specs if spec not in shipped)
 
 

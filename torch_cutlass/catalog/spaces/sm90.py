@@ -2,20 +2,20 @@
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
-from itertools import filterfalse, product
-from typing import Any
+from itertools import product
 
 from ..dtypes import HALF_TYPES, RESULT_TYPES, SCALED_PAIRS, SCALED_RESULTS, WEIGHT_TYPES
 from ..geometry import WGMMA_ROWS, geometry
 from ..layouts import LAYOUTS
-from ..levels import Level, up_to
+from ..levels import Level, RulesOf, WhyPruned, legal, up_to
 from ..operations import GROUPED, OPERATIONS
 from ..quantized import BLOCKWISE, GROUPWISE, SCALE_BLOCK, WEIGHT_GROUPS
-from ..rules import WGMMA_TYPES, why_illegal_blocking, why_illegal_kind
+from ..rule import first_broken
+from ..rules import blocking_rules, kind_rules
+from ..rules.hopper import WGMMA_TYPES
 from ..rules.hopper_variants import ASYNC_BYTES
 from ..spec import FAMILIES, HOPPER_SCHEDULES, KernelSpec, Shape
 from ..variants import DIRECT, HALF_SOURCE, HALF_SUMS, TRANSPOSED
-from .pruning import wanted
 
 # Each table lists what every level adds to the one before it.
 # Nothing enters later than it does in CUTLASS's own generator.
@@ -63,7 +63,7 @@ def why_pruned(spec: KernelSpec) -> str | None:
     return None
 
 
-def enumerate_sm90(level: Level, ops: Collection[str] = OPERATIONS) -> Iterator[KernelSpec]:
+def enumerate_sm90(level: Level, ops: Collection[str]) -> Iterator[KernelSpec]:
     for kind in legal_kinds(ops):
         yield from blockings(kind, level)
 
@@ -71,19 +71,21 @@ def enumerate_sm90(level: Level, ops: Collection[str] = OPERATIONS) -> Iterator[
 def legal_kinds(ops: Collection[str]) -> Iterator[KernelSpec]:
     """Specs that lack only a tile and a cluster."""
     kinds = (x for op in OPERATIONS if op in ops for kind in _kinds(op) for x in _variants(kind))
-    return filterfalse(why_illegal_kind, kinds)
+    return legal(kinds, kind_rules)
 
 
-def blockings(kind: KernelSpec, level: Level) -> Iterator[KernelSpec]:
+def blockings(
+    kind: KernelSpec, level: Level, rules: RulesOf = blocking_rules, prunes: WhyPruned = why_pruned
+) -> Iterator[KernelSpec]:
     widths = up_to(INSTRUCTION_WIDTHS, level.instructions)
     multipliers = up_to(TILE_MULTIPLIERS, level.multipliers)
     clusters = up_to(CLUSTERS, level.clusters)
     tiled = (_tiled(kind, width, *times) for width, times in product(widths, multipliers))
     # No cluster makes an illegal tile legal, so most of the space is never looked at.
-    for tile in wanted(level, tiled, why_pruned):
+    for tile in level.keeps(tiled, rules, prunes):
         for spec in (tile, *(_shortened(tile) if level.varies_stages else ())):
             clustered = (replace(spec, cluster=(m, n, 1)) for m, n in clusters)
-            yield from wanted(level, clustered, why_pruned)
+            yield from level.keeps(clustered, rules, prunes)
 
 
 def _shortened(spec: KernelSpec) -> Iterator[KernelSpec]:
@@ -92,7 +94,7 @@ def _shortened(spec: KernelSpec) -> Iterator[KernelSpec]:
         if spec.family == "dsl":
             has_more = geometry(spec).stages > stages
         else:
-            has_more = not why_illegal_blocking(replace(spec, stages=stages + 1))
+            has_more = not first_broken(blocking_rules(replace(spec, stages=stages + 1)))
         if has_more:
             yield replace(spec, stages=stages)
 
@@ -121,12 +123,12 @@ def _variants(kind: KernelSpec) -> Iterator[KernelSpec]:
         return
     alignments = (None, *(size // kind.operand.bytes for size in reversed(ASYNC_BYTES)))
     choices = ((), (DIRECT,), (TRANSPOSED,)), ((), (HALF_SUMS,)), ((), (HALF_SOURCE,))
+    combinations = [stores + sums + source for stores, sums, source in product(*choices)]
     for scheduler in (None, "streamk"):
-        yield replace(kind, scheduler=scheduler)
-        for alignment, no_source, *traits in product(alignments, (False, True), *choices):
-            if kind.op == "gemm" and (alignment or no_source or any(traits)):
-                options: dict[str, Any] = {"alignment": alignment, "no_source": no_source}
-                yield replace(kind, scheduler=scheduler, traits=sum(traits, ()), **options)
+        yield (plain := replace(kind, scheduler=scheduler))
+        for alignment, no_source, traits in product(alignments, (False, True), combinations):
+            if kind.op == "gemm" and (alignment or no_source or traits):
+                yield replace(plain, alignment=alignment, no_source=no_source, traits=traits)
 
 
 def _tiled(kind: KernelSpec, width: int, times_m: int, times_k: int) -> KernelSpec:

@@ -2,14 +2,15 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from itertools import product
 
 from ..dtypes import DTYPES, FP8_TYPES, HALF_TYPES
-from ..geometry import WGMMA_ROWS
 from ..layouts import CPP_LAYOUTS, LAYOUTS
-from ..levels import Level, up_to
+from ..levels import Level
 from ..rule import Rules, first_broken
-from ..spaces.sm90 import CLUSTERS, INSTRUCTION_WIDTHS, TILE_MULTIPLIERS
+from ..shipped.rows import E4M3, Row, expand
+from ..spaces import sm90
 from ..spec import KernelSpec
 from ..variants import HALF_SUMS
 from .format import FORMATS, RESULTS
@@ -18,17 +19,7 @@ from .rules import OP, SCHEDULES, blocking_rules, kind_rules, why_pruned
 HEADER = "kernels/sparse_gemm.cuh"
 BATCHING = (5, 3.2, 0.85)
 _SCHEDULE_TAGS = {"cooperative": "Cooperative", "pingpong": "Pingpong", "plain": "SparsePlain"}
-
-# A tile's rows and columns, a cluster's, and the schedule.
-Blocking = tuple[int, int, int, int, str]
-# A row of the sparse operand costs half the bytes of a column of `b`, so large tiles are tall.
-# CUTLASS waits for each stage's MMAs, and only a second warp group can fill that gap.
-LARGEST: Blocking = (256, 192, 2, 1, "cooperative")
-LARGE: Blocking = (256, 128, 2, 1, "cooperative")
-MEDIUM: Blocking = (128, 128, 2, 1, "cooperative")
-# For few columns, reading `values` takes the time, and short tiles put more SMs to it.
-SMALL: Blocking = (64, 64, 1, 1, "pingpong")
-NARROW: Blocking = (64, 16, 1, 1, "pingpong")
+_row = partial(Row, "cutlass", OP)
 
 
 def rules(spec: KernelSpec) -> Rules:
@@ -36,27 +27,26 @@ def rules(spec: KernelSpec) -> Rules:
     yield from blocking_rules(spec)
 
 
-def blocked(a: str, b: str, layout: str, *shapes: Blocking) -> Iterator[KernelSpec]:
-    """With the default result, and the least tile K."""
-    depth = FORMATS[DTYPES[a].bytes].block_k
-    for rows, columns, along_m, along_n, schedule in shapes:
-        tile, cluster = (rows, columns, depth), (along_m, along_n, 1)
-        yield KernelSpec(OP, "cutlass", 90, a, b, RESULTS[a, b][0], layout, tile, schedule, cluster)
+def _shipped_rows() -> Iterator[Row]:
+    for half in HALF_TYPES:
+        # A row of the sparse operand costs half the bytes of a column of `b`, so large tiles are
+        # tall. CUTLASS waits for each stage's MMAs, and only a second warp group can fill that gap.
+        yield _row("rc", "cooperative", "256x192/2x1 256x128/2x1 128x128/2x1", (half,))
+        # For few columns, reading `values` takes the time, and short tiles put more SMs to it.
+        yield _row("rc", "pingpong", "64x64 64x16", (half,))
+        yield _row("rr", "cooperative", "256x192/2x1 256x128/2x1", (half,))
+        yield _row("rr", "pingpong", "64x64", (half,))
+        # It also writes the terms of a long sum.
+        yield _row("rc", "pingpong", "64x64", ((half, half, "f32"),))
+    yield _row("rc", "cooperative", "128x128/2x1", tuple(product(FP8_TYPES, FP8_TYPES, ["bf16"])))
+    yield _row("rc", "pingpong", "64x64", E4M3[:1])
+    yield _row("rc", "cooperative", "256x128/2x1", E4M3[:1], fast_accum=True)
+    yield _row("rc", "cooperative", "256x128/2x1", ("s8",))
+    yield _row("rc", "pingpong", "64x64", ("s8",))
 
 
 def shipped(arch: int) -> Iterator[KernelSpec]:
-    if arch != 90:
-        return
-    for half in HALF_TYPES:
-        yield from blocked(half, half, "rc", LARGEST, LARGE, MEDIUM, SMALL, NARROW)
-        yield from blocked(half, half, "rr", LARGEST, LARGE, SMALL)
-        # It also writes the terms of a long sum.
-        yield from (replace(spec, dtype_out="f32") for spec in blocked(half, half, "rc", SMALL))
-    for a, b in product(FP8_TYPES, FP8_TYPES):
-        yield from blocked(a, b, "rc", MEDIUM)
-    yield from blocked("e4m3", "e4m3", "rc", SMALL)
-    yield from (replace(spec, fast_accum=True) for spec in blocked("e4m3", "e4m3", "rc", LARGE))
-    yield from blocked("s8", "s8", "rc", LARGE, SMALL)
+    return (spec for row in _shipped_rows() for spec in expand(row) if spec.arch == arch)
 
 
 def space(arch: int, level: Level) -> Iterator[KernelSpec]:
@@ -65,18 +55,8 @@ def space(arch: int, level: Level) -> Iterator[KernelSpec]:
 
 
 def blockings(kind: KernelSpec, level: Level) -> Iterator[KernelSpec]:
-    def is_wanted(spec: KernelSpec) -> bool:
-        return not (first_broken(blocking_rules(spec)) or (level.prune and why_pruned(spec)))
-
-    widths = up_to(INSTRUCTION_WIDTHS, level.instructions)
-    multipliers = up_to(TILE_MULTIPLIERS, level.multipliers)
-    clusters = up_to(CLUSTERS, level.clusters)
-    for width, (times_m, times_k) in product(widths, multipliers):
-        # The multipliers count dense instructions, which take 32 bytes of K.
-        tile = (WGMMA_ROWS * times_m, width, 32 // kind.operand.bytes * times_k)
-        # No cluster makes an illegal tile legal.
-        if is_wanted(spec := replace(kind, tile=tile)):
-            yield from filter(is_wanted, (replace(spec, cluster=(m, n, 1)) for m, n in clusters))
+    """The tiles and clusters of the dense kernels, always with all the stages that fit."""
+    return sm90.blockings(kind, replace(level, varies_stages=False), blocking_rules, why_pruned)
 
 
 def legal_kinds(arch: int) -> Iterator[KernelSpec]:
