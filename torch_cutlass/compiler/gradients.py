@@ -6,8 +6,7 @@ from torch.fx import Node
 
 from ..catalog.epilogues.definitions import mlp
 from ..catalog.epilogues.graph import Epilogue
-from ..ops.fused.activation_grad import ACTIVATION_BIAS_GRAD, ACTIVATION_GRAD
-from ..ops.fused.gate_grad import GATE_GRAD
+from ..ops.fused.mlp_gradients import ACTIVATION_BIAS_GRAD, ACTIVATION_GRAD, GATE_GRAD
 from .elementwise import Match, Subgraph
 from .nodes import (
     aten,

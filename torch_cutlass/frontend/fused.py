@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from ..compat import let_dynamo_call_proxies
+from ..ops.dispatch.arithmetic import wide_dtype
 from ..ops.dispatch.autocast import as_autocast_would
 from ..ops.dispatch.checks import Checks
-from ..ops.fused.epilogue_call import EpilogueCall, call_of, product_shape, wide_dtype
+from ..ops.fused.epilogue_call import EpilogueCall, call_of, product_shape
 from ..ops.fused.epilogue_op import EPILOGUE
 from .recording import Recorder
 from .translation import Program, forget_programs, program_of, translate

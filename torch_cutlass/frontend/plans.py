@@ -12,7 +12,8 @@ from ..catalog.shipped.custom import custom_kernels
 from ..catalog.spec import KernelSpec
 from ..catalog.targets import target_for
 from ..ops.dense.derivatives import is_column_major
-from ..ops.fused.epilogue_call import EpilogueCall, wide_dtype
+from ..ops.dispatch.arithmetic import wide_dtype
+from ..ops.fused.epilogue_call import EpilogueCall
 from ..ops.fused.epilogue_launches import as_stored, has_kernels, launch_of
 from ..planner.plan import Plan
 from ..runtime.calls import Operand

@@ -1,26 +1,19 @@
 """`syrk` and `syr2k`: symmetric products, of which one triangle is computed."""
 
+from collections.abc import Collection
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ...compat import DispatchKeySet, name_of
+from ...compat import name_of
 from ...planner.standalone import Standalone
 from ...planner.views import View
 from ..dispatch.arithmetic import emptied, widened
-from ..dispatch.autograd import (
-    Context,
-    Gradients,
-    below_autograd,
-    differentiate,
-    plus,
-    primals,
-    recorder,
-    times,
-)
+from ..dispatch.autograd import differentiate, plus, times
 from ..dispatch.checks import Checks
+from ..dispatch.derivatives import Derivatives, record_by
 from ..dispatch.library import Result, TensorOp, declare, implement
 from ..dispatch.storage import check_storage
 from . import operands
@@ -114,77 +107,41 @@ def _problem(
     return operands.pose("syr2k" if b else "syrk", a, b or a, hermitian, c=c if beta != 0 else None)
 
 
-class RankUpdate(torch.autograd.Function):
-    """Records either op: syrk has no `b`. `keywords` holds those that are not at their default."""
-
-    @staticmethod
-    def forward(
-        ctx: Context,
-        call: tuple[DispatchKeySet, dict[str, Any]],
-        a: Tensor,
-        b: Tensor | None,
-        c: Tensor | None,
-    ) -> Any:
-        keyset, keywords = call
-        op, factors = (SYRK, (a,)) if b is None else (SYR2K, (a, b))
-        out = below_autograd(op, keyset, *factors, c, **keywords)
-        ctx.save_for_backward(a, b)
-        ctx.save_for_forward(a, b)
-        ctx.set_materialize_grads(False)
-        ctx.shape = out.shape
-        ctx.keywords = {"alpha": 1.0, "beta": 1.0, "hermitian": False, **keywords}
-        return out
-
-    @staticmethod
-    def backward(ctx: Context, grad: Tensor | None) -> Gradients:
-        if grad is None:
-            return (None,) * 4
-        a, b = ctx.saved_tensors
-        _, needs_a, needs_b, needs_c = ctx.needs_input_grad
-        alpha, beta, hermitian = ctx.keywords.values()
-        both = grad
-        if needs_a or needs_b:
-            # In fp16 the sum could overflow where the gradients do not.
-            both = grad.float() if grad.dtype == torch.float16 else grad
-            both = both + (grad.mH if hermitian else grad.mT)
-
-        def gradient(factor: Tensor, partner: Tensor) -> Tensor:
-            partner = partner if hermitian else partner.conj()
-            return operands.summed_product(both, partner, tuple(factor.shape), alpha)
-
-        # Autograd itself sums the last over the axes that `c` was broadcast along.
-        return (
-            None,
-            gradient(a, a if b is None else b) if needs_a else None,
-            gradient(b, a) if needs_b else None,
-            times(grad, beta) if needs_c else None,
-        )
-
-    @staticmethod
-    def jvp(ctx: Context, _: None, *tangents: Tensor | None) -> Tensor | None:
-        a_tangent, b_tangent, c_tangent = tangents
-        with primals(ctx) as (a, b):
-            total = None
-            if c_tangent is not None:
-                total = times(c_tangent, ctx.keywords["beta"]).expand(ctx.shape)
-                total = total.clone(memory_format=torch.contiguous_format)
-            for tangent, partner in ((a_tangent, a if b is None else b), (b_tangent, a)):
-                if tangent is not None:
-                    total = plus(total, SYR2K(tangent, partner, **ctx.keywords))
-            return total
+def _partners(a: Tensor, b: Tensor | None) -> dict[str, Tensor]:
+    """What each factor is multiplied by. syrk has no `b`."""
+    return {"a": a} if b is None else {"a": b, "b": a}
 
 
-_record = recorder(RankUpdate)
+def _gradients(grad: Tensor, needs: Collection[str], **call: Any) -> Derivatives:
+    # Autograd itself sums this one over the axes that `c` was broadcast along.
+    found = {"c": times(grad, call["beta"])} if "c" in needs else {}
+    if "a" in needs or "b" in needs:
+        # In fp16 the sum could overflow where the gradients do not.
+        both = grad.float() if grad.dtype == torch.float16 else grad
+        both = both + (grad.mH if call["hermitian"] else grad.mT)
+        for name, partner in _partners(call["a"], call.get("b")).items():
+            if name in needs:
+                right, shape = partner if call["hermitian"] else partner.conj(), call[name].shape
+                found[name] = operands.summed_product(both, right, tuple(shape), call["alpha"])
+    return found
 
 
-def _record_syrk(keyset: DispatchKeySet, a: Tensor, c: Tensor | None = None, **named: Any) -> Any:
-    return _record((keyset, named), a, None, c)
-
-
-def _record_syr2k(
-    keyset: DispatchKeySet, a: Tensor, b: Tensor, c: Tensor | None = None, **named: Any
-) -> Any:
-    return _record((keyset, named), a, b, c)
+def _tangent(
+    out: Tensor,
+    tangents: Derivatives,
+    a: Tensor,
+    c: object,
+    b: Tensor | None = None,
+    **keywords: Any,
+) -> Tensor | None:
+    total = None
+    if "c" in tangents:
+        total = times(tangents["c"], keywords["beta"]).expand(out.shape)
+        total = total.clone(memory_format=torch.contiguous_format)
+    for name, partner in _partners(a, b).items():
+        if name in tangents:
+            total = plus(total, SYR2K(tangents[name], partner, **keywords))
+    return total
 
 
 def _products(a: Tensor, _: Tensor) -> int:
@@ -192,9 +149,9 @@ def _products(a: Tensor, _: Tensor) -> int:
 
 
 implement(SYRK, partial(_check, "syrk"), _reference, _problem)
-differentiate(SYRK, _record_syrk)
+differentiate(SYRK, record_by(SYRK, _gradients, _tangent, a=["a"]))
 operands.describe(SYRK, "...mk, +...mn -> ...mn", _products)
 
 implement(SYR2K, partial(_check, "syr2k"), _reference, _problem)
-differentiate(SYR2K, _record_syr2k)
+differentiate(SYR2K, record_by(SYR2K, _gradients, _tangent, a=["b"], b=["a"]))
 operands.describe(SYR2K, "...mk, ...nk, +...mn -> ...mn", lambda a, b: 2 * _products(a, b))

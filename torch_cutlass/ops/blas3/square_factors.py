@@ -1,23 +1,16 @@
 """`symm` and `trmm`: products with a square factor, of which one triangle is read."""
 
+from collections.abc import Collection
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ...compat import DispatchKeySet
 from ..dispatch.arithmetic import widened
-from ..dispatch.autograd import (
-    Context,
-    Gradients,
-    below_autograd,
-    differentiate,
-    plus,
-    primals,
-    recorder,
-)
+from ..dispatch.autograd import differentiate, plus
 from ..dispatch.checks import Checks, shape_of
+from ..dispatch.derivatives import Derivatives, product_rule, record_by
 from ..dispatch.library import Result, TensorOp, declare, implement
 from . import operands
 
@@ -81,62 +74,48 @@ def _triangle(x: Tensor, upper: bool, is_strict: bool = False) -> Tensor:
     return x.triu(int(is_strict)) if upper else x.tril(-int(is_strict))
 
 
-class SquareProduct(torch.autograd.Function):
-    """Records either op. `keywords` holds those that differ from their defaults."""
-
-    @staticmethod
-    def forward(
-        ctx: Context, call: tuple[TensorOp, DispatchKeySet, dict[str, bool]], a: Tensor, b: Tensor
-    ) -> Any:
-        op, keyset, keywords = call
-        _, needs_a, needs_b = ctx.needs_input_grad
-        ctx.save_for_backward(a if needs_b else None, b if needs_a else None)
-        ctx.save_for_forward(a, b)
-        ctx.set_materialize_grads(False)
-        ctx.call = op, {"left": True, "upper": False, **keywords}, tuple(a.shape)
-        return below_autograd(op, keyset, a, b, **keywords)
-
-    @staticmethod
-    def backward(ctx: Context, grad: Tensor | None) -> Gradients:
-        (a, b), (op, keywords, a_shape) = ctx.saved_tensors, ctx.call
-        upper, hermitian = keywords["upper"], keywords.get("hermitian", False)
-        a_grad = b_grad = None
-        if grad is not None and b is not None:
-            left, right = (grad, b.mH) if keywords["left"] else (b.mH, grad)
-            is_doubled = op is SYMM and grad.dtype == torch.float16
-            dtype = torch.float32 if is_doubled else None  # The sum below could overflow fp16.
-            whole = operands.summed_product(left, right, a_shape, out_dtype=dtype)
-            if op is TRMM:
-                a_grad = _triangle(whole, upper, keywords.get("unit_diagonal", False))
-            else:
-                # An element off the diagonal stands for two. This counts one on it twice.
-                both = whole + (whole.mH if hermitian else whole.mT)
-                a_grad = _triangle(both, upper, True) + both.tril().triu() / 2
-        # Autograd itself sums this one over the axes that `b` was broadcast along.
-        if grad is not None and a is not None and op is TRMM:
-            b_grad = TRMM(a.mH, grad, **{**keywords, "upper": not upper})
-        elif grad is not None and a is not None:
-            b_grad = SYMM(a if hermitian else a.conj(), grad, **keywords)
-        return None, a_grad, b_grad
-
-    @staticmethod
-    def jvp(ctx: Context, _: None, a_tangent: Tensor | None, b_tangent: Tensor | None) -> Any:
-        op, keywords, _shape = ctx.call
-        with primals(ctx) as (a, b):
-            of_b = None if b_tangent is None else op(a, b_tangent, **keywords)
-            if a_tangent is None:
-                return of_b
-            if keywords.get("unit_diagonal"):
-                a_tangent = _triangle(a_tangent, keywords["upper"], is_strict=True)
-                keywords = {**keywords, "unit_diagonal": False}
-            return plus(op(a_tangent, b, **keywords), of_b)
+def _square_gradient(
+    grad: Tensor, a: Tensor, b: Tensor, left: bool, dtype: torch.dtype | None = None
+) -> Tensor:
+    """That of a whole matrix in the place of `a`."""
+    factors = (grad, b.mH) if left else (b.mH, grad)
+    return operands.summed_product(*factors, tuple(a.shape), out_dtype=dtype)
 
 
-_record = recorder(SquareProduct)
+# In both rules, autograd itself sums the gradient of `b` over the axes that it was broadcast along.
+def _symm_gradients(
+    grad: Tensor, needs: Collection[str], a: Tensor, b: Tensor, **keywords: bool
+) -> Derivatives:
+    found, hermitian = {}, keywords["hermitian"]
+    if "a" in needs:
+        dtype = torch.float32 if grad.dtype == torch.float16 else None  # The sum could overflow.
+        whole = _square_gradient(grad, a, b, keywords["left"], dtype)
+        # An element off the diagonal stands for two. This counts one on it twice.
+        both = whole + (whole.mH if hermitian else whole.mT)
+        found["a"] = _triangle(both, keywords["upper"], True) + both.tril().triu() / 2
+    if "b" in needs:
+        found["b"] = SYMM(a if hermitian else a.conj(), grad, **keywords)
+    return found
 
 
-def _record_call(op: TensorOp, keyset: DispatchKeySet, a: Tensor, b: Tensor, **named: bool) -> Any:
-    return _record((op, keyset, named), a, b)
+def _trmm_gradients(
+    grad: Tensor, needs: Collection[str], a: Tensor, b: Tensor, upper: bool, **keywords: bool
+) -> Derivatives:
+    found = {}
+    if "a" in needs:
+        whole = _square_gradient(grad, a, b, keywords["left"])
+        found["a"] = _triangle(whole, upper, keywords["unit_diagonal"])
+    if "b" in needs:
+        found["b"] = TRMM(a.mH, grad, upper=not upper, **keywords)
+    return found
+
+
+def _trmm_tangent(out: Tensor, tangents: Derivatives, **call: Any) -> Tensor | None:
+    if not (call["unit_diagonal"] and "a" in tangents):
+        return product_rule(TRMM, out, tangents, **call)
+    strict = _triangle(tangents["a"], call["upper"], is_strict=True)
+    of_b = TRMM(**call | {"b": tangents["b"]}) if "b" in tangents else None
+    return plus(TRMM(**call | {"a": strict, "unit_diagonal": False}), of_b)
 
 
 def _trmm_products(a: Tensor, b: Tensor) -> int:
@@ -146,9 +125,9 @@ def _trmm_products(a: Tensor, b: Tensor) -> int:
 _EQUATION = "...ij, ...mn -> ...mn"
 
 implement(SYMM, partial(_check, "symm"), _reference, partial(operands.pose, "symm"))
-differentiate(SYMM, partial(_record_call, SYMM))
+differentiate(SYMM, record_by(SYMM, _symm_gradients, a=["b"], b=["a"]))
 operands.describe(SYMM, _EQUATION, lambda a, b: a.shape[-1] * b.shape[-2] * b.shape[-1])
 
 implement(TRMM, partial(_check, "trmm"), _reference, partial(operands.pose, "trmm"))
-differentiate(TRMM, partial(_record_call, TRMM))
+differentiate(TRMM, record_by(TRMM, _trmm_gradients, _trmm_tangent, a=["b"], b=["a"]))
 operands.describe(TRMM, _EQUATION, _trmm_products)

@@ -1,6 +1,6 @@
 """A convolution, its transpose and its weight gradient are each other's derivatives."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
@@ -9,15 +9,8 @@ from torch import Tensor
 from ...compat import DispatchKeySet
 from ...planner.conv.form import Form, is_channels_last, read, written
 from ..dispatch.activations import ACTIVATIONS
-from ..dispatch.autograd import (
-    Context,
-    Gradients,
-    below_autograd,
-    differentiate,
-    plus,
-    primals,
-    recorder,
-)
+from ..dispatch.autograd import differentiate, plus
+from ..dispatch.derivatives import Derivatives, product_rule, record_by
 from .passes import CONV, WEIGHT_GRAD
 from .reference import per_channel
 
@@ -31,93 +24,48 @@ def _exact(form: Form, sizes: Sequence[int], taps: Sequence[int]) -> Form:
     return form._replace(after=after)
 
 
-def _convolve(form: Form, x: Tensor, weight: Tensor, transposed: bool, last: bool) -> Tensor:
+def _convolve(form: Form, x: Tensor, weight: Tensor, transposed: bool, like: Tensor) -> Tensor:
+    last = is_channels_last(like.stride())
     form = form._replace(transposed=transposed, channels_last=last, filter_size=())
     return CONV(x, weight, None, written(form))
 
 
-class Conv(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Context,
-        call: tuple[DispatchKeySet, str],
-        x: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-    ) -> Any:
-        keyset, ctx.form = call
-        out = below_autograd(CONV, keyset, x, weight, bias, ctx.form)
-        _, needs_x, needs_weight, _ = ctx.needs_input_grad
-        ctx.save_for_backward(x if needs_weight else None, weight if needs_x else None)
-        ctx.save_for_forward(x, weight, out)
-        ctx.set_materialize_grads(False)
-        ctx.sizes, ctx.taps = x.shape[2:], weight.shape[2:]
-        ctx.layouts = is_channels_last(x.stride()), is_channels_last(weight.stride())
-        return out
-
-    @staticmethod
-    def backward(ctx: Context, grad: Tensor | None) -> Gradients:
-        if grad is None:
-            return (None,) * 4
-        x, weight = ctx.saved_tensors
-        _, needs_x, needs_weight, needs_bias = ctx.needs_input_grad
-        form, (x_layout, weight_layout) = _exact(read(ctx.form), ctx.sizes, ctx.taps), ctx.layouts
-        x_grad = weight_grad = bias_grad = None
-        if needs_x:
-            x_grad = _convolve(form, grad, weight, not form.transposed, x_layout)
-        if needs_weight:
-            taps = tuple(map(int, ctx.taps))
-            own = form._replace(transposed=False, channels_last=weight_layout, filter_size=taps)
-            weight_grad = WEIGHT_GRAD(*((grad, x) if form.transposed else (x, grad)), written(own))
-        if needs_bias:
-            # Without its dtype, autocast would widen the sum.
-            bias_grad = grad.sum((0, *range(2, grad.dim())), dtype=grad.dtype)
-        return None, x_grad, weight_grad, bias_grad
-
-    @staticmethod
-    def jvp(ctx: Context, _: None, *tangents: Tensor | None) -> Tensor:
-        x_tangent, weight_tangent, bias_tangent = tangents
-        with primals(ctx) as (x, weight, out):
-            total = torch.zeros_like(out)
-            for left, right in ((x_tangent, weight), (x, weight_tangent)):
-                if left is not None and right is not None:
-                    total = total + CONV(left, right, None, ctx.form)
-            return total if bias_tangent is None else total + per_channel(bias_tangent, out.dim())
+def _gradients(
+    grad: Tensor, needs: Collection[str], input: Tensor, weight: Tensor, bias: object, form: str
+) -> Derivatives:
+    exact, found = _exact(read(form), input.shape[2:], weight.shape[2:]), {}
+    if "input" in needs:
+        found["input"] = _convolve(exact, grad, weight, not exact.transposed, like=input)
+    if "weight" in needs:
+        taps, last = tuple(map(int, weight.shape[2:])), is_channels_last(weight.stride())
+        own = exact._replace(transposed=False, channels_last=last, filter_size=taps)
+        factors = (grad, input) if exact.transposed else (input, grad)
+        found["weight"] = WEIGHT_GRAD(*factors, written(own))
+    if "bias" in needs:
+        # Without its dtype, autocast would widen the sum.
+        found["bias"] = grad.sum((0, *range(2, grad.dim())), dtype=grad.dtype)
+    return found
 
 
-class WeightGrad(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Context, call: tuple[DispatchKeySet, str], x: Tensor, y: Tensor) -> Any:
-        keyset, ctx.form = call
-        ctx.save_for_backward(x, y)
-        ctx.save_for_forward(x, y)
-        ctx.set_materialize_grads(False)
-        return below_autograd(WEIGHT_GRAD, keyset, x, y, ctx.form)
-
-    @staticmethod
-    def backward(ctx: Context, grad: Tensor | None) -> Gradients:
-        if grad is None:
-            return (None,) * 3
-        (x, y), form = ctx.saved_tensors, read(ctx.form)
-        _, needs_x, needs_y = ctx.needs_input_grad
-        return (
-            None,
-            _convolve(form, y, grad, True, is_channels_last(x.stride())) if needs_x else None,
-            _convolve(form, x, grad, False, is_channels_last(y.stride())) if needs_y else None,
-        )
-
-    @staticmethod
-    def jvp(
-        ctx: Context, _: None, x_tangent: Tensor | None, y_tangent: Tensor | None
-    ) -> Tensor | None:
-        with primals(ctx) as (x, y):
-            return plus(
-                None if x_tangent is None else WEIGHT_GRAD(x_tangent, y, ctx.form),
-                None if y_tangent is None else WEIGHT_GRAD(x, y_tangent, ctx.form),
-            )
+def _tangent(out: Tensor, tangents: Derivatives, **call: Any) -> Tensor | None:
+    bias = tangents.pop("bias", None)
+    total = plus(torch.zeros_like(out), product_rule(CONV, out, tangents, **call | {"bias": None}))
+    return plus(total, None if bias is None else per_channel(bias, out.dim()))
 
 
-_record_conv, _record_weight_grad = recorder(Conv), recorder(WeightGrad)
+def _second_gradients(
+    outer: Tensor, needs: Collection[str], input: Tensor, grad: Tensor, form: str
+) -> Derivatives:
+    """Those of `_conv_weight_grad`, whose own gradient has a weight's shape."""
+    found = {}
+    if "input" in needs:
+        found["input"] = _convolve(read(form), grad, outer, True, like=input)
+    if "grad" in needs:
+        found["grad"] = _convolve(read(form), input, outer, False, like=grad)
+    return found
+
+
+_record_conv = record_by(CONV, _gradients, _tangent, input=["weight"], weight=["input"])
 
 
 def _record(
@@ -126,11 +74,12 @@ def _record(
     """The activation's derivative needs its input, so here it runs on its own."""
     activation = read(form).activation
     if activation is None or activation not in ACTIVATIONS:  # The op's check refuses others.
-        return _record_conv((keyset, form), x, weight, bias)
+        return _record_conv(keyset, x, weight, bias, form)
     linear = written(read(form)._replace(activation=None))
-    return ACTIVATIONS[activation].forward(_record_conv((keyset, linear), x, weight, bias))
+    return ACTIVATIONS[activation].forward(_record_conv(keyset, x, weight, bias, linear))
 
 
-def differentiate_convolutions() -> None:
-    differentiate(CONV, _record)
-    differentiate(WEIGHT_GRAD, lambda keyset, x, y, form: _record_weight_grad((keyset, form), x, y))
+differentiate(CONV, _record)
+differentiate(
+    WEIGHT_GRAD, record_by(WEIGHT_GRAD, _second_gradients, input=["grad"], grad=["input"])
+)

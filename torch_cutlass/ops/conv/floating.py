@@ -7,7 +7,6 @@ from torch import Tensor
 
 from ...planner.conv.form import written
 from .arguments import Sizes, compose, form_of, overload_for, schema_sizes
-from .derivatives import differentiate_convolutions
 from .passes import CONV
 
 
@@ -80,7 +79,6 @@ def _define(name: str, geometry: str) -> None:
     compose(f"{name}({tensors}, {geometry}, *, str? activation=None) -> Tensor", CONV, _lower)
 
 
-differentiate_convolutions()
 for _rank in (2, 3):
     for _suffix, _padding in (
         ("", f"int[{_rank}] padding=0"),

@@ -14,8 +14,7 @@ from ...runtime.dtypes import REAL_DTYPES
 from ..dispatch.activations import ACTIVATIONS
 from ..dispatch.arithmetic import widened
 from ..dispatch.checks import Checks, shape_of
-from ..dispatch.describe import describe_whole
-from ..dispatch.flops import Products, count_as_matmul
+from ..dispatch.describe import describe_by_sample
 from ..dispatch.library import Result, TensorOp, declare, implement
 from .checks import check_convolution, check_operands
 from .reference import convolved, per_channel, weight_gradient
@@ -41,11 +40,6 @@ def pose(
     from ...planner.conv.problem import Convolution
 
     return Convolution(read(form), x, other, out_dtype, bias, scale)
-
-
-def describe_convolution(op: TensorOp, products: Products) -> None:
-    describe_whole(op)
-    count_as_matmul(op, products)
 
 
 def products_of(arguments: Mapping[str, Any]) -> int:
@@ -94,7 +88,7 @@ implement(
     _reference,
     lambda input, weight, bias, form: pose(form, input, weight, input.dtype, bias),
 )
-describe_convolution(CONV, products_of)
+describe_by_sample(CONV, products_of)
 
 implement(
     WEIGHT_GRAD,
@@ -102,4 +96,4 @@ implement(
     lambda input, grad, form: [weight_gradient(read(form), widened(input), widened(grad))],
     lambda input, grad, form: pose(form, input, grad, input.dtype),
 )
-describe_convolution(WEIGHT_GRAD, _gradient_products)
+describe_by_sample(WEIGHT_GRAD, _gradient_products)

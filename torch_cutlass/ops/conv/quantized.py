@@ -5,17 +5,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...compat import DispatchKeySet
 from ...planner.conv.form import read, written
 from ...runtime.dtypes import FLOAT_DTYPES
 from ..dispatch.activations import ACTIVATIONS
-from ..dispatch.autograd import differentiate, recorder
+from ..dispatch.autograd import differentiate
 from ..dispatch.checks import Checks, shape_of
+from ..dispatch.describe import describe_by_sample
 from ..dispatch.library import Result, TensorOp, declare, implement
-from ..dispatch.no_gradient import Constants, NoGradient
+from ..dispatch.no_gradient import refusal
 from .arguments import Sizes, compose, form_of, overload_for, schema_sizes
 from .checks import check_convolution, check_operands
-from .passes import describe_convolution, pose, products_of
+from .passes import pose, products_of
 from .reference import convolved, per_channel
 
 QUANTIZED_CONV: TensorOp = declare(
@@ -128,16 +128,6 @@ def _lower(
     return {**tensors, "form": form, "out_dtype": out_dtype}
 
 
-_CONSTANTS = Constants("quantized_conv2d", ("x", "weight", "scale", "bias"), "detach it")
-_record = recorder(NoGradient)
-
-
-def _refuse_gradients(keyset: DispatchKeySet, *arguments: Any) -> Any:
-    *tensors, form, out_dtype = arguments
-    keywords = {"form": form, "out_dtype": out_dtype}
-    return _record((_CONSTANTS, QUANTIZED_CONV, keyset, keywords), *tensors)
-
-
 implement(
     QUANTIZED_CONV,
     _check,
@@ -146,8 +136,8 @@ implement(
         form, x, weight, out_dtype or x.dtype, bias, scale
     ),
 )
-differentiate(QUANTIZED_CONV, _refuse_gradients)
-describe_convolution(QUANTIZED_CONV, products_of)
+differentiate(QUANTIZED_CONV, refusal(QUANTIZED_CONV, "detach it", "quantized_conv2d"))
+describe_by_sample(QUANTIZED_CONV, products_of)
 for _suffix, _padding in (("", "int[2] padding=0"), (".padding", 'str padding="valid"')):
     compose(
         f"quantized_conv2d{_suffix}(Tensor x, Tensor weight, Tensor scale, Tensor? bias=None, "

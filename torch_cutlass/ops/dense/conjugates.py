@@ -5,17 +5,17 @@ the Conjugate key pass what the views hold to two private ops, which take the bi
 """
 
 from dataclasses import replace
+from types import ModuleType
 from typing import Any
 
 from torch import Tensor
 
 from ...catalog.dtypes import COMPLEX_TYPES
-from ...compat import DispatchKeySet, dispatch_below_autograd, dispatch_below_in_place
-from ...planner.problem import Problem
+from ...compat import OpOverload, dispatch_below_autograd, dispatch_below_in_place
 from ...planner.views import View
-from ..dispatch.autograd import differentiate
+from ..dispatch.autograd import differentiate_as
 from ..dispatch.describe import describe
-from ..dispatch.library import Result, declare, implement, kernel
+from ..dispatch.library import declare, implement, kernel
 from ..dispatch.storage import check_storage
 from . import gemm, gemm_in_place, linear
 
@@ -86,38 +86,24 @@ def _conjugated(x: Tensor | View, is_wanted: bool) -> Tensor | View:
     return x.conj()
 
 
-def _check(conjugate_a: bool, conjugate_b: bool, **arguments: Any) -> list[Result]:
-    if "out" in arguments:
-        return gemm_in_place.check(**arguments)
-    return gemm.check(**arguments, **_PLAIN)
+def _implement(op: OpOverload, public: ModuleType, **fixed: Any) -> None:
+    """By the functions of the `public` op, whose other arguments are `fixed`."""
+    implement(
+        op,
+        lambda conjugate_a, conjugate_b, **arguments: public.check(**arguments, **fixed),
+        lambda **arguments: public.reference(**_public(**arguments), **fixed),
+        lambda **arguments: public.problem(**_public(**arguments), **fixed),
+    )
 
 
-def _reference(**arguments: Any) -> list[Tensor]:
-    if "out" in arguments:
-        return gemm_in_place.reference(**_public(**arguments))
-    return gemm.reference(**_public(**arguments), **_PLAIN)[:1]
+def _as_gemm(**arguments: Any) -> Tensor:
+    return gemm.gemm(**_public(**arguments))
 
 
-def _problem(**arguments: Any) -> Problem:
-    if "out" in arguments:
-        return gemm_in_place.problem(**_public(**arguments))
-    return gemm.problem(**_public(**arguments), **_PLAIN)
-
-
-def _as_gemm(
-    a: Tensor, b: Tensor, bias: Tensor | None = None, c: Tensor | None = None, **keywords: Any
-) -> Tensor:
-    return gemm.gemm(**_public(a, b, bias=bias, c=c, **keywords))
-
-
-def _record(_keyset: DispatchKeySet, *args: Any, **kwargs: Any) -> Tensor:
-    return _as_gemm(*args, **kwargs)
-
-
-implement(CONJUGATE_GEMM, _check, _reference, _problem)
-differentiate(CONJUGATE_GEMM, _record)
+_implement(CONJUGATE_GEMM, gemm, **_PLAIN)
+differentiate_as(CONJUGATE_GEMM, _as_gemm)
 describe(CONJUGATE_GEMM, "...mk, ...kn, +n, +...mn -> ...mn", general=_as_gemm)
 
-implement(CONJUGATE_GEMM_IN_PLACE, _check, _reference, _problem)
+_implement(CONJUGATE_GEMM_IN_PLACE, gemm_in_place)
 gemm_in_place.track_writes(CONJUGATE_GEMM_IN_PLACE)
 describe(CONJUGATE_GEMM_IN_PLACE, "+...mn, ...mk, ...kn ->")

@@ -238,7 +238,7 @@ def _record_saving(
     return _record((True, keyset, keywords), a, b, bias, c)
 
 
-implement(GEMM, check, lambda **arguments: reference(**arguments)[:1], problem)
+implement(GEMM, check, reference, problem)
 differentiate_product(GEMM, record_gemm, b_is_weight=False)
 
 implement(

@@ -1,15 +1,12 @@
 """`_realign`: a copy whose rows start on 16-byte boundaries, as TMA needs."""
 
-from typing import Any
-
-import torch
 from torch import Tensor
 
-from ...compat import DispatchKeySet
 from ...planner.launcher.realignment import Realignment
-from ...planner.views import TMA_ALIGNMENT_BYTES, View
-from ..dispatch.autograd import Context, Gradients, below_autograd, differentiate, recorder
+from ...planner.views import TMA_ALIGNMENT_BYTES
+from ..dispatch.autograd import differentiate
 from ..dispatch.checks import Checks
+from ..dispatch.derivatives import record_by
 from ..dispatch.describe import describe
 from ..dispatch.library import Result, TensorOp, declare, implement
 
@@ -26,24 +23,8 @@ def _check(x: Tensor) -> list[Result]:
     return [Result(tuple(x.shape), x.dtype, tuple(strides))]
 
 
-def _problem(x: View) -> Realignment:
-    return Realignment(x)
-
-
-class Realign(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Context, keyset: DispatchKeySet, x: Tensor) -> Any:
-        return below_autograd(REALIGN, keyset, x)
-
-    @staticmethod
-    def backward(ctx: Context, grad: Tensor) -> Gradients:
-        return None, grad
-
-    @staticmethod
-    def jvp(ctx: Context, _: None, tangent: Tensor) -> Tensor:
-        return tangent
-
-
-implement(REALIGN, _check, lambda x: [x], _problem)
-differentiate(REALIGN, recorder(Realign))
+implement(REALIGN, _check, lambda x: [x], lambda x: Realignment(x))
+differentiate(
+    REALIGN, record_by(REALIGN, lambda grad, _, x: {"x": grad}, lambda _, given, x: given["x"])
+)
 describe(REALIGN, "...n -> ...n")

@@ -6,7 +6,7 @@ sequence, so this op has each rank fold its own part.
 
 from torch import Tensor
 
-from ..dispatch.autograd import differentiate
+from ..dispatch.autograd import differentiate_as
 from ..dispatch.describe import describe
 from ..dispatch.library import declare, kernel
 from .derivatives import batches_folded
@@ -27,5 +27,5 @@ def _summed_gemm(
     return product(*batches_folded(a, b, (1,) * (a.dim() - 2)), bias, c, alpha=alpha)
 
 
-differentiate(SUMMED_GEMM, lambda _keyset, *args, **kwargs: _summed_gemm(*args, **kwargs))
+differentiate_as(SUMMED_GEMM, _summed_gemm)
 describe(SUMMED_GEMM, "...mk, ...kn, +n, +mn -> mn", general=_summed_gemm)

@@ -18,6 +18,10 @@ def is_integer(x: Tensor) -> bool:
     return not (x.dtype.is_floating_point or x.dtype.is_complex)
 
 
+def wide_dtype(operand: torch.dtype) -> torch.dtype:
+    return torch.float64 if operand == torch.float64 else torch.float32
+
+
 def widened(x: Tensor) -> Tensor:
     """`x` in the type that its products accumulate in. Integers wrap only when stored."""
     return x.long() if is_integer(x) else x.to(torch.promote_types(x.dtype, torch.float32))

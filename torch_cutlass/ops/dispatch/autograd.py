@@ -27,7 +27,7 @@ from ...compat import (
     set_forward_grad_enabled,
     transforms_are_active,
 )
-from .library import kernel
+from .library import by_name, kernel
 
 # The `ctx` of an autograd function, which takes any attribute.
 Context = Any
@@ -48,6 +48,20 @@ def differentiate(op: OpOverload, record: Callable[..., Any]) -> None:
         if may_be_differentiated(*args):
             return record(keyset, *args, **kwargs)
         return redispatch(keyset, *args, **kwargs)
+
+
+def differentiate_as(
+    op: OpOverload, composed: Callable[..., Any], check: Callable[..., object] | None = None
+) -> None:
+    """Leaves the derivatives to the ops that `composed` calls. Both get the arguments by name."""
+
+    def record(_keyset: DispatchKeySet, *args: Any, **kwargs: Any) -> Any:
+        arguments = by_name(op, args, kwargs)
+        if check:
+            check(**arguments)
+        return composed(**arguments)
+
+    differentiate(op, record)
 
 
 def detach_arguments(op: OpOverload) -> None:

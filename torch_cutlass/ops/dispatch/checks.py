@@ -137,14 +137,3 @@ class Checks:
                 f"activation is {activation!r}, but {operand.dtype} operands take none; "
                 "apply it to the result, or use floating-point operands"
             )
-
-    def backward_product(
-        self, a: Tensor, b: Tensor, activation: str, **saved: Tensor
-    ) -> tuple[int, ...]:
-        """Checks a product whose epilogue reads what a forward pass saved. Returns its shape."""
-        self.operands(a=a, b=b, **saved)
-        shape = self.product(a, b)
-        for name, tensor in saved.items():
-            self.exact_shape(name, tensor, shape, "the product's")
-        self.activation(activation, a)
-        return shape

@@ -28,7 +28,8 @@ def describe(
         activated: Whether the op applies its `activation` argument to the sum over K.
         autocast: Whether autocast casts the arguments, other than scales and packed weights.
         general: The same result from other ops, given the arguments by name. vmap calls it when
-            a mapped argument, or a result, has no "..." to hold the mapped axis.
+            a mapped argument, or a result, has no "..." to hold the mapped axis. Without it,
+            vmap then calls the op for each sample.
     """
     axes = Axes(op, equation, activated)
     describe_axes(axes, axes.products, autocast, general)
@@ -46,16 +47,19 @@ def describe_axes(
         count_as_matmul(axes.op, products)
 
 
-def describe_whole(*ops: OpOverload) -> None:
-    """For ops that multiply nothing: vmap calls them for each sample, and DTensor replicates."""
-    for op in ops:
-        batch_by_sample(op)
-        replicate_or_split(op, lambda *_: ())
+def describe_by_sample(
+    op: OpOverload,
+    products: Products | None = None,
+    splits: Callable[..., Iterable[list[Any]]] = lambda *_: (),
+) -> None:
+    """For an op that has no equation. vmap calls it for each sample.
 
-
-def replicate_or_split(op: OpOverload, splits: Callable[..., Iterable[list[Any]]]) -> None:
-    """DTensor may replicate every tensor, or take one of the placements that `splits` lists."""
+    DTensor may replicate every tensor, or take one of the placements that `splits` lists.
+    """
+    batch_by_sample(op)
     after_import("torch.distributed.tensor", partial(_shard_by, op, splits))
+    if products:
+        count_as_matmul(op, products)
 
 
 def implement_composite(op: OpOverload, function: Callable[..., Any], *kept: str) -> None:

@@ -65,8 +65,9 @@ def implement(
 ) -> None:
     """Installs the fake, CPU and CUDA kernels, all behind the one `check`.
 
-    The three functions get every argument by name. `reference` returns its values unrounded.
-    If the op has a planner of its own, `problem` imports it: most processes need few of them.
+    The three functions get every argument by name. `reference` returns its values unrounded,
+    and after them any that the op's saving twin adds. If the op has a planner of its own,
+    `problem` imports it: most processes need few of them.
     """
 
     def allocate(arguments: dict[str, Any]) -> list[Tensor]:
@@ -82,7 +83,7 @@ def implement(
         arguments = by_name(op, args, kwargs)
         results = allocate(arguments)
         check_storage(name_of(op), **arguments)
-        for result, value in zip(results, reference(**arguments), strict=True):
+        for result, value in zip(results, reference(**arguments)[: len(results)], strict=True):
             result.copy_(value)
         return returned(results)
 

@@ -1,21 +1,19 @@
 """Arguments that have no derivative. Asking for one raises, where autograd would give zeros."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
 
-from ...compat import DispatchKeySet, OpOverload, may_be_fake, name_of, schema_of
-from .autograd import Context, Gradients, below_autograd, differentiate, recorder
+from ...compat import OpOverload, may_be_fake, name_of, schema_of
+from .derivatives import Derivatives, record_by
 from .library import declare, kernel
 
 # A compiler traces the backward pass even if it will never run. This op raises only if it does.
 _NO_GRADIENT = declare(
     "_no_gradient(Tensor grad, SymInt[] shape, ScalarType dtype, str message) -> Tensor"
 )
-
-_Form = tuple[Sequence[int], torch.dtype]
 
 
 @kernel(_NO_GRADIENT, "Meta")
@@ -35,60 +33,25 @@ class Constants(NamedTuple):
     names: Sequence[str]
     advice: str
 
-    @staticmethod
-    def form(x: Tensor | None) -> _Form | None:
-        return None if x is None else (x.shape, x.dtype)
+    def gradient(self, grad: Tensor, name: str, x: Tensor) -> Tensor:
+        """What `backward` returns for this argument, if it may return."""
+        refuse: Callable[..., Tensor] = _NO_GRADIENT if may_be_fake(grad) else _raise
+        return refuse(grad, x.shape, x.dtype, self._message(name))
 
-    def gradients(
-        self, grad: Tensor, needs: Iterable[bool], forms: Iterable[_Form | None]
-    ) -> Gradients:
-        """What `backward` returns for these arguments, if it may return."""
-        refuse = _NO_GRADIENT if may_be_fake(grad) else _raise
-        return tuple(
-            refuse(grad, *form, self._message(name)) if needed and form else None
-            for name, needed, form in zip(self.names, needs, forms, strict=False)
-        )
+    def gradients(self, grad: Tensor, needs: Collection[str], /, **arguments: Any) -> Derivatives:
+        return {x: self.gradient(grad, x, arguments[x]) for x in self.names if x in needs}
 
-    def refuse_tangents(self, tangents: Iterable[Tensor | None]) -> None:
-        for name, tangent in zip(self.names, tangents, strict=False):
-            if tangent is not None:
+    def refuse_tangents(self, _out: Tensor, tangents: Derivatives, /, **_: Any) -> None:
+        for name in self.names:
+            if name in tangents:
                 raise RuntimeError(self._message(name))
 
     def _message(self, name: str) -> str:
         return f"cutlass.{self.op}: {name} has no gradient, but one is required; {self.advice}"
 
 
-class NoGradient(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Context,
-        call: tuple[Constants, OpOverload, DispatchKeySet, dict[str, Any]],
-        *tensors: Tensor | None,
-    ) -> Any:
-        ctx.constants, op, keyset, keywords = call
-        ctx.forms = [Constants.form(x) for x in tensors]
-        ctx.set_materialize_grads(False)
-        return below_autograd(op, keyset, *tensors, **keywords)
-
-    @staticmethod
-    def backward(ctx: Context, grad: Tensor | None) -> Gradients:
-        if grad is None:
-            return (None,) * len(ctx.needs_input_grad)
-        return None, *ctx.constants.gradients(grad, ctx.needs_input_grad[1:], ctx.forms)
-
-    @staticmethod
-    def jvp(ctx: Context, _: None, *tangents: Tensor | None) -> None:
-        ctx.constants.refuse_tangents(tangents)
-
-
-_record = recorder(NoGradient)
-
-
-def refusal(op: OpOverload, advice: str) -> Callable[..., Any]:
-    """Records a call of an op with one result, whose positional arguments are all tensors."""
-    constants = Constants(name_of(op), [x.name for x in schema_of(op).arguments], advice)
-    return lambda keyset, *xs, **keywords: _record((constants, op, keyset, keywords), *xs)
-
-
-def refuse_gradients(op: OpOverload, advice: str) -> None:
-    differentiate(op, refusal(op, advice))
+def refusal(op: OpOverload, advice: str, public_name: str | None = None) -> Callable[..., Any]:
+    """A `record` for an op that has no derivative at all."""
+    names = [x.name for x in schema_of(op).arguments]
+    constants = Constants(public_name or name_of(op), names, advice)
+    return record_by(op, constants.gradients, constants.refuse_tangents)

@@ -30,8 +30,6 @@ def batch(axes: Axes, general: Callable[..., Any] | None) -> None:
     op = axes.op
     without_batch = {name for name, pattern in axes.operands.items() if not pattern.has_batch}
     results_have_batch = all(pattern.has_batch for pattern in axes.results)
-    if general is None and (without_batch or not results_have_batch):
-        raise TypeError(f"{op}: a term of its equation has no '...', so it needs a general form")
 
     @kernel(op, "FuncTorchBatched")
     def on_batched(*args: Any, **kwargs: Any) -> Any:
@@ -49,8 +47,8 @@ def batch(axes: Axes, general: Callable[..., Any] | None) -> None:
         arguments = by_name(op, as_autocast_would(op, args, kwargs), kwargs)
         if operator := OPERATORS.get(name_of(op)):
             operator.check(**arguments)  # An error should show the shapes of one sample.
-        if general and (without_batch & mapped.keys() or not results_have_batch):
-            return general(**arguments)
+        if without_batch & mapped.keys() or not results_have_batch:
+            return general(**arguments) if general else sample_by_sample(op, **arguments)
         return _call_once(axes, arguments, _carriers(axes, mapped), next(iter(mapped.values())))
 
 

@@ -33,7 +33,7 @@ from ...planner.problem import Problem
 from ...planner.views import View
 from ...runtime.dtypes import REAL_DTYPES, storage_type, torch_dtype
 from ..dense.gemm import GEMM
-from ..dispatch.arithmetic import wide_product
+from ..dispatch.arithmetic import wide_dtype, wide_product
 from ..dispatch.checks import Checks, shape_of
 from ..dispatch.epilogues import run_epilogue
 from ..dispatch.library import Result
@@ -173,10 +173,6 @@ class EpilogueCall:
 def call_of(graph: str, wanted: str = "", activation: str | None = None) -> EpilogueCall:
     """From the arguments of `_epilogue`."""
     return EpilogueCall(Epilogue.parse(graph), tuple(wanted.split()), activation)
-
-
-def wide_dtype(operand: torch.dtype) -> torch.dtype:
-    return torch.float64 if operand == torch.float64 else torch.float32
 
 
 def product_shape(checks: Checks, a: Tensor, b: Tensor) -> tuple[int, ...]:

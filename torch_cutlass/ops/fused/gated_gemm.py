@@ -124,7 +124,7 @@ def _record_saving(keyset: DispatchKeySet, *operands: Tensor, activation: str = 
     return _record(keyset, activation, *operands)
 
 
-implement(GATED_GEMM, _check, lambda **arguments: _reference(**arguments)[:1], _problem)
+implement(GATED_GEMM, _check, _reference, _problem)
 differentiate(GATED_GEMM, lambda *args, **kwargs: _record_saving(*args, **kwargs)[0])
 describe(GATED_GEMM, "...mk, ...kn, ...kn -> ...mn", activated=True)
 

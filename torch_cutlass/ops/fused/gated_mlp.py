@@ -9,8 +9,8 @@ from ..dense.linear import linear
 from ..dispatch.autograd import Context, Gradients, may_be_differentiated, single_level_apply
 from ..dispatch.describe import implement_composite
 from ..dispatch.library import TensorOp, declare
-from .gate_grad import GATE_GRAD
 from .gated_gemm import GATED_GEMM_SAVING, gated_gemm
+from .mlp_gradients import GATE_GRAD
 
 GATED_MLP: TensorOp = declare(
     "_gated_mlp(Tensor x, Tensor gate_weight, Tensor up_weight, Tensor down_weight, *, "

@@ -14,7 +14,7 @@ from ..dispatch.activations import ACTIVATIONS
 from ..dispatch.autograd import Context, Gradients, may_be_differentiated, single_level_apply
 from ..dispatch.describe import implement_composite
 from ..dispatch.library import TensorOp, declare
-from .activation_grad import ACTIVATION_BIAS_GRAD, ACTIVATION_GRAD
+from .mlp_gradients import ACTIVATION_BIAS_GRAD, ACTIVATION_GRAD
 
 MLP: TensorOp = declare(
     "_mlp(Tensor x, Tensor up_weight, Tensor? up_bias, Tensor down_weight, Tensor? down_bias, *, "

@@ -6,9 +6,7 @@ from typing import Any
 
 from ...compat import OpOverload
 from ..dispatch.autocast import follow_autocast
-from ..dispatch.describe import replicate_or_split
-from ..dispatch.flops import count_as_matmul
-from ..dispatch.vmap import batch_by_sample
+from ..dispatch.describe import describe_by_sample
 from .checks import ragged_axis
 
 # The last axes of each argument that may be split. An operand of rank 2 has no "g".
@@ -17,10 +15,8 @@ _LETTERS = {"a": "gmk", "b": "gkn", "b_up": "gkn", "bias": "gn"}
 
 def describe_grouped(op: OpOverload) -> None:
     """As `describe`, for an op whose first three arguments are the operands and `offs`."""
-    batch_by_sample(op)
+    describe_by_sample(op, _products, _splits)
     follow_autocast(op, addends=["bias"], unless="scale_a")
-    count_as_matmul(op, _products)
-    replicate_or_split(op, _splits)
 
 
 def _products(arguments: Mapping[str, Any]) -> int:

@@ -4,13 +4,15 @@ The gate's gradient is the left half of the result and the up product's the righ
 can read both. Rows past the last group are zero.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from ...planner.problem import Problem
 from ...planner.views import View
 from ..dispatch.arithmetic import widened
-from ..dispatch.autograd import differentiate
+from ..dispatch.autograd import differentiate_as
 from ..dispatch.epilogues import gate_backward
 from ..dispatch.library import Result, TensorOp, declare, implement
 from .checks import GroupedChecks, ragged_axis
@@ -47,18 +49,8 @@ def _reference(
     return [_through_gate(product, offs, widened(gate), widened(up), activation)]
 
 
-def _composed(
-    _keyset: object,
-    grad: Tensor,
-    b: Tensor,
-    offs: Tensor,
-    gate: Tensor,
-    up: Tensor,
-    *,
-    activation: str,
-) -> Tensor:
-    _check(grad, b, offs, gate, up, activation)
-    return _through_gate(grouped_gemm(grad, b, offs), offs, gate, up, activation)
+def _composed(grad: Tensor, b: Tensor, offs: Tensor, **others: Any) -> Tensor:
+    return _through_gate(grouped_gemm(grad, b, offs), offs, **others)
 
 
 def _through_gate(
@@ -84,5 +76,5 @@ def _problem(grad: View, b: View, offs: View, gate: View, up: View, activation: 
 
 
 implement(GROUPED_GATE_GRAD, _check, _reference, _problem)
-differentiate(GROUPED_GATE_GRAD, _composed)
+differentiate_as(GROUPED_GATE_GRAD, _composed, _check)
 describe_grouped(GROUPED_GATE_GRAD)

@@ -129,7 +129,7 @@ def _record(
     return results if saving is op else results[0]
 
 
-implement(GROUPED_GEMM, check_grouped_gemm, lambda **arguments: reference(**arguments)[:1], problem)
+implement(GROUPED_GEMM, check_grouped_gemm, reference, problem)
 implement(GROUPED_GEMM_SAVING, _check_saving, reference, _saving_problem)
 implement(GROUPED_GATED_GEMM_SAVING, _check_gated_saving, reference, _saving_problem)
 for _op in (GROUPED_GEMM, GROUPED_GEMM_SAVING, GROUPED_GATED_GEMM_SAVING):

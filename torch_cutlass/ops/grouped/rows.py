@@ -11,9 +11,14 @@ from ...compat import DispatchKeySet
 from ...planner.standalone import LauncherProblem
 from ...planner.views import View
 from ...runtime.dtypes import INDEX_DTYPES, REAL_DTYPES
-from ..dispatch.autograd import Context, Gradients, below_autograd, differentiate, primals, recorder
+from ..dispatch.arithmetic import wide_dtype
+from ..dispatch.autograd import (
+    differentiate,
+    differentiate_as,
+)
 from ..dispatch.checks import Checks, shape_of
-from ..dispatch.describe import describe_whole
+from ..dispatch.derivatives import Derivatives, record_by
+from ..dispatch.describe import describe_by_sample
 from ..dispatch.library import Result, TensorOp, common_device, declare, implement, kernel
 from ..dispatch.storage import check_storage
 
@@ -73,7 +78,7 @@ def _check_combine_grad(grad: Tensor, x: Tensor, index: Tensor, weights: Tensor)
     checks.tensor("index", index, 1, INDEX_DTYPES)
     checks.exact_shape("x", x, (index.shape[0], grad.shape[1]), "a row of grad's for each index")
     checks.weights(weights, index, x)
-    return [Result(shape_of(x), x.dtype), Result(shape_of(index), _wide(x))]
+    return [Result(shape_of(x), x.dtype), Result(shape_of(index), wide_dtype(x.dtype))]
 
 
 def _check_sum(x: Tensor, index: Tensor, rows: int) -> Result:
@@ -96,10 +101,6 @@ def _check_segments(x: Tensor, positions: Tensor, bounds: Tensor) -> list[Result
     return [Result((bounds.shape[0] - 1, x.shape[1]), x.dtype)]
 
 
-def _wide(x: Tensor) -> torch.dtype:
-    return torch.promote_types(x.dtype, torch.float32)
-
-
 def _has_row(x: Tensor, index: Tensor) -> Tensor:
     return (index >= 0) & (index < x.shape[0])
 
@@ -113,11 +114,14 @@ def _plain_take(x: Tensor, index: Tensor) -> Tensor:
 def _weighted(take: Take, x: Tensor, index: Tensor, weights: Tensor | None = None) -> Tensor:
     if weights is None:
         return take(x, index)
-    return take(x, index).to(_wide(x)) * torch.where(_has_row(x, index), weights, 0)[:, None]
+    return (
+        take(x, index).to(wide_dtype(x.dtype))
+        * torch.where(_has_row(x, index), weights, 0)[:, None]
+    )
 
 
 def _combined(take: Take, x: Tensor, positions: Tensor, weights: Tensor | None = None) -> Tensor:
-    total = x.new_zeros((positions.shape[0], x.shape[1]), dtype=_wide(x))
+    total = x.new_zeros((positions.shape[0], x.shape[1]), dtype=wide_dtype(x.dtype))
     for j in range(positions.shape[1]):
         weight = None if weights is None else weights[:, j]
         total = total + _weighted(take, x, positions[:, j], weight)
@@ -128,14 +132,14 @@ def _gradients(
     take: Take, grad: Tensor, x: Tensor, index: Tensor, weights: Tensor
 ) -> tuple[Tensor, Tensor]:
     partners = torch.where(_has_row(grad, index)[:, None], x, 0)
-    dots = (take(grad, index).to(_wide(x)) * partners).sum(1)
+    dots = (take(grad, index).to(wide_dtype(x.dtype)) * partners).sum(1)
     return _weighted(take, grad, index, weights).to(x.dtype), dots
 
 
 def _summed_segments(x: Tensor, positions: Tensor, bounds: Tensor) -> list[Tensor]:
     segments = torch.searchsorted(bounds.contiguous(), torch.arange(len(positions)), right=True)
     # The first and the last row take the positions that are outside all segments.
-    sums = x.new_zeros((len(bounds) + 1, x.shape[1]), dtype=_wide(x))
+    sums = x.new_zeros((len(bounds) + 1, x.shape[1]), dtype=wide_dtype(x.dtype))
     return [sums.index_add_(0, segments, _plain_take(x, positions).to(sums.dtype))[1:-1]]
 
 
@@ -154,43 +158,16 @@ def _sum_in_order(x: Tensor, index: Tensor, rows: int) -> Tensor:
     return _SUM_SEGMENTS(x, positions, bounds)
 
 
-class TakeRows(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Context, keyset: DispatchKeySet, x: Tensor, index: Tensor) -> Any:
-        ctx.rows = x.shape[0]
-        ctx.save_for_backward(index)
-        ctx.save_for_forward(index)
-        return below_autograd(TAKE_ROWS, keyset, x, index)
-
-    @staticmethod
-    def backward(ctx: Context, grad: Tensor) -> Gradients:
-        return None, SUM_ROWS(grad, *ctx.saved_tensors, ctx.rows), None
-
-    @staticmethod
-    def jvp(ctx: Context, _keyset: None, tangent: Tensor, _index: None) -> Tensor:
-        with primals(ctx) as (index,):
-            return TAKE_ROWS(tangent, index)
+# Taking rows and summing them are each other's gradient.
+def _take_gradient(grad: Tensor, _needs: object, x: Tensor, index: Tensor, **_: Any) -> Derivatives:
+    return {"x": SUM_ROWS(grad, index, x.shape[0])}
 
 
-class SumRows(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Context, keyset: DispatchKeySet, x: Tensor, index: Tensor, rows: int) -> Any:
-        ctx.rows = rows
-        ctx.save_for_backward(index)
-        ctx.save_for_forward(index)
-        return below_autograd(SUM_ROWS, keyset, x, index, rows)
-
-    @staticmethod
-    def backward(ctx: Context, grad: Tensor) -> Gradients:
-        return None, TAKE_ROWS(grad, *ctx.saved_tensors), None, None
-
-    @staticmethod
-    def jvp(ctx: Context, _keyset: None, tangent: Tensor, *_others: None) -> Tensor:
-        with primals(ctx) as (index,):
-            return SUM_ROWS(tangent, index, ctx.rows)
+def _sum_gradient(grad: Tensor, _needs: object, index: Tensor, **_: Any) -> Derivatives:
+    return {"x": TAKE_ROWS(grad, index)}
 
 
-_record_take = recorder(TakeRows)
+_record_take = record_by(TAKE_ROWS, _take_gradient, x=["index"])
 
 
 def _differentiable_take(
@@ -200,18 +177,6 @@ def _differentiable_take(
         return _record_take(keyset, x, index)
     _check_take(x, index, weights)
     return _weighted(TAKE_ROWS, x, index, weights).to(x.dtype)
-
-
-def _differentiable_combine(
-    _keyset: DispatchKeySet, x: Tensor, positions: Tensor, weights: Tensor | None = None
-) -> Tensor:
-    _check_combine(x, positions, weights)
-    return _combined(TAKE_ROWS, x, positions, weights)
-
-
-def _differentiable_combine_grad(_keyset: DispatchKeySet, *args: Tensor) -> tuple[Tensor, Tensor]:
-    _check_combine_grad(*args)
-    return _gradients(TAKE_ROWS, *args)
 
 
 def _taking(
@@ -239,8 +204,9 @@ implement(
     lambda grad, x, index, weights: _taking(grad, index, weights, partners=x),
 )
 implement(_SUM_SEGMENTS, _check_segments, _summed_segments, _combining)
-describe_whole(TAKE_ROWS, SUM_ROWS, COMBINE_ROWS, COMBINE_ROWS_GRAD)
+for _op in (TAKE_ROWS, SUM_ROWS, COMBINE_ROWS, COMBINE_ROWS_GRAD):
+    describe_by_sample(_op)
 differentiate(TAKE_ROWS, _differentiable_take)
-differentiate(SUM_ROWS, recorder(SumRows))
-differentiate(COMBINE_ROWS, _differentiable_combine)
-differentiate(COMBINE_ROWS_GRAD, _differentiable_combine_grad)
+differentiate(SUM_ROWS, record_by(SUM_ROWS, _sum_gradient, x=["index"]))
+differentiate_as(COMBINE_ROWS, partial(_combined, TAKE_ROWS), _check_combine)
+differentiate_as(COMBINE_ROWS_GRAD, partial(_gradients, TAKE_ROWS), _check_combine_grad)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..dispatch.describe import describe_whole
+from ..dispatch.describe import describe_by_sample
 from ..dispatch.library import declare, kernel
 from ..dispatch.storage import check_storage
 
@@ -65,4 +65,4 @@ def _fake(expert_ids: Tensor, experts: int) -> tuple[Tensor, ...]:
     return expert_ids.new_empty(rows, dtype=torch.int64), *indices
 
 
-describe_whole(_SORT_BY_EXPERT)
+describe_by_sample(_SORT_BY_EXPERT)

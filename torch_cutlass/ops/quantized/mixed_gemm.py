@@ -1,5 +1,6 @@
 """`mixed_gemm`, and `_mixed_grad`, which multiplies by the same weight's transpose."""
 
+from collections.abc import Collection
 from functools import partial
 from typing import Any
 
@@ -7,17 +8,16 @@ import torch
 from torch import Tensor
 
 from ...catalog.quantized import DEFAULT_ZEROS
-from ...compat import DispatchKeySet
 from ...planner.problem import Problem, Scales
 from ...planner.views import View
 from ...runtime.dtypes import FLOAT_DTYPES, HALF_DTYPES
 from ..dispatch.arithmetic import linear_epilogue
-from ..dispatch.autograd import Context, Gradients, below_autograd, differentiate, primals, recorder
+from ..dispatch.autograd import differentiate
+from ..dispatch.derivatives import Derivatives, record_by
 from ..dispatch.describe import describe
 from ..dispatch.library import Result, TensorOp, declare, implement
 from ..dispatch.no_gradient import Constants
 from ..dispatch.row_by_row import matmul
-from ..dispatch.vmap import sample_by_sample
 from .checks import WEIGHT_DTYPES, QuantizedChecks
 from .pack_weight import unpack_weight
 
@@ -142,71 +142,41 @@ _PACKED = Constants(
 )
 
 
-class MixedGemm(torch.autograd.Function):
-    """Records either op. Each is linear in its first argument, and is the other's gradient."""
-
-    @staticmethod
-    def forward(
-        ctx: Context,
-        call: tuple[TensorOp, DispatchKeySet],
-        x: Tensor,
-        weight: Tensor,
-        scales: Tensor,
-        zeros: Tensor | None = None,
-        bias_or_k: Tensor | int | None = None,
-    ) -> Any:
-        op, keyset = call
-        out = below_autograd(op, keyset, x, weight, scales, zeros, bias_or_k)
-        packed = (weight, scales) if zeros is None else (weight, scales, zeros)
-        ctx.save_for_backward(*packed)
-        ctx.save_for_forward(*packed)
-        ctx.set_materialize_grads(False)
-        ctx.call = op, x.shape[-1], out.shape
-        return out
-
-    @staticmethod
-    def backward(ctx: Context, grad: Tensor | None) -> Gradients:
-        op, width, _ = ctx.call
-        _, needs_x, *needs_packed, needs_bias = ctx.needs_input_grad
-        if grad is None:
-            return (None,) * 6
-        weight, scales, zeros = (*ctx.saved_tensors, None)[:3]
-        refused = _PACKED.gradients(grad, needs_packed, map(_PACKED.form, (weight, scales, zeros)))
-        other_op, last = (MIXED_GRAD, width) if op is MIXED_GEMM else (MIXED_GEMM, None)
-        grad_x = other_op(grad, weight, scales, zeros, last) if needs_x else None
-        # Autograd itself sums the bias's gradient over the rows.
-        return None, grad_x, *refused, grad if needs_bias else None
-
-    @staticmethod
-    def jvp(ctx: Context, _: None, *tangents: Tensor | None) -> Tensor:
-        x_tangent, *packed_tangents, bias_tangent = tangents
-        _PACKED.refuse_tangents(packed_tangents)
-        op, _width, shape = ctx.call
-        with primals(ctx) as packed:
-            if x_tangent is None:
-                assert bias_tangent is not None
-                return bias_tangent.expand(shape).clone(memory_format=torch.contiguous_format)
-            weight, scales, zeros = (*packed, None)[:3]
-            tangent: Tensor = op(
-                x_tangent, weight, scales, zeros, bias_tangent if op is MIXED_GEMM else shape[-1]
-            )
-            return tangent
+# Each op is linear in its first argument, and is the other's gradient.
+def _gradients(
+    grad: Tensor, needs: Collection[str], a: Tensor, bias: object, **packed: Any
+) -> Derivatives:
+    found = _PACKED.gradients(grad, needs, **packed)
+    if "a" in needs:
+        found["a"] = MIXED_GRAD(grad, *packed.values(), a.shape[-1])
+    # Autograd itself sums the bias's gradient over the rows.
+    return found | {"bias": grad} if "bias" in needs else found
 
 
-_apply = recorder(MixedGemm)
+def _second_gradients(
+    outer: Tensor, needs: Collection[str], grad: Tensor, k: int, **packed: Any
+) -> Derivatives:
+    found = _PACKED.gradients(outer, needs, **packed)
+    return found | {"grad": MIXED_GEMM(outer, *packed.values())} if "grad" in needs else found
 
 
-def _record(op: TensorOp, keyset: DispatchKeySet, *args: Any) -> Any:
-    # The dispatcher leaves out the last arguments if they are None.
-    return _apply((op, keyset), *(*args, None, None)[:5])
+def _tangent(op: TensorOp, out: Tensor, tangents: Derivatives, **call: Any) -> Tensor:
+    _PACKED.refuse_tangents(out, tangents)
+    if tangents.keys() == {"bias"}:
+        return tangents["bias"].expand(out.shape).clone(memory_format=torch.contiguous_format)
+    call.pop("bias", None)
+    return op(**call | tangents)
 
 
-implement(MIXED_GEMM, _check, _reference, _problem)
-differentiate(MIXED_GEMM, partial(_record, MIXED_GEMM))
-describe(
-    MIXED_GEMM, "...k, nK_, *KN, *KN, +n -> ...n", general=partial(sample_by_sample, MIXED_GEMM)
+_record = record_by(MIXED_GEMM, _gradients, partial(_tangent, MIXED_GEMM), a=_PACKED.names)
+_record_grad = record_by(
+    MIXED_GRAD, _second_gradients, partial(_tangent, MIXED_GRAD), grad=_PACKED.names
 )
 
+implement(MIXED_GEMM, _check, _reference, _problem)
+differentiate(MIXED_GEMM, _record)
+describe(MIXED_GEMM, "...k, nK_, *KN, *KN, +n -> ...n")
+
 implement(MIXED_GRAD, _check_grad, _grad_reference, _grad_problem)
-differentiate(MIXED_GRAD, partial(_record, MIXED_GRAD))
-describe(MIXED_GRAD, "...n, nK_, *KN, *KN -> ...k", general=partial(sample_by_sample, MIXED_GRAD))
+differentiate(MIXED_GRAD, _record_grad)
+describe(MIXED_GRAD, "...n, nK_, *KN, *KN -> ...k")

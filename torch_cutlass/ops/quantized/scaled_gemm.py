@@ -1,7 +1,6 @@
 """`scaled_gemm`: FP8, int8 or FP4 operands times their scales."""
 
 from dataclasses import replace
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -13,13 +12,13 @@ from ...planner.problem import Problem, Scales
 from ...planner.views import View
 from ...runtime.dtypes import FLOAT_DTYPES, FP8_DTYPES
 from ..dispatch.arithmetic import linear_epilogue
+from ..dispatch.autograd import differentiate
 from ..dispatch.checks import either
 from ..dispatch.describe import describe
 from ..dispatch.library import Result, TensorOp, declare, implement
 from ..dispatch.microscaling import MICROSCALE_DTYPES, microscaled
-from ..dispatch.no_gradient import refuse_gradients
+from ..dispatch.no_gradient import refusal
 from ..dispatch.row_by_row import matmul
-from ..dispatch.vmap import sample_by_sample
 from .checks import QuantizedChecks, blocks_in
 from .rounding import saturated
 
@@ -189,11 +188,6 @@ def _problem(
 
 
 implement(SCALED_GEMM, check_scaled_gemm, _reference, _problem)
-refuse_gradients(SCALED_GEMM, "detach it, or train with torch_cutlass.nn.Float8Linear")
-describe(
-    SCALED_GEMM,
-    "mk, kn, *MK, *KN, +n, * -> mn",
-    activated=True,
-    autocast=False,
-    general=partial(sample_by_sample, SCALED_GEMM),
-)
+_ADVICE = "detach it, or train with torch_cutlass.nn.Float8Linear"
+differentiate(SCALED_GEMM, refusal(SCALED_GEMM, _ADVICE))
+describe(SCALED_GEMM, "mk, kn, *MK, *KN, +n, * -> mn", activated=True, autocast=False)

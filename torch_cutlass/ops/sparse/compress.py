@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from ...catalog.sparse.format import BLOCK_ROWS, FORMATS, Format
 from ..dispatch.autograd import detach_arguments
-from ..dispatch.describe import describe_whole
+from ..dispatch.describe import describe_by_sample
 from ..dispatch.library import Result, TensorOp, common_device, declare, kernel
 from ..dispatch.storage import check_storage
 from ..quantized.padding_axes import with_padding
@@ -144,4 +144,5 @@ def _slices(m: int, k: int) -> Iterator[tuple[slice, slice]]:
 
 detach_arguments(COMPRESS)
 detach_arguments(DECOMPRESS)
-describe_whole(COMPRESS, DECOMPRESS)
+describe_by_sample(COMPRESS)
+describe_by_sample(DECOMPRESS)

@@ -7,16 +7,12 @@ import torch
 
 from ...compat import OpOverload
 from ..dispatch.autocast import cast_under_autocast, lowered
-from ..dispatch.describe import replicate_or_split
-from ..dispatch.flops import count_as_matmul
-from ..dispatch.vmap import batch_by_sample
+from ..dispatch.describe import describe_by_sample
 
 
 def describe_sparse(op: OpOverload) -> None:
-    batch_by_sample(op)
+    describe_by_sample(op, _products, _splits)
     cast_under_autocast(op, _cast)
-    count_as_matmul(op, _products)
-    replicate_or_split(op, _splits)
 
 
 def _products(arguments: Mapping[str, Any]) -> int:

@@ -1,19 +1,20 @@
 """`sparse_gemm`."""
 
+from collections.abc import Collection
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ...catalog.dtypes import DType
-from ...compat import DispatchKeySet
 from ...planner.standalone import Standalone
 from ...planner.views import View
 from ...runtime.dtypes import storage_type, torch_dtype
 from ..dense.gemm import gemm
 from ..dense.wide_gradients import as_operand, needs_range, wide_gemm
-from ..dispatch.autograd import Context, Gradients, below_autograd, differentiate, primals, recorder
+from ..dispatch.autograd import differentiate
 from ..dispatch.checks import either
+from ..dispatch.derivatives import Derivatives, record_by
 from ..dispatch.library import Result, TensorOp, declare, implement
 from ..dispatch.no_gradient import Constants
 from .checks import SparseChecks, result_dtypes
@@ -111,58 +112,26 @@ _FP8_OPERAND = Constants(
 )
 
 
-class SparseGemm(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Context,
-        call: tuple[DispatchKeySet, dict[str, Any]],
-        values: Tensor,
-        meta: Tensor,
-        b: Tensor,
-        bias: Tensor | None,
-    ) -> Any:
-        keyset, ctx.keywords = call
-        ctx.save_for_backward(values, meta)
-        ctx.save_for_forward(values, meta)
-        ctx.set_materialize_grads(False)
-        (ctx.k, ctx.n), ctx.dtype = b.shape, b.dtype
-        return below_autograd(SPARSE_GEMM, keyset, values, meta, b, bias, **ctx.keywords)
-
-    @staticmethod
-    def backward(ctx: Context, grad: Tensor | None) -> Gradients:
-        if grad is None:
-            return (None,) * 5
-        _, needs_values, _, needs_b, needs_bias = ctx.needs_input_grad
-        values, meta = ctx.saved_tensors
-        (refused,) = _COMPRESSED.gradients(grad, [needs_values], [_COMPRESSED.form(values)])
-        grad_b = None
-        if needs_b and values.dtype.itemsize == 1:
-            (grad_b,) = _FP8_OPERAND.gradients(grad, [True], [((ctx.k, ctx.n), ctx.dtype)])
-        elif needs_b:
-            # The transpose is not 2:4, so this product is dense.
-            factors = DECOMPRESS(values, meta, ctx.k).T, as_operand(grad, values.dtype)
-            grad_b = wide_gemm(*factors) if needs_range(*factors) else gemm(*factors)
-        return None, refused, None, grad_b, grad.sum(1) if needs_bias else None
-
-    @staticmethod
-    def jvp(ctx: Context, _: None, *tangents: Tensor | None) -> Tensor:
-        _COMPRESSED.refuse_tangents(tangents)
-        *_compressed, b_tangent, bias_tangent = tangents
-        if b_tangent is None:
-            assert bias_tangent is not None
-            return bias_tangent[:, None].repeat(1, ctx.n)
-        with primals(ctx) as (values, meta):
-            return SPARSE_GEMM(values, meta, b_tangent, bias_tangent, **ctx.keywords)
+def _gradients(
+    grad: Tensor, needs: Collection[str], values: Tensor, meta: Tensor, b: Tensor, **_: Any
+) -> Derivatives:
+    found = _COMPRESSED.gradients(grad, needs, values=values)
+    if "b" in needs and values.dtype.itemsize == 1:
+        found["b"] = _FP8_OPERAND.gradient(grad, "an FP8 b", b)
+    elif "b" in needs:
+        # The transpose is not 2:4, so this product is dense.
+        factors = DECOMPRESS(values, meta, b.shape[0]).T, as_operand(grad, values.dtype)
+        found["b"] = wide_gemm(*factors) if needs_range(*factors) else gemm(*factors)
+    return found | {"bias": grad.sum(1)} if "bias" in needs else found
 
 
-_apply = recorder(SparseGemm)
-
-
-def _record(keyset: DispatchKeySet, *tensors: Tensor | None, **keywords: Any) -> Any:
-    # The dispatcher leaves out a bias of None.
-    return _apply((keyset, keywords), *(*tensors, None)[:4])
+def _tangent(out: Tensor, tangents: Derivatives, **call: Any) -> Tensor:
+    _COMPRESSED.refuse_tangents(out, tangents)
+    if "b" not in tangents:
+        return tangents["bias"][:, None].repeat(1, out.shape[1])
+    return SPARSE_GEMM(**call | {"bias": None} | tangents)
 
 
 implement(SPARSE_GEMM, _check, _reference, _problem)
-differentiate(SPARSE_GEMM, _record)
+differentiate(SPARSE_GEMM, record_by(SPARSE_GEMM, _gradients, _tangent, b=["values", "meta"]))
 describe_sparse(SPARSE_GEMM)
