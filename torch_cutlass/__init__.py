@@ -10,8 +10,8 @@ from .ops.conv import conv2d, conv3d, conv_transpose2d, quantized_conv2d
 from .ops.dense.gemm import gemm
 from .ops.dense.gemm_in_place import gemm_
 from .ops.dense.linear import linear
+from .ops.dispatch.flops import MATMUL_OPS
 from .ops.dispatch.imports import after_import
-from .ops.dispatch.recomputation import MATMUL_OPS
 from .ops.fused.gated_gemm import gated_gemm
 from .ops.grouped.grouped_gemm import grouped_gemm
 from .ops.quantized.mixed_gemm import mixed_gemm

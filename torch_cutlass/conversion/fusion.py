@@ -20,8 +20,7 @@ from ..nn.converted.layers import ConvertedConv1D, ConvertedLinear
 from ..ops.dense.linear import linear
 from ..ops.dispatch.activations import ACTIVATIONS
 from ..ops.fused.gated_gemm import gated_gemm
-from ..ops.fused.gated_mlp import GATED_MLP
-from ..ops.fused.mlp import MLP
+from ..ops.fused.mlp import GATED_MLP, MLP
 
 _LAYER_FORWARDS = (ConvertedLinear.forward, ConvertedConv1D.forward)
 _DROPOUT, _IDENTITY = genuine(nn.Dropout, "forward"), genuine(nn.Identity, "forward")

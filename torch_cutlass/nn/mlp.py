@@ -5,7 +5,7 @@ from torch import Tensor
 
 from ..ops.dispatch.activations import ACTIVATIONS
 from ..ops.dispatch.checks import Checks
-from ..ops.fused import gated_mlp, mlp
+from ..ops.fused import mlp
 from .converted.interception import only_runs_forward
 from .linear import Linear
 
@@ -88,7 +88,7 @@ class GatedMLP(torch.nn.Module):
         gate, up, down = layers = self.gate_proj, self.up_proj, self.down_proj
         if all(_is_plain(layer) and layer.bias is None for layer in layers):
             weights = gate.weight, up.weight, down.weight
-            return gated_mlp.GATED_MLP(x, *weights, activation=self.activation)
+            return mlp.GATED_MLP(x, *weights, activation=self.activation)
         out: Tensor = down(ACTIVATIONS[self.activation].forward(gate(x)) * up(x))
         return out
 

@@ -1,19 +1,11 @@
 """The checks of a convolution's tensors against its form."""
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
 
 from ...planner.conv.form import Form
 from ..dispatch.checks import Checks, shape_of
 from ..dispatch.library import Result
-
-
-def check_operands(checks: Checks, allowed: Sequence[torch.dtype], **operands: Tensor) -> None:
-    (name, first), *_ = operands.items()
-    checks.dtype(name, first.dtype, allowed)
-    checks.operands(**operands)
 
 
 def check_convolution(

@@ -16,7 +16,7 @@ from ..dispatch.arithmetic import widened
 from ..dispatch.checks import Checks, shape_of
 from ..dispatch.describe import describe_by_sample
 from ..dispatch.library import Result, TensorOp, declare, implement
-from .checks import check_convolution, check_operands
+from .checks import check_convolution
 from .reference import convolved, per_channel, weight_gradient
 
 # The input's name shows in `explain`.
@@ -53,7 +53,7 @@ def products_of(arguments: Mapping[str, Any]) -> int:
 
 def _check(input: Tensor, weight: Tensor, bias: Tensor | None, form: str) -> list[Result]:
     checks = Checks(read(form).op)
-    check_operands(checks, REAL_DTYPES, input=input, weight=weight)
+    checks.operands(REAL_DTYPES, input=input, weight=weight)
     if bias is not None and bias.dtype != input.dtype:
         checks.fail(f"bias is {bias.dtype} and input is {input.dtype}; cast them to one dtype")
     checks.activation(read(form).activation, input)
@@ -69,7 +69,7 @@ def _reference(input: Tensor, weight: Tensor, bias: Tensor | None, form: str) ->
 def _check_gradient(input: Tensor, grad: Tensor, form: str) -> list[Result]:
     known = read(form)
     checks = Checks(known.op)
-    check_operands(checks, REAL_DTYPES, input=input, grad=grad)
+    checks.operands(REAL_DTYPES, input=input, grad=grad)
     shape = known.weight_shape(input.shape, grad.shape)
     if shape_of(grad) != (wanted := known.result_shape(input.shape, shape)):
         checks.fail(f"grad has shape {shape_of(grad)}, but must have the result's, {wanted}")

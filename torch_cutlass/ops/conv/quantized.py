@@ -14,7 +14,7 @@ from ..dispatch.describe import describe_by_sample
 from ..dispatch.library import Result, TensorOp, declare, implement
 from ..dispatch.no_gradient import refusal
 from .arguments import Sizes, compose, form_of, overload_for, schema_sizes
-from .checks import check_convolution, check_operands
+from .checks import check_convolution
 from .passes import pose, products_of
 from .reference import convolved, per_channel
 
@@ -71,7 +71,7 @@ def _check(
 ) -> list[Result]:
     known, dtype = read(form), out_dtype or torch.int8
     checks = Checks(known.op)
-    check_operands(checks, [torch.int8], x=x, weight=weight)
+    checks.operands([torch.int8], x=x, weight=weight)
     for name, bits in (("bits", known.bits), ("out_bits", known.out_bits)):
         if bits not in (4, 8):
             checks.fail(f"{name} is {bits}, but must be 4 or 8")

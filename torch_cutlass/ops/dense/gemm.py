@@ -220,22 +220,13 @@ def record_gemm(
     b: Tensor,
     bias: Tensor | None = None,
     c: Tensor | None = None,
+    *,
+    always_saves: bool = False,
     **keywords: Any,
 ) -> Any:
-    if keywords.get("activation") is not None:
-        return _record_saving(keyset, a, b, bias, c, **keywords)[0]
-    return _record((False, keyset, keywords), a, b, bias, c)
-
-
-def _record_saving(
-    keyset: DispatchKeySet,
-    a: Tensor,
-    b: Tensor,
-    bias: Tensor | None = None,
-    c: Tensor | None = None,
-    **keywords: Any,
-) -> Any:
-    return _record((True, keyset, keywords), a, b, bias, c)
+    saves = always_saves or keywords.get("activation") is not None
+    results = _record((saves, keyset, keywords), a, b, bias, c)
+    return results if saves == always_saves else results[0]
 
 
 implement(GEMM, check, reference, problem)
@@ -247,7 +238,7 @@ implement(
     reference,
     lambda **arguments: replace(problem(**arguments), wanted=("pre",)),
 )
-differentiate(GEMM_SAVING, _record_saving)
+differentiate(GEMM_SAVING, partial(record_gemm, always_saves=True))
 
 for _op, _results in ((GEMM, "...mn"), (GEMM_SAVING, "...mn, ...mn")):
     _equation = f"...mk, ...kn, +n, +...mn -> {_results}"

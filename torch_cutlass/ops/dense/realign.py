@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from ...planner.launcher.realignment import Realignment
-from ...planner.views import TMA_ALIGNMENT_BYTES
+from ...planner.views import TMA_ALIGNMENT_BYTES, View
 from ..dispatch.autograd import differentiate
 from ..dispatch.checks import Checks
 from ..dispatch.derivatives import record_by
@@ -23,7 +23,11 @@ def _check(x: Tensor) -> list[Result]:
     return [Result(tuple(x.shape), x.dtype, tuple(strides))]
 
 
-implement(REALIGN, _check, lambda x: [x], lambda x: Realignment(x))
+def _problem(x: View) -> Realignment:
+    return Realignment(x)
+
+
+implement(REALIGN, _check, lambda x: [x], _problem)
 differentiate(
     REALIGN, record_by(REALIGN, lambda grad, _, x: {"x": grad}, lambda _, given, x: given["x"])
 )

@@ -52,10 +52,12 @@ class Checks:
                 f"{name} is {dtype}, but must be {either(allowed)}{self.remarks.get(dtype, '')}"
             )
 
-    def operands(self, **operands: Tensor) -> torch.dtype:
+    def operands(
+        self, allowed: Collection[torch.dtype] = RESULT_DTYPES, /, **operands: Tensor
+    ) -> torch.dtype:
         """Returns the operands' default result type."""
         (first_name, first), *_ = operands.items()
-        self.dtype(first_name, first.dtype, RESULT_DTYPES)
+        self.dtype(first_name, first.dtype, allowed)
         for name, operand in operands.items():
             if operand.dtype != first.dtype:
                 self.fail(

@@ -1,10 +1,10 @@
 """Tells the rest of PyTorch about an op, from one description of its axes."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from functools import partial
+from collections.abc import Callable, Iterable
+from types import ModuleType
 from typing import Any
 
-from ...compat import OpOverload, schema_of
+from ...compat import OpOverload
 from .autocast import follow_autocast
 from .axes import Axes
 from .flops import Products, count_as_matmul
@@ -40,7 +40,7 @@ def describe_axes(
 ) -> None:
     """As `describe`, for an op of which its equation does not tell all."""
     batch(axes, general)
-    after_import("torch.distributed.tensor", partial(_shard, axes))
+    after_import("torch.distributed.tensor", lambda: _sharding().shard(axes))
     if axes.factors and autocast:
         follow_autocast(axes.op, axes.addends, axes.quantized)
     if axes.factors:
@@ -57,7 +57,7 @@ def describe_by_sample(
     DTensor may replicate every tensor, or take one of the placements that `splits` lists.
     """
     batch_by_sample(op)
-    after_import("torch.distributed.tensor", partial(_shard_by, op, splits))
+    after_import("torch.distributed.tensor", lambda: _sharding().shard_by(op, splits))
     if products:
         count_as_matmul(op, products)
 
@@ -69,21 +69,7 @@ def implement_composite(op: OpOverload, function: Callable[..., Any], *kept: str
     follow_autocast(op, kept=kept)
 
 
-def _shard(axes: Axes) -> None:
-    from .sharding import shard  # It imports DTensor, which is slow.
+def _sharding() -> ModuleType:
+    from . import sharding  # It imports DTensor, which is slow.
 
-    shard(axes)
-
-
-def _shard_by(op: OpOverload, splits: Callable[..., Iterable[list[Any]]]) -> None:
-    from torch.distributed.tensor import Replicate  # Slow to import.
-
-    from .sharding import register_choices
-
-    def choices(arguments: Mapping[str, Any], _ranks: int) -> Iterator[list[Any]]:
-        results = len(schema_of(op).returns)
-        tensors = {name: x for name, x in arguments.items() if hasattr(x, "shape")}
-        yield [Replicate()] * (results + len(tensors))
-        yield from splits(tensors, arguments.get("activation"), results)
-
-    register_choices(op, choices, first_static=0)
+    return sharding

@@ -1,20 +1,23 @@
-"""The ops' counts for `FlopCounterMode`. As for PyTorch's ops, only the products count."""
+"""Tells `FlopCounterMode`, and those who choose what to recompute, which ops are matmuls."""
 
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
-from ...compat import OpOverload
+from ...compat import PARTITIONER, OpOverload, add_costly_ops
 from .imports import after_import
 from .library import by_name
-from .recomputation import MATMUL_OPS
 
 # Counts the multiplications of a call, from its arguments by name.
 Products = Callable[[Mapping[str, Any]], int]
+# Every op that multiplies, as a policy of selective checkpointing sees it.
+MATMUL_OPS: list[OpOverload] = []
+
+after_import(PARTITIONER, partial(add_costly_ops, MATMUL_OPS))
 
 
 def count_as_matmul(op: OpOverload, products: Products) -> None:
-    """For `FlopCounterMode`, and for those who choose what to recompute."""
+    """As for PyTorch's ops, only the products count."""
     after_import("torch.utils.flop_counter", partial(_register, op, products))
     MATMUL_OPS.append(op)
 

@@ -1,6 +1,6 @@
 """The DTensor rule of every op: each mesh axis may split any one of the op's axes."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -15,23 +15,31 @@ from .microscaling import MICROSCALE_DTYPES
 
 def shard(axes: Axes) -> None:
     # The tensors come first, and any other positional argument counts too.
-    register_choices(axes.op, partial(_choices, axes), first_static=len(axes.operands))
+    _register(axes.op, partial(_choices, axes), first_static=len(axes.operands))
 
 
-def register_choices(
-    op: OpOverload,
-    choices: Callable[[Mapping[str, Any], int], Iterator[list[Placement]]],
-    first_static: int,
+def shard_by(op: OpOverload, splits: Callable[..., Iterable[list[Placement]]]) -> None:
+    results = len(schema_of(op).returns)
+    _register(op, lambda given, _: splits(_tensors(given), given.get("activation"), results), 0)
+
+
+def _tensors(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: x for name, x in arguments.items() if hasattr(x, "shape")}
+
+
+def _register(
+    op: OpOverload, choices: Callable[..., Iterable[list[Placement]]], first_static: int
 ) -> None:
     """`choices` may depend on the positional arguments from `first_static` on."""
 
     def strategy(schema: Any) -> Any:
         arguments = by_name(op, schema.args_schema, schema.kwargs_schema)
         mesh = schema.get_mesh_from_args()
+        replicated = [Replicate()] * (len(schema_of(op).returns) + len(_tensors(arguments)))
         return dtensor.expand_to_mesh(
             mesh,
             schema,
-            [list(placements) for placements in choices(arguments, mesh.size())],
+            [replicated, *choices(arguments, mesh.size())],
             input_index=len(schema_of(op).returns),
             inplace_op=schema_of(op).is_mutable,
         )
@@ -46,7 +54,6 @@ def register_choices(
 def _choices(axes: Axes, arguments: Mapping[str, Any], ranks: int) -> Iterator[list[Placement]]:
     """For one mesh axis, the placements of the results and then of the tensor arguments."""
     call = axes.label(arguments)
-    yield [Replicate()] * (len(call.results) + len(call.operands))
     scales = (arguments[name] for name in axes.scales if name in call.operands)
     if any(scale.tensor_meta.dtype in MICROSCALE_DTYPES for scale in scales):
         return  # No axis of swizzled scales follows one of their operand's.

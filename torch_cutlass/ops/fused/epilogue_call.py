@@ -176,8 +176,7 @@ def call_of(graph: str, wanted: str = "", activation: str | None = None) -> Epil
 
 
 def product_shape(checks: Checks, a: Tensor, b: Tensor) -> tuple[int, ...]:
-    checks.dtype("a", a.dtype, REAL_DTYPES)
-    checks.operands(a=a, b=b)
+    checks.operands(REAL_DTYPES, a=a, b=b)
     if b.dim() < 2:
         checks.fail("b is a vector, but must be (..., K, N); pass b[:, None]")
     return checks.product(a, b)

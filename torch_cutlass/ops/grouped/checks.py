@@ -77,14 +77,6 @@ class GroupedChecks(QuantizedChecks):
         if index.dim() != 1:
             self.fail(f"index has shape {shape_of(index)}, but must be a vector, (M,)")
 
-    def unscaled(self, out_dtype: torch.dtype | None, **operands: Tensor) -> torch.dtype:
-        """Returns the result's dtype."""
-        (name, first), *_ = operands.items()
-        self.dtype(name, first.dtype, REAL_DTYPES)
-        default_dtype = self.operands(**operands)
-        self.result_dtype("out_dtype", out_dtype or default_dtype, first)
-        return out_dtype or default_dtype
-
     def scales(self, a: Tensor, b: Tensor, scale_a: Tensor | None, scale_b: Tensor | None) -> None:
         for name, operand in (("a", a), ("b", b)):
             if operand.dtype not in FP8_DTYPES:
@@ -131,7 +123,9 @@ def check_grouped_gemm(
         dtype = out_dtype or torch.bfloat16
         checks.dtype("out_dtype", dtype, FLOAT_DTYPES)
     else:
-        dtype = checks.unscaled(out_dtype, a=a, b=b)
+        checks.operands(REAL_DTYPES, a=a, b=b)
+        dtype = out_dtype or a.dtype
+        checks.result_dtype("out_dtype", dtype, a)
     if b_up is not None:
         checks.only_for("b_up", form, "m", None)
         if is_scaled or bias is not None:

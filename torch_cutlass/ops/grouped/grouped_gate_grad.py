@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ...planner.problem import Problem
 from ...planner.views import View
+from ...runtime.dtypes import REAL_DTYPES
 from ..dispatch.arithmetic import widened
 from ..dispatch.autograd import differentiate_as
 from ..dispatch.epilogues import gate_backward
@@ -34,7 +35,7 @@ def _check(
     checks = GroupedChecks("_grouped_gate_grad")
     checks.groups(grad, b, offs)
     checks.only_for("gate", ragged_axis(grad, b), "m")
-    dtype = checks.unscaled(None, grad=grad, b=b, gate=gate, up=up)
+    dtype = checks.operands(REAL_DTYPES, grad=grad, b=b, gate=gate, up=up)
     m, n = grad.shape[0], b.shape[2]
     for name, saved in (("gate", gate), ("up", up)):
         checks.exact_shape(name, saved, (m, n), "the product's")

@@ -98,26 +98,14 @@ _record_node = recorder(GroupedGemm)
 _record_scaled = refusal(GROUPED_GEMM, "detach it, or train with 16-bit operands")
 
 
-def _record(
-    op: OpOverload,
-    keyset: DispatchKeySet,
-    a: Tensor,
-    b: Tensor,
-    offs: Tensor | None,
-    bias: Tensor | None = None,
-    index: Tensor | None = None,
-    scale_a: Tensor | None = None,
-    scale_b: Tensor | None = None,
-    b_up: Tensor | None = None,
-    *,
-    activation: str | None = None,
-    out_dtype: torch.dtype | None = None,
-) -> Any:
+def _record(op: OpOverload, keyset: DispatchKeySet, *given: Tensor | None, **keywords: Any) -> Any:
+    # The dispatcher leaves out the last arguments if they are None.
+    a, b, offs, bias, index, scale_a, scale_b, b_up, *_ = *given, None, None, None, None, None
+    activation, out_dtype = keywords.get("activation"), keywords.get("out_dtype")
     if scale_a is not None or scale_b is not None:
-        tensors = a, b, offs, bias, index, scale_a, scale_b, b_up
         if op is not GROUPED_GEMM:  # Its check raises.
-            return op.redispatch(keyset, *tensors)
-        return _record_scaled(keyset, *tensors, activation=activation, out_dtype=out_dtype)
+            return op.redispatch(keyset, *given)
+        return _record_scaled(keyset, *given, **keywords)
     saving = op
     if b_up is not None:
         activation = activation or "silu"

@@ -7,7 +7,7 @@ from ...planner.problem import Groups, Problem
 from ...planner.views import View
 from ..dispatch.arithmetic import default_result
 from ..dispatch.checks import Checks
-from ..quantized.scaled_gemm import scales_of
+from ..quantized.scaled_gemm import scales_of, with_rank
 from .checks import ragged_axis
 
 
@@ -41,22 +41,10 @@ def problem(
         "gemm", a, b, dtype, inputs={"bias": bias}, activation=activation, groups=groups
     )
     if scale_a is not None and scale_b is not None:
-        scales = scales_of(_with_rank(scale_a, 2), _with_rank(scale_b, 3), b.shape[2])
+        scales = scales_of(with_rank(scale_a, 2), with_rank(scale_b, 3), b.shape[2])
         return replace(product, operation="scaled_gemm", scales=scales)
     if b_up is not None:
         return replace(product, operation="gated_gemm", b_up=b_up, activation=activation or "silu")
     if groups is None and bias is not None:  # Unlike a bias, `c` may differ from batch to batch.
-        return replace(product, inputs={"c": _with_rank(bias, 3)})
+        return replace(product, inputs={"c": with_rank(bias, 3)})
     return product
-
-
-def _with_rank(view: View, rank: int) -> View:
-    """Puts the axes that it lacks after its first."""
-    if all(size == 1 for size in view.shape):
-        return replace(view, shape=rank * (1,), strides=rank * (0,))
-    missing = rank - len(view.shape)
-    return replace(
-        view,
-        shape=(view.shape[0], *missing * (1,), *view.shape[1:]),
-        strides=(view.strides[0], *missing * (0,), *view.strides[1:]),
-    )

@@ -11,6 +11,7 @@ from ..dispatch.epilogues import run_epilogue
 from ..dispatch.row_by_row import matmul
 from ..quantized.scaled_gemm import dequantized
 from .checks import ragged_axis
+from .rows import plain_take
 
 
 def group_slices(offs: Tensor, extent: int) -> list[slice]:
@@ -63,7 +64,7 @@ def reference(
     if scale_a is not None and scale_b is not None:
         a = dequantized(a, scale_a.unsqueeze(1) if scale_a.dim() == 1 else scale_a)
         b = dequantized(b, scale_b[:, None] if scale_b.dim() == 2 else _with_three_axes(scale_b))
-    a = widened(a if index is None else _taken(a, index))
+    a = widened(a) if index is None else plain_take(widened(a), index)
     pre = grouped_product(a, widened(b), offs)
     if b_up is None:
         rows = None if bias is None else _bias_of_rows(bias, offs, pre)
@@ -74,10 +75,3 @@ def reference(
 
 def _with_three_axes(scale: Tensor) -> Tensor:
     return scale if scale.dim() == 3 else scale.reshape(-1, 1, 1)
-
-
-def _taken(a: Tensor, index: Tensor) -> Tensor:
-    rows = a.new_zeros(len(index), a.shape[1])
-    is_valid = (index >= 0) & (index < len(a))
-    rows[is_valid] = a[index[is_valid]]
-    return rows

@@ -105,12 +105,12 @@ def _has_row(x: Tensor, index: Tensor) -> Tensor:
     return (index >= 0) & (index < x.shape[0])
 
 
-def _plain_take(x: Tensor, index: Tensor) -> Tensor:
+def plain_take(x: Tensor, index: Tensor) -> Tensor:
     padded = torch.cat([x, x.new_zeros(1, x.shape[1])])
     return padded[torch.where(_has_row(x, index), index, x.shape[0])]
 
 
-# With `_plain_take` these three are the references. With our own op, autograd can follow them.
+# With `plain_take` these three are the references. With our own op, autograd can follow them.
 def _weighted(take: Take, x: Tensor, index: Tensor, weights: Tensor | None = None) -> Tensor:
     if weights is None:
         return take(x, index)
@@ -140,7 +140,7 @@ def _summed_segments(x: Tensor, positions: Tensor, bounds: Tensor) -> list[Tenso
     segments = torch.searchsorted(bounds.contiguous(), torch.arange(len(positions)), right=True)
     # The first and the last row take the positions that are outside all segments.
     sums = x.new_zeros((len(bounds) + 1, x.shape[1]), dtype=wide_dtype(x.dtype))
-    return [sums.index_add_(0, segments, _plain_take(x, positions).to(sums.dtype))[1:-1]]
+    return [sums.index_add_(0, segments, plain_take(x, positions).to(sums.dtype))[1:-1]]
 
 
 @kernel(SUM_ROWS, "Meta")
@@ -195,12 +195,12 @@ def _combining(
     return Combining(x, positions, weights, bounds)
 
 
-implement(TAKE_ROWS, _check_take, lambda **x: [_weighted(_plain_take, **x)], _taking)
-implement(COMBINE_ROWS, _check_combine, lambda **x: [_combined(_plain_take, **x)], _combining)
+implement(TAKE_ROWS, _check_take, lambda **x: [_weighted(plain_take, **x)], _taking)
+implement(COMBINE_ROWS, _check_combine, lambda **x: [_combined(plain_take, **x)], _combining)
 implement(
     COMBINE_ROWS_GRAD,
     _check_combine_grad,
-    partial(_gradients, _plain_take),
+    partial(_gradients, plain_take),
     lambda grad, x, index, weights: _taking(grad, index, weights, partners=x),
 )
 implement(_SUM_SEGMENTS, _check_segments, _summed_segments, _combining)

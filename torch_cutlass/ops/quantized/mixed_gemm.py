@@ -62,8 +62,7 @@ def _check_factors(
     zeros: Tensor | None,
     k: int | None = None,
 ) -> None:
-    checks.dtype(name, x.dtype, HALF_DTYPES)
-    checks.operands(**{name: x})
+    checks.operands(HALF_DTYPES, **{name: x})
     k = x.shape[-1] if k is None else k
     checks.packed_weight(weight, k)
     checks.weight_scales(scales, zeros, k, weight.shape[0])

@@ -143,9 +143,16 @@ def _reference(
     return [saturated(out, out_dtype) if out_dtype and out_dtype.itemsize == 1 else out]
 
 
-def _as_matrix(scale: View) -> View:
-    is_one_value = all(size == 1 for size in scale.shape)
-    return replace(scale, shape=(1, 1), strides=(0, 0)) if is_one_value else scale
+def with_rank(view: View, rank: int) -> View:
+    """Puts the axes that it lacks after its first."""
+    if all(size == 1 for size in view.shape):
+        return replace(view, shape=rank * (1,), strides=rank * (0,))
+    missing = rank - len(view.shape)
+    return replace(
+        view,
+        shape=(view.shape[0], *missing * (1,), *view.shape[1:]),
+        strides=(view.strides[0], *missing * (0,), *view.strides[1:]),
+    )
 
 
 def scales_of(scale_a: View, scale_b: View, n: int) -> Scales:
@@ -171,10 +178,10 @@ def _problem(
     fast_accum: bool,
 ) -> Problem:
     if recipe := format_of(a.dtype.name, scale_a.dtype.name):
-        factor = global_scale and _as_matrix(global_scale)
+        factor = global_scale and with_rank(global_scale, 2)
         scales = Scales(scale_a, scale_b, block_k=recipe.block, global_scale=factor)
     else:
-        scales = scales_of(_as_matrix(scale_a), _as_matrix(scale_b), b.shape[1])
+        scales = scales_of(with_rank(scale_a, 2), with_rank(scale_b, 2), b.shape[1])
     return Problem(
         "scaled_gemm",
         a,
