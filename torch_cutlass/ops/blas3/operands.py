@@ -64,11 +64,13 @@ def summed_product(
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
     """`alpha * left @ right`, summed over the batch axes that `shape` was broadcast along."""
-    rank = max(left.dim(), right.dim())
-    left, right = batches_folded(left, right, (1,) * (rank - len(shape)) + shape[:-2])
+    if (rank := max(left.dim(), right.dim())) > 2:
+        left, right = batches_folded(left, right, (1,) * (rank - len(shape)) + shape[:-2])
     if needs_range(left, right):
-        return wide_gemm(left, right, alpha=alpha).view(shape)
-    return gemm(left, right, alpha=alpha, out_dtype=out_dtype).view(shape)
+        product = wide_gemm(left, right, alpha=alpha)
+    else:
+        product = gemm(left, right, alpha=alpha, out_dtype=out_dtype)
+    return product.view(shape) if rank > 2 else product
 
 
 class _BatchAxes(Axes):

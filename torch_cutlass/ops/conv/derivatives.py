@@ -1,6 +1,7 @@
 """A convolution, its transpose and its weight gradient are each other's derivatives."""
 
 from collections.abc import Collection, Sequence
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -24,10 +25,13 @@ def _exact(form: Form, sizes: Sequence[int], taps: Sequence[int]) -> Form:
     return form._replace(after=after)
 
 
+@lru_cache(maxsize=4096)
+def _pass_form(form: Form, transposed: bool, last: bool, taps: tuple[int, ...] = ()) -> str:
+    return written(form._replace(transposed=transposed, channels_last=last, filter_size=taps))
+
+
 def _convolve(form: Form, x: Tensor, weight: Tensor, transposed: bool, like: Tensor) -> Tensor:
-    last = is_channels_last(like.stride())
-    form = form._replace(transposed=transposed, channels_last=last, filter_size=())
-    return CONV(x, weight, None, written(form))
+    return CONV(x, weight, None, _pass_form(form, transposed, is_channels_last(like.stride())))
 
 
 def _gradients(
@@ -38,9 +42,8 @@ def _gradients(
         found["input"] = _convolve(exact, grad, weight, not exact.transposed, like=input)
     if "weight" in needs:
         taps, last = tuple(map(int, weight.shape[2:])), is_channels_last(weight.stride())
-        own = exact._replace(transposed=False, channels_last=last, filter_size=taps)
         factors = (grad, input) if exact.transposed else (input, grad)
-        found["weight"] = WEIGHT_GRAD(*factors, written(own))
+        found["weight"] = WEIGHT_GRAD(*factors, _pass_form(exact, False, last, taps))
     if "bias" in needs:
         # Without its dtype, autocast would widen the sum.
         found["bias"] = grad.sum((0, *range(2, grad.dim())), dtype=grad.dtype)

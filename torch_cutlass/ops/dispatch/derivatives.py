@@ -40,47 +40,51 @@ def record_by(
         tangent: Takes the result and the tangents, then the arguments. None is the product rule.
         reads: For an argument, the tensors that its gradient reads. No others are saved.
     """
+    defaults = by_name(op, (), {})
     names = [x.name for x in schema_of(op).arguments if "Tensor" in str(x.type)]
     tangent_rule = tangent or partial(product_rule, op)
 
     @cache
-    def choice(needs_input_grad: tuple[bool, ...]) -> tuple[frozenset[str], list[bool]]:
-        """The names that need a gradient, and whether each tensor is saved for them."""
+    def choice(needs_input_grad: tuple[bool, ...]) -> tuple[frozenset[str], list[str]]:
+        """The arguments that need a gradient, and the tensors to save for them."""
         needs = frozenset(compress(names, needs_input_grad[1:]))
-        return needs, [any(name in reads.get(x, ()) for x in needs) for name in names]
+        return needs, [name for name in names if any(name in reads.get(x, ()) for x in needs)]
 
     class Node(torch.autograd.Function):
         @staticmethod
-        def forward(ctx: Context, call: tuple[Any, ...], *tensors: Tensor | None) -> Any:
-            keyset, others, keywords = call
-            out = below_autograd(op, keyset, *tensors, *others, **keywords)
-            needs, is_saved = choice(ctx.needs_input_grad)
-            ctx.save_for_backward(*compress(tensors, is_saved))
+        def forward(ctx: Context, call: tuple[Any, ...], *tensors: Any) -> Any:
+            keyset, later, keywords = call
+            out = below_autograd(op, keyset, *tensors, *later, **keywords)
+            ctx.needs, ctx.names = choice(ctx.needs_input_grad)
+            ctx.arguments = arguments = defaults | keywords
+            saved = []
+            for name, x in zip(defaults, tensors + later, strict=False):
+                if name in ctx.names:
+                    saved.append(x)
+                elif isinstance(x, Tensor):
+                    arguments[name] = Unsaved(x.shape, x.dtype, x.stride())
+                else:
+                    arguments[name] = x
+            ctx.save_for_backward(*saved)
             ctx.save_for_forward(*tensors, out)
             ctx.set_materialize_grads(False)
-            unsaved = [
-                None if saved or x is None else Unsaved(x.shape, x.dtype, x.stride())
-                for x, saved in zip(tensors, is_saved, strict=False)
-            ]
-            ctx.call = others, keywords, needs, is_saved, unsaved
             return out
 
         @staticmethod
         def backward(ctx: Context, grad: Tensor | None) -> Gradients:
-            others, keywords, needs, is_saved, unsaved = ctx.call
-            found: Derivatives = {}
-            if grad is not None:
-                arguments = by_name(op, (*unsaved, *others), keywords)
-                arguments.update(zip(compress(names, is_saved), ctx.saved_tensors, strict=False))
-                found = gradients(grad, needs, **arguments)
-            return None, *map(found.get, names[: len(unsaved)])
+            if grad is None:
+                return (None,) * len(ctx.needs_input_grad)
+            arguments = ctx.arguments.copy()
+            arguments.update(zip(ctx.names, ctx.saved_tensors, strict=False))
+            found = gradients(grad, ctx.needs, **arguments)
+            return None, *map(found.get, names[: len(ctx.needs_input_grad) - 1])
 
         @staticmethod
         def jvp(ctx: Context, _: None, *tangents: Tensor | None) -> Tensor | None:
-            others, keywords, *_saving = ctx.call
             given = {name: x for name, x in zip(names, tangents, strict=False) if x is not None}
             with primals(ctx) as (*tensors, out):
-                return tangent_rule(out, given, **by_name(op, (*tensors, *others), keywords))
+                arguments = ctx.arguments | dict(zip(names, tensors, strict=False))
+                return tangent_rule(out, given, **arguments)
 
     Node.__name__ = name_of(op).title().replace("_", "")  # A `grad_fn` shows it.
     record, count = recorder(Node), len(names)
