@@ -59,3 +59,12 @@ ACTIVATIONS: dict[str | None, Activation] = {
     None: Activation(lambda pre: pre, lambda grad, pre: grad),
     **{name: _FUSED.get(name) or by_formula(name) for name in FORMULAS},
 }
+
+
+def gate_backward(grad: Tensor, gate: Tensor, up: Tensor, activation: str) -> tuple[Tensor, Tensor]:
+    """The gradients of `act(gate) * up`, for backward passes.
+
+    `run_epilogue` would cost them host time, and under `batch_invariant` fix a compiled graph's M.
+    """
+    forward, backward = ACTIVATIONS[activation]
+    return backward(grad * up, gate), grad * forward(gate)

@@ -7,7 +7,6 @@ from typing import Any
 
 from torch import Tensor
 
-from ...catalog.epilogues.definitions.mlp import GATE_GRAD
 from ...catalog.epilogues.evaluation import evaluate
 from ...catalog.epilogues.graph import COLUMN, PAIRS, ROW, Epilogue, Output
 from ...catalog.epilogues.nodes import TRANSCENDENTAL, Node
@@ -48,12 +47,6 @@ def run_epilogue(
     outputs = [x for x in epilogue.outputs if not x.is_optional or x.name in wanted]
     values = evaluate([output.node for output in outputs], ops, leaves)
     return [_shaped(output, full(value)) for output, value in zip(outputs, values, strict=True)]
-
-
-def gate_backward(grad: Tensor, gate: Tensor, up: Tensor, activation: str) -> tuple[Tensor, Tensor]:
-    """The gradients of `act(gate) * up`."""
-    grad_gate, grad_up = run_epilogue(GATE_GRAD, [grad], {"pre": gate, "pre_up": up}, activation)
-    return grad_gate, grad_up
 
 
 def _shaped(output: Output, value: Tensor) -> Tensor:

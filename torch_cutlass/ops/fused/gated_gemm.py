@@ -17,7 +17,7 @@ from ..dense.derivatives import (
     right_gradient,
     shared_operand,
 )
-from ..dispatch.activations import ACTIVATIONS
+from ..dispatch.activations import ACTIVATIONS, gate_backward
 from ..dispatch.arithmetic import wide_product
 from ..dispatch.autograd import (
     Context,
@@ -30,7 +30,7 @@ from ..dispatch.autograd import (
 )
 from ..dispatch.checks import Checks
 from ..dispatch.describe import describe
-from ..dispatch.epilogues import gate_backward, run_epilogue
+from ..dispatch.epilogues import run_epilogue
 from ..dispatch.library import Result, TensorOp, declare, implement
 
 _ARGUMENTS = 'Tensor a, Tensor b_gate, Tensor b_up, *, str activation="silu"'

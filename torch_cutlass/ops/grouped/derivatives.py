@@ -20,9 +20,8 @@ from ..dense.wide_gradients import (
     wide_gemm,
     without_autocast,
 )
-from ..dispatch.activations import ACTIVATIONS
+from ..dispatch.activations import ACTIVATIONS, gate_backward
 from ..dispatch.autograd import Context, Gradients, below_autograd, plus, primals
-from ..dispatch.epilogues import gate_backward
 from .checks import ragged_axis
 from .rows import SUM_ROWS, TAKE_ROWS
 

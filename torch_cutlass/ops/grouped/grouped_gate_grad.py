@@ -12,9 +12,9 @@ from torch import Tensor
 from ...planner.problem import Problem
 from ...planner.views import View
 from ...runtime.dtypes import REAL_DTYPES
+from ..dispatch.activations import gate_backward
 from ..dispatch.arithmetic import widened
 from ..dispatch.autograd import differentiate_as
-from ..dispatch.epilogues import gate_backward
 from ..dispatch.library import Result, TensorOp, declare, implement
 from .checks import GroupedChecks, ragged_axis
 from .describe import describe_grouped
