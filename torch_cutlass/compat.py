@@ -185,6 +185,11 @@ else:
         return _raises(forward_ad.unpack_dual, None) or transforms_are_active()
 
 
+def version_of(x: Tensor) -> int:
+    """How often it was changed in place, or 0 where that is not known."""
+    return 0 if is_dynamo_compiling() or x.is_inference() else getattr(x, "_version", 0)
+
+
 # Its `apply` records one node, and leaves the transforms to the dispatcher.
 SingleLevelFunction: type[torch.autograd.Function] = (
     _find("torch.autograd.function:_SingleLevelFunction") or torch.autograd.Function

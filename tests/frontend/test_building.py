@@ -128,7 +128,7 @@ def test_no_name_of_the_users_reaches_the_source(machine):
 
 def test_the_unbuilt_cuda_kernel_gives_the_values():
     a, b, *tensors = (torch.randint(-1, 2, x.shape).to(x.dtype) for x in meta(5, 6))
-    call, _ = fused._call(a, b, tensors, prefers_built=True)
+    call, _ = fused._call(a, b, tensors, {}, prefers_built=True)
     (got,) = epilogue_op.on_cuda(a, b, tensors, call.epilogue.text)
     torch.testing.assert_close(got, fused.fn(a.double() @ b.double(), *tensors))
 

@@ -173,6 +173,34 @@ def test_numbers_that_compare_equal_are_told_apart(backend):
     assert backend or values[:2] == [torch.inf, -torch.inf]
 
 
+class Head(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.slope = epilogue(torch.nn.PReLU())
+
+    @epilogue
+    def tail(self, z, b=None, *, gain=1.0):
+        y = self.slope.fn(z if b is None else z + b / b.norm()) * gain
+        return {"y": y, "rest": [None, (y.relu().max(1).values, y.clamp_max(0.5).amax())]}
+
+    def forward(self, a, b, x):
+        return self.tail(a, b, b=x, gain=2.0), self.slope(a, b)
+
+
+@pytest.mark.parametrize("how", ["eager", "compiled", "exported"])
+def test_methods_modules_keywords_and_nested_results(how):
+    head, (a, b, x) = copy.deepcopy(Head()).double(), arguments(20)
+    (slope,) = head.parameters()
+    run = torch.compile(head, backend="aot_eager", fullgraph=True) if how == "compiled" else head
+    run = torch.export.export(head, (a, b, x)).module() if how == "exported" else run
+    outcomes = run(a, b, x), (Head.tail.fn(head, a @ b, x, gain=2.0), F.prelu(a @ b, slope))
+    got, wanted = (
+        (y, z, torch.autograd.grad(sum(y["rest"][1]).sum() + z.sum(), (a, b, x, slope)))
+        for y, z in outcomes
+    )
+    torch.testing.assert_close(got, wanted)
+
+
 @pytest.mark.parametrize("backend", ["inductor", "cutlass"])
 def test_one_compiled_graph_serves_every_size(backend):
     layer = Layer()

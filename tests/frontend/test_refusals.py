@@ -30,6 +30,13 @@ def changed_under_a_view(z, x):
     return z + row
 
 
+def changed_after_use(z, x):
+    scale = torch.ones(4, device=z.device)
+    y = z * scale
+    scale.mul_(2)
+    return y
+
+
 def deep(z, x):
     for _ in range(150):
         z = F.mish(z)
@@ -39,9 +46,17 @@ def deep(z, x):
 REFUSED = {
     "softmax cannot": lambda z, x: z.softmax(-1),
     "layer_norm cannot": lambda z, x: F.layer_norm(z, (2,)),
-    "cumsum cannot": lambda z, x: z + torch.cumsum(x, 0),
+    "cumsum cannot": lambda z, x: torch.cumsum(z + x, 0),
     "matmul__ cannot": lambda z, x: z @ x,
     "lgamma cannot": lambda z, x: torch.lgamma(z),
+    "rms_norm cannot be fused: it is not elementwise": lambda z, x: F.rms_norm(z, (4,)),
+    "reshape cannot": lambda z, x: z.view_as(x.reshape(2, 8)),
+    "a tensor or a number, not None": lambda z, x: z + None,
+    "cumsum_ cannot": lambda z, x: z + x.cumsum_(0),
+    "a matrix of torch.int64": lambda z, x: z + (x * 2).mul_(x.long()),
+    "rand_like cannot": lambda z, x: z + torch.rand_like(x),
+    "copy_ cannot be fused: it stores": lambda z, x: (x.copy_(z.amax(0)), z / x),
+    "in place after it read": changed_after_use,
     "logsumexp cannot": lambda z, x: z.logsumexp(-1),
     "getitem__ cannot": lambda z, x: z[:, ::2],
     "permute cannot": lambda z, x: z.T,
@@ -63,7 +78,7 @@ REFUSED = {
     "autograd.Function": lambda z, x: Doubled.apply(z),
     "moves a tensor": lambda z, x: z.cpu(),
     "dim=2": lambda z, x: z.sum(2),
-    "must return a tensor": lambda z, x: {"z": z},
+    "must return tensors": lambda z, x: {z},
     "depends on the product": lambda z, x: x,
     "5 results": lambda z, x: [z + i for i in range(5)],
     "9 tensors": lambda z, x: sum((x[i % 4] for i in range(9)), z),

@@ -55,7 +55,11 @@ SPELLINGS = {
     "overflow not taken": lambda z, x: F.softplus(z * 1000) + F.elu(z * 1000),
     "sums": lambda z, x: (z.sum(-1), (z * x).sum(0, keepdim=True), torch.sum(z), z.sum(axis=1)),
     "means": lambda z, x: [z.mean(dim=1, keepdim=True).square(), z.mean(0), (z * x).mean()],
-    "maxima": lambda z, x: (z.amax(-1), z.amin(0), (z + x / 7).max(), z.abs().amax(1, True)),
+    "maxima": lambda z, x: (z.amax(-1), z.amin(0), (z + x).max(), z.abs().amax(1, True)),
+    "first of ties": lambda z, x: (z.max(1).values, (z * x).min(0, True)[0], z.clamp(-1, 1).amin()),
+    "pairs after": lambda z, x: z.sum(1).max(0).values * next(iter(z.mean(0).sort())),
+    "any op before": lambda z, x: z * x.softmax(0) + (x * 2).norm(dim=0) - x.sort(0).values.atan(),
+    "same shapes": lambda z, x: z.view_as(x) * x.data + (x[0] * 2).expand_as(x + 1).sum(0),
     "after": lambda z, x: (z.square().mean(-1) + 1).rsqrt().to(z.sum(0).dtype) * x[:, 0].exp(),
     "before": lambda z, x: z * (1 + x).mean(0) + x.T[0].exp().unsqueeze(1) + x.max(0).values,
     "counts": lambda z, x: (z, (z > x).sum(-1), (z > 0).long(), (z > 0).amax(0)),
@@ -125,17 +129,38 @@ def test_an_unused_result_with_an_infinite_slope_spoils_no_gradient():
     assert_same(lambda z: (z * 2, z.abs().sqrt(), z.amax(1)), halves(9, 1), halves(1, 9), used=1)
 
 
-def test_the_values_of_max_along_an_axis():
-    def fn(z):
-        largest, _ = z.max(1)
-        return largest, torch.min(z, dim=0, keepdim=True).values
+def tied(z):
+    largest, _ = z.max(1)
+    return largest, torch.min(z, dim=0, keepdim=True).values, z.amax()
 
-    assert_same(fn, torch.randn(4, 3, dtype=F64), torch.randn(3, 5, dtype=F64))
+
+def test_ties_get_the_gradient_that_pytorch_gives_them(monkeypatch):
+    a, b = halves(24, 8).sign().float(), halves(8, 16).sign().float()
+    wanted = trained(lambda a, b: tied(a @ b), (a, b))
+    with EmulatedEpilogues(monkeypatch, Manifest(ops=["gemm"])):
+        torch.testing.assert_close(trained(epilogue(tied), (a, b)), wanted)
+    functions = epilogue(tied), lambda a, b: tied(a @ b)
+    torch.testing.assert_close(*(torch.func.jacfwd(f)(a[:4], b) for f in functions))
+    with torch.no_grad():
+        torch.testing.assert_close(epilogue(tied)(a, b), wanted[0])
+
+
+def test_what_no_gradient_reaches_gets_none():
+    def fn(z, mask, fixed, aside):
+        return z * (mask > 0) + fixed.detach(), z * aside, (z > 0).float(), z.char().float()
+
+    a, b, *tensors = leaves(halves(5, 3), halves(3, 4), halves(4), halves(4), halves(4))
+    results = epilogue(fn)(a, b, *tensors)
+    assert [x.requires_grad for x in results] == [True, True, False, False]
+    results[0].sum().backward()
+    assert [x.grad for x in tensors] == [None] * 3
+    torch.testing.assert_close(a.grad, ((tensors[0] > 0) * b).sum(1).expand(5, 3))
 
 
 def test_masks_and_indices():
     def fn(z, mask, target):
         is_target = torch.arange(z.shape[1], device=z.device) == target[:, None]
+        z = z * F.one_hot(target.long(), 4).bool() - (target[:, None] - mask.long()).abs().to(z)
         return (z * is_target).sum(1), z.masked_fill(mask, -1) * (target.unsqueeze(1) >= 2)
 
     assert_same(fn, halves(5, 3), halves(3, 4), halves(5, 4) > 0, torch.randint(4, (5,)).int())
@@ -185,7 +210,7 @@ def test_a_gradient_beside_fp16_operands_keeps_its_range(factor):
 @pytest.mark.parametrize("rows", [5, 200])
 def test_the_plans_give_the_values_and_the_gradients(name, rows, monkeypatch):
     fused, (a, b, *tensors) = BUILT[name].fused, operands(name, rows, 136, 32, "cpu")
-    own = kernels_for(fused._call(a, b, tensors, prefers_built=False)[0].epilogue, 90, a, b)
+    own = kernels_for(fused._call(a, b, tensors, {}, prefers_built=False)[0].epilogue, 90, a, b)
     with EmulatedEpilogues(monkeypatch, [*Manifest(ops=["gemm"]), *own]) as gpu:
         check(name, a, b, *tensors)
     forward, backward = gpu.plans[:2]

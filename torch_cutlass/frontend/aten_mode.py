@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..catalog.epilogues.nodes import BOOL, FLOAT, INTEGER, Node, Term, apply, constant
-from ..compat import dispatch_mode, name_of
+from ..compat import dispatch_mode, name_of, schema_of
 from ..runtime.dtypes import FP8_DTYPES, HALF_DTYPES, storage_type
 from .rules import ARITHMETIC, COMPARISONS, LOGIC, SELECTIONS, as_float, as_truth, truncated
 
@@ -38,6 +38,8 @@ class NodeMode(dispatch_mode()):  # type: ignore[misc]
     def __init__(self, wide: torch.dtype) -> None:
         super().__init__()
         self._wide = wide
+        # Whether an op has drawn random numbers or written to a tensor.
+        self.has_effects = False
         # By `id`, with the tensor, which keeps that unique.
         self._values: dict[int, tuple[Tensor, Value]] = {}
 
@@ -54,14 +56,16 @@ class NodeMode(dispatch_mode()):  # type: ignore[misc]
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, full_name = kwargs or {}, name_of(op)
         name = full_name.removesuffix("_")
-        if torch.Tag.nondeterministic_seeded in op.tags:
+        is_random = torch.Tag.nondeterministic_seeded in op.tags
+        self.has_effects |= is_random or schema_of(op).is_mutable
+        if is_random:
             raise NotImplementedError("it is random; draw outside, and pass the tensor in")
+        if "out" in kwargs:
+            raise NotImplementedError("it has out=")
         if name in (*_ALIASES, "detach"):
             return self._alias(name, args[0], op(*args, **kwargs))
         if not any(name in table for table in (ARITHMETIC, COMPARISONS, LOGIC, SELECTIONS)):
             raise NotImplementedError(f"aten.{full_name} is not an elementwise op that we know")
-        if "out" in kwargs:
-            raise NotImplementedError("it has out=")
         tensors = [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)]
         if any(x.dtype in FP8_DTYPES for x in tensors):
             raise NotImplementedError("FP8 is only for results")
@@ -110,7 +114,7 @@ class NodeMode(dispatch_mode()):  # type: ignore[misc]
             truncates = is_integer and name in _CASTS and args[name == "copy"].is_floating_point()
             if truncates and result.dtype != torch.int8:
                 raise NotImplementedError(f"it makes {result.dtype} of floats; only int8 can be")
-            return truncated(node) if truncates else node
+            return truncated(apply("detach", node)) if truncates else node
         if is_integer:
             raise NotImplementedError(f"it computes in {result.dtype}; cast to a float first")
         if name in LOGIC:

@@ -1,9 +1,10 @@
 """`epilogue`, and the callable that it returns."""
 
 import sys
-from collections.abc import Callable, Sequence
-from functools import update_wrapper
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial, update_wrapper
 from pathlib import Path
+from types import FunctionType
 from typing import TYPE_CHECKING, Any, SupportsIndex
 
 import torch
@@ -16,7 +17,7 @@ from ..ops.dispatch.checks import Checks
 from ..ops.fused.epilogue_call import EpilogueCall, call_of, product_shape
 from ..ops.fused.epilogue_op import EPILOGUE
 from .recording import Recorder
-from .translation import Program, forget_programs, program_of, translate
+from .translation import Program, forget_programs, program_of, terms_port, translate
 
 if TYPE_CHECKING:
     from .plans import EpiloguePlan
@@ -33,9 +34,10 @@ def epilogue(fn: Callable[..., Any]) -> "FusedEpilogue":
 
     Args:
         fn: Takes the product and tensors that broadcast against it. It uses elementwise ops, and
-            may end with sums, means or maxima over either axis. It returns a tensor or a tuple.
+            may end with sums, means or maxima over either axis. It returns a tensor, or several
+            in a tuple, a list or a dict. The result for a module is a module that holds it.
     """
-    return FusedEpilogue(fn)
+    return FusedModule(fn) if isinstance(fn, torch.nn.Module) else FusedEpilogue(fn)
 
 
 class FusedEpilogue:
@@ -48,20 +50,26 @@ class FusedEpilogue:
         if not torch.compiler.is_dynamo_compiling():
             update_wrapper(self, fn, updated=())
 
-    def __call__(self, a: Tensor, b: Tensor, *tensors: Any) -> Any:
+    def __get__(self, instance: object, _: object = None) -> "FusedEpilogue":
+        """It decorates methods too."""
+        is_method = instance is not None and isinstance(self.fn, FunctionType)
+        return FusedEpilogue(partial(self.fn, instance)) if is_method else self
+
+    def __call__(self, a: Tensor, b: Tensor, /, *tensors: Any, **keywords: Any) -> Any:
         """Returns `fn(a.float() @ b.float(), *tensors)`. FP64 operands keep their precision."""
         if torch.compiler.is_dynamo_compiling():
             let_dynamo_call_proxies()
         recorder = _recorder(a, b)
-        results = recorder.run(self.fn, tensors)
+        results = recorder.run(self.fn, tensors, keywords)
         graph, feeds, unread, casts = program_of(tuple(recorder.steps), torch.get_default_dtype())
         for index in unread:
             recorder.inputs[index].expand(recorder.shape)
-        outputs = EPILOGUE(a, b, _fed(recorder, feeds), graph)
-        outputs = [_from_bytes(x, dtype) for x, dtype in zip(outputs, casts, strict=True)]
-        return recorder.finish(results, outputs)
+        wanted = " ".join([terms_port(number) for number in recorder.unreduced])
+        outputs = EPILOGUE(a, b, _fed(recorder, feeds), graph, wanted)
+        cast = [_from_bytes(outputs[index], dtype) for index, dtype in enumerate(casts)]
+        return recorder.finish(results, [*cast, *outputs[len(casts) :]])
 
-    def build(self, a: Tensor, b: Tensor, *tensors: Any) -> Path:
+    def build(self, a: Tensor, b: Tensor, /, *tensors: Any, **keywords: Any) -> Path:
         """Compiles the forward and backward kernels into the user's cache, and returns their file.
 
         They serve calls of any sizes with these dtypes and this layout of `a` and `b`, in later
@@ -70,13 +78,13 @@ class FusedEpilogue:
         """
         from .building import build
 
-        call, (a, b, *_) = self._call(a, b, tensors, prefers_built=False)
+        call, (a, b, *_) = self._call(a, b, tensors, keywords, prefers_built=False)
         path = build(call.epilogue, a, b)
         forget_programs()
         return path
 
     def explain(
-        self, a: Tensor, b: Tensor, *tensors: Any, gpu: str | None = None
+        self, a: Tensor, b: Tensor, /, *tensors: Any, gpu: str | None = None, **keywords: Any
     ) -> "EpiloguePlan":
         """The plan of the forward pass, as `explain` gives it, and whether it `.is_built`.
 
@@ -84,7 +92,7 @@ class FusedEpilogue:
         """
         from .plans import plan_call
 
-        return plan_call(*self._call(a, b, tensors, prefers_built=True), gpu)
+        return plan_call(*self._call(a, b, tensors, keywords, prefers_built=True), gpu)
 
     def __repr__(self) -> str:
         return f"epilogue({getattr(self.fn, '__qualname__', self.fn)})"
@@ -98,11 +106,17 @@ class FusedEpilogue:
         return name if found is self else super().__reduce_ex__(protocol)
 
     def _call(
-        self, a: Tensor, b: Tensor, tensors: Sequence[Any], *, prefers_built: bool
+        self,
+        a: Tensor,
+        b: Tensor,
+        tensors: Sequence[Any],
+        keywords: Mapping[str, Any],
+        *,
+        prefers_built: bool,
     ) -> tuple[EpilogueCall, list[Tensor]]:
         """Checked, with its tensors. Captured ones may be real beside meta operands."""
         recorder = _recorder(a, b)
-        recorder.run(self.fn, tensors)
+        recorder.run(self.fn, tensors, keywords)
         steps, default = tuple(recorder.steps), torch.get_default_dtype()
         program: Program = translate(steps, default, prefers_built=prefers_built)
         given = [*_lowered(a, b), *_fed(recorder, program.feeds)]
@@ -111,13 +125,23 @@ class FusedEpilogue:
         return call, given
 
 
+class FusedModule(torch.nn.Module, FusedEpilogue):
+    """`fn` is its child, which `parameters`, `to` and `eval` therefore reach."""
+
+    def __init__(self, fn: torch.nn.Module) -> None:
+        super().__init__()
+        self.fn, self.training = fn, fn.training
+
+    forward = FusedEpilogue.__call__
+
+
 def _recorder(a: Tensor, b: Tensor) -> Recorder:
     if not (isinstance(a, Tensor) and isinstance(b, Tensor)):
         raise TypeError("cutlass.epilogue: the first two arguments must be the tensors a and b")
     if a.dim() == 0 or b.dim() < 2:
         product_shape(_CHECKS, a, b)
     shape = (*a.shape[:-1], b.shape[1]) if b.dim() == 2 else _CHECKS.product(a, b)
-    return Recorder(shape, wide_dtype(a.dtype), a.device)
+    return Recorder(shape, wide_dtype(a.dtype), a.device, a.requires_grad or b.requires_grad)
 
 
 def _lowered(a: Tensor, b: Tensor) -> list[Tensor]:

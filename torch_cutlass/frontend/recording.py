@@ -3,7 +3,7 @@
 It runs at every call, so whatever the function reads is read anew. Dynamo traces this file too,
 and so guards all that the function read. Three kinds of op are not fused, but run in PyTorch:
 
-    before   views and reductions of values that do not depend on the product, at once
+    before   views, reductions and ops with no nodes that do not read the product, at once
     after    any op on the results of reductions, when the kernel has run
     never    any other that the translation does not know, which it refuses
 """
@@ -18,10 +18,11 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from ..catalog.epilogues.graph import COLUMN, MATRIX, ROW
+from ..compat import is_transformed, version_of
 from ..ops.dispatch.checks import known
 from . import tape
 from .tape import CALL, INPUT, MAX_STEPS, OUTPUT, PRODUCT, Callee, Step, fail, refuse
-from .translation import facts_of
+from .translation import facts_of, leaves_of, runs_before
 
 _VIEWS = frozenset(
     "__getitem__ broadcast_to cat chunk expand flatten movedim narrow permute repeat "  # noqa: SIM905
@@ -44,6 +45,9 @@ _LITERALS = (bool, str, torch.dtype, torch.memory_format, torch.layout)
 # FP32 counts exactly up to here.
 _MOST_COUNTED = 1 << 24
 _INDICES = -1
+_BINARY = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor")
+_IN_PLACE = frozenset(("__setitem__", "__idiv__", *(f"__i{op}__" for op in _BINARY)))
+_AFTER = "it joins a reduction's result with the product, which takes a second pass"
 
 
 class Extremes(NamedTuple):
@@ -76,6 +80,8 @@ class Proxy:
         return _proxies([*args, *kwargs.values()])[0].recorder.call(function, args, kwargs)
 
     def __getattr__(self, name: str) -> Any:
+        if self.is_late and name in Extremes._fields:
+            return self.recorder.call(_field, (self, name), {})
         if name.startswith("_") or name not in _METHODS:
             raise AttributeError(f"cutlass.epilogue: a tensor in an epilogue has no {name!r}")
         if name.startswith("new_"):
@@ -103,6 +109,10 @@ class Proxy:
         return len(self.shape)
 
     @property
+    def data(self) -> Any:
+        return self.detach()
+
+    @property
     def T(self) -> Any:  # noqa: N802
         return self.recorder.call("permute", (self, tuple(range(self.ndim))[::-1]), {})
 
@@ -125,14 +135,36 @@ class Proxy:
     def type_as(self, other: Any) -> Any:
         return self.to(other.dtype)
 
+    def view_as(self, other: Any) -> Any:
+        return self if self.shape == other.shape else self.reshape(other.shape)
+
+    reshape_as = view_as
+
+    def expand_as(self, other: Any) -> Any:
+        """The kernel itself broadcasts against the product."""
+        if not self.is_late and isinstance(other, Proxy) and not (other.is_free or other.is_late):
+            return self.recorder.call("expand_as", (self, other), {})
+        return self if self.shape == other.shape else self.expand(other.shape)
+
     def __len__(self) -> int:
-        return self.shape[0]
+        return len(self.recorder.late_stand_in(self)) if self.is_late else self.shape[0]
 
     def __iter__(self) -> Any:
+        if self.is_late:
+            return iter(
+                [self.recorder.call("__getitem__", (self, i), {}) for i in range(len(self))]
+            )
         return iter(self.unbind())
+
+    def __repr__(self) -> str:
+        return "<a stand-in for a tensor in an epilogue, which has no values>"
 
     def __hash__(self) -> int:
         return id(self)
+
+
+def _field(x: Any, name: str) -> Any:
+    return getattr(x, name)
 
 
 def _operator(name: str) -> Callable[..., Any]:
@@ -153,7 +185,7 @@ for _name, _reason in {
     "setitem": "use torch.where or masked_fill",
 }.items():
     setattr(Proxy, f"__{_name}__", _refusal(f"__{_name}__", _reason))
-for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor"):
+for _name in _BINARY:
     for _form in (f"__{_name}__", f"__r{_name}__", f"__i{_name}__"):
         setattr(Proxy, _form, _operator(_form))
 for _name in "lt le gt ge eq ne neg pos abs invert getitem matmul rmatmul".split():  # noqa: SIM905
@@ -161,28 +193,37 @@ for _name in "lt le gt ge eq ne neg pos abs invert getitem matmul rmatmul".split
 
 
 class Recorder:
-    def __init__(self, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> None:
-        self.shape, self.device = torch.Size(shape), device
+    def __init__(
+        self, shape: Sequence[int], dtype: torch.dtype, device: torch.device, requires_grad: bool
+    ) -> None:
+        """Takes the product's attributes."""
+        self.shape, self.device, self._requires_grad = torch.Size(shape), device, requires_grad
         self.steps: list[Step] = [(PRODUCT, dtype, _ones(shape))]
         # By the step that each is.
         self.inputs: dict[int, Tensor] = {}
         self.output_count = 0
+        # The maxima whose terms the kernel writes too, after all its other outputs.
+        self.unreduced: list[int] = []
+        self._versions: list[tuple[Tensor, int]] = []
         self._captured: list[tuple[Tensor, int]] = []
         # Each is a callee and its arguments, or None and the number, shape and dtype of an output.
+        # The number of a maximum's terms is the complement of its own.
         self._late: list[tuple[Any, Any, Any]] = []
         self._has_grad = torch.is_grad_enabled()
 
-    def run(self, function: Callable[..., Any], arguments: Sequence[Any]) -> Any:
-        """What `function` returns, with a tensor or a late proxy in place of each result."""
-        given = [self._input(x) if isinstance(x, Tensor) else x for x in arguments]
-        results = function(Proxy(self, 0), *given)
-        if isinstance(results, (tuple, list)):
-            return _like(results, [self._result(x) for x in results])
-        return self._result(results)
+    def run(self, fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """What `fn` returns, with a tensor or a late proxy in place of each result."""
+        given = [self._argument(x) for x in args]
+        results = fn(Proxy(self, 0), *given, **{k: self._argument(x) for k, x in kwargs.items()})
+        for x, version in self._versions:
+            if version_of(x) != version:
+                fail("the function changes a tensor in place after it read it; do that outside")
+        return _mapped(results, self._result)
 
     def finish(self, results: Any, outputs: Sequence[Tensor]) -> Any:
         """The results of `run` as tensors, given the kernel's outputs."""
-        values = self._late_values(outputs)
+        numbers = [*range(self.output_count), *[~number for number in self.unreduced]]
+        values = self._late_values(dict(zip(numbers, outputs, strict=True)))
         # The proxies in it refer to the recorder, and a cycle would keep the inputs alive.
         self._late = []
         return _resolved(results, values)
@@ -195,17 +236,9 @@ class Recorder:
             refuse(name, "it runs under no_grad or in an autograd.Function; use detach()")
         if name in ("to", "cpu", "cuda") or "device" in kwargs:
             args, kwargs = self._on_this_device(name, args, kwargs)
-        is_free, is_late = True, False
-        for x in _proxies([*args, *kwargs.values()] if kwargs else args):
-            if x.recorder is not self:
-                fail(f"{name} got a tensor that was kept from another call")
-            if x.index == _INDICES:
-                refuse(f"{name} of indices", "a fused max or min has only values")
-            is_free, is_late = is_free and x.is_free, is_late or x.is_late
+        is_free, is_late = self._placed(name, [*args, *kwargs.values()] if kwargs else args)
         if is_late:
-            return self._later(
-                callee, self._real(name, args, _AFTER), self._real(name, kwargs, _AFTER)
-            )
+            return self._after(callee, args, kwargs)
         is_reduction = name in _REDUCTIONS and not _compares(args, kwargs)
         if name in _VIEWS or (is_reduction and is_free and self._sources(_subject(args, kwargs))):
             return self._before(callee, args, kwargs)
@@ -213,30 +246,62 @@ class Recorder:
             return self._reduced(name, *args, **kwargs)
         encoded = tuple([self._encoded(name, x) for x in args])
         keywords = tuple([(key, self._encoded(name, x)) for key, x in kwargs.items()])
-        return Proxy(self, self._step((CALL, callee, encoded, keywords)), is_free)
+        step = CALL, callee, encoded, keywords
+        if (
+            is_free
+            and name != "item"
+            and runs_before((*self.steps, step), torch.get_default_dtype())
+        ):
+            return self._before(callee, args, kwargs)
+        return Proxy(self, self._step(step), is_free)
 
     def dtype_of(self, x: Proxy) -> torch.dtype:
         if x.is_late:
-            return self._late_stand_in(x).dtype
+            return self.late_stand_in(x).dtype
         step = self.steps[x.index]
         dtype: torch.dtype = self._facts(x)[0] if step[0] == CALL else step[1]
         return dtype
 
     def shape_of(self, x: Proxy) -> torch.Size:
         if x.is_late:
-            return self._late_stand_in(x).shape
+            return self.late_stand_in(x).shape
         if x.index in self.inputs:
             return self.inputs[x.index].shape
         shapes = [self.inputs[index].shape for index in self._sources(x) if index in self.inputs]
         return torch.Size(torch.broadcast_shapes(*shapes)) if shapes else self.shape
+
+    def _placed(self, name: str, arguments: Sequence[Any]) -> tuple[bool, bool]:
+        """Whether all their proxies are free, and whether any is late."""
+        is_free, is_late = True, False
+        for x in _proxies(arguments):
+            if x.recorder is not self:
+                fail(f"{name} got a tensor that was kept from another call")
+            if x.index == _INDICES:
+                refuse(f"{name} of indices", "a fused max or min has only values")
+            is_free, is_late = is_free and x.is_free, is_late or x.is_late
+        return is_free, is_late
 
     def _before(self, callee: Callee, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         name = tape.name_of(callee)
         result = tape.invoke(callee, self._real(name, args), self._real(name, kwargs))
         if isinstance(result, Tensor):
             return self._input(result)
+        if not isinstance(result, (tuple, list)):
+            refuse(name, f"it gives a {type(result).__name__}, not a tensor")
         parts = [self._input(x) for x in result]
-        return Extremes(*parts) if name in _REDUCTIONS else tuple(parts)
+        return Extremes(*parts) if hasattr(result, "indices") else tuple(parts)
+
+    def _after(self, callee: Callee, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Proxy:
+        name = tape.name_of(callee)
+        is_in_place = name in _IN_PLACE or name[-1] == "_" != name[-2]
+        written = args[0] if is_in_place else kwargs.get("out")
+        # The kernel would read such a tensor before the change.
+        if written is not None and not (isinstance(written, Proxy) and written.is_late):
+            refuse(name, "it stores a reduction's result; return that, and store it outside")
+        return self._later(callee, self._real(name, args, _AFTER), self._real(name, kwargs, _AFTER))
+
+    def _argument(self, x: Any) -> Any:
+        return self._input(x) if isinstance(x, Tensor) else x
 
     def _step(self, step: Step) -> int:
         self.steps.append(step)
@@ -245,6 +310,7 @@ class Recorder:
     def _input(self, x: Tensor) -> Proxy:
         index = self._step((INPUT, x.dtype, _ones(x.shape)))
         self.inputs[index] = x
+        self._versions.append((x, version_of(x)))
         return Proxy(self, index, True)
 
     def _encoded(self, name: str, x: Any) -> tuple[str, Any]:
@@ -306,11 +372,8 @@ class Recorder:
 
     def _real(self, name: str, x: Any, reason: str = "it is not elementwise") -> Any:
         """With a tensor for each proxy that is not late, computed in PyTorch."""
-        if isinstance(x, (tuple, list)):
-            items = [self._real(name, each, reason) for each in x]
-            return items if isinstance(x, list) else tuple(items)
-        if isinstance(x, dict):
-            return {key: self._real(name, each, reason) for key, each in x.items()}
+        if isinstance(x, (tuple, list, dict)):
+            return _mapped(x, lambda each: self._real(name, each, reason))
         if not isinstance(x, Proxy) or x.is_late:
             return x
         if x.index in self.inputs:
@@ -326,10 +389,12 @@ class Recorder:
         return values[x.index]
 
     def _result(self, x: Any) -> Any:
-        if isinstance(x, Tensor):
+        if x is None or isinstance(x, (Tensor, int, float, str)):
             return x
-        if not isinstance(x, Proxy) or x.recorder is not self:
-            fail(f"the function must return a tensor or a tuple of them, not {type(x).__name__}")
+        if not isinstance(x, Proxy):
+            fail(f"the function must return tensors, or tuples, lists or dicts, not {type(x)}")
+        if x.recorder is not self:
+            fail("the function returns a tensor that was kept from another call")
         if x.index == _INDICES:
             refuse("the indices of max or min", "return only its values")
         if x.is_late or self._sources(x):
@@ -347,7 +412,7 @@ class Recorder:
         self._late.append((callee, args, kwargs))
         return Proxy(self, len(self._late) - 1, is_late=True)
 
-    def _late_values(self, outputs: Sequence[Tensor]) -> list[Any]:
+    def _late_values(self, outputs: Mapping[int, Tensor]) -> list[Any]:
         values: list[Any] = []
         for callee, args, kwargs in self._late:
             if callee is None:
@@ -358,9 +423,12 @@ class Recorder:
                 )
         return values
 
-    def _late_stand_in(self, x: Proxy) -> Tensor:
-        layouts = [args[1:] for callee, args, _ in self._late if callee is None]
-        outputs = [torch.ones(shape, dtype=dtype, device=self.device) for shape, dtype in layouts]
+    def late_stand_in(self, x: Proxy) -> Tensor:
+        outputs = {
+            args[0]: torch.ones(args[1], dtype=args[2], device=self.device)
+            for callee, args, _ in self._late
+            if callee is None
+        }
         stand_in: Tensor = self._late_values(outputs)[x.index]
         return stand_in
 
@@ -404,7 +472,13 @@ class Recorder:
 
         if is_sum and not dtype.is_floating_point:
             y, dtype = y.long(), torch.int64
-        if rest:
+        # The op shares a gradient among the ties of one row or column, which is wrong for these.
+        is_indexed = len(listed) > 0 and name in ("max", "min")
+        if not is_sum and (is_indexed or rest) and self._is_differentiated(x):
+            self.unreduced.append(self.output_count - 1)
+            y, is_final = self._later(None, (~self.unreduced[-1], self.shape, wide), None), False
+            y = y.max(axes[0])[0] if is_indexed else y.amax(tuple(axes))
+        elif rest:
             y = y.sum(rest) if is_sum else y.amax(rest)
         if name == "mean":
             y = y / prod([self.shape[each] for each in axes])
@@ -412,10 +486,15 @@ class Recorder:
         y = y if is_final else y.to(dtype)
         if keepdim or keepdims:
             y = y.reshape([1 if each in axes else size for each, size in enumerate(self.shape)])
-        return Extremes(y, Proxy(self, _INDICES)) if listed and name in ("max", "min") else y
+        return Extremes(y, Proxy(self, _INDICES)) if is_indexed else y
 
-
-_AFTER = "it joins a reduction's result with the product, which takes a second pass"
+    def _is_differentiated(self, x: Proxy) -> bool:
+        if not is_dynamo_compiling() and is_transformed():
+            return True
+        if not self._has_grad:
+            return False
+        leaves = leaves_of(tuple(self.steps), torch.get_default_dtype(), x.index)
+        return any(self.inputs[i].requires_grad if i else self._requires_grad for i in leaves)
 
 
 def _ones(shape: Sequence[int]) -> tuple[bool, ...]:
@@ -451,17 +530,17 @@ def _compares(args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
     return "other" in kwargs or (len(args) > 1 and isinstance(args[1], (Proxy, Tensor)))
 
 
-def _like(sequence: Any, items: list[Any]) -> Any:
-    if isinstance(sequence, list):
+def _mapped(x: Any, function: Callable[[Any], Any]) -> Any:
+    """With `function` of each thing that its tuples, lists and dicts hold."""
+    if isinstance(x, dict):
+        return {key: _mapped(each, function) for key, each in x.items()}
+    if not isinstance(x, (tuple, list)):
+        return function(x)
+    items = [_mapped(each, function) for each in x]
+    if isinstance(x, list):
         return items
-    return type(sequence)(*items) if hasattr(sequence, "_fields") else tuple(items)
+    return type(x)(*items) if hasattr(x, "_fields") else tuple(items)
 
 
 def _resolved(x: Any, values: Sequence[Any]) -> Any:
-    if isinstance(x, Proxy):
-        return values[x.index]
-    if isinstance(x, (tuple, list)):
-        return _like(x, [_resolved(each, values) for each in x])
-    if isinstance(x, dict):
-        return {key: _resolved(each, values) for key, each in x.items()}
-    return x
+    return _mapped(x, lambda each: values[each.index] if isinstance(each, Proxy) else each)

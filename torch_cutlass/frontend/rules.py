@@ -49,7 +49,8 @@ def _is_nan(x: Term) -> Node:
 
 
 def _sign(x: Node) -> Node:
-    return as_float(x > 0) - as_float(x < 0)
+    """The floor gives it a gradient, of zero."""
+    return where(_eq(x, 0), _floor(_abs(x)), as_float(x > 0) - as_float(x < 0))
 
 
 def _clamp(x: Node, min: Node | float | None = None, max: Node | float | None = None) -> Node:
@@ -157,7 +158,7 @@ ARITHMETIC: dict[str, Callable[..., Node]] = {
     "hardsigmoid": lambda x: (_hardtanh(x, -3, 3) + 3) / 6,
     "hardswish": lambda x: x * (_hardtanh(x, -3, 3) + 3) / 6,
     "hardshrink": lambda x, lambd=0.5: where(_abs(x) <= lambd, 0, x),
-    "softshrink": lambda x, lambd=0.5: where(_abs(x) <= lambd, 0, x - _sign(x) * lambd),
+    "softshrink": lambda x, lambd=0.5: where(_abs(x) <= lambd, 0, x - where(x > 0, lambd, -lambd)),
     "log_sigmoid_forward": lambda x: apply("minimum", x, 0) - _log1p(exp(-_abs(x))),
 }
 

@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 
 from ..catalog.epilogues import nodes
-from ..catalog.epilogues.backward import saving
+from ..catalog.epilogues.backward import REDUCED, saving
 from ..catalog.epilogues.graph import ACCUMULATOR, COLUMN, MATRIX, ROW, Epilogue, Input, Output
 from ..catalog.epilogues.nodes import BOOL, Node
 from ..compat import constant_for_dynamo
+from ..ops.fused.epilogue_gradients import gradient_path
 from ..runtime.dtypes import FLOAT_DTYPES, FP8_DTYPES, INDEX_DTYPES, storage_type
 from ..runtime.epilogue_packs import built_kinds
 from . import tape
@@ -25,6 +26,10 @@ Result = TypeVar("Result")
 _CPU = torch.device("cpu")
 _CACHED_TAPES = 1024
 _WIDENED = {torch.int8: torch.int32, torch.int16: torch.int32, torch.float64: torch.float32}
+
+
+class _NoNodesError(RuntimeError):
+    """PyTorch could run the op, if it had the values."""
 
 
 class Program(NamedTuple):
@@ -47,6 +52,7 @@ class Replay:
     values: list[Value | None] = field(default_factory=list)
     # Each step that is an output, with its value as it was then.
     outputs: list[tuple[Step, Value]] = field(default_factory=list)
+    ends_with_effects: bool = False
 
 
 @constant_for_dynamo
@@ -57,6 +63,51 @@ def facts_of(steps: Steps, default: torch.dtype, index: int) -> tuple[Any, tuple
     return replay.dtypes[index], tuple(
         sorted(value.sources)
     ) if value and 0 not in value.sources else ()
+
+
+@constant_for_dynamo
+def leaves_of(steps: Steps, default: torch.dtype, index: int) -> tuple[int, ...]:
+    """The steps, of the product and the inputs, that a value's gradient reaches."""
+    return _leaves(steps, default, index)
+
+
+@lru_cache(_CACHED_TAPES)
+def _leaves(steps: Steps, default: torch.dtype, index: int) -> tuple[int, ...]:
+    value = _replayed(steps, default).values[index]
+    path = gradient_path(value.node) if value else set()
+    leaves = {step: Node("input", (), name) for step, name in _input_names(steps).items()}
+    return tuple(step for step, node in {0: nodes.PRODUCT, **leaves}.items() if node in path)
+
+
+@constant_for_dynamo
+def runs_before(steps: Steps, default: torch.dtype) -> bool:
+    """Whether the last step, which does not read the product, is left to PyTorch.
+
+    It must have no effects, and either have no nodes or read integers that no port takes.
+    """
+    return _runs_before(steps, default)
+
+
+@lru_cache(_CACHED_TAPES)
+def _runs_before(steps: Steps, default: torch.dtype) -> bool:
+    _replayed(steps[:-1], default)
+    try:
+        if _replayed(steps, default).ends_with_effects:
+            return False
+    except _NoNodesError:
+        return True
+    read = (steps[index] for tag, index in steps[-1][2] if tag == tape.VALUE)
+    return any(
+        step[0] == tape.INPUT
+        and _WIDENED.get(step[1], step[1]) in INDEX_DTYPES
+        and all(_varies(step[2]))
+        for step in read
+    )
+
+
+def terms_port(output: int) -> str:
+    """The optional output that holds the terms of this maximum."""
+    return f"{REDUCED}result{output}"
 
 
 @constant_for_dynamo
@@ -117,12 +168,12 @@ def _feed_cast(dtype: torch.dtype, wide: torch.dtype) -> torch.dtype | None:
 def _input_port(name: str, step: Step, product: Step) -> Input:
     """Where M or N is 1, it takes the kind that serves any size."""
     (_, dtype, ones), (_, wide, product_ones) = step, product
-    dtype = _feed_cast(dtype, wide) or dtype
+    given, dtype = dtype, _feed_cast(dtype, wide) or dtype
     if dtype not in (*FLOAT_DTYPES, *INDEX_DTYPES, wide, torch.bool, torch.uint8):
         refuse(name, f"it is {dtype}")
     has_rows, has_columns = _varies(ones)
     if dtype in INDEX_DTYPES and has_rows and has_columns:
-        refuse(name, f"it is a matrix of {dtype}, and only vectors can be")
+        refuse(name, f"it is a matrix of {given}; cast it to a float or to bool first")
     if dtype not in INDEX_DTYPES:
         has_rows |= len(ones) > 1 and all(product_ones[:-1])
         has_columns |= len(ones) > 0 and product_ones[-1]
@@ -220,6 +271,7 @@ def _replay(steps: Steps) -> Replay:
         tensors.append(x)
         replay.dtypes.append(None if x is None else x.dtype)
         replay.values.append(None if x is None else mode.value_of(x))
+    replay.ends_with_effects = mode.has_effects
     return replay
 
 
@@ -235,12 +287,18 @@ def _stand_in(mode: NodeMode, step: Step, index: int, name: str | None) -> Tenso
 
 
 def _called(mode: NodeMode, step: Step, tensors: Sequence[Tensor | None]) -> Tensor:
-    name = tape.name_of(step[1])
+    name, mode.has_effects = tape.name_of(step[1]), False
     try:
         with mode:
             result = tape.replay(step, tensors, _CPU)
     except (RuntimeError, TypeError, ValueError, IndexError, AttributeError) as error:
-        raise RuntimeError(f"cutlass.epilogue: {name} cannot be fused: {error}") from None
+        # PyTorch's own message would speak of the stand-ins' sizes.
+        takes_shape = any(tag == tape.TUPLE for tag, _ in (*step[2], *dict(step[3]).values()))
+        reason = "it is not elementwise" if takes_shape and type(error) is RuntimeError else error
+        kind = RuntimeError if mode.has_effects else _NoNodesError
+        raise kind(f"cutlass.epilogue: {name} cannot be fused: {reason}") from None
+    if result is NotImplemented:
+        refuse(name, f"it takes a tensor or a number, not {step[2][-1][1]!r}")
     if not isinstance(result, Tensor):
         refuse(name, f"it gives a {type(result).__name__}, not a tensor")
     return result

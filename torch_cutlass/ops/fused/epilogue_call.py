@@ -110,7 +110,10 @@ class EpilogueCall:
             full = _input_shape(port, shape)
             sizes = zip(x.shape[::-1], full[::-1], strict=False)
             if x.dim() > len(full) or not all((own == 1) | (own == size) for own, size in sizes):
-                checks.fail(f"{port.name} has shape {shape_of(x)}, but must broadcast to {full}")
+                checks.fail(
+                    f"{port.name} has shape {shape_of(x)}, but must broadcast to {full}, "
+                    f"since the product has shape {shape}"
+                )
         for output in self.outputs:
             reduced = shape[:-1] if output.kind == ROW else shape[-1:]
             if output.reduction == "max" and any(size == 0 for size in reduced):

@@ -1,6 +1,8 @@
 """The backward pass of any epilogue: one `finish` for all its gradients, and then our GEMMs.
 
 The saved products are outputs of the recorded call, so a second derivative passes through them.
+A caller that wants the terms of a maximum may reduce them itself, and so choose which ties get the
+gradient.
 """
 
 from functools import cache
@@ -11,7 +13,7 @@ from torch import Tensor
 
 from ...catalog.epilogues.backward import GRAD, PRODUCT_NAMES, REDUCED, backward
 from ...catalog.epilogues.graph import COLUMN, ROW, Epilogue, Output
-from ...catalog.epilogues.nodes import Node, ordered
+from ...catalog.epilogues.nodes import FLOAT, Node, ordered
 from ...compat import DispatchKeySet, is_transformed
 from ..dense.derivatives import form_of, left_gradient, right_gradient, shared_operand
 from ..dense.wide_gradients import as_operand, without_autocast
@@ -50,7 +52,7 @@ def _training(call: EpilogueCall, needs: tuple[bool, ...]) -> Training:
     }
     leaves |= {port.name: port.node for port in epilogue.inputs if port.name in needed}
     floats = (x for x in epilogue.outputs if not x.is_optional and x.dtype != "s8")
-    results = tuple(x for x in floats if _sources(x.node) & set(leaves.values()))
+    results = tuple(x for x in floats if gradient_path(x.node) & set(leaves.values()))
     gradients = (x.node for x in backward(epilogue).outputs if x.name.removeprefix(GRAD) in leaves)
     read = {node.value for node in ordered(gradients) if node.op in ("input", "index")}
     read |= {REDUCED + x.name for x in results if x.reduction == "max"}
@@ -62,9 +64,10 @@ def _training(call: EpilogueCall, needs: tuple[bool, ...]) -> Training:
     return Training(forward, tuple(leaves), results, saved)
 
 
-def _sources(node: Node) -> set[Node]:
-    """The nodes that a gradient of this one reaches."""
-    return set(ordered([node], stop_at=[x for x in ordered([node]) if x.op == "detach"]))
+def gradient_path(*roots: Node) -> set[Node]:
+    """The nodes that their gradients reach."""
+    ends = [x for x in ordered(roots) if x.op == "detach" or x.type != FLOAT]
+    return set(ordered(roots, stop_at=ends))
 
 
 def _is_steep(node: Node) -> bool:
@@ -78,13 +81,19 @@ def _is_steep(node: Node) -> bool:
 def _backward_call(
     call: EpilogueCall, leaves: tuple[str, ...], absent: tuple[str, ...]
 ) -> EpilogueCall:
-    """`absent` results have no gradient. Zeros stand for it, or else the graph loses them."""
+    """`absent` results have no gradient. Zeros stand for it, or else the graph loses them.
+
+    A tensor that no other result's gradient reaches gets none, so that an optimizer leaves it.
+    """
     epilogue = call.epilogue
-    if any(_is_steep(y) for x in epilogue.outputs if x.name in absent for y in _sources(x.node)):
+    present = (x.node for x in epilogue.outputs if not x.is_optional and x.name not in absent)
+    reached = gradient_path(*present)
+    unreached = [port.name for port in epilogue.inputs if port.node not in reached]
+    if any(map(_is_steep, gradient_path(*(x.node for x in epilogue.outputs if x.name in absent)))):
         outputs = tuple(x for x in epilogue.outputs if x.name not in absent)
         epilogue = Epilogue(epilogue.inputs, outputs)
     graph = backward(epilogue)
-    wanted = [GRAD + name for name in leaves if GRAD + name in graph.ports]
+    wanted = [GRAD + x for x in leaves if x not in unreached and GRAD + x in graph.ports]
     return call_of(graph.text, " ".join(wanted), call.activation)
 
 
@@ -103,6 +112,7 @@ class Fused(torch.autograd.Function):
         named = dict(zip(call.names, tensors, strict=True)) | outputs
         ctx.save_for_backward(*(named[name] for name in training.saved))
         passing = {*training.leaves, *(x.name for x in training.results)}
+        passing |= {REDUCED + x.name for x in training.results}
         ctx.mark_non_differentiable(*(x for name, x in outputs.items() if name not in passing))
         ctx.set_materialize_grads(False)
         ctx.training, ctx.forms, ctx.dtype = training, [form_of(x) for x in tensors], a.dtype
@@ -139,12 +149,14 @@ def _through_epilogue(
 ) -> dict[str, Tensor]:
     """The gradients of the products and the inputs, by name."""
     training: Training = ctx.training
-    seeds = {
-        GRAD + x.name: _seed(x, grads[x.name], saved) for x in training.results if x.name in grads
-    }
+    seeds = {}
+    for x in training.results:
+        own = _seed(x, grads[x.name], saved) if x.name in grads else None
+        if (seed := plus(own, grads.get(REDUCED + x.name))) is not None:
+            seeds[GRAD + x.name] = seed
     if not seeds:
         return {}
-    absent = tuple(x.name for x in training.results if x.name not in grads)
+    absent = tuple(x.name for x in training.results if GRAD + x.name not in seeds)
     call = _backward_call(training.forward, training.leaves, absent)
     known, device = saved | seeds, next(iter(seeds.values())).device
 
