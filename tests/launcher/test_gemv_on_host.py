@@ -1,18 +1,17 @@
 """The matrix-vector kernel's own source, compiled for the CPU and run from real plans."""
 
-from ctypes import CDLL, byref
+from ctypes import byref
 
 import pytest
 import torch
 
-from tests.launcher.test_kernels import HOST_FLAGS
-from tests.support import HOST_CUDA
 from tests.support.cases import LAYOUTS, integers
 from tests.support.emulator import steps as emulator
+from tests.support.host_library import compiled_for_the_host
 from tests.support.plan_cases import A100, Case
 from torch_cutlass.catalog.manifest import Manifest
 from torch_cutlass.codegen import emit
-from torch_cutlass.codegen.toolchain import CSRC, cutlass_include, host_compiler, nvcc, run
+from torch_cutlass.codegen.toolchain import cutlass_include
 
 # The stand-in for a shuffle carries 32 bits, which leaves out FP64.
 SPECS = list(Manifest([80], include=["*_gemm_f32_*gemv*", "*_gemm_bf16_*gemv*"]))
@@ -22,13 +21,8 @@ SIZES = [(1, 1, 1, 1), (3, 21, 1, 7), (2, 1, 72, 40), (1, 3, 1, 2200), (9, 8, 1,
 
 @pytest.fixture(scope="module")
 def library(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("gemv")
-    (folder / "gemv.cpp").write_text(emit.cutlass_source(SPECS))
-    search = (f"-I{path}" for path in (HOST_CUDA, CSRC))
-    flags = ("-std=c++17", "-shared", "-cudart=none", "-cudadevrt=none", f"-Xcompiler={HOST_FLAGS}")
-    command = (nvcc().path, "-ccbin", host_compiler().path, *flags, *search)
-    run([*command, f"-I{cutlass_include()}", "gemv.cpp", "-o", "gemv.so"], cwd=folder)
-    return CDLL(str(folder / "gemv.so"))
+    source, folder = emit.cutlass_source(SPECS), tmp_path_factory.mktemp("gemv")
+    return compiled_for_the_host(source, folder, f"-I{cutlass_include()}")
 
 
 @pytest.mark.parametrize("spec", SPECS, ids=lambda spec: spec.name)

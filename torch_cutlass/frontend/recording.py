@@ -8,9 +8,11 @@ and so guards all that the function read. Three kinds of op are not fused, but r
     never    any other that the translation does not know, which it refuses
 """
 
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from math import prod
 from numbers import Integral, Real
+from types import FunctionType
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -47,6 +49,8 @@ _MOST_COUNTED = 1 << 24
 _INDICES = -1
 _BINARY = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor")
 _IN_PLACE = frozenset(("__setitem__", "__idiv__", *(f"__i{op}__" for op in _BINARY)))
+_LIBRARIES = frozenset(("torch", __name__.partition(".")[0], *sys.stdlib_module_names))
+_NO_TYPE = "the function gets stand-ins for its tensors; test an optional one with `is None`"
 _AFTER = "it joins a reduction's result with the product, which takes a second pass"
 
 
@@ -87,6 +91,16 @@ class Proxy:
         if name.startswith("new_"):
             return getattr(torch.empty(0, dtype=self.dtype, device=self.device), name)
         return lambda *args, **kwargs: self.recorder.call(name, (self, *args), kwargs)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """`isinstance` asks for this before it says no. To the user's code, no would be a lie."""
+        caller = sys._getframe(1)
+        if "isinstance" in caller.f_code.co_names:
+            package = caller.f_globals.get("__name__", "").partition(".")[0]
+            if package not in _LIBRARIES or caller.f_code.co_name == "is_tensor":
+                refuse("isinstance", _NO_TYPE)
+        return Proxy
 
     @property
     def dtype(self) -> torch.dtype:
@@ -213,6 +227,8 @@ class Recorder:
 
     def run(self, fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """What `fn` returns, with a tensor or a late proxy in place of each result."""
+        if is_dynamo_compiling():
+            _check_types_are_not_asked(fn)
         given = [self._argument(x) for x in args]
         results = fn(Proxy(self, 0), *given, **{k: self._argument(x) for k, x in kwargs.items()})
         for x, version in self._versions:
@@ -336,7 +352,9 @@ class Recorder:
         for tensor, index in self._captured:
             if tensor is x:
                 return index
-        self._captured.append((x, self._input(x).index))
+        # Where no version would show that the function changes it later, a copy keeps its values.
+        held = x.clone() if is_dynamo_compiling() or x.is_inference() else x
+        self._captured.append((x, self._input(held).index))
         return self._captured[-1][1]
 
     def _on_this_device(
@@ -495,6 +513,15 @@ class Recorder:
             return False
         leaves = leaves_of(tuple(self.steps), torch.get_default_dtype(), x.index)
         return any(self.inputs[i].requires_grad if i else self._requires_grad for i in leaves)
+
+
+def _check_types_are_not_asked(fn: Callable[..., Any]) -> None:
+    """Dynamo answers `isinstance` without asking the proxy, so such a function must run eagerly."""
+    function = type(fn).forward if isinstance(fn, torch.nn.Module) else fn
+    if isinstance(function, FunctionType):
+        names = function.__code__.co_names
+        if "isinstance" in names or "is_tensor" in names:
+            refuse("isinstance", _NO_TYPE)
 
 
 def _ones(shape: Sequence[int]) -> tuple[bool, ...]:

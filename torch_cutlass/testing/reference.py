@@ -40,4 +40,4 @@ def scaled_product(
 
 def dequantized(weight: Tensor, scales: Tensor, zeros: Any) -> Tensor:
     each = partial(spread, shape=weight.shape, block=len(weight) // max(len(scales), 1))
-    return (weight - each(torch.as_tensor(zeros))) * each(scales)
+    return (weight - each(torch.as_tensor(zeros, device=weight.device))) * each(scales)

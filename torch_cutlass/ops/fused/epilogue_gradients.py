@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ...catalog.epilogues.backward import GRAD, PRODUCT_NAMES, REDUCED, backward
 from ...catalog.epilogues.graph import COLUMN, ROW, Epilogue, Output
-from ...catalog.epilogues.nodes import FLOAT, Node, ordered
+from ...catalog.epilogues.nodes import FLOAT, TRANSCENDENTAL, Node, ordered
 from ...compat import DispatchKeySet, is_transformed
 from ..dense.derivatives import form_of, left_gradient, right_gradient, shared_operand
 from ..dense.wide_gradients import as_operand, without_autocast
@@ -71,10 +71,10 @@ def gradient_path(*roots: Node) -> set[Node]:
 
 
 def _is_steep(node: Node) -> bool:
-    """Whether its slope may be infinite at a finite point, which turns a zero gradient into NaN."""
-    if node.op == "div":
-        return node.args[1].op != "constant"
-    return node.op in ("pow", "sqrt", "rsqrt", "exp", "expm1", "log", "log1p")
+    """Whether its slope may be infinite or NaN, which turns a zero gradient into NaN."""
+    if node.op in ("mul", "div"):
+        return not any(arg.op == "constant" for arg in node.args[node.op == "div" :])
+    return node.op in ("pow", "sqrt", "rsqrt", "activate", *TRANSCENDENTAL)
 
 
 @cache
