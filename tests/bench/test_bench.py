@@ -141,5 +141,5 @@ def test_an_error_is_one_line(tmp_path, capsys, line, content, cause):
 
 def test_the_epilogues_agree_with_their_functions_beside_each_rival(tmp_path):
     assert bench("epilogues --shapes shapes.txt --json out.json") == 0
-    assert [r["flops"] for r in saved(tmp_path)["results"]] == [2 * 24 * 40 * 32] * 9
+    assert [r["flops"] for r in saved(tmp_path)["results"]] == [2 * 24 * 40 * 32] * 12
     assert suites.suite_shapes("epilogues_gemm", suites.SHAPES_FILE) == [(8192, 4096, 1024)]
