@@ -32,7 +32,7 @@ from torch_cutlass.cli.parsing.console import (
     positive_integer,
     run_command,
 )
-from torch_cutlass.cli.parsing.shapes import Shape
+from torch_cutlass.cli.shapes import Shape
 from torch_cutlass.cli.tune import capture_candidates, heat_and_final
 from torch_cutlass.cli.tuning.workloads import Workload as Call
 from torch_cutlass.cli.tuning.workloads import from_shapes

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import torch_cutlass
-from torch_cutlass.cli.parsing.shapes import Shape, read_shapes
+from torch_cutlass.cli.shapes import Shape, read_shapes
 from torch_cutlass.runtime.json_files import read_json
 from torch_cutlass.runtime.user_files import ContentError
 from torch_cutlass.testing.operands import random_matrix, random_tensor, torch_dtype

@@ -9,7 +9,7 @@ import torch
 from bench import costs
 from tests.support.emulator.gpu import EmulatedGpu
 from torch_cutlass.catalog.manifest import Manifest
-from torch_cutlass.cli.parsing.shapes import Shape
+from torch_cutlass.cli.shapes import Shape
 from torch_cutlass.planner.cost.counts import count_work
 from torch_cutlass.planner.cost.model import COSTS
 from torch_cutlass.planner.gpus import GPUS

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from torch_cutlass.cli.parsing.lines import LONGEST_LINE, MOST_LINES, MOST_TITLE_LINES
-from torch_cutlass.cli.parsing.shapes import Shape, read_shapes
+from torch_cutlass.cli.shapes import Shape, read_shapes
 
 SHAPES = [Shape(8, 4096, 1024), Shape(256, 64, 32, "f16", "rr")]
 

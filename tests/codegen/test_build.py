@@ -196,7 +196,7 @@ def test_targets_come_from_the_arch_list(monkeypatch, listed, archs):
 @pytest.mark.parametrize("listed", ["", "native", "Auto"])
 def test_targets_are_otherwise_the_visible_gpus_or_hopper(monkeypatch, listed, visible, archs):
     monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", listed)
-    monkeypatch.setattr(toolchain, "visible_capabilities", lambda: visible)
+    monkeypatch.setattr(toolchain, "_visible_capabilities", lambda: visible)
     assert toolchain.target_archs() == archs
 
 
@@ -218,7 +218,7 @@ def test_a_gpu_that_gets_no_kernels_is_named(monkeypatch, capsys):
 )
 def test_the_build_and_the_planner_agree_on_what_a_gpu_runs(monkeypatch, capability, arch):
     name, gpu = f"{capability / 10}", replace(GPUS["A100"], arch=capability)
-    monkeypatch.setattr(toolchain, "visible_capabilities", lambda: [name])
+    monkeypatch.setattr(toolchain, "_visible_capabilities", lambda: [name])
     assert max((each for each in BUILDABLE if runs_on(each, gpu)), default=None) == arch
     if arch:
         assert toolchain.target_archs() == [arch]

@@ -24,7 +24,7 @@ from torch_cutlass import cli, custom, nn
 from torch_cutlass.catalog.manifest import PACKS, Manifest
 from torch_cutlass.catalog.microscaling import FIRST_ARCH
 from torch_cutlass.cli.parsing.selection import selected_specs
-from torch_cutlass.cli.parsing.shapes import read_shapes
+from torch_cutlass.cli.shapes import read_shapes
 from torch_cutlass.codegen import toolchain
 from torch_cutlass.codegen.build import selected_packs
 from torch_cutlass.runtime import packs

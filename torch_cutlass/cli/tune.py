@@ -19,7 +19,7 @@ from ..runtime.user_files import place
 from ..testing.choices import choices_of
 from ..testing.timing import ROUNDS, TURN_SECONDS, Graph, Timer
 from .parsing.console import CommandError, counted, current_gpu, positive_integer, whole_number
-from .parsing.shapes import read_shapes
+from .shapes import read_shapes
 from .tuning.workloads import Workload, from_calls, from_shapes, record_script
 
 # A short heat among all the candidates, then a full race of the fastest and the planner's pick.

@@ -16,7 +16,8 @@ from pathlib import Path
 from ..catalog import abi
 from ..catalog.targets import capabilities_of, target_for, why_no_build
 from ..host import packages
-from ..host.driver import CUDA_MAJOR, visible_capabilities
+from ..host.driver import CUDA_MAJOR
+from ..host.driver import visible_capabilities as _visible_capabilities
 from ..host.packages import package_path
 
 PACKAGE = Path(__file__).resolve().parents[1]
@@ -189,7 +190,7 @@ def target_archs() -> list[int]:
     is_native = [word.lower() for word in listed] in ([], ["native"], ["auto"])
     source = "a visible GPU is" if is_native else "TORCH_CUDA_ARCH_LIST names"
     archs, faults = set(), []
-    for word in dict.fromkeys((visible_capabilities() or ["9.0"]) if is_native else listed):
+    for word in dict.fromkeys((_visible_capabilities() or ["9.0"]) if is_native else listed):
         if not (capabilities := capabilities_of(word)):
             raise BuildError(
                 f"{source} {word!r}, which is no capability such as 9.0a or 8.6+PTX, "

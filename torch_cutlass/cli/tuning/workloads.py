@@ -26,7 +26,7 @@ from ...testing.operands import (
     torch_dtype,
 )
 from ..parsing.console import CommandError
-from ..parsing.shapes import Shape
+from ..shapes import Shape
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,10 @@ from decimal import Decimal
 from itertools import islice
 from pathlib import Path
 
-from ...catalog.dtypes import BY_TORCH_NAME, DTYPES, RESULT_TYPES
-from ...catalog.layouts import LAYOUTS
-from ...runtime.user_files import ContentError, quoted
-from .lines import AS_COMMENT, Line, Titles, read_lines, reading
+from ..catalog.dtypes import BY_TORCH_NAME, DTYPES, RESULT_TYPES
+from ..catalog.layouts import LAYOUTS
+from ..runtime.user_files import ContentError, quoted
+from .parsing.lines import AS_COMMENT, Line, Titles, read_lines, reading
 
 Columns = tuple[str, ...]
 
