@@ -16,6 +16,7 @@ from torch_cutlass.catalog.microscaling import FIRST_ARCH
 from torch_cutlass.planner import problem as planned
 from torch_cutlass.planner.gemm.support import rounds_early
 from torch_cutlass.runtime.dispatch import PlannedCall, record_plans
+from torch_cutlass.runtime.settings import forget_plans
 
 from .bounds import Expected
 from .draws import Draw, written
@@ -141,8 +142,11 @@ class Runner:
             outcome = self._judge(case, problem, settings)
         except Exception as error:
             outcome = self._of_error(written(op, draw.unusual), error, settings)
-        if outcome.symptom.endswith("is wrong") and any(map(_is_known_to_round_twice, self._plans)):
-            outcome = Outcome(outcome.case, REFUSED, "the forced kernel rounds before an addend")
+        if any(map(_is_known_to_round_twice, self._plans)):
+            forget_plans()  # A later case would run this plan unrecorded.
+            if outcome.symptom.endswith("is wrong"):
+                reason = "the forced kernel rounds before an addend"
+                outcome = Outcome(outcome.case, REFUSED, reason)
         kernels = dict.fromkeys(each.plan.kernel for each in self._plans if each.plan.kernel)
         return replace(outcome, kernels=tuple(kernels))
 

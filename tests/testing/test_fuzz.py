@@ -91,6 +91,17 @@ def test_the_emulated_gpu_agrees(tmp_path, launcher):
     assert details["kernels_reached"] > 50
 
 
+def test_a_kernel_that_rounds_early_is_excused_each_time(tmp_path, launcher):
+    kernel = "cutlass_sm90_gemm_bf16_rc_128x128x32_1x1x1_tensorop_s2_w64x32x32_i16x8x16_align1"
+    sizes = "data=s9239 m=565 n=330 k=277"
+    case = f"'gemm kernel={kernel} {sizes} activation=gelu_tanh alpha=-0.25 bias=True c=True'"
+    folder = str(Path(launcher.library._name).parent)
+    arguments = f"--device emulated --replay {case} {case}"
+    _, summary, _ = fuzz(tmp_path, arguments, TORCH_CUTLASS_LIB_DIR=folder)
+    assert "1 documented refusals" in summary
+    assert "0 mismatches" in summary
+
+
 @pytest.mark.gpu
 def test_the_gpu_agrees(tmp_path):
     details = assert_agrees(fuzz(tmp_path, "--device cuda --seed 3 --cases 300 --jobs 2"), 300)
