@@ -50,10 +50,10 @@ class FusedEpilogue:
         if not torch.compiler.is_dynamo_compiling():
             update_wrapper(self, fn, updated=())
 
-    def __get__(self, instance: object, _: object = None) -> "FusedEpilogue":
+    def __set_name__(self, owner: type, name: str) -> None:
         """It decorates methods too."""
-        is_method = instance is not None and isinstance(self.fn, FunctionType)
-        return FusedEpilogue(partial(self.fn, instance)) if is_method else self
+        if isinstance(self.fn, FunctionType):
+            setattr(owner, name, _Method(self))
 
     def __call__(self, a: Tensor, b: Tensor, /, *tensors: Any, **keywords: Any) -> Any:
         """Returns `fn(a.float() @ b.float(), *tensors)`. FP64 operands keep their precision."""
@@ -123,6 +123,18 @@ class FusedEpilogue:
         call = call_of(program.graph)
         call.check(*given)
         return call, given
+
+
+class _Method:
+    """A class apart: torch 2.11 cannot compile an instance attribute that has `__get__`."""
+
+    def __init__(self, unbound: FusedEpilogue) -> None:
+        self.unbound = unbound
+
+    def __get__(self, instance: object, _: object = None) -> FusedEpilogue:
+        if instance is None:
+            return self.unbound
+        return FusedEpilogue(partial(self.unbound.fn, instance))
 
 
 class FusedModule(torch.nn.Module, FusedEpilogue):
