@@ -25,6 +25,7 @@ def build_patched_pack(specs, path, patch):
     """`patch` runs in each compiling process, before that imports the DSL."""
     registry = Objects()
     registry.add_cpp("registry", emit.registry_source(specs))
+    registry.add_cpp("ABI version", build.ABI_STAMP)
     pool = ProcessPoolExecutor(max_jobs(), get_context("spawn"), patch)
     with pool, tempfile.TemporaryDirectory() as folder:
         exported = list(pool.map(partial(_export, folder), specs))
