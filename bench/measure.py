@@ -1,13 +1,14 @@
 """Checks a case, then times it."""
 
 from collections.abc import Iterator, Sequence
+from itertools import islice
 
 import torch
 from torch import Tensor
 
 from torch_cutlass.runtime.dispatch import record_plans
 from torch_cutlass.testing.operands import tf32_allowed
-from torch_cutlass.testing.timing import Contender, Timer
+from torch_cutlass.testing.timing import TURN_SECONDS, Contender, Timer
 
 from .cases import Case
 from .results import Result
@@ -18,19 +19,24 @@ from .suites import SUITES
 AGREEMENT = {"bf16": 2**-6, "tf32": 2**-9, "f32": 2**-15, "f64": 2**-44, "s8": 0}
 # Sums that stay in the tensor cores lose bits at each step, and e5m2 keeps only three of a value.
 AGREEMENT |= {"fast_accum": 2**-4, "rounded to fp8": 2**-3, "exact": 0}
+# A draw has hundreds of shapes, whose errors average out.
+DRAWN_TURN_SECONDS = 0.003
 
 
 def measure_suite(
     name: str, shapes: Sequence[tuple[int, ...]], device: torch.device, rounds: int
 ) -> Iterator[Result]:
+    suite = SUITES[name]
+    turn_seconds = DRAWN_TURN_SECONDS if suite.draw else TURN_SECONDS
     # A failure costs one case, or one shape. A crash ends the run, at the next line that uses CUDA.
-    for sizes in shapes:
+    for index, sizes in enumerate(shapes):
         shape = "x".join(map(str, sizes))
         try:
-            for case in SUITES[name].cases(*sizes, device):
+            cases = suite.cases(*sizes, device)
+            for case in islice(cases, index % suite.one_in, None, suite.one_in):
                 label = f"{shape} {case.label}"
                 try:
-                    result = measure(name, label, case, rounds)
+                    result = measure(name, label, case, rounds, turn_seconds)
                 except Exception as error:
                     result = Result(name, label, fault=str(error) or repr(error))
                 yield result
@@ -41,7 +47,7 @@ def measure_suite(
             torch.cuda.empty_cache()
 
 
-def measure(suite: str, label: str, case: Case, rounds: int) -> Result:
+def measure(suite: str, label: str, case: Case, rounds: int, turn_seconds: float) -> Result:
     if case.refusal:
         return Result(suite, label, refusal=case.refusal)
     with tf32_allowed(case.dtype == "tf32"):
@@ -57,7 +63,7 @@ def measure(suite: str, label: str, case: Case, rounds: int) -> Result:
         timer = Timer(case.operands)
         their_timer = Timer(case.their_operands) if case.their_operands else timer
         graphs = [timer.capture(case.ours), their_timer.capture(case.theirs)]
-        ours, theirs = timer.seconds_per_call(graphs, rounds)
+        ours, theirs = timer.seconds_per_call(graphs, rounds, turn_seconds)
     return Result(suite, label, ours, theirs, case.flops, kernels, **peaks)
 
 

@@ -77,7 +77,7 @@ def _serve(pipe: Connection, arguments: dict[str, Any]) -> None:
 
 
 def measure_models(
-    rows: Mapping[str, Row], device: torch.device, rounds: int, options: dict[str, Any]
+    rows: Mapping[str, Row], device: torch.device, rounds: int, options: dict[str, Any], seed: int
 ) -> Iterator[Result]:
     threads = max(MIN_COMPILE_THREADS, len(os.sched_getaffinity(0)) // (2 * len(rows)))
     with ExitStack() as stack:
@@ -87,7 +87,7 @@ def measure_models(
         def start(name: str, ours: bool) -> Remote:
             common = {"device": device, "options": options, "compile_threads": threads}
             cache = folder / f"{name}-{ours}"
-            remote = Remote(row=rows[name], ours=ours, cache=cache, lock=lock, **common)
+            remote = Remote(row=rows[name], ours=ours, cache=cache, lock=lock, seed=seed, **common)
             return stack.enter_context(closing(remote))
 
         pairs = {name: [start(name, ours) for ours in (True, False)] for name in rows}

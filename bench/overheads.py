@@ -16,6 +16,7 @@ from torch_cutlass.cli.parsing.console import CommandError
 from torch_cutlass.testing.operands import random_tensor
 from torch_cutlass.testing.timing import turns
 
+from .new_tokens import new_tokens
 from .results import Result
 
 # So small that the GPU keeps up, and so few that the queue of launches never fills.
@@ -59,4 +60,4 @@ def startup(device: torch.device, rounds: int) -> Iterator[Result]:
     yield Result("startup", "first call, with CUDA started", seconds["ours"], seconds["theirs"])
 
 
-OVERHEADS = {"host": host, "startup": startup}
+OVERHEADS = {"host": host, "new_tokens": new_tokens, "startup": startup}

@@ -3,12 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from statistics import geometric_mean
+from statistics import fmean, geometric_mean
 from typing import Any
 
 from torch_cutlass.runtime.json_files import read_json
 
 ROW = "{:<36}{:>11}{:>11}{:>10}{:>9}  {}"
+# A case loses if its speed-up is under this, which allows for the spread between runs.
+LOSING = 0.97
 
 
 @dataclass(frozen=True)
@@ -47,7 +49,11 @@ class Report:
 
     def title(self) -> str:
         facts = [f"{name} {version}" for name, version in self.versions.items()]
-        facts += [f"{name}={value}" for name, value in self.settings.items() if value]
+        facts += [
+            f"{name}={value}"
+            for name, value in self.settings.items()
+            if value is not None and value is not False
+        ]
         return f"{self.gpu}: {', '.join(facts)}"
 
     def table(self) -> str:
@@ -71,12 +77,14 @@ class Report:
 
 
 def summarize(results: Sequence[Result]) -> dict[str, Any]:
-    speedups = {result.case: result.speedup for result in results if result.speedup}
-    worst = min(speedups, key=speedups.__getitem__, default=None)
+    timed = [(result.speedup, result.case) for result in results if result.speedup]
+    speedups = [speedup for speedup, _ in timed]
+    worst, worst_case = min(timed, default=(None, None))
     return {
-        "geometric_mean": geometric_mean(speedups.values()) if speedups else None,
-        "worst": speedups.get(worst),
-        "worst_case": worst,
+        "geometric_mean": geometric_mean(speedups) if speedups else None,
+        "worst": worst,
+        "worst_case": worst_case,
+        "losing_share": fmean(speedup < LOSING for speedup in speedups) if speedups else None,
         "failed": sum(result.fault is not None for result in results),
     }
 
@@ -122,4 +130,5 @@ def format_summary(results: Sequence[Result]) -> str:
     if summary["worst"]:
         parts.append(f"geometric mean {summary['geometric_mean']:.3f}")
         parts.append(f"worst {summary['worst']:.3f} ({summary['worst_case']})")
+        parts.append(f"{summary['losing_share']:.1%} under {LOSING}")
     return ", ".join(parts)

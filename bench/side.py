@@ -21,10 +21,8 @@ import torch_cutlass
 from torch_cutlass.runtime.devices import has_run, identify
 from torch_cutlass.runtime.dispatch import record_plans
 
-from .rows import Row
-from .workloads import Decoding, Training, build, model_class
-
-WARM_UP_STEPS = 2
+from .rows import WARM_UP_STEPS, Row
+from .workloads import WORKLOADS, Workload, build, model_class
 
 
 class _NotYetError(Exception):
@@ -42,6 +40,8 @@ class Side:
     # Held by whoever times anything on the GPU.
     lock: Path
     compile_threads: int
+    # Of the lengths.
+    seed: int = 0
     compile_seconds: float = 0
     may_run: bool = False
 
@@ -50,6 +50,10 @@ class Side:
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(self.cache / "inductor")
         os.environ["TRITON_CACHE_DIR"] = str(self.cache / "triton")
         torch_cutlass.options(**self.options)
+        if self.row.shortest:
+            # cuDNN plans each new length, which would hide both sides' times, and may leave its
+            # kernel on disk for the side that comes second. FlashAttention plans nothing.
+            torch.backends.cuda.enable_cudnn_sdp(False)
         model_class(self.row)
         self._synchronize()
         if self.row.method == "backend":
@@ -91,13 +95,13 @@ class Side:
         return peak, self.compile_seconds if self.row.method == "backend" else None
 
     @cached_property
-    def workload(self) -> Training | Decoding:
+    def workload(self) -> Workload:
         model = forward = build(self.row, self.device)
         if self.row.method == "backend":
             forward = torch.compile(model, backend=self._compile, fullgraph=True, dynamic=False)
         elif self.ours:
             torch_cutlass.convert(model, replace_all=self._replace_all)
-        return (Decoding if self.row.decodes else Training)(self.row, model, forward)
+        return WORKLOADS[self.row.work](self.row, model, forward, self.seed)
 
     @cached_property
     def _replace_all(self) -> bool:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from random import Random
 
 import torch
 import torch.nn.functional as F
@@ -16,9 +17,10 @@ from torch_cutlass.runtime.user_files import ContentError
 from torch_cutlass.testing.operands import random_matrix, random_tensor, torch_dtype
 from torch_cutlass.testing.timing import Contender
 
-from . import blas3, conv, deepgemm, epilogues, experts, quantized, sparse
+from . import blas3, conv, deepgemm, draws, epilogues, experts, quantized, sparse
 from . import complex as complex_cases
 from .cases import BF16, Case, call_module, compiled, forward_and_backward
+from .draws import Draw, Sizes
 
 SHAPES_FILE = Path(__file__).with_name("shapes.json")
 
@@ -108,15 +110,32 @@ def mlp(m: int, n: int, k: int, device: torch.device) -> Iterator[Case]:
 
 @dataclass(frozen=True)
 class Suite:
-    # Its entry in shapes.json.
-    entry: str
+    # Its entry in shapes.json, unless all its shapes are drawn.
+    entry: str | None
     # Takes the sizes, then the device.
     cases: Callable[..., Iterator[Case]]
     columns: str = "M N K"
     # Of the entry's shapes, it takes those whose first size is in this range.
     rows: range = range(1, 1 << 63)
+    # The shapes that follow the entry's.
+    draw: Draw | None = None
+    # Each shape has only one in so many of its cases timed, and they take turns.
+    one_in: int = 1
 
 
+def _on_models(cases: Callable[..., Iterator[Case]], least: int, most: int) -> Suite:
+    draw = Draw(partial(draws.model_layer, least, most), 100, on_models=True)
+    return Suite(None, cases, draw=draw)
+
+
+FRESH = {
+    "random": Suite(None, training, draw=Draw(draws.any_layer, 450), one_in=3),
+    "random_prefill": _on_models(forward, 129, 4096),
+    "random_decode": _on_models(forward, 1, 128),
+    "random_int4": _on_models(quantized.int4, 129, 2048),
+    "thin": Suite("thin", training, draw=Draw(draws.thin_layer, 20)),
+    "tiny_batches": Suite("tiny_batches", batched, "batch M N K", draw=Draw(draws.tiny_batch, 25)),
+}
 _SCALED = {
     "fp8_tensor": partial(quantized.fp8, "tensor", False),
     "fp8_tensor_fast": partial(quantized.fp8, "tensor", True),
@@ -174,6 +193,7 @@ SUITES = {
     "int8": Suite("quantized_large", int8),
     "precision": Suite("precision", precision),
     "gemv": Suite("gemv", complex_cases.gemv, "batch rows columns"),
+    **FRESH,
     **_QUANTIZED,
     **_MOE,
     **_EPILOGUES,
@@ -181,6 +201,7 @@ SUITES = {
 }
 # Words that stand for several suites.
 GROUPS = {
+    "fresh": list(FRESH),
     "quantized": list(_QUANTIZED),
     "narrow": list(_QUANTIZED),
     "moe": list(_MOE),
@@ -194,19 +215,35 @@ GROUPS = {
 }
 
 
-def suite_shapes(name: str, path: Path) -> list[tuple[int, ...]]:
-    suite = SUITES[name]
-    rows = _json_rows(path, suite.entry) if path.suffix == ".json" else _text_rows(path)
+def suite_shapes(name: str, path: Path, seed: int = 0, count: int | None = None) -> list[Sizes]:
+    """A text file takes the place of a draw. A smaller `count` gives the start of the same draw."""
+    suite, is_json = SUITES[name], path.suffix == ".json"
+    rows = _json_rows(path, suite.entry) if is_json else _text_rows(path)
+    shapes = [row for row in _checked(rows, suite.columns, name, path) if row[0] in suite.rows]
+    if is_json and (draw := suite.draw):
+        shape = draw.shape
+        if draw.on_models:
+            models = _checked(_json_rows(path, "models"), draws.MODEL_COLUMNS, "models", path)
+            if not models:
+                raise ValueError(f"{path} has no models for {name} to draw from")
+            shape = partial(shape, models=models)
+        # Its own generator, so that the draw does not depend on which other suites run.
+        rng = Random(f"{name} {seed}")
+        shapes += [shape(rng) for _ in range(draw.count)[:count]]
+    return shapes
+
+
+def _checked(rows: list[list[int]], columns: str, name: str, path: Path) -> list[Sizes]:
     for row in rows:
         is_sizes = isinstance(row, list) and all(type(size) is int and size > 0 for size in row)
-        if not is_sizes or len(row) != len(suite.columns.split()):
-            raise ValueError(f"{path}: {name} takes `{suite.columns}`, all positive, not {row}")
-    return [tuple(row) for row in rows if row[0] in suite.rows]
+        if not is_sizes or len(row) != len(columns.split()):
+            raise ValueError(f"{path}: {name} takes `{columns}`, all positive, not {row}")
+    return [tuple(row) for row in rows]
 
 
-def _json_rows(path: Path, entry: str) -> list[list[int]]:
+def _json_rows(path: Path, entry: str | None) -> list[list[int]]:
     try:
-        return list(read_json(path).value[entry]["shapes"])
+        return list(read_json(path).value[entry]["shapes"]) if entry else []
     except ContentError as error:
         raise ValueError(error.within(path)) from None
     except (KeyError, TypeError):

@@ -1,6 +1,7 @@
 """One step of an unchanged Hugging Face model, in bf16 with random weights."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from itertools import repeat
 from typing import Any
 
 import torch
@@ -28,28 +29,39 @@ def build(row: Row, device: torch.device) -> nn.Module:
         model = model_class(row)._from_config(config, dtype=torch.bfloat16)
     # GPT-2 names no loss, and the warning that transformers would log breaks a graph.
     model.loss_type = model.loss_type or "ForCausalLM"
-    return model.train(not row.decodes)
+    return model.train(row.work == "training")
+
+
+def batches(row: Row, model: Any, seed: int) -> Iterator[tuple[Tensor, Tensor]]:
+    """The inputs and labels of each step, all made before the first."""
+    config = model.config
+
+    def batch(length: int | None) -> tuple[Tensor, Tensor]:
+        if model.main_input_name == "pixel_values":
+            shape = row.batch, config.num_channels, config.image_size, config.image_size
+            labels = torch.randint(config.num_labels, (row.batch,))
+            return torch.randn(shape, dtype=model.dtype), labels
+        tokens = torch.randint(config.vocab_size, (row.batch, length))
+        return tokens, tokens
+
+    with model.device:
+        if row.shortest:
+            return iter([batch(x) for x in row.untimed_lengths() + row.timed_lengths(seed)])
+        return repeat(batch(row.length))
 
 
 class Training:
-    """Forward, backward and a fused AdamW step, on one batch."""
+    """Forward, backward and a fused AdamW step."""
 
-    def __init__(self, row: Row, model: Any, forward: Callable[..., Any]) -> None:
+    def __init__(self, row: Row, model: Any, forward: Callable[..., Any], seed: int) -> None:
         self.model, self.forward = model, forward
         self.optimizer = torch.optim.AdamW(model.parameters(), LEARNING_RATE, fused=True)
-        config = model.config
-        with model.device:
-            if model.main_input_name == "pixel_values":
-                shape = row.batch, config.num_channels, config.image_size, config.image_size
-                labels = torch.randint(config.num_labels, (row.batch,))
-                inputs = torch.randn(shape, dtype=model.dtype)
-            else:
-                inputs = labels = torch.randint(config.vocab_size, (row.batch, row.length))
-        self.inputs = {model.main_input_name: inputs, "labels": labels}
+        self.batches = batches(row, model, seed)
 
     def step(self) -> Tensor:
         self.optimizer.zero_grad()
-        loss = self.forward(**self.inputs).loss
+        inputs, labels = next(self.batches)
+        loss = self.forward(**{self.model.main_input_name: inputs}, labels=labels).loss
         loss.backward()
         self.optimizer.step()
         return loss.detach()
@@ -66,10 +78,31 @@ class Training:
         """Training can go on for ever."""
 
 
+class Inference:
+    """An eager forward pass of an encoder."""
+
+    def __init__(self, row: Row, model: Any, forward: Callable[..., Any], seed: int) -> None:
+        self.forward, self.batches = forward, batches(row, model, seed)
+
+    @torch.inference_mode()
+    def step(self) -> Tensor:
+        tokens, _ = next(self.batches)
+        return self.forward(tokens).last_hidden_state
+
+    def first_step(self) -> dict[str, list[float]]:
+        return {"hidden states": self.step()[:, -1].flatten().tolist()}
+
+    def steady_step(self) -> Callable[[], object]:
+        return self.step
+
+    def rewind(self) -> None:
+        """A step leaves nothing behind."""
+
+
 class Decoding:
     """One token for each row, from a CUDA graph. Attention reads the whole cache, full or not."""
 
-    def __init__(self, row: Row, model: Any, forward: Callable[..., Any]) -> None:
+    def __init__(self, row: Row, model: Any, forward: Callable[..., Any], seed: int) -> None:
         shape = row.batch, PROMPT_LENGTH
         prompt = torch.randint(model.config.vocab_size, shape, device=model.device)
         self.decoder = Decoder(model, prompt, row.length, forward)
@@ -80,3 +113,7 @@ class Decoding:
 
     def first_step(self) -> dict[str, list[float]]:
         return {"logits": self.decoder.step()[..., :COMPARED_LOGITS].flatten().tolist()}
+
+
+Workload = Training | Inference | Decoding
+WORKLOADS = {"training": Training, "inference": Inference, "decoding": Decoding}

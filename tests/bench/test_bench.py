@@ -7,7 +7,7 @@ import torch
 
 import torch_cutlass
 from bench import command, measure, overheads, suites
-from bench.results import Result, summarize
+from bench.results import Result, format_summary, summarize
 from tests.support.emulator.gpu import CPU, EmulatedGpu
 from torch_cutlass.catalog.manifest import Manifest
 
@@ -19,7 +19,7 @@ class Timer:
     def capture(self, contender):
         return contender(*self.operands)
 
-    def seconds_per_call(self, graphs, rounds):
+    def seconds_per_call(self, graphs, rounds, turn_seconds):
         return [1e-6, 2e-6]
 
 
@@ -104,10 +104,12 @@ def test_saved_results_give_the_same_table_and_a_plot(tmp_path, capsys):
     assert (tmp_path / "out.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_the_summary_is_a_geometric_mean_and_the_worst_case():
+def test_the_summary_is_a_geometric_mean_the_worst_case_and_the_share_that_loses():
     results = [Result("s", "fast", 1, 8), Result("s", "slow", 2, 1), Result("s", "bad", fault="")]
     expected = {"geometric_mean": 2, "worst": 0.5, "worst_case": "slow", "failed": 1}
-    assert summarize(results) == pytest.approx(expected)
+    assert summarize(results) == pytest.approx(expected | {"losing_share": 0.5})
+    repeated = [Result("s", "same", 1, theirs) for theirs in (0.96, 0.97, 1, 2)]
+    assert format_summary(repeated).endswith("worst 0.960 (same), 25.0% under 0.97")
 
 
 def test_the_overheads_are_reported(monkeypatch, tmp_path):
@@ -128,6 +130,9 @@ def test_the_overheads_are_reported(monkeypatch, tmp_path):
         ("train --shapes file.json", '{"train": {"sha', "is not JSON"),
         ("train --shapes file.json", '{"train": {"shapes": [[8, 0, 8]]}}', "all positive"),
         ("train --shapes file.txt", "8 8 8 f16", "names a dtype or a layout"),
+        ("random_decode --shapes file.json", '{"models": {"shapes": []}}', "has no models"),
+        ("random_decode --shapes file.json", '{"models": {"shapes": [[8]]}}', "takes `hidden"),
+        ("bert-lengths --rounds 28", "", "at most 27 rounds"),
         ("--json file.json", "{}", "is not what --json writes"),
     ],
 )

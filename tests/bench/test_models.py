@@ -46,7 +46,7 @@ def make_side(monkeypatch, tmp_path):
         torch._inductor.config.patch(compile_threads=1),
         torch._functorch.config.patch(force_non_lazy_backward_lowering=False),
     ):
-        yield lambda row, ours: Side(row, ours, CPU, {}, tmp_path, tmp_path / "lock", 1)
+        yield lambda row, ours: Side(row, ours, CPU, {}, tmp_path, tmp_path / "lock", 1, 5)
 
 
 @pytest.mark.parametrize("name", ["gpt2-convert", "vit-backend", "bert-backend", "llama-backend"])
@@ -67,6 +67,44 @@ def test_a_side_compiles_both_passes_before_it_runs_either(make_side):
         side.warm_up()
         assert min(side.seconds_per_step(), side.costs()[1]) > 0
     assert len(graphs) == 2
+
+
+@pytest.mark.parametrize("name", ["llama-lengths", "bert-lengths"])
+def test_both_sides_meet_the_same_lengths_and_none_twice(name, make_side, monkeypatch):
+    switched = []
+    monkeypatch.setattr(torch.backends.cuda, "enable_cudnn_sdp", switched.append)
+    row = tiny(name, shortest=4)
+
+    def run(ours):
+        side, lengths = make_side(row, ours), []
+        side.prepare()
+        with torch.nn.modules.module.register_module_forward_pre_hook(
+            lambda module, inputs: (
+                lengths.append(inputs[0].shape[1])
+                if getattr(module, "num_embeddings", None) == SIZES["vocab_size"]
+                else None
+            )
+        ):
+            values, _ = side.warm_up()
+            assert min(side.seconds_per_step() for _ in range(2)) > 0
+        return values, lengths
+
+    (ours, our_lengths), (theirs, their_lengths) = run(True), run(False)
+    assert models.disagreement(ours, theirs) is None
+    assert our_lengths == their_lengths == [4, 24, 23, *row.timed_lengths(5)[:4]]
+    assert switched == [False, False]
+
+
+@pytest.mark.parametrize("name", ["llama-lengths", "bert-lengths"])
+def test_the_lengths_are_all_new_and_the_turns_are_alike(name):
+    row = ROWS[name]
+    timed = row.timed_lengths(1)
+    lengths = row.untimed_lengths() + timed
+    assert len(set(lengths)) == len(lengths)
+    assert (min(lengths), max(lengths)) == (row.shortest, row.length)
+    assert timed != row.timed_lengths(2)
+    totals = torch.tensor(timed).view(-1, row.steps).sum(1)
+    assert totals.max() < 1.1 * totals.min()
 
 
 def test_a_row_may_be_named_alone():
