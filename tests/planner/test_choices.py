@@ -13,7 +13,7 @@ from torch_cutlass.catalog.layouts import LAYOUTS
 from torch_cutlass.planner.gemm import candidates
 from torch_cutlass.planner.gpus import GPUS
 from torch_cutlass.planner.plan import PlanError
-from torch_cutlass.planner.planning import Choice, candidate_plans, make_plan, tuning_key
+from torch_cutlass.planner.planning import Config, candidate_plans, make_plan, tuning_key
 from torch_cutlass.planner.problem import Options
 from torch_cutlass.planner.schedules import Schedule
 
@@ -269,7 +269,7 @@ def test_a_tuned_choice_wins_only_if_it_is_a_candidate():
 
     assert chosen(worst) == worst.kernel != best.kernel
     assert chosen(replace(worst, schedule=Schedule(workers=10_000))) == best.kernel
-    assert chosen(Choice("gone", worst.schedule)) == best.kernel
+    assert chosen(Config("gone", worst.schedule)) == best.kernel
 
 
 def test_tuning_keys():

@@ -12,7 +12,7 @@ from tests.support.plan_cases import A100, H100, SHIPPED, Case, kernel, meta
 from torch_cutlass.catalog.dtypes import DTYPES
 from torch_cutlass.catalog.manifest import Manifest
 from torch_cutlass.planner.gemm import chunking, long_sums, split_k
-from torch_cutlass.planner.planning import Choice, candidate_plans, make_plan, tuning_key
+from torch_cutlass.planner.planning import Config, candidate_plans, make_plan, tuning_key
 from torch_cutlass.planner.problem import Options
 from torch_cutlass.planner.schedules import Schedule
 
@@ -148,7 +148,7 @@ def test_fast_fp8_sums_are_split_or_promoted():
 
 def test_a_tuning_entry_cannot_bring_a_long_chain_back():
     problem, options = product(64, 64, 1 << 21).problem, Options()
-    unsplit = Choice(FEW[0].name, Schedule(1, along_m=True, whole_tiles=1))
+    unsplit = Config(FEW[0].name, Schedule(1, along_m=True, whole_tiles=1))
     short = product(64, 64, 1 << 14).problem
     assert make_plan(short, FEW, H100, options, {tuning_key(short, options): unsplit}).is_tuned
     assert not make_plan(

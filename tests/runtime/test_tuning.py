@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from tests.support.emulator.launcher import GPU, SPECS, launcher_fixture  # noqa: F401
-from torch_cutlass.planner.planning import Choice, candidate_plans, tuning_key
+from torch_cutlass.planner.planning import Config, candidate_plans, tuning_key
 from torch_cutlass.planner.problem import Options
 from torch_cutlass.planner.schedules import Schedule
 from torch_cutlass.runtime import tuning
@@ -17,7 +17,7 @@ from torch_cutlass.runtime.dispatch import record_plans
 from torch_cutlass.runtime.settings import forget_plans
 from torch_cutlass.runtime.stores import StoreError
 
-CHOICE = Choice("some_kernel", Schedule(4, along_m=True, whole_tiles=9))
+CHOICE = Config("some_kernel", Schedule(4, along_m=True, whole_tiles=9))
 
 
 class Tunable:

@@ -17,7 +17,7 @@ from torch_cutlass.catalog import manifest
 from torch_cutlass.catalog.quantized import PACKED_FORMAT_VERSION
 from torch_cutlass.catalog.spec import KernelSpec
 from torch_cutlass.planner.gpus import GPUS
-from torch_cutlass.planner.planning import Choice
+from torch_cutlass.planner.planning import Config
 from torch_cutlass.planner.schedules import Schedule
 from torch_cutlass.runtime import tuning, verify_results
 from torch_cutlass.testing import report
@@ -56,18 +56,18 @@ SPECS = {
 
 # None of these is the planner's own pick.
 WINNERS = {
-    "gemm 1x4096x4096x4096 a=bf16:r b=bf16:c bias=bf16:r out=bf16:r gelu": Choice(
+    "gemm 1x4096x4096x4096 a=bf16:r b=bf16:c bias=bf16:r out=bf16:r gelu": Config(
         "dsl_sm90_gemm_bf16_rc_128x128x64_2x1x1_pingpong", Schedule(66, True, 16, 512)
     ),
-    "gemm 1x8x4096x4096 a=bf16:r b=bf16:c out=bf16:r": Choice(
+    "gemm 1x8x4096x4096 a=bf16:r b=bf16:c out=bf16:r": Config(
         "dsl_sm90_gemm_bf16_rc_8x64x128_1x1x1_decode", Schedule(64, cluster_split=2)
     ),
     "scaled_gemm 1x4096x4096x4096 a=e4m3:r b=e4m3:c out=bf16:r "
-    "scale_a=f32:4096x1:strided scale_b=f32:1x4096:r": Choice(
+    "scale_a=f32:4096x1:strided scale_b=f32:1x4096:r": Config(
         "cutlass_sm90_scaled_gemm_e4m3_e4m3_bf16_rc_128x128x128_2x1x1_cooperative",
         Schedule(66, False, 8, 512),
     ),
-    "grouped_gemm 1x4096x1024x1024 a=bf16:r b=bf16:c out=bf16:r ragged_m=8": Choice(
+    "grouped_gemm 1x4096x1024x1024 a=bf16:r b=bf16:c out=bf16:r ragged_m=8": Config(
         "dsl_sm90_grouped_gemm_bf16_rc_128x128x64_1x1x1_cooperative", Schedule(132, False, 12, 288)
     ),
 }

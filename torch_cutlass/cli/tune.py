@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 from ..catalog.spec import FAMILIES
-from ..planner.planning import Choice
+from ..planner.planning import Config
 from ..runtime import tuning
 from ..runtime.devices import describe
 from ..runtime.options import options
@@ -99,7 +99,7 @@ def run(arguments: Namespace) -> int:
 @dataclass(frozen=True)
 class Winner:
     key: str
-    choice: Choice
+    choice: Config
     seconds: float
     untuned_seconds: float
 
@@ -112,7 +112,7 @@ class Winner:
 
 def capture_candidates(
     workload: Workload, timer: Timer, most: int
-) -> tuple[str, dict[Choice, Graph]]:
+) -> tuple[str, dict[Config, Graph]]:
     """The workload's tuning key, and a graph of each candidate, the planner's pick first."""
     key, choices = choices_of(partial(workload, *workload.operands))
     graphs = {}
@@ -124,17 +124,17 @@ def capture_candidates(
 
 def heat_and_final(
     timer: Timer,
-    graphs: Mapping[Choice, Graph],
+    graphs: Mapping[Config, Graph],
     finalists: int,
     heat: tuple[int, float],
     final: tuple[int, float],
-) -> tuple[dict[Choice, float], dict[Choice, float]]:
+) -> tuple[dict[Config, float], dict[Config, float]]:
     """Times all the graphs, then the first again beside the fastest few of the others.
 
     `heat` and `final` each give the rounds, and the seconds of a turn.
     """
 
-    def seconds(choices: Sequence[Choice], settings: tuple[int, float]) -> dict[Choice, float]:
+    def seconds(choices: Sequence[Config], settings: tuple[int, float]) -> dict[Config, float]:
         times = timer.seconds_per_call([graphs[choice] for choice in choices], *settings)
         return dict(zip(choices, times, strict=True))
 

@@ -7,7 +7,7 @@ from types import MappingProxyType
 
 from ..catalog.abi import ConvArgs
 from ..catalog.spec import KernelSpec
-from .gemm.candidates import Candidate, Choice, Search
+from .gemm.candidates import Candidate, Config, Search
 from .gemm.long_sums import DRIFTS
 from .gemm.matmul import Matmul, canonicalize
 from .gemm.scaling import SCALE_FIELDS
@@ -22,7 +22,7 @@ from .support import NO_SCHEDULE, check_options, why_slower
 from .views import TMA_ALIGNMENT_BYTES
 
 AnyProblem = Problem | Standalone | LauncherProblem
-__all__ = ["AnyProblem", "Choice", "candidate_plans", "make_plan", "tuning_key"]
+__all__ = ["AnyProblem", "Config", "candidate_plans", "make_plan", "tuning_key"]
 
 # Once this many kernels have candidates, one tile fits well, so those that need more copies are
 # not priced. That makes planning much quicker.
@@ -34,7 +34,7 @@ def make_plan(
     specs: Sequence[KernelSpec],
     gpu: Gpu,
     options: Options,
-    tuned: Mapping[str, Choice] = MappingProxyType({}),
+    tuned: Mapping[str, Config] = MappingProxyType({}),
 ) -> Plan:
     """The candidate that `tuned` names for the problem, or else the one estimated fastest."""
     if isinstance(problem, LauncherProblem):
@@ -62,7 +62,7 @@ def make_plan(
 
 def candidate_plans(
     problem: Problem, specs: Sequence[KernelSpec], gpu: Gpu, options: Options
-) -> Iterator[tuple[Choice, Plan]]:
+) -> Iterator[tuple[Config, Plan]]:
     """Best estimate first. Empty if there is nothing to multiply."""
     check_options(problem.name, specs, gpu, options)
     matmul = widened(canonicalize(problem, options), specs, gpu, options)

@@ -8,7 +8,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from ..planner.planning import Choice
+from ..planner.planning import Config
 from ..planner.schedules import Schedule
 from .json_files import Members, folded, members_of
 from .notices import warn_once
@@ -23,7 +23,7 @@ _DAMAGED_ENTRIES_NAMED = 5
 _STORED = {"stream_k_workers": "sharers", "swizzle": "group"}
 _FIELDS = {_STORED.get(field.name, field.name): field for field in fields(Schedule)}
 
-_applied: list[Mapping[str, Choice]] = []
+_applied: list[Mapping[str, Config]] = []
 
 
 class TuningWarning(UserWarning):
@@ -34,14 +34,14 @@ STORE = Store("tuning file", "tuning.json", "TORCH_CUTLASS_TUNING", FORMAT_VERSI
 tuning_path = STORE.path
 
 
-def tuned_choices(gpu_name: str) -> Mapping[str, Choice]:
+def tuned_choices(gpu_name: str) -> Mapping[str, Config]:
     """By tuning key: the file's choices for this GPU model, under those of `applied`."""
     layers: list[Any] = [*reversed(_applied), stored_choices(tuning_path(), gpu_name)]
     return ChainMap(*layers)
 
 
 @contextmanager
-def applied(choices: Mapping[str, Choice]) -> Iterator[None]:
+def applied(choices: Mapping[str, Config]) -> Iterator[None]:
     """Have the ops use `choices`, by tuning key, without storing them."""
     _applied.append(dict(choices))
     forget_plans()
@@ -52,13 +52,13 @@ def applied(choices: Mapping[str, Choice]) -> Iterator[None]:
         forget_plans()
 
 
-def entry_of(choice: Choice) -> dict[str, Any]:
+def entry_of(choice: Config) -> dict[str, Any]:
     """As the file holds it."""
     schedule = {name: getattr(choice.schedule, field.name) for name, field in _FIELDS.items()}
     return {"kernel": choice.kernel, "schedule": schedule}
 
 
-def save(gpu_name: str, choices: Mapping[str, Choice], path: Path | None = None) -> Path:
+def save(gpu_name: str, choices: Mapping[str, Config], path: Path | None = None) -> Path:
     """Merge `choices` into the file. A file that cannot be read is left as it is."""
     path = (path or tuning_path()).resolve()
     with STORE.editing(path, gpu_name) as entries:
@@ -71,7 +71,7 @@ def save(gpu_name: str, choices: Mapping[str, Choice], path: Path | None = None)
     return path
 
 
-def warn_stale(key: str, choice: Choice) -> None:
+def warn_stale(key: str, choice: Config) -> None:
     source = "" if any(key in layer for layer in _applied) else f" of {place(tuning_path())}"
     _warn_once(
         f"ignoring the tuned entry {key!r}{source}: {quoted(choice.kernel)} is not loaded or "
@@ -80,13 +80,13 @@ def warn_stale(key: str, choice: Choice) -> None:
 
 
 @cache
-def stored_choices(path: Path, gpu_name: str) -> Mapping[str, Choice]:
+def stored_choices(path: Path, gpu_name: str) -> Mapping[str, Config]:
     try:
         file = STORE.open(path)
     except StoreError as error:
         _warn_once(str(error))
         return {}
-    choices, faults = Members[Choice](), []
+    choices, faults = Members[Config](), []
     for key, entry in file.value["gpus"].get(gpu_name, {}).items():
         kernel, schedule = map(members_of(entry).get, ("kernel", "schedule"))
         settings = {folded(name): value for name, value in members_of(schedule).items()}
@@ -94,7 +94,7 @@ def stored_choices(path: Path, gpu_name: str) -> Mapping[str, Choice]:
             faults.append((key, cause))
         else:
             given = {_FIELDS[name].name: value for name, value in settings.items()}
-            choices[key] = Choice(folded(str(kernel)), Schedule(**given))
+            choices[key] = Config(folded(str(kernel)), Schedule(**given))
     if faults:
         first, others = faults[:_DAMAGED_ENTRIES_NAMED], faults[_DAMAGED_ENTRIES_NAMED:]
         named = [f"{place(path, file.line_of(gpu_name, x))}, {x!r}: {why}" for x, why in first]

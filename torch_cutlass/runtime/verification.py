@@ -9,7 +9,7 @@ from dataclasses import replace
 from ..catalog.spec import KernelSpec
 from ..planner.gpus import Gpu
 from ..planner.plan import Plan, PlanError
-from ..planner.planning import Choice, make_plan
+from ..planner.planning import Config, make_plan
 from ..planner.problem import Options, Problem
 from ..planner.standalone import Standalone
 from ..planner.support import runs_on
@@ -58,7 +58,7 @@ def guarded_plan(
     specs: Sequence[KernelSpec],
     gpu: Gpu,
     options: Options,
-    tuned: Mapping[str, Choice],
+    tuned: Mapping[str, Config],
     is_loaded: bool,
 ) -> tuple[Plan, Mapping[str, str]]:
     """`make_plan` over the admitted kernels, and why each of the others was withheld."""

@@ -3,14 +3,14 @@
 from collections.abc import Callable, Iterator
 
 from ..planner.blas3.problem import Blas3Problem
-from ..planner.planning import Choice, candidate_plans, tuning_key
+from ..planner.planning import Config, candidate_plans, tuning_key
 from ..planner.problem import Problem
 from ..runtime import packs, verification
 from ..runtime.dispatch import record_plans
 from ..runtime.old_packs import packs_can_run
 
 
-def choices_of(call: Callable[[], object]) -> tuple[str, Iterator[Choice]]:
+def choices_of(call: Callable[[], object]) -> tuple[str, Iterator[Config]]:
     """Makes the call. Returns its tuning key, and the candidates with the planner's pick first.
 
     A BLAS 3 call lists those of its own kernels. Other problems with their own planner have none.

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from ...catalog import abi
 from ...catalog.spec import KernelSpec
-from ..gemm.candidates import Choice
+from ..gemm.candidates import Config
 from ..gpus import Gpu
 from ..plan import Plan, PlanError
 from ..planning import make_plan
@@ -23,7 +23,7 @@ from .support import why_unsupported
 class Blas3Problem(Standalone):
     call: Blas3Call
     # The measured choices for a GPU of this name, by tuning key.
-    tuned: Callable[[str], Mapping[str, Choice]] = lambda gpu_name: {}
+    tuned: Callable[[str], Mapping[str, Config]] = lambda gpu_name: {}
 
     @property
     def name(self) -> str:
@@ -55,9 +55,9 @@ class Blas3Problem(Standalone):
 
     def candidates(
         self, specs: Sequence[KernelSpec], gpu: Gpu, options: Options
-    ) -> tuple[list[tuple[Choice, Plan]], dict[str, str]]:
+    ) -> tuple[list[tuple[Config, Plan]], dict[str, str]]:
         """The plans on the op's own kernels, best first, and why each other one has none."""
-        found: list[tuple[Choice, Plan]] = []
+        found: list[tuple[Config, Plan]] = []
         rejected = {}
         ops = (self.name, TRIANGULAR) if self.name == "syrk" else (self.name,)
         for spec in (spec for spec in specs if spec.op in ops):
@@ -66,7 +66,7 @@ class Blas3Problem(Standalone):
                 continue
             through = through_triangle if spec.op == TRIANGULAR else through_cutlass
             ways = through(Blas3Sequence(self.call, gpu), spec, options)
-            found += [(Choice(spec.name, schedule), plan) for schedule, plan in ways]
+            found += [(Config(spec.name, schedule), plan) for schedule, plan in ways]
             if not ways:
                 rejected[spec.name] = NO_SCHEDULE
         return sorted(found, key=lambda each: each[1].seconds or 0), rejected

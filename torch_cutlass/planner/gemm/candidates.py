@@ -20,7 +20,7 @@ COUNTER_BYTES = 4
 
 
 @dataclass(frozen=True)
-class Choice:
+class Config:
     """What tells one candidate from another.
 
     Where the plan splits K, the schedule's `stream_k_workers` counts the chunks.
@@ -38,11 +38,11 @@ class Candidate(NamedTuple):
     k_chunks: int
 
     @property
-    def choice(self) -> Choice:
+    def choice(self) -> Config:
         schedule = next(iter(self.schedules.values()))
         if self.k_chunks > 1:
             schedule = replace(schedule, stream_k_workers=self.k_chunks)
-        return Choice(self.spec.name, schedule)
+        return Config(self.spec.name, schedule)
 
 
 def launch_seconds(spec: KernelSpec, work: Workload, schedule: Schedule, gpu: Gpu) -> float:
