@@ -8,6 +8,7 @@ and so guards all that the function read. Three kinds of op are not fused, but r
     never    any other that the translation does not know, which it refuses
 """
 
+import inspect
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from math import prod
@@ -95,8 +96,8 @@ class Proxy:
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         """`isinstance` asks for this before it says no. To the user's code, no would be a lie."""
-        caller = sys._getframe(1)
-        if "isinstance" in caller.f_code.co_names:
+        caller = getattr(inspect.currentframe(), "f_back", None)
+        if caller and "isinstance" in caller.f_code.co_names:
             package = caller.f_globals.get("__name__", "").partition(".")[0]
             if package not in _LIBRARIES or caller.f_code.co_name == "is_tensor":
                 refuse("isinstance", _NO_TYPE)
