@@ -17,6 +17,8 @@ HALF_RATE_ARCHS = (70, 75, 86, 89, 120)
 SMALL_TILE_EFFICIENCY = {4: 0.5, 8: 0.78}
 # Loads of any width that an SM gets through in a cycle.
 LOADS_PER_CYCLE = 3.125
+# For each store of any width. From a product with a K of 16, which is mostly stores.
+STORE_CYCLES = 0.23
 
 GEMV_START_CYCLES = 4000
 GEMV_EFFICIENCY = 0.85
@@ -35,7 +37,7 @@ def sm80_style_cycles(spec: KernelSpec, work: Workload, gpu: Gpu, frequency: flo
     bytes_per_cycle = gpu.bandwidth / frequency
     if spec.schedule == "gemv":
         return _gemv_cycles(spec, work, bytes_per_cycle)
-    rows, columns, _ = spec.tile
+    rows, columns, depth = spec.tile
     rate = RATES[spec.schedule][spec.operand.bytes]
     if spec.schedule == "tensorop" and gpu.arch in HALF_RATE_ARCHS:
         rate //= 2
@@ -43,9 +45,11 @@ def sm80_style_cycles(spec: KernelSpec, work: Workload, gpu: Gpu, frequency: flo
         rate = round(rate * SMALL_TILE_EFFICIENCY[spec.operand.bytes])
     loading = (rows + columns) / (LOADS_PER_CYCLE * spec.operand_alignment)
     tiles = work.batch * ceil_div(work.m, rows) * ceil_div(work.n, columns)
-    busiest = ceil_div(tiles, gpu.workers(1)) * work.k * max(rows * columns / rate, loading)
-    operand_bytes = work.batch * (work.m + work.n) * work.k * spec.operand.bytes
-    return START_CYCLES + max(busiest, operand_bytes / bytes_per_cycle)
+    main_loop = round_up(work.k, depth) * max(rows * columns / rate, loading)
+    stores = STORE_CYCLES * min(rows, work.m) * min(columns, work.n) / spec.operand_alignment
+    busiest = ceil_div(tiles, gpu.workers(1)) * (main_loop + stores)
+    moved = (work.m + work.n) * work.k * spec.operand.bytes + work.m * work.n * work.epilogue_bytes
+    return START_CYCLES + max(busiest, work.batch * moved / bytes_per_cycle)
 
 
 def copies_that_fit(spec: KernelSpec, m: int, n: int, gpu: Gpu) -> int:
