@@ -43,7 +43,7 @@ from torch_cutlass.planner.cost.model import (
     QUANTIZED_DECODE_COSTS,
     elementwise_seconds,
 )
-from torch_cutlass.planner.gemm.expansion import FEW_ROWS
+from torch_cutlass.planner.gemm.expansion import MOST_PACKED_ROWS
 from torch_cutlass.planner.gpus import Gpu
 from torch_cutlass.planner.matrices import LINE_BYTES, round_up
 from torch_cutlass.planner.schedules import Schedule, Workload
@@ -112,7 +112,7 @@ def quantized_calls(seed: int, device: torch.device) -> Iterator[tuple[Shape, Ca
     for shape in random_shapes(seed):
         kind = rng.choice(QUANTIZED_KINDS)
         m, n, k = shape.m, shape.n, round_up(shape.k, SCALE_BLOCK)
-        if shape.layout != "rc" or (kind == "int4" and m > FEW_ROWS):
+        if shape.layout != "rc" or (kind == "int4" and m > MOST_PACKED_ROWS):
             continue
         if kind == "int4":
             op, names = "mixed_gemm", ("a", "weight", "scales", "zeros")

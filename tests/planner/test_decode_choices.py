@@ -69,6 +69,7 @@ def test_a_wrong_cost_is_seen(monkeypatch):
 
 def test_a_wrong_rule_is_seen(monkeypatch):
     monkeypatch.setattr(support, "FEW_ROWS", 8)
+    monkeypatch.setattr(support, "MOST_PACKED_ROWS", 8)
     assert is_seen("not one launch", "mixed_gemm")
     monkeypatch.setattr(schedules, "MAX_CLUSTER", 1)
     assert is_seen("too few blocks", "gemm")

@@ -106,10 +106,15 @@ def test_few_rows_never_expand_more_than_a_quarter(n, k, backward, where):
 
 @pytest.mark.parametrize("backward", [False, True])
 def test_many_rows_expand_in_slices_of_bounded_size(backward):
-    assert len(launches(mixed((257,), 4096, 4096, 128, backward=backward).plan(), "expand")) == 1
-    plan = mixed((257,), 128256, 8192, 128, backward=backward).plan()
+    assert len(launches(mixed((2000,), 4096, 4096, 128, backward=backward).plan(), "expand")) == 1
+    plan = mixed((2000,), 128256, 8192, 128, backward=backward).plan()
     assert 200 * MIB < expanded_bytes(plan) <= 256 * MIB
     assert sum(each.n for each in launches(plan)) == (8192 if backward else 128256)
+
+
+@pytest.mark.parametrize("rows", [257, 400, 512])
+def test_a_large_weight_stays_packed_for_some_hundred_rows(rows):
+    assert mixed((rows,), 4096, 14336, 128).plan().spec.op == "mixed_gemm"
 
 
 def test_a_mixed_kernel_can_be_forced_at_any_m():

@@ -28,7 +28,7 @@ from ..support import (
 )
 from ..views import TMA_ALIGNMENT_BYTES
 from .chunking import chain_limit, splits_alike, writes_terms
-from .expansion import FEW_ROWS, expanded_major
+from .expansion import FEW_ROWS, MOST_PACKED_ROWS, expanded_major
 from .long_sums import CHAIN_STEP, UNALIGNED_SIDE
 from .matmul import Matmul
 from .requirements import GATHERED, MAX_EXTENT, requirements
@@ -172,7 +172,8 @@ def why_second_choice(spec: KernelSpec, matmul: Matmul) -> str | None:
         return None if spec.op == "gemm" else "it rounds scales to fp16, which may not hold them"
     if matmul.shape[ROWS] <= FEW_ROWS:
         return f"up to {FEW_ROWS} rows, the weight stays packed" if spec.op == "gemm" else None
-    return None if spec.op == "gemm" else f"past {FEW_ROWS} rows, expanding the weight pays"
+    is_slower = spec.op != "gemm" and matmul.shape[ROWS] > MOST_PACKED_ROWS
+    return f"past {MOST_PACKED_ROWS} rows, expanding the weight pays" if is_slower else None
 
 
 def widened(matmul: Matmul, specs: Sequence[KernelSpec], gpu: Gpu, options: Options) -> Matmul:
