@@ -11,7 +11,7 @@ import torch_cutlass
 from tests.support import TESTS
 from tests.support.capabilities import NO_SUCH_KERNEL, needs_kernel, this_gpu
 from torch_cutlass import cli
-from torch_cutlass.runtime import devices, policy
+from torch_cutlass.runtime import choice_tables, devices, policy
 from torch_cutlass.runtime.settings import forget_plans
 
 NEEDS_GPU = "needs a GPU"
@@ -19,6 +19,8 @@ RECORD = "TORCH_CUTLASS_VERIFIED"
 
 # The problems are small, and threads that wait for a core make them many times slower.
 torch.set_num_threads(1)
+# Few tests use a weight twice.
+choice_tables.SWEEP_SECONDS = 1
 pytest.register_assert_rewrite("tests.support.cases")
 
 

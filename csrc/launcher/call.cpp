@@ -8,7 +8,7 @@
 namespace tc {
 namespace {
 
-constexpr size_t kUsualKeyWords = 128;
+constexpr size_t kUsualWords = 64;
 constexpr int64_t kTmaAlignmentBytes = 16;
 
 // The class of a float, which is all that enters the key. Its value is read at each launch.
@@ -34,10 +34,11 @@ std::vector<Parameter> parse_signature(std::string_view signature) {
 
 Call::Call(const std::vector<Parameter>& parameters, const StableIValue* stack,
            std::pmr::memory_resource* scratch)
-    : arguments_(scratch), key_(scratch), values_(scratch) {
+    : arguments_(scratch), form_(scratch), axes_(scratch), values_(scratch) {
   arguments_.reserve(parameters.size());
   values_.reserve(parameters.size());
-  key_.reserve(kUsualKeyWords);
+  form_.reserve(kUsualWords);
+  axes_.reserve(kUsualWords);
   // Take ownership of every argument first, so that an exception leaks none.
   for (size_t i = 0; i < parameters.size(); ++i) take(parameters[i], stack[i]);
   for (Argument& argument : arguments_) values_.push_back(describe(argument));
@@ -66,31 +67,31 @@ void Call::take(Parameter parameter, StableIValue word) {
 int64_t Call::describe(Argument& argument) {
   // C++ callers spell None as an undefined tensor.
   if (argument.tensor) argument.present = ask<bool>(aoti_torch_is_defined, argument.tensor.get());
-  key_.push_back(argument.present);
+  form_.push_back(argument.present);
   if (!argument.present) return 0;
   switch (argument.kind) {
     case Kind::kTensor:
     case Kind::kMutated:
       return describe_tensor(argument);
     case Kind::kFloat:
-      key_.push_back(classify(argument.word));
+      form_.push_back(classify(argument.word));
       return static_cast<int64_t>(argument.word);
     case Kind::kInt:
-      key_.push_back(static_cast<int64_t>(argument.word));
+      form_.push_back(static_cast<int64_t>(argument.word));
       return 0;
     case Kind::kBool:
-      key_.push_back(static_cast<uint8_t>(argument.word));
+      form_.push_back(static_cast<uint8_t>(argument.word));
       return 0;
     case Kind::kString: {
       const auto length = ask<size_t>(torch_string_length, argument.string.get());
       const auto* text = reinterpret_cast<const uint8_t*>(
           ask<const char*>(torch_string_c_str, argument.string.get()));
-      key_.push_back(length);
-      key_.insert(key_.end(), text, text + length);
+      form_.push_back(length);
+      form_.insert(form_.end(), text, text + length);
       return 0;
     }
     case Kind::kDType:
-      key_.push_back(static_cast<int32_t>(argument.word));
+      form_.push_back(static_cast<int32_t>(argument.word));
       return 0;
   }
   return 0;
@@ -108,12 +109,14 @@ int64_t Call::describe_tensor(Argument& argument) {
   const auto address = reinterpret_cast<int64_t>(
       argument.kind == Kind::kMutated ? ask<void*>(torch_get_mutable_data_ptr, tensor)
                                       : ask<const void*>(torch_get_const_data_ptr, tensor));
-  extend_key({device.type, device.index, dtype, address % kTmaAlignmentBytes, rank});
+  extend_form({device.type, device.index, dtype, address % kTmaAlignmentBytes, rank});
+  argument.rank_word = form_.size() - 1;
 
   int64_t span = 1;
   bool is_empty = false;
   for (int64_t axis = 0; axis < rank; ++axis) {
-    extend_key({sizes[axis], strides[axis]});
+    axes_.push_back(sizes[axis]);
+    axes_.push_back(strides[axis]);
     span += (sizes[axis] - 1) * strides[axis];
     is_empty |= sizes[axis] == 0;
   }
@@ -127,7 +130,7 @@ int64_t Call::describe_tensor(Argument& argument) {
     missing_bytes = std::max<int64_t>(0, start + argument.span_bytes - held);
   }
   // The planner refuses a call with missing bytes, since it knows the argument's name.
-  key_.push_back(missing_bytes);
+  form_.push_back(missing_bytes);
   if (!has_tensor_) device_ = device;
   has_tensor_ = true;
   if (operand_dtype_ < 0 && argument.kind != Kind::kMutated) operand_dtype_ = dtype;
@@ -140,7 +143,7 @@ void Call::describe_overlaps(size_t mutated) {
     const int64_t span = arguments_[mutated].span_bytes, other_span = arguments_[other].span_bytes;
     const int64_t distance = span && other_span ? values_[other] - values_[mutated] : span;
     const bool spans_meet = -other_span < distance && distance < span;
-    extend_key({spans_meet, spans_meet ? distance : 0});
+    extend_form({spans_meet, spans_meet ? distance : 0});
   }
 }
 

@@ -1,5 +1,5 @@
-// One call of an op: its arguments, and the key that says which plan it needs.
-// torch_cutlass/runtime/calls.py writes signatures and reads keys.
+// One call of an op: its arguments, and its key, which says what plan it needs. The key is the form
+// and the axes. torch_cutlass/runtime/calls.py writes signatures and reads keys.
 #pragma once
 
 #include <cstdint>
@@ -13,6 +13,13 @@
 namespace tc {
 
 using Words = std::pmr::vector<int64_t>;
+
+inline std::string_view bytes_of(const int64_t* words, size_t count) {
+  return {reinterpret_cast<const char*>(words), count * sizeof(int64_t)};
+}
+inline std::string_view bytes_of(const Words& words) {
+  return bytes_of(words.data(), words.size());
+}
 
 enum class Kind : char {
   kTensor = 'T',
@@ -48,10 +55,14 @@ class Call {
        std::pmr::memory_resource* scratch);
 
   // The arguments in order, then how far each tensor is from each mutated one that it may overlap.
-  const Words& key() const { return key_; }
-  void extend_key(std::initializer_list<int64_t> words) {
-    for (const int64_t word : words) key_.push_back(word);
+  const Words& form() const { return form_; }
+  void extend_form(std::initializer_list<int64_t> words) {
+    for (const int64_t word : words) form_.push_back(word);
   }
+  // What the form leaves out: the size and the stride of each axis of each tensor.
+  const Words& axes() const { return axes_; }
+  // Where the form has the argument's rank, or 0 if it is no tensor.
+  size_t rank_word(size_t argument) const { return arguments_[argument].rank_word; }
   // For each argument, a tensor's address or a float's bits.
   const Words& values() const { return values_; }
   bool is_float(size_t value) const {
@@ -70,6 +81,7 @@ class Call {
     Tensor tensor;
     String string;
     int64_t span_bytes = 0;
+    size_t rank_word = 0;
   };
 
   void take(Parameter parameter, StableIValue word);
@@ -78,7 +90,8 @@ class Call {
   void describe_overlaps(size_t mutated);
 
   std::pmr::vector<Argument> arguments_;
-  Words key_;
+  Words form_;
+  Words axes_;
   Words values_;
   Device device_;
   bool has_tensor_ = false;

@@ -41,10 +41,6 @@ class PlanCache {
  private:
   using Recent = std::list<std::pair<std::string, Entry>>;
 
-  static std::string_view bytes_of(const Words& key) {
-    return {reinterpret_cast<const char*>(key.data()), key.size() * sizeof(int64_t)};
-  }
-
   const size_t capacity_;
   std::mutex mutex_;
   Recent recent_;

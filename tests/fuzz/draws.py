@@ -14,6 +14,8 @@ Span = tuple[int, int]
 
 # A child takes so many random cases in a row, of which the last varies the one before it.
 RUN = 5
+# In one run of so many, each case varies the one before it, and has another M.
+TOKEN_RUN_PERIOD = 4
 TILE_EDGES = (8, 16, 32, 64, 128, 192, 256)
 # The spans of M, N and K, with how often they come. The reference's time limits the large ones.
 REGIMES: dict[tuple[Span, Span, Span], float] = {
@@ -27,6 +29,10 @@ REGIMES: dict[tuple[Span, Span, Span], float] = {
     ((250, 520), (250, 520), (600, 1600)): 1.5,
     ((1500, 2400), (1500, 2400), (1, 130)): 0.3,  # Several waves of a whole GPU.
 }
+
+
+def is_token_run(index: int) -> bool:
+    return index // RUN % TOKEN_RUN_PERIOD == 0
 
 
 def word(value: object) -> str:

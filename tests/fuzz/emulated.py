@@ -4,6 +4,7 @@ import ctypes
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 
@@ -14,10 +15,10 @@ from torch_cutlass.catalog import abi
 from torch_cutlass.catalog.manifest import ALL_OPS, LAUNCHER_FILE, Manifest
 from torch_cutlass.ops.fused.epilogue_call import call_of
 from torch_cutlass.ops.fused.epilogue_launches import launch_of
+from torch_cutlass.planner.gemm.encoding import Writer
 from torch_cutlass.planner.gpus import GPUS
 from torch_cutlass.planner.plan import Plan, Relocation, Step
 from torch_cutlass.runtime import devices, dispatch, packs
-from torch_cutlass.runtime.calls import read_call
 from torch_cutlass.runtime.launcher import Launcher
 from torch_cutlass.runtime.libraries import library_folder
 from torch_cutlass.runtime.operators import OPERATORS
@@ -37,6 +38,7 @@ Entry = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p)
 class Survey(ctypes.Structure):
     """A step before each plan's own, which tells where the call's tensors are."""
 
+    KIND = 0
     _fields_ = (
         ("header", abi.Header),
         # The plan's buffers come first, and then the operands.
@@ -60,16 +62,10 @@ class BoundedLauncher(Launcher):
         failure, self._failure = self._failure, None
         return failure
 
-    def install(self, op, dispatch_key, signature, names, planner) -> None:
-        schema = OPERATORS[op.partition("::")[2]].schema
-
-        def surveyed(key, floats) -> Plan:
-            plan = planner(key, floats)
-            self._structs |= {step.entry: type(step.arguments) for step in plan.steps}
-            operands = read_call(schema, key, floats, self.dtype_codes).operands
-            return replace(plan, steps=(_survey(plan, operands), *plan.steps))
-
-        super().install(op, dispatch_key, signature, names, surveyed)
+    def surveyed(self, plan_call, operator, call) -> Plan:
+        plan = plan_call(operator, call)
+        self._structs |= {step.entry: type(step.arguments) for step in plan.steps}
+        return replace(plan, steps=(_survey(plan, call.operands), *plan.steps))
 
     def entry(self, step: Step) -> ctypes.c_void_p:
         if (name := step.entry) not in self._entries:
@@ -93,9 +89,10 @@ def _survey(plan: Plan, operands) -> Step:
     buffers = (*plan.results, *plan.workspace)
     sizes = {each.name: extent(each.shape, each.strides) * each.dtype.bytes for each in buffers}
     sizes |= {name: extent(x.shape, x.strides) * x.dtype.itemsize for name, x in operands.items()}
-    survey = Survey(buffers=len(buffers), sizes=tuple(sizes.values()))
+    writer = Writer(Survey, buffers=len(buffers))
+    writer.fill(writer.arguments, "sizes", [*sizes.values()])
     starts = (Relocation(Survey.starts.offset + 8 * i, name) for i, name in enumerate(sizes))
-    return Step(SURVEY, survey, tuple(starts))
+    return replace(writer.step(SURVEY), relocations=tuple(starts))
 
 
 def emulate() -> BoundedLauncher:
@@ -105,6 +102,7 @@ def emulate() -> BoundedLauncher:
     emulator.OTHER_STEPS.update(blas3.STEPS)
     devices.describe, packs.kernels = lambda index: GPU, lambda: list(SPECS.values())
     launcher = BoundedLauncher(library_folder() / LAUNCHER_FILE, emulator.run_step)
+    dispatch._plan = partial(launcher.surveyed, dispatch._plan)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         for name, operator in OPERATORS.items():

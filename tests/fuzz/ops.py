@@ -9,7 +9,7 @@ from torch_cutlass.catalog.dtypes import DTYPES
 from torch_cutlass.catalog.spec import KernelSpec
 
 from . import blas3, convolutions, dense, epilogues, fused_gradients, grouped, quantized, quantizing
-from .draws import Draw, word
+from .draws import Draw, is_token_run, word
 from .problems import Builder, Problem
 
 FORCED_SHARE = 0.35
@@ -84,7 +84,7 @@ class Cases:
         return rng.choice(callers), draw
 
     def varied(self, index: int, choices: Mapping[str, str]) -> Draw:
-        """The same sizes in other layouts or under other options, which no old plan may serve."""
+        """The same weight in other layouts or under other options, which no old plan may serve."""
         rng = random.Random(f"{self._seed} {index}")
         share = rng.choice((0.1, 0.3, 1))
         details = ("tf32", "alpha", "beta", "activation", "batch_invariant", "sm_margin", "fine")
@@ -93,6 +93,8 @@ class Cases:
             for name, value in choices.items()
             if not (("." in name or name in details) and rng.random() < share)
         }
+        if is_token_run(index) and "m" in kept:
+            kept["m"] = word(rng.randint(1, max(40, 3 * int(kept["m"]) // 2)))
         return Draw(kept, rng)
 
 

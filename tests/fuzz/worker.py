@@ -6,7 +6,7 @@ from multiprocessing.connection import Connection
 from torch_cutlass.runtime.settings import forget_plans
 from torch_cutlass.testing.pool import Step
 
-from .draws import RUN, Draw, parsed
+from .draws import RUN, Draw, is_token_run, parsed
 from .ops import OPS, Cases
 from .runner import Runner
 from .targets import open_target
@@ -27,7 +27,7 @@ def serve(pipe: Connection, device: str, seed: int, ops: Sequence[str]) -> None:
                 continue
             announce(f"case {request}")
             if isinstance(request, int):
-                if last and request % RUN == RUN - 1:
+                if last and request % RUN >= (1 if is_token_run(request) else RUN - 1):
                     op, draw = last[0], cases.varied(request, last[1])
                 else:
                     op, draw = cases.fresh(request)

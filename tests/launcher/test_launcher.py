@@ -3,6 +3,7 @@
 import gc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from itertools import groupby
 
 import pytest
 import torch
@@ -337,4 +338,4 @@ def test_ints_and_bools_reach_the_planner_and_the_key(launcher):
     calls = [(-1, True, None), (-1, False, None), (1 << 40, False, None), (-1, True, 0)]
     for arguments in calls * 2:
         op(torch.ones(2, 3), *arguments)
-    assert repr(seen) == repr(calls)
+    assert repr([call for call, _ in groupby(seen)]) == repr(calls)

@@ -100,7 +100,7 @@ def test_the_launcher_hands_the_planner_every_tensor_as_it_came(recipe, launcher
     factor = torch.ones(()) if recipe is NVFP4 else None
     op = launcher.twin("scaled_gemm")
     out = op(a, b, scale_a.view(16, 32).T, scale_b, None, factor, out_dtype=E4M3, fast_accum=True)
-    (problem,), scales = problems, problems[0].scales
+    problem, scales = problems[-1], problems[-1].scales
     assert out.dtype == E4M3
     assert (problem.a.shape, problem.b.strides) == (a.shape, b.stride())
     assert problem.a.dtype.name == ("e2m1x2" if recipe.dtype == FP4 else "e4m3")

@@ -62,7 +62,7 @@ def test_a_wrong_cost_is_seen(monkeypatch):
     monkeypatch.setattr(model, "COSTS", (persistent, replace(decode, start=10 * decode.start)))
     assert is_seen("no decode kernel", "gemm")
     monkeypatch.setattr(
-        model, "QUANTIZED_DECODE_COSTS", replace(model.QUANTIZED_DECODE_COSTS, element=-9)
+        model, "QUANTIZED_DECODE_COSTS", replace(model.QUANTIZED_DECODE_COSTS, element=90)
     )
     assert is_seen("a token tile", "mixed_gemm")
 
@@ -71,5 +71,5 @@ def test_a_wrong_rule_is_seen(monkeypatch):
     monkeypatch.setattr(support, "FEW_ROWS", 8)
     monkeypatch.setattr(support, "MOST_PACKED_ROWS", 8)
     assert is_seen("not one launch", "mixed_gemm")
-    monkeypatch.setattr(schedules, "MAX_CLUSTER", 1)
+    monkeypatch.setattr(schedules, "_fitting_splits", lambda spec: ())
     assert is_seen("too few blocks", "gemm")

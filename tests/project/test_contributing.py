@@ -18,7 +18,7 @@ from torch_cutlass.catalog.manifest import Manifest
 from torch_cutlass.compiler.algebra import call, forms, variable
 from torch_cutlass.catalog.epilogues.definitions.linear import LINEAR
 
-a, b = (torch.empty(x, 4096, dtype=torch.bfloat16, device="meta") for x in (1536, 2288))
+a, b = (torch.empty(x, 4096, dtype=torch.bfloat16, device="meta") for x in (1024, 3328))
 assert "128x208" in torch_cutlass.explain("gemm", a, b.T, gpu="H100").kernel
 
 x, eye = torch.tensor([[-2.0, 3.0]], requires_grad=True), torch.eye(2)

@@ -19,6 +19,7 @@ HEADERS = (
     "kernels/conv/arguments.h",
     "kernels/sparse_abi.h",
     "launcher/support_abi.h",
+    "launcher/trace_abi.h",
 )
 _NUMBERS = {"int32_t": c_int32, "uint32_t": c_uint32, "int64_t": c_int64, "double": c_double}
 

@@ -102,16 +102,16 @@ class KernelSpec:
         # Planning looks specs up hundreds of times, and a string remembers its hash.
         return hash(self.name)
 
-    @property
+    @cached_property
     def operation(self) -> Operation:
         """Only GEMM kernels have one."""
         return custom_operation(self.graph) if self.graph else OPERATIONS[self.op]
 
-    @property
+    @cached_property
     def epilogue(self) -> Epilogue:
         return self.operation.epilogue
 
-    @property
+    @cached_property
     def operand(self) -> DType:
         return DTYPES[self.dtype_a]
 
@@ -119,30 +119,30 @@ class KernelSpec:
     def accumulator(self) -> DType:
         return DTYPES[self.operand.accumulator]
 
-    @property
+    @cached_property
     def dense_op(self) -> str:
         """The op without its "grouped_" prefix. A complex GEMM counts as `gemm`."""
         return "gemm" if self.op == "complex_gemm" else self.op.removeprefix(GROUPED)
 
-    @property
+    @cached_property
     def ragged(self) -> str | None:
         """The axis that the groups cut. TMA can start anywhere along `a`'s outer axis only."""
         if not self.op.startswith(GROUPED):
             return None
         return "m" if self.layout[0] == "r" else "k"
 
-    @property
+    @cached_property
     def promotes(self) -> bool:
         """Whether the sums of each block of K are added up outside the tensor cores."""
         is_accurate_fp8 = self.dtype_a in FP8_TYPES and not (self.fast_accum or self.is_blackwell)
         has_blocks = self.scale_block is not None and self.scale_type is None
         return self.dense_op == "scaled_gemm" and (is_accurate_fp8 or has_blocks)
 
-    @property
+    @cached_property
     def is_blackwell(self) -> bool:
         return self.schedule in BLACKWELL_SCHEDULES
 
-    @property
+    @cached_property
     def uses_tma(self) -> bool:
         return self.schedule in HOPPER_SCHEDULES or self.is_blackwell
 
@@ -151,21 +151,21 @@ class KernelSpec:
         """Blocks that compute one tile together. They are neighbours along M in their cluster."""
         return 2 if self.schedule == "2sm" else 1
 
-    @property
+    @cached_property
     def block_rows(self) -> int:
         return self.tile[0] // self.mma_blocks
 
-    @property
+    @cached_property
     def block_columns(self) -> int:
         """Columns of the result that one block writes: half the tile's for a gate."""
         return self.tile[1] // self.epilogue.products
 
-    @property
+    @cached_property
     def stored_k(self) -> int:
         """The tile's K in the elements of a tensor, each of which holds two of FP4."""
         return self.tile[2] * self.operand.bits // self.operand.storage.bits
 
-    @property
+    @cached_property
     def cluster_size(self) -> int:
         return self.cluster[0] * self.cluster[1] * self.cluster[2]
 

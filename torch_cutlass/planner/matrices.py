@@ -6,6 +6,7 @@ from functools import cached_property
 from math import prod
 
 from ..catalog.dtypes import DType
+from .tracing import least
 from .views import TMA_ALIGNMENT_BYTES, View
 
 # The size of a cache line.
@@ -31,7 +32,7 @@ def round_up(size: int, step: int) -> int:
 
 def spans(size: int, step: int) -> list[tuple[int, int]]:
     """The start and the size of each part of an axis that is cut every `step`."""
-    return [(start, min(step, size - start)) for start in range(0, size, step)]
+    return [(i * step, least(step, size - i * step)) for i in range(ceil_div(size, step))]
 
 
 def padded_length(length: int, dtype: DType) -> int:
@@ -182,7 +183,7 @@ class Need:
         span = ((matrix.shape[outer] - 1) * leading + length) * size
         # A single row has no stride of its own, but its tensor map does.
         spare = self.spare_rows and self.spare_rows * matrix.strides_as(self.major)[outer] * size
-        if span < TMA_FILL_SPAN_BYTES <= span + spare:
+        if spare and span < TMA_FILL_SPAN_BYTES <= span + spare:
             return False
         address = matrix.misalignment + matrix.offset * size
         end = length * size if self.whole_rows else 0

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from ..catalog.abi import ConvArgs
 from ..catalog.dtypes import DType
 from ..catalog.spec import KernelSpec
+from .tracing import Symbol
 from .views import View, packed_strides
 
 # Entries that the launcher itself exports.
@@ -51,6 +52,14 @@ class Relocation(NamedTuple):
     source: str
 
 
+class Patch(NamedTuple):
+    """A field of a step's arguments that a trace computes."""
+
+    position: int
+    size: int
+    symbol: Symbol
+
+
 @dataclass(frozen=True)
 class Step:
     # A kernel's name, or one of LAUNCHER_ENTRIES. The symbol is "tc_" and this.
@@ -58,6 +67,7 @@ class Step:
     # A struct of catalog.abi. The launcher fills in the header's device and stream.
     arguments: Structure
     relocations: tuple[Relocation, ...]
+    patches: tuple[Patch, ...] = ()
 
     def __str__(self) -> str:
         arguments = self.arguments

@@ -1,32 +1,35 @@
 """The planner's entry points."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from math import inf
+from functools import reduce
 from types import MappingProxyType
 
 from ..catalog.abi import ConvArgs
 from ..catalog.spec import KernelSpec
 from .gemm.candidates import Candidate, Config, Search
-from .gemm.long_sums import DRIFTS
+from .gemm.choice import choose
 from .gemm.matmul import Matmul, canonicalize
+from .gemm.ranking import Entrants, Ranking, rank
 from .gemm.scaling import SCALE_FIELDS
 from .gemm.sequence import GemmSequence
 from .gemm.support import admit, check_format, why_second_choice, widened
 from .gpus import Gpu
+from .ladders import OCTAVES
 from .matrices import Matrix, Need
 from .plan import LAUNCHER_ENTRIES, Plan, PlanError
 from .problem import Options, Problem
 from .standalone import LauncherProblem, Standalone
-from .support import NO_SCHEDULE, check_options, why_slower
+from .support import check_options
+from .tracing import Extent, Question, ask, ceiling, is_tracing, refuse_tracing, size_class
 from .views import TMA_ALIGNMENT_BYTES
 
 AnyProblem = Problem | Standalone | LauncherProblem
 __all__ = ["AnyProblem", "Config", "candidate_plans", "make_plan", "tuning_key"]
 
-# Once this many kernels have candidates, one tile fits well, so those that need more copies are
-# not priced. That makes planning much quicker.
-ENOUGH_KERNELS = 12
+# Sizes are hashed as digits in this base, modulo this prime.
+HASH_BASE, HASH_PRIME = 65599, (1 << 31) - 1
 
 
 def make_plan(
@@ -36,8 +39,9 @@ def make_plan(
     options: Options,
     tuned: Mapping[str, Config] = MappingProxyType({}),
 ) -> Plan:
-    """The candidate that `tuned` names for the problem, or else the one estimated fastest."""
+    """The candidate that `tuned` names for the problem, or else the choice for its size class."""
     if isinstance(problem, LauncherProblem):
+        ask(Question([Extent(problem.tokens, OCTAVES, problem.tokens)], 0, lambda _: None))
         return _overlapped(problem.plan(gpu), gpu, options)
     check_options(problem.name, specs, gpu, options)
     if isinstance(problem, Standalone):
@@ -47,27 +51,30 @@ def make_plan(
     if not matmul.multiplies:
         return _overlapped(GemmSequence(matmul, None).plan(matmul.results), gpu, options)
 
-    ranked, rejected = _rank(matmul, specs, gpu, options)
-    wanted = tuned.get(_key(matmul, options)) if tuned else None
-    measured = wanted and next((each for each in ranked if each.choice == wanted), None)
-    best = measured or ranked[0]
-    losers: dict[str, str] = {}
-    for each in ranked:
-        if each.spec is not best.spec and each.spec.name not in losers:
-            estimate = why_slower(each.seconds, best.seconds)
-            losers[each.spec.name] = "tuning chose another kernel" if measured else estimate
+    entrants, rejected = _entrants(matmul, specs, gpu, options)
+    wanted = _tuned_config(matmul, options, tuned)
+    ranking = wanted and _all_candidates(matmul, entrants, gpu, options)
+    if ranking and (best := next((x for x in ranking.candidates if x.config == wanted), None)):
+        others = (each.spec.name for each in ranking.candidates if each.spec is not best.spec)
+        losers = dict.fromkeys(others, "tuning chose another kernel") | ranking.rejected
+    else:
+        best, losers = _chosen(matmul, entrants, gpu, options)
+        wanted = None
     plan = _overlapped(_encode(matmul, best), gpu, options)
-    return replace(plan, rejected=losers | rejected, is_tuned=bool(measured))
+    return replace(plan, rejected=losers | rejected, is_tuned=bool(wanted))
 
 
 def candidate_plans(
     problem: Problem, specs: Sequence[KernelSpec], gpu: Gpu, options: Options
 ) -> Iterator[tuple[Config, Plan]]:
-    """Best estimate first. Empty if there is nothing to multiply."""
+    """The untuned choice, then the others by their estimates. None for an empty product."""
     check_options(problem.name, specs, gpu, options)
     matmul = widened(canonicalize(problem, options), specs, gpu, options)
-    ranked = _rank(matmul, specs, gpu, options)[0] if matmul.multiplies else []
-    return ((each.choice, _overlapped(_encode(matmul, each), gpu, options)) for each in ranked)
+    if not matmul.multiplies:
+        return iter(())
+    entrants, _ = _entrants(matmul, specs, gpu, options)
+    ranked = _all_candidates(matmul, entrants, gpu, options).candidates
+    return ((each.config, _overlapped(_encode(matmul, each), gpu, options)) for each in ranked)
 
 
 def tuning_key(problem: Problem, options: Options) -> str:
@@ -118,42 +125,74 @@ def _layout_word(matrix: Matrix) -> str:
     return "strided"
 
 
-def _rank(
-    matmul: Matmul, specs: Sequence[KernelSpec], gpu: Gpu, options: Options, may_drift: bool = False
-) -> tuple[list[Candidate], dict[str, str]]:
-    """The candidates, best first, and the reason against each kernel that has none."""
+def _entrants(
+    matmul: Matmul, specs: Sequence[KernelSpec], gpu: Gpu, options: Options
+) -> tuple[Entrants, dict[str, str]]:
     admitted, rejected = admit(matmul, specs, gpu, options)
-    search = Search(matmul, gpu, options, may_drift)
-    ranked: list[Candidate] = []
-    overheads: list[float] = []
-    entries = [(spec, why_second_choice(spec, matmul), search.overhead(spec)) for spec in admitted]
-    has_first_choice, unmeasured_overhead = False, inf
-    for spec, why_second, overhead in sorted(entries, key=lambda x: (bool(x[1]), x[2])):
-        if has_first_choice and why_second:
-            rejected[spec.name] = why_second
-        elif len(overheads) >= ENOUGH_KERNELS and overhead > overheads[-1]:
-            rejected[spec.name] = "it needs a copy or a finish that many others do not"
-        elif overhead > unmeasured_overhead:
-            rejected[spec.name] = "it needs a copy or a finish, for a gain that was never measured"
-        elif found := list(search.candidates(spec)):
-            ranked += found
-            overheads.append(overhead)
-            has_first_choice |= not why_second
-            if spec.is_blackwell:
-                unmeasured_overhead = overhead
+    return tuple((spec, why_second_choice(spec, matmul)) for spec in admitted), rejected
+
+
+def _tuned_config(matmul: Matmul, options: Options, tuned: Mapping[str, Config]) -> Config | None:
+    if tuned and not is_tracing():
+        return tuned.get(_key(matmul, options))
+    if tuned and _has_tuned_sizes(matmul, tuned):
+        refuse_tracing()
+    return None
+
+
+def _has_tuned_sizes(matmul: Matmul, tuned: Mapping[str, Config]) -> bool:
+    """It may err towards yes. A trace then needs one guard, however many entries there are."""
+
+    def hashed(*sizes: int) -> int:
+        return reduce(lambda total, size: (total * HASH_BASE + size) % HASH_PRIME, sizes, 0)
+
+    found = (
+        re.search(r" (\d{1,18})x(\d{1,18})x(\d{1,18})x(\d{1,18}) ", key.lower()) for key in tuned
+    )
+    hashes = {hashed(*map(int, sizes.groups())) for sizes in found if sizes}
+    own = hashed(*matmul.shape, matmul.k)
+    return bool(ceiling(own, (*sorted(hashes), HASH_PRIME)) == own)
+
+
+def _chosen(
+    matmul: Matmul, entrants: Entrants, gpu: Gpu, options: Options
+) -> tuple[Candidate, dict[str, str]]:
+    """The size class's tactic, and why the other kernels lost. A trace leaves out the reasons."""
+    # MX and NVFP4 scales lie in atoms, which a class does not describe.
+    if not (matmul.problem.scales and matmul.problem.scales.scale_type):
+        choice, search = choose(matmul, entrants, gpu, options), Search(matmul, gpu, options)
+        question = choice.question(matmul, search)
+        if is_tracing():
+            if (tactic := ask(question)) and (best := search.bind(tactic)):
+                return best, {}
         else:
-            rejected[spec.name] = DRIFTS if search.longest(spec) < matmul.k else NO_SCHEDULE
-    if not ranked and not may_drift:
-        # Options that force a kernel are obeyed, even if it cannot split K.
-        return _rank(matmul, specs, gpu, options, may_drift=True)
-    if not ranked:
-        who = f"kernel {options.kernel} cannot" if options.kernel else "no kernel can"
-        raise PlanError(
-            f"{matmul.problem.name}: {who} run {_sizes(matmul)} with "
-            f"sm_margin={options.sm_margin} and batch_invariant={options.batch_invariant}; "
-            "relax those, or make smaller calls"
-        )
-    return sorted(ranked, key=lambda each: each.seconds), rejected
+            ranking = choice.ranking(*size_class(question.extents))
+            if ranking.candidates and (best := search.bind(ranking.candidates[0].tactic)):
+                return search.priced(best), ranking.reasons(best.spec)
+    # These sizes rule out the class's tactic, or it has none.
+    refuse_tracing()
+    ranking = _rank(matmul, entrants, gpu, options)
+    return ranking.candidates[0], ranking.reasons(ranking.candidates[0].spec)
+
+
+def _all_candidates(matmul: Matmul, entrants: Entrants, gpu: Gpu, options: Options) -> Ranking:
+    chosen, _ = _chosen(matmul, entrants, gpu, options)
+    ranked, rejected = _rank(matmul, entrants, gpu, options)
+    rejected.pop(chosen.spec.name, None)
+    return Ranking([chosen, *(each for each in ranked if each.config != chosen.config)], rejected)
+
+
+def _rank(matmul: Matmul, entrants: Entrants, gpu: Gpu, options: Options) -> Ranking:
+    """For these very sizes. Options that force a kernel are obeyed, even if it cannot split K."""
+    for may_drift in (False, True):
+        if (ranking := rank(Search(matmul, gpu, options, may_drift), entrants)).candidates:
+            return ranking
+    who = f"kernel {options.kernel} cannot" if options.kernel else "no kernel can"
+    raise PlanError(
+        f"{matmul.problem.name}: {who} run {_sizes(matmul)} with "
+        f"sm_margin={options.sm_margin} and batch_invariant={options.batch_invariant}; "
+        "relax those, or make smaller calls"
+    )
 
 
 def _encode(matmul: Matmul, candidate: Candidate) -> Plan:

@@ -80,7 +80,7 @@ class Problem:
     out_dtype: DType
     b_up: View | None = None
     # By port. Each broadcasts against the product. An absent one is None, as `c` is if beta is 0.
-    inputs: Mapping[str, View | None] = field(default_factory=dict)
+    inputs: Mapping[str, View | None] = field(default_factory=dict, hash=False)
     # The optional outputs to write.
     wanted: tuple[str, ...] = ()
     # If `operation` is "epilogue".

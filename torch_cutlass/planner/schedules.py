@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cache
+from math import floor
 from typing import NamedTuple
 
 from ..catalog.geometry import MAX_CLUSTER, WARP_THREADS, geometry
@@ -12,6 +14,7 @@ from .gpus import Gpu
 from .grouping import expected_tiles, filled_groups, most_entries
 from .matrices import ceil_div, round_up
 from .problem import Options
+from .tracing import gcd, least, most
 
 # A kernel multiplies a count of K steps by a count of workers in 32 bits.
 MAX_STEP_PRODUCT = (1 << 31) - 1
@@ -51,6 +54,10 @@ class Workload:
     # Whether the rows of `a` come through an index.
     gathers: bool = False
 
+    def __hash__(self) -> int:
+        # Hashing a size would pin it in a trace, and a plan has few workloads.
+        return self.epilogue_bytes
+
 
 @dataclass(frozen=True)
 class Schedule:
@@ -67,6 +74,35 @@ class Schedule:
     counter_words: int = 0
     cluster_split: int = 1
     is_dynamic: bool = False
+
+
+class Split(NamedTuple):
+    """A schedule without its sizes."""
+
+    in_cluster: int = 1
+    # Whether stream-K gives each tile as many workers. None if there is no stream-K.
+    is_even: bool | None = None
+    is_dynamic: bool = False
+
+    @classmethod
+    def of(cls, spec: KernelSpec, work: Workload, schedule: Schedule) -> "Split":
+        workers, rest = (
+            schedule.stream_k_workers,
+            tile_grid(spec, work).tiles - schedule.whole_tiles,
+        )
+        return cls(
+            schedule.cluster_split, workers % rest == 0 if workers else None, schedule.is_dynamic
+        )
+
+    def nearest(self) -> Iterator["Split | None"]:
+        """Itself, and then others by how little they differ. None is any."""
+        yield self
+        if self.is_even is not None:
+            yield self._replace(is_even=not self.is_even)
+        yield from map(
+            Split, sorted(range(1, MAX_CLUSTER + 1), key=lambda x: abs(x - self.in_cluster))
+        )
+        yield None
 
 
 class Grid(NamedTuple):
@@ -89,9 +125,11 @@ def tile_grid(spec: KernelSpec, work: Workload) -> Grid:
         tiles_m, tiles_n = tiles_m | 1, (tiles_m + 1) // 2
     elif spec.ragged == "m":
         of_each = expected_tiles(work.groups, work.m, tile_rows(spec))
-        tiles_m = min(round(filled_groups(work.groups, work.m) * of_each), _entries(spec, work))
+        tiles_m = least(
+            floor(filled_groups(work.groups, work.m) * of_each + 0.5), _entries(spec, work)
+        )
     elif spec.ragged == "k":
-        k_steps = round(expected_tiles(work.groups, work.k, spec.tile[2]))
+        k_steps = floor(expected_tiles(work.groups, work.k, spec.tile[2]) + 0.5)
     return Grid(work.batch * tiles_m * tiles_n, tiles_m, tiles_n, k_steps)
 
 
@@ -104,14 +142,19 @@ def _entries(spec: KernelSpec, work: Workload) -> int:
 
 
 def schedules(
-    spec: KernelSpec, work: Workload, gpu: Gpu, options: Options, longest: int | None = None
+    spec: KernelSpec,
+    work: Workload,
+    gpu: Gpu,
+    options: Options,
+    longest: int | None = None,
+    only: Split | None = None,
 ) -> Iterator[Schedule]:
     """Those that `options` allows, and in which no accumulator sums more of K than `longest`."""
     # A ragged K is split by cutting its groups.
-    if longest is None or work.k <= longest or spec.ragged == "k":
-        return _schedules(spec, work, gpu, options, 1)
+    if longest is None or spec.ragged == "k" or work.k <= longest:
+        return _schedules(spec, work, gpu, options, 1, only)
     parts = ceil_div(work.k, longest)
-    found = _schedules(spec, work, gpu, options, parts)
+    found = _schedules(spec, work, gpu, options, parts, only)
     return (each for each in found if _parts(spec, work, each) >= parts)
 
 
@@ -123,7 +166,7 @@ def _parts(spec: KernelSpec, work: Workload, schedule: Schedule) -> int:
 
 
 def _schedules(
-    spec: KernelSpec, work: Workload, gpu: Gpu, options: Options, parts: int
+    spec: KernelSpec, work: Workload, gpu: Gpu, options: Options, parts: int, only: Split | None
 ) -> Iterator[Schedule]:
     grid = tile_grid(spec, work)
     if not spec.uses_tma:
@@ -132,33 +175,32 @@ def _schedules(
     along_m, swizzle = _raster(spec, work, grid)
     sms = gpu.sms - options.sm_margin
     # A launch must have room for the worst routing.
-    most = _entries(spec, work) * grid.tiles_n if spec.ragged == "m" else grid.tiles
+    tiles = _entries(spec, work) * grid.tiles_n if spec.ragged == "m" else grid.tiles
+    workers = gpu.workers(spec.cluster_size, options.sm_margin)
+    whole = Schedule(least(workers, tiles), along_m, swizzle, grid.tiles)
     if spec.is_blackwell or is_variant(spec):
-        if most * spec.cluster_size <= MAX_BLOCKS and spec.cluster_size <= sms:
-            workers = gpu.workers(spec.cluster_size, options.sm_margin)
-            whole = Schedule(min(workers, most), along_m, swizzle, grid.tiles)
-            yield from _unsplit(spec, whole, workers, most, gpu, options)
+        if tiles * spec.cluster_size <= MAX_BLOCKS and spec.cluster_size <= sms:
+            found = _unsplit(spec, whole, workers, tiles, gpu, options)
+            yield from (each for each in found if not only or each.is_dynamic == only.is_dynamic)
         return
-    for split in _cluster_splits(spec, work, grid, gpu, options, parts):
+    for split in _cluster_splits(spec, work, grid, gpu, options, parts, only):
         blocks = spec.cluster_size * split
-        if most * blocks > MAX_BLOCKS or not gpu.holds(blocks):
+        if tiles * blocks > MAX_BLOCKS or not gpu.holds(blocks):
             continue
         if split > 1 or spec.schedule == "decode":
             # These blocks are not persistent, so only their number can keep SMs free.
-            if not options.sm_margin or most * blocks <= sms:
-                yield Schedule(most, along_m, swizzle, cluster_split=split)
+            if not options.sm_margin or tiles * blocks <= sms:
+                yield Schedule(tiles, along_m, swizzle, cluster_split=split)
         elif spec.cluster_size <= sms:
-            workers = gpu.workers(spec.cluster_size, options.sm_margin)
-            whole = Schedule(min(workers, most), along_m, swizzle, grid.tiles)
-            yield whole
+            yield from [] if only and only.is_even is not None else [whole]
             if _can_split(spec) and not options.batch_invariant:
-                yield from _stream_k(spec, grid, workers, whole)
+                yield from _stream_k(spec, grid, workers, whole, only)
 
 
 def _unsplit(
-    spec: KernelSpec, whole: Schedule, workers: int, most: int, gpu: Gpu, options: Options
+    spec: KernelSpec, whole: Schedule, workers: int, tiles: int, gpu: Gpu, options: Options
 ) -> Iterator[Schedule]:
-    """For up to `most` tiles. A dynamic schedule starts clusters wherever there is room."""
+    """For at most so many tiles. A dynamic schedule starts clusters wherever there is room."""
     if not gpu.holds(spec.cluster_size):
         return
     if spec.scheduler == "streamk":
@@ -170,8 +212,8 @@ def _unsplit(
         options.sm_margin and (spec.scheduler or spec.dynamic_cluster or spec.schedule == "plain")
     ):
         yield whole
-    if spec.family == "dsl" and most > workers and not options.sm_margin:
-        yield replace(whole, workers=most, is_dynamic=True)
+    if spec.family == "dsl" and tiles > workers and not options.sm_margin:
+        yield replace(whole, workers=tiles, is_dynamic=True)
 
 
 def _can_split(spec: KernelSpec) -> bool:
@@ -181,19 +223,29 @@ def _can_split(spec: KernelSpec) -> bool:
 
 
 def _cluster_splits(
-    spec: KernelSpec, work: Workload, grid: Grid, gpu: Gpu, options: Options, parts: int
-) -> list[int]:
+    spec: KernelSpec,
+    work: Workload,
+    grid: Grid,
+    gpu: Gpu,
+    options: Options,
+    parts: int,
+    only: Split | None,
+) -> Iterator[int]:
     if options.batch_invariant:
         split = invariant_split(spec, work.n, work.k, gpu, options, parts)
         tile_k = SCALE_BLOCK if spec.operation.is_quantized else INVARIANT_TILE_K
-        is_able = split == 1 or (spec.tile[2] == tile_k and _fits_cluster(spec, split))
-        return [split] if is_able else []
-    blocks = geometry(spec).resident_blocks if spec.family == "dsl" else 1
-    splits = range(2, min(MAX_CLUSTER, grid.k_steps // 2) + 1)
-    # A split pays only within one wave, but a long sum may need one in any case.
-    size = spec.cluster_size
-    useful = [s for s in splits if s == parts or grid.tiles <= blocks * gpu.workers(size * s)]
-    return [1, *(split for split in useful if _fits_cluster(spec, split))]
+        if split == 1 or (spec.tile[2] == tile_k and split in _fitting_splits(spec)):
+            yield split
+        return
+    if not only or only.in_cluster == 1:
+        yield 1
+    for split in _fitting_splits(spec):
+        if (only and split != only.in_cluster) or grid.k_steps < 2 * split:
+            continue
+        # A split pays only within one wave, but a long sum may need one in any case.
+        blocks = geometry(spec).resident_blocks if spec.family == "dsl" else 1
+        if (split == parts) | (grid.tiles <= blocks * gpu.workers(spec.cluster_size * split)):
+            yield split
 
 
 def invariant_split(
@@ -217,32 +269,41 @@ def invariant_split(
     return split
 
 
-def _fits_cluster(spec: KernelSpec, split: int) -> bool:
-    if not _can_split(spec) or spec.cluster_size * split > MAX_CLUSTER:
-        return False
-    shape = geometry(spec)
+@cache
+def _fitting_splits(spec: KernelSpec) -> tuple[int, ...]:
+    """The numbers of parts, above 1, that the kernel can split K into within a cluster."""
+    if not _can_split(spec):
+        return ()
+    shape, splits = geometry(spec), range(2, MAX_CLUSTER // spec.cluster_size + 1)
     # A block receives every part of the rows of its share of the warps, in its drained stages.
-    received = round_up(shape.math_warps, split) * shape.accumulators * WARP_THREADS * 4
-    return spec.schedule == "decode" or received <= shape.stages * shape.stage_bytes
+    of_warp, room = shape.accumulators * WARP_THREADS * 4, shape.stages * shape.stage_bytes
+    is_decode = spec.schedule == "decode"
+    return tuple(x for x in splits if is_decode or round_up(shape.math_warps, x) * of_warp <= room)
 
 
-def _stream_k(spec: KernelSpec, grid: Grid, workers: int, whole: Schedule) -> Iterator[Schedule]:
+def _stream_k(
+    spec: KernelSpec, grid: Grid, workers: int, whole: Schedule, only: Split | None
+) -> Iterator[Schedule]:
     """Stream-K over the last wave's tiles: with as many workers for each, or with all workers."""
     split = grid.tiles % workers
-    if not split or split * grid.k_steps * workers > MAX_STEP_PRODUCT:
+    if (only and only.is_even is None) or not split:
         return
-    most = min(workers, split * MAX_WORKERS_PER_TILE, split * grid.k_steps // LEAST_SHARE)
-    for stream_k_workers in sorted({most // split * split, most}):
-        if stream_k_workers > split:
+    if split * grid.k_steps * workers > MAX_STEP_PRODUCT:
+        return
+    usable = least(workers, split * MAX_WORKERS_PER_TILE, split * grid.k_steps // LEAST_SHARE)
+    even = usable // split * split
+    if only:
+        counts = [even if only.is_even else usable]
+    else:
+        counts = [even] if even == usable else [even, usable]
+    for count in counts:
+        if count > split:
             yield replace(
                 whole,
-                workers=max(whole.workers, stream_k_workers),
+                workers=most(whole.workers, count),
                 whole_tiles=grid.tiles - split,
-                stream_k_workers=stream_k_workers,
-                partial_floats=(stream_k_workers + split)
-                * spec.cluster_size
-                * spec.tile[0]
-                * spec.tile[1],
+                stream_k_workers=count,
+                partial_floats=(count + split) * spec.cluster_size * spec.tile[0] * spec.tile[1],
                 counter_words=split * spec.cluster_size * geometry(spec).math_warps,
             )
 
@@ -252,8 +313,7 @@ def _raster(spec: KernelSpec, work: Workload, grid: Grid) -> tuple[bool, int]:
         return work.m // (work.groups if spec.ragged == "m" else 1) < work.n, 1
     if spec.family == "cutlass":
         # CUTLASS pads both axes of the grid to a multiple of its swizzle, so that must divide both.
-        sizes = (size for size in (8, 4, 2, 1) if grid.tiles_m % size == grid.tiles_n % size == 0)
-        return work.m < work.n, next(sizes)
+        return work.m < work.n, gcd(8, grid.tiles_m, grid.tiles_n)
     along_m = work.n <= (work.m // work.groups if spec.ragged == "m" else work.m)
     breadth = grid.tiles_n if along_m else grid.tiles_m
     wanted = max(

@@ -23,5 +23,10 @@ class Standalone(ABC):
 class LauncherProblem(ABC):
     """The launcher's own kernels run it, so there is no kernel to choose."""
 
+    @property
+    @abstractmethod
+    def tokens(self) -> int:
+        """The size of the axis that is likely to change from call to call."""
+
     @abstractmethod
     def plan(self, gpu: Gpu) -> Plan: ...

@@ -3,11 +3,13 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
+from math import prod
 from typing import Any, NamedTuple
 
 import torch
 
 from ..planner.problem import Options
+from ..planner.tracing import is_tracing
 from ..planner.views import TMA_ALIGNMENT_BYTES
 from .options import numbered_options
 
@@ -37,7 +39,20 @@ class Operand:
         misalignment = (offset_bytes if tensor.is_meta else tensor.data_ptr()) % TMA_ALIGNMENT_BYTES
         return cls(tensor.device, tensor.dtype, tuple(tensor.shape), tensor.stride(), misalignment)
 
-    def stand_in(self) -> torch.Tensor:
+    @property
+    def itemsize(self) -> int:
+        return self.dtype.itemsize
+
+    def dim(self) -> int:
+        return len(self.shape)
+
+    def numel(self) -> int:
+        return prod(self.shape)
+
+    def stand_in(self) -> "torch.Tensor | Operand":
+        """For an op's check. No tensor can hold a trace's sizes, so the check then gets this."""
+        if is_tracing():
+            return self
         return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device="meta")
 
 
@@ -72,11 +87,12 @@ def signature_of(schema: torch.FunctionSchema) -> str:
 
 def read_call(
     schema: torch.FunctionSchema,
-    key: Sequence[int],
+    form: Sequence[int],
+    axes: Sequence[int],
     floats: Sequence[float],
     dtype_codes: Mapping[torch.dtype, int],
 ) -> Call:
-    words = iter(key)
+    words, axis_words = iter(form), iter(axes)
     dtypes = {code: dtype for dtype, code in dtype_codes.items()}
     names = [argument.name for argument in schema.arguments]
     letters = dict(zip(names, signature_of(schema).upper(), strict=True))
@@ -100,13 +116,13 @@ def read_call(
             return read_dtype(name)
         device, dtype = _read_device(words), read_dtype(name)
         misalignment, rank = islice(words, 2)
-        axes = tuple(islice(words, 2 * rank))
+        own = tuple(islice(axis_words, 2 * rank))
         if missing_bytes := next(words):
             raise ArgumentError(
                 f"{schema.name.replace('::', '.')}: the storage of {name} was freed or shrunk, and "
-                f"lacks {missing_bytes} bytes for its shape {axes[::2]}; restore it before the call"
+                f"lacks {missing_bytes} bytes for its shape {own[::2]}; restore it before the call"
             )
-        return Operand(device, dtype, axes[::2], axes[1::2], misalignment)
+        return Operand(device, dtype, own[::2], own[1::2], misalignment)
 
     arguments = {name: read_argument(name, x) for name, x in zip(names, floats, strict=True)}
     distances = _read_distances(words, letters)

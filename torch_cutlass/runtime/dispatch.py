@@ -1,6 +1,6 @@
-"""Gives ops their CUDA kernels, and plans the calls that the launcher has not seen."""
+"""Gives ops their CUDA kernels, and plans the calls that the launcher cannot bind."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple, NoReturn
@@ -12,11 +12,14 @@ from ..planner.gpus import Gpu
 from ..planner.plan import Plan
 from ..planner.planning import AnyProblem
 from ..planner.problem import Options
+from ..planner.standalone import Standalone
+from ..planner.tracing import is_tracing
 from . import devices, packs
 from .calls import ArgumentError, Call, read_call, signature_of
-from .launcher import Launcher, installed_launcher
+from .choice_tables import TEACHER, Place, Table
+from .launcher import Launcher, Miss, installed_launcher
 from .libraries import LibraryError
-from .operators import OPERATORS, Operator
+from .operators import OPERATORS, Operator, Ranks
 from .overlap import overlap, overlaps_itself
 from .settings import forget_plans
 from .shares import Share
@@ -35,14 +38,21 @@ class PlannedCall(NamedTuple):
 _recordings: dict[object, list[PlannedCall]] = {}
 
 
-def register(name: str, check: Callable[..., object], problem: Callable[..., AnyProblem]) -> None:
+def register(
+    name: str,
+    check: Callable[..., object],
+    problem: Callable[..., AnyProblem],
+    folds_beside: Mapping[str, Ranks] | None = None,
+) -> None:
     """Install the CUDA kernel of `torch.ops.cutlass.<name>`, which is already defined.
 
     Both functions take the schema's arguments by name. `check` gets meta tensors, and raises on
     bad input; `problem` gets a View for each tensor and a DType for each dtype. Their outcome is
     cached, so of a float they may ask only whether it is 0, 1 or another whole number in int32.
+    Unless the problem is Standalone they are also traced, and `check` then gets Operands.
     """
-    operator = Operator(schema_of(getattr(torch.ops.cutlass, name).default), check, problem)
+    schema = schema_of(getattr(torch.ops.cutlass, name).default)
+    operator = Operator(schema, check, problem, folds_beside)
     OPERATORS[name] = operator
     try:
         install(operator, installed_launcher(), "CUDA")
@@ -56,13 +66,9 @@ def register(name: str, check: Callable[..., object], problem: Callable[..., Any
 
 
 def install(operator: Operator, launcher: Launcher, dispatch_key: str) -> None:
-    schema = operator.schema
-
-    def planner(key: Sequence[int], floats: Sequence[float]) -> Plan:
-        return _plan(operator, read_call(schema, key, floats, launcher.dtype_codes))
-
-    names = [argument.name for argument in schema.arguments]
-    launcher.install(schema.name, dispatch_key, signature_of(schema), names, planner)
+    schema, planner = operator.schema, partial(_plan_miss, operator, launcher)
+    ranks = operator.folding_ranks
+    launcher.install(schema.name, dispatch_key, signature_of(schema), ranks, planner)
 
 
 @contextmanager
@@ -77,22 +83,52 @@ def record_plans() -> Iterator[list[PlannedCall]]:
         del _recordings[token]
 
 
-def _plan(operator: Operator, call: Call) -> Plan:
-    device = _shared_device(operator, call)
+def _plan_miss(operator: Operator, launcher: Launcher, miss: Miss) -> bool:
+    names = [argument.name for argument in operator.schema.arguments]
+
+    def read(form: Sequence[int], axes: Sequence[int]) -> Call:
+        return read_call(operator.schema, form, axes, miss.floats, launcher.dtype_codes)
+
+    def plan_folded(axes: Sequence[int]) -> Plan:
+        return _plan(operator, read(miss.folded.form, axes))
+
+    def new_table() -> Table:
+        return Table(launcher, names, [x.dim() for x in read(*miss.folded).operands.values()])
+
+    call = read(*miss.key)
+    problem = _pose(operator, call)
+    # A recording needs each call's own plan, so the launcher must not bind any by itself.
+    plan = _plan(operator, call) if _recordings else None
+    if not isinstance(problem, Standalone):
+        place = Place(launcher, miss.tables, miss.folded.form)
+        if TEACHER.bind(
+            place, new_table, miss.folded.axes, plan_folded, miss.program, is_published=not plan
+        ):
+            return True
+    launcher.fill(miss.program, plan or _plan(operator, call), names)
+    return False
+
+
+def _pose(operator: Operator, call: Call) -> AnyProblem:
+    _check_devices(operator, call)
     problem = operator.pose(call.arguments)
     _check_writes(operator, call)
-    gpu = devices.describe(device.index)
-    partition = devices.partition(device.index) if call.is_partitioned else ()
-    share = Share(call.sm_carveout, partition)
+    return problem
+
+
+def _plan(operator: Operator, call: Call) -> Plan:
+    problem, index = _pose(operator, call), next(iter(call.operands.values())).device.index
+    gpu = devices.describe(index)
+    share = Share(call.sm_carveout, devices.partition(index) if call.is_partitioned else ())
     plan = share.plan(partial(operator.plan, problem, packs.kernels()), gpu, call.options)
-    for recording in list(_recordings.values()):
+    for recording in () if is_tracing() else list(_recordings.values()):
         recording.append(
             PlannedCall(operator.name, problem, plan, call.options, gpu, call.arguments)
         )
     return plan
 
 
-def _shared_device(operator: Operator, call: Call) -> torch.device:
+def _check_devices(operator: Operator, call: Call) -> None:
     (first_name, first), *others = call.operands.items()
     for name, other in others:
         if other.device != first.device:
@@ -100,7 +136,6 @@ def _shared_device(operator: Operator, call: Call) -> torch.device:
                 f"{operator}: {name} is on {other.device} and {first_name} on "
                 f"{first.device}; all tensors must be on one device"
             )
-    return first.device
 
 
 def _check_writes(operator: Operator, call: Call) -> None:

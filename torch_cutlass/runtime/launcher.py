@@ -19,7 +19,7 @@ from ctypes import (
 from functools import cache, cached_property
 from pathlib import Path
 from types import TracebackType
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 
@@ -29,26 +29,59 @@ from ..catalog.manifest import LAUNCHER_FILE
 from ..compat import hidden_from_dynamo
 from ..host import driver
 from ..planner.plan import FINISH, LAUNCHER_ENTRIES, Plan, Step
+from ..planner.tracing import value_of
 from . import packs
-from .libraries import REBUILD, LibraryError, library_folder, open_library
+from .libraries import REBUILD, LibraryError, c_array, library_folder, open_library
 from .options import allows_tf32
 from .settings import SETTINGS
 
 # Equal to kProtocolVersion in csrc/launcher/ops.cpp.
-PROTOCOL_VERSION = 5
+PROTOCOL_VERSION = 6
 # For each op. A plan with its key takes about 2 KB.
 CACHED_PLANS = 4096
 
-# From a call's key and, for each argument, its value if it is a float.
-Planner = Callable[[Sequence[int], Sequence[float]], Plan]
+
+class Key(NamedTuple):
+    """csrc/launcher/call.h has the layout."""
+
+    form: tuple[int, ...]
+    axes: Sequence[int]
+
+
+class Miss(NamedTuple):
+    """A call that the launcher has no program for."""
+
+    key: Key
+    # With its leading axes as rows, if the op allows that.
+    folded: Key
+    # For each argument, its value if it is a float.
+    floats: Sequence[float]
+    # The addresses of the op's ChoiceTables, and of the Program to fill in.
+    tables: int
+    program: int
+
+
+# Fills in the program, and returns whether that is the folded call's.
+Planner = Callable[[Miss], bool]
 
 _WORDS = POINTER(c_int64)
+# An address and a count.
+_ARRAY = c_void_p, c_int64
 _PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "tc_set_carrier": (None, py_object),
-    "tc_register_op": (c_bool, *[c_char_p] * 4, py_object, py_object, c_void_p, c_int64),
+    "tc_register_op": (c_bool, *[c_char_p] * 4, *_ARRAY, py_object, py_object, c_void_p, c_int64),
     "tc_add_buffer": (None, c_void_p, c_int32, c_int64, _WORDS, _WORDS),
     "tc_add_step": (None, c_void_p, c_char_p, c_void_p, c_void_p, c_int64, _WORDS, c_int64),
     "tc_set_error": (None, c_void_p, c_char_p),
+    "tc_new_table": (c_void_p,),
+    "tc_delete_table": (None, c_void_p),
+    "tc_put_table": (None, c_void_p, *_ARRAY, c_void_p),
+    "tc_select": (c_int64, c_void_p, _WORDS, _WORDS),
+    "tc_assign": (None, c_void_p, _WORDS, c_int64),
+    "tc_bind": (c_bool, c_void_p, _WORDS, c_void_p),
+    "tc_draft": (c_void_p, c_void_p, *_ARRAY, *_ARRAY),
+    "tc_add_selector": (None, c_void_p, c_int64, *_ARRAY),
+    "tc_add_template": (None, c_void_p, _WORDS, c_int64, *_ARRAY),
     "tc_occupancy_probe": (c_int, POINTER(c_void_p)),
 }
 # The launcher may call these for as long as the process lives.
@@ -97,25 +130,36 @@ class Launcher:
         }
 
     def install(
-        self, op: str, dispatch_key: str, signature: str, names: Sequence[str], planner: Planner
+        self,
+        op: str,
+        dispatch_key: str,
+        signature: str,
+        folding_ranks: Sequence[tuple[int, int]],
+        planner: Planner,
     ) -> None:
-        """Give "namespace::name", whose arguments are `names`, a kernel that runs plans."""
+        """Give "namespace::name" a kernel that runs plans."""
 
         @hidden_from_dynamo
-        def plan(key: int, length: int, values: int, program: int) -> None:
-            words, floats = cast(key, _WORDS), cast(values, POINTER(c_double))
+        def plan(*words: int) -> bool:
+            *spans, values, tables, program = words
+            pairs = zip(spans[::2], spans[1::2], strict=True)
+            arrays = [tuple(cast(address, _WORDS)[:length]) for address, length in pairs]
+            floats = cast(values, POINTER(c_double))[: len(signature)]
             try:
-                self._fill(program, planner(words[:length], floats[: len(names)]), names)
+                return planner(Miss(Key(*arrays[:2]), Key(*arrays[2:]), floats, tables, program))
             except Exception as error:
-                if not _is_refusal(error):
+                if not is_refusal(error):
                     raise
                 message = str(error) or repr(error)
                 self.library.tc_set_error(program, message.encode(errors="replace"))
+                return False
 
         callbacks = plan, allows_tf32
         _callbacks.append((callbacks, SETTINGS, Carrier))
         texts = (text.encode() for text in (*op.split("::"), dispatch_key, signature))
-        if not self.library.tc_register_op(*texts, *callbacks, byref(SETTINGS), CACHED_PLANS):
+        ranks = _words([rank for pair in folding_ranks for rank in pair]), len(folding_ranks)
+        settings = byref(SETTINGS), CACHED_PLANS
+        if not self.library.tc_register_op(*texts, *ranks, *callbacks, *settings):
             raise LibraryError(f"the launcher could not register {op}; {REBUILD}")
 
     def entry(self, step: Step) -> c_void_p:
@@ -135,7 +179,7 @@ class Launcher:
             )
         return function.value or 0
 
-    def _fill(self, program: int, plan: Plan, names: Sequence[str]) -> None:
+    def fill(self, program: int, plan: Plan, names: Sequence[str]) -> None:
         buffers = (*plan.results, *plan.workspace)
         for buffer in buffers:
             dtype = getattr(torch, buffer.dtype.torch_name)
@@ -161,10 +205,10 @@ def installed_launcher() -> Launcher:
 
 
 def _words(values: Sequence[int]) -> "Array[c_int64]":
-    return (c_int64 * len(values))(*values)
+    return c_array(c_int64, [value_of(each) for each in values])
 
 
-def _is_refusal(error: Exception) -> bool:
+def is_refusal(error: Exception) -> bool:
     """A refusal is thrown by the launcher, so that callers in C++ get its message too.
 
     Any other exception, such as a signal handler's, keeps its type.

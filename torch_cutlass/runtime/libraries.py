@@ -1,6 +1,8 @@
 """Finds and opens the shared libraries that a build makes."""
 
-from ctypes import CDLL, CFUNCTYPE
+from array import array
+from collections.abc import Sequence
+from ctypes import CDLL, CFUNCTYPE, Array
 from hashlib import sha256
 from pathlib import Path
 from typing import Any
@@ -78,3 +80,8 @@ def _load_dsl_runtime(pack: Path) -> None:
 
 def _cause(error: OSError, path: Path) -> str:
     return error.strerror or str(error).removeprefix(f"{path}: ")
+
+
+def c_array(element: Any, values: Sequence[float]) -> "Array[Any]":
+    filled: Array[Any] = (element * len(values)).from_buffer(array(element._type_, values))
+    return filled

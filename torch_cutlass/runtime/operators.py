@@ -13,12 +13,18 @@ from ..planner.plan import Plan
 from ..planner.planning import AnyProblem, make_plan, tuning_key
 from ..planner.problem import Options, Problem
 from ..planner.standalone import Standalone
+from ..planner.tracing import is_tracing
 from ..planner.views import View
 from . import tuning
 from .calls import ArgumentError, Operand
 from .devices import has_run
 from .dtypes import torch_name
 from .old_packs import plan_avoiding_old_packs
+
+# The least and the most.
+Ranks = tuple[int, int]
+ANY_RANK = 1 << 16
+MATRIX: Ranks = (2, 2)
 
 
 @dataclass(frozen=True)
@@ -27,6 +33,17 @@ class Operator:
     # Both take the schema's arguments by name: one as meta tensors, the other as views.
     check: Callable[..., object]
     problem: Callable[..., AnyProblem]
+    # If set, the first argument's leading axes are just rows, and pass on to each result, whenever
+    # these tensors have such ranks and any others are vectors.
+    folds_beside: Mapping[str, Ranks] | None = None
+
+    @property
+    def folding_ranks(self) -> list[Ranks]:
+        """For each argument, if the op folds."""
+        if self.folds_beside is None:
+            return []
+        others = (self.folds_beside.get(x.name, (0, 1)) for x in self.schema.arguments[1:])
+        return [(1, ANY_RANK), *others]
 
     def __str__(self) -> str:
         return self.schema.name.replace("::", ".")
@@ -67,7 +84,7 @@ class Operator:
         plan = (
             plan_avoiding_old_packs(self.name, specs, plan_with) if is_loaded else plan_with(specs)
         )
-        if tuned and isinstance(problem, Problem) and not plan.is_tuned:
+        if tuned and isinstance(problem, Problem) and not (plan.is_tuned or is_tracing()):
             key = tuning_key(problem, options)
             if key in tuned and tuned[key].kernel not in withheld:
                 tuning.warn_stale(key, tuned[key])

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
+from itertools import pairwise
 
 from .calls import Operand
 
@@ -12,6 +13,9 @@ _Term = tuple[int, int, int]
 def overlaps_itself(x: Operand) -> bool:
     """Whether two indices, which first differ on some axis, name one element."""
     axes = sorted(zip(x.strides, x.shape, strict=True), reverse=True)
+    # The usual case, which a trace can follow for any sizes.
+    if all(outer >= size * inner for (outer, _), (inner, size) in pairwise([*axes, (1, 1)])):
+        return False
     free = [(stride, 1 - size, size - 1) for stride, size in axes]
     return 0 not in x.shape and any(
         size > 1 and _can_sum([(stride, 1, size - 1), *free[axis + 1 :]], 0)

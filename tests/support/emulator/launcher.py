@@ -1,6 +1,7 @@
 """Runs the real launcher and planner on CPU tensors, with the emulator for an H100's kernels."""
 
 from ctypes import CFUNCTYPE, c_int, c_void_p, cast
+from dataclasses import replace
 from functools import cache, partial
 from itertools import count
 
@@ -14,7 +15,7 @@ from torch_cutlass.codegen.build import build_launcher
 from torch_cutlass.planner.gpus import GPUS
 from torch_cutlass.runtime import devices, dispatch, packs
 from torch_cutlass.runtime.launcher import Launcher
-from torch_cutlass.runtime.operators import OPERATORS, Operator
+from torch_cutlass.runtime.operators import OPERATORS
 from torch_cutlass.runtime.settings import forget_plans
 
 GPU = GPUS["H100"]
@@ -48,7 +49,7 @@ class EmulatedLauncher(Launcher):
         _libraries.append(library := torch.library.Library(space, "DEF"))
         library.define(str(original.schema).removeprefix("cutlass::"))
         op = getattr(getattr(torch.ops, space), name).default
-        dispatch.install(Operator(op._schema, original.check, original.problem), self, "CPU")
+        dispatch.install(replace(original, schema=op._schema), self, "CPU")
         return op
 
     def _enter(self, name, address):

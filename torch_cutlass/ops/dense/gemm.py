@@ -11,6 +11,7 @@ from ...catalog.dtypes import DType
 from ...compat import DispatchKeySet, OpOverload
 from ...planner.problem import Problem
 from ...planner.views import View
+from ...runtime.operators import MATRIX
 from ..dispatch.activations import ACTIVATIONS
 from ..dispatch.arithmetic import default_result, factors, is_integer, pre_activation
 from ..dispatch.autograd import (
@@ -229,7 +230,7 @@ def record_gemm(
     return results if saves == always_saves else results[0]
 
 
-implement(GEMM, check, reference, problem)
+implement(GEMM, check, reference, problem, folds_beside={"b": MATRIX})
 differentiate_product(GEMM, record_gemm, b_is_weight=False)
 
 implement(
@@ -237,6 +238,7 @@ implement(
     lambda **arguments: 2 * check(**arguments),
     reference,
     lambda **arguments: replace(problem(**arguments), wanted=("pre",)),
+    folds_beside={"b": MATRIX},
 )
 differentiate(GEMM_SAVING, partial(record_gemm, always_saves=True))
 

@@ -7,6 +7,7 @@ from torch import Tensor
 from ...compat import DispatchKeySet
 from ...planner.problem import Problem
 from ...planner.views import View
+from ...runtime.operators import MATRIX
 from ..dispatch.arithmetic import default_result, pre_activation
 from ..dispatch.checks import Checks
 from ..dispatch.describe import describe
@@ -86,6 +87,6 @@ def _record(
         raise
 
 
-implement(LINEAR, check, _reference, _problem)
+implement(LINEAR, check, _reference, _problem, folds_beside={"weight": MATRIX})
 differentiate_product(LINEAR, _record, b_is_weight=True)
 describe(LINEAR, "...k, nk, +...n -> ...n", activated=True, general=_as_gemm)

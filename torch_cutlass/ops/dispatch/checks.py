@@ -26,8 +26,8 @@ def shape_of(tensor: Tensor) -> tuple[int, ...]:
 
 def known(condition: bool | torch.SymBool) -> bool:
     """Whether `condition` always holds. A choice made for speed must not guard a compiled graph."""
-    if isinstance(condition, bool):
-        return condition
+    if not isinstance(condition, torch.SymBool):
+        return bool(condition)
     # Slow to import, but already loaded wherever sizes are symbolic.
     from torch.fx.experimental.symbolic_shapes import statically_known_true
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from ...compat import OpOverload, hidden_from_dynamo, name_of, schema_of
 from ...planner.planning import AnyProblem
 from ...runtime import dispatch
+from ...runtime.operators import Ranks
 from .storage import check_storage
 
 Kernel = TypeVar("Kernel", bound=Callable[..., Any])
@@ -62,6 +63,7 @@ def implement(
     check: Callable[..., Sequence[Result]],
     reference: Callable[..., Sequence[Tensor]],
     problem: Callable[..., AnyProblem],
+    folds_beside: Mapping[str, Ranks] | None = None,
 ) -> None:
     """Installs the fake, CPU and CUDA kernels, all behind the one `check`.
 
@@ -87,7 +89,7 @@ def implement(
             result.copy_(value)
         return returned(results)
 
-    dispatch.register(name_of(op), check, problem)
+    dispatch.register(name_of(op), check, problem, folds_beside)
 
 
 def by_name(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:

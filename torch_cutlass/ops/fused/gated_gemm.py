@@ -10,6 +10,7 @@ from ...catalog.epilogues.definitions.mlp import GATE
 from ...compat import DispatchKeySet
 from ...planner.problem import Problem
 from ...planner.views import View
+from ...runtime.operators import MATRIX
 from ..dense.derivatives import (
     form_of,
     left_gradient,
@@ -124,7 +125,9 @@ def _record_saving(keyset: DispatchKeySet, *operands: Tensor, activation: str = 
     return _record(keyset, activation, *operands)
 
 
-implement(GATED_GEMM, _check, _reference, _problem)
+_RANKS = {"b_gate": MATRIX, "b_up": MATRIX}
+
+implement(GATED_GEMM, _check, _reference, _problem, folds_beside=_RANKS)
 differentiate(GATED_GEMM, lambda *args, **kwargs: _record_saving(*args, **kwargs)[0])
 describe(GATED_GEMM, "...mk, ...kn, ...kn -> ...mn", activated=True)
 
@@ -133,6 +136,7 @@ implement(
     lambda **arguments: 3 * _check(**arguments),
     _reference,
     lambda **arguments: replace(_problem(**arguments), wanted=("pre", "pre_up")),
+    folds_beside=_RANKS,
 )
 differentiate(GATED_GEMM_SAVING, _record_saving)
 describe(GATED_GEMM_SAVING, "...mk, ...kn, ...kn -> ...mn, ...mn, ...mn", activated=True)

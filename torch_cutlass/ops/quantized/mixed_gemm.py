@@ -11,6 +11,7 @@ from ...catalog.quantized import DEFAULT_ZEROS
 from ...planner.problem import Problem, Scales
 from ...planner.views import View
 from ...runtime.dtypes import FLOAT_DTYPES, HALF_DTYPES
+from ...runtime.operators import ANY_RANK, MATRIX
 from ..dispatch.arithmetic import linear_epilogue
 from ..dispatch.autograd import differentiate
 from ..dispatch.derivatives import Derivatives, record_by
@@ -172,10 +173,12 @@ _record_grad = record_by(
     MIXED_GRAD, _second_gradients, partial(_tangent, MIXED_GRAD), grad=_PACKED.names
 )
 
-implement(MIXED_GEMM, _check, _reference, _problem)
+_RANKS = {"weight": (3, ANY_RANK), "scales": MATRIX, "zeros": MATRIX}
+
+implement(MIXED_GEMM, _check, _reference, _problem, folds_beside=_RANKS)
 differentiate(MIXED_GEMM, _record)
 describe(MIXED_GEMM, "...k, nK_, *KN, *KN, +n -> ...n")
 
-implement(MIXED_GRAD, _check_grad, _grad_reference, _grad_problem)
+implement(MIXED_GRAD, _check_grad, _grad_reference, _grad_problem, folds_beside=_RANKS)
 differentiate(MIXED_GRAD, _record_grad)
 describe(MIXED_GRAD, "...n, nK_, *KN, *KN -> ...k")

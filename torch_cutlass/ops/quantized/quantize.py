@@ -182,7 +182,8 @@ def _results(
         values, scales = microscaled_shapes(shape, recipe)
         stored = torch.uint8 if dtype == FP4 else dtype
         return Result(values, stored), Result(scales, torch_dtype(recipe.scale_type))
-    strides = (1, torch.sym_max(1, shape[0])) if block == ROW_BLOCK else None
+    larger = torch.sym_max if isinstance(shape[0], torch.SymInt) else max
+    strides = (1, larger(1, shape[0])) if block == ROW_BLOCK else None
     return Result(shape, dtype), Result(scale_shape(shape, block), torch.float32, strides)
 
 

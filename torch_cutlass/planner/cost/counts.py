@@ -165,6 +165,21 @@ def count_work(spec: KernelSpec, work: Workload, schedule: Schedule, gpu: Gpu) -
     )
 
 
+def best_step(spec: KernelSpec) -> Counts:
+    """Of a launch that loses nothing at edges, and keeps every SM full."""
+    blocks = _shape(spec).resident_blocks
+    gpu = Gpu("", spec.arch, spec.cluster_size, l2_bytes=0, bandwidth=1)
+    work = Workload(blocks, tile_rows(spec), spec.block_columns * spec.cluster[1], spec.stored_k, 2)
+    work = replace(work, groups=1) if spec.ragged else work
+    return count_work(spec, work, Schedule(1, whole_tiles=blocks), gpu)
+
+
+def least_dram_bytes(spec: KernelSpec, work: Workload) -> float:
+    a_size, b_size = _element_bytes(spec)
+    operands = (work.m * a_size + work.n * b_size * spec.epilogue.products) * work.k
+    return work.batch * (operands + work.m * work.n * work.epilogue_bytes)
+
+
 def _expanded(spec: KernelSpec) -> float:
     """The weights that a thread expands in a K step, with their scales counted as more weights."""
     rows = geometry(spec).mma_rows / WARP_GROUP_THREADS
@@ -172,6 +187,7 @@ def _expanded(spec: KernelSpec) -> float:
     return rows * spec.tile[2] * (1 + SCALE_OVERHEAD / group)
 
 
+@cache
 def _element_bytes(spec: KernelSpec) -> tuple[float, float]:
     """Bytes of `a` and of `b` for each unit of a workload's K, which counts FP4 in pairs."""
     values = spec.tile[2] // spec.stored_k

@@ -5,13 +5,15 @@ time follow the energy spent. The estimate is a soft maximum of the three, plus 
 and after the main loop. `python -m bench.costs` measures, fits and checks the coefficients.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cache
 
 from ...catalog.spec import KernelSpec
 from ..gpus import Gpu
-from ..schedules import Schedule, Workload
+from ..matrices import ceil_div
+from ..schedules import Schedule, Workload, tile_rows
 from .blackwell import blackwell_seconds
-from .counts import Counts, count_work
+from .counts import Counts, best_step, count_work, least_dram_bytes
 from .sm80 import sm80_style_cycles
 
 CYCLES_PER_SECOND = 1.8e9
@@ -101,22 +103,30 @@ class PersistentCosts:
     uneven_sharing: float = 30.3
     partials: float = 0.18
 
-    def seconds(self, c: Counts, quantized: QuantizedCosts = QUANTIZED_COSTS) -> float:
+    def step(self, c: Counts, quantized: QuantizedCosts | None) -> tuple[float, float]:
+        """The cycles of one K step, and its energy."""
         l2 = c.l2_reads + self.straddle * c.straddles + self.outside * c.outside
         smem = self.smem_read * c.smem_reads + self.smem_write * c.smem_writes
         bounds = (self.mma * c.mma_cycles, smem, self.l2_read * l2, self.latency / c.stages)
-        busiest = (
-            c.steps * _soft_maximum(10, *bounds, quantized.step(c))
-            + self.tile_change * c.tile_changes
-        )
-        dram = c.dram_seconds * CYCLES_PER_SECOND
-        padding = self.outside_dram * c.outside / c.smem_writes
-        memory = dram * (self.dram + self.uneven_dram * c.unevenness + padding)
-        energy = self.dram_energy * dram + c.mean_steps * (
+        energy = (
             self.mma_energy * c.mma_cycles
             + self.smem_energy * (c.smem_reads + c.smem_writes)
             + self.l2_energy * l2
         )
+        return _soft_maximum(10, *bounds, quantized.step(c) if quantized else 0), energy
+
+    def least_cycles(self, step: tuple[float, float], steps: float, dram: float) -> float:
+        unthrottled = _soft_maximum(self.sharpness, steps * step[0], dram * self.dram)
+        energy = self.dram_energy * dram + steps * step[1]
+        return self.start + _soft_maximum(self.power_sharpness, unthrottled, energy)
+
+    def seconds(self, c: Counts, quantized: QuantizedCosts | None = QUANTIZED_COSTS) -> float:
+        step, step_energy = self.step(c, quantized)
+        busiest = c.steps * step + self.tile_change * c.tile_changes
+        dram = c.dram_seconds * CYCLES_PER_SECOND
+        padding = self.outside_dram * c.outside / c.smem_writes
+        memory = dram * (self.dram + self.uneven_dram * c.unevenness + padding)
+        energy = self.dram_energy * dram + c.mean_steps * step_energy
         unthrottled = _soft_maximum(self.sharpness, busiest, memory)
         main = _soft_maximum(self.power_sharpness, unthrottled, energy)
 
@@ -124,7 +134,7 @@ class PersistentCosts:
         epilogue = (
             self.exposed_element * c.tile_elements * c.exposed_tiles
             + CHUNK_CYCLES * c.exposed_chunks
-            + quantized.exposed(c)
+            + (quantized.exposed(c) if quantized else 0)
         )
         in_cluster = self.part * c.parts * (c.parts > 1) + self.sent_element * c.tile_elements * (
             1 - 1 / c.parts
@@ -162,20 +172,25 @@ class DecodeCosts:
     part: float = 195
     element: float = 0.149
 
-    def seconds(self, c: Counts, quantized: QuantizedCosts = QUANTIZED_COSTS) -> float:
+    def step(self, c: Counts, quantized: QuantizedCosts | None) -> tuple[float, float]:
+        """The cycles of one K step, and those of its traffic through L2."""
         l2 = c.l2_reads + self.straddle * c.straddles + self.outside * c.outside
-        step = _soft_maximum(
-            10,
-            self.smem_read * c.smem_reads,
-            self.l2_read * l2,
-            self.latency / c.stages,
-            quantized.step(c),
-        )
+        bounds = self.smem_read * c.smem_reads, self.l2_read * l2, self.latency / c.stages
+        return _soft_maximum(
+            10, *bounds, quantized.step(c) if quantized else 0
+        ), self.l2_traffic * l2
+
+    def least_cycles(self, step: tuple[float, float], steps: float, dram: float) -> float:
+        memory = self.dram * dram + steps * step[1]
+        return self.start + _soft_maximum(self.sharpness, steps * step[0], memory)
+
+    def seconds(self, c: Counts, quantized: QuantizedCosts | None = QUANTIZED_COSTS) -> float:
+        step, traffic = self.step(c, quantized)
         busiest = (
             c.steps * step * (1 + self.crowding * c.crowding) + self.tile_change * c.tile_changes
         )
         dram = self.dram + self.uneven_dram * c.unevenness + self.tail_dram * c.tail
-        memory = dram * c.dram_seconds * CYCLES_PER_SECOND + self.l2_traffic * c.mean_steps * l2
+        memory = dram * c.dram_seconds * CYCLES_PER_SECOND + c.mean_steps * traffic
         start = self.start + self.late_start * c.starts_late + self.uneven_start * c.unevenness
         end = (c.parts > 1) * (
             self.split + self.part * c.parts
@@ -212,11 +227,34 @@ def gemm_seconds(spec: KernelSpec, work: Workload, schedule: Schedule, gpu: Gpu)
     if spec.is_blackwell:
         return blackwell_seconds(spec, work, schedule, gpu)
     if spec.uses_tma:
-        is_decode = spec.schedule == "decode"
-        is_quantized = spec.operation.is_quantized
-        costs = QUANTIZED_DECODE_COSTS if is_decode and is_quantized else COSTS[is_decode]
-        return costs.seconds(count_work(spec, work, schedule, gpu))
+        quantized = QUANTIZED_COSTS if spec.operation.is_quantized else None
+        return costs_of(spec).seconds(count_work(spec, work, schedule, gpu), quantized)
     return sm80_style_cycles(spec, work, gpu, CYCLES_PER_SECOND) / CYCLES_PER_SECOND
+
+
+def least_seconds(spec: KernelSpec, work: Workload, gpu: Gpu) -> float:
+    """A floor under any launches that do this work, which is far quicker to reckon."""
+    if spec.is_blackwell or spec.ragged == "k" or spec.schedule == "gemv":
+        return 0
+    if not spec.uses_tma:
+        # A batch for each SM spreads evenly.
+        spread = replace(work, batch=work.batch * gpu.sms)
+        return sm80_style_cycles(spec, spread, gpu, CYCLES_PER_SECOND) / gpu.sms / CYCLES_PER_SECOND
+    tiles = work.batch * ceil_div(work.m, tile_rows(spec)) * spec.cluster_size
+    steps = tiles * ceil_div(work.n, spec.block_columns * spec.cluster[1]) * work.k / spec.stored_k
+    costs = costs_of(spec)
+    dram = least_dram_bytes(spec, work) / gpu.bandwidth * CYCLES_PER_SECOND
+    return costs.least_cycles(_best_step(spec, costs), steps / gpu.sms, dram) / CYCLES_PER_SECOND
+
+
+def costs_of(spec: KernelSpec) -> Costs:
+    is_decode = spec.schedule == "decode"
+    return QUANTIZED_DECODE_COSTS if is_decode and spec.operation.is_quantized else COSTS[is_decode]
+
+
+@cache
+def _best_step(spec: KernelSpec, costs: Costs) -> tuple[float, float]:
+    return costs.step(best_step(spec), QUANTIZED_COSTS)
 
 
 def elementwise_seconds(bytes_moved: int, gpu: Gpu) -> float:
@@ -225,5 +263,8 @@ def elementwise_seconds(bytes_moved: int, gpu: Gpu) -> float:
 
 
 def _soft_maximum(sharpness: float, *times: float) -> float:
-    norm: float = sum(time**sharpness for time in times) ** (1 / sharpness)
+    total = 0.0
+    for time in times:
+        total = total + time**sharpness
+    norm: float = total ** (1 / sharpness)
     return norm

@@ -4,6 +4,7 @@ from ...catalog.spec import KernelSpec
 from ..gpus import Gpu
 from ..matrices import ceil_div, round_up
 from ..schedules import Workload
+from ..tracing import least, most
 
 START_CYCLES = 8000
 # Multiply-adds of one SM in a cycle, by the schedule and the operands' bytes.
@@ -57,7 +58,7 @@ def copies_that_fit(spec: KernelSpec, m: int, n: int, gpu: Gpu) -> int:
     if spec.schedule != "gemv":
         return gpu.sms // (ceil_div(m, spec.block_rows) * ceil_div(n, spec.tile[1]))
     outputs = 1 if spec.layout == "rc" else GEMV_LANES * spec.operand.tma_alignment
-    return GEMV_BLOCKS_PER_SM * gpu.sms // (min(m, n) * ceil_div(max(m, n), outputs))
+    return GEMV_BLOCKS_PER_SM * gpu.sms // (least(m, n) * ceil_div(most(m, n), outputs))
 
 
 def _gemv_cycles(spec: KernelSpec, work: Workload, bytes_per_cycle: float) -> float:

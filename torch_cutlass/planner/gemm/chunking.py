@@ -8,11 +8,18 @@ from ..gpus import Gpu
 from ..matrices import ceil_div, padded_length, round_up
 from ..problem import Options
 from ..schedules import Workload, invariant_split, tile_grid
+from ..tracing import least, most
 from .long_sums import CHAIN_STEP, MOST_TURNS, Sums, longest_chain
 from .matmul import Matmul
 from .requirements import requirements
-from .sequence import Chunks
+from .sequence import IN_TURN, Chunks
 from .split_k import MAX_SPLIT_BYTES
+
+# The rules that give a chunk's length: as long as accuracy allows, a little shorter so that little
+# of K is left over, or so that the chunks fill the GPU so many times.
+UNSPLIT, EVEN, SHORT_REST = "unsplit", "even", "short rest"
+FILLING = {"one wave": 1, "two waves": 2}
+RULES = (UNSPLIT, EVEN, SHORT_REST, *FILLING, IN_TURN)
 
 # Chunks that only fill the GPU are multiples of this: long enough to fill a pipeline.
 K_CHUNK_STEP = 256
@@ -33,10 +40,10 @@ def chain_limit(spec: KernelSpec, matmul: Matmul, gpu: Gpu, options: Options) ->
     is_ragged_k = grouping.ragged == "k"
     rows = m if is_ragged_k else ceil_div(m, grouping.count)
     longest = longest_chain(spec, Sums(1, rows, n, k, matmul.problem.out_dtype), gpu)
-    most = min(_room_for_terms(spec, matmul), MAX_GROUPS // grouping.count if is_ragged_k else k)
-    if options.batch_invariant or most < 2:
+    parts = least(_room_for_terms(spec, matmul), MAX_GROUPS // grouping.count if is_ragged_k else k)
+    if options.batch_invariant or parts < 2:
         return k
-    return max(longest, round_up(ceil_div(k, most), CHAIN_STEP))
+    return most(longest, round_up(ceil_div(k, parts), CHAIN_STEP))
 
 
 def writes_terms(spec: KernelSpec) -> bool:
@@ -52,42 +59,55 @@ def splits_alike(spec: KernelSpec, matmul: Matmul, gpu: Gpu, options: Options, p
 
 
 def chunkings(
-    spec: KernelSpec, matmul: Matmul, gpu: Gpu, options: Options, longest: int
+    spec: KernelSpec,
+    matmul: Matmul,
+    gpu: Gpu,
+    options: Options,
+    longest: int,
+    rules: tuple[str, ...] = RULES,
 ) -> list[Chunks | None]:
-    """None leaves all of K to the kernel, whose schedule must then keep to `longest`."""
+    """By these rules. None leaves all of K to the kernel, whose schedule must keep to `longest`."""
     k, is_dsl = matmul.k, spec.family == "dsl"
-    if longest == k and (matmul.grouping or (is_dsl and k < LEAST_K_PAST_CLUSTERS)):
-        return [None]
+    unsplit: list[Chunks | None] = [None] if UNSPLIT in rules else []
+    # A rule that is asked for alone was best for the size class, whose K may be longer.
+    is_short = is_dsl and len(rules) > 1 and k < LEAST_K_PAST_CLUSTERS
+    if longest == k and (matmul.grouping or is_short or rules == (UNSPLIT,)):
+        return unsplit
     if not writes_terms(spec):
-        return [] if spec.ragged == "k" else [None]
+        return [] if spec.ragged == "k" else unsplit
     parts = ceil_div(k, longest)
     even = round_up(ceil_div(k, parts), CHAIN_STEP)
+    evenly: list[Chunks | None] = [Chunks(even, EVEN)] if EVEN in rules else []
     if matmul.grouping:
-        return [Chunks(even)] if spec.ragged == "k" else [None, Chunks(even)]
+        return evenly if spec.ragged == "k" else unsplit + evenly
     if options.batch_invariant:
-        return [None if splits_alike(spec, matmul, gpu, options, parts) else Chunks(even)]
+        return unsplit if splits_alike(spec, matmul, gpu, options, parts) else evenly
 
-    most, fitting = _room_for_terms(spec, matmul), _fitting(spec, matmul, gpu)
-    lengths = set()
-    if parts > 1:
-        if parts > most and not fitting and parts <= MOST_TURNS and not spec.uses_tma:
-            return [Chunks(even, in_turn=True)]
-        lengths = {even, _with_short_rest(k, even, -CHAIN_STEP, even // 2)}
+    room, fitting = _room_for_terms(spec, matmul), _fitting(spec, matmul, gpu)
+    if not spec.uses_tma and parts > 1 and parts > room and not fitting and parts <= MOST_TURNS:
+        return [Chunks(even, IN_TURN)] if IN_TURN in rules else []
+    lengths = {EVEN: even} if EVEN in rules and parts > 1 else {}
+    if SHORT_REST in rules and parts > 1:
+        lengths[SHORT_REST] = _with_short_rest(k, even, -CHAIN_STEP, even // 2)
     # The chunks of a batch are launches in turn, and so fill the GPU no better.
-    if (
-        matmul.shape[0] == 1
-        and not matmul.scaling
-        and (not is_dsl or parts > 1 or fitting > MAX_CLUSTER)
-    ):
-        for count in {min(fitting, most), min(2 * fitting, most)} if fitting > 1 else ():
-            length = round_up(ceil_div(k, max(1, count)), K_CHUNK_STEP)
-            if is_dsl and length <= longest:
-                length = _with_short_rest(k, length, CHAIN_STEP, min(longest, length * 9 // 8))
-            lengths |= {length} if length <= longest else set()
-    # One length for each number of chunks, since that number names the choice.
-    by_count = {ceil_div(k, length): length for length in sorted(lengths, reverse=True)}
-    chunked = [Chunks(length) for count, length in by_count.items() if count > 1]
-    return [None, *chunked] if parts <= (MAX_CLUSTER if is_dsl else 1) else [*chunked]
+    can_fill = matmul.shape[0] == 1 and not matmul.scaling
+    for rule, waves in FILLING.items():
+        if rule in rules and can_fill and fitting > (MAX_CLUSTER if is_dsl and parts == 1 else 1):
+            lengths[rule] = _filling(spec, k, least(waves * fitting, room), longest)
+    found = [Chunks(length, rule) for rule, length in lengths.items() if 0 < length < k]
+    if len(found) > 1:
+        # The shortest for each number of chunks, since that number names the config.
+        found = [*{ceil_div(k, x.length): x for x in sorted(found, reverse=True)}.values()]
+    return [*(unsplit if parts <= (MAX_CLUSTER if is_dsl else 1) else ()), *found]
+
+
+def _filling(spec: KernelSpec, k: int, count: int, longest: int) -> int:
+    """The length that makes about so many chunks, or 0 if that is too long."""
+    length = round_up(ceil_div(k, most(1, count)), K_CHUNK_STEP)
+    if length > longest:
+        return 0
+    last = least(longest, length * 9 // 8)
+    return _with_short_rest(k, length, CHAIN_STEP, last) if spec.family == "dsl" else length
 
 
 def _room_for_terms(spec: KernelSpec, matmul: Matmul) -> int:
@@ -107,5 +127,9 @@ def _fitting(spec: KernelSpec, matmul: Matmul, gpu: Gpu) -> int:
 
 def _with_short_rest(k: int, length: int, step: int, last: int) -> int:
     """The length up to `last` that leaves least of K over, since the rest runs on few SMs."""
-    lengths = range(length, last + (1 if step > 0 else -1), step)[:LENGTHS_TRIED]
-    return min(lengths, key=lambda each: k % each)
+    steps = (last - length) // step
+    # Each is what is left, and then the number of steps.
+    tries = (
+        k % (length + least(i, steps) * step) * LENGTHS_TRIED + i for i in range(LENGTHS_TRIED)
+    )
+    return length + least(*tries) % LENGTHS_TRIED * step

@@ -90,7 +90,7 @@ class Ports:
         for name, matrix in {**self.inputs, **self.outputs, **self.partials}.items():
             writer.place(port := epilogue.field(part, name), matrix)
             if name in self.inputs and epilogue.ports[name].kind == ROW:
-                port.row_stride = 0
+                writer.set(port, row_stride=0)
 
 
 @dataclass(frozen=True)
@@ -143,14 +143,16 @@ class Gemm:
         if self.grouping:
             groups = writer.arguments.groups
             writer.relocate(groups, "table", TABLE)
-            groups.source_rows = self.operands["a"].shape[ROWS]
+            writer.set(groups, source_rows=self.operands["a"].shape[ROWS])
             if spec.family == "cutlass":
                 writer.relocate(groups, "workspace", GROUP_ARRAYS)
             if self.grouping.index:
                 writer.place(groups.index, self.grouping.index)
         part, schedule = writer.arguments.schedule, schedules[work]
         writer.raster(schedule)
-        part.whole_tiles, part.stream_k_workers = schedule.whole_tiles, schedule.stream_k_workers
+        writer.set(
+            part, whole_tiles=schedule.whole_tiles, stream_k_workers=schedule.stream_k_workers
+        )
         part.cluster_split, part.is_dynamic = schedule.cluster_split, schedule.is_dynamic
         part.tma_stores = self.tma_stores
         if schedule.partial_floats:
@@ -211,11 +213,11 @@ class Copy(NamedTuple):
         for index in product(*(range(extent) for extent, _, _ in outer)):
             writer = Writer(abi.CopyArgs, element_bytes=size, rank=len(inner))
             arguments = writer.arguments
-            arguments.sizes[: len(inner)] = [axis[0] for axis in inner]
+            writer.fill(arguments, "sizes", [axis[0] for axis in inner])
             for column, (role, matrix) in enumerate(self._asdict().items(), 1):
                 start = sum(i * axis[column] for i, axis in zip(index, outer, strict=True))
-                setattr(arguments, role, (matrix.offset + start) * size)
-                getattr(arguments, f"{role}_strides")[: len(inner)] = [x[column] for x in inner]
+                writer.set(arguments, **{role: (matrix.offset + start) * size})
+                writer.fill(arguments, f"{role}_strides", [x[column] for x in inner])
                 writer.relocate(arguments, role, matrix.buffer)
             yield writer.step(COPY)
 
@@ -267,7 +269,7 @@ class Routing(NamedTuple):
         writer.matrices({"offs": grouping.offs})
         writer.relocate(writer.arguments, "table", TABLE)
         for part, matrix in zip(writer.arguments.zeroed, self.zeroed, strict=False):
-            _, writer.arguments.m, writer.arguments.n = matrix.shape
+            writer.set(writer.arguments, m=matrix.shape[ROWS], n=matrix.shape[COLUMNS])
             writer.place(part, matrix)
         yield writer.step(ROUTE)
 

@@ -7,7 +7,7 @@ Tensor cores truncate, and lose about 5e-9 for each term of the chain. FP32 roun
 errs by 1.3e-8 * chain / sqrt(K), or by 1.8e-8 * sqrt(chain) on normal data.
 """
 
-from math import sqrt
+from math import floor
 from typing import NamedTuple
 
 from ...catalog.dtypes import DType
@@ -15,6 +15,7 @@ from ...catalog.spec import KernelSpec
 from ..cost.sm80 import is_small_fp32_tile
 from ..gpus import Gpu
 from ..matrices import ceil_div, round_up
+from ..tracing import least, most
 
 DRIFTS = "it cannot split K into parts that are short enough to sum accurately"
 
@@ -68,15 +69,15 @@ class Sums(NamedTuple):
 
     def waves(self, gpu: Gpu, least_side: int) -> float:
         """How many times cuBLAS's tiles would fill the GPU if it did not split K."""
-        area = max(self.m, least_side) * max(self.n, least_side)
-        return self.batch * max(1, area / PEER_TILE) / gpu.sms
+        area = most(self.m, least_side) * most(self.n, least_side)
+        return self.batch * most(1, area / PEER_TILE) / gpu.sms
 
 
 def longest_chain(spec: KernelSpec, sums: Sums, gpu: Gpu) -> int:
     """All of K, if the kernel need not split it."""
     is_rounded = sums.result.bits < 32
     if spec.operand.is_integer and (spec.op, spec.schedule) == ("gemm", "tensorop"):
-        return min(sums.k, UNSATURATED_CHAINS[spec.dtype_a])
+        return least(sums.k, UNSATURATED_CHAINS[spec.dtype_a])
     if spec.operand.is_integer or sums.k <= CHAIN_STEP:
         return sums.k
     if spec.operand.bits < 16:
@@ -89,45 +90,45 @@ def longest_chain(spec: KernelSpec, sums: Sums, gpu: Gpu) -> int:
     elif spec.schedule in ("simt", "direct"):
         chain = sums.k if is_rounded else _fp32_chain(spec, sums, gpu)
     elif spec.operand.bits > 16:
-        chain = _tensor_chain(sums, gpu, max(SHORTEST_TF32_CHAIN, TF32_HIDDEN / sqrt(sums.k)))
+        chain = _tensor_chain(sums, gpu, most(SHORTEST_TF32_CHAIN, TF32_HIDDEN / sums.k**0.5))
     else:
         hidden = HIDDEN_CHAINS.get(sums.result.name, 0)
         chain = sums.k if sums.k <= hidden else _tensor_chain(sums, gpu, SHORTEST_CHAIN)
         if hidden < sums.k and is_rounded:
             is_small = sums.waves(gpu, least_side=64) <= SMALL_WAVES
-            chain = min(SMALL_CHAIN, hidden) if is_small else max(hidden, chain)
+            chain = least(SMALL_CHAIN, hidden) if is_small else most(hidden, chain)
     if chain >= sums.k:
         return sums.k
-    most = MAX_DOT_PARTS if sums.batch * sums.m * sums.n == 1 else MAX_PARTS
-    least = round_up(ceil_div(sums.k, most), CHAIN_STEP)
-    return max(int(chain) // CHAIN_STEP * CHAIN_STEP, least)
+    parts = MAX_DOT_PARTS if sums.batch * sums.m * sums.n == 1 else MAX_PARTS
+    shortest = round_up(ceil_div(sums.k, parts), CHAIN_STEP)
+    return most(floor(chain) // CHAIN_STEP * CHAIN_STEP, shortest)
 
 
 def _tensor_chain(sums: Sums, gpu: Gpu, shortest: float) -> float:
-    parts = max(1, int(1 / sums.waves(gpu, least_side=64)))
-    return TENSOR_SLACK * max(shortest, sums.k / parts)
+    parts = most(1, floor(1 / sums.waves(gpu, least_side=64)))
+    return TENSOR_SLACK * most(shortest, sums.k / parts)
 
 
 def _fp32_chain(spec: KernelSpec, sums: Sums, gpu: Gpu) -> float:
     stage, waves = STAGE if is_small_fp32_tile(spec) else 1, sums.waves(gpu, least_side=16)
-    factor = max(FP32_LEAST, FP32_PER_WAVE * sqrt(waves))
-    chain = max(factor * sqrt(sums.k * stage), CHAIN_STEP * (2 if stage > 1 else 1))
-    side = min(sums.m, sums.n)
+    factor = most(FP32_LEAST, FP32_PER_WAVE * waves**0.5)
+    chain = most(factor * (sums.k * stage) ** 0.5, CHAIN_STEP * (2 if stage > 1 else 1))
+    side = least(sums.m, sums.n)
     if side <= THIN_SIDE:
-        chain = min(chain, stage * (THIN_CHAIN if side > 1 else VECTOR_CHAIN))
+        chain = least(chain, stage * (THIN_CHAIN if side > 1 else VECTOR_CHAIN))
         if stage == 1 or sums.m * sums.n == 1:
             return chain
-    return max(chain, sums.k / max(FP32_PARTS, FP32_PART_WAVES / waves))
+    return most(chain, sums.k / most(FP32_PARTS, FP32_PART_WAVES / waves))
 
 
 def _gemv_chunk(spec: KernelSpec, sums: Sums) -> float:
     """More parts are more items, each of which then has fewer threads."""
     is_along_k, outputs = spec.layout == "rc", sums.batch * sums.m * sums.n
     items = outputs if is_along_k else ceil_div(outputs, spec.operand.tma_alignment)
-    fewest, most = (32, spec.tile[0]) if is_along_k else (1, 32)
+    fewest, widest = (32, spec.tile[0]) if is_along_k else (1, 32)
     # cuBLAS shares the terms among about half as many threads.
-    chain = min(max(VECTOR_CHAIN, 6 * sums.k * outputs / GEMV_THREADS), GEMV_CHAINS[is_along_k])
+    chain = least(most(VECTOR_CHAIN, 6 * sums.k * outputs / GEMV_THREADS), GEMV_CHAINS[is_along_k])
     parts = 1
-    while sums.k > parts * chain * min(max(fewest, GEMV_THREADS / (parts * items)), most):
+    while sums.k > parts * chain * least(most(fewest, GEMV_THREADS / (parts * items)), widest):
         parts *= 2
     return round_up(ceil_div(sums.k, parts), CHAIN_STEP)

@@ -72,6 +72,9 @@ class Requirements:
     # The rows that a partial of a row vector covers, and the columns for a column vector.
     partial_block: tuple[int, int] = (1, 1)
 
+    def __hash__(self) -> int:
+        return hash((self.operation, self.layout, self.operand_alignment_bytes, self.tile_rows))
+
     def need(self, role: str) -> Need:
         """What it asks of an operand, a scale, or an input of the epilogue."""
         if role == "a" and self.gathers:
@@ -164,7 +167,13 @@ def requirements(spec: KernelSpec) -> Requirements:
         addend=_addend(spec),
         spare_rows=spec.tile[2] if spec.ragged == "k" and spec.family == "dsl" else 0,
     )
-    return _with_scales(kernel, spec)
+    return _shared(_with_scales(kernel, spec))
+
+
+@cache
+def _shared(kernel: Requirements) -> Requirements:
+    """Equal ones are one object, which compares quickly."""
+    return kernel
 
 
 def _results(spec: KernelSpec) -> tuple[DType, ...]:

@@ -25,13 +25,19 @@ from .split_k import along_k, in_turn, piece_shape, side_by_side
 PRODUCT_ROLES = {"b": "product", "b_up": "product_up"}
 # As in csrc/launcher/finish.cuh: a thread's run of columns, and the terms that it adds alone.
 RUN_BYTES, FEW_TERMS = 32, 8
+IN_TURN = "in turn"
 
 
 class Chunks(NamedTuple):
     """A split of K by the plan: side by side through a workspace, or added in turn."""
 
     length: int
-    in_turn: bool = False
+    # Where the length is from: chunking.py has the others.
+    rule: str
+
+    @property
+    def in_turn(self) -> bool:
+        return self.rule == IN_TURN
 
 
 class GemmSequence(LaunchSequence):
@@ -47,7 +53,7 @@ class GemmSequence(LaunchSequence):
         super().__init__()
         self._matmul = matmul
         self._problem = matmul.problem
-        self._chunks = chunks
+        self.chunks = chunks
         self._partials: Matrices = {}
         self._expands = (
             matmul.problem.is_mixed and kernel is not None and kernel.operation == "gemm"
@@ -212,7 +218,7 @@ class GemmSequence(LaunchSequence):
     def _gemm(self, kernel: Requirements, operands: Matrices, ports: Ports) -> None:
         matmul, scaling = self._matmul, self._matmul.scaling
         gemm = Gemm(operands, ports, spills=kernel.output == TMA_STORE)
-        chunk = self._chunks.length if self._chunks and self._chunks.in_turn else None
+        chunk = self.chunks.length if self.chunks and self.chunks.in_turn else None
         if self._expands or chunk:
             for part in self._expanded(kernel, gemm):
                 for each in in_turn(part, chunk) if chunk else [part]:

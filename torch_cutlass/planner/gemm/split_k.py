@@ -7,6 +7,7 @@ from itertools import product
 from ...catalog.dtypes import DType
 from ..gpus import MIB
 from ..matrices import BATCH, COLUMNS, ROWS, Matrix, ceil_div, padded_length, round_up, spans
+from ..tracing import least, most
 from .launches import Finish, Gemm, Ports, Window
 from .matmul import Matmul, Matrices
 
@@ -22,19 +23,19 @@ def piece_shape(matmul: Matmul, count: int, dtype: DType) -> tuple[int, int, int
     batch, m, n = matmul.shape
     room = (MAX_SPLIT_BYTES - 1) // (count * (len(matmul.operands) - 1) * dtype.bytes)
     # A launch's width sets its own split of K, so under batch_invariant M must not choose it.
-    least_rows = PIECE_STEP if matmul.is_batch_invariant else min(m, PIECE_STEP)
+    least_rows = PIECE_STEP if matmul.is_batch_invariant else least(m, PIECE_STEP)
     fits = least_rows * padded_length(n, dtype) <= room
     columns = n if fits else _piece(n, room // least_rows)
     padded = padded_length(columns, dtype)
     rows = m if m * padded <= room else _piece(m, room // padded)
-    return min(batch, max(1, room // (rows * padded))), rows, columns
+    return least(batch, most(1, room // (rows * padded))), rows, columns
 
 
-def _piece(size: int, most: int) -> int:
-    """The size of each of the fewest even pieces that are no larger than `most`."""
-    step = PIECE_STEP if most >= PIECE_STEP else LEAST_SIDE
-    pieces = ceil_div(size, max(step, most - most % step))
-    return min(size, round_up(ceil_div(size, pieces), step))
+def _piece(size: int, limit: int) -> int:
+    """The size of each of the fewest even pieces that are no larger than `limit`."""
+    step = PIECE_STEP if limit >= PIECE_STEP else LEAST_SIDE
+    pieces = ceil_div(size, most(step, limit - limit % step))
+    return least(size, round_up(ceil_div(size, pieces), step))
 
 
 def side_by_side(whole: Gemm, chunk: int, rooms: dict[str, Matrix]) -> Iterator[Gemm | Finish]:
@@ -63,9 +64,9 @@ def in_turn(whole: Gemm, chunk: int) -> Iterator[Gemm]:
     a, b, first = whole.operands["a"], whole.operands["b"], whole.ports
     alpha = tuple(name for name in first.scalars if name == "alpha")
     later = replace(first, inputs={"c": first.outputs["out"]}, scalars=alpha)
-    for start in range(0, a.shape[COLUMNS], chunk):
-        operands = along_k(a, b, start, chunk)
-        yield replace(whole, operands=operands, ports=later if start else first)
+    for index in range(ceil_div(a.shape[COLUMNS], chunk)):
+        operands = along_k(a, b, index * chunk, chunk)
+        yield replace(whole, operands=operands, ports=later if index else first)
 
 
 def _corner(room: Matrix, window: Window) -> Matrix:
@@ -73,7 +74,7 @@ def _corner(room: Matrix, window: Window) -> Matrix:
 
 
 def along_k(a: Matrix, b: Matrix, start: int, chunk: int) -> Matrices:
-    span = start, min(chunk, a.shape[COLUMNS] - start)
+    span = start, least(chunk, a.shape[COLUMNS] - start)
     return {"a": a.window(COLUMNS, *span), "b": b.window(ROWS, *span)}
 
 
@@ -85,5 +86,5 @@ def _chunks(a: Matrix, b: Matrix, terms: Matrix, chunk: int) -> Iterator[tuple[M
         left, right, out = (x.window(BATCH, index, 1) for x in (a, b, terms))
         operands = {"a": left.chunked(COLUMNS, chunk), "b": right.chunked(ROWS, chunk)}
         yield operands, out.with_axis(BATCH, batched, batch * terms.strides[BATCH])
-    for index in range(batched, ceil_div(k, chunk)):
+    for index in (batched + each for each in range(ceil_div(k, chunk) - batched)):
         yield along_k(a, b, index * chunk, chunk), terms.window(BATCH, index * batch, batch)

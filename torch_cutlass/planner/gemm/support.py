@@ -26,6 +26,7 @@ from ..support import (
     why_not_these_options,
     why_not_this_gpu,
 )
+from ..tracing import least, most
 from ..views import TMA_ALIGNMENT_BYTES
 from .chunking import chain_limit, splits_alike, writes_terms
 from .expansion import FEW_ROWS, MOST_PACKED_ROWS, expanded_major
@@ -139,7 +140,7 @@ def _why_not_these_sizes(spec: KernelSpec, matmul: Matmul, options: Options) -> 
             return "it serves only some M, which batch_invariant rules out"
         if options.batch_invariant and _rounds_by_place(spec):
             return ROUNDS_OTHERWISE
-        if spec.schedule == "gemv" and min(m, n) > 1:
+        if spec.schedule == "gemv" and least(m, n) > 1:
             return "it reads the matrix again for each vector, so M or N must be 1"
     for name, size, multiple in (
         ("K", matmul.k, step) if spec.layout[0] == "r" else ("M", m, step),
@@ -205,9 +206,9 @@ def _is_off_tensor_cores(matmul: Matmul) -> bool:
         return n == 1 or (n <= UNALIGNED_SIDE and bool(n % step or matmul.k % step))
     needs = [Need(major, TMA_ALIGNMENT_BYTES, rows_may_repeat=major == "r") for major in "rc"]
     is_aligned = all(any(need.accepts(x) for need in needs) for x in matmul.operands.values())
-    if min(m, n) == 1 and (max(m, n) % step or matmul.k % step):
+    if least(m, n) == 1 and (most(m, n) % step or matmul.k % step):
         return True
-    return not is_aligned and min(m, n) <= UNALIGNED_SIDE
+    return not is_aligned and least(m, n) <= UNALIGNED_SIDE
 
 
 def check_format(problem: Problem, gpu: Gpu) -> None:
@@ -245,11 +246,11 @@ def _reduces_rows(problem: Problem) -> bool:
 
 def _check_extents(matmul: Matmul) -> None:
     _, m, n = matmul.shape
-    rows = max(m, matmul.operands["a"].shape[ROWS])
+    rows = most(m, matmul.operands["a"].shape[ROWS])
     # Groups, atoms of scales and a row's partials are not cut into several launches, and an FP32
     # element counts as two columns.
     is_whole = matmul.grouping or (matmul.problem.scales and matmul.problem.scales.scale_type)
-    if (is_whole or _reduces_rows(matmul.problem)) and max(rows, 2 * n, matmul.k) >= MAX_EXTENT:
+    if (is_whole or _reduces_rows(matmul.problem)) and most(rows, 2 * n, matmul.k) >= MAX_EXTENT:
         raise PlanError(
             f"{matmul.problem.name}: the rows and K must be below {MAX_EXTENT}, and the columns "
             f"below half that, not {rows}, {matmul.k} and {n}; make smaller calls"

@@ -30,6 +30,10 @@ class Quantization(LauncherProblem):
     global_scale: View | None = None
 
     @property
+    def tokens(self) -> int:
+        return self.source.shape[0]
+
+    @property
     def format(self) -> Format | None:
         """None if the scales are FP32."""
         fitting = (each for each in FORMATS if self.block == (1, each.block))
@@ -103,7 +107,7 @@ def plan_quantization(problem: Quantization) -> Plan:
     for role, pair in pairs.items():
         if pair.spans_tiles:
             part = getattr(writer.arguments, role)
-            part.maxima = words * DTYPES["s32"].bytes
+            writer.set(part, maxima=words * DTYPES["s32"].bytes)
             writer.relocate(part, "maxima", MAXIMA)
             words += prod(pair.scales.shape)
     if not words:

@@ -16,6 +16,10 @@ class Realignment(LauncherProblem):
 
     source: View
 
+    @property
+    def tokens(self) -> int:
+        return (1, 1, *self.source.shape)[-2]
+
     def plan(self, gpu: Gpu) -> Plan:
         dtype, shape = self.source.dtype, self.source.shape
         padded = (*shape[:-1], *(round_up(size, dtype.tma_alignment) for size in shape[-1:]))

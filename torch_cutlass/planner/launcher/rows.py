@@ -21,6 +21,10 @@ class Taking(LauncherProblem):
     weights: View | None = None
     partners: View | None = None
 
+    @property
+    def tokens(self) -> int:
+        return self.index.shape[0]
+
     def plan(self, gpu: Gpu) -> Plan:
         (source_rows, n), (m,) = self.source.shape, self.index.shape
         results = {"out": Buffer.packed("result_out", self.source.dtype, (m, n))}
@@ -38,6 +42,10 @@ class Combining(LauncherProblem):
     positions: View
     weights: View | None = None
     bounds: View | None = None
+
+    @property
+    def tokens(self) -> int:
+        return self.positions.shape[0]
 
     def plan(self, gpu: Gpu) -> Plan:
         (source_rows, n), terms = self.source.shape, self.positions.shape[-1]
@@ -61,6 +69,6 @@ def _plan(
         if view:
             writer.matrices({role: matrix_of(view)})
             if len(view.shape) == 1:
-                getattr(writer.arguments, role).row_stride = 0
+                writer.set(getattr(writer.arguments, role), row_stride=0)
     has_work = any(all(result.shape) for result in results.values())
     return Plan(tuple(results.values()), (), (writer.step(entry),) if has_work else ())

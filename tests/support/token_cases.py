@@ -1,0 +1,88 @@
+"""A call of each op of the default build, as a function of its number of tokens."""
+
+import torch
+
+BF16, F32, E4M3 = torch.bfloat16, torch.float32, torch.float8_e4m3fn
+GROUPS = 8
+
+
+def empty(*shape, dtype=BF16):
+    return torch.empty(shape, dtype=dtype)
+
+
+def blocks(size):
+    return -(-size // 128)
+
+
+def token_cases(n, k):
+    """By name: the op, its keywords, and its arguments for `t` tokens. Nothing is initialised."""
+    w, up, bias = empty(n, k), empty(n, k), empty(n)
+    w32, w16, w8 = empty(n, k, dtype=F32), empty(n, k, dtype=torch.float16), empty(n, k, dtype=E4M3)
+    packed, scales = empty(n, k // 128, 64, dtype=torch.uint8), empty(k // 128, n)
+    experts, offs = empty(GROUPS, n, k).mT, empty(GROUPS, dtype=torch.int32)
+    experts8 = empty(GROUPS, n, k, dtype=E4M3).mT
+    silu = {"activation": "silu"}
+
+    def wide(*shape):
+        return empty(*shape, dtype=F32)
+
+    def fp8(*shape):
+        return empty(*shape, dtype=E4M3)
+
+    def index(*shape):
+        return empty(*shape, dtype=torch.int32)
+
+    return {
+        "linear": ("linear", {}, lambda t: (empty(t, k), w, bias)),
+        "linear, gelu": ("linear", {"activation": "gelu"}, lambda t: (empty(1, t, k), w, bias)),
+        "fp16": ("linear", {}, lambda t: (empty(t, k, dtype=torch.float16), w16)),
+        "fp32": ("linear", {}, lambda t: (wide(t, k), w32)),
+        "residual": ("gemm", {}, lambda t: (empty(t, k), w.T, None, empty(t, n))),
+        "saving": ("_gemm_saving", silu, lambda t: (empty(t, k), w.T)),
+        "input gradient": ("gemm", {}, lambda t: (empty(t, n), w)),
+        "weight gradient": ("gemm", {}, lambda t: (empty(t, n).T, empty(t, k))),
+        "accumulation": ("gemm_", {}, lambda t: (w32, empty(t, n).T, empty(t, k))),
+        "gate": ("gated_gemm", {}, lambda t: (empty(t, k), w.T, up.T)),
+        "gate, saving": ("_gated_gemm_saving", {}, lambda t: (empty(t, k), w.T, up.T)),
+        "gate gradient": ("_gate_grad", silu, lambda t: (empty(t, n), w, empty(t, k), empty(t, k))),
+        "bias gradient": ("_activation_bias_grad", silu, lambda t: (empty(t, n), w, empty(t, k))),
+        "fp8 tensor": ("scaled_gemm", {}, lambda t: (fp8(t, k), w8.T, wide(), wide())),
+        "fp8 rows": ("scaled_gemm", {}, lambda t: (fp8(t, k), w8.T, wide(t, 1), wide(1, n))),
+        "fp8 fast": (
+            "scaled_gemm",
+            {"fast_accum": True},
+            lambda t: (fp8(t, k), w8.T, wide(t, 1), wide(1, n)),
+        ),
+        "fp8 blocks": (
+            "scaled_gemm",
+            {},
+            lambda t: (fp8(t, k), w8.T, wide(blocks(k), t).T, wide(blocks(n), blocks(k)).T),
+        ),
+        "fp8 weight gradient": (
+            "scaled_gemm",
+            {},
+            lambda t: (fp8(n, t), fp8(k, t).T, wide(n, 1), wide(1, k)),
+        ),
+        "int4": ("mixed_gemm", {}, lambda t: (empty(t, k), packed, scales)),
+        "int4 gradient": ("_mixed_grad", {}, lambda t: (empty(t, n), packed, scales, None, k)),
+        "quantize rows": ("_quantize", {}, lambda t: (empty(t, k), E4M3, 1, -1)),
+        "quantize both": ("_quantize_both", {}, lambda t: (empty(t, k), E4M3, 1, 128)),
+        "realign": ("_realign", {}, lambda t: (empty(t, n + 1),)),
+        "experts": ("grouped_gemm", {}, lambda t: (empty(t, k), experts, offs)),
+        "gathered gate": (
+            "_grouped_gated_gemm_saving",
+            {},
+            lambda t: (empty(t + 1, k), experts, offs, None, index(t), None, None, experts),
+        ),
+        "fp8 experts": (
+            "grouped_gemm",
+            {},
+            lambda t: (fp8(t, k), experts8, offs, None, None, wide(t), wide(GROUPS, n)),
+        ),
+        "experts' gradient": ("grouped_gemm", {}, lambda t: (empty(t, n).T, empty(t, k), offs)),
+        "take": ("_take_rows", {}, lambda t: (empty(t + 1, k), index(2 * t))),
+        "combine": ("_combine_rows", {}, lambda t: (empty(2 * t, k), index(t, 2), wide(t, 2))),
+        "scores": ("gemm", {}, lambda t: (empty(4, t, 64), empty(4, t, 64).mT)),
+        "attention": ("gemm", {}, lambda t: (empty(4, t, t), empty(4, t, 64))),
+        "cached scores": ("gemm", {}, lambda t: (empty(4, 1, 64), empty(4, t, 64).mT)),
+    }
