@@ -127,9 +127,18 @@ def test_leading_axes_are_rows(launcher, launches, misses):
 
 def test_a_size_that_is_seen_to_change_is_swept(launcher, launches, misses):
     op, weight = launcher.twin("gemm"), empty(512, 256)
-    for tokens in (8 * size for size in (5, 50, *sizes(1, 30, 1000))):
+    for tokens in (8 * size for size in sizes(1, 60, 1000)):
         op(weight, empty(tokens, 256).T)
-    assert misses.call_count == 2
+    assert misses.call_count == choice_tables.SIZES_THAT_CHANGE
+
+
+def test_each_weight_of_a_model_needs_python_once(launcher, launches, misses):
+    op = launcher.twin("linear")
+    weights = [empty(n, k) for n, k in ((512, 512), (128, 512), (1408, 512), (512, 1408))]
+    for tokens in (300, *sizes(4, 20)):
+        for count, weight in enumerate(weights, 1):
+            op(empty(tokens, weight.shape[1]), weight)
+            assert misses.call_count == (count if tokens == 300 else len(weights))
 
 
 def test_attention_over_new_lengths_seldom_needs_python(launcher, launches, misses):

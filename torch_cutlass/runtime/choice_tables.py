@@ -20,8 +20,11 @@ MAX_TABLE_BYTES = 32 << 20
 # About what an entry of a dictionary takes, here and in the launcher.
 ENTRY_BYTES = 256
 
-# A sweep teaches every size up to this, or until a plan has more steps than this.
+# A sweep teaches every number of tokens up to this, or until a plan has too many steps.
 LARGEST_SWEPT, MOST_SWEPT_STEPS = 1 << 20, 32
+# Any other extent is swept once it has had so many sizes, which is more than a model's weights
+# have. Its ladder is finer, so that sweep ends sooner.
+SIZES_THAT_CHANGE, LARGEST_OF_OTHERS = 8, 1 << 14
 # Within a size class it tries sizes at least this far apart, and about so many.
 PROBE_STEP, PROBES = 64, 8
 # Sweeps may take so many seconds, and after that this share of the time. So a program that never
@@ -29,6 +32,8 @@ PROBE_STEP, PROBES = 64, 8
 SWEEP_SECONDS, SWEEP_SHARE = 15.0, 0.05
 
 Axes = Sequence[int]
+# The size classes that differ in one extent: its position, and then the other sizes.
+Row = tuple[int, ...]
 # Plans a call of the table's form.
 Planner = Callable[[Axes], Plan]
 
@@ -51,9 +56,10 @@ class Table:
         self.bytes = ENTRY_BYTES
         self._selectors: list[Selector] = []
         self._tactics: dict[Hashable, int] = {}
-        # A row is a selector's size classes that differ in one extent. This has the first size
-        # that was seen in each, and None once it is swept.
-        self._rows: dict[tuple[int, ...], int | None] = {}
+        # The sizes that calls have had along each row.
+        self._seen: dict[Row, tuple[int, ...]] = {}
+        # With a selector's number.
+        self._swept: set[tuple[int, Row]] = set()
 
     def bind(self, axes: Axes, program: int | None = None) -> bool:
         return bool(self._library.tc_bind(self.handle, c_array(c_int64, axes), program))
@@ -81,13 +87,17 @@ class Table:
         self.bytes += 4 * len(patches) + sum(sizeof(step.arguments) for step in plan.steps)
         return plan
 
-    def due_sweeps(self, axes: Axes) -> Iterator[int]:
-        """The extents that count tokens, or have been seen to change, in rows not yet swept."""
+    def due_sweeps(self, axes: Axes) -> list[int]:
+        """Of the extents that are seen to change, or else of the one that likely counts tokens."""
         number, sizes = self._select(axes)
+        changing = []
         for extent, size in enumerate(sizes):
-            first = self._note(number, sizes, extent, size)
-            if first is not None and (first != size or extent == self._selectors[number].tokens):
-                yield extent
+            row = _row(sizes, extent)
+            self.bytes += ENTRY_BYTES * (row not in self._seen)
+            self._seen[row] = tuple({*self._seen.get(row, ()), size})[:SIZES_THAT_CHANGE]
+            changing += [extent] * (len(self._seen[row]) == SIZES_THAT_CHANGE)
+        likely = [x for x in range(len(sizes)) if x == self._selectors[number].tokens]
+        return [x for x in changing or likely if (number, _row(sizes, x)) not in self._swept]
 
     def sweep(self, axes: Axes, extent: int, planner: Planner) -> None:
         """Teaches calls like this one at all sizes of the extent."""
@@ -97,9 +107,10 @@ class Table:
         self._mark_swept(axes, extent)
         if not (isinstance(swept.axis, Symbol) and swept.axis.value):
             return
+        is_tokens = extent == trace.question.tokens
         resizer = Resizer(trace, swept.axis, self._ranks)
         multiple = max(1, value_of(swept.size) // swept.axis.value)
-        for sizes in _probes(swept.ladder):
+        for sizes in _probes(swept.ladder, LARGEST_SWEPT if is_tokens else LARGEST_OF_OTHERS):
             # The op may refuse a guessed call, and some sizes have a plan of their own.
             with _unless_refused():
                 for size in sizes:
@@ -135,15 +146,10 @@ class Table:
             self._library.tc_draft(self.handle, code, len(code) // 3, constants, len(constants))
         )
 
-    def _note(self, number: int, sizes: list[int], extent: int, size: int | None) -> int | None:
-        row = (number, extent, *sizes[:extent], *sizes[extent + 1 :])
-        self.bytes += ENTRY_BYTES * (row not in self._rows)
-        if size is None:
-            self._rows[row] = None
-        return self._rows.setdefault(row, size)
-
     def _mark_swept(self, axes: Axes, extent: int) -> None:
-        self._note(*self._select(axes), extent, None)
+        number, sizes = self._select(axes)
+        self._swept.add((number, _row(sizes, extent)))
+        self.bytes += ENTRY_BYTES
 
 
 class Place(NamedTuple):
@@ -210,6 +216,10 @@ class Teacher:
 TEACHER = Teacher()
 
 
+def _row(sizes: Sequence[int], extent: int) -> Row:
+    return extent, *sizes[:extent], *sizes[extent + 1 :]
+
+
 def _traced(axes: Axes, planner: Planner) -> tuple[Trace, Plan]:
     trace = Trace(axes)
     with trace.recording():
@@ -229,11 +239,11 @@ def _unless_refused() -> Iterator[None]:
             raise
 
 
-def _probes(ladder: Ladder) -> Iterator[list[int]]:
+def _probes(ladder: Ladder, largest: int) -> Iterator[list[int]]:
     """For each size class, sizes at which planning may take different paths."""
     below = 0
     for top in ladder:
         step = max(PROBE_STEP, (top - below) // PROBES)
         yield list(dict.fromkeys((top, *range(below + 1, top, step), max(top - 16, below + 1))))
-        if (below := top) >= LARGEST_SWEPT:
+        if (below := top) >= largest:
             return

@@ -18,7 +18,7 @@ from .matmul_class import MatmulClass
 from .ranking import Entrants, Ranking, rank
 from .requirements import requirements
 
-CACHED_CHOICES, CACHED_TACTICS = 256, 4096
+CACHED_CHOICES, CACHED_TACTICS = 256, 64
 
 
 @dataclass(frozen=True, eq=False)
