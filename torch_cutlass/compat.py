@@ -91,6 +91,12 @@ def redispatcher(op: OpOverload) -> Callable[..., Any]:
         return op.redispatch
 
 
+def caller(op: OpOverload) -> Callable[..., Any]:
+    """`op`, without its Python frame. Dynamo cannot trace this."""
+    call: Callable[..., Any] = getattr(op, "_op", op)
+    return call
+
+
 def _keys_after(key: DispatchKey) -> DispatchKeySet:
     """A key's bit lies above the bits of all keys that the dispatcher tries later."""
     later = DispatchKeySet.from_raw_repr(DispatchKeySet(key).raw_repr() - 1)
@@ -183,6 +189,30 @@ else:
     def is_transformed() -> bool:
         # Only inside a dual level does `unpack_dual` look at its argument.
         return _raises(forward_ad.unpack_dual, None) or transforms_are_active()
+
+
+_included_keys = _find("torch._C:_dispatch_tls_local_include_set")
+_is_key_excluded = _find("torch._C:_dispatch_tls_is_dispatch_key_excluded")
+# Each dispatch mode, tracer and transform adds a key to these, and inference mode takes one away.
+_USUAL_KEYS = DispatchKeySet(DispatchKey.BackendSelect).add(DispatchKey.ADInplaceOrView)
+_AUTOGRAD = DispatchKey.AutogradFunctionality
+
+
+def autograd_comes_first() -> bool:
+    """Whether this thread's calls on plain tensors surely go straight to reverse-mode autograd."""
+    return (
+        _included_keys is not None
+        and _is_key_excluded is not None
+        and not (any_autocast_enabled() or has_function_mode() or _is_key_excluded(_AUTOGRAD))
+        and _included_keys() == _USUAL_KEYS
+        and not is_transformed()
+    )
+
+
+# Of `torch.func`. One may outlive its transform. A plain tensor may pass for one.
+is_wrapper: Callable[[Tensor], bool] = _find("torch._C:_functorch.is_functorch_wrapped_tensor") or (
+    lambda _: True
+)
 
 
 def version_of(x: Tensor) -> int:

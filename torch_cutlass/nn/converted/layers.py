@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from ...checkpoints.float8 import dequantize_entries
 from ...ops.dense.gemm import gemm
-from ...ops.dense.linear import LINEAR
+from ...ops.dense.linear import plain_linear
 from .choice import why_keep
 from .interception import Replacement
 from .invariance import refuse_if_invariant
@@ -64,7 +64,7 @@ class ConvertedLinear(ConvertedLayer):
         if reason := why_keep(input, weight, bias, self.cutlass_replace_all, True):
             refuse_if_invariant(self, reason)
             return functional.linear(input, weight, bias)
-        return LINEAR(input, weight, bias)
+        return plain_linear(input, weight, bias)
 
 
 class ConvertedConv1D(ConvertedLayer):

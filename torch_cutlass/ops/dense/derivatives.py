@@ -1,13 +1,16 @@
 """The derivatives of `a @ b`, as calls of our own ops on views."""
 
 from collections.abc import Callable
+from functools import cache
 from math import prod
 
 import torch
 from torch import Tensor
 
+from ...compat import caller, dispatch_below_in_place
 from ...planner.views import TMA_ALIGNMENT_BYTES
 from ..dispatch.checks import known
+from ..dispatch.shortcut import is_unobserved
 from .realign import REALIGN
 from .wide_gradients import needs_range, wide_gemm
 
@@ -28,6 +31,9 @@ def shared_operand(grad: Tensor, readers: int) -> Tensor:
     if readers < 2 or grad.dim() < 2:
         return grad
     strides = grad.stride()
+    pitch, step = strides[-2:]
+    if type(pitch) is type(step) is int and step == 1 and pitch and not pitch % TMA_ALIGNMENT_BYTES:
+        return grad  # The usual case, with no calls.
     pitch = strides[-1] if is_column_major(strides) else strides[-2]
     is_expanded = any(known(stride == 0) for stride in strides[-2:])
     is_unaligned = grad.itemsize == 2 and known(pitch * 2 % TMA_ALIGNMENT_BYTES != 0)
@@ -39,6 +45,9 @@ def left_gradient(
 ) -> Tensor:
     """The gradient of `alpha * a @ b` for `a`, added to `onto`."""
     shape, strides = a_form
+    if alpha == 1 and _is_layer(grad, b, a_form, onto):
+        with dispatch_below_in_place():
+            return _gemm()(grad, b.mT, None, onto)
     grad = _with_both_axes(grad, len(shape), b.dim())
     right = _conjugate(b.mT if b.dim() > 1 else b.unsqueeze(0))
     if len(shape) == 1:
@@ -49,6 +58,10 @@ def left_gradient(
 def right_gradient(grad: Tensor, a: Tensor, b_form: Form, alpha: float = 1.0) -> Tensor:
     """The gradient of `alpha * a @ b` for `b`."""
     shape, strides = b_form
+    if alpha == 1 and len(shape) == 2 and _are_rows(grad, a):
+        if is_column_major(strides):
+            return _summed_over_rows(grad, a).mT
+        return _summed_over_rows(a, grad)
     grad = _with_both_axes(grad, a.dim(), len(shape))
     left = _conjugate(a.mT if a.dim() > 1 else a.unsqueeze(1))
     if len(shape) == 1:
@@ -56,9 +69,19 @@ def right_gradient(grad: Tensor, a: Tensor, b_form: Form, alpha: float = 1.0) ->
     return _product_in_form(left, grad, (shape, strides), alpha)
 
 
+def input_gradient(grad: Tensor, weight: Tensor, x_form: Form) -> Tensor:
+    """The gradient of `x @ weight.T` for `x`."""
+    if not _is_layer(grad, weight, x_form):
+        return left_gradient(grad, weight.t(), x_form)
+    with dispatch_below_in_place():
+        return _gemm()(grad, weight)
+
+
 def weight_gradient(grad: Tensor, x: Tensor, weight_form: Form) -> Tensor:
     """The gradient of `x @ weight.T` for `weight`."""
     shape, strides = weight_form
+    if len(shape) == 2 and _are_rows(grad, x) and strides[1] == 1:
+        return _summed_over_rows(grad, x)
     return right_gradient(grad, x, (shape[::-1], strides[::-1])).t()
 
 
@@ -79,6 +102,46 @@ def product_tangent(
     if total is None:
         return torch.zeros_like(out)
     return total.expand_as(out).contiguous()
+
+
+@cache
+def _gemm() -> Callable[..., Tensor]:
+    """It is declared after this module is imported."""
+    return caller(torch.ops.cutlass.gemm.default)
+
+
+def _is_layer(grad: Tensor, matrix: Tensor, x_form: Form, onto: Tensor | None = None) -> bool:
+    """Whether the gradient for `x` is one bare product. Views cost the host more than it does."""
+    strides = x_form[1]
+    return (
+        is_unobserved(grad, matrix, onto)
+        and matrix.dim() == 2
+        and len(strides) > 1
+        and strides[-1] == 1
+        and _share_real_dtype(grad, matrix)
+    )
+
+
+def _are_rows(grad: Tensor, x: Tensor) -> bool:
+    """Whether `_summed_over_rows` takes them."""
+    return (
+        is_unobserved(grad, x)
+        and x.dim() > 1
+        and _share_real_dtype(grad, x)
+        and (x.dim() == 2 or (x.numel() > 0 and grad.numel() > 0))
+    )
+
+
+def _share_real_dtype(left: Tensor, right: Tensor) -> bool:
+    return (dtype := left.dtype) is right.dtype and not dtype.is_complex
+
+
+def _summed_over_rows(left: Tensor, right: Tensor) -> Tensor:
+    """`left.T @ right`, with the leading axes of both as rows."""
+    with dispatch_below_in_place():
+        if left.dim() > 2:
+            left, right = left.reshape(-1, left.shape[-1]), right.reshape(-1, right.shape[-1])
+        return _gemm()(left.mT, right)
 
 
 def _conjugate(x: Tensor) -> Tensor:

@@ -64,7 +64,8 @@ def gemm(
         out_dtype: `torch.float32` widens the result of 16-bit operands. int8 and uint8 give int32.
     """
     if alpha == 1 and beta == 1 and activation is None and out_dtype is None:
-        return GEMM(a, b, bias, c)  # Parsing keywords is a good part of a call's host time.
+        # Parsing keywords is a good part of a call's host time.
+        return _plain_gemm(a, b, bias) if c is None else GEMM(a, b, bias, c)
     if isinstance(alpha, complex) or isinstance(beta, complex):
         check(a, b, bias, c, alpha.real, beta.real, activation, out_dtype)
         Checks("gemm").complex_scalars(a, alpha=alpha, beta=beta)
@@ -231,7 +232,7 @@ def record_gemm(
 
 
 implement(GEMM, check, reference, problem, folds_beside={"b": MATRIX})
-differentiate_product(GEMM, record_gemm, b_is_weight=False)
+_plain_gemm = differentiate_product(GEMM, record_gemm, b_is_weight=False)
 
 implement(
     GEMM_SAVING,

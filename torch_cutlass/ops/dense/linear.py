@@ -28,7 +28,7 @@ def linear(
 ) -> Tensor:
     """Returns `activation(torch.nn.functional.linear(x, weight, bias))` from one kernel."""
     if activation is None:
-        return LINEAR(x, weight, bias)  # Parsing keywords is a good part of a call's host time.
+        return plain_linear(x, weight, bias)
     return LINEAR(x, weight, bias, activation=activation)
 
 
@@ -88,5 +88,5 @@ def _record(
 
 
 implement(LINEAR, check, _reference, _problem, folds_beside={"weight": MATRIX})
-differentiate_product(LINEAR, _record, b_is_weight=True)
+plain_linear = differentiate_product(LINEAR, _record, b_is_weight=True)
 describe(LINEAR, "...k, nk, +...n -> ...n", activated=True, general=_as_gemm)

@@ -8,56 +8,43 @@ from typing import Any
 
 import torch
 from torch import Tensor, is_grad_enabled
+from torch.compiler import is_dynamo_compiling
 
-from ...compat import AFTER_AUTOGRAD, DispatchKeySet, OpOverload, is_transformed, redispatcher
+from ...compat import (
+    AFTER_AUTOGRAD,
+    DispatchKeySet,
+    OpOverload,
+    caller,
+    dispatch_below_in_place,
+    hidden_from_dynamo,
+    is_transformed,
+    redispatcher,
+)
 from ..dispatch.autograd import Context, Gradients, may_be_differentiated, single_level_apply
 from ..dispatch.library import kernel
+from ..dispatch.shortcut import meets_autograd_first
 from .derivatives import (
-    Form,
     form_of,
+    input_gradient,
     left_gradient,
     right_gradient,
     shared_operand,
     weight_gradient,
 )
 
+PlainCall = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 
-def differentiate_product(op: OpOverload, record: Callable[..., Any], *, b_is_weight: bool) -> None:
+
+def differentiate_product(
+    op: OpOverload, record: Callable[..., Any], *, b_is_weight: bool
+) -> PlainCall:
     """Like `autograd.differentiate`, but `record` gets only the calls that are not plain.
 
-    `op` multiplies by its second argument, or by the transpose of that if it is a weight.
+    `op` multiplies by its second argument, or by the transpose of that if it is a weight. Returns
+    a quicker way to make a plain call.
     """
     redispatch = redispatcher(op)
-    b_gradient = weight_gradient if b_is_weight else right_gradient
-
-    class Product(torch.autograd.Function):
-        @staticmethod
-        def forward(
-            ctx: Context, keyset: DispatchKeySet, a: Tensor, b: Tensor, bias: Tensor | None
-        ) -> Any:
-            needs_a, needs_b = a.requires_grad, b.requires_grad
-            ctx.save_for_backward(a if needs_b else None, b if needs_a else None)
-            if needs_a != needs_b:
-                ctx.unsaved_form = form_of(a if needs_a else b)
-            return redispatch(keyset, a, b, bias)
-
-        @staticmethod
-        def backward(ctx: Context, grad: Tensor) -> Gradients:
-            a, b = ctx.saved_tensors
-            _, needs_a, needs_b, needs_bias = ctx.needs_input_grad
-            operand = shared_operand(grad, readers=needs_a + needs_b)
-
-            def form(saved: Tensor | None) -> Form:
-                return ctx.unsaved_form if saved is None else form_of(saved)
-
-            return (
-                None,
-                left_gradient(operand, b.t() if b_is_weight else b, form(a)) if needs_a else None,
-                b_gradient(operand, a, form(b)) if needs_b else None,
-                grad if needs_bias else None,  # Autograd sums it over the rows.
-            )
-
-    record_plain = single_level_apply(Product)
+    record_plain = single_level_apply(_node(op, b_is_weight))
 
     @kernel(op, "Autograd", with_keyset=True)
     def on_autograd(
@@ -77,3 +64,61 @@ def differentiate_product(op: OpOverload, record: Callable[..., Any], *, b_is_we
         ):
             return record_plain(keyset, a, b, bias)
         return redispatch(keyset, a, b, bias)
+
+    return _shortcut(op, record_plain)
+
+
+def _node(op: OpOverload, b_is_weight: bool) -> type[torch.autograd.Function]:
+    """It gets no keyset from a call that has not been through the dispatcher."""
+    redispatch, call = redispatcher(op), caller(op)
+    a_gradient = input_gradient if b_is_weight else left_gradient
+    b_gradient = weight_gradient if b_is_weight else right_gradient
+
+    class Product(torch.autograd.Function):
+        @staticmethod
+        def forward(
+            ctx: Context, keyset: DispatchKeySet | None, a: Tensor, b: Tensor, bias: Tensor | None
+        ) -> Any:
+            needs_a, needs_b = a.requires_grad, b.requires_grad
+            ctx.save_for_backward(a if needs_b else None, b if needs_a else None)
+            if needs_a != needs_b:
+                ctx.unsaved_form = form_of(a if needs_a else b)
+            if keyset is not None:
+                return redispatch(keyset, a, b, bias)
+            with dispatch_below_in_place():
+                return call(a, b, bias)
+
+        @staticmethod
+        def backward(ctx: Context, grad: Tensor) -> Gradients:
+            a, b = ctx.saved_tensors
+            _, needs_a, needs_b, needs_bias = ctx.needs_input_grad
+            operand = shared_operand(grad, readers=needs_a + needs_b)
+            grad_a = grad_b = None
+            if needs_a:
+                grad_a = a_gradient(operand, b, ctx.unsaved_form if a is None else form_of(a))
+            if needs_b:
+                grad_b = b_gradient(operand, a, ctx.unsaved_form if b is None else form_of(b))
+            # Autograd sums the bias's over the rows.
+            return None, grad_a, grad_b, grad if needs_bias else None
+
+    return Product
+
+
+def _shortcut(op: OpOverload, record_plain: Callable[..., Any]) -> PlainCall:
+    call = caller(op)
+
+    @hidden_from_dynamo
+    def eagerly(a: Tensor, b: Tensor, bias: Tensor | None) -> Any:
+        if a is None or b is None or not meets_autograd_first(a, b, bias):
+            return call(a, b, bias)
+        if is_grad_enabled() and (
+            b.requires_grad or a.requires_grad or (bias is not None and bias.requires_grad)
+        ):
+            return record_plain(None, a, b, bias)
+        with dispatch_below_in_place():
+            return call(a, b, bias)
+
+    def plain_call(a: Tensor, b: Tensor, bias: Tensor | None) -> Any:
+        return op(a, b, bias) if is_dynamo_compiling() else eagerly(a, b, bias)
+
+    return plain_call

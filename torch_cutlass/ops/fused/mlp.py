@@ -14,6 +14,7 @@ from ..dispatch.activations import ACTIVATIONS
 from ..dispatch.autograd import Context, Gradients, may_be_differentiated, single_level_apply
 from ..dispatch.describe import implement_composite
 from ..dispatch.library import TensorOp, declare
+from ..dispatch.shortcut import shortened
 from .gated_gemm import GATED_GEMM_SAVING, gated_gemm
 from .mlp_gradients import ACTIVATION_BIAS_GRAD, ACTIVATION_GRAD, GATE_GRAD
 
@@ -24,6 +25,9 @@ MLP: TensorOp = declare(
 GATED_MLP: TensorOp = declare(
     "_gated_mlp(Tensor x, Tensor gate_weight, Tensor up_weight, Tensor down_weight, *, "
     "str activation) -> Tensor"
+)
+_activation_grad, _activation_bias_grad, _gate_grad = map(
+    shortened, (ACTIVATION_GRAD, ACTIVATION_BIAS_GRAD, GATE_GRAD)
 )
 
 
@@ -55,9 +59,9 @@ class DownProjection(torch.autograd.Function):
         operand = shared_operand(grad, readers=1 + needs_weight)
         arguments, activation = (operand, weight, pre), ctx.activation
         if needs_up_bias:
-            grad_pre, grad_up_bias = ACTIVATION_BIAS_GRAD(*arguments, activation=activation)
+            grad_pre, grad_up_bias = _activation_bias_grad(*arguments, activation=activation)
         else:
-            grad_pre, grad_up_bias = ACTIVATION_GRAD(*arguments, activation=activation), None
+            grad_pre, grad_up_bias = _activation_grad(*arguments, activation=activation), None
         grad_weight = weight_gradient(operand, hidden, form_of(weight)) if needs_weight else None
         return None, None, grad_pre, grad_up_bias, grad_weight, grad if needs_bias else None
 
@@ -98,7 +102,7 @@ class GatedDownProjection(torch.autograd.Function):
         hidden, gate, up, weight = ctx.saved_tensors
         needs_weight = ctx.needs_input_grad[-1]
         operand = shared_operand(grad, readers=1 + needs_weight)
-        grad_gate, grad_up = GATE_GRAD(operand, weight, gate, up, activation=ctx.activation)
+        grad_gate, grad_up = _gate_grad(operand, weight, gate, up, activation=ctx.activation)
         grad_weight = weight_gradient(operand, hidden, form_of(weight)) if needs_weight else None
         return None, None, grad_gate, grad_up, grad_weight
 
