@@ -70,9 +70,11 @@ def _policy_answers(module: GraphModule, settings: Settings) -> list[str | None]
     answers = []
     for device in sorted(devices, key=str):
         answers += [
-            why_keep_pytorch(dtype, device, replace_all=settings.replace_all, k_major=k_major)
+            why_keep_pytorch(
+                dtype, device, replace_all=settings.replace_all, k_major=k_major, is_thin=is_thin
+            )
             for dtype in OPERAND_DTYPES
-            for k_major in (False, True)
+            for k_major, is_thin in ((False, False), (True, False), (True, True))
         ]
         answers += [
             why_keep_pytorch_scaled(*dtypes, device, replace_all=settings.replace_all)

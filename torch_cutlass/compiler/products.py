@@ -11,7 +11,7 @@ from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols, sta
 from ..ops.dense.gemm import GEMM
 from ..planner.views import TMA_ALIGNMENT_BYTES
 from ..runtime.dtypes import HALF_DTYPES, torch_name
-from ..runtime.policy import why_keep_pytorch
+from ..runtime.policy import has_thin_side, why_keep_pytorch
 from .nodes import aten, equal, insert, is_tensor, value
 from .settings import Settings
 
@@ -83,7 +83,10 @@ def why_left(node: Node, settings: Settings) -> str | None:
     if has_free_unbacked_symbols(a.shape[:-2]):
         return "the batch size depends on the data"
     k_major = _has_aligned_rows(a, -1, -2) and _has_aligned_rows(b, -2, -1)
-    return why_keep_pytorch(a.dtype, a.device, replace_all=settings.replace_all, k_major=k_major)
+    is_thin = has_thin_side([x for x in (*a.shape[-2:], b.shape[-1]) if isinstance(x, int)])
+    return why_keep_pytorch(
+        a.dtype, a.device, replace_all=settings.replace_all, k_major=k_major, is_thin=is_thin
+    )
 
 
 def is_integer(node: Node) -> bool:

@@ -52,7 +52,8 @@ def _operands(layers: list[Any], x: Tensor) -> list[Any] | None:
     for layer in layers:
         weight, bias = layer._parameters["weight"], layer._parameters["bias"]
         settings = layer.cutlass_replace_all, layer.k_major
-        if settings == allowed:  # Then only the parameters can change the answer.
+        # Then only the parameters' classes can change the answer. In float32 their sizes can too.
+        if settings == allowed and weight.dtype is not torch.float32:
             if not is_dense(weight) or not (bias is None or is_dense(bias)):
                 return None
         elif why_keep(x, weight, bias, *settings):

@@ -1,6 +1,6 @@
 """Which products `convert` and the compile backend leave to PyTorch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -15,10 +15,22 @@ from .libraries import REBUILD, LibraryError
 from .options import allows_tf32
 
 GROUPED_DTYPES = (*HALF_DTYPES, *FP8_DTYPES)
+# Our TF32 kernels have no tiles for a side this short.
+THIN_SIDE = 64
+
+
+def has_thin_side(sizes: Sequence[int]) -> bool:
+    """`sizes` are those of M, N and K that are the same in every call, such as a weight's."""
+    return bool(min([THIN_SIDE + 1, *sizes]) <= THIN_SIDE)
 
 
 def why_keep_pytorch(
-    dtype: torch.dtype, device: torch.device, *, replace_all: bool = False, k_major: bool = False
+    dtype: torch.dtype,
+    device: torch.device,
+    *,
+    replace_all: bool = False,
+    k_major: bool = False,
+    is_thin: bool = False,
 ) -> str | None:
     """Why a product of such operands should stay with PyTorch, or None if it should be ours.
 
@@ -27,6 +39,7 @@ def why_keep_pytorch(
     Args:
         replace_all: speed is no reason; only that our ops could not run it is.
         k_major: both operands are contiguous along K, as in `x @ weight.T`.
+        is_thin: what `has_thin_side` says. It matters only for float32.
     """
     name = torch_name(dtype)
     if dtype not in OPERAND_DTYPES:
@@ -40,8 +53,12 @@ def why_keep_pytorch(
 
     if reason := _why_keep(serves, name, device, replace_all):
         return reason
-    if dtype == torch.float32 and not (k_major or replace_all):
+    if dtype != torch.float32 or replace_all:
+        return None
+    if not k_major:
         return "our TF32 kernels are slower than PyTorch's, except on x @ weight.T"
+    if is_thin:
+        return f"our TF32 kernels are slower than PyTorch's where a side is {THIN_SIDE} or less"
     return None
 
 

@@ -3,13 +3,13 @@
 from functools import lru_cache
 
 import torch
-from torch import Tensor, is_grad_enabled, strided
+from torch import Tensor, float32, is_grad_enabled, strided
 from torch.compiler import is_dynamo_compiling
 
 from ... import compat
 from ...compat import any_autocast_enabled
 from ...runtime.options import allows_tf32, is_batch_invariant
-from ...runtime.policy import why_keep_pytorch, why_keep_pytorch_grouped
+from ...runtime.policy import has_thin_side, why_keep_pytorch, why_keep_pytorch_grouped
 from ...runtime.settings import SETTINGS
 
 _PLAIN = (Tensor, torch.nn.Parameter)
@@ -41,7 +41,8 @@ def why_keep(
     # A backward pass multiplies in the other layouts too.
     k_major = k_major and not is_grad_enabled()
     dtype = multiplied_as(x) if any_autocast_enabled() else x.dtype
-    reason = _policy(dtype, x.device, replace_all, k_major)
+    is_thin = k_major and dtype is float32 and has_thin_side(weight.shape)
+    reason = _policy(dtype, x.device, replace_all, k_major, is_thin)
     return _policy(dtype, x.device, True, k_major) if reason and needs_invariance() else reason
 
 
@@ -76,20 +77,31 @@ def autocast_dtype(x: Tensor) -> torch.dtype | None:
 
 @compat.constant_for_dynamo
 def _policy(
-    dtype: torch.dtype, device: torch.device, replace_all: bool, k_major: bool | None
+    dtype: torch.dtype,
+    device: torch.device,
+    replace_all: bool,
+    k_major: bool | None,
+    is_thin: bool = False,
 ) -> str | None:
     """`k_major` is None for a grouped product."""
     tf32 = dtype == torch.float32 and allows_tf32()
-    return _remembered(dtype, device, replace_all, k_major, SETTINGS.generation, tf32)
+    return _remembered(dtype, device, replace_all, k_major, is_thin, SETTINGS.generation, tf32)
 
 
 @lru_cache(maxsize=256)
 def _remembered(
-    dtype: torch.dtype, device: torch.device, replace_all: bool, k_major: bool | None, *_: object
+    dtype: torch.dtype,
+    device: torch.device,
+    replace_all: bool,
+    k_major: bool | None,
+    is_thin: bool,
+    *_: object,
 ) -> str | None:
     """The other arguments are all else that the answer depends on."""
     if k_major is None:
         return why_keep_pytorch_grouped(dtype, device, replace_all=replace_all)
     if not dtype.is_floating_point:
         return "our layers take real floating-point tensors"
-    return why_keep_pytorch(dtype, device, replace_all=replace_all, k_major=k_major)
+    return why_keep_pytorch(
+        dtype, device, replace_all=replace_all, k_major=k_major, is_thin=is_thin
+    )

@@ -69,11 +69,12 @@ class WeightsAsCalled:
         self._gathered = sharded_modules(model)
 
     def __call__(self, module: nn.Module, weight: Tensor) -> Tensor:
-        """`weight`, or an empty tensor with the dtype and the device that it has in a call."""
+        """`weight`, or a blank with the shape, the dtype and the device that it has in a call."""
         mesh = getattr(weight, "device_mesh", None)
         if module in self._gathered and mesh is not None:
             dtype = self._gathered[module] or weight.dtype
-            return torch.empty(0, dtype=dtype, device=mesh.device_type)
+            return torch.empty((), dtype=dtype, device=mesh.device_type).expand(weight.shape)
         if module in self._devices:
-            return torch.empty(0, dtype=weight.dtype, device=self._devices[module])
+            blank = torch.empty((), dtype=weight.dtype, device=self._devices[module])
+            return blank.expand(weight.shape)
         return weight
