@@ -198,12 +198,12 @@ _USUAL_KEYS = DispatchKeySet(DispatchKey.BackendSelect).add(DispatchKey.ADInplac
 _AUTOGRAD = DispatchKey.AutogradFunctionality
 
 
-def autograd_comes_first() -> bool:
-    """Whether this thread's calls on plain tensors surely go straight to reverse-mode autograd."""
+def dispatch_is_usual() -> bool:
+    """Whether this thread's calls on plain tensors surely meet only autocast and reverse mode."""
     return (
         _included_keys is not None
         and _is_key_excluded is not None
-        and not (any_autocast_enabled() or has_function_mode() or _is_key_excluded(_AUTOGRAD))
+        and not (has_function_mode() or _is_key_excluded(_AUTOGRAD))
         and _included_keys() == _USUAL_KEYS
         and not is_transformed()
     )

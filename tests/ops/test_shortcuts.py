@@ -12,7 +12,7 @@ from torch.profiler import ProfilerActivity, profile
 
 from tests.support.cases import Calls, integers
 from torch_cutlass import compat, gemm, linear
-from torch_cutlass.ops.dispatch.shortcut import is_unobserved, meets_autograd_first
+from torch_cutlass.ops.dispatch.shortcut import is_plain_call, is_unobserved
 from torch_cutlass.ops.fused.mlp import GATED_MLP
 
 LAYOUTS = {
@@ -79,14 +79,28 @@ def test_a_gated_mlps_backward_pass_takes_few_views():
         forward_ad.dual_level,
         torch.inference_mode,
         compat.dispatch_below_autograd,
-        lambda: torch.autocast("cpu"),
     ],
 )
 def test_whatever_is_active_gets_the_call(context):
     x = torch.ones(2)
     with context(), torch.no_grad():
-        assert meets_autograd_first(x, None) == is_unobserved(x) == (context is nullcontext)
+        assert is_plain_call(x, None) == is_unobserved(x) == (context is nullcontext)
     assert not is_unobserved(x)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_autocast_casts_as_it_does_under_a_mode(dtype, device):
+    shapes = (2, 4, 8), (16, 8), (16,)
+    inputs = [leaf(integers(*shape, dtype=torch.float32, device=device)) for shape in shapes]
+
+    def results(function, mode):
+        with torch.autocast(device, dtype), mode():
+            out = function(*inputs)
+            assert torch.is_autocast_enabled(device)
+        return out, *torch.autograd.grad(out.sum(), inputs)
+
+    for mode in (nullcontext, Calls):
+        torch.testing.assert_close(results(linear, mode), results(F.linear, mode), rtol=0, atol=0)
 
 
 @pytest.mark.filterwarnings("ignore:`torch.jit.trace:DeprecationWarning")

@@ -14,15 +14,18 @@ from ...compat import (
     AFTER_AUTOGRAD,
     DispatchKeySet,
     OpOverload,
+    any_autocast_enabled,
     caller,
     dispatch_below_in_place,
+    exclude_keys,
     hidden_from_dynamo,
     is_transformed,
     redispatcher,
 )
+from ..dispatch.autocast import autocast_of, lowered
 from ..dispatch.autograd import Context, Gradients, may_be_differentiated, single_level_apply
 from ..dispatch.library import kernel
-from ..dispatch.shortcut import meets_autograd_first
+from ..dispatch.shortcut import is_plain_call
 from .derivatives import (
     form_of,
     input_gradient,
@@ -107,16 +110,26 @@ def _node(op: OpOverload, b_is_weight: bool) -> type[torch.autograd.Function]:
 def _shortcut(op: OpOverload, record_plain: Callable[..., Any]) -> PlainCall:
     call = caller(op)
 
-    @hidden_from_dynamo
-    def eagerly(a: Tensor, b: Tensor, bias: Tensor | None) -> Any:
-        if a is None or b is None or not meets_autograd_first(a, b, bias):
-            return call(a, b, bias)
+    def run(a: Tensor, b: Tensor, bias: Tensor | None) -> Any:
         if is_grad_enabled() and (
             b.requires_grad or a.requires_grad or (bias is not None and bias.requires_grad)
         ):
             return record_plain(None, a, b, bias)
         with dispatch_below_in_place():
             return call(a, b, bias)
+
+    @hidden_from_dynamo
+    def eagerly(a: Tensor, b: Tensor, bias: Tensor | None) -> Any:
+        if a is None or b is None or not is_plain_call(a, b, bias):
+            return call(a, b, bias)
+        if not any_autocast_enabled():
+            return run(a, b, bias)
+        if not (autocast := autocast_of(a)):
+            return call(a, b, bias)
+        dtype, keys = autocast
+        cast = lowered(a, dtype), lowered(b, dtype), None if bias is None else lowered(bias, dtype)
+        with exclude_keys(keys):
+            return run(*cast)
 
     def plain_call(a: Tensor, b: Tensor, bias: Tensor | None) -> Any:
         return op(a, b, bias) if is_dynamo_compiling() else eagerly(a, b, bias)

@@ -11,6 +11,7 @@ from .library import kernel
 from .storage import check_before_cast
 
 _KEYS = {"cpu": DispatchKey.AutocastCPU, "cuda": DispatchKey.AutocastCUDA}
+_KEYSETS = {kind: DispatchKeySet(key) for kind, key in _KEYS.items()}
 _Cast = Callable[[tuple[Any, ...], torch.dtype, torch.dtype | None], list[Any]]
 _casts: dict[OpOverload, _Cast] = {}
 
@@ -54,8 +55,16 @@ def as_autocast_would(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, A
     return list(args)
 
 
+def autocast_of(x: Tensor) -> tuple[torch.dtype, DispatchKeySet] | None:
+    """If autocast is on for the device of `x`: its dtype, and the keys that turn it off."""
+    kind = "cuda" if x.is_cuda else x.device.type
+    if kind in _KEYSETS and torch.is_autocast_enabled(kind):
+        return torch.get_autocast_dtype(kind), _KEYSETS[kind]
+    return None
+
+
 def _follow_on(op: OpOverload, cast: _Cast, device_type: str) -> None:
-    keyset = DispatchKeySet(_KEYS[device_type])
+    keyset = _KEYSETS[device_type]
 
     @kernel(op, _KEYS[device_type].name)
     def cast_and_call(*args: Any, **kwargs: Any) -> Any:
@@ -72,7 +81,7 @@ def lowered(x: Tensor, dtype: torch.dtype) -> Tensor:
         # Generation casts each weight once a token unless autocast's cache keeps it. Python can
         # reach that cache only through an op that uses it, and this one merely returns a view.
         x = torch.einsum("...", x)
-    return x.to(dtype)
+    return x.to(dtype=dtype)  # By keyword, it matches the first overload.
 
 
 def _is_cacheable(x: Tensor) -> bool:

@@ -1,4 +1,4 @@
-"""Skips an op's Python kernel on the Autograd key, where nothing could tell.
+"""Skips an op's Python kernels for autocast and autograd, where nothing could tell.
 
 Going from Python through the dispatcher and back into Python costs as much as the launcher's work.
 """
@@ -9,22 +9,29 @@ from typing import Any
 from torch import Tensor, is_grad_enabled
 from torch.nn import Parameter
 
-from ...compat import OpOverload, autograd_comes_first, caller, dispatch_below_in_place, is_wrapper
+from ...compat import (
+    OpOverload,
+    any_autocast_enabled,
+    caller,
+    dispatch_below_in_place,
+    dispatch_is_usual,
+    is_wrapper,
+)
 
 
-def meets_autograd_first(*tensors: Tensor | None) -> bool:
-    """Whether no mode, transform, tracer, autocast or subclass would see a call before autograd."""
+def is_plain_call(*tensors: Tensor | None) -> bool:
+    """Whether no mode, transform, tracer or subclass would see a call on these."""
     for x in tensors:
         if x is not None and (
             (type(x) is not Tensor and type(x) is not Parameter) or is_wrapper(x)
         ):
             return False
-    return autograd_comes_first()
+    return dispatch_is_usual()
 
 
 def is_unobserved(*tensors: Tensor | None) -> bool:
-    """Whether autograd too has no use for a call, as in an ordinary backward pass."""
-    return not is_grad_enabled() and meets_autograd_first(*tensors)
+    """Whether autocast and autograd have no use for it either, as in an ordinary backward pass."""
+    return not (is_grad_enabled() or any_autocast_enabled()) and is_plain_call(*tensors)
 
 
 def shortened(op: OpOverload) -> Callable[..., Any]:
