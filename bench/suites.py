@@ -63,6 +63,10 @@ def precision(m: int, n: int, k: int, device: torch.device) -> Iterator[Case]:
         yield _product(dtype, (m, n, k), "rc", device, dtype)
 
 
+def tf32(m: int, n: int, k: int, device: torch.device) -> Iterator[Case]:
+    yield _product("forward", (m, n, k), "rc", device, "tf32")
+
+
 def _linear_gelu(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     return F.gelu(F.linear(x, weight, bias))
 
@@ -134,6 +138,7 @@ FRESH = {
     "random_decode": _on_models(forward, 1, 128),
     "random_int4": _on_models(quantized.int4, 129, 2048),
     "thin": Suite("thin", training, draw=Draw(draws.thin_layer, 20)),
+    "thin_tf32": Suite("thin", tf32, draw=Draw(draws.thin_layer, 20)),
     "tiny_batches": Suite("tiny_batches", batched, "batch M N K", draw=Draw(draws.tiny_batch, 25)),
 }
 _SCALED = {

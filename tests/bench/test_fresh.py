@@ -31,6 +31,7 @@ def cases(tmp_path):
         ("random_decode", 0, 100, 1, 128),
         ("random_int4", 0, 100, 129, 2048),
         ("thin", 7, 20, 4096, 1 << 20),
+        ("thin_tf32", 7, 20, 4096, 1 << 20),
         ("tiny_batches", 5, 25, 4096, 1 << 18),
     ],
 )

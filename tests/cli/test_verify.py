@@ -114,7 +114,7 @@ def test_an_empty_selection_is_no_success(gpu, capsys):
 
 
 def test_the_sizes_are_ragged_and_span_waves_for_every_shipped_tile():
-    for spec in (spec for spec in SHIPPED if not spec.ragged and spec.schedule != "gemv"):
+    for spec in (spec for spec in SHIPPED if not (spec.ragged or spec.is_memory_bound)):
         size = next(cases_of(spec)).size
         tile_m, tile_n, _ = spec.tile
         assert -(-size.m // tile_m) * -(-size.n // tile_n) > GPUS["H100"].sms, spec.name

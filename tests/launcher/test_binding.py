@@ -113,6 +113,17 @@ def test_long_sums_and_many_tokens(launcher, launches):
         assert_planned("gemm_", op, launches, out, empty(tokens, 64).T, empty(tokens, 128))
 
 
+@pytest.mark.parametrize(
+    ("case", "n", "k"), [("linear", 16, 32), ("linear", 16, 512), ("weight gradient", 16, 32)]
+)
+def test_a_small_weight_changes_kernels_without_python(launcher, launches, misses, case, n, k):
+    name, _, arguments = token_cases(n, k)[case]
+    op, counts = launcher.twin(name), (300, *sizes(2, 25, 1 << 17), 400_001)
+    plans = [assert_planned(name, op, launches, *arguments(tokens)) for tokens in counts]
+    assert (plans[-1].spec.schedule == "small") == (k == 32)
+    assert misses.call_count == 1
+
+
 def test_leading_axes_are_rows(launcher, launches, misses):
     op, weight, bias = launcher.twin("linear"), empty(512, 256), empty(512)
     for leading in ((2, 8), (4, 4), (16,), (), (1, 1), (3, 1, 50), (1, 700), (2, 3, 4, 5)):

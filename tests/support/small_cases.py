@@ -19,5 +19,6 @@ def shrink_cases(monkeypatch):
     for name in ("LARGE", "DECODE", "BLACKWELL"):
         monkeypatch.setattr(gemm, name, SMALL)
         monkeypatch.setattr(quantized, name, SMALL_NARROW)
-    monkeypatch.setattr(gemm, "GEMV", SMALL)
+    for name in ("GEMV", "SMALL"):
+        monkeypatch.setattr(gemm, name, SMALL)
     monkeypatch.setattr(grouped, "ROUTINGS", SMALL_ROUTINGS)

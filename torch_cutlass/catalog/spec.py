@@ -14,7 +14,7 @@ Shape = tuple[int, int, int]
 FAMILIES = ("dsl", "cutlass")
 # Schedules that load with TMA and multiply with WGMMA, and those in the style of SM80.
 HOPPER_SCHEDULES = ("cooperative", "pingpong", "decode", "plain")
-SM80_SCHEDULES = ("tensorop", "simt", "gemv")
+SM80_SCHEDULES = ("tensorop", "simt", "gemv", "small")
 # Those that multiply with tcgen05, on one SM or on a pair. A pair's tile is that of both blocks.
 BLACKWELL_SCHEDULES = ("1sm", "2sm")
 # The tile schedulers of CUTLASS's kernels, beside the static persistent one.
@@ -145,6 +145,11 @@ class KernelSpec:
     @cached_property
     def uses_tma(self) -> bool:
         return self.schedule in HOPPER_SCHEDULES or self.is_blackwell
+
+    @property
+    def is_memory_bound(self) -> bool:
+        """Whether it is one of our CUDA C++ kernels, whose blocks divide the work at run time."""
+        return self.schedule in ("gemv", "small")
 
     @property
     def mma_blocks(self) -> int:

@@ -14,16 +14,19 @@ OPERATORS = {
     ("complex_gemm", GAUSSIAN): "OpMultiplyAddGaussianComplex",
     ("complex_gemm", TRIPLE_TF32): "OpMultiplyAddComplexFastF32",
 }
+OWN_HEADERS = {"gemv": "kernels/gemv.cuh", "small": "kernels/small_gemm.cuh"}
 
 
 def header_of(spec: KernelSpec) -> str:
-    return "kernels/gemv.cuh" if spec.schedule == "gemv" else f"kernels/sm80_{spec.op}.cuh"
+    return OWN_HEADERS.get(spec.schedule, f"kernels/sm80_{spec.op}.cuh")
 
 
 def instance(spec: KernelSpec) -> str:
     """The C++ type that TC_CUTLASS_INSTANCE takes."""
     operand, result = spec.operand.cpp, DTYPES[spec.dtype_out]
     sums = [result.cpp, spec.accumulator.cpp]
+    if spec.schedule == "small":
+        return f"tc::SmallGemm<{operand}, {result.cpp}>"
     if not (spec.warp_tile and spec.instruction):
         threads, _, loads = spec.tile
         along_k = str(spec.layout == "rc").lower()

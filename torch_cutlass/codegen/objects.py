@@ -45,6 +45,7 @@ CUTLASS_BATCHING = {
     "kernels/sm80_gemm.cuh": (12, 1.0, 0.15),
     "kernels/sm80_complex_gemm.cuh": (5, 1.0, 0.35),
     "kernels/gemv.cuh": (16, 0.5, 0.03),
+    "kernels/small_gemm.cuh": (4, 0.5, 0.1),
     "kernels/sm90_gemm.cuh": (6, 2.8, 0.65),
     "kernels/sm90_scaled_gemm.cuh": (5, 2.8, 0.85),
     "kernels/sm90_mixed_gemm.cuh": (2, 2.8, 2.0),

@@ -204,7 +204,7 @@ def _overlapped(plan: Plan, gpu: Gpu, options: Options) -> Plan:
     """Lets a launch start before the last has ended, if its kernel waits for that one itself."""
     # A kernel that starts early would wait on the SMs that a margin is meant to leave free.
     if gpu.arch >= 90 and options.sm_margin == 0 and not gpu.is_carved_out:
-        waits = plan.family == "dsl" or bool(plan.spec and plan.spec.schedule == "gemv")
+        waits = plan.family == "dsl" or bool(plan.spec and plan.spec.is_memory_bound)
         for step in plan.steps:
             is_able = waits or step.entry in LAUNCHER_ENTRIES or type(step.arguments) is ConvArgs
             step.arguments.header.dependent_launch = is_able

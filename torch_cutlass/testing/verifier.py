@@ -33,7 +33,7 @@ def kind_of(spec: KernelSpec) -> tuple[object, ...]:
     scaling = (spec.scale_block or (), spec.scale_type or "", spec.fast_accum)
     shape = (
         spec.schedule == "decode",
-        spec.schedule == "gemv",
+        spec.schedule if spec.is_memory_bound else "",
         spec.is_blackwell,
         spec.gathers,
         spec.no_source,

@@ -83,8 +83,7 @@ def check_sm80_style(spec, args):
 
 def run_cutlass(memory, spec, args, product):
     epilogue, shape = args.epilogue, product.shape
-    is_gemv = spec.schedule == "gemv"
-    assert is_gemv or not args.header.dependent_launch
+    assert spec.is_memory_bound or not args.header.dependent_launch
     assert spec.op == "gemm" or not epilogue.activation
     code = DTYPES[spec.dtype_out].code
     assert epilogue.out.dtype == code
@@ -92,7 +91,7 @@ def run_cutlass(memory, spec, args, product):
     addend = spec.operand.code if "c16" in spec.traits else code
     if element_bytes(epilogue.out) == 1:
         addend = DTYPES["f32"].code
-    if not is_gemv:
+    if not spec.is_memory_bound:
         check_layout(epilogue.out, shape, tma=has_tma)
     if spec.scheduler == "streamk":
         blocks = 2 * args.schedule.workers * spec.cluster_size
@@ -101,11 +100,11 @@ def run_cutlass(memory, spec, args, product):
     if epilogue.c.data:
         assert not spec.no_source
         assert epilogue.c.dtype == addend
-        if not is_gemv:
+        if not spec.is_memory_bound:
             check_layout(epilogue.c, shape, tma=has_tma, rows_may_repeat=True)
     if not spec.uses_tma:
         assert not epilogue.bias.data
-        if not is_gemv:
+        if not spec.is_memory_bound:
             check_sm80_style(spec, args)
     elif epilogue.bias.data:
         assert has_tma
@@ -150,7 +149,8 @@ def products_of(memory, spec, args):
 
     def operand(matrix, dtype, shape, major):
         assert matrix.dtype == DTYPES[dtype].code
-        check_layout(matrix, shape, major, tma=spec.uses_tma and not spec.alignment)
+        if spec.schedule != "small":
+            check_layout(matrix, shape, major, tma=spec.uses_tma and not spec.alignment)
         if spec.uses_tma and spec.alignment:
             leading = matrix.row_stride if major == "r" else matrix.column_stride
             starts = (matrix.data // element_bytes(matrix), leading, matrix.batch_stride)

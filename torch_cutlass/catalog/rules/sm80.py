@@ -1,4 +1,4 @@
-"""The limits of CUTLASS's SM80-style templates, and of our matrix-vector kernel."""
+"""The limits of CUTLASS's SM80-style templates, and of our two memory-bound kernels."""
 
 from math import prod
 
@@ -27,6 +27,8 @@ TENSOR_OP_TRAITS: dict[str, tuple[tuple[str, ...], ...]] = {
     "c128": ((), (GAUSSIAN,)),
 }
 GEMV_TYPES = (*HALF_TYPES, "f32", "f64")
+# What a warp of the kernel for small products multiplies at a time.
+SMALL_TILE = (16, 32, 16)
 
 FIRST_ARCH_WITH_CP_ASYNC = 80
 WARP_THREADS = 32
@@ -38,8 +40,13 @@ MOST_LOADS = 64
 def sm80_style(spec: KernelSpec) -> Rules:
     yield spec.family == "cutlass", "SM80-style kernels belong to the cutlass family"
     yield spec.cluster_size == 1, "SM80-style kernels have no clusters"
-    if spec.schedule == "gemv":
-        yield from _gemv(spec)
+    if spec.is_memory_bound:
+        yield (
+            (spec.warp_tile, spec.instruction, spec.stages, spec.alignment) == (None, None, None, 1)
+            and not spec.traits,
+            f"a {spec.schedule} kernel has only a tile, and an alignment of 1",
+        )
+        yield from _gemv(spec) if spec.schedule == "gemv" else _small(spec)
         return
     warp, instruction, stages = spec.warp_tile, spec.instruction, spec.stages
     if not (warp and instruction and stages and spec.alignment):
@@ -158,13 +165,15 @@ def _tensor_op(spec: KernelSpec, warp: Shape) -> Rules:
 def _gemv(spec: KernelSpec) -> Rules:
     yield spec.dtype_a in GEMV_TYPES, f"a matrix-vector kernel multiplies {list(GEMV_TYPES)}"
     yield spec.layout in ("rc", "cr"), "either operand may be the matrix, so both run one way"
-    yield (
-        (spec.warp_tile, spec.instruction, spec.stages, spec.alignment) == (None, None, None, 1)
-        and not spec.traits,
-        "a matrix-vector kernel has only a tile, and an alignment of 1",
-    )
     threads, columns, loads = spec.tile
     yield (
         threads in (64, 128, 256, 512) and columns == 1 and loads in (2, 4, 8),
         "its tile is 64, 128, 256 or 512 threads, by 1, by 2, 4 or 8 loads in flight",
     )
+
+
+def _small(spec: KernelSpec) -> Rules:
+    yield spec.dtype_a in HALF_TYPES, f"a small kernel multiplies {list(HALF_TYPES)}"
+    yield spec.arch >= FIRST_ARCH_WITH_CP_ASYNC, "a small kernel needs sm_80's cp.async"
+    yield spec.layout == "rc", "one small kernel takes every layout, and is named for rc"
+    yield spec.tile == SMALL_TILE, f"its tile is a warp's, which is {SMALL_TILE}"

@@ -22,6 +22,7 @@ ROWS = (
     Row("cutlass", "gemm", "rc rr cr cc", "pingpong", "128x128/2x1"),
     Row("cutlass", "gemm", "rc", "cooperative", "128x256/2x1", INTEGERS_AND_TF32),
     Row("cutlass", "gemm", "rc", "pingpong", "128x128/2x1", INTEGERS_AND_TF32),
+    Row("cutlass", "gemm", "rc", "pingpong", "128x32 64x64", ("tf32",)),
     # Many widths, so that some tile fills the last wave. A tile without a cluster can be split
     # along K in pairs on every SM, and 1x2 serves odd counts of rows.
     Row("dsl", "gemm", "rc rr cr cc", "cooperative", "128x256/2x1 128x128"),

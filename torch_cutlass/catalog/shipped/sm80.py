@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from itertools import product
 
 from ..dtypes import COMPLEX_TYPES, HALF_TYPES, RESULT_TYPES
-from ..rules.sm80 import WARP_INSTRUCTIONS
+from ..rules.sm80 import SMALL_TILE, WARP_INSTRUCTIONS
 from ..spec import KernelSpec, Shape
 from ..variants import GAUSSIAN, TRIPLE_TF32
 
-# There the TMA kernels serve all but FP32, FP64, complex and unaligned operands.
+# There the TMA kernels serve all but FP32, FP64, complex, unaligned and small operands.
 TMA_ARCHS = (90, 100)
 BYTES = ("s8", "u8")
 
@@ -93,6 +93,8 @@ BEYOND_FP32 = (
     Blocking(("f64",), "tensorop", (128, 128, 16), (32, 64, 16), 3),
     *_unaligned(*HALF_TYPES),
     *_gemv("f32", "f64"),
+    Blocking(HALF_TYPES, "small", SMALL_TILE, layouts="rc"),
+    Blocking(HALF_TYPES, "small", SMALL_TILE, layouts="rc", dtype_out="f32"),
     Blocking(("c64",), "simt", (128, 128, 8), (32, 64, 8), 4),
     # For problems that leave SMs idle. These add in two levels: csrc/kernels/staged_sums.cuh.
     Blocking(("f32", "c64"), "simt", (64, 64, 8), (32, 32, 8), 4),

@@ -234,7 +234,7 @@ def gemm_seconds(spec: KernelSpec, work: Workload, schedule: Schedule, gpu: Gpu)
 
 def least_seconds(spec: KernelSpec, work: Workload, gpu: Gpu) -> float:
     """A floor under any launches that do this work, which is far quicker to reckon."""
-    if spec.is_blackwell or spec.ragged == "k" or spec.schedule == "gemv":
+    if spec.is_blackwell or spec.ragged == "k" or spec.is_memory_bound:
         return 0
     if not spec.uses_tma:
         # A batch for each SM spreads evenly.

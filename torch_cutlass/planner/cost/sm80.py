@@ -5,6 +5,7 @@ from ..gpus import Gpu
 from ..matrices import ceil_div, round_up
 from ..schedules import Workload
 from ..tracing import least, most
+from .small import BLOCKS_PER_SM, TILE_SIDE, small_cycles
 
 START_CYCLES = 8000
 # Multiply-adds of one SM in a cycle, by the schedule and the operands' bytes.
@@ -38,6 +39,8 @@ def sm80_style_cycles(spec: KernelSpec, work: Workload, gpu: Gpu, frequency: flo
     bytes_per_cycle = gpu.bandwidth / frequency
     if spec.schedule == "gemv":
         return _gemv_cycles(spec, work, bytes_per_cycle)
+    if spec.schedule == "small":
+        return small_cycles(spec, work, gpu, bytes_per_cycle)
     rows, columns, depth = spec.tile
     rate = RATES[spec.schedule][spec.operand.bytes]
     if spec.schedule == "tensorop" and gpu.arch in HALF_RATE_ARCHS:
@@ -55,6 +58,8 @@ def sm80_style_cycles(spec: KernelSpec, work: Workload, gpu: Gpu, frequency: flo
 
 def copies_that_fit(spec: KernelSpec, m: int, n: int, gpu: Gpu) -> int:
     """How many products of this size the GPU works on at once."""
+    if spec.schedule == "small":
+        return BLOCKS_PER_SM * gpu.sms // (ceil_div(m, TILE_SIDE) * ceil_div(n, TILE_SIDE))
     if spec.schedule != "gemv":
         return gpu.sms // (ceil_div(m, spec.block_rows) * ceil_div(n, spec.tile[1]))
     outputs = 1 if spec.layout == "rc" else GEMV_LANES * spec.operand.tma_alignment

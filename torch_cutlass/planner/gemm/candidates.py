@@ -190,4 +190,6 @@ class Search:
 
     def overhead(self, spec: KernelSpec) -> float:
         """The seconds of the copies and the finish that this kernel needs."""
+        if spec.schedule == "small":  # It can win even so, so it must always be priced.
+            return 0
         return self._overhead(self._sequence(requirements(spec), None))

@@ -91,7 +91,8 @@ def chunkings(
         lengths[SHORT_REST] = _with_short_rest(k, even, -CHAIN_STEP, even // 2)
     # The chunks of a batch are launches in turn, and so fill the GPU no better.
     can_fill = matmul.shape[0] == 1 and not matmul.scaling
-    for rule, waves in FILLING.items():
+    # A second wave would only shorten the small kernel's blocks.
+    for rule, waves in list(FILLING.items())[: 1 if spec.schedule == "small" else None]:
         if rule in rules and can_fill and fitting > (MAX_CLUSTER if is_dsl and parts == 1 else 1):
             lengths[rule] = _filling(spec, k, least(waves * fitting, room), longest)
     found = [Chunks(length, rule) for rule, length in lengths.items() if 0 < length < k]
@@ -107,6 +108,8 @@ def _filling(spec: KernelSpec, k: int, count: int, longest: int) -> int:
     if length > longest:
         return 0
     last = least(longest, length * 9 // 8)
+    if spec.schedule == "small":  # It has no tile along K, so chunks need only start aligned.
+        return _with_short_rest(k, length, spec.operand.tma_alignment, last)
     return _with_short_rest(k, length, CHAIN_STEP, last) if spec.family == "dsl" else length
 
 

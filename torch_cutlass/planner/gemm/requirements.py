@@ -71,6 +71,8 @@ class Requirements:
     addend: DType | None = None
     # The rows that a partial of a row vector covers, and the columns for a column vector.
     partial_block: tuple[int, int] = (1, 1)
+    # Whether `a` and `b` may have any strides, whatever its layout.
+    takes_any_layout: bool = False
 
     def __hash__(self) -> int:
         return hash((self.operation, self.layout, self.operand_alignment_bytes, self.tile_rows))
@@ -79,6 +81,8 @@ class Requirements:
         """What it asks of an operand, a scale, or an input of the epilogue."""
         if role == "a" and self.gathers:
             return GATHERED
+        if role in ("a", "b", "b_up") and self.takes_any_layout:
+            return ANY_STRIDES
         if role in ("a", "b", "b_up"):
             return Need(
                 self.layout[role != "a"], self.operand_alignment_bytes, spare_rows=self.spare_rows
@@ -136,7 +140,7 @@ def requirements(spec: KernelSpec) -> Requirements:
             c, bias, output = UNIT_COLUMNS, None, Need("r")
         if spec.schedule == "plain" or (spec.is_blackwell and spec.scheduler):
             limits = _grid_limits(spec)
-    elif spec.schedule == "gemv":
+    elif spec.is_memory_bound:
         c, bias, output = ANY_STRIDES, None, ANY_STRIDES
     else:
         output = Need("r", result_alignment(spec, results[0].bits) * results[0].bytes)
@@ -164,6 +168,7 @@ def requirements(spec: KernelSpec) -> Requirements:
         limits=limits,
         tile_rows=tile_rows(spec) if spec.ragged == "m" else 0,
         gathers=spec.gathers,
+        takes_any_layout=spec.schedule == "small",
         addend=_addend(spec),
         spare_rows=spec.tile[2] if spec.ragged == "k" and spec.family == "dsl" else 0,
     )

@@ -15,7 +15,7 @@ from ...catalog.targets import target_for
 from ...catalog.variants import result_alignment
 from ..cost.sm80 import is_small_fp32_tile
 from ..gpus import Gpu
-from ..matrices import ROWS, Need, ceil_div
+from ..matrices import ROWS, Need, ceil_div, round_up
 from ..plan import PlanError
 from ..problem import Groups, Options, Problem, Scales
 from ..support import (
@@ -36,6 +36,8 @@ from .requirements import GATHERED, MAX_EXTENT, requirements
 
 # CUTLASS rounds K up to whole tiles in 32 bits.
 MAX_K = (1 << 31) - 1024
+# Of small products: the longest short side, and the least that the long sides add up to.
+SMALL_SIDE, SMALL_LENGTH = 128, 8192
 
 
 def why_unsupported(spec: KernelSpec, problem: Problem, gpu: Gpu, options: Options) -> str | None:
@@ -135,13 +137,15 @@ def _why_not_these_sizes(spec: KernelSpec, matmul: Matmul, options: Options) -> 
         return None
     (_, m, n), step = matmul.shape, spec.operand_alignment
     if options.kernel != spec.name:
-        depends_on_m = spec.schedule == "gemv" or (step > 1 and spec.layout[0] == "c")
+        depends_on_m = spec.is_memory_bound or (step > 1 and spec.layout[0] == "c")
         if options.batch_invariant and depends_on_m:
             return "it serves only some M, which batch_invariant rules out"
         if options.batch_invariant and _rounds_by_place(spec):
             return ROUNDS_OTHERWISE
         if spec.schedule == "gemv" and least(m, n) > 1:
             return "it reads the matrix again for each vector, so M or N must be 1"
+        if spec.schedule == "small" and (reason := _why_not_small(matmul)):
+            return reason
     for name, size, multiple in (
         ("K", matmul.k, step) if spec.layout[0] == "r" else ("M", m, step),
         ("N", n, step) if spec.layout[1] == "r" else ("K", matmul.k, step),
@@ -149,6 +153,15 @@ def _why_not_these_sizes(spec: KernelSpec, matmul: Matmul, options: Options) -> 
     ):
         if size % multiple:
             return f"it moves {multiple} elements at a time along {name}, which is {size}"
+    return None
+
+
+def _why_not_small(matmul: Matmul) -> str | None:
+    (batch, m, n), k = matmul.shape, matmul.k
+    if matmul.scaling or n > SMALL_SIDE or least(m, k) > SMALL_SIDE:
+        return f"it is for plain products whose N, and M or K, are at most {SMALL_SIDE}"
+    if batch * round_up(most(m, k), SMALL_SIDE // 2) < SMALL_LENGTH:
+        return "it gains only where other kernels would have a tile for every SM"
     return None
 
 

@@ -16,6 +16,10 @@ DECODE = Sizes(
 BLACKWELL = LARGE._replace(many_waves=Size(3300, 5968, 456))
 # Either operand is the vector, on and off 16 bytes.
 GEMV = Sizes(Size(36040, 1, 200), Size(1, 1001, 1099), Size(1, 328, 72, (3,)), Size(13, 1, 4104))
+# Runs of rows, whole matrices in patches and in elements, and warps that share K.
+SMALL = Sizes(
+    Size(400_040, 16, 40), Size(21, 43, 27, (1101,)), Size(3, 4, 8, (5003,)), Size(24, 40, 4104)
+)
 
 
 def cases_of(spec: KernelSpec) -> Iterator[Case]:
@@ -42,5 +46,5 @@ def sizes_of(spec: KernelSpec) -> Sizes:
     if spec.uses_tma and not spec.alignment:
         return DECODE if spec.schedule == "decode" else BLACKWELL if spec.is_blackwell else LARGE
     # A kernel that loads without TMA takes only sizes that are multiples of its alignment.
-    sizes = GEMV if spec.schedule == "gemv" else LARGE
+    sizes = {"gemv": GEMV, "small": SMALL}.get(spec.schedule, LARGE)
     return Sizes(*(size.rounded_up(spec.operand_alignment) for size in sizes))

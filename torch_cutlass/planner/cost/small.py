@@ -1,0 +1,50 @@
+"""How long the kernel for small products takes: csrc/kernels/small_gemm.cuh.
+
+The instructions are counted in its sm_90 code. The other constants are estimates.
+"""
+
+from ...catalog.spec import KernelSpec
+from ..gpus import Gpu
+from ..matrices import ceil_div
+from ..schedules import Workload
+
+START_CYCLES = 3000
+# For a block to load, multiply and store one tile, or one round of a long K.
+ROUND_CYCLES = 2000
+# What a block moves in that time: its shared memory, less the padding.
+ROUND_BYTES = 32 << 10
+MEMORY_EFFICIENCY = 0.85
+# Those of a warp: for a patch, for each of its steps of K, and for each byte that a block moves.
+PATCH_INSTRUCTIONS, STEP_INSTRUCTIONS, BYTE_INSTRUCTIONS = 145, 40, 0.11
+# Where a thread takes an element: for that, and for each of its terms.
+ELEMENT_INSTRUCTIONS, TERM_INSTRUCTIONS = 40 / 32, 10 / 32
+INSTRUCTIONS_PER_CYCLE = 3
+# Of the soft maximum of the bounds.
+SHARPNESS = 4
+
+BLOCKS_PER_SM = 4
+# The most rows and columns of a tile whose K takes several rounds.
+TILE_SIDE = 128
+
+
+def small_cycles(spec: KernelSpec, work: Workload, gpu: Gpu, bytes_per_cycle: float) -> float:
+    """Bound by memory, by its instructions, or by the rounds that one block makes along K."""
+    m, n, k, (rows, columns, depth) = work.m, work.n, work.k, spec.tile
+    moved = work.batch * ((m + n) * k * spec.operand.bytes + m * n * work.epilogue_bytes)
+    # Patches may lie either way.
+    patches = min(ceil_div(x, rows) * ceil_div(y, columns) for x, y in ((m, n), (n, m)))
+    arithmetic = min(
+        patches * (PATCH_INSTRUCTIONS + STEP_INSTRUCTIONS * ceil_div(k, depth)),
+        m * n * (ELEMENT_INSTRUCTIONS + TERM_INSTRUCTIONS * k),
+    )
+    instructions = work.batch * arithmetic + moved * BYTE_INSTRUCTIONS
+    loaded = (min(m, TILE_SIDE) + min(n, TILE_SIDE)) * k * spec.operand.bytes
+    # Operands that fill half a round have a block to themselves.
+    waves = ceil_div(work.batch, BLOCKS_PER_SM * gpu.sms) if 2 * loaded >= ROUND_BYTES else 1
+    bounds = (
+        moved / (MEMORY_EFFICIENCY * bytes_per_cycle),
+        instructions / (INSTRUCTIONS_PER_CYCLE * gpu.sms),
+        (waves * ceil_div(loaded, ROUND_BYTES) - 1) * ROUND_CYCLES,
+    )
+    longest: float = sum(bound**SHARPNESS for bound in bounds) ** (1 / SHARPNESS)
+    return START_CYCLES + ROUND_CYCLES + longest
