@@ -23,6 +23,8 @@ class DslKernel {
     if (!loaded_[device].load(std::memory_order_acquire)) {
       if (const int32_t error = load(device)) return error;
     }
+    // A call with no workers only loads the kernel.
+    if (args.schedule.workers == 0) return TC_SUCCESS;
     const TcGemmArgs* address = &args;
     void* stream = args.header.stream;
     int32_t status = TC_SUCCESS;

@@ -28,9 +28,12 @@ TILES = {
     "two strips of 16": ("cooperative", 256, 16),
     "widest": ("cooperative", 128, 256),
     "decode": ("decode", 16, 64),
+    "swapped": ("swapped", 48, 64),
+    "swapped, two strips": ("swapped", 144, 256),
     "blackwell": ("1sm", 64, 64),
 }
 STAGED = list(TILES)[:4]
+DIRECT = ("decode", "swapped", "swapped, two strips")
 BARE = ("bias", "c", "pre")
 SCALED = {"alpha": 0.5, "beta": -1.5}
 
@@ -69,7 +72,7 @@ class TestLinear:
     def test_a_plain_result_leaves_in_strips(self, tile, absent):
         counts = run("gemm", tile, absent=absent)
         assert not counts["deferred chunks"]
-        assert bool(counts["global stores"]) == (tile == "decode")
+        assert bool(counts["global stores"]) == (tile in DIRECT)
         assert counts["boxes of 128 bytes"] or tile == "decode" or TILES[tile][2] < 64
 
     def test_an_activation_is_deferred_where_registers_allow(self, tile):
@@ -81,7 +84,7 @@ class TestLinear:
     def test_every_port(self, tile, result, aligned):
         call = {"activation": "relu", "scalars": SCALED, "result": result}
         counts = run("gemm", tile, aligned=aligned, **call)
-        assert bool(counts["global stores"]) == (tile == "decode" or not aligned)
+        assert bool(counts["global stores"]) == (tile in DIRECT or not aligned)
 
 
 def test_a_long_k_hides_a_plain_result():
@@ -102,6 +105,7 @@ def test_gates_and_gradients(op, index, activation):
     call = {"activation": activation, "absent": optional * (index == 2)}
     run(op, STAGED[index], aligned=index % 2 == 0, **call)
     run(op, "decode", "f16", aligned=index % 2 == 1, batch=(2,), **call)
+    run(op, "swapped", aligned=index % 2 == 1, batch=(2,), **call)
 
 
 @pytest.mark.parametrize("op", ["activation_grad", "gate_grad"])
@@ -145,7 +149,7 @@ def test_random_epilogues(seed):
     run_random(
         seed, STAGED[(seed + 1 + seed // 4 % 3) % 4], aligned=False, batch=(2,) * (seed % 7 == 0)
     )
-    run_random(seed, "decode", aligned=seed % 2 == 0, batch=(2,))
+    run_random(seed, DIRECT[seed // 2 % 2], aligned=seed % 2 == 0, batch=(2,))
 
 
 @pytest.fixture
@@ -186,7 +190,7 @@ FAULTS = {
     "edge": ("rows_left > i // 2 % 2 * 8", "rows_left >= i // 2 % 2 * 8", randoms(STAGED[1])),
     "phase": ("(self._slots.bit_length() - 1)", "self._slots.bit_length()", randoms(STAGED[2])),
     "buffer": ("ptx.wait_for_stores(1)", "ptx.wait_for_stores(2)", randoms(STAGED[0])),
-    "pairs": ("registers[:: len(registers) // 2]", "registers[:2][::-1]", randoms("decode")),
+    "pairs": ("values[:: len(values) // 2]", "values[:2][::-1]", randoms("decode")),
 }
 
 

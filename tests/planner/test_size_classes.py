@@ -55,7 +55,9 @@ def test_no_candidate_is_under_its_kernels_floor(case):
         matmul = canonicalize(problem, Options())
         search = Search(matmul, GPU, Options())
         for spec in admit(matmul, KERNELS, GPU, Options())[0]:
-            assert all(search.floor(spec) <= x.seconds * 1.000001 for x in search.candidates(spec))
+            assert all(
+                search.floors([spec])[0] <= x.seconds * 1.000001 for x in search.candidates(spec)
+            )
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ The legality rules, the kernels and the cost model all read these numbers.
 from dataclasses import dataclass, replace
 from functools import cache
 from math import gcd
+from typing import Any
 
 from .architectures import ARCHITECTURES
 from .dtypes import DTYPES, HALF_TYPES
@@ -25,10 +26,14 @@ MAX_STAGES = 12
 TABLE_STEPS = 32
 # What a math thread needs beside its accumulators: addresses, loop state and epilogue values.
 SPARE_REGISTERS = 32
+# The period of the widest swizzle.
+TILE_ALIGNMENT = 1024
 # Keeps a decode kernel's transposed partial sums free of bank conflicts.
 PARTIAL_PADDING = 4
-# Neighbouring columns that a thread of a decode kernel finishes at once.
+# Neighbouring columns that a thread finishes at once, if the operands are swapped.
 QUAD = 4
+# What a warp group of a swapped kernel stores at once: 32 rows of 128 bytes.
+TURNED_CHUNK_BYTES = 4096
 # The largest portable cluster.
 MAX_CLUSTER = 8
 
@@ -58,10 +63,18 @@ class Geometry:
     loader_warps: int = 0
     # Wider chunks take fewer fences and TMA instructions, but more registers.
     widest_chunk: int = 32
+    # What the stages leave of a swapped kernel's memory. Narrower tiles make more stages of both.
+    slack_bytes: int = 0
+    has_fixed_stages: bool = True
 
     @property
     def math_warps(self) -> int:
         return self.math_warp_groups * WARP_GROUP_WARPS
+
+    @property
+    def strips(self) -> int:
+        """The instructions that one warp group stacks along its rows."""
+        return self.mma_rows // WGMMA_ROWS
 
     @property
     def accumulators(self) -> int:
@@ -110,7 +123,7 @@ class Geometry:
 
     @property
     def smem_bytes(self) -> int:
-        stages = self.stages * (self.stage_bytes + self.scale_bytes)
+        stages = self.stages * (self.stage_bytes + self.scale_bytes) + self.slack_bytes
         return stages + self.math_warps * self.staging_bytes + BARRIER_BYTES + self.table_bytes
 
 
@@ -159,7 +172,7 @@ def scale_table(spec: KernelSpec) -> ScaleTile | None:
 
 def partial_block(spec: KernelSpec) -> tuple[int, int]:
     """The rows that a partial of a row vector covers, and the columns for a column vector."""
-    return (1, QUAD) if spec.schedule == "decode" else (STRIP_ROWS, geometry(spec).out_columns)
+    return (1, QUAD) if spec.swaps_operands else (STRIP_ROWS, geometry(spec).out_columns)
 
 
 def _least_staging(spec: KernelSpec) -> int:
@@ -173,7 +186,60 @@ def _staging(room: int) -> int:
 
 @cache
 def geometry(spec: KernelSpec) -> Geometry:
+    if spec.schedule == "swapped":
+        return _swapped(spec)
     return _blackwell(spec) if spec.is_blackwell else _hopper(spec)
+
+
+def moves_edges(spec: KernelSpec) -> bool:
+    """Whether dsl/sm90/edges.py applies. The largest tiles' long steps hide an edge."""
+    is_persistent = spec.family == "dsl" and spec.schedule in ("cooperative", "pingpong")
+    return is_persistent and not spec.ragged and spec.tile[0] * spec.tile[1] < 128 * 256
+
+
+def token_step(spec: KernelSpec) -> int:
+    """A swapped kernel has a main loop for each multiple of this. Quantized ones are long."""
+    return 16 if spec.operation.is_quantized else 8
+
+
+def tile_tokens(spec: KernelSpec, m: Any, tiles_m: Any) -> Any:
+    """The width of a swapped kernel's tiles, if `tiles_m` clusters share `m` tokens."""
+    step = token_step(spec)
+    return ((m - 1) // (tiles_m * spec.cluster[0] * step) + 1) * step
+
+
+@cache
+def narrowed(spec: KernelSpec, tokens: int) -> KernelSpec:
+    """A swapped kernel as it runs tiles of so many tokens."""
+    return replace(spec, tile=(tokens, *spec.tile[1:]))
+
+
+def _swapped(spec: KernelSpec) -> Geometry:
+    """A stage also holds its scales. Each warp group has a strip of both weights of a gate."""
+    tokens, weights, depth = spec.tile
+    operands = (tokens * spec.operand.bits + weights * DTYPES[spec.dtype_b].bits) * depth // 8
+    scales = sum(tile.bytes for tile in scale_tiles(spec).values())
+    stage_bytes = operands + scales + -scales % TILE_ALIGNMENT
+    warp_groups = {WGMMA_ROWS: 1, 3 * WGMMA_ROWS: 3}.get(spec.block_columns, 2)
+    # As many as leave the wide tiles their stages.
+    buffers = 2 if spec.dense_op == "mixed_gemm" else 3 if weights > 2 * WGMMA_ROWS else 4
+    staging = warp_groups * buffers * TURNED_CHUNK_BYTES
+    room = ARCHITECTURES[spec.arch].smem_bytes - BARRIER_BYTES - staging
+    stages = min(MAX_STAGES, room // stage_bytes)
+    return Geometry(
+        math_warp_groups=warp_groups,
+        mma_rows=weights // warp_groups,
+        mma_columns=tokens,
+        out_columns=spec.block_columns,
+        stages=stages,
+        stage_bytes=stage_bytes,
+        staging_bytes=buffers * TURNED_CHUNK_BYTES // WARP_GROUP_WARPS,
+        threads=(warp_groups + 1) * WARP_GROUP_THREADS,
+        promoted_columns=tokens * spec.promotes,
+        loader_warps=int(bool(spec.scale_block)),
+        slack_bytes=room - stages * stage_bytes,
+        has_fixed_stages=False,
+    )
 
 
 def _blackwell(spec: KernelSpec) -> Geometry:

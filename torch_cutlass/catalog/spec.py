@@ -13,7 +13,7 @@ Shape = tuple[int, int, int]
 
 FAMILIES = ("dsl", "cutlass")
 # Schedules that load with TMA and multiply with WGMMA, and those in the style of SM80.
-HOPPER_SCHEDULES = ("cooperative", "pingpong", "decode", "plain")
+HOPPER_SCHEDULES = ("cooperative", "pingpong", "decode", "swapped", "plain")
 SM80_SCHEDULES = ("tensorop", "simt", "gemv", "small")
 # Those that multiply with tcgen05, on one SM or on a pair. A pair's tile is that of both blocks.
 BLACKWELL_SCHEDULES = ("1sm", "2sm")
@@ -141,6 +141,11 @@ class KernelSpec:
     @cached_property
     def is_blackwell(self) -> bool:
         return self.schedule in BLACKWELL_SCHEDULES
+
+    @cached_property
+    def swaps_operands(self) -> bool:
+        """Whether the weights are WGMMA's rows, and the tokens its columns."""
+        return self.schedule in ("decode", "swapped")
 
     @cached_property
     def uses_tma(self) -> bool:

@@ -6,4 +6,4 @@ from ..catalog.spec import KernelSpec
 def module_of(spec: KernelSpec) -> str:
     if spec.is_blackwell:
         return f"{__package__}.sm100.block"
-    return f"{__package__}.sm90.{'decode' if spec.schedule == 'decode' else 'persistent'}"
+    return f"{__package__}.sm90.{spec.schedule if spec.swaps_operands else 'persistent'}"

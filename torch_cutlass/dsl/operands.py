@@ -102,19 +102,18 @@ def operands_of(spec: KernelSpec) -> tuple[Operand, Operand]:
 
 def operand_maps(spec: KernelSpec, args: Record) -> list[list[TensorMap]]:
     """On the host."""
-    a, b = operands_of(spec)
-    a_strides = (args.a.row_stride, args.a.column_stride, args.a.batch_stride)
-    b_depth = args.k
+    strides = (args.a.row_stride, args.a.column_stride, args.a.batch_stride)
+    a = operands_of(spec)[0].tensor_map(args.a.data, (args.m, args.k, args.batch), strides)
+    return [[a], weight_maps(spec, args)]
+
+
+def weight_maps(spec: KernelSpec, args: Record) -> list[TensorMap]:
+    """On the host."""
+    b, depth = operands_of(spec)[1], args.k
     if spec.dense_op == "mixed_gemm":
-        b_depth = ceil_div(args.k, packed_block_k(spec.dtype_b)) * PACKED_BLOCK_BYTES
+        depth = ceil_div(args.k, packed_block_k(spec.dtype_b)) * PACKED_BLOCK_BYTES
+    sizes = (args.n, depth, args.batch)
     return [
-        [a.tensor_map(args.a.data, (args.m, args.k, args.batch), a_strides)],
-        [
-            b.tensor_map(
-                w.data,
-                (args.n, b_depth, args.batch),
-                (w.column_stride, w.row_stride, w.batch_stride),
-            )
-            for w in (args.b, args.b_up)[: b.sources]
-        ],
+        b.tensor_map(w.data, sizes, (w.column_stride, w.row_stride, w.batch_stride))
+        for w in (args.b, args.b_up)[: b.sources]
     ]

@@ -38,6 +38,10 @@ class Pipeline:
         self.storage.pipeline.init(1 + geometry(self.spec).loader_warps + relays, releases)
 
     @property
+    def stages(self) -> Value:
+        return geometry(self.spec).stages
+
+    @property
     def full(self) -> Mbarriers:
         return self.storage.pipeline.full
 
@@ -59,7 +63,7 @@ class Pipeline:
 
 
 class PipelineState:
-    def __init__(self, stages: int, parity: int) -> None:
+    def __init__(self, stages: Value, parity: int) -> None:
         self._stages, self.stage, self.parity = stages, Variable(), Variable(parity)
         self.count = Variable()
 
@@ -92,7 +96,7 @@ class Producer:
     def __init__(self, pipeline: Pipeline, args: Record) -> None:
         self._pipeline, self._spec, self._args = pipeline, pipeline.spec, args
         # A fresh barrier counts as having finished an odd phase: every stage starts empty.
-        self._state = PipelineState(geometry(self._spec).stages, parity=1)
+        self._state = PipelineState(pipeline.stages, parity=1)
 
     def load_scales(self, origin: Origin, first_step: Value, steps: Value) -> None:
         pipeline, stop = self._pipeline, first_step + steps
@@ -158,6 +162,10 @@ class TmaProducer(Producer):
             << (pipeline.first_peer + cluster_m * column + half),
         )
 
+    def aim(self, origin: Origin) -> Origin:
+        """Turn to a tile. Returns where its loads start."""
+        return origin
+
     def load(self, origin: Origin, first_step: Value, steps: Value) -> None:
         with loop(first_step, first_step + steps) as step, self._empty_stage() as stage:
             if self._spec.dense_op == "mixed_gemm":
@@ -168,7 +176,8 @@ class TmaProducer(Producer):
 
     def _fill(self, stage: Value, origin: Origin, step: Value, other_bytes: int = 0) -> None:
         """`other_bytes` are those that the caller goes on to load."""
-        operands = list(enumerate(operands_of(self._spec)))[self._spec.gathers :]
+        skips_a = self._spec.gathers or self._spec.schedule == "swapped"
+        operands = list(enumerate(operands_of(self._spec)))[skips_a:]
         full = self._pipeline.full[stage]
         full.arrive_and_expect(other_bytes + sum(operand.bytes for _, operand in operands))
         for side, operand in operands:
@@ -197,5 +206,5 @@ class TmaProducer(Producer):
         super().close()
         if self._spec.cluster_size > 1 or self._spec.is_blackwell:
             # Outlive the last arrivals from the cluster's other blocks, or from the tensor cores.
-            with loop(0, geometry(self._spec).stages), self._empty_stage():
+            with loop(0, self._pipeline.stages), self._empty_stage():
                 pass

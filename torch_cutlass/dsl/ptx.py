@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 import cutlass
-from cutlass import Boolean, Float32, Int32, Int64, cute
+from cutlass import Boolean, Float32, Int16, Int32, Int64, cute
 
 from ..catalog.dtypes import DTYPES, HALF_TYPES
 from .control_flow import Value
@@ -16,7 +16,7 @@ def vector(kind: str, count: int, first: int = 0) -> str:
 
 
 def effect(code: str, *inputs: Value, outputs: Sequence[type] = (), only_if: Value = None) -> Value:
-    if only_if is not None:
+    if only_if is not None and only_if is not True:
         # A load that is skipped gives zeros: for floats -0.0, which changes no sum.
         zeros = "".join(
             f"mov.b32 {{$w{index}}}, {'0f80000000' if kind is Float32 else 0}; "
@@ -90,9 +90,9 @@ def masked_xor(word: Value, mask: int, bits: int) -> Value:
     return _pure(f"lop3.b32 {{$w0}}, {{$r0}}, {mask}, {bits}, 0x6a;", Int32, word)
 
 
-def pick_bytes(word: Value, selector: Value) -> Value:
-    """Each hexadecimal digit of `selector` names the source of one byte."""
-    return _pure("prmt.b32 {$w0}, {$r0}, 0, {$r1};", Int32, word, Int32(selector))
+def pick_bytes(word: Value, selector: Value, other: Value = 0) -> Value:
+    """Each hexadecimal digit of `selector` names the source of one byte: 4 to 7 are `other`'s."""
+    return _pure("prmt.b32 {$w0}, {$r0}, {$r1}, {$r2};", Int32, word, Int32(other), Int32(selector))
 
 
 def fp8_to_halves(dtype: str, word: Value) -> Value:
@@ -207,15 +207,34 @@ def copy_bytes(target: Value, source: Value, count: Value, barrier: Value) -> No
         effect(expect + copy + "[{$r0}], [{$r1}], {$r2}, [{$r3}];", target, source, count, barrier)
 
 
-def store_vector(space: str, address: Value, values: Sequence[Value]) -> None:
-    count = len(values)
-    effect(f"st.{space}.v{count}.b32 [{{$r0}}], {vector('r', count, 1)};", address, *values)
+def copy_box(
+    target: Value, tensor_map: Value, at: Sequence[Value], barrier: Value, receivers: Value
+) -> None:
+    """By TMA, and to several blocks unless `receivers` is None. A whole warp calls it."""
+    name = "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+    operands = "[{$r0}], [{$r1}, {{$r2}, {$r3}, {$r4}}], [{$r5}]"
+    inputs = [target, tensor_map, *map(Int32, at), barrier]
+    with cute.arch.elect_one():
+        if receivers is None:
+            effect(f"{name} {operands};", *inputs)
+        else:
+            effect(f"{name}.multicast::cluster {operands}, {{$r6}};", *inputs, Int16(receivers))
 
 
-def send_floats(address: Value, values: Sequence[Value], barrier: Value) -> None:
+def store_vector(
+    space: str, address: Value, values: Sequence[Value], only_if: Value = None
+) -> None:
+    code = f"st.{space}.v{len(values)}.b32 [{{$r0}}], {vector('r', len(values), 1)};"
+    effect(code, address, *values, only_if=only_if)
+
+
+def send_floats(
+    address: Value, values: Sequence[Value], barrier: Value, only_if: Value = None
+) -> None:
     """Four, to another block of the cluster, whose barrier counts their bytes."""
     name = "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32"
-    effect(f"{name} [{{$r0}}], {vector('r', 4, 2)}, [{{$r1}}];", address, barrier, *values)
+    code = f"{name} [{{$r0}}], {vector('r', 4, 2)}, [{{$r1}}];"
+    effect(code, address, barrier, *values, only_if=only_if)
 
 
 def wait_for_stores(pending: int, only_if: Value = None) -> None:

@@ -4,13 +4,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-from ..catalog.geometry import BARRIER_BYTES, MAX_STAGES, Geometry
+from ..catalog.geometry import BARRIER_BYTES, MAX_STAGES, TILE_ALIGNMENT, Geometry
 from . import ptx
 from .barriers import MBARRIER_BYTES, Mbarrier, Mbarriers, Ring
 from .control_flow import Value
 
-# The period of the widest swizzle.
-TILE_ALIGNMENT = 1024
 T = TypeVar("T")
 
 
@@ -19,7 +17,7 @@ class Array(Generic[T]):
     """`kind` makes an element from its address. The index may be a run-time value."""
 
     address: Value
-    pitch: int
+    pitch: Value
     kind: Callable[[Value], T]
 
     def __getitem__(self, index: Value) -> T:
@@ -32,8 +30,11 @@ class SharedStorage:
     def __init__(self, shape: Geometry) -> None:
         self._start, self._size = ptx.shared_memory(), 0
         self.stages = self._buffers(shape.stages, shape.stage_bytes, TILE_ALIGNMENT)
+        self._reserve(shape.slack_bytes, TILE_ALIGNMENT)
         self.staging = self._buffers(shape.math_warps, shape.staging_bytes, TILE_ALIGNMENT)
-        self.pipeline = self._ring(shape.stages, capacity=MAX_STAGES)
+        self.pipeline = self._ring(
+            shape.stages if shape.has_fixed_stages else MAX_STAGES, MAX_STAGES
+        )
         self._declare(shape)
         self.scales = self._buffers(shape.stages, shape.scale_bytes, BARRIER_BYTES)
         self.scale_table = self._field(shape.table_bytes, alignment=4)

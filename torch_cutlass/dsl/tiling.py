@@ -10,12 +10,16 @@ from .scheduler import Raster, Triangle, ceil_div
 
 
 class Tiling:
-    def __init__(self, spec: KernelSpec, args: Record, peer: Value) -> None:
-        """`peer` counts through the blocks of a tile, first along M."""
+    def __init__(self, spec: KernelSpec, args: Record, peer: Value, tokens: Value = None) -> None:
+        """`peer` counts through the blocks of a tile, first along M.
+
+        A swapped kernel gives its block's `tokens`. One sweep of its raster spans all of M.
+        """
         self._spec, self._args, (cluster_m, cluster_n, _) = spec, args, spec.cluster
         self.position = (peer & (cluster_m - 1), peer >> (cluster_m.bit_length() - 1))
-        self._rows = spec.block_rows * cluster_m
-        tiles_m = ceil_div(Int32(args.m), self._rows)
+        self._block_rows = spec.block_rows if tokens is None else tokens
+        self._rows = self._block_rows * cluster_m
+        tiles_m = ceil_div(Int32(args.m), self._rows) if tokens is None else args.schedule.group
         tiles_n = ceil_div(Int32(args.n), spec.block_columns * cluster_n)
         self._triangle = Triangle(tiles_m) if spec.op == "triangular_gemm" else None
         if self._triangle:
@@ -49,6 +53,6 @@ class Tiling:
             batch, along_m, along_n = self.raster.place(tile)
         if self._triangle:
             along_m, along_n = self._triangle.place(along_m, along_n)
-        row = (along_m * spec.cluster[0] + self.position[0]) * spec.block_rows
+        row = (along_m * spec.cluster[0] + self.position[0]) * self._block_rows
         column = (along_n * spec.cluster[1] + self.position[1]) * spec.block_columns
         return Origin(row + start if spec.ragged == "m" else row, column, batch, start, end)

@@ -16,8 +16,8 @@ def _ladder(steps: dict[int, int], per_octave: int) -> Ladder:
 
 
 # Tiles end at these rungs. With many waves the choice matters less, since stream-K evens them out.
-_EVEN = _ladder({32: 8, 128: 16, 256: 32, 1024: 64, 16384: 128, 32768: 1024}, 2)
-TOKENS = tuple(sorted({*_EVEN, *range(192, 8192, 192)}))
+_EVEN = _ladder({64: 8, 256: 16, 768: 32, 2048: 64, 4096: 128, 8192: 256, 16384: 512}, 4)
+TOKENS = tuple(sorted({*_EVEN, *range(192, 4096, 192)}))
 # For the sides of a weight, most of which are rungs.
 FEATURES = _ladder({32: 8, 128: 16, 256: 32, 4096: 64, 16384: 128}, 32)
 # For batched products, whose sizes may all change at once.

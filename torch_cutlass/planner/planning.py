@@ -1,9 +1,9 @@
 """The planner's entry points."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import reduce
+from functools import partial, reduce
 from types import MappingProxyType
 
 from ..catalog.abi import ConvArgs
@@ -67,6 +67,13 @@ def make_plan(
 def candidate_plans(
     problem: Problem, specs: Sequence[KernelSpec], gpu: Gpu, options: Options
 ) -> Iterator[tuple[Config, Plan]]:
+    ranked = ranked_candidates(problem, specs, gpu, options)
+    return ((candidate.config, encode()) for candidate, encode in ranked)
+
+
+def ranked_candidates(
+    problem: Problem, specs: Sequence[KernelSpec], gpu: Gpu, options: Options
+) -> Iterator[tuple[Candidate, Callable[[], Plan]]]:
     """The untuned choice, then the others by their estimates. None for an empty product."""
     check_options(problem.name, specs, gpu, options)
     matmul = widened(canonicalize(problem, options), specs, gpu, options)
@@ -74,7 +81,11 @@ def candidate_plans(
         return iter(())
     entrants, _ = _entrants(matmul, specs, gpu, options)
     ranked = _all_candidates(matmul, entrants, gpu, options).candidates
-    return ((each.config, _overlapped(_encode(matmul, each), gpu, options)) for each in ranked)
+
+    def plan_of(candidate: Candidate) -> Plan:
+        return _overlapped(_encode(matmul, candidate), gpu, options)
+
+    return ((each, partial(plan_of, each)) for each in ranked)
 
 
 def tuning_key(problem: Problem, options: Options) -> str:

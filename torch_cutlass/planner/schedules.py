@@ -1,12 +1,12 @@
 """The tile schedules of one launch: the raster, and split-K or stream-K."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache
 from math import floor
 from typing import NamedTuple
 
-from ..catalog.geometry import MAX_CLUSTER, WARP_THREADS, geometry
+from ..catalog.geometry import MAX_CLUSTER, WARP_THREADS, geometry, tile_tokens
 from ..catalog.quantized import SCALE_BLOCK
 from ..catalog.spec import KernelSpec
 from ..catalog.variants import is_variant
@@ -32,6 +32,9 @@ INVARIANT_LEAST_K = 768
 INVARIANT_TILE_K = 64
 # The op of the kernels that compute only the tiles on and below the diagonal.
 TRIANGULAR = "triangular_gemm"
+# How a swapped kernel cuts M: into the fewest tiles, into as many as their last wave has room for,
+# or into as many as fill one wave more.
+FEWEST, FULL_WAVES, EXTRA_WAVE = range(3)
 
 
 @dataclass(frozen=True)
@@ -53,6 +56,7 @@ class Workload:
     groups: int = 0
     # Whether the rows of `a` come through an index.
     gathers: bool = False
+    has_bias: bool = False
 
     def __hash__(self) -> int:
         # Hashing a size would pin it in a trace, and a plan has few workloads.
@@ -66,6 +70,7 @@ class Schedule:
     workers: int
     along_m: bool = False
     # The raster's width in tiles, across the axis that it sweeps. It is TcSchedule's `group`.
+    # A swapped kernel has one sweep, which spans M, so this also sets its tiles' tokens.
     swizzle: int = 1
     whole_tiles: int = 0
     stream_k_workers: int = 0
@@ -74,6 +79,8 @@ class Schedule:
     counter_words: int = 0
     cluster_split: int = 1
     is_dynamic: bool = False
+    # The rule that gave a swapped kernel's `swizzle`.
+    filling: int = field(default=FEWEST, compare=False)
 
 
 class Split(NamedTuple):
@@ -83,25 +90,21 @@ class Split(NamedTuple):
     # Whether stream-K gives each tile as many workers. None if there is no stream-K.
     is_even: bool | None = None
     is_dynamic: bool = False
+    filling: int = FEWEST
 
     @classmethod
     def of(cls, spec: KernelSpec, work: Workload, schedule: Schedule) -> "Split":
-        workers, rest = (
-            schedule.stream_k_workers,
-            tile_grid(spec, work).tiles - schedule.whole_tiles,
-        )
-        return cls(
-            schedule.cluster_split, workers % rest == 0 if workers else None, schedule.is_dynamic
-        )
+        workers, tiles = schedule.stream_k_workers, tile_grid(spec, work, schedule).tiles
+        is_even = workers % (tiles - schedule.whole_tiles) == 0 if workers else None
+        return cls(schedule.cluster_split, is_even, schedule.is_dynamic, schedule.filling)
 
     def nearest(self) -> Iterator["Split | None"]:
         """Itself, and then others by how little they differ. None is any."""
         yield self
         if self.is_even is not None:
             yield self._replace(is_even=not self.is_even)
-        yield from map(
-            Split, sorted(range(1, MAX_CLUSTER + 1), key=lambda x: abs(x - self.in_cluster))
-        )
+        for parts in sorted(range(1, MAX_CLUSTER + 1), key=lambda x: abs(x - self.in_cluster)):
+            yield Split(parts, filling=self.filling)
         yield None
 
 
@@ -114,15 +117,18 @@ class Grid(NamedTuple):
     k_steps: int
 
 
-def tile_grid(spec: KernelSpec, work: Workload) -> Grid:
+def tile_grid(spec: KernelSpec, work: Workload, schedule: Schedule | None = None) -> Grid:
     """With groups these are expected values: `tiles_m` of all groups, and `k_steps` of one.
 
-    A triangle of tiles is folded into a rectangle, as by the kernel's scheduler.
+    A triangle of tiles is folded into a rectangle, as by the kernel's scheduler. Without a
+    schedule, a swapped kernel has its widest tiles.
     """
     tiles_m, k_steps = ceil_div(work.m, tile_rows(spec)), ceil_div(work.k, spec.stored_k)
     tiles_n = ceil_div(work.n, spec.block_columns * spec.cluster[1])
     if spec.op == TRIANGULAR:
         tiles_m, tiles_n = tiles_m | 1, (tiles_m + 1) // 2
+    elif spec.schedule == "swapped" and schedule:
+        tiles_m = schedule.swizzle
     elif spec.ragged == "m":
         of_each = expected_tiles(work.groups, work.m, tile_rows(spec))
         tiles_m = least(
@@ -161,7 +167,7 @@ def schedules(
 def _parts(spec: KernelSpec, work: Workload, schedule: Schedule) -> int:
     """The fewest parts that any tile's K is split into."""
     if schedule.stream_k_workers and not schedule.whole_tiles:
-        return schedule.stream_k_workers // tile_grid(spec, work).tiles
+        return schedule.stream_k_workers // tile_grid(spec, work, schedule).tiles
     return schedule.cluster_split
 
 
@@ -171,30 +177,79 @@ def _schedules(
     grid = tile_grid(spec, work)
     if not spec.uses_tma:
         yield Schedule(grid.tiles)
-        return
-    along_m, swizzle = _raster(spec, work, grid)
-    sms = gpu.sms - options.sm_margin
-    # A launch must have room for the worst routing.
-    tiles = _entries(spec, work) * grid.tiles_n if spec.ragged == "m" else grid.tiles
-    workers = gpu.workers(spec.cluster_size, options.sm_margin)
-    whole = Schedule(least(workers, tiles), along_m, swizzle, grid.tiles)
-    if spec.is_blackwell or is_variant(spec):
+    elif spec.is_blackwell or is_variant(spec):
+        whole, workers, tiles = _whole(spec, work, grid, gpu, options)
+        sms = gpu.sms - options.sm_margin
         if tiles * spec.cluster_size <= MAX_BLOCKS and spec.cluster_size <= sms:
             found = _unsplit(spec, whole, workers, tiles, gpu, options)
             yield from (each for each in found if not only or each.is_dynamic == only.is_dynamic)
+    else:
+        for split in _cluster_splits(spec, work, grid, gpu, options, parts, only):
+            for filling, each in _grids(spec, work, grid, gpu, options, split, only):
+                yield from _with_split(spec, work, each, gpu, options, split, filling, only)
+
+
+def _grids(
+    spec: KernelSpec,
+    work: Workload,
+    widest: Grid,
+    gpu: Gpu,
+    options: Options,
+    split: int,
+    only: Split | None,
+) -> Iterator[tuple[int, Grid]]:
+    """Each distinct way to cut M, after its rule."""
+    if spec.schedule != "swapped" or not only or only.filling == FEWEST:
+        yield FEWEST, widest
+    if spec.schedule != "swapped" or (only and only.filling == FEWEST):
         return
-    for split in _cluster_splits(spec, work, grid, gpu, options, parts, only):
-        blocks = spec.cluster_size * split
-        if tiles * blocks > MAX_BLOCKS or not gpu.holds(blocks):
-            continue
-        if split > 1 or spec.schedule == "decode":
-            # These blocks are not persistent, so only their number can keep SMs free.
-            if not options.sm_margin or tiles * blocks <= sms:
-                yield Schedule(tiles, along_m, swizzle, cluster_split=split)
-        elif spec.cluster_size <= sms:
-            yield from [] if only and only.is_even is not None else [whole]
-            if _can_split(spec) and not options.batch_invariant:
-                yield from _stream_k(spec, grid, workers, whole, only)
+    workers = gpu.workers(spec.cluster_size * split, options.sm_margin)
+    columns, last = work.batch * widest.tiles_n, widest.tiles_m
+    for filling in [only.filling] if only else [FULL_WAVES, EXTRA_WAVE][: 1 + (split == 1)]:
+        waves = ceil_div(widest.tiles, workers) + (filling == EXTRA_WAVE)
+        # Rounding the tokens up may leave the last tiles empty.
+        tokens = tile_tokens(spec, work.m, waves * workers // columns)
+        tiles_m = ceil_div(work.m, tokens * spec.cluster[0])
+        if only or tiles_m != last:
+            yield filling, widest._replace(tiles=tiles_m * columns, tiles_m=(last := tiles_m))
+
+
+def _whole(
+    spec: KernelSpec, work: Workload, grid: Grid, gpu: Gpu, options: Options
+) -> tuple[Schedule, int, int]:
+    """The schedule that splits no tile, the workers that fit, and the most tiles."""
+    # A launch must have room for the worst routing.
+    tiles = _entries(spec, work) * grid.tiles_n if spec.ragged == "m" else grid.tiles
+    workers = gpu.workers(spec.cluster_size, options.sm_margin)
+    return Schedule(least(workers, tiles), *_raster(spec, work, grid), grid.tiles), workers, tiles
+
+
+def _with_split(
+    spec: KernelSpec,
+    work: Workload,
+    grid: Grid,
+    gpu: Gpu,
+    options: Options,
+    split: int,
+    filling: int,
+    only: Split | None,
+) -> Iterator[Schedule]:
+    """With so many parts of K in a cluster."""
+    whole, workers, tiles = _whole(spec, work, grid, gpu, options)
+    blocks, sms = spec.cluster_size * split, gpu.sms - options.sm_margin
+    if tiles * blocks > MAX_BLOCKS or not gpu.holds(blocks):
+        return
+    whole = replace(whole, filling=filling) if filling else whole
+    if split > 1 or spec.schedule == "decode":
+        # These blocks are not persistent, so only their number can keep SMs free.
+        if not options.sm_margin or tiles * blocks <= sms:
+            yield Schedule(
+                tiles, whole.along_m, whole.swizzle, cluster_split=split, filling=filling
+            )
+    elif spec.cluster_size <= sms:
+        yield from [] if only and only.is_even is not None else [whole]
+        if _can_split(spec) and not options.batch_invariant:
+            yield from _stream_k(spec, grid, workers, whole, only)
 
 
 def _unsplit(
@@ -276,7 +331,8 @@ def _fitting_splits(spec: KernelSpec) -> tuple[int, ...]:
         return ()
     shape, splits = geometry(spec), range(2, MAX_CLUSTER // spec.cluster_size + 1)
     # A block receives every part of the rows of its share of the warps, in its drained stages.
-    of_warp, room = shape.accumulators * WARP_THREADS * 4, shape.stages * shape.stage_bytes
+    of_warp = shape.accumulators * WARP_THREADS * 4
+    room = shape.stages * shape.stage_bytes + shape.slack_bytes
     is_decode = spec.schedule == "decode"
     return tuple(x for x in splits if is_decode or round_up(shape.math_warps, x) * of_warp <= room)
 
@@ -309,6 +365,8 @@ def _stream_k(
 
 
 def _raster(spec: KernelSpec, work: Workload, grid: Grid) -> tuple[bool, int]:
+    if spec.schedule == "swapped":
+        return False, grid.tiles_m
     if spec.family == "cutlass" and spec.ragged:
         return work.m // (work.groups if spec.ragged == "m" else 1) < work.n, 1
     if spec.family == "cutlass":

@@ -90,7 +90,11 @@ def _plan_miss(operator: Operator, launcher: Launcher, miss: Miss) -> bool:
         return read_call(operator.schema, form, axes, miss.floats, launcher.dtype_codes)
 
     def plan_folded(axes: Sequence[int]) -> Plan:
-        return _plan(operator, read(miss.folded.form, axes))
+        folded = read(miss.folded.form, axes)
+        traced, device = _plan(operator, folded), next(iter(folded.operands.values())).device
+        if device.type == "cuda":
+            launcher.preload(traced, device.index)
+        return traced
 
     def new_table() -> Table:
         return Table(launcher, names, [x.dim() for x in read(*miss.folded).operands.values()])

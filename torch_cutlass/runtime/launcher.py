@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from ctypes import (
+    CFUNCTYPE,
     POINTER,
     Array,
     byref,
@@ -168,6 +169,14 @@ class Launcher:
         if name == FINISH:
             library = packs.finish_library(step.arguments.epilogue.id) or library
         return cast(library[f"tc_{name}"], c_void_p)
+
+    def preload(self, plan: Plan, device: int) -> None:
+        """Spares a later call the loading of a `dsl` kernel. That call reports any failure."""
+        step = next((each for each in plan.steps if each.entry == plan.kernel), None)
+        if step and plan.family == "dsl":
+            arguments = abi.GemmArgs.from_buffer_copy(step.arguments)
+            arguments.header.device, arguments.schedule.workers = device, 0
+            CFUNCTYPE(c_int, c_void_p)(self.entry(step).value or 0)(byref(arguments))
 
     def occupancy_probe(self, device: int) -> int:
         """The CUfunction of an empty kernel in the current context, which is on `device`."""

@@ -21,7 +21,7 @@ _RETUNE = "`torch-cutlass tune` measures it again"
 _DAMAGED_ENTRIES_NAMED = 5
 # The file's names for a schedule's fields.
 _STORED = {"stream_k_workers": "sharers", "swizzle": "group"}
-_FIELDS = {_STORED.get(field.name, field.name): field for field in fields(Schedule)}
+_FIELDS = {_STORED.get(x.name, x.name): x for x in fields(Schedule) if x.compare}
 
 _applied: list[Mapping[str, Config]] = []
 

@@ -1,7 +1,7 @@
 """Times GPU work as a model meets it: with a cold L2, and without the host in the way."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from math import ceil
 from statistics import median
@@ -46,7 +46,8 @@ class Graph:
 class Timer:
     """Compares contenders on one set of operands, by interleaved replays of CUDA graphs."""
 
-    def __init__(self, operands: Sequence[Tensor]) -> None:
+    def __init__(self, operands: Sequence[Tensor], graph_seconds: float = GRAPH_SECONDS) -> None:
+        self.graph_seconds = graph_seconds
         device = operands[0].device
         l2_bytes = torch.cuda.get_device_properties(device).L2_cache_size
         self.copies = operand_copies(operands, l2_bytes)
@@ -61,7 +62,15 @@ class Timer:
             # The first call plans, compiles and loads; the second gives a rough time.
             contender(*self.copies[0])
             rough = _Stopwatch(lambda: contender(*self.copies[0])).seconds()
-            calls = self.copies * ceil(GRAPH_SECONDS / (rough * len(self.copies)))
+            graph = self.record(contender, rough)
+            # The first replay also uploads the graph.
+            graph.replay()
+            return replace(graph, seconds=_Stopwatch(graph.replay).seconds())
+
+    def record(self, contender: Contender, seconds: float) -> Graph:
+        """For a contender that has run before, and takes about so long."""
+        calls = self.copies * ceil(self.graph_seconds / (seconds * len(self.copies)))
+        with torch.cuda.stream(self.stream):
             graph = torch.cuda.CUDAGraph()
             graph.capture_begin(self.pool)
             try:
@@ -69,26 +78,25 @@ class Timer:
                     contender(*operands)
             finally:
                 graph.capture_end()
-            # The first replay also uploads the graph.
-            graph.replay()
-            return Graph(graph.replay, len(calls), _Stopwatch(graph.replay).seconds())
+        return Graph(graph.replay, len(calls), seconds * len(calls))
 
     def seconds_per_call(
         self, graphs: Sequence[Graph], rounds: int = ROUNDS, turn_seconds: float = TURN_SECONDS
     ) -> list[float]:
         """Each graph's median."""
-        replays = [max(1, round(turn_seconds / graph.seconds)) for graph in graphs]
-        with torch.cuda.stream(self.stream):
-            # Nothing waits until all is queued, so the GPU never idles.
-            queued = [
-                (index, _Stopwatch(graphs[index].replay, replays[index]))
-                for index in turns(len(graphs), 1 + rounds)
-            ]
+        order = list(turns(len(graphs), 1 + rounds))
+        times = self.seconds_in_turn([graphs[index] for index in order], turn_seconds)
         samples: list[list[float]] = [[] for _ in graphs]
         # The first round only warms the GPU up.
-        for index, stopwatch in queued[len(graphs) :]:
-            samples[index].append(stopwatch.seconds() / graphs[index].calls)
-        return [median(times) for times in samples]
+        for index, seconds in list(zip(order, times, strict=True))[len(graphs) :]:
+            samples[index].append(seconds)
+        return [median(each) for each in samples]
+
+    def seconds_in_turn(self, graphs: Sequence[Graph], turn_seconds: float) -> list[float]:
+        """For a call of each. Nothing waits until all is queued, so the GPU never idles."""
+        with torch.cuda.stream(self.stream):
+            queued = [_Stopwatch(x.replay, max(1, round(turn_seconds / x.seconds))) for x in graphs]
+        return [each.seconds() / x.calls for each, x in zip(queued, graphs, strict=True)]
 
 
 @cache

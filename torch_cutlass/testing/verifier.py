@@ -32,8 +32,7 @@ def kind_of(spec: KernelSpec) -> tuple[object, ...]:
     types = (spec.dtype_a, spec.dtype_b, spec.dtype_out, spec.layout, spec.operand_alignment)
     scaling = (spec.scale_block or (), spec.scale_type or "", spec.fast_accum)
     shape = (
-        spec.schedule == "decode",
-        spec.schedule if spec.is_memory_bound else "",
+        spec.schedule if spec.is_memory_bound or spec.swaps_operands else "",
         spec.is_blackwell,
         spec.gathers,
         spec.no_source,

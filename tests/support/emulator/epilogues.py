@@ -59,7 +59,7 @@ def check_dsl_epilogue(memory, spec, args, shape):
             assert (
                 matrix.dtype == args.epilogue.out.dtype if is_output else element_bytes(matrix) > 1
             )
-        if spec.schedule == "decode" or port.kind in (graph.ROW, graph.COLUMN):
+        if spec.swaps_operands or port.kind in (graph.ROW, graph.COLUMN):
             continue
         if is_output:
             check_store(memory, spec, args, port, matrix, shape_at(port, shape))

@@ -29,7 +29,7 @@ from tests.support.emulator.quantized import (
 from torch_cutlass.catalog import abi
 from torch_cutlass.catalog.dtypes import BY_TORCH_NAME, DTYPES
 from torch_cutlass.catalog.epilogues.graph import Epilogue
-from torch_cutlass.catalog.geometry import geometry
+from torch_cutlass.catalog.geometry import geometry, tile_tokens
 from torch_cutlass.catalog.variants import stores_directly
 from torch_cutlass.planner.views import View
 
@@ -61,7 +61,7 @@ def run_dsl(memory, spec, args, products):
         counter.fill_(1)
         memory.tensor(args.schedule.partials, torch.float32, (1,), (1,)).fill_(torch.nan)
     assert spec.op == "gemm" or epilogue.alpha == 1
-    block = (1, 4) if spec.schedule == "decode" else (16, geometry(spec).out_columns)
+    block = (1, 4) if spec.swaps_operands else (16, geometry(spec).out_columns)
     run_epilogue(memory, spec.epilogue, epilogue, products, block)
 
 
@@ -135,6 +135,11 @@ def run_gemm(memory, spec, args):
         down = -(-args.m // (spec.block_rows * spec.cluster[0]))
         across = -(-args.n // (spec.block_columns * spec.cluster[1]))
         assert args.schedule.workers == args.batch * down * across
+    if spec.schedule == "swapped":
+        tokens = tile_tokens(spec, args.m, args.schedule.group)
+        assert not args.schedule.along_m
+        assert tokens <= spec.tile[0]
+        assert (args.schedule.group - 1) * tokens * spec.cluster[0] < args.m
     products = products_of(memory, spec, args)
     if spec.family == "dsl":
         run_dsl(memory, spec, args, products)

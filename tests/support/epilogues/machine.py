@@ -63,6 +63,17 @@ def integer_fma(x, factor, addend):
     return as_float(Int32(_bits(x)) * factor + Int32(_bits(addend)))
 
 
+def minimum(x, y):
+    return Int32(np.minimum(Int32(x).lanes, Int32(y).lanes))
+
+
+def pick_bytes(word, selector, other=0):
+    source = _bits(other).astype(np.uint64) << np.uint64(32) | _bits(word)
+    digits = [(_bits(selector) >> 4 * index & 7).astype(np.uint64) for index in range(4)]
+    picked = sum((source >> 8 * digit & 255) << 8 * i for i, digit in enumerate(digits))
+    return Int32(picked.astype(np.uint32).view(np.int32))
+
+
 def _joined(dtype, low, high):
     """Both, rounded, side by side in the low bits of a word."""
     pair = torch.from_numpy(np.stack(np.broadcast_arrays(_wide(low), _wide(high)), -1))
@@ -153,8 +164,8 @@ class Machine:
     def store(self, space, address, word, bits=32, only_if=None):
         self._store(space, address, self._stacked([word]), bits // 8, only_if)
 
-    def store_vector(self, space, address, values):
-        self._store(space, address, self._stacked(values), 4 * len(values))
+    def store_vector(self, space, address, values, only_if=None):
+        self._store(space, address, self._stacked(values), 4 * len(values), only_if)
 
     # Lane 8 * i + r has the address of row r of matrix i. Lane 4 * r + w has word w of that row.
     def load_matrices(self, address):
@@ -183,6 +194,10 @@ class Machine:
         table = np.stack(list(map(self._each, columns)), -1).reshape(-1, 32, len(columns))
         assert (table == table[:, :1]).all(), "the lanes of a warp disagree"
         return [row[1:] for row in table[:, 0].tolist() if row[0]]
+
+    def pass_barrier(self, barrier, threads, waits):
+        """The warps are in lockstep already."""
+        assert self.active.all()
 
     def hand_to_tma(self):
         self._is_fenced = True

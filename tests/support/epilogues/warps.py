@@ -13,6 +13,7 @@ from tests.support.blackwell.interpreter import DSL, Interpreter
 from tests.support.emulator import steps
 from tests.support.epilogues import lanes, machine
 from tests.support.epilogues.lanes import Boolean, Float32, Int32, Int64, uniform
+from torch_cutlass.catalog.geometry import geometry, tile_tokens
 
 # Where the math warps' staging starts in shared memory, and their barriers.
 STAGING, BARRIERS = 1024, 0
@@ -78,8 +79,9 @@ class Warps:
         self._load = lambda name: interpreter.load(f"{DSL}.{name}")
         vars(self._load("ptx")).update(
             _members(machine, "float_op integer_fma as_float pack pack_bytes unpack"),
+            **_members(machine, "minimum pick_bytes"),
             **_members(gpu, "load load_floats store store_vector load_matrices store_matrices"),
-            **_members(gpu, "hand_to_tma wait_for_stores"),
+            **_members(gpu, "hand_to_tma wait_for_stores pass_barrier"),
         )
         box = self._load("tma").Box
         box.load, box.store, box.tensor_map = map(
@@ -103,7 +105,8 @@ class Warps:
         args = self._load("arguments").Record.read(type(struct), address, arithmetic, ports)
         # Integer sums lie in FP32 registers too.
         held = [x.int() if arithmetic == "s32" else x.float() for x in products]
-        run = self._run_direct if spec.schedule == "decode" else self._run_staged
+        runs = {"decode": self._run_direct, "swapped": self._run_swapped}
+        run = runs.get(spec.schedule, self._run_staged)
         run(memory.bounds, spec, args, [x.numpy().view(np.float32) for x in held])
 
     def _run_direct(self, buffers, spec, args, products):
@@ -113,11 +116,54 @@ class Warps:
         batch, row, quad = (x.ravel() for x in np.indices((batches, m, quads)))
         sums = [[_sums(x, batch, row, 4 * quad + i) for i in range(4)] for x in products]
         self._gpu.start(len(quad), buffers)
-        at = Int32(4 * quad), Int32(row), Int32(batch)
-        self._direct.DirectEpilogue(spec, args).run(lambda: [(at, sums)])
+
+        def loop(dtype):
+            rounded = [machine.pack(dtype, each) for each in sums]
+            return [
+                self._direct.Quads(Int32(4 * quad), Int32(batch), [(Int32(row), True)], rounded)
+            ]
+
+        self._direct.DirectEpilogue(spec, args).run(loop)
+
+    def _run_swapped(self, buffers, spec, args, products):
+        """What a moved tile shares with another holds NaN, which it must not store."""
+        shape, (batches, m, n) = geometry(spec), products[0].shape
+        transpose, groups = self._load("epilogue.transpose"), shape.math_warp_groups
+        tiles_m = uniform(args.schedule.group)
+        tokens = tile_tokens(spec, m, tiles_m)
+        self._gpu.start(128 * groups, buffers)
+        warp, lane = np.divmod(self._gpu.thread, 32)
+        accumulators = self._flow.Registers(Float32, shape.accumulators)
+        turning = self._load("epilogue.turned")
+        maps = turning.turned_maps(spec, args)
+        turned = turning.TurnedEpilogue(spec, args, maps, Int32(STAGING), Int32(warp))
+        rows = range(0, tiles_m * spec.cluster[0] * tokens, tokens)
+        for batch, row, column in product(range(batches), rows, range(0, n, spec.block_columns)):
+            origin = self._load("groups").Origin(Int32(row), Int32(column), Int32(batch))
+            top, left = map(uniform, transpose.moved_inside(spec, args, origin, Int32(tokens))[:2])
+            values = []
+            for strip, first, below, odd in product(
+                range(shape.strips), range(0, shape.mma_columns, 8), (0, 8), (0, 1)
+            ):
+                which, down = divmod(strip * groups * 64, spec.block_columns)
+                i, j = top + first + lane % 4 * 2 + odd, left + down + warp * 16 + lane // 4 + below
+                is_own = (i >= row) & (j >= column) & (first < tokens)
+                values.append(_sums(products[which], batch, np.where(is_own, i, m), j))
+            accumulators.write(values)
+            tile = transpose.SwappedTile(
+                spec, args, accumulators, Int32(tokens), origin, Int32(warp)
+            )
+            turned.begin(tile)
+            # Every third tile stands for one whose K is split.
+            if uniform(turned.serves) and (row // tokens + column // spec.block_columns) % 3 != 1:
+                turned.finish(tile)
+            else:
+                self._direct.DirectEpilogue(spec, args).run(tile.quads)
+        turned.close()
+        self._gpu.finish()
 
     def _run_staged(self, buffers, spec, args, products):
-        shape, (batches, m, n) = self._staged.geometry(spec), products[0].shape
+        shape, (batches, m, n) = geometry(spec), products[0].shape
         groups = 1 if spec.schedule == "pingpong" else shape.math_warp_groups
         self._gpu.start(128 * groups, buffers)
         warp, lane = np.divmod(self._gpu.thread, 32)

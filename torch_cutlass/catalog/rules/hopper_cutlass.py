@@ -18,7 +18,7 @@ CUTLASS_REGISTERS = 208
 
 
 def cutlass_kind(spec: KernelSpec) -> Rules:
-    yield spec.schedule != "decode", "only the dsl family has the decode schedule"
+    yield not spec.swaps_operands, f"only the dsl family has the {spec.schedule} schedule"
     yield not spec.ragged or spec.dense_op == "gemm", "only the dsl family scales groups"
     yield from variant_kind(spec)
     if spec.scale_block is None:

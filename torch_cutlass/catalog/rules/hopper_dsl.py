@@ -1,7 +1,7 @@
 """The limits of our own Hopper kernels."""
 
 from ..dtypes import HALF_TYPES
-from ..geometry import PARTIAL_PADDING, SPARE_REGISTERS, WGMMA_ROWS, geometry
+from ..geometry import PARTIAL_PADDING, SPARE_REGISTERS, WGMMA_ROWS, geometry, token_step
 from ..layouts import LAYOUTS
 from ..quantized import BLOCKWISE, SCALE_BLOCK
 from ..rule import Rules
@@ -18,7 +18,11 @@ def dsl_kind(spec: KernelSpec) -> Rules:
     yield spec.schedule != "plain", "only the cutlass family has the plain schedule"
     yield not (spec.alignment or spec.traits), "a dsl kernel loads with TMA, and has no traits"
     if spec.dense_op == "mixed_gemm":
-        yield spec.schedule == "decode", "WGMMA takes only its rows from registers"
+        yield spec.swaps_operands, "WGMMA takes only its rows from registers"
+    if spec.schedule == "swapped":
+        yield not spec.ragged, "a swapped kernel takes no groups"
+        yield not (is_scaled and spec.scale_block), "block scales cost too much along its columns"
+        yield LAYOUTS[spec.layout].a_is_k_major, "a swapped kernel's tokens are row-major"
 
 
 def dsl_blocking(spec: KernelSpec) -> Rules:
@@ -50,7 +54,17 @@ def dsl_blocking(spec: KernelSpec) -> Rules:
         "one WGMMA's sums must fit the registers that a thread starts with",
     )
     yield from pipeline(spec)
-    yield from _dsl_decode(spec) if spec.schedule == "decode" else _dsl_persistent(spec)
+    own = {"decode": _dsl_decode, "swapped": _dsl_swapped}.get(spec.schedule, _dsl_persistent)
+    yield from own(spec)
+
+
+def _dsl_swapped(spec: KernelSpec) -> Rules:
+    shape, step = geometry(spec), token_step(spec)
+    yield spec.stages is None, "a swapped kernel counts its stages at run time"
+    yield spec.tile[0] % step == 0, f"its tokens come in steps of {step}"
+    yield shape.strips % spec.epilogue.products == 0, "a warp group takes rows of both weights"
+    yield not spec.operation.is_quantized or shape.strips == 1, "a warp group scales 64 rows"
+    yield spec.block_columns % (8 * spec.cluster[0]) == 0, "peers load whole 8-row swizzle groups"
 
 
 def _dsl_persistent(spec: KernelSpec) -> Rules:

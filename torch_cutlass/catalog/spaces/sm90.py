@@ -54,8 +54,10 @@ def why_pruned(spec: KernelSpec) -> str | None:
         return "clusters of 8 or more leave SMs idle"
     if spec.family == "dsl" and geometry(spec).stages < LEAST_STAGES:
         return "two stages cannot hide the latency of a load"
-    if spec.schedule != "decode" and spec.tile[1] < 32:
+    if not spec.swaps_operands and spec.tile[1] < 16:
         return "so narrow a tile reloads `a` for almost no work"
+    if spec.schedule == "swapped" and spec.tile[0] % WGMMA_ROWS:
+        return "a wider swapped kernel runs this tile too"
     if spec.gathers and spec.epilogue.reads_matrices:
         return "a gradient's rows are in their groups' order already"
     if DIRECT in spec.traits and not (spec.alignment or spec.schedule == "plain"):
@@ -139,9 +141,9 @@ def _tiled(kind: KernelSpec, width: int, times_m: int, times_k: int) -> KernelSp
         step_k = (kind.scale_block[2] if kind.family == "cutlass" else SCALE_BLOCK) // 4
     rows, depth = WGMMA_ROWS * times_m, step_k * times_k
     # These kernels swap their operands: the tokens are the instruction's width.
-    tile = (width, rows, depth) if is_mixed or kind.schedule == "decode" else (rows, width, depth)
+    tile = (width, rows, depth) if is_mixed or kind.swaps_operands else (rows, width, depth)
     spec = replace(kind, tile=tile)
-    if is_mixed and kind.family == "dsl" and geometry(spec).stages < LEAST_STAGES:
+    if is_mixed and kind.schedule == "decode" and geometry(spec).stages < LEAST_STAGES:
         # Half an SM holds too few of these deep tiles, so the block takes more.
         return replace(spec, stages=LEAST_STAGES + 1)
     return spec

@@ -26,7 +26,8 @@ from typing import Any
 
 from cutlass import Float32, Int32, cute
 
-from ...catalog.epilogues.graph import STRIP_ROWS
+from ...catalog.dtypes import DTYPES
+from ...catalog.epilogues.graph import RESULT, ROW, STRIP_ROWS
 from ...catalog.geometry import (
     MAX_CLUSTER,
     PARTIAL_PADDING,
@@ -38,17 +39,17 @@ from ...catalog.geometry import (
 )
 from ...catalog.spec import KernelSpec
 from .. import ptx
-from ..arguments import Record, cluster_parts
+from ..arguments import Record, address_of, cluster_parts, is_present
 from ..barriers import NamedBarrier
 from ..control_flow import Registers, Value, branches, loop, when
-from ..epilogue.direct import DirectEpilogue
+from ..epilogue.direct import DirectEpilogue, Quads
+from ..epilogue.lowering import Lowering
 from ..groups import Origin, Routing
 from ..loader_warps import LoaderWarp
 from ..operands import operand_maps, operands_of
 from ..pipeline import Pipeline, TmaProducer, prefetch_descriptors
 from ..scheduler import Raster, ceil_div, least
 from ..shared_memory import SharedStorage
-from ..tma import Coordinates
 from .consumers import make_consumer
 
 # Of a block's weights: about what memory can deliver while the previous kernel ends.
@@ -59,6 +60,18 @@ tensor_maps = operand_maps
 
 def drained_barrier(shape: Geometry) -> NamedBarrier:
     return NamedBarrier(1, shape.math_warps * WARP_THREADS)
+
+
+def prefetch_rows(spec: KernelSpec, args: Record, column: Value, batch: Value) -> None:
+    """A column of each row vector, such as a bias. Its miss would take a fifth of a small call."""
+    lowering = Lowering(spec, args)
+    for port in (port for port in spec.epilogue.inputs if port.kind == ROW):
+        matrix = lowering.matrix(port.name)
+        for dtype in lowering.dtypes(port):
+            bits = 16 if port.dtype == RESULT and dtype != "f32" else DTYPES[dtype].bits
+            is_there = is_present(matrix) & (column < Int32(args.n))
+            address = address_of(matrix, batch, 0, column, bits)
+            ptx.effect("prefetch.global.L1 [{$r0}];", address, only_if=is_there)
 
 
 class Block:
@@ -140,6 +153,9 @@ class Block:
         first_row = (self._warp >> 2) * shape.mma_rows
         consumer = make_consumer(self._pipeline, self._args, first_row)
         cute.arch.griddepcontrol_wait()
+        with when(self._thread < shape.out_columns):
+            column, batch = self._origin.column + self._thread, self._origin.batch
+            prefetch_rows(self._spec, self._args, column, batch)
         consumer.start()
         with loop(1, self._steps):
             consumer.step()
@@ -160,7 +176,7 @@ class Block:
     def _partial(self, token: Value, weight: Value) -> Value:
         return 4 * (token * (self._spec.tile[1] + PARTIAL_PADDING) + weight)
 
-    def _quads(self) -> Iterator[tuple[Coordinates, list[Sequence[Value]]]]:
+    def _quads(self, dtype: str) -> Iterator[Quads]:
         """A run-time loop over this thread's share of the tile."""
         shape, (row, column, batch, _, end) = self._shape, self._origin
         row_quads = shape.out_columns // QUAD
@@ -172,7 +188,8 @@ class Block:
                 self._sum(self._partials + self._partial(token, weight + half * shape.out_columns))
                 for half in range(self._spec.epilogue.products)
             ]
-            yield (column + weight, row + token, batch), products
+            rounded = [ptx.pack(dtype, product) for product in products]
+            yield Quads(column + weight, batch, [(row + token, True)], rounded)
 
     def _sum(self, address: Value) -> Sequence[Value]:
         total = Registers(Float32, QUAD)

@@ -1,28 +1,47 @@
 """The warp groups that multiply a pipeline's stages."""
 
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
 from cutlass import Float32, Int32, cute
 from cutlass.cute.nvgpu import warpgroup
 
 from ...catalog.epilogues.graph import STRIP_ROWS
-from ...catalog.geometry import geometry
+from ...catalog.geometry import WGMMA_ROWS, geometry, narrowed
 from ..arguments import Record
 from ..control_flow import Registers, Value, Variable, when
 from ..operands import operands_of
 from ..pipeline import Pipeline, PipelineState
+from .edges import EdgeOffsets
 from .wgmma import Wgmma
+
+
+class Width(NamedTuple):
+    """A swapped kernel has a consumer for each width. They share their place in the ring."""
+
+    tokens: int
+    state: PipelineState
 
 
 class Consumer:
     """One warp group. It multiplies WGMMA's rows from `first_row` on, by all of its columns.
 
-    A decode kernel takes the rows from `b` and the columns from `a`; the others, the reverse.
+    The rows come from `a` and the columns from `b`, unless the kernel swaps its operands.
     """
 
-    def __init__(self, pipeline: Pipeline, args: Record, first_row: Value) -> None:
+    def __init__(
+        self, pipeline: Pipeline, args: Record, first_row: Value, width: Width | None = None
+    ) -> None:
         self._pipeline, self._args, self._first_row = pipeline, args, first_row
-        self._shape = geometry(pipeline.spec)
-        self._order = -1 if pipeline.spec.schedule == "decode" else 1
-        self._state = PipelineState(self._shape.stages, parity=0)
+        spec = narrowed(pipeline.spec, width.tokens) if width else pipeline.spec
+        self._shape, self._operands = geometry(spec), operands_of(spec)
+        self._order = -1 if pipeline.spec.swaps_operands else 1
+        self._state = width.state if width else PipelineState(pipeline.stages, parity=0)
+        # A swapped kernel's warp groups take turns along the rows, so that each has both of a gate.
+        is_interleaved = pipeline.spec.schedule == "swapped"
+        self._strip_pitch = WGMMA_ROWS * (self._shape.math_warp_groups if is_interleaved else 1)
+        self._offsets = EdgeOffsets(pipeline)
         self.accumulators = Registers(Float32, self._shape.accumulators)
         # Where WGMMA leaves its sums.
         self._mma_accumulators = self.accumulators
@@ -32,11 +51,14 @@ class Consumer:
 
     def start(self) -> None:
         """A tile's first K step."""
-        self._multiply(accumulate=False)
+        self._await_tile()
+        self._wgmma_step(accumulate=False)()
         self._state.advance()
 
     def step(self) -> None:
-        self._multiply(accumulate=True)
+        issue = self._wgmma_step(accumulate=True)
+        self._await_stage()
+        issue()
         warpgroup.wait_group(1)
         self._release_previous()
         self._state.advance()
@@ -70,18 +92,21 @@ class Consumer:
         if self._pipeline.spec.gathers:
             cute.arch.fence_proxy("async.shared", space="cta")
 
-    def _multiply(self, accumulate: bool) -> None:
-        shape = self._shape
-        wgmma = self._wgmma(shape.mma_columns)
-        rows, columns = wgmma.rows(self._first_row, shape.mma_rows), wgmma.columns(0)
+    def _await_tile(self) -> None:
+        """Its first stage."""
         self._await_stage()
-        wgmma.issue(self._mma_accumulators, rows, columns, accumulate)
+        self._offsets.receive(self._state.stage.value)
+
+    def _wgmma_step(self, accumulate: bool) -> Callable[[], None]:
+        """Makes the descriptors, which need not wait for the stage."""
+        wgmma = self._wgmma(self._shape.mma_columns)
+        rows = wgmma.rows(self._first_row, self._shape.mma_rows, self._strip_pitch)
+        return partial(wgmma.issue, self._mma_accumulators, rows, wgmma.columns(0), accumulate)
 
     def _wgmma(self, columns: int) -> Wgmma:
         """On the current stage."""
-        operands = operands_of(self._pipeline.spec)[:: self._order]
-        tiles = self._pipeline.tiles(self._state.stage.value)[:: self._order]
-        return Wgmma(operands, tiles, columns)
+        tiles = self._offsets.added_to(self._pipeline.tiles(self._state.stage.value))
+        return Wgmma(self._operands[:: self._order], tiles[:: self._order], columns)
 
     def _lane_row(self) -> Value:
         """The first of WGMMA's rows in which this thread has sums. The second is 8 below."""

@@ -10,7 +10,7 @@ the next warp      producer: TMA loads, multicast among the cluster's peers
 shared memory      holds
 stages             a tile of `a` and one of `b` each; in the end, a cluster's split-K partial sums
 staging            each math warp's epilogue buffers
-barriers           1 KiB: the pipeline's ring, `turns`, `of_warp`
+barriers           1 KiB: the pipeline's ring, `turns`, `of_warp`, `edge_offsets`
 scales             each stage's block scales, then `scale_table`
 
 mbarrier           completed by                                 awaited by
@@ -21,44 +21,24 @@ of_warp[w][0..3]   warp w, and an epilogue input's bytes        warp w
 of_warp[w][4]      warp w, and the other blocks' partial sums   warp w
 """
 
-from dataclasses import replace
 from typing import Any
 
 from cutlass import Boolean, Int32, cute
 
 from ...catalog.epilogues.graph import STRIP_ROWS
-from ...catalog.geometry import WARP_GROUP_WARPS, Geometry, geometry, scale_slack
+from ...catalog.geometry import moves_edges, scale_slack
 from ...catalog.spec import KernelSpec
-from .. import barriers
 from ..arguments import Record
-from ..control_flow import Value, Variable, branches, loop, when
+from ..control_flow import Value, Variable, loop, when
 from ..epilogue.staged import PHASES, StagedEpilogue, epilogue_maps
-from ..epilogue.staging import MAX_INPUT_SLOTS
-from ..groups import Origin
-from ..loader_warps import LoaderWarp
 from ..operands import operand_maps
-from ..pipeline import Pipeline, TmaProducer, prefetch_descriptors
-from ..scheduler import StreamKSplit, TileScheduler, WorkTile, choose, least
-from ..shared_memory import SharedStorage
-from ..split_k import reduce_in_cluster, reduce_in_workspace
-from ..tiling import Tiling
+from ..pipeline import Pipeline, TmaProducer
+from ..scheduler import least
+from ..split_k import Sums
+from .block import PersistentBlock
 from .consumers import make_consumer
+from .edges import EdgeProducer
 from .mainloop import Consumer, Pacer
-
-# TMA works in order, so more would hold up the first real loads.
-PREFETCH_STEPS = 2
-# Among a math warp's own barriers, this follows those of its epilogue's inputs.
-PARTIAL_SUMS = MAX_INPUT_SLOTS
-
-
-class Storage(SharedStorage):
-    def _declare(self, shape: Geometry) -> None:
-        self.turns = self._mbarriers(2)
-        self.of_warp = self._mbarriers_by_warp(shape.math_warps, PARTIAL_SUMS + 1)
-
-
-def _log2(power_of_two: int) -> int:
-    return power_of_two.bit_length() - 1
 
 
 def tensor_maps(spec: KernelSpec, args: Record) -> Any:
@@ -66,109 +46,19 @@ def tensor_maps(spec: KernelSpec, args: Record) -> Any:
     return [operand_maps(spec, args), epilogue_maps(spec, args)]
 
 
-class Block:
-    """What one thread block does."""
-
+class Block(PersistentBlock):
     def __init__(self, spec: KernelSpec, args: Record, maps: Any) -> None:
-        self._spec, self._args, self._shape = spec, args, geometry(spec)
-        self._operand_maps, self._epilogue_maps = maps
-        self._is_pingpong = spec.schedule == "pingpong"
-        self._warp = cute.arch.make_warp_uniform(cute.arch.thread_idx()[0] >> 5)
+        super().__init__(spec, args, maps[0])
+        self._epilogue_maps = maps[1]
 
-        # A cluster is `parts` sets of peers. Peers share operands; parts split K.
-        rank = cute.arch.block_idx_in_cluster()
-        self._peer, self._part = rank & (spec.cluster_size - 1), rank >> _log2(spec.cluster_size)
+    def _make_pipeline(self, first_peer: Value) -> Pipeline:
+        return Pipeline(self._spec, self._storage, first_peer)
 
-        self._storage = storage = Storage(self._shape)
-        self._pipeline = Pipeline(spec, storage, first_peer=rank - self._peer)
-        self._warp_barriers = storage.of_warp[self._warp]
-
-        schedule, cluster = args.schedule, cute.arch.cluster_idx()[0]
-        self._tiling = tiling = Tiling(spec, args, self._peer)
-        # A cluster that splits K has one tile, and its parts are that tile's workers.
-        self._parts = parts = 1 if spec.ragged else schedule.cluster_split
-        self._worker, self._first_tile = (
-            choose(parts > 1, self._part, cluster),
-            cluster * (parts > 1),
-        )
-        self._split = StreamKSplit(
-            tiles=choose(parts > 1, 1, tiling.tiles),
-            k_steps=tiling.k_steps,
-            workers=choose(parts > 1, parts, schedule.workers),
-            whole_tiles=choose(parts > 1, 0, schedule.whole_tiles),
-            stream_k_workers=choose(parts > 1, parts, schedule.stream_k_workers),
-        )
-
-    def run(self) -> None:
-        self._prepare()
-        loads, multiplies = branches(self._warp >= self._shape.math_warps)
-        with loads:
-            cute.arch.setmaxregister_decrease(self._shape.load_registers)
-            with when(self._warp == self._shape.math_warps):
-                self._load()
-            if loaders := self._shape.loader_warps:
-                loader_index = self._warp - self._shape.math_warps - 1
-                with when((loader_index >= 0) & (loader_index < loaders)):
-                    self._load_beside(loader_index)
-        with multiplies:
-            cute.arch.setmaxregister_increase(self._shape.math_registers)
-            self._multiply()
-
-    def _prepare(self) -> None:
-        """Different warps do different things at once, since all of it delays the first load."""
-        math_warps = self._shape.math_warps
-        with when(self._warp == math_warps + 1):
-            prefetch_descriptors(self._operand_maps)
-        with when(self._warp == math_warps + 2):
-            readers = WARP_GROUP_WARPS if self._is_pingpong else math_warps
-            self._pipeline.init(readers * self._spec.cluster_size)
-            if self._is_pingpong:
-                barriers.init(self._storage.turns, arrivals=WARP_GROUP_WARPS)
-        with when(self._warp < math_warps):
-            barriers.init(self._warp_barriers, arrivals=1)
-        cute.arch.mbarrier_init_fence()
-        cute.arch.sync_threads()
-        if self._spec.cluster_size > 1:
-            cute.arch.cluster_arrive_relaxed()
-        if ragged := self._spec.ragged:
-            cute.arch.griddepcontrol_wait()
-            self._tiling.read_routing(ragged)
-            tiles = self._tiling.tiles
-            self._split = replace(self._split, tiles=tiles, whole_tiles=tiles, stream_k_workers=0)
-        self._scheduler = TileScheduler(self._split, self._worker)
-        if self._spec.cluster_size > 1:
-            cute.arch.cluster_wait()
-
-    def _work_tile(self, index: Value) -> WorkTile:
-        work = self._scheduler.work_tile(index)
-        if self._spec.ragged != "k":
-            return work
-        return replace(work, steps=self._tiling.steps(work.tile, only_if=work.steps > 0))
-
-    def _origin(self, tile: Value) -> Origin:
-        return self._tiling.origin(tile if self._spec.ragged else self._first_tile + tile)
-
-    def _load(self) -> None:
-        tiling = self._tiling
-        producer = TmaProducer(
+    def _make_producer(self) -> TmaProducer:
+        kind, tiling = EdgeProducer if moves_edges(self._spec) else TmaProducer, self._tiling
+        return kind(
             self._pipeline, self._args, self._operand_maps, tiling.is_b_read_once, tiling.position
         )
-        with loop(0, self._scheduler.length) as index:
-            work = self._work_tile(index)
-            origin = self._origin(work.tile)
-            with when(not self._spec.ragged and index == 0):
-                early_steps = least(work.steps, PREFETCH_STEPS)
-                producer.wait_for_previous_kernel(origin, work.first_step, early_steps)
-            producer.load(origin, work.first_step, work.steps)
-        producer.close()
-
-    def _load_beside(self, loader_index: Value) -> None:
-        loader = LoaderWarp(self._pipeline, self._args)
-        cute.arch.griddepcontrol_wait()
-        with loop(0, self._scheduler.length) as index:
-            work = self._work_tile(index)
-            loader.load(self._origin(work.tile), work.first_step, work.steps, loader_index)
-        loader.close()
 
     def _multiply(self) -> None:
         shape, warp, scheduler = self._shape, self._warp, self._scheduler
@@ -218,7 +108,8 @@ class Block:
                 consumer.skip(next_steps)
             elif not ragged:
                 with when(~is_whole):
-                    is_complete.value = self._reduce(consumer, work.tile)
+                    sums = Sums(consumer.accumulators, 1, shape.accumulators)
+                    is_complete.value = self._reduce(sums, work.tile)
                     with when(is_complete.value):
                         epilogue.request_inputs()
             epilogue.end(is_complete.value, next_steps)
@@ -240,29 +131,3 @@ class Block:
             for _ in epilogue.finish_deferred(chunk):
                 pacer.pause()
         return steps
-
-    def _reduce(self, consumer: Consumer, tile: Value) -> Value:
-        warps, peers = self._shape.math_warps, self._spec.cluster_size
-        has_sum = Variable(False, Boolean)
-        in_cluster, in_workspace = branches(self._parts > 1)
-        with in_cluster:
-            has_sum.value = reduce_in_cluster(
-                consumer.accumulators,
-                self._parts,
-                self._part,
-                lambda part: part * peers + self._peer,
-                self._warp,
-                memory=self._storage.stages.address,
-                barrier=self._warp_barriers[PARTIAL_SUMS],
-            )
-        with in_workspace:
-            has_sum.value = reduce_in_workspace(
-                consumer.accumulators,
-                self._args.schedule,
-                self._split,
-                self._worker,
-                tile,
-                warp=self._peer * warps + self._warp,
-                warps=peers * warps,
-            )
-        return has_sum.value

@@ -21,7 +21,7 @@ from ..operands import MMA_K_BYTES
 from ..pipeline import Pipeline
 from ..scales import scale_offset, table_offset
 from .factors import ScaleFactors, cached_columns, column_runs, single_columns
-from .mainloop import Consumer
+from .mainloop import Consumer, Width
 
 BLOCK_SLICES = SCALE_BLOCK // MMA_K_BYTES
 # The named barriers on which two warp groups wait for their turn.
@@ -31,8 +31,10 @@ TURN_BARRIERS = 2
 class ScaledConsumer(Consumer):
     """The sums stay in the tensor cores, and are scaled in the end."""
 
-    def __init__(self, pipeline: Pipeline, args: Record, first_row: Value) -> None:
-        super().__init__(pipeline, args, first_row)
+    def __init__(
+        self, pipeline: Pipeline, args: Record, first_row: Value, width: Width | None = None
+    ) -> None:
+        super().__init__(pipeline, args, first_row, width)
         shape, is_integer = self._shape, pipeline.spec.operand.is_integer
         if is_integer or shape.promoted_columns:
             count = shape.accumulator_registers - shape.accumulators or shape.accumulators
@@ -94,8 +96,10 @@ class PromotingConsumer(ScaledConsumer):
     gap short, a step leaves its last subtile running, and the next step promotes it.
     """
 
-    def __init__(self, pipeline: Pipeline, args: Record, first_row: Value) -> None:
-        super().__init__(pipeline, args, first_row)
+    def __init__(
+        self, pipeline: Pipeline, args: Record, first_row: Value, width: Width | None = None
+    ) -> None:
+        super().__init__(pipeline, args, first_row, width)
         spec, shape = pipeline.spec, self._shape
         blocks = range(spec.tile[2] // SCALE_BLOCK)
         columns = range(0, shape.mma_columns, shape.promoted_columns)
@@ -112,7 +116,7 @@ class PromotingConsumer(ScaledConsumer):
             self._end_turn()
 
     def start(self) -> None:
-        self._await_stage()
+        self._await_tile()
         self.accumulators.write([0.0] * len(self.accumulators))
         # ptxas 13 takes `sums + 0` for one value across WGMMAs, and drops all but the last of
         # those. So each further subtile that this step promotes gets a zero that it cannot see.

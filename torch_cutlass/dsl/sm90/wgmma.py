@@ -16,19 +16,20 @@ from ..tma import shared_tensor
 FRAGMENT_WORDS = 4
 
 
-def _view(operand: Operand, tile: Value, first: Value, extent: int, count: int) -> cute.Tensor:
-    """`count` operands of `extent` each from `first` on, by (element, operand, K step)."""
+def _view(operand: Operand, tile: Value, first: Value, extent: int, starts: range) -> cute.Tensor:
+    """Operands of `extent` each, at `starts` past `first`, by (element, operand, K step)."""
+    count, apart = len(starts), starts.step
     width, mma_k = operand.box.width, operand.mma_k
     strides: tuple[object, ...]
     shape: tuple[object, ...]
     if operand.is_k_major:
         pitch, along_k = width, (width // mma_k, operand.depth // width)
         shape = ((extent, mma_k), count, along_k)
-        strides = ((pitch, 1), extent * pitch, (mma_k, operand.extent * width))
+        strides = ((pitch, 1), apart * pitch, (mma_k, operand.extent * width))
     else:
         pitch = operand.depth
         shape = (((width, extent // width), mma_k), count, operand.depth // mma_k)
-        strides = (((1, width * pitch), width), extent * pitch, mma_k * width)
+        strides = (((1, width * pitch), width), apart * pitch, mma_k * width)
     address = Int32(tile + operand.element_bytes * first * pitch)
     layout = cute.make_layout(shape, stride=strides)
     return shared_tensor(ptx.ELEMENT_TYPES[operand.dtype], address, operand.box.swizzle, layout)
@@ -58,8 +59,10 @@ class Wgmma:
         shape = (WGMMA_ROWS, width, right.mma_k)
         self._mma = cute.make_tiled_mma(kind(*types, accumulator, shape, source, *majors))
 
-    def rows(self, first: Value, count: int) -> cute.Tensor:
-        view = _view(self._operands[0], self._tiles[0], first, WGMMA_ROWS, count // WGMMA_ROWS)
+    def rows(self, first: Value, count: int, apart: int = WGMMA_ROWS) -> cute.Tensor:
+        """In strips of 64, whose starts lie so far apart."""
+        starts = range(0, count // WGMMA_ROWS * apart, apart)
+        view = _view(self._operands[0], self._tiles[0], first, WGMMA_ROWS, starts)
         return self._mma.make_fragment_A(view)
 
     def rows_in(self, fragments: Registers, count: int) -> cute.Tensor:
@@ -71,7 +74,7 @@ class Wgmma:
         return cute.make_tensor(pointer, layout)
 
     def columns(self, first: int) -> cute.Tensor:
-        view = _view(self._operands[1], self._tiles[1], first, self._width, 1)
+        view = _view(self._operands[1], self._tiles[1], first, self._width, range(1))
         return self._mma.make_fragment_B(view)
 
     def issue(

@@ -8,7 +8,15 @@ from typing import NamedTuple
 from ...catalog.dtypes import DTYPES
 from ...catalog.epilogues.nodes import TRANSCENDENTAL
 from ...catalog.epilogues.stages import stages
-from ...catalog.geometry import WARP_GROUP_THREADS, WGMMA_ROWS, Geometry, geometry
+from ...catalog.geometry import (
+    WARP_GROUP_THREADS,
+    WGMMA_ROWS,
+    Geometry,
+    geometry,
+    moves_edges,
+    narrowed,
+    tile_tokens,
+)
 from ...catalog.quantized import BLOCKWISE, GROUPWISE
 from ...catalog.spec import KernelSpec
 from ..gpus import Gpu
@@ -22,6 +30,8 @@ MMA_RATE = 4096
 L2_SHARE = 0.4
 # Beside a main loop, a chunk of the epilogue lasts as long as one K step of a tile this large.
 CHUNK_ELEMENTS = 128 * 160
+# The elements of a chunk in all of a block's warps.
+SWAPPED_CHUNK = 128 * 32
 # Pingpong hides this many times as much of an FP32 epilogue. From four timed at 8192 x 4096 x 1024.
 FP32_SHARE = 1.7
 # A warp group that both multiplies and finishes has this share of the time for finishing.
@@ -44,6 +54,8 @@ class Counts(NamedTuple):
     straddles: float
     # Lines outside the matrices. TMA is slower to fill these with zeros than to read real ones.
     outside: float
+    # The share of a tile's K that lies outside them.
+    padded_depth: float
     stages: float
     # What quantized operands add to a step. A warp group does these one after another: its share
     # of the MMAs, its waits for them, and the values that each thread works on in between.
@@ -60,14 +72,22 @@ class Counts(NamedTuple):
     odd_wave: float
     # The block with the most to do.
     steps: float
+    tiles: float
     tile_changes: float
     tile_elements: float
+    # Whether its stores take half a line at a time, and whether rows start off the lines.
+    has_narrow_stores: float
+    straddles_result: float
     # Tiles whose plain epilogue no main loop hides, and the same in chunks of a longer epilogue.
     exposed_tiles: float
     exposed_chunks: float
     # The whole launch.
     mean_steps: float
     dram_seconds: float
+    # Of those, for the results, and for each operand if several clusters ask for it at once.
+    write_seconds: float
+    contended_a: float
+    contended_b: float
     # Whether its blocks must wait for room until those of the previous kernel leave.
     starts_late: float
     # If they start late, the share of the block slots that they leave empty. They then load some
@@ -77,7 +97,14 @@ class Counts(NamedTuple):
     crowding: float
     # The share of its waves that is missing from the last.
     tail: float
+    # The share of the SMs that it uses.
+    occupancy: float
     has_peers: float
+    has_many_peers: float
+    has_bias: float
+    is_pingpong: float
+    is_one_warp_group: float
+    has_two_strips: float
     is_cutlass: float
     # The parts of a split-K in a cluster, and the stream-K workers of each split tile.
     parts: float
@@ -89,11 +116,14 @@ class Counts(NamedTuple):
 
 
 def count_work(spec: KernelSpec, work: Workload, schedule: Schedule, gpu: Gpu) -> Counts:
-    grid, shape = tile_grid(spec, work), _shape(spec)
+    grid = tile_grid(spec, work, schedule)
+    if spec.schedule == "swapped":
+        spec = narrowed(spec, tile_tokens(spec, work.m, grid.tiles_m))
+    shape = _shape(spec)
     (tile_m, tile_n, tile_k), (cluster_m, cluster_n, _) = spec.tile, spec.cluster
     is_decode, parts = spec.schedule == "decode", schedule.cluster_split
     a_lines, b_lines = (tile_k * size / LINE_BYTES for size in _element_bytes(spec))
-    column_lines, row_lines = (a_lines, b_lines) if is_decode else (b_lines, a_lines)
+    column_lines, row_lines = (a_lines, b_lines) if spec.swaps_operands else (b_lines, a_lines)
     width = shape.promoted_columns or shape.mma_columns
     mma_cycles = tile_m * tile_n * a_lines * LINE_BYTES / MMA_RATE
     is_mixed = spec.op == "mixed_gemm"
@@ -106,6 +136,10 @@ def count_work(spec: KernelSpec, work: Workload, schedule: Schedule, gpu: Gpu) -
         # The next group's rows are loaded in place of missing ones.
         a_inside = a_lines * tile_m
     b_inside = b_lines * work.n * spec.epilogue.products / (tiles_n * cluster_n)
+    if spec.schedule == "swapped" or moves_edges(spec):
+        # A tile at an edge loads from inside the matrices.
+        a_inside = a_lines * min(work.m, tile_m)
+        b_inside = b_lines * min(work.n * spec.epilogue.products, tile_n)
     a_reads, b_reads = a_inside / cluster_n, b_inside / cluster_m
 
     split_tiles = grid.tiles - schedule.whole_tiles if schedule.stream_k_workers else 0
@@ -120,6 +154,7 @@ def count_work(spec: KernelSpec, work: Workload, schedule: Schedule, gpu: Gpu) -
         steps = tiles * grid.k_steps + shared_steps
         tiles += split_tiles > 0
     waves = (grid.tiles if is_decode else schedule.workers) / resident
+    a_seconds, b_seconds = (work.batch * x / gpu.bandwidth for x in _operand_bytes(spec, work))
     starts_late = 2 * waves > shape.resident_blocks
     exposed_tiles, exposed_chunks = _exposed_epilogues(spec, work, grid, tiles, parts)
     return Counts(
@@ -128,7 +163,9 @@ def count_work(spec: KernelSpec, work: Workload, schedule: Schedule, gpu: Gpu) -
         smem_writes=shape.stage_bytes / LINE_BYTES,
         l2_reads=a_reads + b_reads,
         straddles=a_reads * work.straddling[0] + b_reads * work.straddling[1],
-        outside=shape.stage_bytes / LINE_BYTES - a_inside - b_inside,
+        outside=(tile_m * a_lines - a_inside) / cluster_n
+        + (tile_n * b_lines - b_inside) / cluster_m,
+        padded_depth=0 if spec.ragged else 1 - work.k / (grid.k_steps * spec.stored_k),
         stages=shape.stages * min(shape.resident_blocks, tiles),
         warp_group_cycles=(spec.promotes or is_mixed) * mma_cycles / shape.math_warp_groups,
         pieces=promoted / (width / 2),
@@ -140,17 +177,29 @@ def count_work(spec: KernelSpec, work: Workload, schedule: Schedule, gpu: Gpu) -
         overlap=tiles / ceil_div(tiles, shape.resident_blocks),
         odd_wave=(tiles > 1) * (-tiles % shape.resident_blocks) / tiles,
         steps=steps,
+        tiles=tiles,
         tile_changes=(tiles - 1) * (spec.schedule != "pingpong"),
         tile_elements=min(tile_m, work.m) * tile_n if is_decode else tile_m * tile_n,
+        has_narrow_stores=spec.family == "dsl" and not spec.swaps_operands and shape.wide_columns < 64,
+        straddles_result=work.n * 2 % LINE_BYTES != 0,
         exposed_tiles=exposed_tiles,
         exposed_chunks=exposed_chunks,
         mean_steps=grid.tiles * spec.cluster_size * grid.k_steps / gpu.sms,
         dram_seconds=dram_bytes(spec, work, schedule, grid, gpu) / gpu.bandwidth,
+        write_seconds=work.batch * work.m * work.n * work.epilogue_bytes / gpu.bandwidth,
+        contended_a=a_seconds * (1 - 1 / min(tiles_n, 4)),
+        contended_b=b_seconds * (1 - 1 / min(tiles_m, 4)),
         starts_late=starts_late,
         unevenness=starts_late * max(0, 1 - blocks / (gpu.sms * shape.resident_blocks)),
         crowding=max(0, 2 * waves - 1) if shape.resident_blocks > 1 and waves <= 1 else 0,
         tail=1 - waves / ceil(waves) if waves > 1 else 0,
+        occupancy=min(1, blocks / gpu.sms),
         has_peers=spec.cluster_size > 1,
+        has_many_peers=spec.cluster_size > 2,
+        has_bias=work.has_bias,
+        is_pingpong=spec.schedule == "pingpong",
+        has_two_strips=shape.strips > 1 and spec.schedule != "pingpong",
+        is_one_warp_group=shape.math_warp_groups == 1,
         is_cutlass=spec.family == "cutlass",
         parts=parts,
         workers_per_tile=schedule.stream_k_workers / (split_tiles or 1),
@@ -175,9 +224,12 @@ def best_step(spec: KernelSpec) -> Counts:
 
 
 def least_dram_bytes(spec: KernelSpec, work: Workload) -> float:
+    return work.batch * (sum(_operand_bytes(spec, work)) + work.m * work.n * work.epilogue_bytes)
+
+
+def _operand_bytes(spec: KernelSpec, work: Workload) -> tuple[float, float]:
     a_size, b_size = _element_bytes(spec)
-    operands = (work.m * a_size + work.n * b_size * spec.epilogue.products) * work.k
-    return work.batch * (operands + work.m * work.n * work.epilogue_bytes)
+    return work.m * work.k * a_size, work.n * work.k * b_size * spec.epilogue.products
 
 
 def _expanded(spec: KernelSpec) -> float:
@@ -215,6 +267,11 @@ def _exposed_epilogues(
     shape = _shape(spec)
     if spec.schedule == "decode":
         return 0, 0
+    if spec.schedule == "swapped":
+        # Only 16-bit results with no matrix to read leave by TMA.
+        is_turned = work.epilogue_bytes == 2 and work.tma_stores
+        passes = (not is_turned) * work.epilogue_bytes + bool(work.activation)
+        return tiles, tiles * passes * spec.tile[0] * spec.block_columns / SWAPPED_CHUNK
     is_fp32 = not stages(spec.epilogue).can_defer
     arithmetic = _arithmetic(spec) * shape.chunk_columns / 32 if is_fp32 else bool(work.activation)
     is_plain = work.epilogue_bytes == 2 and work.tma_stores and not arithmetic
@@ -223,9 +280,7 @@ def _exposed_epilogues(
     is_deferred = can_defer and shape.deferred_chunks >= shape.chunks - 1
     if is_plain or spec.family == "cutlass":
         is_hidden = spec.schedule == "pingpong" or (is_deferred and grid.k_steps > shape.chunks)
-        # Pingpong's last tile has one warp group where the other schedule has two.
-        last = 2 if spec.schedule == "pingpong" else 1
-        return (last + (0 if is_hidden else tiles - 1)) * work.epilogue_bytes / 2, 0
+        return (1 + (0 if is_hidden else tiles - 1)) * work.epilogue_bytes / 2, 0
 
     per_chunk = work.epilogue_bytes / 2 * (1 if work.tma_stores else 2) + arithmetic
     chunks = shape.chunks * per_chunk
@@ -237,9 +292,7 @@ def _exposed_epilogues(
 
 def dram_bytes(spec: KernelSpec, work: Workload, schedule: Schedule, grid: Grid, gpu: Gpu) -> float:
     """Each sweep of the raster streams one operand, and each wave the other unless it is cached."""
-    a_size, b_size = _element_bytes(spec)
-    a_bytes, b_bytes = work.m * work.k * a_size, work.n * work.k * b_size
-    b_bytes *= spec.epilogue.products
+    a_bytes, b_bytes = _operand_bytes(spec, work)
     results = work.batch * work.m * work.n * work.epilogue_bytes
     if spec.ragged:
         # A group's operands stay cached.

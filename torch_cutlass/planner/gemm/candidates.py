@@ -1,6 +1,6 @@
 """Every way to run a matmul, with its estimated time."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
 from itertools import chain, repeat
@@ -182,11 +182,11 @@ class Search:
         """Whether the kernel needs no copy and no finish."""
         return not (self._least_overhead(requirements(spec)) or self.overhead(spec))
 
-    def floor(self, spec: KernelSpec) -> float:
-        """Fewer seconds than any of the kernel's candidates takes."""
-        launches = (len(self._matmul.operands) - 1) // spec.epilogue.products
-        products = launches * least_seconds(spec, self._whole, self._gpu)
-        return products + self._least_overhead(requirements(spec))
+    def floors(self, specs: Sequence[KernelSpec]) -> list[float]:
+        """For kernels with equal requirements: fewer seconds than any of their candidates takes."""
+        launches = (len(self._matmul.operands) - 1) // specs[0].epilogue.products
+        overhead, whole = self._least_overhead(requirements(specs[0])), self._whole
+        return [launches * least_seconds(spec, whole, self._gpu) + overhead for spec in specs]
 
     def overhead(self, spec: KernelSpec) -> float:
         """The seconds of the copies and the finish that this kernel needs."""

@@ -117,7 +117,8 @@ class Gemm:
         ports = self.ports
         straddling = (self.operands["a"].straddles_lines, self.operands["b"].straddles_lines)
         work = Workload(
-            batch, m, n, k, ports.element_bytes, ports.activation, self.tma_stores, straddling
+            *(batch, m, n, k, ports.element_bytes, ports.activation, self.tma_stores, straddling),
+            has_bias="bias" in ports.inputs,
         )
         if self.grouping:
             return replace(work, groups=self.grouping.count, gathers=bool(self.grouping.index))

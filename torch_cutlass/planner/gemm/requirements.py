@@ -128,7 +128,7 @@ def requirements(spec: KernelSpec) -> Requirements:
     results = _results(spec)
     limits = (MAX_EXTENT, MAX_EXTENT, MAX_EXTENT)
     bias: Need | None
-    if spec.schedule == "decode":
+    if spec.swaps_operands:
         c, bias, output = ANY_STRIDES, ANY_STRIDES, ANY_STRIDES
     elif spec.family == "dsl":
         c, bias, output = TMA_BROADCAST_LOAD, ANY_STRIDES, Need("r")
@@ -163,7 +163,7 @@ def requirements(spec: KernelSpec) -> Requirements:
         fuses_all=spec.family == "dsl",
         c=c,
         bias=bias,
-        saved=ANY_STRIDES if spec.schedule == "decode" else TMA_LOAD,
+        saved=ANY_STRIDES if spec.swaps_operands else TMA_LOAD,
         output=output,
         limits=limits,
         tile_rows=tile_rows(spec) if spec.ragged == "m" else 0,

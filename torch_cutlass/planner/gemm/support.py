@@ -186,7 +186,9 @@ def why_second_choice(spec: KernelSpec, matmul: Matmul) -> str | None:
         return None if spec.op == "gemm" else "it rounds scales to fp16, which may not hold them"
     if matmul.shape[ROWS] <= FEW_ROWS:
         return f"up to {FEW_ROWS} rows, the weight stays packed" if spec.op == "gemm" else None
-    is_slower = spec.op != "gemm" and matmul.shape[ROWS] > MOST_PACKED_ROWS
+    is_slower = (
+        spec.op != "gemm" and spec.schedule != "swapped" and matmul.shape[ROWS] > MOST_PACKED_ROWS
+    )
     return f"past {MOST_PACKED_ROWS} rows, expanding the weight pays" if is_slower else None
 
 
@@ -295,7 +297,7 @@ def _arithmetic(
     )
     if spec.dense_op == operation and _reduces_rows(problem):
         # The tile's width sets the order of a row's sum.
-        return (*rank, spec.schedule == "decode", spec.name)
+        return (*rank, spec.swaps_operands, spec.name)
     if spec.uses_tma:
         return rank if spec.family == "dsl" else (*rank, str(spec.scale_block))
     # An SM80-style kernel's order within K depends on its layout and blocking: keep to one.
