@@ -42,7 +42,7 @@ class Table:
         self.timings = [timing for _, _, timing, _ in rows]
         self.owners = np.unique([row[0] for row in rows], return_inverse=True)[1]
         self.measured = np.array([timing.seconds for timing in self.timings])
-        self._others = np.array([timing.other_seconds for timing in self.timings])
+        self._others = np.array([timing.other_seconds for timing in self.timings], dtype=float)
         kinds = np.array([coefficients.name_for(spec) for _, spec, _, _ in rows])
         counts = np.array([count_work(spec, x.work, x.schedule, gpu) for _, spec, x, gpu in rows]).T
         self._kinds = {str(x): (kinds == x, Counts(*counts[:, kinds == x])) for x in set(kinds)}

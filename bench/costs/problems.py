@@ -16,7 +16,7 @@ from torch_cutlass.testing.operands import random_matrix, random_tensor
 from ..cases import BF16
 from ..quantized import E4M3, int4_operands, scaled_operands
 
-MOST_MULTIPLIES = 1.5e11
+MOST_MULTIPLIES = 3e11
 PLAIN_KINDS = (*8 * ["plain"], "bias", "gated")
 QUANTIZED_KINDS = ("row", "row", "fast", "block", "block", "int8", "int4", "int4")
 

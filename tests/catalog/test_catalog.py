@@ -237,7 +237,8 @@ def test_each_rule_gives_its_reason(spec, changes, reason):
     [
         ({"cluster": (4, 2, 1)}, "leave SMs idle"),
         ({"stages": 2}, "cannot hide the latency"),
-        ({"tile": (128, 16, 64)}, "so narrow a tile"),
+        ({"tile": (128, 16, 64), "family": "cutlass"}, "so narrow a tile"),
+        ({"tile": (72, 128, 64), "schedule": "swapped"}, "a wider swapped kernel"),
         ({"op": "grouped_gate_grad", "gathers": True}, "in their groups' order already"),
     ],
 )

@@ -21,7 +21,7 @@ pytest.importorskip("nvidia_cutlass_dsl")
 SPECS = {
     module_of(spec).rpartition(".")[2]: spec for spec in Manifest([90, 100], include=["dsl_*"])
 }
-ALL = {"persistent", "decode", "block"}
+ALL = {"persistent", "decode", "swapped", "block"}
 IMPORTER = """
 import sys, types
 sys.modules["torch_cutlass"] = package = types.ModuleType("torch_cutlass")
@@ -66,7 +66,7 @@ def append(path, text="\nAN_EDIT = 1\n"):
     [
         ("catalog/spec.py", ALL),
         ("catalog/architectures.py", ALL),
-        ("dsl/sm90/wgmma.py", {"persistent", "decode"}),
+        ("dsl/sm90/wgmma.py", {"persistent", "decode", "swapped"}),
         ("dsl/sm90/decode.py", {"decode"}),
         ("dsl/sm100/__init__.py", {"block"}),
         ("catalog/shipped/hopper.py", set()),

@@ -26,6 +26,8 @@ SAMPLE = {
             "dsl_sm90_scaled_gemm_s8_s8_f16_rc_128x256x128_2x1x1_cooperative",
             "dsl_sm90_scaled_gemm_e5m2_e4m3_f16_rc_32x64x128_1x1x1_decode_b1x1x128",
             "dsl_sm90_mixed_gemm_bf16_u4_bf16_rc_16x128x256_1x1x1_decode_b1x1x128",
+            "dsl_sm90_gemm_bf16_rr_128x64x64_1x4x1_swapped",
+            "dsl_sm90_gated_gemm_f16_rc_144x256x64_2x1x1_swapped",
             "dsl_sm90_grouped_gemm_bf16_cr_128x256x64_1x2x1_cooperative",
             "dsl_sm90_grouped_gated_gemm_bf16_rc_128x256x64_1x1x1_cooperative_gather",
         ]
@@ -39,7 +41,7 @@ def objects():
 
 
 def test_the_sample_is_shipped():
-    assert len(SAMPLE) == 16
+    assert len(SAMPLE) == 18
 
 
 def test_the_assembler_keeps_every_wgmma_of_a_step_in_many_pieces(tmp_path):
@@ -54,12 +56,13 @@ def test_the_assembler_keeps_every_wgmma_of_a_step_in_many_pieces(tmp_path):
 @pytest.mark.parametrize("name", SAMPLE)
 def test_a_kernel_uses_wgmma_and_tma_and_spills_nothing(name, objects, tmp_path):
     spec, sass = SAMPLE[name], dump(objects[name], tmp_path)
-    columns = spec.tile[spec.schedule != "decode"]
+    columns = spec.tile[not spec.swaps_operands]
     columns = min(columns, 128) if spec.promotes else columns
     unit, depth = {"s8": ("I", 32), "bf16": ("H", 16), "f16": ("H", 16)}.get(
         spec.dtype_a, ("Q", 32)
     )
-    assert set(re.findall(r"(\w)GMMA\.(\w+)", sass)) == {(unit, f"64x{columns}x{depth}")}
+    widths = range(8, columns + 1, 8) if spec.schedule == "swapped" else [columns]
+    assert set(re.findall(r"(\w)GMMA\.(\w+)", sass)) == {(unit, f"64x{x}x{depth}") for x in widths}
     assert "UTMALDG" in sass
     assert ("UTMASTG" in sass) == (spec.schedule != "decode")
     assert (".MULTICAST" in sass) == (spec.cluster_size > 1)

@@ -24,7 +24,7 @@ def release_by_every_lane():
 
     def release(self):
         pipeline = self._pipeline
-        empty, blocks = pipeline.empty[self._state.previous], pipeline.spec.cluster_size
+        empty, blocks = pipeline.empty[self._previous.value], pipeline.spec.cluster_size
         if blocks == 1:
             empty.arrive(None)
             return

@@ -33,7 +33,7 @@ from torch_cutlass.testing.verifier import Verifier
 TOOLS = ("memcheck", "racecheck", "initcheck", "synccheck")
 GEMM_KERNELS, LAUNCHER_KERNELS = "dsl_|cutlass", "items_kernel|tiles_kernel|blocks_kernel"
 # Under racecheck, a kernel in clusters crashes if the pattern leaves it out.
-CLUSTER_KERNELS = "cooperative|pingpong|1sm|2sm"
+CLUSTER_KERNELS = "cooperative|pingpong|swapped|1sm|2sm"
 # racecheck is too slow for the large cases. On so few SMs the others take several waves too.
 RACECHECK_ELEMENTS, RACECHECK_SMS = 1 << 20, 16
 BEGIN, END = "sanitize: begin ", "sanitize: end "

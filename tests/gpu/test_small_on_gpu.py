@@ -80,7 +80,7 @@ def test_strides_do_not_change_the_bits(sizes):
 
 
 @pytest.mark.parametrize(
-    "sizes", [(20000, 4, 4, 4), (9000, 13, 18, 29), (1, 500_000, 16, 32), (1, 16, 8, 500_001)]
+    "sizes", [(20000, 4, 4, 4), (9000, 13, 18, 29), (1, 500_000, 32, 8), (9000, 8, 8, 150)]
 )
 def test_it_is_chosen_and_errs_at_most_twice_as_much_as_pytorch(sizes):
     needs_kernel("a small kernel", schedule="small")

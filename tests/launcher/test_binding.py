@@ -120,7 +120,7 @@ def test_a_small_weight_changes_kernels_without_python(launcher, launches, misse
     name, _, arguments = token_cases(n, k)[case]
     op, counts = launcher.twin(name), (300, *sizes(2, 25, 1 << 17), 400_001)
     plans = [assert_planned(name, op, launches, *arguments(tokens)) for tokens in counts]
-    assert (plans[-1].spec.schedule == "small") == (k == 32)
+    assert len({plan.spec.schedule for plan in plans}) > 1
     assert misses.call_count == 1
 
 

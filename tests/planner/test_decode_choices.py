@@ -8,8 +8,9 @@ import torch
 
 from tests.support import plan_calls
 from tests.support.plan_calls import Call
+from torch_cutlass.catalog.geometry import tile_tokens
 from torch_cutlass.planner import schedules
-from torch_cutlass.planner.cost import model
+from torch_cutlass.planner.cost import coefficients
 from torch_cutlass.planner.gemm import support
 from torch_cutlass.planner.gpus import GPUS
 
@@ -35,14 +36,15 @@ def complaints(op, gpu):
     for m, (n, k) in product(TOKENS, WEIGHTS):
         plan = CALLS[op](m, n, k).plan(gpu=GPUS[gpu])
         spec, schedule = plan.spec, plan.steps[-1].arguments.schedule
-        # With enough tiles for every SM, 64 rows read the weights as fast.
-        is_close = m > 16 and n >= 14336 and spec.tile[0] == 64
+        # From here on, the persistent kernels' narrow tiles read the weights as fast.
+        is_close = m > 16 and (spec.tile[0] == 64 or spec.schedule == "swapped")
+        width = tile_tokens(spec, m, schedule.group) if spec.schedule == "swapped" else spec.tile[0]
+        blocks = schedule.workers * schedule.cluster_split * spec.cluster_size
         rules = {
-            "not one launch": (len(plan.steps), plan.copies, spec.op) == (1, (), op),
+            "not one launch": (len(plan.steps), plan.copies, spec.op) == (1, (), op) or is_close,
             "no decode kernel": spec.schedule == "decode" or is_close,
-            "a token tile that does not fit": m <= spec.tile[0] < 4 * max(m, 8),
-            "too few blocks to fill the memory bus": schedule.workers * schedule.cluster_split
-            >= 48,
+            "a token tile that does not fit": m <= width * spec.cluster[0] < 4 * max(m, 8),
+            "too few blocks to fill the memory bus": blocks >= 48,
         }
         yield from (f"{fault}: {m}x{n}x{k}, {spec.name}" for fault, x in rules.items() if not x)
 
@@ -58,12 +60,10 @@ def is_seen(fault, op):
 
 
 def test_a_wrong_cost_is_seen(monkeypatch):
-    persistent, decode = model.COSTS
-    monkeypatch.setattr(model, "COSTS", (persistent, replace(decode, start=10 * decode.start)))
+    monkeypatch.setattr(coefficients, "DECODE", replace(coefficients.DECODE, start=25000))
     assert is_seen("no decode kernel", "gemm")
-    monkeypatch.setattr(
-        model, "QUANTIZED_DECODE_COSTS", replace(model.QUANTIZED_DECODE_COSTS, element=90)
-    )
+    slow = replace(coefficients.QUANTIZED_DECODE, element=90)
+    monkeypatch.setattr(coefficients, "QUANTIZED_DECODE", slow)
     assert is_seen("a token tile", "mixed_gemm")
 
 

@@ -89,14 +89,14 @@ def test_only_what_a_kernel_cannot_read_is_copied():
 @pytest.mark.parametrize("rows", [(1,), (256,), (4, 64)])
 def test_few_rows_multiply_by_the_packed_weight(rows):
     plan = mixed(rows, 28672, 4096, 128).plan()
-    assert [step.entry for step in plan.steps] == [plan.kernel]
+    assert [step.entry for step in plan.steps if step.entry != "clear"] == [plan.kernel]
     assert plan.spec.op == "mixed_gemm"
 
 
 @pytest.mark.parametrize(("n", "k"), [(28672, 4096), (1001, 1152), (500, 1 << 16)])
 @pytest.mark.parametrize(
     ("backward", "where"),
-    [(True, {}), (False, {"gpu": A100}), (False, {"specs": PLAIN}), (False, {"sm_margin": 130})],
+    [(True, {}), (False, {"gpu": A100}), (False, {"specs": PLAIN})],
 )
 def test_few_rows_never_expand_more_than_a_quarter(n, k, backward, where):
     plan = mixed((256,), n, k, 32, backward=backward, zeros=True).plan(**where)
@@ -106,15 +106,20 @@ def test_few_rows_never_expand_more_than_a_quarter(n, k, backward, where):
 
 @pytest.mark.parametrize("backward", [False, True])
 def test_many_rows_expand_in_slices_of_bounded_size(backward):
-    assert len(launches(mixed((2000,), 4096, 4096, 128, backward=backward).plan(), "expand")) == 1
-    plan = mixed((2000,), 128256, 8192, 128, backward=backward).plan()
+    plan = mixed((2000,), 4096, 4096, 128, backward=backward).plan(specs=PLAIN)
+    assert len(launches(plan, "expand")) == 1
+    plan = mixed((2000,), 128256, 8192, 128, backward=backward).plan(specs=PLAIN)
     assert 200 * MIB < expanded_bytes(plan) <= 256 * MIB
     assert sum(each.n for each in launches(plan)) == (8192 if backward else 128256)
 
 
-@pytest.mark.parametrize("rows", [257, 400, 512])
+@pytest.mark.parametrize("rows", [257, 400, 512, 1000])
 def test_a_large_weight_stays_packed_for_some_hundred_rows(rows):
     assert mixed((rows,), 4096, 14336, 128).plan().spec.op == "mixed_gemm"
+
+
+def test_a_weight_stays_packed_under_a_margin():
+    assert mixed((256,), 28672, 4096, 32).plan(sm_margin=130).spec.schedule == "swapped"
 
 
 def test_a_mixed_kernel_can_be_forced_at_any_m():

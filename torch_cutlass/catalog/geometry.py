@@ -19,7 +19,7 @@ from .tensor_memory import LANES, is_folded, tensor_memory
 WARP_THREADS = 32
 WARP_GROUP_WARPS = 4
 WARP_GROUP_THREADS = WARP_GROUP_WARPS * WARP_THREADS
-WGMMA_ROWS = 64
+WGMMA_ROWS, MAX_WIDTH = 64, 256
 BARRIER_BYTES = 1024
 MAX_STAGES = 12
 # Half of these are filled at once, while the stages may still use others.
@@ -218,7 +218,8 @@ def _swapped(spec: KernelSpec) -> Geometry:
     """A stage also holds its scales. Each warp group has a strip of both weights of a gate."""
     tokens, weights, depth = spec.tile
     operands = (tokens * spec.operand.bits + weights * DTYPES[spec.dtype_b].bits) * depth // 8
-    scales = sum(tile.bytes for tile in scale_tiles(spec).values())
+    # Their room is the same at every width, so that only the tokens set a stage's size.
+    scales = sum(tile.bytes for tile in scale_tiles(narrowed(spec, MAX_WIDTH)).values())
     stage_bytes = operands + scales + -scales % TILE_ALIGNMENT
     warp_groups = {WGMMA_ROWS: 1, 3 * WGMMA_ROWS: 3}.get(spec.block_columns, 2)
     # As many as leave the wide tiles their stages.

@@ -61,9 +61,15 @@ class Mbarriers:
     # Added last, so that it becomes an instruction's immediate.
     offset: int
     count: int
+    space: str = "shared"
 
     def __getitem__(self, index: Value) -> Mbarrier:
-        return Mbarrier(self.base + MBARRIER_BYTES * index + self.offset)
+        return Mbarrier(self.base + MBARRIER_BYTES * index + self.offset, self.space)
+
+    def in_block(self, rank: Value) -> "Mbarriers":
+        """Their twins, as in `Mbarrier.in_block`. The rank may differ from lane to lane."""
+        base = ptx.pinned(ptx.in_block(self.base, rank))
+        return Mbarriers(base, self.offset, self.count, "shared::cluster")
 
     def __iter__(self) -> Iterator[Mbarrier]:
         return map(self.__getitem__, range(self.count))

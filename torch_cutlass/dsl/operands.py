@@ -68,8 +68,8 @@ class Operand:
         return self.box.tensor_map(data, ordered, (strides[outer], strides[2]))
 
     def boxes(
-        self, maps: Sequence[TensorMap], origin: Coordinates, peer: Value
-    ) -> Iterator[tuple[TensorMap, Coordinates, Value]]:
+        self, maps: Sequence[Value], origin: Coordinates, peer: Value
+    ) -> Iterator[tuple[Value, Coordinates, Value]]:
         """What this peer loads of the tile at `origin`, and to which byte of the tile."""
         index, k, batch = origin
         box, part = self.box, self.extent // self.sources

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from copy import copy
 from dataclasses import dataclass
 
 from cutlass import Int32, Int64, cute
@@ -17,7 +18,7 @@ from .groups import Origin, Window
 from .operands import operands_of
 from .scales import ScaleCopier
 from .shared_memory import SharedStorage
-from .tma import EVICT_FIRST, EVICT_NORMAL, TensorMap
+from .tma import EVICT_FIRST, EVICT_NORMAL, TensorMap, address_of_map
 
 
 @dataclass(frozen=True)
@@ -67,9 +68,11 @@ class PipelineState:
         self._stages, self.stage, self.parity = stages, Variable(), Variable(parity)
         self.count = Variable()
 
-    @property
-    def previous(self) -> Value:
-        return ptx.select(self.stage.value == 0, Int32(self._stages), self.stage.value) - 1
+    def among(self, stages: int) -> "PipelineState":
+        """The same place, in code for which the number of stages is a constant."""
+        view = copy(self)
+        view._stages = stages
+        return view
 
     def advance(self) -> None:
         self.count.value += 1
@@ -147,8 +150,10 @@ class TmaProducer(Producer):
     ) -> None:
         super().__init__(pipeline, args)
         self._maps = maps
+        self._addresses = [[ptx.uniform(self._address_of(x)) for x in each] for each in maps]
         # Weights that stream through must not push the activations out of L2.
-        self._policies = (None, ptx.select(is_b_read_once, Int64(EVICT_FIRST), EVICT_NORMAL))
+        upper = ptx.select(is_b_read_once, Int32(EVICT_FIRST >> 32), EVICT_NORMAL >> 32)
+        self._policies = (None, Int64(ptx.uniform(upper)) << 32)
         (cluster_m, cluster_n, _), (row, column) = self._spec.cluster, position
         # The blocks of a pair hold half of `b` each, and share it with that half of other pairs.
         blocks, b = self._spec.mma_blocks, operands_of(self._spec)[1]
@@ -162,15 +167,20 @@ class TmaProducer(Producer):
             << (pipeline.first_peer + cluster_m * column + half),
         )
 
+    def _address_of(self, source: TensorMap) -> Value:
+        return address_of_map(source)
+
     def aim(self, origin: Origin) -> Origin:
         """Turn to a tile. Returns where its loads start."""
         return origin
 
     def load(self, origin: Origin, first_step: Value, steps: Value) -> None:
-        with loop(first_step, first_step + steps) as step, self._empty_stage() as stage:
+        # This loop sets the pace of a small tile, so nothing is left for it to work out again.
+        corner, stop = Origin(*map(ptx.uniform, origin)), ptx.uniform(first_step + steps)
+        with loop(first_step, stop) as step, self._empty_stage() as stage:
             if self._spec.dense_op == "mixed_gemm":
                 self._follow_plain_loads()
-            self._fill(stage, origin, step)
+            self._fill(stage, corner, step)
         if self._pipeline.has_scale_step:
             self.load_scales(origin, 0, 1)
 
@@ -185,7 +195,9 @@ class TmaProducer(Producer):
             if operand.is_ragged:
                 k, batch = Window(operand.depth, stores=False).at(origin.start + k, origin.end)
             corner = (origin.column + self._first_column if side else origin.row, k, batch)
-            for source, at, offset in operand.boxes(self._maps[side], corner, self._peers[side]):
+            for source, at, offset in operand.boxes(
+                self._addresses[side], corner, self._peers[side]
+            ):
                 address = self._pipeline.tiles(stage)[side] + offset
                 operand.box.load(
                     source, at, address, full, self._receivers[side], self._policies[side]

@@ -110,6 +110,14 @@ def pinned(value: Value) -> Value:
     return cute.arch.shuffle_sync(value, cute.arch.lane_idx())
 
 
+def uniform(value: Value) -> Value:
+    """Likewise in a uniform register, for what a hot loop needs. All lanes must agree on it."""
+    if isinstance(value, Int64):
+        low, high = (Int64(uniform(Int32(value >> shift))) for shift in (0, 32))
+        return (high << 32) | (low & 0xFFFFFFFF)
+    return value if value is None or isinstance(value, int) else cute.arch.make_warp_uniform(value)
+
+
 def as_float(word: Value) -> Value:
     return _pure("mov.b32 {$w0}, {$r0};", Float32, word)
 
@@ -208,17 +216,24 @@ def copy_bytes(target: Value, source: Value, count: Value, barrier: Value) -> No
 
 
 def copy_box(
-    target: Value, tensor_map: Value, at: Sequence[Value], barrier: Value, receivers: Value
+    target: Value,
+    tensor_map: Value,
+    at: Sequence[Value],
+    barrier: Value,
+    receivers: Value = None,
+    policy: Value = None,
 ) -> None:
-    """By TMA, and to several blocks unless `receivers` is None. A whole warp calls it."""
+    """By TMA, to this block or to a mask of `receivers`. A whole warp calls it."""
     name = "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
     operands = "[{$r0}], [{$r1}, {{$r2}, {$r3}, {$r4}}], [{$r5}]"
-    inputs = [target, tensor_map, *map(Int32, at), barrier]
+    inputs = [Int32(target), tensor_map, *map(Int32, at), barrier]
+    options = (".multicast::cluster", Int16, receivers), (".L2::cache_hint", Int64, policy)
+    for word, kind, value in options:
+        if value is not None:
+            name, operands = name + word, f"{operands}, {{$r{len(inputs)}}}"
+            inputs.append(kind(value))
     with cute.arch.elect_one():
-        if receivers is None:
-            effect(f"{name} {operands};", *inputs)
-        else:
-            effect(f"{name}.multicast::cluster {operands}, {{$r6}};", *inputs, Int16(receivers))
+        effect(f"{name} {operands};", *inputs)
 
 
 def store_vector(

@@ -5,6 +5,8 @@ from typing import Any, TypeAlias
 
 import cutlass
 from cutlass import Int8, Int16, Int32, Int64, cute
+from cutlass._mlir import ir
+from cutlass._mlir.dialects import cute_nvgpu
 from cutlass.cute.nvgpu import cpasync
 
 from . import ptx
@@ -18,11 +20,20 @@ EVICT_FIRST = 0x12F0000000000000
 # Along the contiguous axis, along the other one, and the batch.
 Coordinates = tuple[Value, Value, Value]
 TensorMap: TypeAlias = cpasync.TmaInfo
+MULTICAST = cpasync.CopyBulkTensorTileG2SMulticastOp
 
 
 def swizzled(offset: Value, row_bytes: int) -> Value:
     """Where a Box with the usual grain puts a byte offset."""
     return offset ^ ((offset >> 3) & (row_bytes - 16))
+
+
+def address_of_map(source: TensorMap) -> Value:
+    """Of one that loads. The DSL has it only in an atom that is ready to run."""
+    extras = {"mcast_mask": Int16(0)} if isinstance(source.atom.op, MULTICAST) else {}
+    atom = source.atom._unpack(tma_bar_ptr=ptx.barrier_pointer(Int32(0)), **extras)
+    pointer = cute_nvgpu.get_tma_desc_addr(ir.Type.parse("!cute.ptr<i8, generic, align<64>>"), atom)
+    return Int64(pointer.toint())
 
 
 def shared_tensor(
@@ -67,7 +78,7 @@ class Box:
         if store:
             operation = cpasync.CopyBulkTensorTileS2GOp()
         elif self.multicast:
-            operation = cpasync.CopyBulkTensorTileG2SMulticastOp()
+            operation = MULTICAST()
         else:
             operation = cpasync.CopyBulkTensorTileG2SOp()
         shape = (self.width, self.rows)
@@ -79,19 +90,16 @@ class Box:
     # A whole warp calls these, and one of its threads issues the instruction.
     def load(
         self,
-        source: TensorMap,
+        source: Value,
         at: Coordinates,
         address: Value,
         barrier: Mbarrier,
         receivers: Value = 0,
         policy: Value = None,
     ) -> None:
-        shared, window = self._partition(source, at, address)
-        extras = {"mcast_mask": Int16(receivers)} if self.multicast else {}
-        if policy is not None:
-            extras["cache_policy"] = Int64(policy)
-        pointer = ptx.barrier_pointer(barrier.address)
-        cute.copy(source.atom, window, shared, tma_bar_ptr=pointer, **extras)
+        """`source` is a map's address. `cute.copy` takes more instructions for the same."""
+        receivers = receivers if self.multicast else None
+        ptx.copy_box(address, source, at, barrier.address, receivers, policy)
 
     def prefetch(self, source: TensorMap, at: Coordinates) -> None:
         """Into L2 only, which stays coherent with later writes."""

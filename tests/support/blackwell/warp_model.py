@@ -132,7 +132,9 @@ class Gpu(Ptx):
         modules |= dict.fromkeys(("scales", "sm100.factors"), MagicMock())
         stand_ins = {f"{DSL}.{name}": module for name, module in modules.items()}
         stand_ins |= {"cutlass": cutlass, "cutlass.cute.nvgpu": MagicMock()}
+        stand_ins |= dict.fromkeys(("cutlass._mlir", "cutlass._mlir.dialects"), MagicMock())
         interpreter = Interpreter(stand_ins, edits)
+        interpreter.load(f"{DSL}.tma").address_of_map = lambda source: None
         self._kernel = interpreter.load(f"{DSL}.sm100.block")
         if interpreter.unused_edits:
             raise ValueError(f"the source has no {list(interpreter.unused_edits)}")
@@ -153,6 +155,9 @@ class Gpu(Ptx):
             cluster.was_refused = False
             cluster.run(lambda: self._kernel.Block(self.spec, args, maps).run())
         return self.strips
+
+    def uniform(self, value):
+        return value
 
     def _arch(self):
         def arrive_in_cluster(is_relaxed=False):

@@ -73,6 +73,7 @@ class Warps:
             "cutlass": _cutlass(gpu),
             "cutlass.cute.nvgpu": SimpleNamespace(cpasync=_Module()),
             "contextlib": contextlib,
+            **dict.fromkeys(("cutlass._mlir", "cutlass._mlir.dialects"), _Module()),
             f"{DSL}.control_flow": self._flow,
         }
         interpreter = Interpreter(stand_ins, edits)
@@ -83,6 +84,7 @@ class Warps:
             **_members(gpu, "load load_floats store store_vector load_matrices store_matrices"),
             **_members(gpu, "hand_to_tma wait_for_stores pass_barrier"),
         )
+        self._load("tma").address_of_map = lambda source: source
         box = self._load("tma").Box
         box.load, box.store, box.tensor_map = map(
             _method, (gpu.tma_load, gpu.tma_store, gpu.tensor_map)

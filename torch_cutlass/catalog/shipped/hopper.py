@@ -6,13 +6,13 @@ from ..dtypes import HALF_TYPES, WEIGHT_TYPES
 from ..quantized import BLOCKWISE, GROUPWISE
 from .rows import ALL_SCALED, E4M3, FP8, INT8, Row
 
-B = ("bf16",)
 INTEGERS_AND_TF32 = ("tf32", "s8", "u8")
 ALL_MIXED = tuple((half, weight, half) for weight in WEIGHT_TYPES for half in HALF_TYPES)
 INT4 = tuple((half, "u4", half) for half in HALF_TYPES)
 
 _scaled = partial(Row, "dsl", "scaled_gemm", "rc")
-_mixed = partial(Row, "dsl", "mixed_gemm", "rc", "decode")
+_packed = partial(Row, "dsl", "mixed_gemm", "rc")
+_mixed = partial(_packed, "decode")
 _cutlass = partial(Row, "cutlass", "scaled_gemm", "rc")
 _grouped = partial(Row, "dsl", "grouped_gemm")
 _grouped_gate = partial(Row, "dsl", "grouped_gated_gemm")
@@ -35,26 +35,20 @@ ROWS = (
     Row("dsl", "gemm", "rc", "cooperative", "128x224/2x1 128x176/2x1 128x128/2x1 128x112/2x1"),
     Row("dsl", "gemm", "rc", "cooperative", "128x96/2x1 128x96/2x2 128x160/1x2 128x80/1x2"),
     Row("dsl", "gemm", "rc", "cooperative", "64x224/2x1 64x96/2x1 64x64/2x1 64x48/1x2 128x160"),
-    Row("dsl", "gemm", "cr", "cooperative", "192x96/1x2 256x160/1x2 192x128 128x96 128x224/2x1", B),
-    Row("dsl", "gemm", "cr", "cooperative", "64x96 64x256 128x64 128x16 64x16 64x32", B),
-    # A thin N.
-    Row("dsl", "gemm", "rc rr", "cooperative", "128x16 64x16 64x32 256x16 256x32 256x64 128x64", B),
-    # These take any number of tokens up to their tile's.
-    Row("dsl", "gemm", "rc rr", "swapped", "256x128 256x128/1x2 256x128/2x1 128x128/2x2 128x64", B),
-    Row("dsl", "gemm", "rc rr", "swapped", "256x64/1x2 184x192/1x2 184x192/2x1 144x256/2x1", B),
-    Row("dsl", "gemm", "rc", "swapped", "128x64/2x1 128x64/1x4 128x128/4x1 144x256 184x192", B),
-    Row("dsl", "gated_gemm", "rc", "swapped", "144x256 144x256/1x2 144x256/2x1 128x128/1x2", B),
-    Row(
-        "dsl",
-        "mixed_gemm",
-        "rc",
-        "swapped",
-        "256x128x128 256x128x128/1x2 160x192x128",
-        INT4[:1],
-        (1, 1, 128),
-    ),
-    _scaled("swapped", "192x128 192x128/1x2 192x128/2x1", E4M3[:1]),
-    _scaled("swapped", "256x128/1x2 256x128/2x1", E4M3[:1], fast_accum=True),
+    Row("dsl", "gemm", "cr", "cooperative", "128x96 64x256"),
+    # For a thin N.
+    Row("dsl", "gemm", "rc rr", "cooperative", "128x16 256x16 256x32 256x64"),
+    Row("dsl", "gemm", "rc cr", "cooperative", "64x16 64x32"),
+    Row("dsl", "gemm", "cr", "cooperative", "128x16"),
+    # A swapped tile's M is the most tokens that it takes. These compile five times as long.
+    Row("dsl", "gemm", "rc rr", "swapped", "256x128 256x128/1x2 256x128/2x1 184x192/2x1"),
+    Row("dsl", "gemm", "rc rr", "swapped", "128x64 128x64/2x1 128x64/1x4 128x128/2x2"),
+    Row("dsl", "gemm", "rc", "swapped", "128x128/4x1 128x64x128/1x4"),
+    Row("dsl", "gated_gemm", "rc", "swapped", "144x256 144x256/2x1 128x128/1x2"),
+    _scaled("swapped", "192x128/1x2 192x128/2x1", E4M3),
+    _scaled("swapped", "256x128/1x2", E4M3, fast_accum=True),
+    _packed("swapped", "256x128x128 256x128x128/1x2 160x192x128", INT4, (1, 1, 128)),
+    _packed("swapped", "224x128x128", INT4, (1, 1, 32)),
     # Without a count of stages, two decode blocks fit on an SM.
     Row("dsl", "gemm", "rc rr", "decode", "8x64 32x64 32x64x128:9"),
     Row("dsl", "gemm", "rc", "decode", "8x64x128 8x128 16x64x128:10 16x128 32x128"),

@@ -54,7 +54,7 @@ def why_pruned(spec: KernelSpec) -> str | None:
         return "clusters of 8 or more leave SMs idle"
     if spec.family == "dsl" and geometry(spec).stages < LEAST_STAGES:
         return "two stages cannot hide the latency of a load"
-    if not spec.swaps_operands and spec.tile[1] < 16:
+    if spec.family == "cutlass" and spec.tile[1] < 32:
         return "so narrow a tile reloads `a` for almost no work"
     if spec.schedule == "swapped" and spec.tile[0] % WGMMA_ROWS:
         return "a wider swapped kernel runs this tile too"

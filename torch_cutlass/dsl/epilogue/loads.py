@@ -13,7 +13,7 @@ from ..arguments import address_of, is_present, is_wide
 from ..barriers import Mbarrier, Mbarriers
 from ..control_flow import Registers, Value, Variable, branches, loop, when
 from ..scheduler import ceil_div
-from ..tma import Box, Coordinates, TensorMap
+from ..tma import Box, Coordinates, TensorMap, address_of_map
 from .lowering import Lowering, Source, source
 from .staging import MAX_INPUT_SLOTS, Fragments
 
@@ -168,7 +168,7 @@ class Inbox:
     def _request(self, index: Value, count: Value) -> None:
         piece, barrier = self._slot(count)
         barrier.arrive_and_expect(self._bytes_of(index))
-        self._visit(index, lambda box, source, at: box.load(source, at, piece, barrier))
+        self._visit(index, lambda box, x, at: box.load(address_of_map(x), at, piece, barrier))
 
     def _arrived(self) -> Value:
         piece, barrier = self._slot(self._taken.value)

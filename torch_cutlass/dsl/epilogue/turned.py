@@ -96,6 +96,8 @@ class TurnedEpilogue:
     def finish(self, tile: SwappedTile) -> None:
         """All four warps must have their whole sums."""
         lowering, dtype = self._lowering, self._spec.dtype_out
+        if not can_turn(lowering):
+            return
         if not lowering.stages.tile.is_empty:
             with when(lowering.is_needed(lowering.stages.tile)):
                 self._run_on_tile(tile.accumulators)

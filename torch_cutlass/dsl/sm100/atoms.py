@@ -48,7 +48,7 @@ class AtomProducer(TmaProducer):
     """Its third list of maps is `atom_maps`. Each block of a pair needs all the scales of `b`."""
 
     def _fill(self, stage: Value, origin: Origin, step: Value, other_bytes: int = 0) -> None:
-        memory, (of_a, of_b) = tensor_memory(self._spec), self._maps[2]
+        memory, (of_a, of_b) = tensor_memory(self._spec), self._addresses[2]
         super()._fill(stage, origin, step, other_bytes + memory.scale_bytes)
         bands = [(of_a, origin.row // ATOM_ROWS)]
         bands += [(of_b, origin.column // ATOM_ROWS + band) for band in range(memory.b_bands)]

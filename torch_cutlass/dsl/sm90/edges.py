@@ -8,11 +8,11 @@ gives only results that are never stored. The offsets travel with each stage, as
 from collections.abc import Sequence
 from typing import Any
 
-from cutlass import Int32, cute
+from cutlass import Int32
 
 from ...catalog.geometry import geometry, moves_edges
 from .. import ptx
-from ..control_flow import Value, Variable
+from ..control_flow import Value
 from ..groups import Origin
 from ..operands import Operand, operands_of
 from ..pipeline import Pipeline, TmaProducer
@@ -62,20 +62,10 @@ class EdgeProducer(TmaProducer):
         super().load_scales(self._true_origin, first_step, steps)
 
 
-class EdgeOffsets:
-    """A consumer's offsets into the tiles of `a` and `b`."""
-
-    def __init__(self, pipeline: Pipeline) -> None:
-        self._pipeline = pipeline
-        self._word = Variable() if moves_edges(pipeline.spec) else None
-
-    def receive(self, stage: Value) -> None:
-        """Once a tile's first stage is full."""
-        if self._word:
-            word = ptx.load("shared", _slot(self._pipeline, stage))
-            self._word.value = cute.arch.make_warp_uniform(word)
-
-    def added_to(self, tiles: Sequence[Value]) -> Sequence[Value]:
-        if not self._word:
-            return tiles
-        return tiles[0] + (self._word.value & 0xFFFF), tiles[1] + (self._word.value >> 16)
+def moved_tiles(pipeline: Pipeline, stage: Value) -> Sequence[Value]:
+    """Where a consumer starts in the ring's first tiles, once its own first `stage` is full."""
+    a, b = pipeline.tiles(0)
+    if not moves_edges(pipeline.spec):
+        return a, b
+    word = ptx.uniform(ptx.load("shared", _slot(pipeline, stage)))
+    return a + (word & 0xFFFF), b + (word >> 16)

@@ -1,7 +1,5 @@
 """The warp groups that multiply a pipeline's stages."""
 
-from collections.abc import Callable
-from functools import partial
 from typing import NamedTuple
 
 from cutlass import Float32, Int32, cute
@@ -13,8 +11,8 @@ from ..arguments import Record
 from ..control_flow import Registers, Value, Variable, when
 from ..operands import operands_of
 from ..pipeline import Pipeline, PipelineState
-from .edges import EdgeOffsets
-from .wgmma import Wgmma
+from .edges import moved_tiles
+from .wgmma import Wgmma, in_stage
 
 
 class Width(NamedTuple):
@@ -37,11 +35,15 @@ class Consumer:
         spec = narrowed(pipeline.spec, width.tokens) if width else pipeline.spec
         self._shape, self._operands = geometry(spec), operands_of(spec)
         self._order = -1 if pipeline.spec.swaps_operands else 1
-        self._state = width.state if width else PipelineState(pipeline.stages, parity=0)
+        stages = self._shape.stages
+        self._state = width.state.among(stages) if width else PipelineState(stages, parity=0)
         # A swapped kernel's warp groups take turns along the rows, so that each has both of a gate.
         is_interleaved = pipeline.spec.schedule == "swapped"
         self._strip_pitch = WGMMA_ROWS * (self._shape.math_warp_groups if is_interleaved else 1)
-        self._offsets = EdgeOffsets(pipeline)
+        self._previous, self._empty = Variable(), pipeline.empty
+        if spec.cluster_size > 1:
+            peer = pipeline.first_peer + (cute.arch.lane_idx() & (spec.cluster_size - 1))
+            self._empty = pipeline.empty.in_block(peer)
         self.accumulators = Registers(Float32, self._shape.accumulators)
         # Where WGMMA leaves its sums.
         self._mma_accumulators = self.accumulators
@@ -52,16 +54,19 @@ class Consumer:
     def start(self) -> None:
         """A tile's first K step."""
         self._await_tile()
-        self._wgmma_step(accumulate=False)()
-        self._state.advance()
+        self._rows = self._wgmma.rows(self._first_row, self._shape.mma_rows, self._strip_pitch)
+        self._columns = self._wgmma.columns(0)
+        self._wgmma.issue(self._mma_accumulators, *self._of_stage(), accumulate=False)
+        self._advance()
 
     def step(self) -> None:
-        issue = self._wgmma_step(accumulate=True)
+        """The instructions of this loop set the pace of a small tile."""
+        rows, columns = self._of_stage()
         self._await_stage()
-        issue()
+        self._wgmma.issue(self._mma_accumulators, rows, columns, accumulate=True)
         warpgroup.wait_group(1)
         self._release_previous()
-        self._state.advance()
+        self._advance()
 
     def finish(self) -> None:
         warpgroup.wait_group(0)
@@ -74,18 +79,21 @@ class Consumer:
     def close(self) -> None:
         """After its last tile."""
 
+    def _of_stage(self) -> tuple[Value, Value]:
+        stage = self._state.stage.value
+        return in_stage(self._rows, stage), in_stage(self._columns, stage)
+
+    def _advance(self) -> None:
+        self._previous.value = self._state.stage.value
+        self._state.advance()
+
     def _release_previous(self) -> None:
-        blocks = self._pipeline.spec.cluster_size
-        empty = self._pipeline.empty[self._state.previous]
-        if self._pipeline.spec.operation.is_quantized:
+        """Lane i arrives in peer i."""
+        spec = self._pipeline.spec
+        if spec.operation.is_quantized:
             # One lane arrives, so all lanes must have finished their loads from the stage.
             cute.arch.sync_warp()
-        lane = cute.arch.lane_idx()
-        if blocks == 1:
-            empty.arrive(only_if=lane == 0)
-        else:
-            peer = self._pipeline.first_peer + (lane & (blocks - 1))
-            empty.in_block(peer).arrive(only_if=lane < blocks)
+        self._empty[self._previous.value].arrive(only_if=cute.arch.lane_idx() < spec.cluster_size)
 
     def _await_stage(self) -> None:
         self._pipeline.full[self._state.stage.value].wait(self._state.parity.value)
@@ -93,20 +101,13 @@ class Consumer:
             cute.arch.fence_proxy("async.shared", space="cta")
 
     def _await_tile(self) -> None:
-        """Its first stage."""
+        """Its first stage, which says where its operands start."""
+        shape, order = self._shape, self._order
         self._await_stage()
-        self._offsets.receive(self._state.stage.value)
-
-    def _wgmma_step(self, accumulate: bool) -> Callable[[], None]:
-        """Makes the descriptors, which need not wait for the stage."""
-        wgmma = self._wgmma(self._shape.mma_columns)
-        rows = wgmma.rows(self._first_row, self._shape.mma_rows, self._strip_pitch)
-        return partial(wgmma.issue, self._mma_accumulators, rows, wgmma.columns(0), accumulate)
-
-    def _wgmma(self, columns: int) -> Wgmma:
-        """On the current stage."""
-        tiles = self._offsets.added_to(self._pipeline.tiles(self._state.stage.value))
-        return Wgmma(self._operands[:: self._order], tiles[:: self._order], columns)
+        tiles = moved_tiles(self._pipeline, self._state.stage.value)
+        stages = range(0, shape.stages * shape.stage_bytes, shape.stage_bytes)
+        width = shape.promoted_columns or shape.mma_columns
+        self._wgmma = Wgmma(self._operands[::order], tiles[::order], width, stages)
 
     def _lane_row(self) -> Value:
         """The first of WGMMA's rows in which this thread has sums. The second is 8 below."""

@@ -20,6 +20,7 @@ from ..scales import scale_offset
 from ..tma import swizzled
 from ..weights import ScaleGroup, pairs_in_word, twice
 from .mainloop import Consumer
+from .wgmma import in_stage
 
 # A lane has one pair of weights in this much of K, and an instruction takes two pairs of a row.
 PAIR_K = 8
@@ -30,21 +31,25 @@ BATCH_SLICES = 4
 
 class ExpandingConsumer(Consumer):
     def start(self) -> None:
+        self._await_tile()
         for _ in self._batches(accumulate=False):
             pass
-        self._state.advance()
+        self._advance()
 
     def step(self) -> None:
         for batch in self._batches(accumulate=True):
             if batch == 0:
                 self._release_previous()
-        self._state.advance()
+        self._advance()
 
     def _batches(self, accumulate: bool) -> Iterator[int]:
         """Yields after each, once the one before it has finished."""
         spec, shape = self._pipeline.spec, self._shape
-        wgmma = self._wgmma(shape.mma_columns)
-        columns, per_word = wgmma.columns(0), pairs_in_word(spec.dtype_b)
+        wgmma = self._wgmma
+        columns, per_word = (
+            in_stage(wgmma.columns(0), self._state.stage.value),
+            pairs_in_word(spec.dtype_b),
+        )
         group_pairs = spec.tile[2] // scale_tiles(spec)["b"].depth // PAIR_K
         load_block, load_group = cache(self._load_block), cache(self._load_scale_group)
 
@@ -53,7 +58,8 @@ class ExpandingConsumer(Consumer):
             packed = load_block(row, block)[word]
             return load_group(row, pair // group_pairs).expand(packed, pair % per_word)
 
-        self._await_stage()
+        if accumulate:
+            self._await_stage()
         for batch in range(spec.tile[2] // SLICE_K // BATCH_SLICES):
             k_slices = range(batch * BATCH_SLICES, (batch + 1) * BATCH_SLICES)
             words = [

@@ -22,6 +22,7 @@ from ..pipeline import Pipeline
 from ..scales import scale_offset, table_offset
 from .factors import ScaleFactors, cached_columns, column_runs, single_columns
 from .mainloop import Consumer, Width
+from .wgmma import in_stage
 
 BLOCK_SLICES = SCALE_BLOCK // MMA_K_BYTES
 # The named barriers on which two warp groups wait for their turn.
@@ -68,7 +69,7 @@ class ScaledConsumer(Consumer):
                     values = enumerate(self.accumulators.read(first, 4))
                     scaled = [factors.apply(x, row, column, index) for index, x in values]
                     self.accumulators.write(scaled, first)
-        self._state.advance()
+        self._advance()
         # The scales lie where a tile goes next, which any block of the cluster may load.
         ptx.hand_to_tma()
         self._release_previous()
@@ -151,18 +152,19 @@ class PromotingConsumer(ScaledConsumer):
             NamedBarrier(TURN_BARRIERS + 1 - self._warp_group, 2 * WARP_GROUP_THREADS).arrive()
 
     def _multiply_subtiles(self) -> None:
-        wgmma = self._wgmma(self._shape.promoted_columns)
+        wgmma, stage = self._wgmma, self._state.stage.value
         for before, (block, row, column) in zip(
             [None, *self._subtiles], self._subtiles, strict=False
         ):
             if before:
                 self._promote(before)
-            operands = wgmma.rows(self._first_row + row, WGMMA_ROWS), wgmma.columns(column)
+            views = wgmma.rows(self._first_row + row, WGMMA_ROWS), wgmma.columns(column)
+            rows, columns = (in_stage(view, stage) for view in views)
             k_slices = range(block * BLOCK_SLICES, (block + 1) * BLOCK_SLICES)
             self._await_turn()
-            wgmma.issue(self._mma_accumulators, *operands, accumulate=False, k_slices=k_slices)
+            wgmma.issue(self._mma_accumulators, rows, columns, False, k_slices)
             self._end_turn()
-        self._state.advance()
+        self._advance()
 
     def _promote(self, subtile: Subtile) -> None:
         """The state has moved on if this is a stage's last subtile."""
@@ -184,7 +186,7 @@ class PromotingConsumer(ScaledConsumer):
     def _factors(self, subtile: Subtile, is_previous: bool) -> ScaleFactors:
         """Loaded while the subtile is still running."""
         state, width = self._state, self._shape.promoted_columns
-        stage = state.previous if is_previous else state.stage.value
+        stage = self._previous.value if is_previous else state.stage.value
         if table := scale_table(self._pipeline.spec):
             row = table_offset(table, state.count.value - int(is_previous))
             columns = column_runs(self._pipeline.storage.scale_table + row, table.pitch)

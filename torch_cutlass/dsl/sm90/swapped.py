@@ -15,12 +15,12 @@ staging            each warp group's ring of results
 barriers           1 KiB, as in persistent.py. Warp group i also has named barrier 1 + i
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from cutlass import Boolean, Float32, Int32, cute
 
-from ...catalog.geometry import MAX_STAGES, WGMMA_ROWS, geometry, tile_tokens, token_step
+from ...catalog.geometry import MAX_STAGES, WGMMA_ROWS, geometry, narrowed, tile_tokens, token_step
 from ...catalog.spec import KernelSpec
 from .. import ptx
 from ..arguments import Record
@@ -48,33 +48,34 @@ def _weight_bytes(spec: KernelSpec) -> int:
     return geometry(spec).stage_bytes - spec.tile[0] * _token_bytes(spec)
 
 
+def stages_for(spec: KernelSpec, tokens: Value) -> tuple[Value, Value]:
+    """Their number and their bytes, which `geometry` gives only for a constant width."""
+    shape, pitch = geometry(spec), _weight_bytes(spec) + tokens * _token_bytes(spec)
+    return least((shape.stages * shape.stage_bytes + shape.slack_bytes) // pitch, MAX_STAGES), pitch
+
+
 def tensor_maps(spec: KernelSpec, args: Record) -> Any:
     """On the host, which also does the divisions that would delay the first load."""
-    shape, tokens = geometry(spec), tile_tokens(spec, Int32(args.m), args.schedule.group)
-    room = shape.stages * shape.stage_bytes + shape.slack_bytes
-    stages = least(room // (_weight_bytes(spec) + tokens * _token_bytes(spec)), MAX_STAGES)
+    tokens = tile_tokens(spec, Int32(args.m), args.schedule.group)
+    stages, pitch = stages_for(spec, tokens)
     token_map = TokenMap.of(args, spec.operand.bytes, rows=tokens // spec.cluster[1])
-    return [
-        [[token_map], weight_maps(spec, args)],
-        turned_maps(spec, args),
-        Int32(tokens),
-        Int32(stages),
-    ]
+    operand_maps = [[token_map], weight_maps(spec, args)]
+    return [operand_maps, turned_maps(spec, args), *map(Int32, (tokens, stages, pitch))]
 
 
 @dataclass(frozen=True)
 class SwappedPipeline(Pipeline):
     tokens: Value = None
     stage_count: Value = None
+    pitch: Value = None
 
     @property
     def stages(self) -> Value:
         return self.stage_count
 
     def tiles(self, stage: Value) -> tuple[Value, Value]:
-        weights = _weight_bytes(self.spec)
-        start = self.storage.stages[0] + stage * (weights + self.tokens * _token_bytes(self.spec))
-        return start + weights, start
+        start = self.storage.stages[0] + stage * self.pitch
+        return start + _weight_bytes(self.spec), start
 
     def scales(self, stage: Value) -> Value:
         return self.tiles(stage)[1] + operands_of(self.spec)[1].bytes
@@ -83,35 +84,39 @@ class SwappedPipeline(Pipeline):
 class SwappedProducer(TmaProducer):
     _pipeline: SwappedPipeline
 
+    def _address_of(self, source: Any) -> Value:
+        return source.address if isinstance(source, TokenMap) else super()._address_of(source)
+
     def aim(self, origin: Origin) -> Origin:
+        self._token_bytes = ptx.uniform(self._pipeline.tokens * _token_bytes(self._spec))
         return moved_inside(self._spec, self._args, origin, self._pipeline.tokens)
 
     def _fill(self, stage: Value, origin: Origin, step: Value, other_bytes: int = 0) -> None:
         """Each peer's rows start anywhere: the swizzle goes by the address."""
         spec, pipeline, peers = self._spec, self._pipeline, self._spec.cluster[1]
-        super()._fill(stage, origin, step, pipeline.tokens * _token_bytes(spec))
+        super()._fill(stage, origin, step, self._token_bytes)
         first = self._peers[0] * (pipeline.tokens >> (peers.bit_length() - 1))
         for block, byte in enumerate(range(0, _token_bytes(spec), SWIZZLE_BYTES)):
+            k = step * spec.tile[2] + byte // spec.operand.bytes
             ptx.copy_box(
                 pipeline.tiles(stage)[0] + (block * pipeline.tokens + first) * SWIZZLE_BYTES,
-                self._maps[0][0].address,
-                (
-                    step * spec.tile[2] + byte // spec.operand.bytes,
-                    origin.row + first,
-                    origin.batch,
-                ),
+                self._addresses[0][0],
+                (k, origin.row + first, origin.batch),
                 pipeline.full[stage].address,
                 self._receivers[0] if peers > 1 else None,
             )
 
 
 class Block(PersistentBlock):
+    _pipeline: SwappedPipeline
+
     def __init__(self, spec: KernelSpec, args: Record, maps: Any) -> None:
-        operand_maps, self._turned_maps, self._tokens, self._stages = maps
+        operand_maps, self._turned_maps, self._tokens, self._stages, self._pitch = maps
         super().__init__(spec, args, operand_maps, self._tokens)
 
     def _make_pipeline(self, first_peer: Value) -> Pipeline:
-        return SwappedPipeline(self._spec, self._storage, first_peer, self._tokens, self._stages)
+        sizes = self._tokens, self._stages, self._pitch
+        return SwappedPipeline(self._spec, self._storage, first_peer, *sizes)
 
     def _make_producer(self) -> TmaProducer:
         tiling = self._tiling
@@ -137,13 +142,12 @@ class Block(PersistentBlock):
             origin = self._origin(work.tile)
             tile = SwappedTile(spec, args, sums.registers, self._tokens, origin, self._warp)
             turned.begin(tile)
-            self._run_mainloop(state, work.steps, sums)
+            self._run_mainloop(state, ptx.uniform(work.steps), sums)
             is_whole = work.steps == self._split.k_steps
             # The warps of a split tile may finish in different blocks.
             by_tma, directly = branches(is_whole & turned.serves)
             with by_tma:
-                if self._turned_maps:
-                    turned.finish(tile)
+                turned.finish(tile)
             with directly:
                 is_complete = Variable(True, Boolean)
                 with when(~is_whole):
@@ -155,9 +159,11 @@ class Block(PersistentBlock):
     def _run_mainloop(self, state: PipelineState, steps: Value, sums: Sums) -> None:
         """Each width has accumulators of its own, or the assembler would wait after every WGMMA."""
         widest, step = self._spec.tile[0], token_step(self._spec)
-        first_row = (self._warp >> 2) * WGMMA_ROWS
+        first_row = (self._warp >> 2) * WGMMA_ROWS if self._shape.math_warp_groups > 1 else 0
         for width in cases(self._tokens, [(x, x) for x in range(step, widest + 1, step)]):
-            consumer = make_consumer(self._pipeline, self._args, first_row, Width(width, state))
+            pitch = geometry(narrowed(self._spec, width)).stage_bytes
+            pipeline = replace(self._pipeline, pitch=pitch)
+            consumer = make_consumer(pipeline, self._args, first_row, Width(width, state))
             consumer.start()
             with loop(1, steps):
                 consumer.step()

@@ -1,4 +1,4 @@
-"""One batch of WGMMA instructions on the tiles of a stage."""
+"""WGMMA's operands in the ring of stages, and one batch of instructions on those of a stage."""
 
 from collections.abc import Sequence
 
@@ -16,8 +16,10 @@ from ..tma import shared_tensor
 FRAGMENT_WORDS = 4
 
 
-def _view(operand: Operand, tile: Value, first: Value, extent: int, starts: range) -> cute.Tensor:
-    """Operands of `extent` each, at `starts` past `first`, by (element, operand, K step)."""
+def _view(
+    operand: Operand, tile: Value, first: Value, extent: int, starts: range, stages: range
+) -> cute.Tensor:
+    """Operands of `extent` each, at `starts` past `first`, by (element, operand, K step, stage)."""
     count, apart = len(starts), starts.step
     width, mma_k = operand.box.width, operand.mma_k
     strides: tuple[object, ...]
@@ -31,8 +33,14 @@ def _view(operand: Operand, tile: Value, first: Value, extent: int, starts: rang
         shape = (((width, extent // width), mma_k), count, operand.depth // mma_k)
         strides = (((1, width * pitch), width), apart * pitch, mma_k * width)
     address = Int32(tile + operand.element_bytes * first * pitch)
+    shape, strides = (*shape, len(stages)), (*strides, stages.step // operand.element_bytes)
     layout = cute.make_layout(shape, stride=strides)
     return shared_tensor(ptx.ELEMENT_TYPES[operand.dtype], address, operand.box.swizzle, layout)
+
+
+def in_stage(operands: cute.Tensor, stage: Value) -> cute.Tensor:
+    """One addition to each descriptor, where making them anew would take a dozen instructions."""
+    return operands[None, None, None, stage]
 
 
 class Wgmma:
@@ -41,8 +49,11 @@ class Wgmma:
     Quantized rows for 16-bit columns come from registers, already expanded to that type.
     """
 
-    def __init__(self, operands: Sequence[Operand], tiles: Sequence[Value], width: int) -> None:
-        self._operands, self._tiles, self._width = operands, tiles, width
+    def __init__(
+        self, operands: Sequence[Operand], tiles: Sequence[Value], width: int, stages: range
+    ) -> None:
+        """`tiles` are those of the first stage, and `stages` has each stage's offset in bytes."""
+        self._operands, self._tiles, self._width, self._stages = operands, tiles, width, stages
         left, right = operands
         types = [ptx.ELEMENT_TYPES[right.dtype]]
         sources = warpgroup.OperandSource
@@ -57,12 +68,17 @@ class Wgmma:
             )
         majors = [OperandMajorMode.K if o.is_k_major else OperandMajorMode.MN for o in operands]
         shape = (WGMMA_ROWS, width, right.mma_k)
-        self._mma = cute.make_tiled_mma(kind(*types, accumulator, shape, source, *majors))
+        self._op = kind(*types, accumulator, shape, source, *majors)
+
+    @property
+    def _mma(self) -> cute.TiledMma:
+        """A new one, since setting a field ties it to the loop or branch that does so."""
+        return cute.make_tiled_mma(self._op)
 
     def rows(self, first: Value, count: int, apart: int = WGMMA_ROWS) -> cute.Tensor:
         """In strips of 64, whose starts lie so far apart."""
         starts = range(0, count // WGMMA_ROWS * apart, apart)
-        view = _view(self._operands[0], self._tiles[0], first, WGMMA_ROWS, starts)
+        view = _view(self._operands[0], self._tiles[0], first, WGMMA_ROWS, starts, self._stages)
         return self._mma.make_fragment_A(view)
 
     def rows_in(self, fragments: Registers, count: int) -> cute.Tensor:
@@ -74,7 +90,7 @@ class Wgmma:
         return cute.make_tensor(pointer, layout)
 
     def columns(self, first: int) -> cute.Tensor:
-        view = _view(self._operands[1], self._tiles[1], first, self._width, range(1))
+        view = _view(self._operands[1], self._tiles[1], first, self._width, range(1), self._stages)
         return self._mma.make_fragment_B(view)
 
     def issue(

@@ -56,6 +56,8 @@ class Counts(NamedTuple):
     outside: float
     # The share of a tile's K that lies outside them.
     padded_depth: float
+    # Rows along K that end early, weighted by how early. TMA is slowest on these.
+    short_rows: float
     stages: float
     # What quantized operands add to a step. A warp group does these one after another: its share
     # of the MMAs, its waits for them, and the values that each thread works on in between.
@@ -113,6 +115,8 @@ class Counts(NamedTuple):
     shared_steps: float
     shares_unevenly: float
     partial_seconds: float
+    # What workers that are out of step read for themselves, as far as L2 cannot keep it for others.
+    unshared_seconds: float
 
 
 def count_work(spec: KernelSpec, work: Workload, schedule: Schedule, gpu: Gpu) -> Counts:
@@ -126,6 +130,7 @@ def count_work(spec: KernelSpec, work: Workload, schedule: Schedule, gpu: Gpu) -
     column_lines, row_lines = (a_lines, b_lines) if spec.swaps_operands else (b_lines, a_lines)
     width = shape.promoted_columns or shape.mma_columns
     mma_cycles = tile_m * tile_n * a_lines * LINE_BYTES / MMA_RATE
+    is_staged = spec.family == "dsl" and not spec.swaps_operands
     is_mixed = spec.op == "mixed_gemm"
     promoted = spec.promotes * shape.accumulators * a_lines
     tiles_m, tiles_n = grid.tiles_m, grid.tiles_n
@@ -154,7 +159,12 @@ def count_work(spec: KernelSpec, work: Workload, schedule: Schedule, gpu: Gpu) -
         steps = tiles * grid.k_steps + shared_steps
         tiles += split_tiles > 0
     waves = (grid.tiles if is_decode else schedule.workers) / resident
-    a_seconds, b_seconds = (work.batch * x / gpu.bandwidth for x in _operand_bytes(spec, work))
+    copies = 0 if spec.ragged else work.batch
+    a_seconds, b_seconds = (copies * x / gpu.bandwidth for x in _operand_bytes(spec, work))
+    is_uneven = split_tiles > 0 and schedule.stream_k_workers % split_tiles != 0
+    unshared = split_tiles * spec.cluster_size * grid.k_steps * (a_reads + b_reads) * LINE_BYTES
+    padding = 0 if spec.ragged else grid.k_steps - work.k / spec.stored_k
+    along_k = a_reads * (spec.layout[0] == "r") + b_reads * (spec.layout[1] == "c")
     starts_late = 2 * waves > shape.resident_blocks
     exposed_tiles, exposed_chunks = _exposed_epilogues(spec, work, grid, tiles, parts)
     return Counts(
@@ -163,9 +173,9 @@ def count_work(spec: KernelSpec, work: Workload, schedule: Schedule, gpu: Gpu) -
         smem_writes=shape.stage_bytes / LINE_BYTES,
         l2_reads=a_reads + b_reads,
         straddles=a_reads * work.straddling[0] + b_reads * work.straddling[1],
-        outside=(tile_m * a_lines - a_inside) / cluster_n
-        + (tile_n * b_lines - b_inside) / cluster_m,
-        padded_depth=0 if spec.ragged else 1 - work.k / (grid.k_steps * spec.stored_k),
+        outside=tile_m * a_lines / cluster_n + tile_n * b_lines / cluster_m - a_reads - b_reads,
+        padded_depth=padding / grid.k_steps,
+        short_rows=along_k * padding**2 / grid.k_steps,
         stages=shape.stages * min(shape.resident_blocks, tiles),
         warp_group_cycles=(spec.promotes or is_mixed) * mma_cycles / shape.math_warp_groups,
         pieces=promoted / (width / 2),
@@ -180,7 +190,7 @@ def count_work(spec: KernelSpec, work: Workload, schedule: Schedule, gpu: Gpu) -
         tiles=tiles,
         tile_changes=(tiles - 1) * (spec.schedule != "pingpong"),
         tile_elements=min(tile_m, work.m) * tile_n if is_decode else tile_m * tile_n,
-        has_narrow_stores=spec.family == "dsl" and not spec.swaps_operands and shape.wide_columns < 64,
+        has_narrow_stores=is_staged and shape.wide_columns < 64,
         straddles_result=work.n * 2 % LINE_BYTES != 0,
         exposed_tiles=exposed_tiles,
         exposed_chunks=exposed_chunks,
@@ -204,7 +214,11 @@ def count_work(spec: KernelSpec, work: Workload, schedule: Schedule, gpu: Gpu) -
         parts=parts,
         workers_per_tile=schedule.stream_k_workers / (split_tiles or 1),
         shared_steps=shared_steps / steps,
-        shares_unevenly=split_tiles > 0 and schedule.stream_k_workers % split_tiles != 0,
+        shares_unevenly=is_uneven,
+        unshared_seconds=is_uneven
+        * unshared
+        * min(1, unshared / (4 * gpu.l2_bytes + 1))
+        / gpu.bandwidth,
         partial_seconds=4
         * schedule.stream_k_workers
         * spec.cluster_size

@@ -17,7 +17,7 @@ CUTLASS_SLOWDOWN = 0.02
 BLOCK_SCALE_CYCLES = 0.6
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class QuantizedCosts:
     """Cycles that the warp groups spend on quantized operands. None apply to 16-bit ones."""
 
@@ -54,7 +54,7 @@ class QuantizedCosts:
         return epilogues + BLOCK_SCALE_CYCLES * c.scaled_in_blocks * c.steps
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class PersistentCosts:
     """Cycles for each unit of the Counts, or plain factors. The fit passes arrays of counts."""
 
@@ -85,8 +85,10 @@ class PersistentCosts:
     uneven_sharing: float
     uneven_slowdown: float
     partials: float
+    unshared: float
     chunk: float
     padded_depth: float
+    short_row: float
     write: float
     contended_a: float
     contended_b: float
@@ -110,7 +112,13 @@ class PersistentCosts:
         smem = self.smem_read * c.smem_reads + self.smem_write * c.smem_writes
         l2 = l2 + self.padded_depth * c.padded_depth * c.l2_reads
         mma = (self.mma + self.lone_mma * c.is_one_warp_group) * c.mma_cycles
-        bounds = (mma, smem, (self.l2_read + self.crowded_l2 * c.occupancy) * l2, self.latency / c.stages)
+        bounds = (
+            mma,
+            smem,
+            self.short_row * c.short_rows,
+            (self.l2_read + self.crowded_l2 * c.occupancy) * l2,
+            self.latency / c.stages,
+        )
         energy = (
             self.mma_energy * c.mma_cycles
             + self.smem_energy * (c.smem_reads + c.smem_writes)
@@ -139,8 +147,8 @@ class PersistentCosts:
         energy = self.dram_energy * dram + c.mean_steps * step_energy
         unthrottled = _soft_maximum(self.sharpness, busiest, memory)
         main = _soft_maximum(self.power_sharpness, unthrottled, energy)
-        main = main * self.many_peers_factor**c.has_many_peers
-        main = main * self.two_strips_factor**c.has_two_strips
+        main = main * (1 + (self.many_peers_factor - 1) * c.has_many_peers)
+        main = main * (1 + (self.two_strips_factor - 1) * c.has_two_strips)
 
         start = self.start + self.late_start * c.starts_late + self.peers * c.has_peers
         start = start + self.many_peers * c.has_many_peers + self.bias * c.has_bias
@@ -158,13 +166,14 @@ class PersistentCosts:
             + self.partial_latency * (c.workers_per_tile > 0)
             + self.uneven_sharing * c.shares_unevenly
             + self.uneven_slowdown * c.shares_unevenly * c.shared_steps * main
-            + self.partials * c.partial_seconds * CYCLES_PER_SECOND
+            + (self.partials * c.partial_seconds + self.unshared * c.unshared_seconds)
+            * CYCLES_PER_SECOND
         )
         cutlass = c.is_cutlass * (CUTLASS_START_CYCLES + CUTLASS_SLOWDOWN * main)
         return (start + main + epilogue + in_cluster + in_workspace + cutlass) / CYCLES_PER_SECOND
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class DecodeCosts:
     """Likewise for the decode kernel, which never meets the power limit."""
 
@@ -208,10 +217,10 @@ class DecodeCosts:
         dram = self.dram + self.uneven_dram * c.unevenness + self.tail_dram * c.tail
         memory = dram * c.dram_seconds * CYCLES_PER_SECOND + c.mean_steps * traffic
         start = self.start + self.late_start * c.starts_late + self.uneven_start * c.unevenness
-        end = (c.parts > 1) * (
-            self.split + self.part * c.parts
-        ) + self.element * c.tile_elements / c.parts
-        end = end + self.bias * c.has_bias
+        epilogues = self.element * c.tile_elements / c.parts * c.tiles / c.overlap
+        end = (
+            (c.parts > 1) * (self.split + self.part * c.parts) + epilogues + self.bias * c.has_bias
+        )
         return (start + _soft_maximum(self.sharpness, busiest, memory) + end) / CYCLES_PER_SECOND
 
 

@@ -47,7 +47,6 @@ def least_seconds(spec: KernelSpec, work: Workload, gpu: Gpu) -> float:
     return costs.least_cycles(_best_step(spec, costs), steps / gpu.sms, dram) / CYCLES_PER_SECOND
 
 
-@cache
 def costs_of(spec: KernelSpec) -> Costs:
     costs: Costs = getattr(coefficients, coefficients.name_for(spec))
     return costs

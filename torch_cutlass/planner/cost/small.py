@@ -1,6 +1,7 @@
 """How long the kernel for small products takes: csrc/kernels/small_gemm.cuh.
 
-The instructions are counted in its sm_90 code. The other constants are estimates.
+The instructions are counted in its sm_90 code. The other constants are set by timings of tall
+products and of batches, on an H100 and an H200.
 """
 
 from ...catalog.spec import KernelSpec
@@ -10,15 +11,16 @@ from ..schedules import Workload
 
 START_CYCLES = 3000
 # For a block to load, multiply and store one tile, or one round of a long K.
-ROUND_CYCLES = 2000
+ROUND_CYCLES = 2500
 # What a block moves in that time: its shared memory, less the padding.
 ROUND_BYTES = 32 << 10
-MEMORY_EFFICIENCY = 0.85
+# Where a block has its own operands, their loads and their arithmetic overlap less.
+MEMORY_EFFICIENCY, OWN_EFFICIENCY = 0.78, 0.5
 # Those of a warp: for a patch, for each of its steps of K, and for each byte that a block moves.
 PATCH_INSTRUCTIONS, STEP_INSTRUCTIONS, BYTE_INSTRUCTIONS = 145, 40, 0.11
 # Where a thread takes an element: for that, and for each of its terms.
 ELEMENT_INSTRUCTIONS, TERM_INSTRUCTIONS = 40 / 32, 10 / 32
-INSTRUCTIONS_PER_CYCLE = 3
+INSTRUCTIONS_PER_CYCLE = 2.8
 # Of the soft maximum of the bounds.
 SHARPNESS = 4
 
@@ -40,9 +42,11 @@ def small_cycles(spec: KernelSpec, work: Workload, gpu: Gpu, bytes_per_cycle: fl
     instructions = work.batch * arithmetic + moved * BYTE_INSTRUCTIONS
     loaded = (min(m, TILE_SIDE) + min(n, TILE_SIDE)) * k * spec.operand.bytes
     # Operands that fill half a round have a block to themselves.
-    waves = ceil_div(work.batch, BLOCKS_PER_SM * gpu.sms) if 2 * loaded >= ROUND_BYTES else 1
+    is_alone = 2 * loaded >= ROUND_BYTES
+    waves = ceil_div(work.batch, BLOCKS_PER_SM * gpu.sms) if is_alone else 1
     bounds = (
-        moved / (MEMORY_EFFICIENCY * bytes_per_cycle),
+        moved
+        / ((OWN_EFFICIENCY if is_alone and k > TILE_SIDE else MEMORY_EFFICIENCY) * bytes_per_cycle),
         instructions / (INSTRUCTIONS_PER_CYCLE * gpu.sms),
         (waves * ceil_div(loaded, ROUND_BYTES) - 1) * ROUND_CYCLES,
     )

@@ -13,7 +13,7 @@ from .scaling import Scaling, blocks_of
 
 # Up to this many rows, reading the weight takes most of the time, and memory is what a user saves.
 FEW_ROWS = 256
-# Up to this many the estimates decide whether the weight stays packed.
+# Past this many, a weight stays packed only for a swapped kernel.
 MOST_PACKED_ROWS = 1536
 MAX_SLICE_BYTES = 256 * MIB
 # For few rows a weight goes in at least this many slices, unless it is tiny.

@@ -36,6 +36,8 @@ from .requirements import GATHERED, MAX_EXTENT, requirements
 
 # CUTLASS rounds K up to whole tiles in 32 bits.
 MAX_K = (1 << 31) - 1024
+# Twice as many for quantized operands.
+DECODE_TOKENS = 16
 # Of small products: the longest short side, and the least that the long sides add up to.
 SMALL_SIDE, SMALL_LENGTH = 128, 8192
 
@@ -179,16 +181,22 @@ def why_second_choice(spec: KernelSpec, matmul: Matmul) -> str | None:
         return "it needs the indexed rows copied, which others gather" if can_gather else None
     if spec.dtype_a == "tf32" and 1 in matmul.shape[ROWS:] and not matmul.is_batch_invariant:
         return "PyTorch keeps to FP32 for a product with a vector"
-    if matmul.problem.operation != "mixed_gemm":
-        return None
+    few = DECODE_TOKENS * (1 + spec.operation.is_quantized) if spec.schedule == "swapped" else 0
+    if few and matmul.shape[ROWS] <= few:
+        return f"up to {few} rows a decode kernel is as fast, and leaves the next kernel room"
+    return (
+        _why_second_for_packed(spec, matmul) if matmul.problem.operation == "mixed_gemm" else None
+    )
+
+
+def _why_second_for_packed(spec: KernelSpec, matmul: Matmul) -> str | None:
     scales, is_8_bits = matmul.problem.scales, matmul.problem.b_dtype.bits == 8
     if scales and is_8_bits and matmul.dtype.name == "f16" != scales.b.dtype.name:
         return None if spec.op == "gemm" else "it rounds scales to fp16, which may not hold them"
     if matmul.shape[ROWS] <= FEW_ROWS:
         return f"up to {FEW_ROWS} rows, the weight stays packed" if spec.op == "gemm" else None
-    is_slower = (
-        spec.op != "gemm" and spec.schedule != "swapped" and matmul.shape[ROWS] > MOST_PACKED_ROWS
-    )
+    is_persistent = spec.op == "gemm" or spec.schedule == "swapped"
+    is_slower = not is_persistent and matmul.shape[ROWS] > MOST_PACKED_ROWS
     return f"past {MOST_PACKED_ROWS} rows, expanding the weight pays" if is_slower else None
 
 
