@@ -112,7 +112,9 @@ def measure(call: Call, most: int) -> Sample:
         expected = getattr(torch.ops.cutlass, call.op).default(**call.arguments)
     ((_, problem, _, options, gpu, arguments),) = records
     assert isinstance(problem, Problem)
-    expected = torch.mm(*call.dense) if call.dense else expected
+    if call.dense:
+        # In 16 bits cuBLAS may round the parts of a split K, and is then the one that is off.
+        expected = torch.mm(*(x.float() for x in call.dense))
     ranked = ranked_candidates(problem, packs.kernels(), gpu, options)
     timer, graphs, timed, errors = Timer([*tensors.values()], GRAPH_SECONDS), [], [], []
     for candidate, encode in islice(_varied(ranked), most):
