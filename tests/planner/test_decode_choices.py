@@ -38,6 +38,7 @@ def complaints(op, gpu):
         spec, schedule = plan.spec, plan.steps[-1].arguments.schedule
         # From here on, the persistent kernels' narrow tiles read the weights as fast.
         is_close = m > 16 and (spec.tile[0] == 64 or spec.schedule == "swapped")
+        is_close &= op != "scaled_gemm"
         width = tile_tokens(spec, m, schedule.group) if spec.schedule == "swapped" else spec.tile[0]
         blocks = schedule.workers * schedule.cluster_split * spec.cluster_size
         rules = {

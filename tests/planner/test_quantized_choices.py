@@ -11,7 +11,7 @@ from tests.support.plan_cases import A100, H100, SHIPPED
 from tests.support.quantized_cases import BF16, E4M3, E5M2, F16, F32
 from torch_cutlass import explain
 from torch_cutlass.catalog.quantized import BLOCKWISE, GROUPWISE, MAX_INTEGER_K
-from torch_cutlass.planner.gpus import MIB
+from torch_cutlass.planner.gpus import GPUS, MIB
 from torch_cutlass.planner.plan import PlanError
 from torch_cutlass.planner.planning import candidate_plans, tuning_key
 from torch_cutlass.planner.problem import Options
@@ -233,3 +233,10 @@ def test_wide_scales_of_8_bit_values_are_not_rounded_to_fp16(scales, is_expanded
     weight = torch.empty(4096, 64, 64, dtype=torch.int8, device="meta")
     plan = explain("mixed_gemm", a, weight, a.new_empty(1, 4096, dtype=scales), gpu="H100")
     assert ("mixed" not in plan.kernel) == is_expanded
+
+
+@pytest.mark.parametrize("gpu", ["H100", "H200"])
+def test_int32_results_of_a_short_k_leave_beside_a_main_loop(gpu):
+    a, b = (torch.empty(rows, 1280, dtype=torch.int8, device="meta") for rows in (6144, 9216))
+    plan = plan_calls.Call("gemm", {"a": a, "b": b.T}).plan(gpu=GPUS[gpu])
+    assert plan.spec.schedule == "pingpong"

@@ -152,9 +152,11 @@ class PersistentCosts:
 
         start = self.start + self.late_start * c.starts_late + self.peers * c.has_peers
         start = start + self.many_peers * c.has_many_peers + self.bias * c.has_bias
+        # CUTLASS's cooperative kernels hide no tile's epilogue, and ours all but the last.
+        unhidden = (1 - c.is_pingpong) * (1 + c.is_cutlass * (c.exposed_tiles - 1))
         epilogue = (
             self.exposed_element * c.tile_elements * c.exposed_tiles
-            + self.cooperative_element * c.tile_elements * (1 - c.is_pingpong)
+            + self.cooperative_element * c.tile_elements * unhidden
             + self.chunk * c.exposed_chunks
             + (quantized.exposed(c) if quantized else 0)
         )

@@ -38,6 +38,8 @@ from .requirements import GATHERED, MAX_EXTENT, requirements
 MAX_K = (1 << 31) - 1024
 # Twice as many for quantized operands.
 DECODE_TOKENS = 16
+# From this K on, a decode kernel won every drawn scaled product with so few tokens.
+DECODE_DEPTH = 2048
 # Of small products: the longest short side, and the least that the long sides add up to.
 SMALL_SIDE, SMALL_LENGTH = 128, 8192
 
@@ -181,12 +183,18 @@ def why_second_choice(spec: KernelSpec, matmul: Matmul) -> str | None:
         return "it needs the indexed rows copied, which others gather" if can_gather else None
     if spec.dtype_a == "tf32" and 1 in matmul.shape[ROWS:] and not matmul.is_batch_invariant:
         return "PyTorch keeps to FP32 for a product with a vector"
-    few = DECODE_TOKENS * (1 + spec.operation.is_quantized) if spec.schedule == "swapped" else 0
-    if few and matmul.shape[ROWS] <= few:
+    few = DECODE_TOKENS * (1 + spec.operation.is_quantized)
+    if _yields_to_decode(spec, matmul) and matmul.shape[ROWS] <= few:
         return f"up to {few} rows a decode kernel is as fast, and leaves the next kernel room"
     return (
         _why_second_for_packed(spec, matmul) if matmul.problem.operation == "mixed_gemm" else None
     )
+
+
+def _yields_to_decode(spec: KernelSpec, matmul: Matmul) -> bool:
+    if matmul.problem.operation == "scaled_gemm" and not spec.swaps_operands:
+        return matmul.k >= DECODE_DEPTH
+    return spec.schedule == "swapped"
 
 
 def _why_second_for_packed(spec: KernelSpec, matmul: Matmul) -> str | None:
