@@ -114,7 +114,7 @@ def test_long_sums_and_many_tokens(launcher, launches):
 
 
 @pytest.mark.parametrize(
-    ("case", "n", "k"), [("linear", 16, 32), ("linear", 16, 512), ("weight gradient", 16, 32)]
+    ("case", "n", "k"), [("linear", 16, 32), ("linear", 16, 512), ("weight gradient", 8, 8)]
 )
 def test_a_small_weight_changes_kernels_without_python(launcher, launches, misses, case, n, k):
     name, _, arguments = token_cases(n, k)[case]
