@@ -14,9 +14,9 @@ from torch_cutlass.planner.matrices import round_up
 from torch_cutlass.testing.operands import random_matrix, random_tensor
 
 from ..cases import BF16
+from ..draws import MOST_MULTIPLIES
 from ..quantized import E4M3, int4_operands, scaled_operands
 
-MOST_MULTIPLIES = 3e11
 PLAIN_KINDS = (*8 * ["plain"], "bias", "gated")
 QUANTIZED_KINDS = ("row", "row", "fast", "block", "block", "int8", "int4", "int4")
 

@@ -247,7 +247,8 @@ def _with_split(
                 tiles, whole.along_m, whole.swizzle, cluster_split=split, filling=filling
             )
     elif spec.cluster_size <= sms:
-        yield from [] if only and only.is_even is not None else [whole]
+        if not only or only.is_even is None:
+            yield whole
         if _can_split(spec) and not options.batch_invariant:
             yield from _stream_k(spec, grid, workers, whole, only)
 

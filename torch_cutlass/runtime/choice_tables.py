@@ -186,7 +186,9 @@ class Teacher:
         if not self._lock.acquire(blocking=False):
             return False
         try:
-            table = self._tables.setdefault(place, self._tables.get(place) or new_table())
+            if place not in self._tables:
+                self._tables[place] = new_table()
+            table = self._tables[place]
             self._tables.move_to_end(place)
             table.teach(axes, planner)
             if is_published:

@@ -15,7 +15,7 @@ from .libraries import REBUILD, LibraryError
 from .options import allows_tf32
 
 GROUPED_DTYPES = (*HALF_DTYPES, *FP8_DTYPES)
-# Our TF32 kernels have no tiles for a side this short.
+# TF32 products with a side this short are not known to be as fast as cuBLAS's.
 THIN_SIDE = 64
 
 

@@ -44,7 +44,7 @@ class QuantizedCosts:
         shared = self.shared_mma * c.warp_group_cycles + self.shared_piece * c.pieces + work
         # Blocks of a last wave, and clusters of over two, land on one SM while another idles.
         shared *= 1 + self.paired * c.odd_wave + self.packed * c.crowding * (c.parts > 2)
-        return _soft_maximum(
+        return soft_maximum(
             10, (chain + self.chain_work * work) / c.overlap, c.warp_groups * shared
         )
 
@@ -124,19 +124,19 @@ class PersistentCosts:
             + self.smem_energy * (c.smem_reads + c.smem_writes)
             + self.l2_energy * l2
         )
-        return _soft_maximum(10, *bounds, quantized.step(c) if quantized else 0), energy
+        return soft_maximum(10, *bounds, quantized.step(c) if quantized else 0), energy
 
     def least_cycles(self, step: tuple[float, float], steps: float, dram: float) -> float:
-        unthrottled = _soft_maximum(self.sharpness, steps * step[0], dram * self.dram)
+        unthrottled = soft_maximum(self.sharpness, steps * step[0], dram * self.dram)
         energy = self.dram_energy * dram + steps * step[1]
-        return self.start + _soft_maximum(self.power_sharpness, unthrottled, energy)
+        return self.start + soft_maximum(self.power_sharpness, unthrottled, energy)
 
     def seconds(self, c: Counts, quantized: QuantizedCosts | None) -> float:
         step, step_energy = self.step(c, quantized)
         element = self.least_element + self.bias_element * c.has_bias
         # However short K is, each tile has its epilogue.
         epilogues = (c.tiles - 1) * (self.least_tile + element * c.tile_elements)
-        busiest = _soft_maximum(4, c.steps * step + self.tile_change * c.tile_changes, epilogues)
+        busiest = soft_maximum(4, c.steps * step + self.tile_change * c.tile_changes, epilogues)
         straddled = self.straddled_write + self.narrow_straddled_write * c.has_narrow_stores
         write = self.write + straddled * c.straddles_result
         contended = self.contended_a * c.contended_a + self.contended_b * c.contended_b
@@ -145,8 +145,8 @@ class PersistentCosts:
         padding = self.outside_dram * c.outside / c.smem_writes
         memory = dram * (self.dram + self.uneven_dram * c.unevenness + padding)
         energy = self.dram_energy * dram + c.mean_steps * step_energy
-        unthrottled = _soft_maximum(self.sharpness, busiest, memory)
-        main = _soft_maximum(self.power_sharpness, unthrottled, energy)
+        unthrottled = soft_maximum(self.sharpness, busiest, memory)
+        main = soft_maximum(self.power_sharpness, unthrottled, energy)
         main = main * (1 + (self.many_peers_factor - 1) * c.has_many_peers)
         main = main * (1 + (self.two_strips_factor - 1) * c.has_two_strips)
 
@@ -203,13 +203,13 @@ class DecodeCosts:
         """The cycles of one K step, and those of its traffic through L2."""
         l2 = c.l2_reads + self.straddle * c.straddles + self.outside * c.outside
         bounds = self.smem_read * c.smem_reads, self.l2_read * l2, self.latency / c.stages
-        return _soft_maximum(
+        return soft_maximum(
             10, *bounds, quantized.step(c) if quantized else 0
         ), self.l2_traffic * l2
 
     def least_cycles(self, step: tuple[float, float], steps: float, dram: float) -> float:
         memory = self.dram * dram + steps * step[1]
-        return self.start + _soft_maximum(self.sharpness, steps * step[0], memory)
+        return self.start + soft_maximum(self.sharpness, steps * step[0], memory)
 
     def seconds(self, c: Counts, quantized: QuantizedCosts | None) -> float:
         step, traffic = self.step(c, quantized)
@@ -223,13 +223,13 @@ class DecodeCosts:
         end = (
             (c.parts > 1) * (self.split + self.part * c.parts) + epilogues + self.bias * c.has_bias
         )
-        return (start + _soft_maximum(self.sharpness, busiest, memory) + end) / CYCLES_PER_SECOND
+        return (start + soft_maximum(self.sharpness, busiest, memory) + end) / CYCLES_PER_SECOND
 
 
 Costs = PersistentCosts | DecodeCosts
 
 
-def _soft_maximum(sharpness: float, *times: float) -> float:
+def soft_maximum(sharpness: float, *times: float) -> float:
     total = 0.0
     for time in times:
         total = total + time**sharpness

@@ -8,6 +8,7 @@ from ...catalog.spec import KernelSpec
 from ..gpus import Gpu
 from ..matrices import ceil_div
 from ..schedules import Workload
+from .formulas import soft_maximum
 
 START_CYCLES = 3000
 # For a block to load, multiply and store one tile, or one round of a long K.
@@ -50,5 +51,4 @@ def small_cycles(spec: KernelSpec, work: Workload, gpu: Gpu, bytes_per_cycle: fl
         instructions / (INSTRUCTIONS_PER_CYCLE * gpu.sms),
         (waves * ceil_div(loaded, ROUND_BYTES) - 1) * ROUND_CYCLES,
     )
-    longest: float = sum(bound**SHARPNESS for bound in bounds) ** (1 / SHARPNESS)
-    return START_CYCLES + ROUND_CYCLES + longest
+    return START_CYCLES + ROUND_CYCLES + soft_maximum(SHARPNESS, *bounds)
