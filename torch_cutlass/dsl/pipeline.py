@@ -102,17 +102,18 @@ class Producer:
         self._state = PipelineState(pipeline.stages, parity=1)
 
     def load_scales(self, origin: Origin, first_step: Value, steps: Value) -> None:
-        pipeline, stop = self._pipeline, first_step + steps
+        pipeline, stop = self._pipeline, ptx.uniform(first_step + steps)
         copier = ScaleCopier(self._spec, self._args, origin)
-        with loop(first_step, stop) as step, self._empty_stage() as stage:
-            if not pipeline.has_scale_step:
-                self._follow_plain_loads()
-            full, count = pipeline.full[stage], self._state.count.value
-            copier.fill_stage(step, pipeline.scales(stage), full)
-            copier.fill_table(
-                step, step == first_step, stop, count, pipeline.storage.scale_table, full
-            )
-            self._hand_over(stage)
+        for fill_stage in copier.cases():
+            with loop(first_step, stop) as step, self._empty_stage() as stage:
+                if not pipeline.has_scale_step:
+                    self._follow_plain_loads()
+                full, count = pipeline.full[stage], self._state.count.value
+                fill_stage(step, pipeline.scales(stage), full)
+                copier.fill_table(
+                    step, step == first_step, stop, count, pipeline.storage.scale_table, full
+                )
+                self._hand_over(stage)
 
     def close(self) -> None:
         if self._spec.operation.is_quantized or self._spec.gathers:
