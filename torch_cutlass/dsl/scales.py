@@ -116,7 +116,9 @@ class ScaleCopier:
         dense = (x.is_dense | ~Boolean(self._is_there[name]) for name, x in self._vectors.items())
         in_bulk, otherwise = branches(reduce(and_, dense))
         with in_bulk:
-            spans = {name: _Span(*map(ptx.uniform, x.in_bulk())) for name, x in self._vectors.items()}
+            spans = {
+                name: _Span(*map(ptx.uniform, x.in_bulk())) for name, x in self._vectors.items()
+            }
             yield partial(self._fill_in_bulk, spans)
         with otherwise:
             yield self._fill

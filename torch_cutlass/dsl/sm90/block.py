@@ -130,7 +130,10 @@ class PersistentBlock(ABC):
         return self._origin(tile)
 
     def _load(self) -> None:
-        producer = self._make_producer()
+        kind, tiling = self._producer_class(), self._tiling
+        producer = kind(
+            self._pipeline, self._args, self._operand_maps, tiling.is_b_read_once, tiling.position
+        )
         with loop(0, self._scheduler.length) as index:
             work = self._work_tile(index)
             origin = producer.aim(self._origin(work.tile))
@@ -152,7 +155,7 @@ class PersistentBlock(ABC):
     def _make_pipeline(self, first_peer: Value) -> Pipeline: ...
 
     @abstractmethod
-    def _make_producer(self) -> TmaProducer: ...
+    def _producer_class(self) -> type[TmaProducer]: ...
 
     @abstractmethod
     def _multiply(self) -> None:

@@ -25,7 +25,8 @@ from .wgmma import in_stage
 # A lane has one pair of weights in this much of K, and an instruction takes two pairs of a row.
 PAIR_K = 8
 SLICE_K = 2 * PAIR_K
-# One batch of instructions runs while the next is expanded.
+# One batch of instructions runs while the next is expanded. A step needs at least two: the
+# assembler lets a loop's next round overwrite the registers of its only one.
 BATCH_SLICES = 4
 
 

@@ -54,11 +54,8 @@ class Block(PersistentBlock):
     def _make_pipeline(self, first_peer: Value) -> Pipeline:
         return Pipeline(self._spec, self._storage, first_peer)
 
-    def _make_producer(self) -> TmaProducer:
-        kind, tiling = EdgeProducer if moves_edges(self._spec) else TmaProducer, self._tiling
-        return kind(
-            self._pipeline, self._args, self._operand_maps, tiling.is_b_read_once, tiling.position
-        )
+    def _producer_class(self) -> type[TmaProducer]:
+        return EdgeProducer if moves_edges(self._spec) else TmaProducer
 
     def _multiply(self) -> None:
         shape, warp, scheduler = self._shape, self._warp, self._scheduler

@@ -118,11 +118,8 @@ class Block(PersistentBlock):
         sizes = self._tokens, self._stages, self._pitch
         return SwappedPipeline(self._spec, self._storage, first_peer, *sizes)
 
-    def _make_producer(self) -> TmaProducer:
-        tiling = self._tiling
-        return SwappedProducer(
-            self._pipeline, self._args, self._operand_maps, tiling.is_b_read_once, tiling.position
-        )
+    def _producer_class(self) -> type[TmaProducer]:
+        return SwappedProducer
 
     def _prefetch_descriptors(self) -> None:
         self._operand_maps[0][0].prefetch()
