@@ -71,6 +71,51 @@ def test_a_kernel_uses_wgmma_and_tma_and_spills_nothing(name, objects, tmp_path)
     assert sass.count("WARPGROUP.DEPBAR") <= sass.count("GMMA") // 2
 
 
+def innermost_loops(sass):
+    lines = re.findall(r"/\*([0-9a-f]{4,})\*/\s+(?:@\S+ )?(.*?);", sass)
+    places, last = {int(address, 16): index for index, (address, _) in enumerate(lines)}, -1
+    for end, (_, text) in enumerate(lines):
+        if (target := re.match(r"BRA.* 0x(\w+)", text)) and (
+            start := places[int(target[1], 16)]
+        ) < end:
+            if start > last:
+                yield [text for _, text in lines[start:end]]
+            last = end
+
+
+def overwritten_fragments(loop):
+    """The instructions that write a register which a WGMMA in flight takes as its rows."""
+    batches, found = [set()], []
+    for text in 2 * loop:  # A batch stays in flight from one round to the next.
+        if mma := re.match(r"HGMMA\S* R\d+, R(\d+)", text):
+            batches[-1] |= {int(mma[1]) + word for word in range(4)}
+            batches += [set()] * ("gsb0" in text)
+        elif wait := re.match(r"WARPGROUP.DEPBAR.LE gsb0, 0x(\d)", text):
+            batches = batches[-1 - int(wait[1]) :]
+        elif write := re.match(r"(\S+) R(\d+),", text):
+            words = 4 if ".128" in write[1] else 2 if re.search("64|WIDE", write[1]) else 1
+            written = {int(write[2]) + word for word in range(words)}
+            found += [text] * any(written & batch for batch in batches)
+    return found
+
+
+def test_the_walk_finds_a_fragment_that_the_next_round_overwrites():
+    code = [
+        "HFMA2.BF16_V2 R73, R1, R2, R3",
+        "HGMMA.64x8x16.F32.BF16 R24, R72, gdesc[UR4], R24, gsb0",
+        "WARPGROUP.DEPBAR.LE gsb0, 0x{}",
+    ]
+    assert overwritten_fragments([text.format(1) for text in code]) == code[:1]
+    assert overwritten_fragments([text.format(0) for text in code]) == []
+
+
+def test_no_expanded_weight_is_overwritten_while_wgmma_reads_it(tmp_path):
+    for name, path in objects_of(list(Manifest(include=["dsl_sm90_mixed_gemm_bf16_*"]))).items():
+        loops = [x for x in innermost_loops(dump(path, tmp_path)) if "HGMMA" in "".join(x)]
+        assert loops, name
+        assert [text for loop in loops for text in overwritten_fragments(loop)] == [], name
+
+
 @pytest.mark.parametrize("name", [name for name in SAMPLE if "scaled" in name or "mixed" in name])
 def test_a_proxy_fence_keeps_tma_from_overwriting_what_is_still_read(name, objects, tmp_path):
     spec, sass = SAMPLE[name], dump(objects[name], tmp_path)
