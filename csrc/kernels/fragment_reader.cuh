@@ -15,6 +15,10 @@ struct FragmentReader {
   int row_step, column_step, rows, columns;
   unsigned lane;
 
+  __device__ __forceinline__ Operand element(int row, int column) const {
+    return matrix[std::min(row, rows - 1) * row_step + column * column_step];
+  }
+
   // `kLineAxis` is that of csrc/kernels/staged_tile.cuh. A partial fragment passes the last column.
   template <int kLineAxis, bool kIsPartial>
   __device__ __forceinline__ void read(Fragment& x, int row, int column) const {

@@ -8,10 +8,13 @@
 // Each warp takes patches of the result in turn, or where a patch would be mostly empty, each
 // thread takes elements. Where a long K has few patches, several warps take turns along it for
 // each. The sizes alone decide all this, and so the result's bits.
+//
+// 16-bit patches run on the tensor cores. FP32 ones take scalar arithmetic, in the same layout.
 #pragma once
 
 #include <algorithm>
 #include <cstring>
+#include <type_traits>
 
 #include "kernels/cutlass_common.cuh"
 #include "kernels/fragment_reader.cuh"
@@ -30,6 +33,8 @@ struct SmallProducts {
 #endif
   // A fragment's side, which is also a patch's rows and a step of K.
   static constexpr int kSide = 16, kPatchColumns = 2 * kSide;
+
+  static constexpr bool kIsFp32 = std::is_same_v<Operand, float>;
 
   struct Shared {
     alignas(uint4) char bytes[48 << 10];
@@ -65,6 +70,8 @@ struct SmallProducts {
       const Operands operands = load(tile, k - left, std::min(left, depth), thread, shared);
       if (is_scalar) {
         by_elements(tile, operands, thread, results.shared);
+      } else if constexpr (kIsFp32) {
+        by_patches<0, 0>(sums, tile, operands, thread, results.shared);
       } else {
         with_line_axis(a, [&](auto of_a) {
           with_line_axis(b, [&](auto of_b) {
@@ -102,6 +109,7 @@ struct SmallProducts {
   };
 
   using Pair = PairBits<Result>;
+  using Reader = FragmentReader<Operand>;
 
   template <class Visit>
   static __device__ __forceinline__ void with_line_axis(const OperandTile& of, Visit visit) {
@@ -188,19 +196,15 @@ struct SmallProducts {
       if (!patch.is_inside) continue;
       const Triple at = patch.at;
       const auto reader = [&](const OperandTile& of, const Operand* first, int axis) {
-        return FragmentReader<Operand>{first + at[0] * of.steps[0], of.steps[1], of.steps[2],
-                                       tile.sizes[axis], operands.k, thread % kWarp};
+        return Reader{first + at[0] * of.steps[0], of.steps[1], of.steps[2],
+                      tile.sizes[axis], operands.k, thread % kWarp};
       };
       const auto left = reader(a, operands.a, 1), right = reader(b, operands.b, 2);
       const auto step = [&](int done, auto is_partial) {
-        Fragment x, y;
-        left.template read<kLineAxisA, is_partial.value>(x, at[1], done);
-#pragma unroll
-        for (int i = 0; i < kPatchColumns / kSide; ++i) {
-          if (i > 0 && at[2] + i * kSide >= tile.sizes[2]) break;
-          right.template read<kLineAxisB, is_partial.value>(y, at[2] + i * kSide, done);
-          multiply_add<Operand>(sums[2 * i], x, y, 0);
-          multiply_add<Operand>(sums[2 * i + 1], x, y, 1);
+        if constexpr (kIsFp32) {
+          scalar_step(sums, left, right, at, done);
+        } else {
+          mma_step<kLineAxisA, kLineAxisB, is_partial.value>(sums, left, right, at, done);
         }
       };
       int done = patch.slice * kSide;
@@ -210,6 +214,32 @@ struct SmallProducts {
       if (is_long) return;
       finish(sums, tile, at, thread, results);
       for_each_pair(sums, [](float& x, float& y, int, int) { x = y = 0; });
+    }
+  }
+
+  template <int kLineAxisA, int kLineAxisB, bool kIsPartial>
+  static __device__ __forceinline__ void mma_step(Sums& sums, const Reader& left,
+                                                  const Reader& right, Triple at, int done) {
+    Fragment x, y;
+    left.template read<kLineAxisA, kIsPartial>(x, at[1], done);
+#pragma unroll
+    for (int i = 0; i < kPatchColumns / kSide; ++i) {
+      if (i > 0 && at[2] + i * kSide >= right.rows) break;
+      right.template read<kLineAxisB, kIsPartial>(y, at[2] + i * kSide, done);
+      multiply_add<Operand>(sums[2 * i], x, y, 0);
+      multiply_add<Operand>(sums[2 * i + 1], x, y, 1);
+    }
+  }
+
+  static __device__ __forceinline__ void scalar_step(Sums& sums, const Reader& left,
+                                                     const Reader& right, Triple at, int done) {
+    const int row = at[1] + left.lane / 4, column = at[2] + left.lane % 4 * 2;
+#pragma unroll 1
+    for (int i = done; i < std::min(done + kSide, left.columns); ++i) {
+      for_each_pair(sums, [&](float& x, float& y, int down, int across) {
+        x += left.element(row + down, i) * right.element(column + across, i);
+        y += left.element(row + down, i) * right.element(column + across + 1, i);
+      });
     }
   }
 
@@ -336,7 +366,8 @@ struct SmallGemm {
   // By the instructions that one patch takes either way.
   static bool is_scalar(int m, int n, int k) {
     const int64_t elements = std::min(m, +kSide) * std::min(n, +kPatchColumns);
-    return k <= kMostScalarK && elements * (10 * k + 40) < kWarp * (120 + 40 * ceil_div(k, kSide));
+    const int64_t steps = Kernel::kIsFp32 ? k : ceil_div(k, kSide);
+    return k <= kMostScalarK && elements * (10 * k + 40) < kWarp * (120 + 40 * steps);
   }
 
   static int slices(int64_t m, int64_t n, int k) {

@@ -13,7 +13,7 @@ from torch_cutlass import explain, gemm, gemm_, linear, options
 
 BF16, F32 = torch.bfloat16, torch.float32
 NAMES = {BF16: "bf16", torch.float16: "f16", F32: "f32"}
-TYPES = [(half, out) for half in (BF16, torch.float16) for out in (half, F32)]
+TYPES = [(half, out) for half in (BF16, torch.float16) for out in (half, F32)] + [(F32, F32)]
 # Several waves of blocks, which fill their shared memory.
 LARGE = [(70001, 4, 4, 4), (9001, 49, 49, 32), (4100, 63, 61, 127), (30000, 1, 1, 128)]
 LARGE += [(5000, 64, 64, 128), (1, 900_001, 16, 32), (1, 700_000, 64, 3), (1, 32, 16, 300_007)]
@@ -87,6 +87,18 @@ def test_it_is_chosen_and_errs_at_most_twice_as_much_as_pytorch(sizes):
     batch, m, n, k = sizes
     a, b = normal(batch, m, k, device="cuda"), normal(batch, k, n, device="cuda")
     a = a.mT.contiguous().mT if k > m > n else a
+    assert "_small_" in explain("gemm", a, b).kernel
+    ours, theirs = ((x - exact(a, b)).norm() for x in (gemm(a, b), a @ b))
+    assert ours <= 2 * theirs
+
+
+@pytest.mark.parametrize(
+    "sizes", [(20000, 4, 4, 4), (9000, 13, 18, 29), (1, 500_000, 16, 3), (30000, 3, 2, 32)]
+)
+def test_it_is_chosen_in_fp32_and_errs_at_most_twice_as_much_as_pytorch(sizes):
+    needs_kernel("a small kernel", schedule="small", dtype_a="f32")
+    batch, m, n, k = sizes
+    a, b = (torch.randn(batch, *sides, device="cuda") for sides in ((m, k), (k, n)))
     assert "_small_" in explain("gemm", a, b).kernel
     ours, theirs = ((x - exact(a, b)).norm() for x in (gemm(a, b), a @ b))
     assert ours <= 2 * theirs

@@ -15,7 +15,9 @@ from torch_cutlass.catalog.manifest import Manifest
 from torch_cutlass.codegen import emit
 from torch_cutlass.codegen.toolchain import cutlass_include
 
-NARROW, WIDE = SPECS = list(Manifest([80], include=["*_gemm_bf16_*_small_*"]))
+NARROW, WIDE, FP32 = SPECS = list(
+    Manifest([80], include=["*_gemm_bf16_*_small_*", "*_gemm_f32_*_small_*"])
+)
 
 
 @pytest.fixture(scope="module")
@@ -46,6 +48,16 @@ def test_it_is_exact_and_keeps_within_its_matrices(sizes):
         spec, dtype = (WIDE, torch.float32) if turn % 3 == 2 else (NARROW, torch.bfloat16)
         out = placed(integers(batch, m, n, dtype=dtype), placement, turn == 4)
         check(Case({"a": a, "b": b, "out": out}, scalars={"alpha": 2, "beta": turn % 2}), spec)
+
+
+@pytest.mark.parametrize("sizes", SIZES.values(), ids=SIZES)
+def test_fp32_is_exact_too(sizes):
+    for (a, b), placement in zip(
+        islice(operands(sizes, torch.float32), 3), PLACEMENTS, strict=False
+    ):
+        out = placed(integers(*sizes[:3], dtype=torch.float32), placement, False)
+        case = Case({"a": a, "b": b, "out": out}, scalars={"alpha": 2, "beta": 1})
+        case.check(case.plan([FP32], A100, kernel=FP32.name))
 
 
 @pytest.mark.parametrize("name", ["elements", "patches", "aligned patches", "slices"])

@@ -27,6 +27,13 @@ def test_other_products_keep_their_kernels(sizes):
     assert batched(*sizes).plan().spec.family == "dsl"
 
 
+@pytest.mark.parametrize("allow_tf32", [False, True])
+@pytest.mark.parametrize(("k", "is_small"), [(3, True), (33, False)])
+def test_fp32_takes_it_only_for_a_short_k(k, is_small, allow_tf32):
+    plan = batched(1, 300_000, 16, k, torch.float32).plan(allow_tf32=allow_tf32)
+    assert (plan.spec.schedule == "small") == is_small
+
+
 def test_a_small_weights_gradient_goes_in_chunks_of_k():
     case = Case({"a": integers(219_314, 8).T, "b": integers(219_314, 3)})
     plan = case.plan()

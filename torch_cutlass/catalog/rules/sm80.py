@@ -173,7 +173,7 @@ def _gemv(spec: KernelSpec) -> Rules:
 
 
 def _small(spec: KernelSpec) -> Rules:
-    yield spec.dtype_a in HALF_TYPES, f"a small kernel multiplies {list(HALF_TYPES)}"
+    yield spec.dtype_a in (*HALF_TYPES, "f32"), "a small kernel multiplies bf16, f16 or f32"
     yield spec.arch >= FIRST_ARCH_WITH_CP_ASYNC, "a small kernel needs sm_80's cp.async"
     yield spec.layout == "rc", "one small kernel takes every layout, and is named for rc"
     yield spec.tile == SMALL_TILE, f"its tile is a warp's, which is {SMALL_TILE}"

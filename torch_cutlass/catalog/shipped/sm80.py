@@ -94,7 +94,7 @@ BEYOND_FP32 = (
     *_unaligned(*HALF_TYPES),
     *_gemv("f32", "f64"),
     Blocking(HALF_TYPES, "small", SMALL_TILE, layouts="rc"),
-    Blocking(HALF_TYPES, "small", SMALL_TILE, layouts="rc", dtype_out="f32"),
+    Blocking((*HALF_TYPES, "f32"), "small", SMALL_TILE, layouts="rc", dtype_out="f32"),
     Blocking(("c64",), "simt", (128, 128, 8), (32, 64, 8), 4),
     # For problems that leave SMs idle. These add in two levels: csrc/kernels/staged_sums.cuh.
     Blocking(("f32", "c64"), "simt", (64, 64, 8), (32, 32, 8), 4),

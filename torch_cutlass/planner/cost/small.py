@@ -36,8 +36,9 @@ def small_cycles(spec: KernelSpec, work: Workload, gpu: Gpu, bytes_per_cycle: fl
     moved = work.batch * ((m + n) * k * spec.operand.bytes + m * n * work.epilogue_bytes)
     # Patches may lie either way.
     patches = min(ceil_div(x, rows) * ceil_div(y, columns) for x, y in ((m, n), (n, m)))
+    steps = k if spec.dtype_a == "f32" else ceil_div(k, depth)
     arithmetic = min(
-        patches * (PATCH_INSTRUCTIONS + STEP_INSTRUCTIONS * ceil_div(k, depth)),
+        patches * (PATCH_INSTRUCTIONS + STEP_INSTRUCTIONS * steps),
         m * n * (ELEMENT_INSTRUCTIONS + TERM_INSTRUCTIONS * k),
     )
     instructions = work.batch * arithmetic + moved * BYTE_INSTRUCTIONS

@@ -87,7 +87,7 @@ def longest_chain(spec: KernelSpec, sums: Sums, gpu: Gpu) -> int:
         chain = sums.k if is_rounded else _gemv_chunk(spec, sums)
     elif spec.accumulator.name in ("f64", "c128"):
         chain = _tensor_chain(sums, gpu, SHORTEST_CHAIN)
-    elif spec.schedule in ("simt", "direct"):
+    elif spec.schedule in ("simt", "direct") or (spec.schedule, spec.dtype_a) == ("small", "f32"):
         chain = sums.k if is_rounded else _fp32_chain(spec, sums, gpu)
     elif spec.operand.bits > 16:
         chain = _tensor_chain(sums, gpu, most(SHORTEST_TF32_CHAIN, TF32_HIDDEN / sums.k**0.5))

@@ -42,6 +42,8 @@ DECODE_TOKENS = 16
 DECODE_DEPTH = 2048
 # Of small products: the longest short side, and the least that the long sides add up to.
 SMALL_SIDE, SMALL_LENGTH = 128, 8192
+# In FP32 it adds term by term, which up to this K errs under twice as much as a tree.
+SMALL_FP32_K = 32
 
 
 def why_unsupported(spec: KernelSpec, problem: Problem, gpu: Gpu, options: Options) -> str | None:
@@ -164,6 +166,8 @@ def _why_not_small(matmul: Matmul) -> str | None:
     (batch, m, n), k = matmul.shape, matmul.k
     if matmul.scaling or n > SMALL_SIDE or least(m, k) > SMALL_SIDE:
         return f"it is for plain products whose N, and M or K, are at most {SMALL_SIDE}"
+    if matmul.dtype.bits == 32 and k > SMALL_FP32_K:
+        return f"in FP32 it is for a K of at most {SMALL_FP32_K}"
     if batch * round_up(most(m, k), SMALL_SIDE // 2) < SMALL_LENGTH:
         return "it gains only where other kernels would have a tile for every SM"
     return None
