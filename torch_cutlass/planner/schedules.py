@@ -27,9 +27,9 @@ LEAST_SHARE = 4
 SWIZZLE_WIDTH = 2048
 # Under batch_invariant, K is split until the columns times the split reach this: enough blocks to
 # fill the memory bus for one token. The parts must then be cut at multiples of one tile K.
-INVARIANT_COLUMNS = 2048
-INVARIANT_LEAST_K = 768
-INVARIANT_TILE_K = 64
+INVARIANT_COLUMNS, INVARIANT_TILE_K = 2048, 64
+# With many tokens each tile pays about 4 us for a split, so only long parts are worth it.
+INVARIANT_LEAST_K = 3072
 # The op of the kernels that compute only the tiles on and below the diagonal.
 TRIANGULAR = "triangular_gemm"
 # How a swapped kernel cuts M: into the fewest tiles, into as many as their last wave has room for,
