@@ -15,10 +15,13 @@ from torch_cutlass.testing.operands import random_matrix, random_tensor
 
 from ..cases import BF16
 from ..draws import MOST_MULTIPLIES
+from ..experts import ends_of, uneven_sizes
 from ..quantized import E4M3, int4_operands, scaled_operands
 
-PLAIN_KINDS = (*8 * ["plain"], "bias", "gated")
+PLAIN_KINDS = (*8 * ["plain"], "bias", "gated", "grouped")
 QUANTIZED_KINDS = ("row", "row", "fast", "block", "block", "int8", "int4", "int4")
+# A layer of experts has up to so many, with about so many weights in all.
+MOST_GROUPS, GROUPED_WEIGHTS = 128, 1 << 28
 
 
 class Call(NamedTuple):
@@ -76,6 +79,10 @@ def call_of(kind: str, shape: Shape, device: torch.device) -> Call:
         arguments = dict(zip(("a", "b", "scale_a", "scale_b"), tensors, strict=True))
         return Call("scaled_gemm", {**arguments, "fast_accum": kind == "fast"})
     a = random_matrix(m, k, shape.layout[0], BF16, device)
+    if kind == "grouped":
+        groups = max(2, min(MOST_GROUPS, GROUPED_WEIGHTS // (n * k)))
+        b, offs = random_tensor((groups, n, k), BF16, device), uneven_sizes(groups, m)
+        return Call("grouped_gemm", {"a": a, "b": b.mT, "offs": ends_of(offs, device)})
     if kind == "gated":
         gate, up = (random_matrix(k, n // 2, "c", BF16, device) for _ in range(2))
         return Call("gated_gemm", {"a": a, "b_gate": gate, "b_up": up})

@@ -35,11 +35,10 @@ ROWS = (
     Row("dsl", "gemm", "rc", "cooperative", "128x224/2x1 128x176/2x1 128x128/2x1 128x112/2x1"),
     Row("dsl", "gemm", "rc", "cooperative", "128x96/2x1 128x96/2x2 128x160/1x2 128x80/1x2"),
     Row("dsl", "gemm", "rc", "cooperative", "64x224/2x1 64x96/2x1 64x64/2x1 64x48/1x2 128x160"),
-    Row("dsl", "gemm", "cr", "cooperative", "128x96 64x256"),
+    Row("dsl", "gemm", "cr", "cooperative", "64x256"),
     # For a thin N.
-    Row("dsl", "gemm", "rc rr", "cooperative", "128x16 256x16 256x32 256x64"),
-    Row("dsl", "gemm", "rc cr", "cooperative", "64x16 64x32"),
-    Row("dsl", "gemm", "cr", "cooperative", "128x16"),
+    Row("dsl", "gemm", "rc rr", "cooperative", "256x16 256x32 256x64"),
+    Row("dsl", "gemm", "rc cr", "cooperative", "64x16 64x32 128x16"),
     # A swapped tile's M is the most tokens that it takes. These compile five times as long.
     Row("dsl", "gemm", "rc rr", "swapped", "256x128 256x128/1x2 256x128/2x1 184x192/2x1"),
     Row("dsl", "gemm", "rc rr", "swapped", "128x64 128x64/2x1 128x64/1x4 128x128/2x2"),

@@ -58,6 +58,8 @@ class Counts(NamedTuple):
     padded_depth: float
     # Rows along K that end early, weighted by how early. TMA is slowest on these.
     short_rows: float
+    # From all SMs for one line, which L2 serves in turn. Each row of a narrow operand is a request.
+    line_requests: float
     stages: float
     # What quantized operands add to a step. A warp group does these one after another: its share
     # of the MMAs, its waits for them, and the values that each thread works on in between.
@@ -108,6 +110,7 @@ class Counts(NamedTuple):
     is_one_warp_group: float
     has_two_strips: float
     is_cutlass: float
+    is_grouped: float
     # The parts of a split-K in a cluster, and the stream-K workers of each split tile.
     parts: float
     workers_per_tile: float
@@ -176,6 +179,7 @@ def count_work(spec: KernelSpec, work: Workload, schedule: Schedule, gpu: Gpu) -
         outside=tile_m * a_lines / cluster_n + tile_n * b_lines / cluster_m - a_reads - b_reads,
         padded_depth=padding / grid.k_steps,
         short_rows=along_k * padding**2 / grid.k_steps,
+        line_requests=_line_requests(spec, work, grid, resident),
         stages=shape.stages * min(shape.resident_blocks, tiles),
         warp_group_cycles=(spec.promotes or is_mixed) * mma_cycles / shape.math_warp_groups,
         pieces=promoted / (width / 2),
@@ -211,6 +215,7 @@ def count_work(spec: KernelSpec, work: Workload, schedule: Schedule, gpu: Gpu) -
         has_two_strips=shape.strips > 1 and spec.schedule != "pingpong",
         is_one_warp_group=shape.math_warp_groups == 1,
         is_cutlass=spec.family == "cutlass",
+        is_grouped=spec.ragged == "m",
         parts=parts,
         workers_per_tile=schedule.stream_k_workers / (split_tiles or 1),
         shared_steps=shared_steps / steps,
@@ -244,6 +249,12 @@ def least_dram_bytes(spec: KernelSpec, work: Workload) -> float:
 def _operand_bytes(spec: KernelSpec, work: Workload) -> tuple[float, float]:
     a_size, b_size = _element_bytes(spec)
     return work.m * work.k * a_size, work.n * work.k * b_size * spec.epilogue.products
+
+
+def _line_requests(spec: KernelSpec, work: Workload, grid: Grid, resident: int) -> float:
+    of_a = (spec.layout[0] == "c") * min(grid.tiles_n, resident) / work.m
+    of_b = (spec.layout[1] == "r") * min(grid.tiles_m, resident) / work.n
+    return max(of_a, of_b) * LINE_BYTES / spec.operand.bytes
 
 
 def _expanded(spec: KernelSpec) -> float:

@@ -89,6 +89,7 @@ class PersistentCosts:
     chunk: float
     padded_depth: float
     short_row: float
+    line_request: float
     write: float
     contended_a: float
     contended_b: float
@@ -105,6 +106,7 @@ class PersistentCosts:
     cooperative_element: float
     many_peers: float
     lone_mma: float
+    grouped_l2: float
 
     def step(self, c: Counts, quantized: QuantizedCosts | None) -> tuple[float, float]:
         """The cycles of one K step, and its energy."""
@@ -116,7 +118,8 @@ class PersistentCosts:
             mma,
             smem,
             self.short_row * c.short_rows,
-            (self.l2_read + self.crowded_l2 * c.occupancy) * l2,
+            self.line_request * c.line_requests,
+            (self.l2_read + self.crowded_l2 * c.occupancy + self.grouped_l2 * c.is_grouped) * l2,
             self.latency / c.stages,
         )
         energy = (
@@ -172,7 +175,9 @@ class PersistentCosts:
             * CYCLES_PER_SECOND
         )
         cutlass = c.is_cutlass * (CUTLASS_START_CYCLES + CUTLASS_SLOWDOWN * main)
-        return (start + main + epilogue + in_cluster + in_workspace + cutlass) / CYCLES_PER_SECOND
+        # Clusters that split K are not persistent, so each wave of them starts and ends anew.
+        ends = (start + in_cluster) * (1 + (c.parts > 1) * (c.tiles - 1))
+        return (ends + main + epilogue + in_workspace + cutlass) / CYCLES_PER_SECOND
 
 
 @dataclass(frozen=True, eq=False)
