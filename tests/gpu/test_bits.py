@@ -57,7 +57,7 @@ def test_a_hundred_backward_passes_agree(module_type):
 
 
 @pytest.mark.parametrize("op", OPS)
-@pytest.mark.parametrize(("n", "k"), [(1024, 4096), (202, 1001)], ids=["aligned", "ragged"])
+@pytest.mark.parametrize(("n", "k"), [(1024, 6144), (202, 1001)], ids=["split", "ragged"])
 def test_a_row_depends_on_neither_m_nor_its_position(op, n, k, each_family):
     x, weight, bias = layer(4096, n, k)
     with options(batch_invariant=True):
@@ -79,7 +79,7 @@ def test_a_block_gives_a_row_the_same_bits_in_training_and_decoding(module_type)
 
 
 def test_a_zero_keeps_its_sign_at_any_batch_size():
-    x = torch.zeros(4096, 4096, dtype=torch.bfloat16, device="cuda")
+    x = torch.zeros(4096, 6144, dtype=torch.bfloat16, device="cuda")
     weight = -torch.ones_like(x[:1024])
     with options(batch_invariant=True):
         alone, among_many = linear(x[:1], weight), linear(x, weight)[:1]

@@ -89,7 +89,7 @@ def layers(m, n, k):
         yield str(dtype), lambda rows, packed=packed: mixed_gemm(x[rows], *packed, bias)
 
 
-@pytest.mark.parametrize(("n", "k"), [(1024, 4096), (203, 1152)], ids=["aligned", "ragged"])
+@pytest.mark.parametrize(("n", "k"), [(1024, 6144), (203, 1152)], ids=["split", "ragged"])
 def test_a_row_depends_on_neither_m_nor_its_position(n, k):
     with options(batch_invariant=True):
         for name, layer in layers(2048, n, k):

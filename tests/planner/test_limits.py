@@ -56,6 +56,9 @@ def test_the_16_bit_units_of_an_fp32_row_fit_32_bits():
 
 
 def test_a_grid_beyond_32_bits_is_refused():
-    a, b = meta(1, 2, 8192).expand(1 << 28, -1, -1), meta(1, 1, 8192).expand(1 << 28, -1, -1).mT
+    a, b = (
+        meta(1, 2, 1 << 15).expand(1 << 28, -1, -1),
+        meta(1, 1, 1 << 15).expand(1 << 28, -1, -1).mT,
+    )
     with options(batch_invariant=True), pytest.raises(PlanError, match="smaller calls"):
         explain("gemm", a, b, gpu="H100")
