@@ -15,7 +15,7 @@ from torch_cutlass.planner.cost.counts import Counts, count_work
 from .samples import Sample
 
 PLAIN = ("PERSISTENT", "DECODE", "SWAPPED")
-QUANTIZED = ("QUANTIZED", "QUANTIZED_DECODE", "QUANTIZED_SWAPPED")
+QUANTIZED = ("QUANTIZED", "QUANTIZED_DECODE", "PACKED_DECODE", "QUANTIZED_SWAPPED")
 # How quickly a candidate stops mattering to the fit as it falls behind the best.
 FOCUS = 4
 # Only differences within a shape decide a choice, so most of a shape's common error is forgiven.

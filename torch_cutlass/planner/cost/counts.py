@@ -74,6 +74,8 @@ class Counts(NamedTuple):
     overlap: float
     # The blocks missing from the busiest SM's last wave, as a share of all its blocks.
     odd_wave: float
+    # Whether it takes half an SM, and so has half as many loads in flight.
+    is_half_size: float
     # The block with the most to do.
     steps: float
     tiles: float
@@ -190,6 +192,7 @@ def count_work(spec: KernelSpec, work: Workload, schedule: Schedule, gpu: Gpu) -
         warp_groups=shape.math_warp_groups,
         overlap=tiles / ceil_div(tiles, shape.resident_blocks),
         odd_wave=(tiles > 1) * (-tiles % shape.resident_blocks) / tiles,
+        is_half_size=shape.resident_blocks > 1,
         steps=steps,
         tiles=tiles,
         tile_changes=(tiles - 1) * (spec.schedule != "pingpong"),
@@ -307,7 +310,9 @@ def _exposed_epilogues(
         is_hidden = spec.schedule == "pingpong" or (is_deferred and grid.k_steps > shape.chunks)
         return (1 + (0 if is_hidden else tiles - 1)) * work.epilogue_bytes / 2, 0
 
-    per_chunk = work.epilogue_bytes / 2 * (1 if work.tma_stores else 2) + arithmetic
+    # Without TMA, all warps wait for the same path to memory.
+    stores = 1 if work.tma_stores else max(2, shape.math_warp_groups)
+    per_chunk = work.epilogue_bytes / 2 * stores + arithmetic
     chunks = shape.chunks * per_chunk
     hidden = grid.k_steps * spec.tile[0] * spec.tile[1] / CHUNK_ELEMENTS
     of_pingpong = FP32_SHARE if is_fp32 else 1

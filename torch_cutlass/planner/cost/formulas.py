@@ -194,6 +194,8 @@ class DecodeCosts:
     dram: float
     uneven_dram: float
     tail_dram: float
+    half_size_dram: float
+    odd_wave: float
     l2_traffic: float
     sharpness: float
     start: float
@@ -218,10 +220,10 @@ class DecodeCosts:
 
     def seconds(self, c: Counts, quantized: QuantizedCosts | None) -> float:
         step, traffic = self.step(c, quantized)
-        busiest = (
-            c.steps * step * (1 + self.crowding * c.crowding) + self.tile_change * c.tile_changes
-        )
+        waiting = 1 + self.crowding * c.crowding + self.odd_wave * c.odd_wave
+        busiest = c.steps * step * waiting + self.tile_change * c.tile_changes
         dram = self.dram + self.uneven_dram * c.unevenness + self.tail_dram * c.tail
+        dram = dram + self.half_size_dram * c.is_half_size
         memory = dram * c.dram_seconds * CYCLES_PER_SECOND + c.mean_steps * traffic
         start = self.start + self.late_start * c.starts_late + self.uneven_start * c.unevenness
         epilogues = self.element * c.tile_elements / c.parts * c.tiles / c.overlap
