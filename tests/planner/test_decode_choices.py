@@ -63,8 +63,8 @@ def is_seen(fault, op):
 def test_a_wrong_cost_is_seen(monkeypatch):
     monkeypatch.setattr(coefficients, "DECODE", replace(coefficients.DECODE, start=25000))
     assert is_seen("no decode kernel", "gemm")
-    slow = replace(coefficients.QUANTIZED_DECODE, element=90)
-    monkeypatch.setattr(coefficients, "QUANTIZED_DECODE", slow)
+    slow = replace(coefficients.PACKED_DECODE, element=90)
+    monkeypatch.setattr(coefficients, "PACKED_DECODE", slow)
     assert is_seen("a token tile", "mixed_gemm")
 
 

@@ -190,7 +190,7 @@ def test_a_gate_splits_both_of_its_products():
 
 
 def test_more_batches_than_one_grid_holds():
-    found = {name: integers(70_000, 2, 2, dtype=torch.float32) for name in ("a", "b", "c")}
+    found = {name: integers(70_000, 2, 2, dtype=torch.float64) for name in ("a", "b", "c")}
     case = Case(found)
     plan = case.plan()
     assert [step.arguments.batch for step in plan.steps] == [65_535, 4_465]
