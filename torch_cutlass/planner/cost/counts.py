@@ -40,6 +40,8 @@ DEFERRED_SHARE = 0.6
 NODES_PER_ACTIVATION = 12
 # Loading a quantization group's scale and zero point costs as much as expanding so many weights.
 SCALE_OVERHEAD = 14
+# Below this K, blocks that drift apart still ask for the same few lines of a narrow operand.
+SPREADING_K = 512
 
 
 class Counts(NamedTuple):
@@ -257,7 +259,8 @@ def _operand_bytes(spec: KernelSpec, work: Workload) -> tuple[float, float]:
 def _line_requests(spec: KernelSpec, work: Workload, grid: Grid, resident: int) -> float:
     of_a = (spec.layout[0] == "c") * min(grid.tiles_n, resident) / work.m
     of_b = (spec.layout[1] == "r") * min(grid.tiles_m, resident) / work.n
-    return max(of_a, of_b) * LINE_BYTES / spec.operand.bytes
+    crowding = max(1, min(SPREADING_K / work.k, SPREADING_K * work.k / spec.tile[2] ** 2))
+    return crowding * max(of_a, of_b) * LINE_BYTES / spec.operand.bytes
 
 
 def _expanded(spec: KernelSpec) -> float:
