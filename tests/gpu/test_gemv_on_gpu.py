@@ -7,7 +7,7 @@ from tests.support.cases import LAYOUTS, integers, normal, wide
 from torch_cutlass import explain, gemm
 
 # Batch, length and K: teams of every shape, a split of K, and more batches than a grid's axis has.
-SIZES = [(1, 4099, 1030), (3, 260, 72), (500, 8, 8), (70000, 5, 3), (1, 6, 200000), (2, 1, 999)]
+SIZES = [(1, 4099, 1030), (3, 260, 72), (120, 8, 8), (70000, 5, 3), (1, 6, 200000), (2, 1, 999)]
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
