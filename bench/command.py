@@ -32,7 +32,8 @@ from .results import Report, Result, format_row, format_summary, heading
 from .rows import ROWS, Row
 from .suites import FRESH, GROUPS, SHAPES_FILE, SUITES, suite_shapes
 
-NAMES = [*SUITES, *OVERHEADS]
+# The overheads come first: the suites' hundreds of weights use up the time allowed for sweeps.
+NAMES = [*OVERHEADS, *SUITES]
 SEEDS = 1_000_000
 # Writing a report of hundreds of cases takes nearly as long as timing one.
 SAVE_SECONDS = 1
