@@ -75,9 +75,9 @@ def innermost_loops(sass):
     lines = re.findall(r"/\*([0-9a-f]{4,})\*/\s+(?:@\S+ )?(.*?);", sass)
     places, last = {int(address, 16): index for index, (address, _) in enumerate(lines)}, -1
     for end, (_, text) in enumerate(lines):
-        if (target := re.match(r"BRA.* 0x(\w+)", text)) and (
-            start := places[int(target[1], 16)]
-        ) < end:
+        target = re.match(r"BRA.* 0x(\w+)", text)
+        start = places[int(target[1], 16)] if target else end
+        if start < end:
             if start > last:
                 yield [text for _, text in lines[start:end]]
             last = end

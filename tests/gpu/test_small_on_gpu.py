@@ -28,6 +28,12 @@ def exact(a, b):
     return a.double() @ b.double()
 
 
+def assert_chosen_and_accurate(a, b):
+    assert "_small_" in explain("gemm", a, b).kernel
+    ours, theirs = ((x - exact(a, b)).norm() for x in (gemm(a, b), a @ b))
+    assert ours <= 2 * theirs
+
+
 def drawn_sizes(count):
     rng = random.Random(0)
     for _ in range(count):
@@ -87,9 +93,7 @@ def test_it_is_chosen_and_errs_at_most_twice_as_much_as_pytorch(sizes):
     batch, m, n, k = sizes
     a, b = normal(batch, m, k, device="cuda"), normal(batch, k, n, device="cuda")
     a = a.mT.contiguous().mT if k > m > n else a
-    assert "_small_" in explain("gemm", a, b).kernel
-    ours, theirs = ((x - exact(a, b)).norm() for x in (gemm(a, b), a @ b))
-    assert ours <= 2 * theirs
+    assert_chosen_and_accurate(a, b)
 
 
 @pytest.mark.parametrize(
@@ -99,9 +103,7 @@ def test_it_is_chosen_in_fp32_and_errs_at_most_twice_as_much_as_pytorch(sizes):
     needs_kernel("a small kernel", schedule="small", dtype_a="f32")
     batch, m, n, k = sizes
     a, b = (torch.randn(batch, *sides, device="cuda") for sides in ((m, k), (k, n)))
-    assert "_small_" in explain("gemm", a, b).kernel
-    ours, theirs = ((x - exact(a, b)).norm() for x in (gemm(a, b), a @ b))
-    assert ours <= 2 * theirs
+    assert_chosen_and_accurate(a, b)
 
 
 def test_a_tall_layer_trains_at_each_new_length():

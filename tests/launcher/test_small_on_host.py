@@ -52,12 +52,10 @@ def test_it_is_exact_and_keeps_within_its_matrices(sizes):
 
 @pytest.mark.parametrize("sizes", SIZES.values(), ids=SIZES)
 def test_fp32_is_exact_too(sizes):
-    for (a, b), placement in zip(
-        islice(operands(sizes, torch.float32), 3), PLACEMENTS, strict=False
-    ):
+    pairs = islice(operands(sizes, torch.float32), 3)
+    for (a, b), placement in zip(pairs, PLACEMENTS, strict=False):
         out = placed(integers(*sizes[:3], dtype=torch.float32), placement, False)
-        case = Case({"a": a, "b": b, "out": out}, scalars={"alpha": 2, "beta": 1})
-        case.check(case.plan([FP32], A100, kernel=FP32.name))
+        check(Case({"a": a, "b": b, "out": out}, scalars={"alpha": 2, "beta": 1}), FP32)
 
 
 @pytest.mark.parametrize("name", ["elements", "patches", "aligned patches", "slices"])
