@@ -259,8 +259,9 @@ def _operand_bytes(spec: KernelSpec, work: Workload) -> tuple[float, float]:
 def _line_requests(spec: KernelSpec, work: Workload, grid: Grid, resident: int) -> float:
     of_a = (spec.layout[0] == "c") * min(grid.tiles_n, resident) / work.m
     of_b = (spec.layout[1] == "r") * min(grid.tiles_m, resident) / work.n
-    crowding = max(1, min(SPREADING_K / work.k, SPREADING_K * work.k / spec.tile[2] ** 2))
-    return crowding * max(of_a, of_b) * LINE_BYTES / spec.operand.bytes
+    # Rows past a K that is shorter than the tile are never asked for.
+    sharing = max(1, min(SPREADING_K / work.k, SPREADING_K * work.k / spec.tile[2] ** 2))
+    return sharing * max(of_a, of_b) * LINE_BYTES / spec.operand.bytes
 
 
 def _expanded(spec: KernelSpec) -> float:
