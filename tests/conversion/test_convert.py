@@ -16,8 +16,8 @@ from tests.support.cases import Calls, assert_as_accurate, results_and_gradients
 from torch_cutlass import conversion_report, convert
 from torch_cutlass.catalog.epilogues.activations import FORMULAS
 from torch_cutlass.catalog.epilogues.nodes import sigmoid
-from torch_cutlass.conversion import tracing
-from torch_cutlass.conversion.fusion import Activation
+from torch_cutlass.conversion import activations as tracing
+from torch_cutlass.conversion.activations import Activation
 from torch_cutlass.nn.converted import choice
 from torch_cutlass.ops.dispatch import activations
 

@@ -16,10 +16,11 @@ from ..nn.converted.wrappers import has_instance_forward
 from ..nn.float8_linear import Float8Conv1D, Float8Layer, Float8Linear
 from ..nn.linear import Linear
 from ..nn.quantized_layer import QuantizedLayer
+from .activations import Activation
 from .blocks import install_chains
 from .declared_experts import ConvertedExperts, declared_experts, prove_experts
 from .exclusion import EXCLUDED, apply_exclusions, excluded_modules, is_left_out
-from .fusion import Activation, Chain
+from .fusion import Chain
 from .patterns import prove
 from .precisions import PRECISIONS, prepare_precision
 

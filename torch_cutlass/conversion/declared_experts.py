@@ -18,8 +18,7 @@ from ..nn.converted.choice import is_dense, multiplied_as, why_keep_grouped
 from ..nn.converted.interception import Replacement
 from ..nn.converted.wrappers import has_instance_forward
 from ..ops.grouped.experts import EXPERTS
-from .fusion import Activation
-from .patterns import attribute_activation
+from .activations import Activation, attribute_activation
 
 _FLAGS = {"has_gate": True, "has_bias": False, "is_transposed": False, "is_concatenated": True}
 # Any other was registered by someone, and may do more, such as exchange tokens between ranks.

@@ -9,18 +9,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..nn.converted.choice import autocast_dtype, is_dense, why_keep
+from ..nn.converted.choice import is_dense, why_keep
 from ..nn.converted.interception import (
-    activations_are_unpatched,
     genuine,
     only_runs_forward,
     why_all_are_intercepted,
 )
 from ..nn.converted.layers import ConvertedConv1D, ConvertedLinear
 from ..ops.dense.linear import linear
-from ..ops.dispatch.activations import ACTIVATIONS
 from ..ops.fused.gated_gemm import gated_gemm
 from ..ops.fused.mlp import GATED_MLP, MLP
+from .activations import Activation
 
 _LAYER_FORWARDS = (ConvertedLinear.forward, ConvertedConv1D.forward)
 _DROPOUT, _IDENTITY = genuine(nn.Dropout, "forward"), genuine(nn.Identity, "forward")
@@ -67,44 +66,6 @@ def _is_idle(module: Any) -> bool:
     forward = getattr(type(module), "forward", None)
     is_off = forward is _DROPOUT and not (module.training and module.p > 0)
     return (is_off or forward is _IDENTITY) and only_runs_forward(module)
-
-
-@dataclass(frozen=True)
-class Activation:
-    name: str
-    # The block's attribute that computes it. None if the block's code calls PyTorch's function.
-    source: str | None = None
-    # What the proof rests on: the attribute's class and those of its own attributes, or itself.
-    identity: object = None
-    attributes: tuple[tuple[str, object], ...] = ()
-    # That class's `forward`.
-    forward: object = None
-    # Whether it uses an op that CUDA's autocast runs in FP32, and so returns FP32 there.
-    upcasts: bool = False
-
-    def holds_for(self, block: nn.Module, *skipped: nn.Module) -> bool:
-        """`skipped` are the other modules whose calls the fusion would leave out."""
-        if not activations_are_unpatched():
-            return False
-        function = self.source and getattr(block, self.source)
-        if not isinstance(function, nn.Module):
-            return function is self.identity and (not skipped or only_runs_forward(*skipped))
-        if type(function) is not self.identity or type(function).forward is not self.forward:
-            return False
-        for name, value in self.attributes:
-            if getattr(function, name) != value:
-                return False
-        return only_runs_forward(function, *skipped)
-
-    def in_own_dtype(self, hidden: Tensor) -> Tensor:
-        is_upcast = self.upcasts and hidden.is_cuda and autocast_dtype(hidden) is not None
-        return hidden.float() if is_upcast and hidden.dtype != torch.float64 else hidden
-
-    def unfused(self, block: nn.Module, x: Tensor) -> Tensor:
-        if self.source is None:
-            return ACTIVATIONS[self.name].forward(x)
-        out: Tensor = getattr(block, self.source)(x)
-        return out
 
 
 @dataclass(frozen=True)

@@ -12,8 +12,16 @@ from torch import fx, nn
 
 from ..nn.converted.interception import genuine
 from ..nn.converted.wrappers import has_instance_forward
-from .fusion import Activation, Call, Chain, Fusion, is_plain_layer
-from .tracing import NOT_A_CHAIN, UnprovedError, identify_activation, trace_calls
+from .activations import (
+    NOT_A_CHAIN,
+    Activation,
+    UnprovedError,
+    attribute_activation,
+    has_usual_call,
+    identify_activation,
+    trace_calls,
+)
+from .fusion import Call, Chain, Fusion, is_plain_layer
 
 # What may stand between an activation and the next layer, and often does nothing.
 _PASSIVE = (nn.Dropout, nn.Identity)
@@ -117,12 +125,6 @@ def _match_activated(block: nn.Module, node: Any) -> tuple[Fusion, fx.Node] | No
     return None
 
 
-def attribute_activation(block: nn.Module, name: str) -> Activation | None:
-    """The activation of ours that `block.name(x)` computes."""
-    function = getattr(block, name, None)
-    return identify_activation(function, name) if _has_usual_call(function) else None
-
-
 def _activation(block: nn.Module, node: Any) -> Activation | None:
     if node.op == "call_module":
         return attribute_activation(block, node.target) if _is_call(node) else None
@@ -146,8 +148,4 @@ def _is_layer(block: nn.Module, node: Any, *, bias: bool = True) -> bool:
     """`bias` allows one."""
     layer: Any = getattr(block, node.target, None) if _is_call(node) else None
     is_child = is_plain_layer(layer) and layer is block._modules.get(node.target)
-    return is_child and _has_usual_call(layer) and (bias or layer.bias is None)
-
-
-def _has_usual_call(function: object) -> bool:
-    return not isinstance(function, nn.Module) or type(function).__call__ is nn.Module.__call__
+    return is_child and has_usual_call(layer) and (bias or layer.bias is None)

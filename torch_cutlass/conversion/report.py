@@ -17,10 +17,11 @@ from ..nn.converted.wrappers import WeightsAsCalled, hides_class_forward
 from ..nn.float8_linear import Float8Conv1D, Float8Layer, Float8Linear
 from ..nn.int4_linear import Int4Layer
 from ..nn.quantized_layer import QuantizedLayer
+from .activations import Activation
 from .blocks import runs_chain
 from .convert import OWN_FORWARD, check_model, experts_of, fusions_of, linear_layers
 from .declared_experts import ConvertedExperts
-from .fusion import Activation, Chain, Fusion
+from .fusion import Chain, Fusion
 
 _QUANTIZED_FORWARDS = (Float8Linear.forward, Float8Conv1D.forward, QuantizedLayer.forward)
 

@@ -7,6 +7,7 @@ function has no side effects, so that is checked first, in the bytecode.
 import dis
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from functools import partial
 from types import FunctionType, ModuleType
 from typing import Any
@@ -17,8 +18,9 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from ..catalog.epilogues.activations import FORMULAS
+from ..nn.converted.choice import autocast_dtype
+from ..nn.converted.interception import activations_are_unpatched, only_runs_forward
 from ..ops.dispatch.activations import ACTIVATIONS
-from .fusion import Activation
 
 # By prefix, as each Python has its own variants. None of these jumps, compares or stores outside
 # the frame, and none drops a call's result.
@@ -46,6 +48,54 @@ NOT_A_CHAIN = "does more than pass one tensor from layer to layer"
 
 class UnprovedError(Exception):
     """Says why some code was not shown to be a pattern that we fuse."""
+
+
+@dataclass(frozen=True)
+class Activation:
+    name: str
+    # The block's attribute that computes it. None if the block's code calls PyTorch's function.
+    source: str | None = None
+    # What the proof rests on: the attribute's class and those of its own attributes, or itself.
+    identity: object = None
+    attributes: tuple[tuple[str, object], ...] = ()
+    # That class's `forward`.
+    forward: object = None
+    # Whether it uses an op that CUDA's autocast runs in FP32, and so returns FP32 there.
+    upcasts: bool = False
+
+    def holds_for(self, block: nn.Module, *skipped: nn.Module) -> bool:
+        """`skipped` are the other modules whose calls the fusion would leave out."""
+        if not activations_are_unpatched():
+            return False
+        function = self.source and getattr(block, self.source)
+        if not isinstance(function, nn.Module):
+            return function is self.identity and (not skipped or only_runs_forward(*skipped))
+        if type(function) is not self.identity or type(function).forward is not self.forward:
+            return False
+        for name, value in self.attributes:
+            if getattr(function, name) != value:
+                return False
+        return only_runs_forward(function, *skipped)
+
+    def in_own_dtype(self, hidden: Tensor) -> Tensor:
+        is_upcast = self.upcasts and hidden.is_cuda and autocast_dtype(hidden) is not None
+        return hidden.float() if is_upcast and hidden.dtype != torch.float64 else hidden
+
+    def unfused(self, block: nn.Module, x: Tensor) -> Tensor:
+        if self.source is None:
+            return ACTIVATIONS[self.name].forward(x)
+        out: Tensor = getattr(block, self.source)(x)
+        return out
+
+
+def attribute_activation(block: nn.Module, name: str) -> Activation | None:
+    """The activation of ours that `block.name(x)` computes."""
+    function = getattr(block, name, None)
+    return identify_activation(function, name) if has_usual_call(function) else None
+
+
+def has_usual_call(function: object) -> bool:
+    return not isinstance(function, nn.Module) or type(function).__call__ is nn.Module.__call__
 
 
 def trace_calls(method: FunctionType) -> fx.Graph:
