@@ -27,6 +27,9 @@ enum TcKind {
   TC_KIND_MIRROR,
   TC_KIND_SPARSE,
   TC_KIND_NIBBLES = 15,
+  TC_KIND_NORM,
+  TC_KIND_NORM_GRAD,
+  TC_KIND_HEADS,
 };
 enum TcDType {
   TC_BF16 = 1,

@@ -1,4 +1,4 @@
-// The arguments of the launcher's kernels for quantizing, grouped GEMMs and BLAS 3.
+// The arguments of the launcher's kernels for quantizing, grouped GEMMs, BLAS 3, norms and RoPE.
 // No pack depends on them. torch_cutlass/catalog/abi.py reads this file.
 #pragma once
 
@@ -83,6 +83,93 @@ struct TcCombineArgs {
   TcMatrix source, positions, weights, out;
   // If present, row i has only the terms from bounds[0, i] up to bounds[0, i + 1].
   TcMatrix bounds;
+};
+
+#define TC_MAX_NORM_WIDTH 16384
+#define TC_MAX_HEAD_DIM 256
+// The most threads of a block, and the elements that each holds of a row.
+#define TC_NORM_THREADS 512
+#define TC_NORM_ELEMENTS 32
+#define TC_HEADS_THREADS 128
+
+// y = unit * (offset + weight) + bias, where unit = z / sqrt(mean(z * z) + eps), and z is a row,
+// less its mean if the norm `centers`. Without a weight the factor is 1. Each vector is one row.
+struct TcNorm {
+  TcMatrix weight, bias;
+  double eps, offset;
+  int32_t is_present;
+  int32_t centers;
+  // Backward, each may be absent. They are sums of `partials`, which has a row of FP32 for each
+  // block: first all of the weight's, if it has a gradient, and then all of the bias's.
+  TcMatrix grad_weight, grad_bias;
+  void* partials;
+};
+
+// How a norm's kernel covers its rows. A team of threads holds one row at a time.
+struct TcTeams {
+  int64_t blocks;
+  int32_t teams;    // In each block, which is whole warps.
+  int32_t threads;  // Of each team: a power of two, or whole warps.
+  int32_t prefetches;
+  int32_t reserved;
+};
+
+// stream = x + addend_scale * addend, rounded, or x itself. out = norm(stream) + residual.
+// The results are contiguous.
+struct TcNormArgs {
+  static constexpr TcKind kKind = TC_KIND_NORM;
+  TcHeader header;
+  int64_t batch, m, n;
+  TcTeams teams;
+  TcNorm norm;
+  double addend_scale;
+  TcMatrix x, addend, residual, out, stream;
+};
+
+// grad_x = grad_stream + what `grad` gives through the norm. grad_addend = addend_scale * grad_x.
+// Those two are contiguous, and may be absent, as may grad_stream.
+struct TcNormGradArgs {
+  static constexpr TcKind kKind = TC_KIND_NORM_GRAD;
+  TcHeader header;
+  int64_t batch, m, n;
+  TcTeams teams;
+  TcNorm norm;
+  double addend_scale;
+  TcMatrix grad, stream, grad_stream, grad_x, grad_addend;
+};
+
+// A matrix of tokens by columns for each head.
+struct TcHeadMatrices {
+  TcMatrix first;
+  int64_t head_stride;
+};
+
+// q, k or v. Forward, out = rope(norm(source)). Backward, `source` is the gradient of that result,
+// `out` the gradient of its argument, and `saved` that argument, if it has a norm.
+struct TcHeadsPart {
+  int64_t heads;
+  int64_t teams;  // That share a token's heads.
+  int64_t blocks;
+  int32_t turns;  // Whether it takes RoPE.
+  int32_t reserved;
+  TcHeadMatrices source, saved, out;
+  TcNorm norm;
+};
+
+// RoPE turns the first `turned` columns: out = x * cos + partner * sin, where the partner of each
+// pair's first column is minus its second, and that of the second is the first.
+struct TcHeadsArgs {
+  static constexpr TcKind kKind = TC_KIND_HEADS;
+  TcHeader header;
+  int64_t batch, m, n, turned;
+  int32_t is_backward;
+  int32_t interleaved;  // Whether pairs are neighbours, and not turned / 2 apart.
+  int32_t half_tables;  // Whether cos and sin have one column for each pair.
+  int32_t threads;      // Of each team: a power of two, up to a warp. Each holds 16 columns.
+  int32_t prefetches;
+  int32_t reserved;
+  TcMatrix cos, sin;
+  TcHeadsPart parts[3];
 };
 
 // How the mirror kernel makes a whole matrix of its source.

@@ -212,6 +212,7 @@ WITHOUT_SAMPLES = {
     "_quantize",
     "_quantize_both",
     "_no_gradient",
+    *("_normalize", "_normalize_grad", "_prepare_heads", "_prepare_heads_grad"),
     "_take_rows",
     "_sum_rows",
     "_sum_segments",

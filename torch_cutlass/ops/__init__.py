@@ -7,5 +7,6 @@ from .dispatch.aot_inductor import pass_dtypes_by_name
 from .fused import derived, gated_gemm, mlp, mlp_gradients, projections
 from .grouped import experts, grouped_gate_grad, grouped_gemm, rows
 from .quantized import mixed_gemm, pack_weight, quantize, scaled_gemm
+from .rowwise import heads, norm
 
 pass_dtypes_by_name()

@@ -18,6 +18,7 @@ COPY, FINISH, CLEAR, QUANTIZE, EXPAND = "copy", "finish", "clear", "quantize", "
 ROUTE, TAKE, COMBINE = "route", "take", "combine"
 MIRROR, NIBBLES = "mirror", "nibbles"
 LAUNCHER_ENTRIES = (COPY, FINISH, CLEAR, QUANTIZE, EXPAND, ROUTE, TAKE, COMBINE, MIRROR, NIBBLES)
+NORM, NORM_GRAD, HEADS = "norm", "norm_grad", "heads"
 LOSERS_SHOWN = 3
 
 
