@@ -283,6 +283,11 @@ def function_modes() -> tuple[object, ...]:
     return tuple(_function_mode_at(i) for i in range(_function_mode_count()))
 
 
+def without_modes() -> AbstractContextManager[object]:
+    """No `TorchDispatchMode` sees the calls inside."""
+    return exclude_keys(DispatchKeySet(DispatchKey.Python))
+
+
 def dispatch_mode() -> Any:
     """`TorchDispatchMode`, for modes that Dynamo never meets: they need not import it."""
     name = "torch.utils._python_dispatch:TorchDispatchMode"

@@ -23,7 +23,11 @@ RENAMED = {
     "nn.classes:_blank": "conversion.blocks:blank_version_1",
     "nn.conversion": "conversion.convert",
     "nn.declared_experts": "conversion.declared_experts",
-    "nn.fusion": "conversion.fusion",
+    "nn.fusion": "conversion.blocks",
+    **{
+        f"nn.fusion:{name}": "conversion.blocks:ProofOfVersion1"
+        for name in ("Activation", "Call", "Chain", "Fusion")
+    },
     "nn.report": "conversion.report",
     "ops.gated_gemm": "ops.fused.gated_gemm",
     "ops.gemm": "ops.dense.gemm",

@@ -29,11 +29,13 @@ RESULTS = ("logits", "last_hidden_state", "text_embeds", "image_embeds")
 pytestmark = pytest.mark.parametrize("name", NAMES, scope="module")
 
 
-@torch.no_grad()
-def results(model, inputs):
+def outputs(model, inputs):
     cast = {key: x.to(model.dtype) if x.is_floating_point() else x for key, x in inputs.items()}
     out = model(**{key: x.to(model.device) for key, x in cast.items()})
     return torch.cat([out[key].flatten().cpu().double() for key in RESULTS if key in out])
+
+
+results = torch.no_grad()(outputs)
 
 
 def error(actual, expected):
@@ -91,6 +93,39 @@ def test_in_its_own_precision(name, device):
     taken = [layer for layer in taken if is_linear(model.get_submodule(layer))]
     assert_the_rest_is_named(ours, model, taken, "left")
     assert_as_close_as(copy_on(device, model), ours, name, taken, "gemm|linear", expected)
+
+
+def gradients(model, inputs):
+    values = outputs(model, inputs)
+    weights = torch.arange(len(values)).double().sin()
+    parameters = [x for x in model.parameters() if x.requires_grad]
+    found = torch.autograd.grad(values @ weights, parameters, allow_unused=True)
+    return {i: x.cpu().double() for i, x in enumerate(found) if x is not None}
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_its_gradients(name, dtype, device):
+    """In FP32 each one is compared, which no wrong fusion could pass."""
+    model, inputs, _ = original(name)
+    model = deepcopy(model)
+    for parameter in model.parameters():
+        if parameter.dim() == 1:  # Norms' weights are all 1, or all 0.
+            parameter.data = (parameter + 0.1 * torch.randn_like(parameter)).bfloat16().float()
+    peer = deepcopy(model).to(device, dtype)
+    ours = convert(deepcopy(peer), replace_all=True)
+    actual, theirs = gradients(ours, inputs), gradients(peer, inputs)
+    assert actual.keys() == theirs.keys()
+    if dtype is torch.float32:
+        largest = max(x.norm() for x in theirs.values())
+        assert all(
+            (actual[i] - x).norm() <= 1e-3 * x.norm() + 1e-5 * largest for i, x in theirs.items()
+        )
+        return
+    exact = gradients(model, inputs)
+    errors = [
+        sum((each[i] - x).square().sum() for i, x in exact.items()) for each in (actual, theirs)
+    ]
+    assert errors[0].sqrt() <= 2 * errors[1].sqrt()
 
 
 @pytest.mark.parametrize("precision", ["fp8", "fp8_block", "fp8_inference", "fp8_block_inference"])

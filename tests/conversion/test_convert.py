@@ -126,29 +126,34 @@ def _flagged_gelu(x):
 
 
 @pytest.mark.parametrize(
-    "forward",
+    ("forward", "formulas"),
     [
-        _by_flag,
-        _by_data,
-        _by_type,
-        _remembering,
-        _with_a_dead_call,
-        _in_place,
-        lambda self, x: self.c(_flagged_gelu(self.a(x))),
-        lambda self, x: self.c(self.act(self.a(x)) * self.scale),
-        lambda self, x: self.c(F.gelu(self.a(x), approximate=self.approximate)),
-        lambda self, x: self.c(self.act(self.a(x)) + self.b(x)),
-        lambda self, x: self.c(self.act(self.a(x)) * self.b(self.drop(x))),
-        lambda self, x: self.c(self.act(self.a(x)) * x),
-        lambda self, x: self.c(self.act(self.a(x)).detach()) + x,
-        lambda self, x: self.c(torch.tanh(self.a(x))),
+        (_by_flag, ["c(gelu(a))"]),
+        (_by_data, ["gelu(a)"]),
+        (_by_type, []),
+        (_remembering, []),
+        (_with_a_dead_call, ["c(gelu(a))"]),
+        (_in_place, []),
+        (lambda self, x: self.c(_flagged_gelu(self.a(x))), []),
+        (lambda self, x: self.c(self.act(self.a(x)) * self.scale), ["c(gelu(a))"]),
+        (lambda self, x: self.c(F.gelu(self.a(x), approximate=self.approximate)), ["c(gelu(a))"]),
+        (lambda self, x: self.c(self.act(self.a(x)) + self.b(x)), ["gelu(a)", "b + residual"]),
+        (lambda self, x: self.c(self.act(self.a(x)) * self.b(self.drop(x))), ["gelu(a)"]),
+        (lambda self, x: self.c(self.act(self.a(x)) * x), ["gelu(a)"]),
+        (lambda self, x: self.c(self.act(self.a(x)).detach()) + x, ["gelu(a)"]),
+        (lambda self, x: self.c(torch.tanh(self.a(x))), []),
     ],
 )
-def test_anything_else_keeps_its_own_code(forward):
+def test_other_code_is_fused_only_in_part(forward, formulas):
     ours, theirs = with_a_copy(block_with(forward))
-    assert type(ours) is type(theirs)
-    [reason] = details(ours, "left")
-    assert reason.startswith("not fused: it ")
+    assert details(ours, "fused") == formulas
+    if not formulas:
+        assert type(ours) is type(theirs)
+        [reason] = details(ours, "left")
+        assert reason.startswith("not fused: it ")
+    assert_alike(ours, theirs)
+    for block in (ours, theirs):
+        block.scale, block.approximate = 2.0, "tanh"
     assert_alike(ours, theirs)
 
 
@@ -182,10 +187,10 @@ def test_an_activation_is_known_by_what_it_computes(activation, name):
     assert_alike(ours, theirs)
 
 
-def test_a_gate_with_biases_runs_layer_by_layer():
+def test_a_gate_with_biases_is_fused():
     gated = block_with(lambda self, x: self.c(self.act(self.a(x)) * self.b(x)), bias=True)
     ours, theirs = with_a_copy(gated)
-    assert ops_of(ours) == ["linear", "gelu", "linear", "mul", "linear"]
+    assert details(ours, "fused") == ["c(gelu(a) * b)"]
     assert_alike(ours, theirs)
 
 
@@ -197,7 +202,7 @@ def sequential():
 
 def test_a_sequential_is_fused_and_may_be_sliced():
     ours, theirs = with_a_copy(sequential())
-    assert details(ours, "fused") == ["relu(1)", "5(relu(3))"]
+    assert details(ours, "fused") == ["3(relu(1))"]
     assert_alike(ours, theirs)
     assert_alike(ours[1:4], theirs[1:4])
 

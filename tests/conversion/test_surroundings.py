@@ -51,7 +51,7 @@ def test_accelerates_hooks_call_the_converted_layers(precision, history):
     ops, report = ops_of(logits_of, model), conversion_report(model)
     assert "mm" not in ops
     assert ops.count("scaled_gemm") == len(report.names("fp8")) == (7 if precision else 0)
-    assert ("gated_gemm" in ops) == bool(report.names("fused"))
+    assert ("gated_gemm" in ops) == ("model.layers.0.mlp.forward" in report.names("fused"))
 
 
 def test_offloaded_weights_are_not_dropped():
@@ -253,7 +253,7 @@ def test_modes_that_change_no_meaning_keep_our_kernels(mode, precision, device):
 def test_the_report_knows_the_encoders_fast_path():
     layer = nn.TransformerEncoderLayer(64, 2, 64, batch_first=True).eval()
     convert(layer, replace_all=True)
-    assert len(ours(layer)) == 3
+    assert {"linear1", "linear2", "forward", "norm1.forward"} <= set(ours(layer))
     with torch.no_grad():
         assert ours(layer) == []
 

@@ -70,7 +70,8 @@ def test_a_process_need_import_only_torch():
     code = (
         "import sys, torch; models = torch.load(sys.argv[1], weights_only=False); x = torch.eye(8);"
         "print(models['holder of gemm'].product(x, 3 * x).sum().item());"
-        "print(models['gated block'].cutlass_chains['forward'].steps[0])"
+        "import torch_cutlass; report = torch_cutlass.conversion_report(models['gated block']);"
+        "print(*(x.detail for x in report.entries if x.outcome == 'fused'))"
     )
     lines = run_python("-c", code, STORED / "models_1.pt").splitlines()
     assert lines == ["24.0", "down_proj(silu(gate_proj) * up_proj)"]

@@ -4,10 +4,10 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from ..catalog.fusions import FUSIONS
 from ..compat import inductor
 
 PREFIX = "cutlass."
-FUSIONS = ("bias", "residual", "sum", "activation", "gate", "gradient", "scale")
 # With one row, a residual looks like a bias. So whether it fused would depend on the batch.
 _ADDITIONS = ("bias", "residual", "sum")
 

@@ -13,7 +13,7 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 import torch
-from torch import Tensor, fx, nn
+from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
@@ -96,22 +96,6 @@ def attribute_activation(block: nn.Module, name: str) -> Activation | None:
 
 def has_usual_call(function: object) -> bool:
     return not isinstance(function, nn.Module) or type(function).__call__ is nn.Module.__call__
-
-
-def trace_calls(method: FunctionType) -> fx.Graph:
-    """The graph of `method(self, x)`, in which each `self.name(...)` is a `call_module` node."""
-    _check_straight(method)
-    tracer = fx.proxy.GraphAppendingTracer(fx.Graph())
-
-    def child(name: str) -> Callable[..., fx.Proxy]:
-        return lambda *args, **kwargs: tracer.create_proxy("call_module", name, args, kwargs)
-
-    try:
-        result = method(_stand_in(child), tracer.create_proxy("placeholder", "x", (), {}))
-        tracer.graph.output(result.node)
-    except Exception as error:
-        raise UnprovedError(NOT_A_CHAIN) from error
-    return tracer.graph
 
 
 def identify_activation(function: Any, source: str | None = None) -> Activation | None:

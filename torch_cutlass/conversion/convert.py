@@ -3,11 +3,10 @@
 from collections.abc import Iterable, Iterator
 from typing import TypeVar
 
-from torch import fx, nn
-from torch.nn.modules.lazy import LazyModuleMixin
-from torch.nn.utils import parametrize
+from torch import nn
 
-from ..nn.converted.classes import CHAINS, change_class, original_class
+from ..catalog.fusions import FUSIONS
+from ..nn.converted.classes import change_class
 from ..nn.converted.interception import genuine
 from ..nn.converted.invariance import GuardedAttention, set_guard
 from ..nn.converted.layers import ConvertedLayer, layer_kinds
@@ -17,11 +16,10 @@ from ..nn.float8_linear import Float8Conv1D, Float8Layer, Float8Linear
 from ..nn.linear import Linear
 from ..nn.quantized_layer import QuantizedLayer
 from .activations import Activation
-from .blocks import install_chains
+from .blocks import fuse_block, why_class_must_stay
 from .declared_experts import ConvertedExperts, declared_experts, prove_experts
 from .exclusion import EXCLUDED, apply_exclusions, excluded_modules, is_left_out
-from .fusion import Chain
-from .patterns import prove
+from .fusions import Settings
 from .precisions import PRECISIONS, prepare_precision
 
 OWN_FORWARD = "it has a forward of its own"
@@ -37,8 +35,9 @@ def convert(
     *,
     replace_all: bool = False,
     exclude: Iterable[str] = (),
+    skip_fusions: Iterable[str] = (),
 ) -> Model:
-    """Make the linear layers, feed-forward blocks and experts of `model` use our kernels.
+    """Make the linear layers, blocks, experts and loss of `model` use our kernels.
 
     Returns `model`. Its modules change in place, and keep their parameters, hooks and attributes.
     On each call they leave to PyTorch what we have no kernel for or run slower. `conversion_report`
@@ -52,6 +51,7 @@ def convert(
         replace_all: use our ops wherever they work, even where they are slower, as on the CPU.
         exclude: globs of the names of layers, or of blocks, that do not take `precision`, or with
             no precision are left to PyTorch. Each must match something. Later calls obey them too.
+        skip_fusions: the names of fusions to leave out, such as "norm", "rope", "qkv" and "loss".
     """
     check_model("convert", model)
     if precision not in (None, *PRECISIONS):
@@ -62,6 +62,13 @@ def convert(
     globs = None if isinstance(exclude, str) or not isinstance(exclude, Iterable) else list(exclude)
     if globs is None or not all(isinstance(glob, str) for glob in globs):
         raise TypeError(f"convert: exclude is {exclude!r}, but must be a list of globs of names")
+    is_list = isinstance(skip_fusions, Iterable) and not isinstance(skip_fusions, str)
+    skipped = list(skip_fusions) if is_list else [None]
+    if any(name not in FUSIONS for name in skipped):
+        raise ValueError(
+            f"convert: skip_fusions is {skip_fusions!r}, but must list some of {FUSIONS}"
+        )
+    settings = Settings(replace_all, tuple(name for name in FUSIONS if name in skipped))
     # First all that can fail, so that an error leaves the model as it was.
     excluded = excluded_modules(model, globs, entirely=precision is None)
     change = None
@@ -72,8 +79,9 @@ def convert(
     if change:
         change()
     _convert_layers(model, replace_all)
-    _fuse_blocks(model)
     _convert_experts(model, replace_all)
+    for block in _children_first(model, {}):
+        fuse_block(block, settings)
     watch(model)
     return model
 
@@ -86,22 +94,19 @@ def _convert_layers(model: nn.Module, replace_all: bool) -> None:
             if not isinstance(module, ConvertedLayer):
                 change_class(module)
             vars(module)["cutlass_replace_all"] = replace_all
-        if isinstance(module, nn.MultiheadAttention) and not _why_class_must_stay(module):
+        if isinstance(module, nn.MultiheadAttention) and not why_class_must_stay(module):
             change_class(module, GuardedAttention)
         else:
             is_left = reason not in (None, _UNCALLED) and not isinstance(module, ConvertedLayer)
             set_guard(module, is_left or isinstance(module, nn.MultiheadAttention))
 
 
-def _fuse_blocks(model: nn.Module) -> None:
-    for block in model.modules():
-        chains = {name: c for name, c in fusions_of(block).items() if isinstance(c, Chain)}
-        if chains:
-            install_chains(block, chains)
-        elif CHAINS in vars(block):
-            # Those that still hold are under a class that FSDP2 has put over ours.
-            old = vars(block)[CHAINS]
-            vars(block)[CHAINS] = {name: c for name, c in old.items() if c.holds_for(block)}
+def _children_first(module: nn.Module, seen: dict[nn.Module, bool]) -> list[nn.Module]:
+    seen[module] = True
+    below = [
+        x for child in module.children() if child not in seen for x in _children_first(child, seen)
+    ]
+    return [*below, module]
 
 
 def _convert_experts(model: nn.Module, replace_all: bool) -> None:
@@ -143,15 +148,7 @@ def linear_layers(
             yield name, layer, OWN_FORWARD
         else:
             is_converted = isinstance(layer, ConvertedLayer)
-            yield name, layer, None if is_converted else _why_class_must_stay(layer)
-
-
-def fusions_of(block: nn.Module) -> dict[str, Chain | str]:
-    """For each method that names a converted layer: its steps, or why it cannot be fused."""
-    outcomes = prove(block, original_class(block))
-    if outcomes and (reason := _why_class_must_stay(block)):
-        return dict.fromkeys(outcomes, f"cannot be replaced, as {reason}")
-    return outcomes
+            yield name, layer, None if is_converted else why_class_must_stay(layer)
 
 
 def experts_of(model: nn.Module) -> Iterator[tuple[str, nn.Module, Activation | str]]:
@@ -159,15 +156,5 @@ def experts_of(model: nn.Module) -> Iterator[tuple[str, nn.Module, Activation | 
     for name, experts in declared_experts(model):
         # FSDP2 may have put a class of its own over ours.
         original, _ = getattr(experts, "cutlass_replaces", None) or (type(experts), None)
-        obstacle = EXCLUDED if is_left_out(experts) else _why_class_must_stay(experts)
+        obstacle = EXCLUDED if is_left_out(experts) else why_class_must_stay(experts)
         yield name, experts, obstacle or prove_experts(experts, original)
-
-
-def _why_class_must_stay(module: nn.Module) -> str | None:
-    if parametrize.is_parametrized(module):
-        return "a parametrization owns its class; convert the model before adding that"
-    if isinstance(module, LazyModuleMixin):
-        return "it is lazy; convert the model after its first call"
-    if isinstance(module, fx.GraphModule):
-        return "torch.fx owns its class"
-    return None

@@ -4,25 +4,29 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import nn
+from torch.fx.node import map_aggregate
 
 from .. import compat
-from ..nn.converted.choice import why_keep
-from ..nn.converted.classes import CHAINS
+from ..nn.converted.choice import why_keep, why_keep_rows
+from ..nn.converted.classes import PROGRAMS
 from ..nn.converted.layers import WHY_HIGH_PRECISION, ConvertedLayer
+from ..nn.converted.projections import is_projection
 from ..nn.converted.wrappers import WeightsAsCalled, hides_class_forward
 from ..nn.float8_linear import Float8Conv1D, Float8Layer, Float8Linear
 from ..nn.int4_linear import Int4Layer
 from ..nn.quantized_layer import QuantizedLayer
 from .activations import Activation
-from .blocks import runs_chain
-from .convert import OWN_FORWARD, check_model, experts_of, fusions_of, linear_layers
+from .blocks import outcomes_of, runs_program, settings_of
+from .convert import OWN_FORWARD, check_model, experts_of, linear_layers
 from .declared_experts import ConvertedExperts
-from .fusion import Chain, Fusion
+from .fusions import Input
+from .rewriting.program import Program, Segment
 
+_CHANGED = "not fused: a child is hooked, or has changed"
 _QUANTIZED_FORWARDS = (Float8Linear.forward, Float8Conv1D.forward, QuantizedLayer.forward)
 
 
@@ -69,12 +73,13 @@ def conversion_report(model: nn.Module) -> ConversionReport:
     ]
     reasons = {layer: reason for _, layer, reason in layers}
     for name, block in model.named_modules():
-        entries += [*_precision_entries(name, block), *_block_entries(name, block, reasons)]
+        entries += _precision_entries(name, block)
+        entries += () if block in bypassed else _block_entries(name, block, reasons, seen)
     return ConversionReport(tuple(entries))
 
 
 def _on_fast_path(model: nn.Module) -> Iterator[nn.Module]:
-    """The layers that PyTorch's encoder fast path bypasses, if the input and masks allow it."""
+    """The modules that PyTorch's encoder fast path bypasses, if the input and masks allow it."""
     if torch.is_autocast_enabled() or not torch.backends.mha.get_fastpath_enabled():
         return
     for block in model.modules():
@@ -87,7 +92,7 @@ def _on_fast_path(model: nn.Module) -> Iterator[nn.Module]:
             is_hooked = any(map(compat.has_hooks, block.modules()))
             has_biases = attention.in_proj_bias is not None
             if is_usual and has_biases and not (block.training or needs_grad or is_hooked):
-                yield from (block.linear1, block.linear2)
+                yield from block.modules()
 
 
 def _why_pytorch_runs(layer: nn.Module, seen: WeightsAsCalled) -> str | None:
@@ -126,22 +131,57 @@ def _precision_entries(name: str, layer: nn.Module) -> Iterator[Entry]:
 
 
 def _block_entries(
-    name: str, block: nn.Module, reasons: Mapping[nn.Module, str | None]
+    name: str, block: nn.Module, reasons: Mapping[nn.Module, str | None], seen: WeightsAsCalled
 ) -> Iterator[Entry]:
-    installed = vars(block).get(CHAINS, {})
-    for method, chain in (fusions_of(block) | installed).items():
+    installed = vars(block).get(PROGRAMS, {})
+    has_layers = not installed and any(map(is_projection, block.children()))
+    for method, program in (
+        outcomes_of(block, settings_of(block)) if has_layers else installed
+    ).items():
         place = f"{name}.{method}".lstrip(".")
-        if not isinstance(chain, Chain):
+        if not isinstance(program, Program):
             if method == "forward":
-                yield Entry(place, "left", f"not fused: it {chain}")
+                yield Entry(place, "left", f"not fused: it {program}")
         elif method not in installed:
             yield Entry(place, "left", "not fused: it has not been converted")
-        elif not runs_chain(block, method, chain):
+        elif not runs_program(block, method, program):
             yield Entry(place, "left", "not fused: it is patched")
-        elif not chain.holds_for(block):
-            yield Entry(place, "left", "not fused: a child is hooked, or has changed")
         else:
-            for fusion in (step for step in chain.steps if isinstance(step, Fusion)):
-                found = (reasons[getattr(block, x)] for x in fusion.layers)
-                reason = next(filter(None, found), None)
-                yield Entry(place, "left", reason) if reason else Entry(place, "fused", str(fusion))
+            for segment in program.segments:
+                for reason, formula in _steps(block, segment, reasons, seen):
+                    yield Entry(place, "left", reason) if reason else Entry(place, "fused", formula)
+
+
+def _steps(
+    block: nn.Module,
+    segment: Segment,
+    reasons: Mapping[nn.Module, str | None],
+    seen: WeightsAsCalled,
+) -> Iterator[tuple[str | None, str]]:
+    """Each step's formula, and the reason if PyTorch would run it."""
+    if (known := segment.known_inputs(block)) is None:
+        yield _CHANGED, ""
+        return
+    names = {module: name for name, module in block.named_modules()}
+    weights = (seen(x, weight) for x in block.modules() for weight in x.parameters(False))
+    like = next(weights, torch.empty(0))
+    on_rows = why_keep_rows(like.device, settings_of(block).replace_all)
+    if like.dtype is torch.float64:
+        on_rows = "our norms and RoPE compute in FP32"
+    for step, arguments in segment.fused.steps:
+        layers: list[nn.Module] = []
+
+        def named(value: Any, layers: list[nn.Module] = layers) -> Any:
+            if isinstance(value, Input) and isinstance(
+                layer := known.get(value.position), nn.Module
+            ):
+                layers.append(layer)
+                return names.get(layer, type(layer).__name__)
+            return value
+
+        formula = step.formula(*map_aggregate(arguments, named))
+        if not all(map(is_projection, layers)):
+            yield _CHANGED, formula
+        else:
+            found = (reasons.get(x) for layer in layers for x in layer.modules())
+            yield next(filter(None, found), None) if layers else on_rows, formula

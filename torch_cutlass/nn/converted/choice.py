@@ -4,7 +4,7 @@ from functools import lru_cache
 
 import torch
 from torch import Tensor, float32, is_grad_enabled, strided
-from torch.compiler import is_dynamo_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 
 from ... import compat
 from ...compat import any_autocast_enabled
@@ -13,6 +13,7 @@ from ...runtime.policy import has_thin_side, why_keep_pytorch, why_keep_pytorch_
 from ...runtime.settings import SETTINGS
 
 _PLAIN = (Tensor, torch.nn.Parameter)
+ROW_DTYPES = (torch.bfloat16, torch.float16, float32)
 # Any other subclass, such as a quantized weight, knows PyTorch's linear layer but not ours.
 _KNOWN_SUBCLASSES = (compat.TRACERS_TENSORS, "torch.distributed.tensor")
 
@@ -49,6 +50,26 @@ def why_keep(
 def why_keep_grouped(x: Tensor, replace_all: bool) -> str | None:
     """Why PyTorch should multiply the rows of `x` by their experts' weights, or None."""
     return _policy(multiplied_as(x), x.device, replace_all or needs_invariance(), None)
+
+
+def runs_row_kernels(x: object, replace_all: bool) -> bool:
+    """Whether our norms and rotations take `x`. A compiler fuses those itself."""
+    return (
+        not is_compiling()
+        and type(x) in _PLAIN
+        and x.dtype in ROW_DTYPES  # type: ignore[attr-defined]
+        and _is_strided(x)  # type: ignore[arg-type]
+        and not why_keep_rows(x.device, replace_all)  # type: ignore[attr-defined]
+    )
+
+
+def _is_strided(x: Tensor) -> bool:
+    return x.layout == strided and not x.is_nested and x.dim() > 0
+
+
+def why_keep_rows(device: torch.device, replace_all: bool) -> str | None:
+    """Norms and rotations run where our 16-bit products do."""
+    return _policy(torch.bfloat16, device, replace_all, True)
 
 
 def needs_invariance() -> bool:

@@ -15,8 +15,8 @@ from .layers import computes_parameters, layer_kinds
 from .wrappers import set_class
 
 ORIGINAL = "cutlass_original_class"
-# On a fused block: the proof of each fused method. It is not pickled, as the code may change.
-CHAINS = "cutlass_chains"
+# On a fused block: the program of each fused method. It is not pickled, as the code may change.
+PROGRAMS = "cutlass_programs"
 
 
 def original_class(module: nn.Module) -> type:
@@ -52,7 +52,7 @@ def namesake(
     """
 
     def reduce(module: nn.Module, protocol: int) -> tuple[object, ...]:
-        return blank, call, {k: v for k, v in module.__getstate__().items() if k != CHAINS}
+        return blank, call, {k: v for k, v in module.__getstate__().items() if k != PROGRAMS}
 
     ours = {ORIGINAL: bases[-1], "__reduce_ex__": reduce, "__module__": __name__}
     return type(bases[-1].__name__, bases, members | ours)
