@@ -96,6 +96,10 @@ __device__ __forceinline__ uint4 load_last(const void* address) {
   return vector;
 }
 
+__device__ __forceinline__ void prefetch_to_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(address)));
+}
+
 // Calls `work(item)` for each item, a thread to each.
 template <class Work>
 int launch_items(const TcHeader& header, const Work& work, int64_t items) {

@@ -110,7 +110,7 @@ struct TcTeams {
   int64_t blocks;
   int32_t teams;    // In each block, which is whole warps.
   int32_t threads;  // Of each team: a power of two, or whole warps.
-  int32_t prefetches;
+  int32_t prefetches;  // Backward: 1 for the stream's gradient, and 2 for the next row too.
   int32_t reserved;
 };
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from tests.support.microscaled_kernels import MicroscaledKernels
+from tests.support.norm_kernels import NormKernels
 from tests.support.quantized_kernels import NarrowKernels
 from tests.support.row_kernels import RowKernels
 from tests.support.support_kernels import SupportKernels
@@ -11,7 +12,7 @@ from torch_cutlass.runtime.devices import describe
 from torch_cutlass.runtime.launcher import installed_launcher
 
 
-class TestOnTheGpu(SupportKernels, NarrowKernels, MicroscaledKernels, RowKernels):
+class TestOnTheGpu(SupportKernels, NarrowKernels, MicroscaledKernels, RowKernels, NormKernels):
     device = "cuda"
 
     @pytest.fixture(autouse=True)

@@ -73,7 +73,7 @@ def assert_planned(name, op, launches, *args, **keywords):
         step.arguments.header.device = -1
         wanted = bytearray(step.arguments)
         for position, source in step.relocations:
-            if source not in ("alpha", "beta"):
+            if not isinstance(arguments.get(source), int | float):
                 base = word(launched, position) - word(wanted, position)
                 assert bases.setdefault(source, base) == base
             wanted[position : position + 8] = launched[position : position + 8]

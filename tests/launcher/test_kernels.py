@@ -4,6 +4,7 @@ import pytest
 
 from tests.support.host_library import compiled_for_the_host
 from tests.support.microscaled_kernels import MicroscaledKernels
+from tests.support.norm_kernels import NormKernels
 from tests.support.quantized_kernels import NarrowKernels
 from tests.support.row_kernels import RowKernels
 from tests.support.support_kernels import SupportKernels
@@ -19,7 +20,7 @@ def host_library(tmp_path_factory):
     return compiled_for_the_host(source, tmp_path_factory.mktemp("host_cuda"))
 
 
-class TestOnTheHost(SupportKernels, NarrowKernels, MicroscaledKernels, RowKernels):
+class TestOnTheHost(SupportKernels, NarrowKernels, MicroscaledKernels, RowKernels, NormKernels):
     device = "cpu"
 
     @pytest.fixture(autouse=True)

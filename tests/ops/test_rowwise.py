@@ -31,7 +31,7 @@ def plain_rope(x, cos, sin, interleaved=False, half_tables=False):
     if half_tables:
         cos, sin = (t.repeat_interleave(2, -1) if interleaved else t.tile(2) for t in (cos, sin))
     width = cos.shape[-1]
-    columns = torch.arange(width)
+    columns = torch.arange(width, device=x.device)
     partners = columns ^ 1 if interleaved else columns.roll(width // 2)
     turned = x[..., partners] * torch.where(columns < partners, -1, 1)
     return torch.cat([x[..., :width] * cos + turned * sin, x[..., width:]], -1)

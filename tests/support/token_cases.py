@@ -23,6 +23,14 @@ def token_cases(n, k):
     experts8 = empty(GROUPS, n, k, dtype=E4M3).mT
     silu = {"activation": "silu"}
 
+    norm, gain = (1e-6, False, 0.0, 1.0), empty(64)
+
+    def heads(t):
+        return empty(t % 3 + 1, t, 12, 64).transpose(1, 2).split((8, 2, 2), 1)
+
+    def rope(t):
+        return *empty(2, 1, 1, t, 64), *norm[:3], *norm[:3], False, False
+
     def wide(*shape):
         return empty(*shape, dtype=F32)
 
@@ -82,6 +90,34 @@ def token_cases(n, k):
         "experts' gradient": ("grouped_gemm", {}, lambda t: (empty(t, n).T, empty(t, k), offs)),
         "take": ("_take_rows", {}, lambda t: (empty(t + 1, k), index(2 * t))),
         "combine": ("_combine_rows", {}, lambda t: (empty(2 * t, k), index(t, 2), wide(t, 2))),
+        "norm": (
+            "_normalize",
+            {},
+            lambda t: (
+                wide(t % 3 + 1, t, k),
+                empty(t % 3 + 1, t, k),
+                None,
+                wide(k),
+                None,
+                *norm,
+                BF16,
+            ),
+        ),
+        "norm's gradient": (
+            "_normalize_grad",
+            {},
+            lambda t: (*empty(3, 2, t, n), bias, *norm, BF16, None, BF16, None),
+        ),
+        "heads": (
+            "_prepare_heads",
+            {},
+            lambda t: (*heads(t), *(gain, None) * 2, *rope(t), False, BF16, BF16, BF16),
+        ),
+        "heads' gradient": (
+            "_prepare_heads_grad",
+            {},
+            lambda t: (*heads(t), *heads(t)[:2], gain, gain, *rope(t), BF16, *(BF16, None) * 2),
+        ),
         "scores": ("gemm", {}, lambda t: (empty(4, t, 64), empty(4, t, 64).mT)),
         "attention": ("gemm", {}, lambda t: (empty(4, t, t), empty(4, t, 64))),
         "cached scores": ("gemm", {}, lambda t: (empty(4, 1, 64), empty(4, t, 64).mT)),

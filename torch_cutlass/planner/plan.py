@@ -17,8 +17,22 @@ from .views import View, packed_strides
 COPY, FINISH, CLEAR, QUANTIZE, EXPAND = "copy", "finish", "clear", "quantize", "expand"
 ROUTE, TAKE, COMBINE = "route", "take", "combine"
 MIRROR, NIBBLES = "mirror", "nibbles"
-LAUNCHER_ENTRIES = (COPY, FINISH, CLEAR, QUANTIZE, EXPAND, ROUTE, TAKE, COMBINE, MIRROR, NIBBLES)
 NORM, NORM_GRAD, HEADS = "norm", "norm_grad", "heads"
+LAUNCHER_ENTRIES = (
+    NORM,
+    NORM_GRAD,
+    HEADS,
+    COPY,
+    FINISH,
+    CLEAR,
+    QUANTIZE,
+    EXPAND,
+    ROUTE,
+    TAKE,
+    COMBINE,
+    MIRROR,
+    NIBBLES,
+)
 LOSERS_SHOWN = 3
 
 

@@ -17,7 +17,7 @@ WARP = 32
 LEAST_TEAM = 4
 # Narrow teams share a block of about so many threads.
 FORWARD_THREADS, BACKWARD_THREADS = 128, 256
-PREFETCHES = True
+PREFETCHES = 2
 F32 = DTYPES["f32"]
 
 
@@ -51,7 +51,7 @@ class Normalizing(RowWise):
             result("stream", stream_dtype, x.shape),
         )
         writer, rows = _writer(abi.NormArgs, x)
-        threads, teams = _teams(x.shape[-1], FORWARD_THREADS)
+        threads, teams = _teams(x.shape[-1], abi.NORM_ELEMENTS, FORWARD_THREADS)
         writer.set(writer.arguments.teams, blocks=-(-rows // teams), teams=teams, threads=threads)
         write_norm(writer, writer.arguments.norm, "", self.centers, self.weight, self.bias)
         place_all(writer, writer.arguments, x=x, addend=addend, residual=self.residual)
@@ -80,7 +80,11 @@ class NormalizingGrad(RowWise):
         shape = self.stream.shape
         writer, rows = _writer(abi.NormGradArgs, self.stream)
         arguments = writer.arguments
-        threads, teams = _teams(shape[-1], BACKWARD_THREADS)
+        # Rows with FP32 in them take twice the registers.
+        elements = abi.NORM_ELEMENTS
+        if F32 in (self.stream.dtype, self.grad.dtype) and 2 * shape[-1] <= abi.MAX_NORM_WIDTH:
+            elements //= 2
+        threads, teams = _teams(shape[-1], elements, BACKWARD_THREADS)
         blocks = least(-(-rows // teams), gpu.sms * (abi.NORM_THREADS // (threads * teams)))
         writer.set(arguments.teams, blocks=blocks, teams=teams, threads=threads)
         writer.set(arguments.teams, prefetches=PREFETCHES)
@@ -166,8 +170,8 @@ def _writer(kind: type[Structure], x: View) -> tuple[Writer, int]:
     return writer, batch * m
 
 
-def _teams(width: int, block_threads: int) -> tuple[int, int]:
-    """The threads of a team, which only the width sets, and the teams of a block."""
-    needed = max(LEAST_TEAM, -(-int(width) // abi.NORM_ELEMENTS))
+def _teams(width: int, elements: int, block_threads: int) -> tuple[int, int]:
+    """The threads of a team, whatever the number of rows, and the teams of a block."""
+    needed = max(LEAST_TEAM, -(-int(width) // elements))
     threads = power_of_two(needed) if needed < WARP else -(-needed // WARP) * WARP
     return threads, max(1, block_threads // threads)

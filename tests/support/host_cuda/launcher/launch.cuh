@@ -27,6 +27,8 @@ inline uint32_t __byte_perm(uint32_t low, uint32_t high, uint32_t selectors) {
 
 inline int __float2int_rn(float x) { return std::isnan(x) ? 0 : std::lrint(x); }
 
+inline float rsqrtf(float x) { return 1 / std::sqrt(x); }
+
 inline void atomicMax(uint32_t* word, uint32_t x) { *word = std::max(*word, x); }
 
 inline void __syncthreads() { tc::Fibers::get().meet(0, tc::Fibers::kMostThreads); }
@@ -59,6 +61,9 @@ inline void store_aligned(void* address, uint4 vector) { *static_cast<uint4*>(ad
 inline void store_aligned(void* address, uint2 vector) { *static_cast<uint2*>(address) = vector; }
 
 inline uint4 load_last(const void* address) { return *static_cast<const uint4*>(address); }
+
+// It reads, so that a memory checker sees the address.
+inline void prefetch_to_l2(const void* address) { *static_cast<const volatile char*>(address); }
 
 template <class Work>
 int launch_blocks(const TcHeader&, const Work& work, int64_t blocks,
