@@ -30,6 +30,7 @@ enum TcKind {
   TC_KIND_NORM,
   TC_KIND_NORM_GRAD,
   TC_KIND_HEADS,
+  TC_KIND_GATE,
 };
 enum TcDType {
   TC_BF16 = 1,

@@ -172,6 +172,20 @@ struct TcHeadsArgs {
   TcHeadsPart parts[3];
 };
 
+// hidden = g * sigmoid(alpha * g) * (u + offset), where g = min(gate, limit), and u is up clamped
+// to -limit and limit. `pre` has 2n columns: the gate's and then up's, or the two in turn.
+struct TcGateArgs {
+  static constexpr TcKind kKind = TC_KIND_GATE;
+  TcHeader header;
+  int64_t m, n;
+  int64_t is_interleaved;
+  double alpha, limit, offset;
+  TcMatrix pre, hidden;
+  // If `dots` is present, hidden[i] is scaled by weights[0, i], and `grad` is the gradient of that.
+  // Those of `pre` and of `weights` are then written too.
+  TcMatrix grad, weights, grad_pre, dots;
+};
+
 // How the mirror kernel makes a whole matrix of its source.
 enum TcForm {
   TC_SYMMETRIC,        // The lower triangle, and its mirror image.

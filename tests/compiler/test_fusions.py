@@ -55,7 +55,7 @@ HAND_WRITTEN = {
 }
 LOOKALIKES = {
     "another constant": lambda x: new_gelu(x, cubic=0.0447),
-    "quick gelu": lambda x: x * torch.sigmoid(1.702 * x),
+    "almost quick gelu": lambda x: x * torch.sigmoid(1.7 * x),
     "clamped far away": lambda x: F.silu(x.clamp(max=1000)),
     "rounded by cancellation": lambda x: F.silu((x + 256) - 256),
     "rounded by a cast": lambda x: F.silu(x.to(torch.float8_e4m3fn).to(x.dtype)),

@@ -22,13 +22,14 @@ from tests.support.hf_models import (
 from torch_cutlass import conversion_report, convert
 
 EXPERTS, TOP_K = 4, 2
-NAMES = ["mixtral", "qwen3_moe"]
+NAMES = ["mixtral", "qwen3_moe", "gpt_oss"]
 
 
 def build(name, width=16, layers=1, implementation="eager"):
     sizes = {
         "mixtral": {"num_local_experts": EXPERTS, "intermediate_size": 2 * width},
         "qwen3_moe": {"num_experts": EXPERTS, "moe_intermediate_size": width // 2},
+        "gpt_oss": {"num_local_experts": EXPERTS, "intermediate_size": width, "head_dim": 8},
     }
     config = transformers.AutoConfig.for_model(
         name,
@@ -43,7 +44,11 @@ def build(name, width=16, layers=1, implementation="eager"):
         use_cache=False,
     )
     auto = transformers.AutoModelForCausalLM
-    return auto.from_config(config, experts_implementation=implementation).eval()
+    model = auto.from_config(config, experts_implementation=implementation).eval()
+    for path, parameter in model.named_parameters():
+        if path.endswith("_proj_bias"):  # Large enough for some products to pass gpt-oss's limit.
+            torch.nn.init.normal_(parameter, std=5 if "gate" in path else 1)
+    return model
 
 
 def experts_of(model):
@@ -60,7 +65,7 @@ def assert_alike(ours, model, runs_ours=True):
     with Calls() as calls:
         actual = logits_and_gradients(ours, inputs)
     assert_close(actual, logits_and_gradients(model, inputs), rtol=1e-5, atol=1e-6)
-    assert ("_grouped_gate_grad" in calls.names) == runs_ours
+    assert any(name.endswith("_gate_grad") for name in calls.names) == runs_ours
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -84,7 +89,8 @@ def pin_routing(router, _inputs, outputs):
 @pytest.mark.parametrize("name", NAMES)
 def test_in_bf16_a_model_is_as_accurate_as_pytorch(name, device):
     model = build(name, width=128).bfloat16()
-    model.model.layers[0].mlp.gate.register_forward_hook(pin_routing)
+    block = model.model.layers[0].mlp
+    (block.router if name == "gpt_oss" else block.gate).register_forward_hook(pin_routing)
     inputs = batch_for(model, batch=4, length=50)
     exact = logits_and_gradients(deepcopy(model).double(), inputs)
     ours = convert(deepcopy(model), replace_all=device == "cpu").to(device)
@@ -109,8 +115,9 @@ def test_under_autocast_the_result_keeps_the_tokens_dtype():
     assert_close(out, experts.bfloat16()(x.bfloat16(), ids, weights).float(), rtol=0, atol=0)
 
 
-def test_a_converted_model_compiles_whole():
-    model = build("qwen3_moe").double()
+@pytest.mark.parametrize("name", NAMES[1:])
+def test_a_converted_model_compiles_whole(name):
+    model = build(name).double()
     torch.compiler.reset()
     compiled = torch.compile(converted_copy(model), backend="aot_eager", fullgraph=True)
     inputs = batch_for(model)
@@ -160,9 +167,12 @@ class Clamped(MixtralExperts):
     [
         ("__class__", Doubled, "it has a forward of its own"),
         ("__class__", Clamped, "it has a gate of its own"),
-        ("is_concatenated", False, "it declares is_concatenated=False"),
-        ("has_bias", True, "it declares has_bias=True"),
-        ("act_fn", torch.nn.Tanh(), "its activation is not one of ours"),
+        ("has_post_expert_norm", True, "it declares has_post_expert_norm=True"),
+        (
+            "has_bias",
+            True,
+            "its weights are not in gate_up_proj, down_proj, gate_up_proj_bias and down_proj_bias",
+        ),
     ],
 )
 def test_experts_that_differ_from_ours_are_left(attribute, value, reason):

@@ -103,15 +103,29 @@ def test_activations(activation, result):
 def test_gates_and_gradients(op, index, activation):
     optional = tuple(x.name for x in OPERATIONS[op].epilogue.outputs if x.is_optional)
     call = {"activation": activation, "absent": optional * (index == 2)}
-    run(op, STAGED[index], aligned=index % 2 == 0, **call)
+    run(op, STAGED[index % 4], aligned=index % 2 == 0, **call)
     run(op, "decode", "f16", aligned=index % 2 == 1, batch=(2,), **call)
     run(op, "swapped", aligned=index % 2 == 1, batch=(2,), **call)
+
+
+@pytest.mark.parametrize("tile", [STAGED[2], "swapped", "decode", "blackwell"])
+@pytest.mark.parametrize("absent", [("bias",), ("bias_up",), ("bias", "bias_up")], ids=" ".join)
+def test_a_gate_may_lack_either_bias(tile, absent):
+    counts = run("gated_gemm", tile, activation="silu", absent=absent)
+    assert bool(counts["boxes of 128 bytes"]) or tile != "swapped"
 
 
 @pytest.mark.parametrize("op", ["activation_grad", "gate_grad"])
 def test_inputs_arrive_for_a_tile_that_is_partly_deferred(op):
     counts = run(op, "widest", activation="silu")
     assert 0 < counts["deferred chunks"] < geometry(kernel(op, "cooperative", "128x256")).chunks
+
+
+@pytest.mark.parametrize("tile", ["128x256", "128x192"])
+def test_the_experts_gate_gradient_keeps_to_each_groups_rows(tile):
+    call = plan_calls.gate_grad([21, 21, 170, 173], 180, 264, 16)
+    with warps().in_the_emulator():
+        call.check(call.plan([kernel("grouped_gate_grad", "cooperative", tile)]))
 
 
 @pytest.mark.parametrize("out", [torch.bfloat16, torch.float32, torch.float8_e4m3fn])

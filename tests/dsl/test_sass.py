@@ -71,6 +71,14 @@ def test_a_kernel_uses_wgmma_and_tma_and_spills_nothing(name, objects, tmp_path)
     assert sass.count("WARPGROUP.DEPBAR") <= sass.count("GMMA") // 2
 
 
+def test_the_experts_gate_gradient_spills_little_and_once_for_each_tile(tmp_path):
+    """That costs less than one more chunk that is not deferred."""
+    (spec,) = Manifest(include=["dsl_sm90_grouped_gate_grad_bf16_rr_128x256*"])
+    sass = dump(objects_of([spec])[spec.name], tmp_path)
+    assert sass.count("STL") <= 12
+    assert "STL" not in sass[: sass.rindex("HGMMA")]
+
+
 def innermost_loops(sass):
     lines = re.findall(r"/\*([0-9a-f]{4,})\*/\s+(?:@\S+ )?(.*?);", sass)
     places, last = {int(address, 16): index for index, (address, _) in enumerate(lines)}, -1

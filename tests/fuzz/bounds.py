@@ -15,7 +15,7 @@ from torch import Tensor
 from tests.support.reference import ACTIVATIONS, slope
 from torch_cutlass.testing.reference import rounded
 
-# No activation's first or second derivative is larger.
+# No activation's first or second derivative is larger, but for those of relu2.
 STEEPEST = 1.13
 # What an activation's own arithmetic may lose for each unit of its input, by the result's bytes.
 # Narrow results use a fit that is good to 4e-6, and the others get 16 units in the last place.
@@ -125,6 +125,9 @@ class Arithmetic:
         if self.activation is None:
             return x
         y = ACTIVATIONS[self.activation](x.value)
+        if self.activation == "relu2":
+            y = (rectified := Ball(x.value.relu(), x.radius)).times(rectified)
+            return y.widened(ACTIVATION_ERROR[self.result.itemsize] * y.value)
         y = Ball(y, None if x.radius is None else STEEPEST * x.radius)
         if self.activation == "relu":
             return y
@@ -134,7 +137,8 @@ class Arithmetic:
         value = slope(x.value, self.activation)
         if self.activation == "relu":  # Rounding keeps the sign.
             return Ball(value)
-        moved = Ball(value, None if x.radius is None else STEEPEST * x.radius)
+        steepest = 2 * (x.value > 0) if self.activation == "relu2" else STEEPEST
+        moved = Ball(value, None if x.radius is None else steepest * x.radius)
         return moved.widened(ACTIVATION_ERROR[self.result.itemsize] * (1 + x.value.abs()))
 
     def as_operand(self, gradient: Ball) -> Ball:

@@ -137,12 +137,17 @@ def gated_gemm(build: Builder) -> Problem:
     activation = build.draw.pick("activation", tuple(ACTIVATIONS))
     arithmetic = _arithmetic(build, dtype, a[-1], 2 * longest, activation, is_gated=True)
     split = gate_weights(build, arithmetic, a, b)
+    for name in ("bias_gate", "bias_up") if len(b) > 1 else ():
+        if build.draw.flag(name, 0.3):
+            build.addend(name, b[-1:], dtype)
 
-    def call(a: Tensor, **weights: Tensor) -> Tensor:
-        return torch_cutlass.gated_gemm(a, *split(**weights), activation=activation)
+    def call(a: Tensor, bias_gate=None, bias_up=None, **weights: Tensor) -> Tensor:
+        tensors = a, *split(**weights), bias_gate, bias_up
+        return torch_cutlass.gated_gemm(*tensors, activation=activation)
 
-    def formula(keep: Keep, a, **weights: Tensor) -> tuple[Tensor, Tensor]:
+    def formula(keep: Keep, a, bias_gate=0, bias_up=0, **weights: Tensor) -> tuple[Tensor, Tensor]:
         gate, up = split(**weights)
-        return keep(a) @ gate, keep(a) @ up
+        return keep(a) @ gate + bias_gate, keep(a) @ up + bias_up
 
-    return build.product(call, formula, arithmetic, shape, ("a", "b", "b_up"))
+    leaves = ("a", "b", "b_up", "bias_gate", "bias_up")
+    return build.product(call, formula, arithmetic, shape, leaves)

@@ -126,7 +126,7 @@ def test_backward_multiplies_only_what_is_needed(needs):
     assert_same_bits([x.grad for x in leaves], wanted)
     needs_tokens, _, needs_gate_up, needs_down = needs
     assert calls.names.count("grouped_gemm") == needs_tokens + needs_gate_up + needs_down
-    assert calls.names.count("_grouped_gate_grad") == (needs_tokens or needs_gate_up)
+    assert calls.names.count("_grouped_gate_grad") == 1
     assert not {"slice_backward", "cat", "add", "clone", "copy_", "_sum_rows"} & set(calls.names)
 
 
@@ -152,10 +152,21 @@ def test_temporaries_are_freed_as_early_as_they_can_be():
     grad = torch.randn_like(tokens)
     with PeakBytes() as memory:
         step(module, tokens, ids, weights, grad)
-    # The gradient of gate_up_proj, the operands of both weights' gradients, and two token matrices.
-    rows = count * k
-    elements = module.gate_up_proj.numel() + rows * (2 * width + 3 * inner) + 2 * tokens.numel()
+    # Both weights' gradients, the operands of the last, and two token matrices.
+    gradients = sum(x.numel() for x in module.parameters())
+    elements = gradients + count * k * (width + 2 * inner) + 2 * tokens.numel()
     assert 8 * elements <= memory.peak < 8 * (elements + tokens.numel())
+
+
+def test_training_keeps_two_products_for_each_choice():
+    count, k, inner = 64, 3, 48
+    module, saved = layer(4, 128, inner), []
+    tokens, ids, weights = routed(module, count, k=k)
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+        module(tokens.requires_grad_(), ids, weights.requires_grad_())
+    given = {x.data_ptr() for x in (tokens, weights, *module.parameters())}
+    own = [x for x in saved if x.is_floating_point() and x.data_ptr() not in given]
+    assert sum(x.numel() for x in own) == count * k * 2 * inner
 
 
 def test_a_retained_graph_and_checkpointing_give_the_same_bits():
@@ -220,7 +231,10 @@ def test_autocast_lowers_all_but_the_routing_weights(dtype, device):
         out = module(tokens, ids, weights)
     gradients = torch.autograd.grad(out, leaves, grad)
     expected, *narrow = step(module.to(dtype), tokens.to(dtype), ids, weights, grad)
-    assert_same_bits([out, *gradients], [expected, *(x.float() for x in narrow)])
+    assert_same_bits([out, *gradients[:2]], [expected, *(x.float() for x in narrow[:2])])
+    for gradient, rounded in zip(gradients[2:], narrow[2:], strict=True):
+        assert_same_bits(gradient.to(dtype), rounded)
+        assert not torch.equal(gradient, rounded.float())  # It left its GEMM in FP32.
 
 
 def test_one_compiled_graph_takes_any_number_of_tokens(device):

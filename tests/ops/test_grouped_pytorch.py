@@ -28,7 +28,11 @@ each_sample = pytest.mark.parametrize("sample", GROUPED, ids=str)
 
 @each_sample
 def test_derivatives_of_each_input_and_of_all_match_finite_differences(sample):
-    ours, _, inputs = sample.of_floats()
+    function, _, inputs = sample.of_floats()
+
+    def ours(*tensors):  # gradcheck's fast mode fails if only some results have a gradient.
+        return torch.cat([x.flatten() for x in function(*tensors)])
+
     for trained in [*([x] for x in inputs), inputs]:
         for x in inputs:
             x.requires_grad_(any(x is y for y in trained))

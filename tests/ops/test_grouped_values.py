@@ -187,8 +187,13 @@ def test_the_private_ops(fields, family_device):
     through = looped(grad.double(), b.double(), offs).cpu()
     for x in (grad, *saved):
         x[-case.spare :] = torch.nan
-    joined = ops._grouped_gate_grad(grad, b, offs, *saved, activation="relu")
-    assert_exact(joined, torch.cat([through * up * (gate > 0), through * gate.relu()], 1))
+    weights = torch.tensor([0.5, 0, -2]).repeat(len(index))[: len(index)]
+    flow, hidden = through * weights[:, None], gate.relu() * up
+    tensors = grad, b, offs, *saved, weights.to(family_device)
+    joined, dots, weighted = ops._grouped_gate_grad(*tensors, activation="relu")
+    assert_exact(joined, torch.cat([flow * up * (gate > 0), flow * gate.relu()], 1))
+    assert_exact(dots, (through * hidden).sum(1))
+    assert_exact(weighted, hidden * weights[:, None])
 
 
 @pytest.mark.parametrize("recipes", list(product(A_BLOCKS, B_BLOCKS)), ids="-".join)

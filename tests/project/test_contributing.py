@@ -22,10 +22,11 @@ a, b = (torch.empty(x, 4096, dtype=torch.bfloat16, device="meta") for x in (1024
 assert "128x208" in torch_cutlass.explain("gemm", a, b.T, gpu="H100").kernel
 
 x, eye = torch.tensor([[-2.0, 3.0]], requires_grad=True), torch.eye(2)
-y = torch_cutlass.gemm(x, eye, activation="relu2")
-assert y.tolist() == [[0, 9]]
-assert torch.autograd.grad(y.sum(), x)[0].tolist() == [[0, 6]]
-assert forms(LINEAR, "out", (0,))[call("relu", variable(0)) * call("relu", variable(0))] == "relu2"
+y = torch_cutlass.gemm(x, eye, activation="relu3")
+assert y.tolist() == [[0, 27]]
+assert torch.autograd.grad(y.sum(), x)[0].tolist() == [[0, 27]]
+relu = call("relu", variable(0))
+assert forms(LINEAR, "out", (0,))[relu * relu * relu] == "relu3"
 
 x = torch.full((2, 3), 300, dtype=torch.int16)
 assert torch_cutlass.gemm(x, x.T).tolist() == [[270000] * 2] * 2

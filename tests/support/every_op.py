@@ -82,7 +82,7 @@ SAMPLES = [
     Sample("_gemm_saving", [A, B, BIAS], {"activation": "gelu"}),
     Sample("linear", [A, WEIGHT, BIAS]),
     Sample("gated_gemm", [A, B, B]),
-    Sample("_gated_gemm_saving", [A, B, B]),
+    Sample("_gated_gemm_saving", [A, B, B, BIAS, BIAS]),
     _WithSilu("_activation_grad", [A, B, PRODUCT]),
     _WithSilu("_activation_bias_grad", [A, B, PRODUCT]),
     _WithSilu("_gate_grad", [A, B, PRODUCT, PRODUCT]),
@@ -184,7 +184,8 @@ class GroupedSample:
 def _with_gate_and_up(tensors):
     a, b, offs = tensors.values()
     gate, up = (normal(len(a), b.shape[2], dtype=a.dtype) for _ in range(2))
-    return {"grad": a, "b": b, "offs": offs, "gate": gate, "up": up}
+    weights = normal(len(a), dtype=torch.promote_types(a.dtype, torch.float32))
+    return {"grad": a, "b": b, "offs": offs, "gate": gate, "up": up, "weights": weights}
 
 
 _small = partial(Grouped, sizes=(2, 0, 3), spare=1, m=2, n=3, k=4)
@@ -220,6 +221,10 @@ WITHOUT_SAMPLES = {
     "_combine_rows_grad",
     "_sort_by_expert",
     "_experts",
+    "_clamped_experts",
+    "_clamped_gate",
+    "_clamped_gate_grad",
+    "_sum_choices",
     "_epilogue",
     *DERIVED,
 }

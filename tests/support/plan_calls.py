@@ -46,7 +46,9 @@ class Call:
         results = run_plan(plan, self.tensors)
         assert all(result.is_contiguous() for result in results)
         dtype = self.arguments.get("out_dtype") or results[0].dtype
-        torch.testing.assert_close(results, [x.to(dtype) for x in self.exact], rtol=0, atol=0)
+        # Beside a matrix, a vector holds sums in FP32.
+        exact = [x.to(torch.float32 if x.dim() < results[0].dim() else dtype) for x in self.exact]
+        torch.testing.assert_close(results, exact, rtol=0, atol=0)
 
     def check_each_kind(self, specs, gpu):
         """The planner's pick, and one plan for each kind of kernel and of schedule."""
@@ -121,5 +123,5 @@ def ragged_k(ends, *sizes, bias=False, **others):
 
 
 def gate_grad(ends, *sizes):
-    names, relu = ("grad", "b", "offs", "gate", "up"), {"activation": "relu"}
+    names, relu = ("grad", "b", "offs", "gate", "up", "weights"), {"activation": "relu"}
     return _grouped("_grouped_gate_grad", ends, sizes, names, Storage(layout="rr"), relu)

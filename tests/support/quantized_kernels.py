@@ -1,6 +1,6 @@
 """Tests of the quantize and expand entries, for a subclass to run on a device."""
 
-from ctypes import c_int64
+from ctypes import c_double, c_int64
 from itertools import product
 
 import pytest
@@ -84,7 +84,10 @@ class NarrowKernels:
             guards.append(is_intact)
         for step in plan.steps:
             for each in step.relocations:
-                address = tensors[each.source].data_ptr()
+                if isinstance(given := tensors[each.source], float):
+                    c_double.from_buffer(step.arguments, each.position).value = given
+                    continue
+                address = given.data_ptr()
                 c_int64.from_buffer(step.arguments, each.position).value += address
             assert self.status(step.entry, step.arguments) == 0
         assert all(is_intact() for is_intact in guards), plan

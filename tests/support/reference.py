@@ -18,6 +18,8 @@ ACTIVATIONS = {
     "gelu": F.gelu,
     "gelu_tanh": partial(F.gelu, approximate="tanh"),
     "silu": F.silu,
+    "relu2": lambda x: F.relu(x).square(),
+    "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
 }
 # These keep their dtypes, which say what they hold.
 _STORED = ("offs", "index", "meta")
@@ -80,8 +82,9 @@ def _gated(gate, up, activation):
     return activated(gate, activation) * up, gate, up
 
 
-def gated_gemm_saving(a, b_gate, b_up, activation="silu"):
-    return _gated(a @ b_gate, a @ b_up, activation)
+def gated_gemm_saving(a, b_gate, b_up, bias_gate=None, bias_up=None, activation="silu"):
+    pairs = (b_gate, bias_gate), (b_up, bias_up)
+    return _gated(*(a @ b if bias is None else a @ b + bias for b, bias in pairs), activation)
 
 
 def gated_gemm(*tensors, **others):
@@ -116,7 +119,7 @@ def mlp(x, up_weight, up_bias, down_weight, down_bias, activation):
 
 
 def gated_mlp(x, gate_weight, up_weight, down_weight, activation):
-    return linear(gated_gemm(x, gate_weight.T, up_weight.T, activation), down_weight)
+    return linear(gated_gemm(x, gate_weight.T, up_weight.T, activation=activation), down_weight)
 
 
 realign = torch.clone
@@ -188,8 +191,27 @@ def grouped_gated_gemm_saving(a, b, offs, b_up, index=None, activation=None):
     return _gated(gate, up, activation or "silu")
 
 
-def grouped_gate_grad(grad, b, offs, gate, up, activation):
-    return torch.cat(_through_gate(grouped_gemm(grad, b, offs), gate, up, activation), 1)
+def grouped_gate_grad(grad, b, offs, gate, up, weights, activation):
+    in_group = torch.arange(len(grad), device=grad.device) < group_bounds(offs, len(grad))[-1]
+    flow, scale = grouped_gemm(grad, b, offs), (weights * in_group)[:, None]
+    hidden = activated(gate, activation) * up
+    joined = torch.cat(_through_gate(flow * scale, gate, up, activation), 1)
+    return joined, (flow * hidden).sum(1), hidden * scale
+
+
+def _gate_and_up(pre, is_interleaved):
+    return (pre[..., ::2], pre[..., 1::2]) if is_interleaved else pre.tensor_split(2, -1)
+
+
+def clamped_gate(pre, alpha, limit, offset, is_interleaved):
+    gate, up = _gate_and_up(pre, is_interleaved)
+    gate = gate.clamp(max=limit)
+    return (up.clamp(-limit, limit) + offset) * (gate * torch.sigmoid(gate * alpha))
+
+
+def clamped_gate_grad(grad, pre, weights, *form, **named):
+    hidden, backward = torch.func.vjp(lambda x: clamped_gate(x, *form, **named), pre)
+    return *backward(grad * weights[:, None]), (grad * hidden).sum(1), hidden * weights[:, None]
 
 
 def syr2k(a, b, c=None, hermitian=False, **scalars):

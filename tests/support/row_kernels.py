@@ -1,10 +1,11 @@
-"""Tests of the route, take and combine entries, for a subclass to run on a device."""
+"""Tests of the route, take, combine and gate entries, for a subclass to run on a device."""
 
 from itertools import accumulate, pairwise, product
 
 import pytest
 import torch
 
+from tests.support import reference
 from tests.support.quantized_kernels import SOURCES, UNWRITTEN
 from tests.support.support_kernels import REFUSED, matrix
 from torch_cutlass.catalog import abi
@@ -87,9 +88,9 @@ class RowKernels:
         assert is_intact()
 
     def run_op(self, name, **arguments):
-        tensors = {key: self.moved(x) for key, x in arguments.items() if x is not None}
+        tensors = {key: self.moved(x) for key, x in arguments.items() if torch.is_tensor(x)}
         problem = OPERATORS[name].pose(arguments | {k: Operand.of(x) for k, x in tensors.items()})
-        return [x.cpu() for x in self.run_plan(problem.plan(GPUS["H100"]), tensors)]
+        return [x.cpu() for x in self.run_plan(problem.plan(GPUS["H100"]), arguments | tensors)]
 
     def check_op(self, name, **arguments):
         expected = getattr(torch.ops.cutlass, name)(**arguments)
@@ -195,6 +196,27 @@ class RowKernels:
         positions = torch.tensor([[0, 1, 2], [0, 2, 1], [3, 1, 1]])
         (out,) = self.run_op("_combine_rows", x=x, positions=positions, weights=None)
         assert out[:, 0].tolist() == [0, 1, 258]
+
+    @pytest.mark.parametrize("dtype", SOURCES, ids=str)
+    @pytest.mark.parametrize("is_interleaved", [False, True])
+    @pytest.mark.parametrize("n", [0, 1, 5, 12, 1031, 2880])
+    def test_the_clamped_gate_and_its_gradient(self, dtype, is_interleaved, n):
+        """Many values are at the limit itself, where a gradient passes."""
+        form = {"alpha": 1.7, "limit": 1.5, "offset": 1.0, "is_interleaved": is_interleaved}
+        pre, grad = small_integers(3, 2 * n, dtype=dtype) / 4, small_integers(3, n, dtype=dtype)
+        pre[2, :1], weights = -200, torch.tensor([0.5, 0, 0, 0, -2, 0])[::2]
+        exact = [reference.clamped_gate(pre.double(), **form)]
+        exact += reference.clamped_gate_grad(*(x.double() for x in (grad, pre, weights)), **form)
+        for each, flow in zip(layouts(pre), layouts(grad), strict=True):
+            results = self.run_op("_clamped_gate", pre=each, **form)
+            tensors = {"grad": flow, "pre": each, "weights": weights}
+            results += self.run_op("_clamped_gate_grad", **tensors, **form)
+            for result, value in zip(results, exact, strict=True):
+                margin = 1e-6 * (n if result.dim() == 1 else 10)
+                unit = torch.finfo(result.dtype).eps
+                torch.testing.assert_close(
+                    result.double(), value, rtol=max(unit, 1e-6), atol=margin
+                )
 
     def test_a_dot_product_does_not_depend_on_layout(self):
         grad, x = torch.randn(2, 3, 1500).half()

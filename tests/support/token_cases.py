@@ -22,6 +22,7 @@ def token_cases(n, k):
     experts, offs = empty(GROUPS, n, k).mT, empty(GROUPS, dtype=torch.int32)
     experts8 = empty(GROUPS, n, k, dtype=E4M3).mT
     silu = {"activation": "silu"}
+    clamped = {"alpha": 1.7, "limit": 7.0, "offset": 1.0, "is_interleaved": True}
 
     norm, gain = (1e-6, False, 0.0, 1.0), empty(64)
 
@@ -51,6 +52,7 @@ def token_cases(n, k):
         "weight gradient": ("gemm", {}, lambda t: (empty(t, n).T, empty(t, k))),
         "accumulation": ("gemm_", {}, lambda t: (w32, empty(t, n).T, empty(t, k))),
         "gate": ("gated_gemm", {}, lambda t: (empty(t, k), w.T, up.T)),
+        "gate, biases": ("gated_gemm", {}, lambda t: (empty(t, k), w.T, up.T, bias, bias)),
         "gate, saving": ("_gated_gemm_saving", {}, lambda t: (empty(t, k), w.T, up.T)),
         "gate gradient": ("_gate_grad", silu, lambda t: (empty(t, n), w, empty(t, k), empty(t, k))),
         "bias gradient": ("_activation_bias_grad", silu, lambda t: (empty(t, n), w, empty(t, k))),
@@ -88,6 +90,17 @@ def token_cases(n, k):
             lambda t: (fp8(t, k), experts8, offs, None, None, wide(t), wide(GROUPS, n)),
         ),
         "experts' gradient": ("grouped_gemm", {}, lambda t: (empty(t, n).T, empty(t, k), offs)),
+        "experts' gate gradient": (
+            "_grouped_gate_grad",
+            silu,
+            lambda t: (empty(t, k), experts, offs, empty(t, n), empty(t, n), wide(t)),
+        ),
+        "clamped gate": ("_clamped_gate", clamped, lambda t: (empty(t, n),)),
+        "clamped gate gradient": (
+            "_clamped_gate_grad",
+            clamped,
+            lambda t: (empty(t, n), empty(t, 2 * n), wide(t)),
+        ),
         "take": ("_take_rows", {}, lambda t: (empty(t + 1, k), index(2 * t))),
         "combine": ("_combine_rows", {}, lambda t: (empty(2 * t, k), index(t, 2), wide(t, 2))),
         "norm": (

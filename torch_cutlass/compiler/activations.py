@@ -22,7 +22,7 @@ _SAVING: dict[OpOverload, OpOverload] = {GEMM: GEMM_SAVING, GROUPED_GEMM: GROUPE
 
 def fuse_activation(product: Product, subgraph: Subgraph) -> None:
     node = product.node
-    if (match := subgraph.match(LINEAR)) is None:
+    if (match := _longest_activation(node, subgraph)) is None:
         return
     escaping = subgraph.escaping(match.results, [node])
     if reason := _why_unfused(subgraph, match, escaping):
@@ -35,6 +35,16 @@ def fuse_activation(product: Product, subgraph: Subgraph) -> None:
     op = _SAVING[node.target] if escaping else node.target
     call = insert(node, op, *node.args, **node.kwargs, activation=match.activation)
     subgraph.substitute(match, call, [product], str(match.activation))
+
+
+def _longest_activation(product: Node, subgraph: Subgraph) -> Match | None:
+    """A squared ReLU starts with a ReLU, which is fused alone only if the whole cannot be."""
+    matches = list(subgraph.matches(LINEAR))
+    for match in matches:
+        escaping = subgraph.escaping(match.results, [product])
+        if match.activation == "relu2" and not _why_unfused(subgraph, match, escaping):
+            return match
+    return next(iter(matches), None)
 
 
 def fuse_gate(gate: Product, subgraph: Subgraph, products: Mapping[Node, Product]) -> None:

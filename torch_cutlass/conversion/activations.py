@@ -30,11 +30,11 @@ _STRAIGHT_OPCODES = (
     *("RESUME", "RETURN_VALUE", "NOP", "EXTENDED_ARG"),
 )
 _ELEMENTWISE = {
-    *("add", "sub", "rsub", "mul", "div", "truediv", "neg", "pow"),
+    *("add", "sub", "rsub", "mul", "div", "truediv", "neg", "pow", "square"),
     *("tanh", "erf", "sigmoid", *FORMULAS),
 }
 # Those of them that CUDA's autocast runs in FP32.
-_UPCASTING = {"pow"}
+_UPCASTING = {"pow", "square"}
 _PURE_GLOBALS = (
     math.pi,
     math.sqrt,

@@ -15,10 +15,10 @@ from ..nn.converted.wrappers import has_instance_forward
 from ..nn.float8_linear import Float8Conv1D, Float8Layer, Float8Linear
 from ..nn.linear import Linear
 from ..nn.quantized_layer import QuantizedLayer
-from .activations import Activation
 from .blocks import fuse_block, why_class_must_stay
 from .declared_experts import ConvertedExperts, declared_experts, prove_experts
 from .exclusion import EXCLUDED, apply_exclusions, excluded_modules, is_left_out
+from .expert_gates import GateProof
 from .fusions import Settings
 from .precisions import PRECISIONS, prepare_precision
 
@@ -111,7 +111,7 @@ def _children_first(module: nn.Module, seen: dict[nn.Module, bool]) -> list[nn.M
 
 def _convert_experts(model: nn.Module, replace_all: bool) -> None:
     for _, experts, outcome in experts_of(model):
-        if isinstance(outcome, Activation):
+        if isinstance(outcome, GateProof):
             if not isinstance(experts, ConvertedExperts):
                 change_class(experts, ConvertedExperts)
             vars(experts).update(cutlass_activation=outcome, cutlass_replace_all=replace_all)
@@ -151,8 +151,8 @@ def linear_layers(
             yield name, layer, None if is_converted else why_class_must_stay(layer)
 
 
-def experts_of(model: nn.Module) -> Iterator[tuple[str, nn.Module, Activation | str]]:
-    """Each module of Hugging Face's experts, with its activation or why it cannot be converted."""
+def experts_of(model: nn.Module) -> Iterator[tuple[str, nn.Module, GateProof | str]]:
+    """Each module of Hugging Face's experts, with its gate or why it cannot be converted."""
     for name, experts in declared_experts(model):
         # FSDP2 may have put a class of its own over ours.
         original, _ = getattr(experts, "cutlass_replaces", None) or (type(experts), None)

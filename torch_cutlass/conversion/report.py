@@ -19,10 +19,10 @@ from ..nn.converted.wrappers import WeightsAsCalled, hides_class_forward
 from ..nn.float8_linear import Float8Conv1D, Float8Layer, Float8Linear
 from ..nn.int4_linear import Int4Layer
 from ..nn.quantized_layer import QuantizedLayer
-from .activations import Activation
 from .blocks import outcomes_of, runs_program, settings_of
 from .convert import OWN_FORWARD, check_model, experts_of, linear_layers
-from .declared_experts import ConvertedExperts
+from .declared_experts import ConvertedExperts, parameter_names
+from .expert_gates import GateProof
 from .fusions import Input
 from .rewriting.program import Program, Segment
 
@@ -102,15 +102,15 @@ def _why_pytorch_runs(layer: nn.Module, seen: WeightsAsCalled) -> str | None:
     return layer.why_intercepted() or why_keep(weight, weight, layer.bias, *settings)
 
 
-def _why_experts_stay(x: nn.Module, proof: Activation | str, seen: WeightsAsCalled) -> str | None:
+def _why_experts_stay(x: nn.Module, proof: GateProof | str, seen: WeightsAsCalled) -> str | None:
     if isinstance(proof, str):
         return proof
     if not isinstance(x, ConvertedExperts):
         return "it has not been converted"
     if type(x).forward is not ConvertedExperts.forward:
         return OWN_FORWARD
-    gate_up = seen(x, x.gate_up_proj)
-    return x.why_pytorch_runs(gate_up, gate_up, seen(x, x.down_proj))
+    parameters = [seen(x, getattr(x, name)) for name in parameter_names(x)]
+    return x.why_pytorch_runs(parameters[0], *parameters)
 
 
 def _precision_entries(name: str, layer: nn.Module) -> Iterator[Entry]:

@@ -15,7 +15,7 @@ from .views import View, packed_strides
 
 # Entries that the launcher itself exports.
 COPY, FINISH, CLEAR, QUANTIZE, EXPAND = "copy", "finish", "clear", "quantize", "expand"
-ROUTE, TAKE, COMBINE = "route", "take", "combine"
+ROUTE, TAKE, COMBINE, GATE = "route", "take", "combine", "gate"
 MIRROR, NIBBLES = "mirror", "nibbles"
 NORM, NORM_GRAD, HEADS = "norm", "norm_grad", "heads"
 LAUNCHER_ENTRIES = (
@@ -30,6 +30,7 @@ LAUNCHER_ENTRIES = (
     ROUTE,
     TAKE,
     COMBINE,
+    GATE,
     MIRROR,
     NIBBLES,
 )

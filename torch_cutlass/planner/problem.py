@@ -83,7 +83,7 @@ class Problem:
     inputs: Mapping[str, View | None] = field(default_factory=dict, hash=False)
     # The optional outputs to write.
     wanted: tuple[str, ...] = ()
-    # If `operation` is "epilogue".
+    # If `operation` is "epilogue", or its grouped form has an epilogue of its own.
     custom: Epilogue | None = None
     # The tensor to write in place.
     out: View | None = None
@@ -97,7 +97,7 @@ class Problem:
     weight_k: int | None = None
     # For gemm, gated_gemm, gate_grad and scaled_gemm.
     groups: Groups | None = None
-    # Whether the two results of gate_grad are one, with the columns of both side by side.
+    # Whether the first two results of gate_grad are one, with the columns of both side by side.
     joins_results: bool = False
 
     @property

@@ -1,11 +1,13 @@
-"""The emulated `route`, `take` and `combine`, and a grouped launch as one plain launch a group."""
+"""The emulated `route`, `take`, `combine` and `gate`, and a grouped launch as plain ones."""
 
 from itertools import groupby, pairwise
 
 import torch
 
+from tests.support import reference
 from tests.support.emulator.memory import TORCH_DTYPES, check_layout, element_bytes
 from torch_cutlass.catalog import abi
+from torch_cutlass.catalog.epilogues.graph import COLUMN
 from torch_cutlass.catalog.geometry import geometry
 
 
@@ -102,6 +104,20 @@ def run_combine(memory, args):
     memory.write(args.out, total)
 
 
+def run_gate(memory, args):
+    form = args.alpha, args.limit, args.offset, bool(args.is_interleaved)
+    pre = memory.read(args.pre, (1, args.m, 2 * args.n))[0]
+    results = {"hidden": reference.clamped_gate(pre, *form)}
+    if args.dots.data:
+        grad = memory.read(args.grad, (1, args.m, args.n))[0]
+        weights = memory.read(args.weights, (1, 1, args.m)).flatten()
+        grad_pre, dots, hidden = reference.clamped_gate_grad(grad, pre, weights, *form)
+        results = {"grad_pre": grad_pre, "dots": dots[None], "hidden": hidden}
+    for name, value in results.items():
+        if value.numel():
+            memory.write(getattr(args, name), value[None])
+
+
 def check_schedule(memory, spec, args, room):
     schedule, workspace = args.schedule, args.groups.workspace
     assert schedule.workers > 0
@@ -153,7 +169,8 @@ def gathered(memory, args):
 
 
 def outputs_of(spec, args):
-    matrices = (spec.epilogue.field(args.epilogue, x.name) for x in spec.epilogue.outputs)
+    outputs = (x for x in spec.epilogue.outputs if not x.reduction)
+    matrices = (spec.epilogue.field(args.epilogue, x.name) for x in outputs)
     return [matrix for matrix in matrices if matrix.data]
 
 
@@ -195,7 +212,7 @@ def plain_launches(memory, spec, args):
     assert 0 < args.batch <= 1024
     assert 0 < min(args.m, args.n, args.k) <= max(args.m, 2 * args.n, args.k) < 1 << 30
     assert spec.gathers or not args.groups.index.data
-    assert not spec.epilogue.reductions
+    assert all(x.kind == COLUMN and spec.ragged == "m" for x in spec.epilogue.reductions)
     check_layout(args.b, (args.batch, args.k, args.n), spec.layout[1], tma=True)
     if spec.ragged == "k" and spec.family == "dsl":
         check_zero_fill(memory, spec, args)

@@ -21,7 +21,7 @@ from torch_cutlass.runtime.settings import forget_plans
 GPU = GPUS["H100"]
 SPECS = {spec.name: spec for spec in Manifest(archs=[GPU.arch])}
 KINDS = (abi.GemmArgs, abi.FinishArgs, abi.CopyArgs, abi.ClearArgs, abi.ExpandArgs)
-KINDS += (abi.RouteArgs, abi.TakeArgs, abi.CombineArgs)
+KINDS += (abi.RouteArgs, abi.TakeArgs, abi.CombineArgs, abi.GateArgs)
 STRUCTS = {kind.KIND: kind for kind in KINDS}
 Entry = CFUNCTYPE(c_int, c_void_p)
 _libraries = []

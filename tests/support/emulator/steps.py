@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 
 from tests.support.emulator.epilogues import check_dsl_epilogue, run_epilogue
-from tests.support.emulator.groups import plain_launches, run_combine, run_route, run_take
+from tests.support.emulator.groups import plain_launches, run_combine, run_gate, run_route, run_take
 from tests.support.emulator.memory import (
     TORCH_DTYPES,
     Memory,
@@ -118,11 +118,15 @@ def run_cutlass(memory, spec, args, product):
 
 
 def run_gemm(memory, spec, args):
-    if spec.ragged:
-        plain = replace(spec, op=spec.dense_op, gathers=False)
-        for part in plain_launches(memory, spec, args):
-            run_gemm(memory, plain, part)
+    if not spec.ragged:
+        run_plain(memory, spec, args)
         return
+    plain = replace(spec, op=spec.dense_op, gathers=False)
+    for part in plain_launches(memory, spec, args):
+        run_plain(memory, plain if plain.epilogue == spec.epilogue else spec, part)
+
+
+def run_plain(memory, spec, args):
     assert not any(bytes(args.groups))
     assert args.epilogue.bias.batch_stride == 0
     assert 0 < min(args.batch, args.m, args.n) <= max(args.batch, args.m, args.n) <= 1 << 30
@@ -221,6 +225,7 @@ def run_step(entry, spec, arguments, bounds=None):
         "route": (abi.RouteArgs, run_route),
         "take": (abi.TakeArgs, run_take),
         "combine": (abi.CombineArgs, run_combine),
+        "gate": (abi.GateArgs, run_gate),
     }.get(entry, (abi.GemmArgs, lambda memory, args: run_gemm(memory, spec, args)))
     header = arguments.header
     assert (header.version, header.kind) == (abi.VERSION, kind.KIND)

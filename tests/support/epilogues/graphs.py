@@ -4,7 +4,6 @@ from functools import cache, partial
 from itertools import product
 from random import Random
 
-from torch_cutlass.catalog.epilogues.activations import FORMULAS
 from torch_cutlass.catalog.epilogues.graph import (
     ACCUMULATOR,
     BYTE_TYPES,
@@ -55,7 +54,10 @@ STEPS = (
     *(_unary(op, _positive) for op in ("sqrt", "rsqrt", "log", "log1p")),
     *(_unary(op, lambda x: apply("minimum", x, 2)) for op in ("exp", "expm1")),
     *(_unary("round", value=dtype) for dtype in ("bf16", "f16")),
-    *(_unary("activate", value=name) for name in (None, *FORMULAS)),
+    _unary("activate"),
+    lambda x, y: apply("activate", x, value="relu") + apply("activate", y * 0.25, value="relu2"),
+    *(_unary("activate", value=name) for name in ("gelu", "gelu_tanh")),
+    lambda x, y: apply("activate", x, value="silu") + apply("activate", y, value="quick_gelu") / 4,
     lambda x, y: apply("activate_grad", y, x) + x,
     lambda x, y: apply("activate_grad", x, y, value="gelu"),
     lambda x, y: x / _positive(y),

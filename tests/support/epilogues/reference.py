@@ -34,6 +34,7 @@ SMOOTH = {
     "gelu": F.gelu,
     "gelu_tanh": partial(F.gelu, approximate="tanh"),
     "silu": F.silu,
+    "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
 }
 # Of a normal probability, in a kernel whose result is rounded to 16 bits.
 NARROW_FIT_ERROR = 4e-6
@@ -75,6 +76,8 @@ def _activated(name, x, error, is_slope):
         function = torch.relu if name else torch.clone
         slope = (lambda end: (end > 0).double()) if name else torch.ones_like
         return tuple(map(slope if is_slope else function, x))
+    if name == "relu2":
+        return _outwards(*(2 * end.relu() if is_slope else end.relu() ** 2 for end in x), 1)
     middle, radius = _middle(x)
     with torch.enable_grad():
         value = SMOOTH[name](middle.requires_grad_())

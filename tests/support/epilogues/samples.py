@@ -150,7 +150,9 @@ def random_call(seed):
     """The activation and the absent outputs of that seed's epilogue."""
     epilogue = random_epilogue(seed)
     return {
-        "activation": list(FORMULAS)[seed // 3 % 4] if epilogue.takes_activation else None,
+        "activation": list(FORMULAS)[seed // 3 % len(FORMULAS)]
+        if epilogue.takes_activation
+        else None,
         "absent": tuple(x.name for x in epilogue.outputs if x.is_optional and seed % 4 == 3),
     }
 

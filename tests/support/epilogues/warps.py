@@ -195,7 +195,7 @@ class Warps:
             for chunk in self._flow.loop(epilogue.first_deferred.value, shape.chunks):
                 self.counts["deferred chunks"] += 1
                 assert len(list(epilogue.finish_deferred(chunk))) == self._staged.PHASES
-            origin = self._load("groups").Origin(Int32(row), Int32(column), Int32(batch))
+            origin = self._load("groups").Origin(*map(Int32, (row, column, batch, 0, m)))
             epilogue.begin(origin, Int32(first_row))
             if is_complete:
                 epilogue.request_inputs()

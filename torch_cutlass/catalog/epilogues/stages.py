@@ -48,6 +48,11 @@ class Stages(NamedTuple):
         """Whether the products may be rounded to 16 bits before anything else."""
         return self.can_defer and self.tile.is_empty and self.chunk.is_empty
 
+    @property
+    def only_adds_biases(self) -> bool:
+        """Whether nothing but optional row vectors comes before that rounding."""
+        return self.can_defer and self.tile.may_be_skipped and self.chunk.is_empty
+
 
 @cache
 def stages(epilogue: Epilogue) -> Stages:

@@ -14,7 +14,6 @@ from typing import Any, TypeAlias
 from cutlass import Boolean, Float32, Int32
 
 from ...catalog.dtypes import DTYPES, HALF_TYPES
-from ...catalog.epilogues.activations import CODES
 from ...catalog.epilogues.evaluation import evaluate, on_pairs
 from ...catalog.epilogues.graph import (
     ACCUMULATOR,
@@ -31,9 +30,9 @@ from ...catalog.epilogues.stages import Stage, stages
 from ...catalog.spec import KernelSpec
 from .. import ptx
 from ..arguments import Record, is_present, is_wide
-from ..control_flow import Registers, Value, branches, cases, when
+from ..control_flow import Registers, Value, branches, when
 from ..fp32_math import INTEGER_OPS, OPS, Number
-from .activations import activation_ops
+from .activations import activation_ops, switch
 
 Pair: TypeAlias = tuple[Any, ...]
 # Gives the pair of each index.
@@ -204,11 +203,12 @@ class Lowering:
     def _ops(self, result: str) -> Mapping[str, Callable[..., Any]]:
         is_wide = result not in HALF_TYPES or not self.stages.can_defer
         is_integer = self.args.arithmetic == "s32"
-        return INTEGER_OPS if is_integer else {**OPS, **activation_ops(is_wide)}
+        code = self.args.epilogue.activation
+        return INTEGER_OPS if is_integer else {**OPS, **activation_ops(is_wide, code)}
 
     def _activations(self, nodes: Sequence[Node]) -> Iterator[str | None]:
         """A run-time switch, if one of these takes the call's activation."""
         takes_it = any(node.op.startswith("activate") and not node.value for node in nodes)
         if not takes_it or self.args.arithmetic == "s32":
             return iter([None])
-        return cases(self.args.epilogue.activation, [(code, name) for name, code in CODES.items()])
+        return switch(self.args.epilogue.activation)

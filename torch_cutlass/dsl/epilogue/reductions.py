@@ -56,9 +56,17 @@ class Reduction:
             ptx.store("global", address, total, only_if=is_writer & (own < Int32(self._args.n)))
 
     def over_columns(
-        self, at: Coordinates, values: Sequence[Value], first_column: Value, is_last: Value
+        self,
+        at: Coordinates,
+        values: Sequence[Value],
+        first_column: Value,
+        is_last: Value,
+        end: Value,
     ) -> None:
-        """The chunks of a strip come in order, from the tile's `first_column` on."""
+        """The chunks of a strip come in order, from the tile's `first_column` on.
+
+        The rows from `end` on are past the matrix, or another group's.
+        """
         (column, row, batch), lane = at, cute.arch.lane_idx()
         columns_left = Int32(self._args.n) - column - (lane & 3) * 2
         values = [self._masked(x, columns_left > i // 4 * 8 + i % 2) for i, x in enumerate(values)]
@@ -72,7 +80,7 @@ class Reduction:
                     total = self._combine(total, cute.arch.shuffle_sync_bfly(total, bit))
                 own = row + (lane >> 2) + 8 * below
                 address = address_of(self._matrix, batch, own, first_column // self._columns, 32)
-                ptx.store("global", address, total, only_if=is_writer & (own < Int32(self._args.m)))
+                ptx.store("global", address, total, only_if=is_writer & (own < end))
             self._running.write([self._neutral] * 2)
 
     def _masked(self, value: Value, is_inside: Value) -> Value:

@@ -339,8 +339,13 @@ class StagedEpilogue:
             if output.kind == ROW:
                 self._reductions[output].over_rows(at, values)
             else:
-                is_last = self._strip_of(chunk)[1] == self._strip_chunks - 1
-                self._reductions[output].over_columns(at, values, self._origin.read()[0], is_last)
+                (strip, index), (column, row, last) = self._strip_of(chunk), self._origin.read()
+                batch, end = (0, last) if self._window else (last, Int32(self._args.m))
+                at, is_last = (
+                    (at[0], row + strip * WGMMA_ROWS, batch),
+                    index == self._strip_chunks - 1,
+                )
+                self._reductions[output].over_columns(at, values, column, is_last, end)
             return
         tensor_map = self._maps[output.name]
         if output.kind == MIRROR:

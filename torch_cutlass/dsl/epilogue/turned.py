@@ -43,7 +43,7 @@ def can_turn(lowering: Lowering) -> bool:
         for x in epilogue.outputs
     ]
     is_elementwise = not epilogue.has_pairs and all(x.kind == SCALAR for x in stages.tail.inputs)
-    has_head = not (lowering.spec.operation.is_linear or stages.takes_narrow_products)
+    has_head = not (lowering.spec.operation.is_linear or stages.only_adds_biases)
     return all(is_stored) and is_elementwise and not has_head
 
 
@@ -119,18 +119,18 @@ class TurnedEpilogue:
         ptx.wait_for_stores(0)
 
     def _run_on_tile(self, sums: Registers) -> None:
-        lowering, stage, length = (
-            self._lowering,
-            self._lowering.stages.tile,
-            len(sums) // self._strips,
-        )
+        lowering, stage = self._lowering, self._lowering.stages.tile
+        length = len(sums) // self._shape.strips
         for strip in range(self._strips):
-            sources = {stage.starts[0]: source("f32", sums.read(strip * length, length))}
+            firsts = range(strip * length, len(sums), self._strips * length)
+            starts = zip(stage.starts, firsts, strict=True)
+            sources = {node: source("f32", sums.read(first, length)) for node, first in starts}
             for port, words in self._vectors.items():
                 upper, lower = (element(lowering, port, [x]) for x in words.read(2 * strip, 2))
                 sources[port.node] = element_source(port, [upper, upper, lower, lower] * length)
-            (values,) = lowering.compute([(stage.ends[0], "f32")], sources, length // 2)
-            sums.write(values, strip * length)
+            results = lowering.compute([(x, "f32") for x in stage.ends], sources, length // 2)
+            for values, first in zip(results, firsts, strict=True):
+                sums.write(values, first)
 
     def _run_tail(self, tile: SwappedTile, strip: Value, chunk: Value) -> None:
         lowering, dtype = self._lowering, self._spec.dtype_out

@@ -26,7 +26,7 @@ def conv2d(
     Args:
         input, weight: Of one floating-point dtype. Channels-last tensors are read in place.
         padding: Integers, "same" or "valid".
-        activation: "relu", "gelu", "gelu_tanh" or "silu".
+        activation: "relu", "relu2", "gelu", "gelu_tanh", "quick_gelu" or "silu".
     """
     op = overload_for(torch.ops.cutlass.conv2d, padding)
     geometry = schema_sizes(stride, padding, dilation, groups)

@@ -60,7 +60,7 @@ def gemm(
         c: Broadcasts to the result, in either dtype too. It is not read when `beta` is 0.
         alpha, beta: Complex only with complex operands, and then at the cost of a further pass.
             `a` and `b` are not read when `alpha` is 0.
-        activation: "relu", "gelu", "gelu_tanh" or "silu".
+        activation: "relu", "relu2", "gelu", "gelu_tanh", "quick_gelu" or "silu".
         out_dtype: `torch.float32` widens the result of 16-bit operands. int8 and uint8 give int32.
     """
     if alpha == 1 and beta == 1 and activation is None and out_dtype is None:

@@ -47,13 +47,24 @@ def _silu_backward(grad: Tensor, pre: Tensor) -> Tensor:
     return fused
 
 
+def _relu2(pre: Tensor) -> Tensor:
+    rectified = torch.relu(pre)
+    return rectified * rectified
+
+
+def _relu2_backward(grad: Tensor, pre: Tensor) -> Tensor:
+    masked: Tensor = aten.threshold_backward(grad * pre * 2, pre, 0)
+    return masked
+
+
 _SILU = by_formula("silu")
-# PyTorch has one kernel for each of these.
+# These take fewer of PyTorch's kernels than their formulas.
 _FUSED = {
     "relu": Activation(torch.relu, partial(aten.threshold_backward, threshold=0)),
     "gelu": _gelu("none"),
     "gelu_tanh": _gelu("tanh"),
     "silu": Activation(functional.silu, _silu_backward),
+    "relu2": Activation(_relu2, _relu2_backward),
 }
 ACTIVATIONS: dict[str | None, Activation] = {
     None: Activation(lambda pre: pre, lambda grad, pre: grad),

@@ -3,6 +3,7 @@
 Those read nothing past the last group, so whatever a gradient holds there needs no mask.
 """
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -38,9 +39,13 @@ def _product(*args: Tensor | None, **keywords: Any) -> Tensor:
     return out
 
 
-def product_in_form(left: Tensor, right: Tensor, offs: Tensor | None, form: Form) -> Tensor:
+def product_in_form(
+    left: Tensor, right: Tensor, offs: Tensor | None, form: Form, dtype: torch.dtype | None = None
+) -> Tensor:
     """In the form's layout, so that autograd can keep a weight's gradient without a copy."""
-    product = _wide_product if left.dtype is not right.dtype else _product
+    product: Callable[..., Tensor] = _wide_product if left.dtype is not right.dtype else _product
+    if dtype not in (None, left.dtype):
+        product = partial(_product, out_dtype=dtype)
     if is_column_major(form[1]):
         return product(right.mT, left.mT, offs).mT
     return product(left, right, offs)
@@ -54,17 +59,18 @@ def _wide_product(left: Tensor, right: Tensor, offs: Tensor | None) -> Tensor:
     return split_product(partial(_product, offs=offs), left, right)
 
 
-def _group_sums(grad: Tensor, operand: Tensor, offs: Tensor, dtype: torch.dtype) -> Tensor:
+def _bias_gradient(grad: Tensor, operand: Tensor, offs: Tensor, dtype: torch.dtype) -> Tensor:
     """The sum of each group's rows of `grad`. `operand` is its copy for products in `dtype`."""
     if grad.dtype == dtype:
-        return _summed_terms([operand], offs, dtype)
+        return group_sums([operand], offs, dtype)
     if operand.dtype == dtype:
-        return _summed_terms([operand, (grad - operand).to(dtype)], offs, grad.dtype)
+        return group_sums([operand, (grad - operand).to(dtype)], offs, grad.dtype)
     with without_autocast(grad):
-        return _summed_terms(terms_of(grad, 3), offs, grad.dtype)
+        return group_sums(terms_of(grad, 3), offs, grad.dtype)
 
 
-def _summed_terms(terms: list[Tensor], offs: Tensor, dtype: torch.dtype) -> Tensor:
+def group_sums(terms: list[Tensor], offs: Tensor, dtype: torch.dtype) -> Tensor:
+    """The sum of each group's rows of all the terms."""
     # Spaced out, since TMA steps along K by multiples of 16 bytes.
     ones = terms[0].new_ones(terms[0].shape[0], TMA_ALIGNMENT_BYTES // terms[0].itemsize)[:, :1].mT
     first, *others = (_product(ones, term, offs, out_dtype=dtype) for term in terms)
@@ -119,7 +125,7 @@ class GroupedGemm(torch.autograd.Function):
             if needs_weights[i]:
                 weight_grads[i] = product_in_form(a.mT, operand, offs, weight_forms[i])
             if needs_bias and ctx.ragged == "m":
-                grad_bias = _group_sums(total, operand, offs, ctx.dtype)
+                grad_bias = _bias_gradient(total, operand, offs, ctx.dtype)
             elif needs_bias:
                 grad_bias = total.sum(1)
         if grad_a is not None and index is not None:

@@ -16,7 +16,7 @@ _LETTERS = {"a": "gmk", "b": "gkn", "b_up": "gkn", "bias": "gn"}
 def describe_grouped(op: OpOverload) -> None:
     """As `describe`, for an op whose first three arguments are the operands and `offs`."""
     describe_by_sample(op, _products, _splits)
-    follow_autocast(op, addends=["bias"], unless="scale_a")
+    follow_autocast(op, addends=["bias"], kept=["weights"], unless="scale_a")
 
 
 def _products(arguments: Mapping[str, Any]) -> int:

@@ -1,28 +1,35 @@
-"""`_experts`: sends each token through the gated MLPs that were chosen for it, and sums them."""
+"""`_experts`: sends each token through the gated MLPs that were chosen for it, and sums them.
+
+`_clamped_experts` is the same with biases and a `ClampedGate`.
+"""
 
 from math import prod
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ...catalog.abi import MAX_GROUPS
-from ...compat import is_transformed, unsafe_view
+from ...compat import exclude_keys, is_transformed, unsafe_view
 from ...runtime.dtypes import INDEX_DTYPES
+from ..dispatch.autocast import autocast_of, lowered
 from ..dispatch.autograd import may_be_differentiated
 from ..dispatch.checks import Checks, shape_of
-from ..dispatch.describe import implement_composite
-from ..dispatch.library import TensorOp, common_device, declare
+from ..dispatch.library import TensorOp, common_device, declare, kernel
 from ..dispatch.storage import check_storage
-from .experts_passes import expert_rows, gated, weighted_sum
-from .grouped_gemm import GROUPED_GEMM
-from .rows import COMBINE_ROWS
+from .clamped_gate import FORM, ClampedGate
+from .experts_passes import Gate, Parameters, forward_pass, record_experts
 from .sort_by_expert import sort_by_expert
 
-EXPERTS: TensorOp = declare(
-    "_experts(Tensor tokens, Tensor expert_ids, Tensor weights, Tensor gate_up_proj, "
-    "Tensor down_proj, *, str activation) -> Tensor"
+_TENSORS = "Tensor tokens, Tensor expert_ids, Tensor weights, Tensor gate_up_proj, Tensor down_proj"
+EXPERTS: TensorOp = declare(f"_experts({_TENSORS}, *, str activation) -> Tensor")
+CLAMPED_EXPERTS: TensorOp = declare(
+    f"_clamped_experts({_TENSORS}, Tensor? gate_up_proj_bias, Tensor? down_proj_bias, *, {FORM})"
+    " -> Tensor"
 )
+_PARAMETERS = ("gate_up_proj", "down_proj", "gate_up_proj_bias", "down_proj_bias")
 
+_LOWERED = (torch.float32, torch.bfloat16, torch.float16)
 _CHECKS = Checks("nn.Experts")
 
 
@@ -32,16 +39,30 @@ def check_expert_count(experts: int) -> None:
 
 
 def _check(
-    tokens: Tensor, expert_ids: Tensor, weights: Tensor, gate_up_proj: Tensor, down_proj: Tensor
+    tokens: Tensor,
+    expert_ids: Tensor,
+    weights: Tensor,
+    given: Parameters,
+    autocast: torch.dtype | None,
 ) -> None:
-    operands = {"tokens": tokens, "gate_up_proj": gate_up_proj, "down_proj": down_proj}
-    common_device(EXPERTS, operands | {"expert_ids": expert_ids, "weights": weights})
-    _CHECKS.operands(**operands)
+    gate_up_proj, down_proj, *biases = given
+    named = {name: x for name, x in zip(_PARAMETERS, given, strict=True) if x is not None}
+    common_device(
+        EXPERTS, {"tokens": tokens, **named, "expert_ids": expert_ids, "weights": weights}
+    )
+    if tokens.dtype == autocast:
+        cast = {name: x for name, x in named.items() if x.dtype != autocast and x.dtype in _LOWERED}
+        check_storage("nn.Experts", **cast)
+        named = {name: x for name, x in named.items() if name not in cast}
+    _CHECKS.operands(tokens=tokens, **named)
     if down_proj.dim() != 3:
         _CHECKS.fail(f"down_proj has shape {shape_of(down_proj)}, but must be (G, H, I)")
     experts, width, inner = down_proj.shape
     check_expert_count(experts)
     _CHECKS.exact_shape("gate_up_proj", gate_up_proj, (experts, 2 * inner, width), "(G, 2I, H)")
+    for name, bias, size in zip(_PARAMETERS[2:], biases, (2 * inner, width), strict=True):
+        if bias is not None:
+            _CHECKS.exact_shape(name, bias, (experts, size), "a row for each expert")
     leading = tokens.shape[:-1]
     _CHECKS.exact_shape("tokens", tokens, (*leading, width), "hidden_size last")
     if expert_ids.dim() != tokens.dim() or expert_ids.shape[:-1] != leading:
@@ -59,38 +80,60 @@ def _as_matrix(x: Tensor) -> Tensor:
     return x if x.dim() == 2 else x.reshape(prod(x.shape[:-1]), x.shape[-1])
 
 
-def _experts(
+def _run(
+    tokens: Tensor, expert_ids: Tensor, weights: Tensor, given: Parameters, gate: Gate
+) -> Tensor:
+    """Autocast lowers all but `weights`. It is followed here, so that the node sees `given`."""
+    if (autocast := autocast_of(tokens)) is None:
+        return _checked(tokens, expert_ids, weights, given, gate, None)
+    dtype, keyset = autocast
+    # `torch.func` and forward mode take each op's own rules.
+    is_recorded = may_be_differentiated(tokens, weights, *given) and not is_transformed()
+    if not is_recorded:
+        given = Parameters._make(x if x is None else lowered(x, dtype) for x in given)
+    tokens = lowered(tokens, dtype)
+    with exclude_keys(keyset):
+        return _checked(tokens, expert_ids, weights, given, gate, dtype)
+
+
+def _checked(
     tokens: Tensor,
     expert_ids: Tensor,
     weights: Tensor,
-    gate_up: Tensor,
-    down: Tensor,
-    *,
-    activation: str,
+    given: Parameters,
+    gate: Gate,
+    autocast: torch.dtype | None,
 ) -> Tensor:
-    _check(tokens, expert_ids, weights, gate_up, down)
+    _check(tokens, expert_ids, weights, given, autocast)
     if not (tokens.is_contiguous() and expert_ids.is_contiguous() and weights.is_contiguous()):
         check_storage("nn.Experts", tokens=tokens, expert_ids=expert_ids, weights=weights)
     if weights.dtype not in (tokens.dtype, torch.float32):
         check_storage("nn.Experts", weights=weights)
     x = _as_matrix(tokens)
     weights = _as_matrix(weights if weights.dtype == x.dtype else weights.float())
-    routing = sort_by_expert(_as_matrix(expert_ids), down.shape[0])
-    # `torch.func` and forward mode take each op's own rules.
-    is_plain = not is_transformed()
-    if is_plain and may_be_differentiated(x, gate_up, down):
-        rows = expert_rows(x, gate_up, down, routing, activation)
+    routing = sort_by_expert(_as_matrix(expert_ids), given.down.shape[0])
+    if may_be_differentiated(x, weights, *given) and not is_transformed():
+        out: Tensor = record_experts(routing, gate, x, weights, *given)
     else:
-        operands = x, gate_up, routing.sources, routing.offs, activation
-        rows = GROUPED_GEMM(gated(GROUPED_GEMM, *operands), down.mT, routing.offs)
-    if is_plain and may_be_differentiated(rows, weights):
-        out: Tensor = weighted_sum(rows, weights, routing)
-    else:
-        out = COMBINE_ROWS(rows, routing.positions, weights)
+        out, _ = forward_pass(x, weights, given, routing, gate)
     if tokens.dim() == 2:
         return out
     # A view would lose its hooks in an in-place op.
     return unsafe_view(out, tokens.shape) if out.requires_grad else out.view(tokens.shape)
 
 
-implement_composite(EXPERTS, _experts, "weights")  # Autocast leaves these as wide as they are.
+def _experts(
+    tokens: Tensor, expert_ids: Tensor, weights: Tensor, *given: Tensor, activation: str
+) -> Tensor:
+    return _run(tokens, expert_ids, weights, Parameters(*given), activation)
+
+
+def _clamped_experts(
+    tokens: Tensor, expert_ids: Tensor, weights: Tensor, *given: Tensor, **form: Any
+) -> Tensor:
+    return _run(tokens, expert_ids, weights, Parameters(*given), ClampedGate(**form))
+
+
+for _key in ("CompositeImplicitAutograd", "FuncTorchBatched"):
+    kernel(EXPERTS, _key)(_experts)
+    kernel(CLAMPED_EXPERTS, _key)(_clamped_experts)

@@ -67,7 +67,7 @@ def grouped_gemm(
         scale_a: For FP8, as for `scaled_gemm`, or one value for each row of `a`.
         scale_b: For FP8, as for `scaled_gemm` with a leading G, or `(G, N)`.
         b_up: Makes `b` the gate: `activation(a @ b) * (a @ b_up)`, with "silu" by default.
-        activation: "relu", "gelu", "gelu_tanh" or "silu".
+        activation: "relu", "relu2", "gelu", "gelu_tanh", "quick_gelu" or "silu".
         out_dtype: `torch.float32` widens the result. FP8 gives bf16 by default, or fp16.
     """
     tensors = a, b, offs, bias, index, scale_a, scale_b, b_up

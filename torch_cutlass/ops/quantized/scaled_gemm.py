@@ -55,7 +55,7 @@ def scaled_gemm(
         scale_b: One value, `(1, N)`, `(KB, NB)` or `(KB, N)`; or those of `b.T`.
         bias: Of shape `(N,)`, in bf16, fp16 or FP32.
         global_scale: One FP32 value that multiplies an NVFP4 product, before the bias.
-        activation: "relu", "gelu", "gelu_tanh" or "silu".
+        activation: "relu", "relu2", "gelu", "gelu_tanh", "quick_gelu" or "silu".
         out_dtype: bf16, which is the default, fp16 or FP32. Also int8 for int8 operands and FP8
             for the others, which saturate.
         fast_accum: Lets FP8 sums stay in the tensor cores, whose accumulators keep fewer bits.

@@ -7,7 +7,7 @@ from math import prod
 
 from ...catalog.dtypes import DTYPES, DType
 from ...catalog.epilogues.definitions.linear import LINEAR
-from ...catalog.epilogues.graph import COLUMN, PAIRS, ROW, Input, Output
+from ...catalog.epilogues.graph import COLUMN, MATRIX, PAIRS, ROW, Input, Output
 from ..grouping import Grouping
 from ..matrices import BATCH, COLUMNS, ROWS, Matrix, Need, as_matrix, matrix_of, rows_of
 from ..plan import Buffer
@@ -143,7 +143,9 @@ def _in_groups(problem: Problem, groups: Groups) -> Matmul:
         is_transposed = groups.ragged == "n"
         return {r: matrix_of(x.transposed() if is_transposed else x) for r, x in views.items() if x}
 
-    inputs = matrices({**problem.inputs, "bias": None})
+    inputs = matrices({**problem.inputs, "bias": None, "weight": None})
+    if weight := problem.inputs.get("weight"):
+        inputs["weight"] = as_matrix(weight, (), (m,), ()).with_axis(COLUMNS, n, 0)
     if bias := problem.inputs.get("bias"):
         inputs["bias"] = as_matrix(bias, (count,), (), (n,)).with_axis(ROWS, m, 0)
     offs = as_matrix(groups.offs, (), (), (count,))
@@ -151,16 +153,17 @@ def _in_groups(problem: Problem, groups: Groups) -> Matmul:
     scales = problem.scales
     scaling = Scaling.of(scales, a.shape[0], n, a.shape[1], count) if scales else None
     grouping = Grouping("k" if groups.ragged == "k" else "m", count, offs, index)
-    outputs = matrices(written)
-    matmul = Matmul(
-        problem, matrices(operands), inputs, outputs, results, {}, scaling, grouping=grouping
-    )
-    is_bias_alone = bias and groups.ragged == "m" and count and m and n and not matmul.multiplies
-    return _with_zero_operands(matmul, grouping) if is_bias_alone else matmul
+    sums = {
+        x.name: as_matrix(written.pop(x.name), (), (), (m,)) for x in problem.epilogue.reductions
+    }
+    parts = matrices(operands), inputs, matrices(written), results, sums
+    matmul = Matmul(problem, *parts, scaling, grouping=grouping)
+    has_no_k = groups.ragged == "m" and count and m and n and not matmul.multiplies
+    return _with_zero_operands(matmul, grouping) if has_no_k and inputs else matmul
 
 
 def _with_zero_operands(matmul: Matmul, grouping: Grouping) -> Matmul:
-    """Only a grouped kernel knows which bias a row takes, so it gets one step of K to multiply."""
+    """Only a grouped kernel knows a row's group, so it gets one step of K to multiply."""
     _, m, n = matmul.shape
 
     def zero(dtype: DType) -> View:
@@ -181,15 +184,20 @@ def _fresh_outputs(
     problem: Problem, shape: tuple[int, ...]
 ) -> tuple[dict[str, View], tuple[Buffer, ...]]:
     """Each output, and the results that hold them."""
-    roles, dtype, n = [port.name for port in problem.outputs], problem.out_dtype, shape[-1]
+    results = {
+        x.name: Buffer.packed(
+            f"result_{x.name}", problem.dtype_of(x), shape if x.kind == MATRIX else shape[:-1]
+        )
+        for x in problem.outputs
+    }
+    views = {role: result.view for role, result in results.items()}
     if problem.joins_results:
-        whole = Buffer.packed("result_out", dtype, (*shape[:-1], len(roles) * n))
-        parts = {
-            r: View(whole.name, dtype, shape, whole.strides, i * n) for i, r in enumerate(roles)
-        }
-        return parts, (whole,)
-    results = {role: Buffer.packed(f"result_{role}", dtype, shape) for role in roles}
-    return {role: result.view for role, result in results.items()}, tuple(results.values())
+        dtype, n = problem.out_dtype, shape[-1]
+        results["out"] = whole = Buffer.packed("result_out", dtype, (*shape[:-1], 2 * n))
+        del results["out_up"]
+        for role, first in (("out", 0), ("out_up", n)):
+            views[role] = View(whole.name, dtype, shape, whole.strides, first)
+    return views, tuple(results.values())
 
 
 def _fold(matmul: Matmul) -> Matmul:

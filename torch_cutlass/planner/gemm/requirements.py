@@ -184,7 +184,7 @@ def _shared(kernel: Requirements) -> Requirements:
 def _results(spec: KernelSpec) -> tuple[DType, ...]:
     own = DTYPES[spec.dtype_out]
     if not spec.operation.is_linear:
-        return (own if stages(spec.epilogue).takes_narrow_products else spec.accumulator,)
+        return (own if stages(spec.epilogue).only_adds_biases else spec.accumulator,)
     return (own, DTYPES["f32"]) if spec.family == "dsl" and own.bits < 32 else (own,)
 
 

@@ -81,7 +81,7 @@ class GemmSequence(LaunchSequence):
             self._unfused(kernel)
         self.launches += self.write_backs
         for name, result in matmul.reductions.items():
-            self._reduce(name, result)
+            self._reduce(name, result, kernel)
 
     @cached_property
     def workloads(self) -> Counter[Workload]:
@@ -292,7 +292,7 @@ class GemmSequence(LaunchSequence):
         terms = self.allocate(f"{name}_partials", dtype, (1, ceil_div(n, block[1]), batch * m))
         return terms.chunked(COLUMNS, m).transposed()
 
-    def _reduce(self, name: str, result: Matrix) -> None:
+    def _reduce(self, name: str, result: Matrix, kernel: Requirements | None) -> None:
         """Finishes a reduction's partials in a fixed order. An empty product has none."""
         (output,) = (x for x in self._problem.epilogue.reductions if x.name == name)
         finish = Finish(Ports({}, {"out": result}), takes_maximum=output.reduction == "max")
@@ -301,6 +301,8 @@ class GemmSequence(LaunchSequence):
             first, count, stride = terms.window(ROWS, 0, 1), terms.shape[ROWS], terms.strides[ROWS]
             finish = replace(finish, products={"product": first}, terms=count, term_stride=stride)
         self.launches += split(finish)
+        if kernel and self._matmul.grouping:  # The rows past the last group have no partials.
+            self._route_groups(kernel, self._matmul.grouping, {name: result.transposed()})
 
     def _products(self) -> dict[str, str]:
         return {b: role for b, role in PRODUCT_ROLES.items() if b in self._matmul.operands}

@@ -58,6 +58,8 @@ class FusedCase(Case):
         return (n,) if kind == ROW else (*batch, m, 1 if kind == COLUMN else n)
 
     def dtype_of(self, name: str) -> torch.dtype:
+        if self.epilogue == GATE:  # No op is derived from it, and all its ports have one type.
+            return self.storage.a
         return call_of(self.epilogue.text).dtype_of(self.epilogue.ports[name], self.storage.a)
 
     def value(self, name: str, draw: Draw) -> Tensor:
@@ -74,7 +76,7 @@ class FusedCase(Case):
         a, *weights = (values[name] for name in FACTORS if name in values)
         known = {x: (a @ b).double() for x, b in zip((PRODUCT, UP_PRODUCT), weights, strict=False)}
         for port in self.epilogue.inputs:
-            known[port.node] = values[port.name].to(
+            known[port.node] = values.get(port.name, a.new_zeros(())).to(
                 torch.long if port.dtype in INDEX_TYPES else torch.double
             )
         outputs = [x for x in self.epilogue.outputs if not x.is_optional or x.name in self.wanted]
@@ -94,9 +96,13 @@ def _bounds(case: FusedCase, _: torch.dtype) -> list[Interval]:
 def case_of(
     op: str, epilogue: Epilogue, size: Size, storage: Storage, saves: bool = False
 ) -> FusedCase:
-    """With every input. Products lie near 1, where functions bend and nothing overflows."""
+    """Products lie near 1, where functions bend and nothing overflows.
+
+    It has the optional inputs and outputs if it `saves`.
+    """
     size = size.rounded_up(1 + epilogue.has_pairs, "n")
-    tensors = (*FACTORS[: 1 + epilogue.products], *(port.name for port in epilogue.inputs))
+    inputs = (port.name for port in epilogue.inputs if saves or not port.is_optional)
+    tensors = (*FACTORS[: 1 + epilogue.products], *inputs)
     factors = Factor(), Factor(unit=2.0 ** -(size.k.bit_length() // 2))
     op = _OPS.get(op, ("_epilogue" if op == CUSTOM else op, "_epilogue"))[saves]
     wanted = tuple(x.name for x in epilogue.outputs if x.is_optional and saves)

@@ -12,6 +12,7 @@ from torch import Tensor
 from ...catalog.abi import MAX_GROUPS
 from ...catalog.spec import KernelSpec
 from ...ops.grouped.reference import group_slices
+from ..intervals import Interval
 from ..reference import spread
 from .case import INDICES, RELU, Case, Draw, Shape, Size, Storage, Tensors
 from .quantized import recipes_of, writes_fp32
@@ -59,6 +60,8 @@ class GroupedCase(Case):
         return f"{super().__str__()}, {len(self.ends)} groups along {self.ragged.upper()}"
 
     def axes(self, name: str) -> str:
+        if name == "weights":
+            return "m"
         axes = super().axes(name).lstrip(".")
         if name == "a" and "index" in self.tensors:
             return "rk"
@@ -78,7 +81,7 @@ class GroupedCase(Case):
         return index
 
     def placed(self, name: str, x: Tensor) -> Tensor:
-        return x if name in INDICES else super().placed(name, x)
+        return x if name in (*INDICES, "weights") else super().placed(name, x)
 
     def spoiled(self, values: Tensors) -> Tensors:
         """What lies past the last group, and the weights of empty groups."""
@@ -99,6 +102,13 @@ class GroupedCase(Case):
             values[name] = values[name] * spread(values.pop(f"scale_{name}"), values[name].shape)
         return super().exact(values)
 
+    def expected(self, device: torch.device) -> list[Interval]:
+        if "weights" not in self.tensors:
+            return super().expected(device)
+        joined, _, hidden = super().expected(device)
+        _, dots, _ = Case.expected(replace(self, out_dtype="f32"), device)
+        return [joined, dots, hidden]
+
 
 def cases_of(spec: KernelSpec) -> Iterator[Case]:
     layout = spec.layout
@@ -115,7 +125,7 @@ def cases_of(spec: KernelSpec) -> Iterator[Case]:
         return replace(made, ends=ends, ragged=ragged, rows=size.m // 3 + 2, **others)
 
     if spec.dense_op == "gate_grad":
-        tensors = ("grad", "b", "offs", "gate", "up")
+        tensors = ("grad", "b", "offs", "gate", "up", "weights")
         for routed in ROUTINGS:
             yield case(routed, op="_grouped_gate_grad", tensors=tensors, scalars=RELU)
     elif spec.dense_op == "scaled_gemm":

@@ -3,7 +3,7 @@
 from functools import partial
 
 from ..derivative import gradients
-from ..graph import MATRIX, RESULT, ROW, Epilogue, Input, Output
+from ..graph import ACCUMULATOR, COLUMN, MATRIX, RESULT, ROW, Epilogue, Input, Output
 from ..nodes import PRODUCT, UP_PRODUCT, Node, activate, narrow
 from ..operation import Operation
 
@@ -12,16 +12,18 @@ def _gated(gate: Node, up: Node) -> Node:
     return activate(gate) * up
 
 
-_product, _up_product = narrow(PRODUCT), narrow(UP_PRODUCT)
+_bias, _bias_up = (Input(name, ROW, is_optional=True) for name in ("bias", "bias_up"))
+_gate, _up = narrow(PRODUCT + _bias.node), narrow(UP_PRODUCT + _bias_up.node)
 GATE = Epilogue(
-    (),
+    (_bias, _bias_up),
     (
-        Output("out", _gated(_product, _up_product), dtype=RESULT),
-        Output("pre", _product, dtype=RESULT, is_optional=True),
-        Output("pre_up", _up_product, dtype=RESULT, is_optional=True),
+        Output("out", _gated(_gate, _up), dtype=RESULT),
+        Output("pre", _gate, dtype=RESULT, is_optional=True),
+        Output("pre_up", _up, dtype=RESULT, is_optional=True),
     ),
 )
 
+_product = narrow(PRODUCT)
 _pre, _pre_up = Input("pre", MATRIX), Input("pre_up", MATRIX)
 _grad = narrow(*gradients([(activate(_pre.node), _product)], [_pre.node]))
 # The sum is the gradient of the bias.
@@ -34,9 +36,25 @@ _saved = [_pre.node, _pre_up.node]
 _grad_gate, _grad_up = gradients([(_gated(*_saved), _product)], _saved)
 GATE_GRAD = Epilogue((_pre, _pre_up), (Output("out", _grad_gate), Output("out_up", _grad_up)))
 
+# The same for an expert, whose output each row's routing weight scales. `hidden` is the factor of
+# the down weight's gradient, and `dots` the routing weight's own, so neither the hidden values nor
+# the expert's output need be saved.
+_weight, _hidden = Input("weight", COLUMN, ACCUMULATOR), _gated(*_saved)
+_routed_gate, _routed_up = gradients([(_hidden, _product * _weight.node)], _saved)
+ROUTED_GATE_GRAD = Epilogue(
+    (_pre, _pre_up, _weight),
+    (
+        Output("out", _routed_gate),
+        Output("out_up", _routed_up),
+        Output("dots", _product * _hidden, COLUMN, ACCUMULATOR, reduction="sum"),
+        Output("hidden", _hidden * _weight.node),
+    ),
+)
+
 _by_hand = partial(Operation, is_derived=False)
 OPERATIONS = {
     "gated_gemm": _by_hand(GATE, has_groups=True),
     "activation_grad": _by_hand(ACTIVATION_GRAD),
-    "gate_grad": _by_hand(GATE_GRAD, has_groups=True),
+    "gate_grad": _by_hand(GATE_GRAD),
+    "grouped_gate_grad": _by_hand(ROUTED_GATE_GRAD, "grouped", is_grouped=True),
 }
