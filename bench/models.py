@@ -4,7 +4,7 @@ import multiprocessing
 import os
 import traceback
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from math import dist, hypot
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -18,7 +18,7 @@ from filelock import FileLock
 from torch_cutlass.testing.timing import turns
 
 from .results import Result
-from .rows import Row
+from .rows import COMPILED, Row
 
 SUITE = "models"
 # How far the sides' first steps may lie apart, in relative norm. They round in different places,
@@ -38,21 +38,28 @@ class Remote:
         self.process = context.Process(target=_serve, args=(far_end, arguments))
         self.process.start()
         far_end.close()
+        self.fault: str | None = None
 
     def answer(self) -> Any:
-        if not self.pipe.poll(PATIENCE_SECONDS):
-            raise RuntimeError(f"no answer in {PATIENCE_SECONDS} s")
+        """None once it has a `fault`, so that the other sides of its row go on."""
         try:
-            answer = self.pipe.recv()
+            is_ready = self.pipe.poll(PATIENCE_SECONDS)
+            answer = (
+                self.pipe.recv() if is_ready else RuntimeError(f"no answer in {PATIENCE_SECONDS} s")
+            )
         except (EOFError, ConnectionError):
             self.process.join()
-            raise RuntimeError(f"a process ended with status {self.process.exitcode}") from None
+            answer = RuntimeError(f"a process ended with status {self.process.exitcode}")
         if isinstance(answer, RuntimeError):
-            raise answer
-        return answer
+            self.fault = str(answer)
+            self.close()
+        return None if self.fault else answer
 
     def call(self, method: str) -> Any:
-        self.pipe.send(method)
+        if self.fault:
+            return None
+        with suppress(ConnectionError):  # `answer` tells what happened.
+            self.pipe.send(method)
         return self.answer()
 
     def close(self) -> None:
@@ -79,49 +86,56 @@ def _serve(pipe: Connection, arguments: dict[str, Any]) -> None:
 def measure_models(
     rows: Mapping[str, Row], device: torch.device, rounds: int, options: dict[str, Any], seed: int
 ) -> Iterator[Result]:
-    threads = max(MIN_COMPILE_THREADS, len(os.sched_getaffinity(0)) // (2 * len(rows)))
+    compilers = sum(route in COMPILED for row in rows.values() for route in row.routes)
+    threads = max(MIN_COMPILE_THREADS, len(os.sched_getaffinity(0)) // max(compilers, 1))
     with ExitStack() as stack:
         folder = Path(stack.enter_context(TemporaryDirectory(ignore_cleanup_errors=True)))
         lock = folder / "gpu.lock"
 
-        def start(name: str, ours: bool) -> Remote:
+        def start(name: str, route: str) -> Remote:
             common = {"device": device, "options": options, "compile_threads": threads}
-            cache = folder / f"{name}-{ours}"
-            remote = Remote(row=rows[name], ours=ours, cache=cache, lock=lock, seed=seed, **common)
+            cache = folder / f"{name}-{route}"
+            remote = Remote(
+                row=rows[name], route=route, cache=cache, lock=lock, seed=seed, **common
+            )
             return stack.enter_context(closing(remote))
 
-        pairs = {name: [start(name, ours) for ours in (True, False)] for name in rows}
-        for name, sides in pairs.items():
-            try:
-                for side in sides:
-                    side.answer()
-                with FileLock(lock):
-                    result = _take_turn(name, sides, rounds)
-            except (RuntimeError, ConnectionError) as error:
-                result = Result(SUITE, name, fault=str(error))
-            for side in sides:
+        started = {name: {x: start(name, x) for x in row.routes} for name, row in rows.items()}
+        for name, sides in started.items():
+            for side in sides.values():
+                side.answer()
+            with FileLock(lock):
+                results = list(_take_turn(name, rows[name], sides, rounds))
+            for side in sides.values():
                 side.close()
-            yield result
+            yield from results
 
 
-def _take_turn(name: str, sides: list[Remote], rounds: int) -> Result:
-    (our_values, kernels), (their_values, _) = (side.call("warm_up") for side in sides)
-    if fault := disagreement(our_values, their_values):
-        return Result(SUITE, name, kernels=kernels, fault=fault)
-    samples: list[list[float]] = [[], []]
-    for index in turns(len(sides), rounds):
-        samples[index].append(sides[index].call("seconds_per_step"))
-    peaks, compile_seconds = zip(*(side.call("costs") for side in sides), strict=True)
-    return Result(
-        SUITE,
-        name,
-        *map(median, samples),
-        kernels=kernels,
-        peak_bytes=peaks[0],
-        torch_peak_bytes=peaks[1],
-        compile_seconds=compile_seconds[0],
-        torch_compile_seconds=compile_seconds[1],
-    )
+def _take_turn(name: str, row: Row, sides: dict[str, Remote], rounds: int) -> Iterator[Result]:
+    firsts = {route: side.call("warm_up") for route, side in sides.items()}
+    samples: dict[str, list[float]] = {route: [] for route in sides}
+    for route in map(row.routes.__getitem__, turns(len(sides), rounds)):
+        samples[route].append(sides[route].call("seconds_per_step"))
+    costs = {route: side.call("costs") for route, side in sides.items()}
+    for ours, theirs in row.pairs():
+        case = name if len(row.routes) == 2 else f"{name} {ours}/{theirs}"
+        fault = sides[ours].fault or sides[theirs].fault
+        if fault and theirs == "liger" and not sides[ours].fault:
+            yield Result(SUITE, case, refusal=fault)
+        elif fault := fault or disagreement(firsts[ours][0], firsts[theirs][0]):
+            yield Result(SUITE, case, fault=fault)
+        else:
+            yield Result(
+                SUITE,
+                case,
+                median(samples[ours]),
+                median(samples[theirs]),
+                kernels=firsts[ours][1],
+                peak_bytes=costs[ours][0],
+                torch_peak_bytes=costs[theirs][0],
+                compile_seconds=costs[ours][1],
+                torch_compile_seconds=costs[theirs][1],
+            )
 
 
 def disagreement(ours: dict[str, list[float]], theirs: dict[str, list[float]]) -> str | None:

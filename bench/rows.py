@@ -6,6 +6,11 @@ from typing import Any, Literal
 
 # Between the first step and the timed ones.
 WARM_UP_STEPS = 2
+RIVALS = {"convert": ("eager", "compile", "liger"), "backend": ("compile",)}
+COMPILED = ("backend", "compile")
+_CONVERT, _BACKEND = ("convert", "eager"), COMPILED
+_BOTH = ("convert", *COMPILED)
+_EVERY = (*_BOTH, "eager", "liger")
 
 
 @dataclass(frozen=True)
@@ -13,16 +18,22 @@ class Row:
     # A class of transformers, and what differs from the defaults of its config.
     model: str
     config: dict[str, Any]
-    # `convert` meets the eager model, and the backend meets Inductor.
-    method: Literal["convert", "backend"]
+    routes: tuple[str, ...]
     batch: int
     # Tokens in each row of the batch, or of the cache.
     length: int | None
     # Steps in one timed turn.
     steps: int
-    work: Literal["training", "inference", "decoding"] = "training"
+    work: Literal["training", "inference", "decoding", "Trainer", "SFTTrainer"] = "training"
     # If given, each step has a length of its own, from this to `length`.
     shortest: int | None = None
+    # In place of bf16 weights that all train: FP32 ones under autocast, or adapters.
+    weights: Literal["fp32", "lora"] | None = None
+
+    def pairs(self) -> list[tuple[str, str]]:
+        """Each route of ours with each of its rivals."""
+        ours = [route for route in self.routes if route in RIVALS]
+        return [(x, y) for x in ours for y in RIVALS[x] if y in self.routes]
 
     def untimed_lengths(self) -> list[int]:
         """The longest are among them, so that the allocator has grown before a step is timed."""
@@ -61,21 +72,61 @@ _LLAMA3_1B = (
         "tie_word_embeddings": True,
     },
 )
+_QWEN3 = {"vocab_size": 151936, "head_dim": 128, "use_cache": False}
+_QWEN3_06B = (
+    "Qwen3ForCausalLM",
+    _QWEN3
+    | {
+        "hidden_size": 1024,
+        "intermediate_size": 3072,
+        "num_hidden_layers": 28,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 8,
+        "tie_word_embeddings": True,
+    },
+)
+_QWEN3_30B_2_LAYERS = "Qwen3MoeForCausalLM", _QWEN3 | {"num_hidden_layers": 2}
+_GPT_OSS_20B_2_LAYERS = (
+    "GptOssForCausalLM",
+    {"num_hidden_layers": 2, "num_local_experts": 32, "use_cache": False},
+)
+_GEMMA3_1B = (
+    "Gemma3ForCausalLM",
+    {
+        "vocab_size": 262144,
+        "hidden_size": 1152,
+        "intermediate_size": 6912,
+        "num_hidden_layers": 26,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 1,
+        "sliding_window": 512,
+        "use_cache": False,
+    },
+)
 
 # In the order of their turns. Those that compile soonest come first, and have freed their weights
 # by the time that the rows which need the most memory run.
 ROWS = {
     **{
-        f"decode{batch}-{method}": Row(*_LLAMA3_8B_4_LAYERS, method, batch, 256, 50, "decoding")
-        for method in ("convert", "backend")
+        f"decode{batch}-{method}": Row(*_LLAMA3_8B_4_LAYERS, routes, batch, 256, 50, "decoding")
+        for method, routes in (("convert", _CONVERT), ("backend", _BACKEND))
         for batch in (1, 32)
     },
-    "gpt2-convert": Row(*_GPT2, "convert", batch=16, length=1024, steps=2),
-    "llama-backend": Row(*_LLAMA3_8B_4_LAYERS, "backend", batch=4, length=2048, steps=2),
-    "vit-backend": Row("ViTForImageClassification", {"num_labels": 1000}, "backend", 128, None, 3),
-    "bert-backend": Row("BertForMaskedLM", {}, "backend", batch=32, length=512, steps=3),
-    "gpt2-backend": Row(*_GPT2, "backend", batch=16, length=1024, steps=3),
+    "gpt2-convert": Row(*_GPT2, _CONVERT, batch=16, length=1024, steps=2),
+    "llama8b": Row(*_LLAMA3_8B_4_LAYERS, _BOTH, batch=4, length=2048, steps=2),
+    "qwen3-moe": Row(*_QWEN3_30B_2_LAYERS, _EVERY, batch=4, length=2048, steps=3),
+    "gpt-oss": Row(*_GPT_OSS_20B_2_LAYERS, _EVERY, batch=4, length=1024, steps=3),
+    "vit-backend": Row("ViTForImageClassification", {"num_labels": 1000}, _BACKEND, 128, None, 3),
+    "bert-backend": Row("BertForMaskedLM", {}, _BACKEND, batch=32, length=512, steps=3),
+    "gpt2-backend": Row(*_GPT2, _BACKEND, batch=16, length=1024, steps=3),
+    "llama1b": Row(*_LLAMA3_1B, _EVERY, batch=8, length=2048, steps=2),
+    "llama1b-fp32": Row(*_LLAMA3_1B, _BOTH, batch=8, length=2048, steps=2, weights="fp32"),
+    "llama1b-lora": Row(*_LLAMA3_1B, _BOTH, batch=8, length=2048, steps=2, weights="lora"),
+    "qwen3": Row(*_QWEN3_06B, _EVERY, batch=8, length=2048, steps=3),
+    "gemma3": Row(*_GEMMA3_1B, _EVERY, batch=4, length=2048, steps=3),
+    "llama1b-trainer": Row(*_LLAMA3_1B, ("convert", "liger"), 8, 2048, 3, "Trainer"),
+    "llama1b-sft": Row(*_LLAMA3_1B, ("convert", "liger"), 8, 2048, 3, "SFTTrainer"),
     # These depend most on the host, so they wait until nothing compiles.
-    "llama-lengths": Row(*_LLAMA3_1B, "convert", batch=4, length=1024, steps=8, shortest=256),
-    "bert-lengths": Row("BertModel", {}, "convert", 32, 512, 16, "inference", shortest=64),
+    "llama-lengths": Row(*_LLAMA3_1B, _CONVERT, batch=4, length=1024, steps=8, shortest=256),
+    "bert-lengths": Row("BertModel", {}, _CONVERT, 32, 512, 16, "inference", shortest=64),
 }

@@ -6,8 +6,9 @@ So each side compiles with cold caches, on disk and in memory, and has its own p
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from importlib import import_module
 from pathlib import Path
 from time import perf_counter
 from typing import Any
@@ -21,8 +22,9 @@ import torch_cutlass
 from torch_cutlass.runtime.devices import has_run, identify
 from torch_cutlass.runtime.dispatch import record_plans
 
-from .rows import WARM_UP_STEPS, Row
-from .workloads import WORKLOADS, Workload, build, model_class
+from .rows import COMPILED, RIVALS, WARM_UP_STEPS, Row
+from .trainers import TRAINERS, InTrainer
+from .workloads import WORKLOADS, Training, Workload, build, model_class
 
 
 class _NotYetError(Exception):
@@ -32,7 +34,7 @@ class _NotYetError(Exception):
 @dataclass
 class Side:
     row: Row
-    ours: bool
+    route: str
     device: torch.device
     # For `torch_cutlass.options`.
     options: dict[str, Any]
@@ -55,19 +57,28 @@ class Side:
             # kernel on disk for the side that comes second. FlashAttention plans nothing.
             torch.backends.cuda.enable_cudnn_sdp(False)
         model_class(self.row)
-        self._synchronize()
-        if self.row.method == "backend":
+        if len(self.row.routes) > 2 and self.route in RIVALS:
+            self._plan_ahead()
+        if self.route in COMPILED:
             torch._inductor.config.compile_threads = self.compile_threads
             torch._functorch.config.force_non_lazy_backward_lowering = True
             workload = self.workload
             with self._compiler_takes_turns(), self._compiling(), suppress(_NotYetError):
                 workload.first_step()
-            torch.cuda.empty_cache()
+            workload.model.cpu()
+        torch.cuda.empty_cache()
+
+    def _plan_ahead(self) -> None:
+        """A weight's first use takes seconds of Python, which no other side need wait for."""
+        row = replace(self.row, config=self.row.config | {"num_hidden_layers": 1}, batch=1)
+        model = self._converted(build(row, self.device))
+        Training(row, model, model, self.seed).gradients()
 
     def warm_up(self) -> tuple[dict[str, list[float]], list[str]]:
         """Returns the values of the first step, and those of our kernels that it ran."""
         self.may_run = True
         workload = self.workload
+        workload.model.to(self.device)
         # Inductor tunes its kernels in their first run.
         with record_plans() as records, self._compiling():
             values = workload.first_step()
@@ -77,31 +88,52 @@ class Side:
         self.step = workload.steady_step()
         for _ in range(WARM_UP_STEPS):
             self.step()
-        self._synchronize()
+        self._rest()
         return values, list(dict.fromkeys(r.plan.kernel for r in records if r.plan.kernel))
 
     def seconds_per_step(self) -> float:
+        if isinstance(self.workload, InTrainer):
+            return self.workload.seconds_per_step()
+        if len(self.row.routes) > 2:
+            self.step()  # It takes back the memory that `_rest` gave up.
         self.workload.rewind()
         self._synchronize()
         start = perf_counter()
         for _ in range(self.row.steps):
             self.step()
         self._synchronize()
-        return (perf_counter() - start) / self.row.steps
+        seconds = (perf_counter() - start) / self.row.steps
+        self._rest()
+        return seconds
+
+    def _rest(self) -> None:
+        """The activations of more than two sides would not fit together."""
+        self._synchronize()
+        if len(self.row.routes) > 2:
+            self.workload.model.zero_grad()
+            torch.cuda.empty_cache()
 
     def costs(self) -> tuple[int | None, float | None]:
         """The peak of memory since the first step, and the time until that step had run."""
         peak = torch.cuda.max_memory_allocated(self.device) if self.device.type == "cuda" else None
-        return peak, self.compile_seconds if self.row.method == "backend" else None
+        return peak, self.compile_seconds if self.route in COMPILED else None
 
     @cached_property
-    def workload(self) -> Workload:
+    def workload(self) -> Workload | InTrainer:
         model = forward = build(self.row, self.device)
-        if self.row.method == "backend":
+        if self.row.work in TRAINERS:
+            converted = self._converted(model) if self.route == "convert" else model
+            return InTrainer(self.row, converted, uses_liger=self.route == "liger")
+        if self.route in COMPILED:
             forward = torch.compile(model, backend=self._compile, fullgraph=True, dynamic=False)
-        elif self.ours:
-            torch_cutlass.convert(model, replace_all=self._replace_all)
+        elif self.route == "convert":
+            self._converted(model)
+        elif self.route == "liger":
+            import_module("liger_kernel.transformers")._apply_liger_kernel_to_instance(model)
         return WORKLOADS[self.row.work](self.row, model, forward, self.seed)
+
+    def _converted(self, model: torch.nn.Module) -> torch.nn.Module:
+        return torch_cutlass.convert(model, replace_all=self._replace_all)
 
     @cached_property
     def _replace_all(self) -> bool:
@@ -112,7 +144,7 @@ class Side:
         return self.device.type == "cpu" or not has_run(identify(self.device.index))
 
     def _compile(self, graph: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
-        if self.ours:
+        if self.route == "backend":
             options = {"cutlass.replace_all": self._replace_all}
             compiled = torch._dynamo.lookup_backend("cutlass")(graph, inputs, options=options)
         else:

@@ -1,6 +1,7 @@
-"""One step of an unchanged Hugging Face model, in bf16 with random weights."""
+"""One step of an unchanged Hugging Face model, with random weights."""
 
 from collections.abc import Callable, Iterator
+from importlib import import_module
 from itertools import repeat
 from typing import Any
 
@@ -13,6 +14,7 @@ from examples.generate_llama import Decoder
 from .rows import Row
 
 LEARNING_RATE = 1e-4
+LORA_RANK = 16
 PROMPT_LENGTH = 16
 COMPARED_LOGITS = 1024
 
@@ -26,10 +28,15 @@ def build(row: Row, device: torch.device) -> nn.Module:
     torch.manual_seed(0)
     config = model_class(row).config_class(**row.config)
     with device:
-        model = model_class(row)._from_config(config, dtype=torch.bfloat16)
+        dtype = torch.float32 if row.weights == "fp32" else torch.bfloat16
+        model = model_class(row)._from_config(config, dtype=dtype)
     # GPT-2 names no loss, and the warning that transformers would log breaks a graph.
     model.loss_type = model.loss_type or "ForCausalLM"
-    return model.train(row.work == "training")
+    if row.weights == "lora":
+        peft = import_module("peft")
+        settings = peft.LoraConfig(r=LORA_RANK, target_modules="all-linear", task_type="CAUSAL_LM")
+        model = peft.get_peft_model(model, settings)
+    return model.train(row.work not in ("inference", "decoding"))
 
 
 def batches(row: Row, model: Any, seed: int) -> Iterator[tuple[Tensor, Tensor]]:
@@ -55,20 +62,27 @@ class Training:
 
     def __init__(self, row: Row, model: Any, forward: Callable[..., Any], seed: int) -> None:
         self.model, self.forward = model, forward
-        self.optimizer = torch.optim.AdamW(model.parameters(), LEARNING_RATE, fused=True)
+        self.trained = [x for x in model.parameters() if x.requires_grad]
+        self.optimizer = torch.optim.AdamW(self.trained, LEARNING_RATE, fused=True)
+        self.autocast = torch.autocast(model.device.type, torch.bfloat16, row.weights == "fp32")
         self.batches = batches(row, model, seed)
+
+    def gradients(self) -> Tensor:
+        inputs, labels = next(self.batches)
+        with self.autocast:
+            loss = self.forward(**{self.model.main_input_name: inputs}, labels=labels).loss
+        loss.backward()
+        return loss.detach()
 
     def step(self) -> Tensor:
         self.optimizer.zero_grad()
-        inputs, labels = next(self.batches)
-        loss = self.forward(**{self.model.main_input_name: inputs}, labels=labels).loss
-        loss.backward()
+        loss = self.gradients()
         self.optimizer.step()
-        return loss.detach()
+        return loss
 
     def first_step(self) -> dict[str, list[float]]:
         loss = self.step()
-        norms = [p.grad.norm(dtype=torch.float32) for p in self.model.parameters()]
+        norms = [p.grad.norm(dtype=torch.float32) for p in self.trained]
         return {"loss": [loss.item()], "gradient norm": [torch.stack(norms).norm().item()]}
 
     def steady_step(self) -> Callable[[], object]:
@@ -82,7 +96,7 @@ class Inference:
     """An eager forward pass of an encoder."""
 
     def __init__(self, row: Row, model: Any, forward: Callable[..., Any], seed: int) -> None:
-        self.forward, self.batches = forward, batches(row, model, seed)
+        self.model, self.forward, self.batches = model, forward, batches(row, model, seed)
 
     @torch.inference_mode()
     def step(self) -> Tensor:
@@ -103,7 +117,7 @@ class Decoding:
     """One token for each row, from a CUDA graph. Attention reads the whole cache, full or not."""
 
     def __init__(self, row: Row, model: Any, forward: Callable[..., Any], seed: int) -> None:
-        shape = row.batch, PROMPT_LENGTH
+        self.model, shape = model, (row.batch, PROMPT_LENGTH)
         prompt = torch.randint(model.config.vocab_size, shape, device=model.device)
         self.decoder = Decoder(model, prompt, row.length, forward)
         # Rounding could make the two sides pick different tokens.

@@ -46,19 +46,31 @@ def make_side(monkeypatch, tmp_path):
         torch._inductor.config.patch(compile_threads=1),
         torch._functorch.config.patch(force_non_lazy_backward_lowering=False),
     ):
-        yield lambda row, ours: Side(row, ours, CPU, {}, tmp_path, tmp_path / "lock", 1, 5)
+        yield lambda row, route: Side(row, route, CPU, {}, tmp_path, tmp_path / "lock", 1, 5)
 
 
-@pytest.mark.parametrize("name", ["gpt2-convert", "vit-backend", "bert-backend", "llama-backend"])
+@pytest.mark.parametrize(
+    "name", ["gpt2-convert", "vit-backend", "bert-backend", "llama1b-lora", "llama1b-fp32"]
+)
 def test_both_sides_of_a_row_take_the_same_first_step(name, make_side):
-    ours, theirs = (make_side(tiny(name, method="convert"), x).warm_up()[0] for x in (True, False))
+    ours, theirs = (make_side(tiny(name), x).warm_up()[0] for x in ("convert", "eager"))
     assert models.disagreement(ours, theirs) is None
     for wrong in (2 * ours["loss"][0], torch.nan):
         assert "in its loss" in models.disagreement(ours | {"loss": [wrong]}, theirs)
 
 
+@pytest.mark.parametrize("name", ["llama1b-trainer", "llama1b-sft"])
+def test_a_trainer_is_timed(name, make_side):
+    ours, theirs = (make_side(tiny(name), route) for route in ("convert", "eager"))
+    try:
+        assert models.disagreement(ours.warm_up()[0], theirs.warm_up()[0]) is None
+        assert ours.seconds_per_step() > 0
+    finally:
+        ours.workload.trainer.accelerator.state._reset_state(True)
+
+
 def test_a_side_compiles_both_passes_before_it_runs_either(make_side):
-    side = make_side(tiny("llama-backend"), ours=True)
+    side = make_side(tiny("llama8b"), "backend")
     torch.compiler.reset()
     with interpreted() as graphs:
         side.prepare()
@@ -75,8 +87,8 @@ def test_both_sides_meet_the_same_lengths_and_none_twice(name, make_side, monkey
     monkeypatch.setattr(torch.backends.cuda, "enable_cudnn_sdp", switched.append)
     row = tiny(name, shortest=4)
 
-    def run(ours):
-        side, lengths = make_side(row, ours), []
+    def run(route):
+        side, lengths = make_side(row, route), []
         side.prepare()
         with torch.nn.modules.module.register_module_forward_pre_hook(
             lambda module, inputs: (
@@ -89,7 +101,7 @@ def test_both_sides_meet_the_same_lengths_and_none_twice(name, make_side, monkey
             assert min(side.seconds_per_step() for _ in range(2)) > 0
         return values, lengths
 
-    (ours, our_lengths), (theirs, their_lengths) = run(True), run(False)
+    (ours, our_lengths), (theirs, their_lengths) = run("convert"), run("eager")
     assert models.disagreement(ours, theirs) is None
     assert our_lengths == their_lengths == [4, 24, 23, *row.timed_lengths(5)[:4]]
     assert switched == [False, False]
