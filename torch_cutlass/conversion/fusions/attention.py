@@ -9,11 +9,12 @@ from torch.fx import Graph, Node
 
 from ...nn.converted.choice import multiplied_as, needs_invariance, runs_row_kernels
 from ...nn.converted.projections import projections
-from ...ops.fused.projections import merging_pays, project, project_merged
+from ...ops.fused.projections import Projection, merging_pays, project, project_merged
 from ...ops.rowwise.heads import MAX_HEAD_DIM, Packed, prepare_heads
 from ..operations import name_of
 from .feed_forward import is_layer
 from .graphs import Settings, Step, collapse, only_user, step_of
+from .norms import NormStep
 from .rotations import HeadsStep, is_transposition
 
 
@@ -33,18 +34,12 @@ class AttentionStep(Step):
         views: tuple[Any, ...],
         leaves: tuple[Any, ...],
     ) -> Any:
-        # With one token, the model's own q, k and v are contiguous, and slices would not be.
-        if not runs_row_kernels(x, self.replace_all) or x.dim() != 3 or x.shape[1] < 2:
-            return self.unfused(*inputs)
-        if (found := projections(layers, x)) is None:
+        if (found := _projections(x, layers, self.replace_all)) is None:
             return self.unfused(*inputs)
         widths = [each.weight.shape[0] for each in found]
         if self.bounds:
             ends = (0, *self.bounds, widths[0])
             widths = [ends[i + 1] - ends[i] for i in range(3)]
-        # The order of a product's sums depends on its N, so merging must not depend on the batch.
-        elif needs_invariance() or not (self.replace_all or merging_pays(x, found)):
-            return self.unfused(*inputs)
         if not (width := _head_dim(x, widths, views)):
             return self.unfused(*inputs)
         heads, dtypes = tuple(each // width for each in widths), [multiplied_as(x)] * 3
@@ -61,6 +56,35 @@ class AttentionStep(Step):
         names = [f"{layers[0]}[{i}]" for i in range(3)] if self.bounds else layers
         first = self.rotation.applied_to(names) if self.rotation else ", ".join(names[:2])
         return f"{first}, {names[2]}"
+
+
+@dataclass(frozen=True, eq=False)
+class MergedStep(Step):
+    """Three layers from one product, where a norm over all heads stands before the views."""
+
+    replace_all: bool
+
+    def __call__(self, inputs: tuple[Any, ...], x: Tensor, layers: tuple[Any, ...]) -> Any:
+        found = _projections(x, layers, self.replace_all)
+        if found is None:
+            return self.unfused(*inputs)
+        widths = [each.weight.shape[0] for each in found]
+        # Autograd does not take these for views, so each may be changed in place.
+        return project_merged(x, found).unsafe_split_with_sizes(widths, -1)
+
+    def formula(self, *arguments: Any) -> str:
+        return ", ".join(arguments[1])
+
+
+def _projections(x: Tensor, layers: tuple[Any, ...], replace_all: bool) -> list[Projection] | None:
+    # With one token, the model's own q, k and v are contiguous, and slices would not be.
+    if not runs_row_kernels(x, replace_all) or x.dim() != 3 or x.shape[1] < 2:
+        return None
+    found = projections(layers, x)
+    if found is None or len(found) == 1:
+        return found
+    # The order of a product's sums depends on its N, so merging must not depend on the batch.
+    return None if needs_invariance() or not (replace_all or merging_pays(x, found)) else found
 
 
 def _head_dim(x: Tensor, widths: list[int], views: tuple[Any, ...]) -> int | None:
@@ -106,6 +130,13 @@ def fuse_attention(graph: Graph, settings: Settings) -> None:
     for x, branches in by_input.items():
         if len(branches) == 3:
             _fuse(x, branches, settings)
+    for x in graph.nodes:
+        layers = [user for user in x.users if is_layer(user)]
+        readers = [only_user(layer) for layer in layers]
+        normed = [each for each in readers if step_of(each, NormStep)]
+        if len(layers) == 3 and len(normed) == 2 and "view" in map(name_of, readers):
+            step = partial(MergedStep, replace_all=settings.replace_all)
+            collapse(layers, layers, step, x, tuple(layer.args[0] for layer in layers))
 
 
 def _bounds(node: Any) -> tuple[int, int | None] | None:

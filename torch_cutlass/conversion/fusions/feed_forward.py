@@ -156,10 +156,20 @@ def _gate(layer: Any) -> list[Node] | None:
 def _halves(layer: Node) -> tuple[list[Node], list[Any]]:
     """The nodes that cut the layer's output in two, and the halves."""
     chunk = only_user(layer)
-    if name_of(chunk) != "chunk" or name_of(pair := only_user(chunk)) != "unpack":
+    if name_of(chunk) != "chunk" or (argument(chunk, 1, "chunks"), argument(chunk, 2, "dim")) != (
+        2,
+        -1,
+    ):
         return [], []
-    cut = argument(chunk, 1, "chunks"), argument(chunk, 2, "dim"), pair.args[1]
-    return ([chunk, pair], list(pair.users)) if cut == (2, -1, 2) else ([], [])
+    pair = only_user(chunk)
+    cutting = [chunk, pair] if name_of(pair) == "unpack" and pair.args[1] == 2 else [chunk]
+    halves = list(cutting[-1].users)
+    indices = [x.args[1:] for x in halves if name_of(x) == "getitem"]
+    return (
+        (cutting, halves)
+        if len(halves) == 2 and indices in ([(0,), (1,)], [(1,), (0,)])
+        else ([], [])
+    )
 
 
 def _past_dropouts(node: Node) -> tuple[list[Node], tuple[Dropout, ...]]:
