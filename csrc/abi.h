@@ -137,6 +137,13 @@ struct TcGroups {
   void* workspace;
 };
 
+// Further operands that go on along K, such as LoRA's: the product is a @ b + extension.a @
+// extension.b. Only an extended kernel reads them. Each has the layout of its namesake.
+struct TcExtension {
+  int64_t k;
+  TcMatrix a, b, b_up;
+};
+
 struct TcGemmArgs {
   static constexpr TcKind kKind = TC_KIND_GEMM;
   TcHeader header;
@@ -147,6 +154,7 @@ struct TcGemmArgs {
   TcScales scales;
   TcGroups groups;
   TcMatrix global_scale;  // If present, one FP32 factor of an NVFP4 product, before the bias.
+  TcExtension extension;
 };
 
 // The epilogue on its own, for kernels that cannot fuse it. The product is the sum of `terms`

@@ -220,6 +220,37 @@ def version_of(x: Tensor) -> int:
     return 0 if is_dynamo_compiling() or x.is_inference() else getattr(x, "_version", 0)
 
 
+_saved_tensor_hooks = _find("torch._C:_autograd._top_saved_tensors_default_hooks")
+_will_execute = _find("torch._C:_will_engine_execute_node")
+
+
+def has_saved_tensor_hooks() -> bool:
+    """Whether hooks, such as checkpointing's, are known to pack what autograd saves."""
+    return _saved_tensor_hooks is not None and _saved_tensor_hooks(False) is not None
+
+
+def only_accumulates(leaf: Tensor) -> bool:
+    """Whether this backward pass surely adds the leaf's gradient to `.grad`, and no hook sees it.
+
+    DDP's hooks, which are in C++, read only `.grad`, and run even if the gradient is None.
+    """
+    names = "_backward_hooks", "_post_accumulate_grad_hooks"
+    if _will_execute is None or any(getattr(leaf, name, True) for name in names):
+        return False
+    node = torch.autograd.graph.get_gradient_edge(leaf).node
+    try:
+        if not _will_execute(node):
+            return False
+    except RuntimeError:  # `torch.autograd.grad` is to return the gradient.
+        return False
+    for register in (node.register_prehook, node.register_hook):
+        # Only a handle leads to a node's other hooks.
+        with register(lambda *_: None) as handle:
+            if len(handle.hooks_dict_ref() or ()) != 1:
+                return False
+    return True
+
+
 # Its `apply` records one node, and leaves the transforms to the dispatcher.
 SingleLevelFunction: type[torch.autograd.Function] = (
     _find("torch.autograd.function:_SingleLevelFunction") or torch.autograd.Function

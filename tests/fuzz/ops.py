@@ -8,7 +8,17 @@ from typing import NamedTuple
 from torch_cutlass.catalog.dtypes import DTYPES
 from torch_cutlass.catalog.spec import KernelSpec
 
-from . import blas3, convolutions, dense, epilogues, fused_gradients, grouped, quantized, quantizing
+from . import (
+    blas3,
+    convolutions,
+    dense,
+    epilogues,
+    extended,
+    fused_gradients,
+    grouped,
+    quantized,
+    quantizing,
+)
 from .draws import Draw, is_token_run, word
 from .problems import Builder, Problem
 
@@ -41,6 +51,7 @@ OPS = {
     "symm": Op(partial(blas3.square_product, "symm"), 4),
     "trmm": Op(partial(blas3.square_product, "trmm"), 4),
     "fused_gradient": Op(fused_gradients.fused_gradient, 3),
+    "extended": Op(extended.extended, 3),
     "fused": Op(epilogues.fused, 4),
 }
 # The ops that can run a kernel of each operation, if not just its namesake.
@@ -70,7 +81,7 @@ class Cases:
         self._forcible = [
             (spec, callers)
             for spec in sorted(kernels, key=lambda spec: spec.name)
-            if (callers := [op for op in CALLERS.get(spec.op, [spec.op]) if op in self._ops])
+            if (callers := [op for op in _callers(spec) if op in self._ops])
         ]
 
     def fresh(self, index: int) -> tuple[str, Draw]:
@@ -96,6 +107,10 @@ class Cases:
         if is_token_run(index) and "m" in kept:
             kept["m"] = word(rng.randint(1, max(40, 3 * int(kept["m"]) // 2)))
         return Draw(kept, rng)
+
+
+def _callers(spec: KernelSpec) -> Sequence[str]:
+    return ("extended",) if spec.is_extended else CALLERS.get(spec.op, [spec.op])
 
 
 def _size_step(spec: KernelSpec) -> int:

@@ -1,8 +1,10 @@
 """The examples at a small size."""
 
 from copy import deepcopy
+from types import SimpleNamespace
 
 import custom_epilogue
+import fine_tune
 import generate_llama
 import pytest
 import torch
@@ -33,6 +35,24 @@ def test_gpt2_learns_as_with_pytorch(route, capsys):
         first, last = losses(route)
     assert [first, last] == pytest.approx(losses("pytorch"), rel=1e-3)
     assert last < 0.75 * first
+
+
+@pytest.mark.usefixtures("no_gpu")
+@pytest.mark.parametrize("rank", ["0", "4"])
+def test_fine_tuning_follows_pytorch(rank, tmp_path, monkeypatch, capsys):
+    def tokenizer(text, **_):
+        return SimpleNamespace(input_ids=torch.tensor([[*text[:6].encode()] * 9]) % VOCABULARY)
+
+    def losses(route):
+        flags = ["--model", str(tmp_path), "--rank", rank, "--route", route]
+        fine_tune.main([*flags, "--context", "16", "--learning-rate", "1e-2"])
+        return [float(line.split()[-1]) for line in capsys.readouterr().out.splitlines()]
+
+    build("llama").save_pretrained(tmp_path)
+    monkeypatch.setattr(fine_tune.AutoTokenizer, "from_pretrained", lambda _: tokenizer)
+    ours = losses("convert")
+    assert ours == pytest.approx(losses("pytorch"), rel=1e-3)
+    assert ours[-1] < ours[0]
 
 
 @pytest.mark.usefixtures("no_gpu")

@@ -41,6 +41,7 @@ from torch_cutlass import (
     scaled_gemm,
 )
 from torch_cutlass.nn.converted import choice
+from torch_cutlass.ops.fused import stack
 
 
 def spread(mesh, x, *placements):
@@ -312,6 +313,37 @@ def fsdp2(mesh):
     _assert_trains_as_one_process(mesh, partial(_fully_sharded, mesh=mesh))
 
 
+def fp32_gradients_accumulate_under_ddp_and_fsdp2(mesh):
+    """Every rank has the same data, so the mean of their gradients is one process's."""
+    device = mesh.device_type
+    layers = torch.nn.Linear(16, 32), torch.nn.GELU(), torch.nn.Linear(32, 16)
+    model = torch.nn.Sequential(torch.nn.Sequential(*layers), torch.nn.Linear(16, 8)).to(device)
+    batches = normal(3, 5, 16, dtype=torch.float32, device=device)
+    convert(model, replace_all=True)
+
+    def loss(each, x):
+        with torch.autocast(device, torch.bfloat16):
+            return each(x).float().sin().sum()
+
+    of_each = [torch.autograd.grad(loss(model, x), [*model.parameters()]) for x in batches]
+    expected = [sum(grads) for grads in zip(*of_each, strict=True)]
+    wrapped = [
+        DistributedDataParallel(deepcopy(model), **{option: True})
+        for option in ("gradient_as_bucket_view", "find_unused_parameters")
+    ]
+    for each in (*wrapped, _fully_sharded(deepcopy(model), mesh)):
+        with patch.object(stack, "accumulate", wraps=stack.accumulate) as accumulate:
+            for index, x in enumerate(batches):
+                if each in wrapped:
+                    each.require_backward_grad_sync = index > 0
+                else:
+                    each.set_requires_gradient_sync(index == 2)
+                loss(each, x).backward()
+        assert accumulate.call_count == 6
+        grads = [p.grad for p in each.parameters()]
+        assert_close([x.full_tensor() if isinstance(x, DTensor) else x for x in grads], expected)
+
+
 def fsdp2_in_mixed_precision(mesh):
     model, x = blocks(mesh).float(), doubles(mesh, 5, 8).bfloat16()
     policy = MixedPrecisionPolicy(torch.bfloat16, reduce_dtype=torch.float32)
@@ -414,6 +446,7 @@ SCENARIOS = [
     ddp,
     fsdp2,
     fsdp2_in_mixed_precision,
+    fp32_gradients_accumulate_under_ddp_and_fsdp2,
     quantized_layers_in_tensor_parallel,
     fp8_training_in_tensor_parallel,
     quantized_layers_under_fsdp2_and_ddp,

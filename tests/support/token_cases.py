@@ -56,6 +56,21 @@ def token_cases(n, k):
         "gate, saving": ("_gated_gemm_saving", {}, lambda t: (empty(t, k), w.T, up.T)),
         "gate gradient": ("_gate_grad", silu, lambda t: (empty(t, n), w, empty(t, k), empty(t, k))),
         "bias gradient": ("_activation_bias_grad", silu, lambda t: (empty(t, n), w, empty(t, k))),
+        "adapter": (
+            "_extended_gemm",
+            {},
+            lambda t: (empty(t, k), w.T, empty(t, 16), empty(n, 16).T, bias, wide(t, n)),
+        ),
+        "adapter, halves": (
+            "_hidden",
+            silu | {"halves": "up_first"},
+            lambda t: (empty(t, k), w.T, None, bias, empty(t, 32), empty(n, 32).T),
+        ),
+        "adapter, gate gradient": (
+            "_hidden_grad",
+            silu | {"halves": "gate_first"},
+            lambda t: (empty(t, n), w, empty(t, 2 * k), empty(t, 16), empty(16, k)),
+        ),
         "fp8 tensor": ("scaled_gemm", {}, lambda t: (fp8(t, k), w8.T, wide(), wide())),
         "fp8 rows": ("scaled_gemm", {}, lambda t: (fp8(t, k), w8.T, wide(t, 1), wide(1, n))),
         "fp8 fast": (

@@ -19,6 +19,8 @@ SM80_SCHEDULES = ("tensorop", "simt", "gemv", "small")
 BLACKWELL_SCHEDULES = ("1sm", "2sm")
 # The tile schedulers of CUTLASS's kernels, beside the static persistent one.
 SCHEDULERS = ("dynamic", "streamk")
+# The trait of a kernel whose K goes on in further operands: TcExtension.
+EXTENDED = "extended"
 
 
 def _joined(shape: tuple[int, ...]) -> str:
@@ -141,6 +143,10 @@ class KernelSpec:
     @cached_property
     def is_blackwell(self) -> bool:
         return self.schedule in BLACKWELL_SCHEDULES
+
+    @cached_property
+    def is_extended(self) -> bool:
+        return EXTENDED in self.traits
 
     @cached_property
     def swaps_operands(self) -> bool:

@@ -6,6 +6,7 @@ from typing import TypeVar
 from torch import nn
 
 from ..catalog.fusions import FUSIONS
+from ..nn.converted.adapters import fuse_adapters
 from ..nn.converted.classes import change_class
 from ..nn.converted.interception import genuine
 from ..nn.converted.invariance import GuardedAttention, set_guard
@@ -79,6 +80,7 @@ def convert(
     if change:
         change()
     _convert_layers(model, replace_all)
+    fuse_adapters(model, is_wanted=settings.allows("lora"))
     _convert_experts(model, replace_all)
     for block in _children_first(model, {}):
         fuse_block(block, settings)

@@ -11,10 +11,11 @@ from torch import nn
 from torch.fx.node import map_aggregate
 
 from .. import compat
+from ..nn.converted.adapters import lora_layers
 from ..nn.converted.choice import why_keep, why_keep_rows
 from ..nn.converted.classes import PROGRAMS
 from ..nn.converted.layers import WHY_HIGH_PRECISION, ConvertedLayer
-from ..nn.converted.projections import is_projection
+from ..nn.converted.projections import ConvertedLora, is_projection, why_not_adapted
 from ..nn.converted.wrappers import WeightsAsCalled, hides_class_forward
 from ..nn.float8_linear import Float8Conv1D, Float8Layer, Float8Linear
 from ..nn.int4_linear import Int4Layer
@@ -75,7 +76,16 @@ def conversion_report(model: nn.Module) -> ConversionReport:
     for name, block in model.named_modules():
         entries += _precision_entries(name, block)
         entries += () if block in bypassed else _block_entries(name, block, reasons, seen)
+    entries += [_adapter_entry(name, x, reasons) for name, x in lora_layers(model)]
     return ConversionReport(tuple(entries))
+
+
+def _adapter_entry(name: str, layer: Any, reasons: Mapping[nn.Module, str | None]) -> Entry:
+    is_converted = type(layer).forward is ConvertedLora.forward
+    reason = why_not_adapted(layer) if is_converted else "it has not been converted"
+    if reason := reason or reasons.get(layer.base_layer):
+        return Entry(name, "left", f"LoRA is not fused: {reason}")
+    return Entry(name, "fused", "LoRA in the base layer's product")
 
 
 def _on_fast_path(model: nn.Module) -> Iterator[nn.Module]:

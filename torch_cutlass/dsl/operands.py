@@ -101,19 +101,23 @@ def operands_of(spec: KernelSpec) -> tuple[Operand, Operand]:
 
 
 def operand_maps(spec: KernelSpec, args: Record) -> list[list[TensorMap]]:
-    """On the host."""
-    strides = (args.a.row_stride, args.a.column_stride, args.a.batch_stride)
-    a = operands_of(spec)[0].tensor_map(args.a.data, (args.m, args.k, args.batch), strides)
-    return [[a], weight_maps(spec, args)]
+    """On the host: those of `a` and of `b`, and then those of their extension."""
+    maps = []
+    for part in (args, args.extension) if spec.is_extended else (args,):
+        strides = (part.a.row_stride, part.a.column_stride, part.a.batch_stride)
+        a = operands_of(spec)[0].tensor_map(part.a.data, (args.m, part.k, args.batch), strides)
+        maps += [[a], weight_maps(spec, args, part)]
+    return maps
 
 
-def weight_maps(spec: KernelSpec, args: Record) -> list[TensorMap]:
-    """On the host."""
-    b, depth = operands_of(spec)[1], args.k
+def weight_maps(spec: KernelSpec, args: Record, part: Record | None = None) -> list[TensorMap]:
+    """On the host. `part` holds the weights and their K, if `args` itself does not."""
+    part = args if part is None else part
+    b, depth = operands_of(spec)[1], part.k
     if spec.dense_op == "mixed_gemm":
         depth = ceil_div(args.k, packed_block_k(spec.dtype_b)) * PACKED_BLOCK_BYTES
     sizes = (args.n, depth, args.batch)
     return [
         b.tensor_map(w.data, sizes, (w.column_stride, w.row_stride, w.batch_stride))
-        for w in (args.b, args.b_up)[: b.sources]
+        for w in (part.b, part.b_up)[: b.sources]
     ]

@@ -17,6 +17,7 @@ from .control_flow import Value, Variable, loop
 from .groups import Origin, Window
 from .operands import operands_of
 from .scales import ScaleCopier
+from .scheduler import ceil_div
 from .shared_memory import SharedStorage
 from .tma import EVICT_FIRST, EVICT_NORMAL, TensorMap, address_of_map
 
@@ -178,12 +179,27 @@ class TmaProducer(Producer):
     def load(self, origin: Origin, first_step: Value, steps: Value) -> None:
         # This loop sets the pace of a small tile, so nothing is left for it to work out again.
         corner, stop = Origin(*map(ptx.uniform, origin)), ptx.uniform(first_step + steps)
+        if self._spec.is_extended:
+            self._load_extended(corner, first_step, stop)
+            return
         with loop(first_step, stop) as step, self._empty_stage() as stage:
             if self._spec.dense_op == "mixed_gemm":
                 self._follow_plain_loads()
             self._fill(stage, corner, step)
         if self._pipeline.has_scale_step:
             self.load_scales(origin, 0, 1)
+
+    def _load_extended(self, corner: Origin, first_step: Value, stop: Value) -> None:
+        """The extension starts a step of its own: TMA fills the one before it with zeros."""
+        joint = ceil_div(Int32(self._args.k), self._spec.stored_k)
+        own_stop = ptx.uniform(ptx.minimum(stop, joint))
+        with loop(first_step, own_stop) as step, self._empty_stage() as stage:
+            self._fill(stage, corner, step)
+        extension = copy(self)  # It shares the place in the ring.
+        extension._addresses = self._addresses[2:]
+        first = ptx.select(first_step > joint, first_step - joint, Int32(0))
+        with loop(first, stop - joint) as step, self._empty_stage() as stage:
+            extension._fill(stage, corner, step)
 
     def _fill(self, stage: Value, origin: Origin, step: Value, other_bytes: int = 0) -> None:
         """`other_bytes` are those that the caller goes on to load."""

@@ -28,6 +28,8 @@ class Tiling:
         # Of a grouped product, only once the routing is read.
         self.tiles = Int32(args.batch) * tiles_m * tiles_n
         self.k_steps = ceil_div(Int32(args.k), spec.stored_k)
+        if spec.is_extended:
+            self.k_steps += ceil_div(Int32(args.extension.k), spec.stored_k)
 
     def read_routing(self, ragged: str) -> None:
         """After the wait for the previous kernel."""

@@ -2,7 +2,7 @@
 # ruff: noqa: F401
 
 from . import blas3, conv, sparse
-from .dense import conjugates, gemm, gemm_in_place, linear, realign, summed_gemm
+from .dense import conjugates, extended_gemm, gemm, gemm_in_place, linear, realign, summed_gemm
 from .dispatch.aot_inductor import pass_dtypes_by_name
 from .fused import derived, gated_gemm, mlp, mlp_gradients, projections
 from .grouped import experts, grouped_gate_grad, grouped_gemm, rows, sum_choices

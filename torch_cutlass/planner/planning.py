@@ -101,6 +101,7 @@ def _key(matmul: Matmul, options: Options) -> str:
         _sizes(matmul),
         *(f"{role}={m.dtype.name}:{_layout_word(m)}" for role, m in matrices.items()),
         *_scale_words(matmul),
+        *(f"{role}_extension={_layout_word(m)}" for role, m in matmul.extension.items()),
         matmul.grouping and f"ragged_{matmul.grouping.ragged}={matmul.grouping.count}",
         "index" if matmul.grouping and matmul.grouping.index else None,
         "fast_accum" if problem.fast_accum else None,

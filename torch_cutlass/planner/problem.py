@@ -63,6 +63,15 @@ class Groups:
 
 
 @dataclass(frozen=True)
+class Extension:
+    """Matrices that go on along K: the product is `a @ b + extension.a @ extension.b`."""
+
+    a: View
+    b: View
+    b_up: View | None = None
+
+
+@dataclass(frozen=True)
 class Problem:
     """One of the catalog's operations on checked arguments. `a @ b` follows `torch.matmul`.
 
@@ -97,8 +106,10 @@ class Problem:
     weight_k: int | None = None
     # For gemm, gated_gemm, gate_grad and scaled_gemm.
     groups: Groups | None = None
-    # Whether the first two results of gate_grad are one, with the columns of both side by side.
-    joins_results: bool = False
+    # Outputs that are one result, with their columns side by side in this order.
+    joined: tuple[str, ...] = ()
+    # For a product of two matrices that has no scales and no groups.
+    extension: Extension | None = None
 
     @property
     def epilogue(self) -> Epilogue:

@@ -168,9 +168,10 @@ def products_of(memory, spec, args):
         values = memory.read(matrix, shape)
         return values.conj_physical() if matrix.is_conjugate else values
 
-    def weight(b):
-        return operand(b, spec.dtype_b, (args.batch, args.k, args.n), spec.layout[1])
+    def weight(b, k=args.k):
+        return operand(b, spec.dtype_b, (args.batch, k, args.n), spec.layout[1])
 
+    assert spec.is_extended or not any(bytes(args.extension))
     a = operand(args.a, spec.dtype_a, (args.batch, args.m, args.k), spec.layout[0])
     if spec.op == "mixed_gemm":
         return [mixed_product(memory, spec, args, a)]
@@ -178,7 +179,14 @@ def products_of(memory, spec, args):
         return [scaled_product(memory, spec, args, a, weight(args.b))]
     assert not any(bytes(args.scales))
     weights = (args.b, args.b_up) if spec.epilogue.products > 1 else (args.b,)
-    return [a @ weight(b) for b in weights]
+    products = [a @ weight(b) for b in weights]
+    if not spec.is_extended:
+        return products
+    further = args.extension
+    assert 0 < further.k < 1 << 31
+    a = operand(further.a, spec.dtype_a, (args.batch, args.m, further.k), spec.layout[0])
+    weights = (further.b, further.b_up)
+    return [x + a @ weight(b, further.k) for x, b in zip(products, weights, strict=False)]
 
 
 def run_finish(memory, args):

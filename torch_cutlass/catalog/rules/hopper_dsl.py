@@ -5,10 +5,11 @@ from ..geometry import PARTIAL_PADDING, SPARE_REGISTERS, WGMMA_ROWS, geometry, t
 from ..layouts import LAYOUTS
 from ..quantized import BLOCKWISE, SCALE_BLOCK
 from ..rule import Rules
-from ..spec import KernelSpec
+from ..spec import EXTENDED, KernelSpec
 from .dsl import pipeline
 
 SM_REGISTERS = 1 << 16
+EXTENDED_OPS = ("gemm", "gated_gemm", "activation_grad", "gate_grad")
 
 
 def dsl_kind(spec: KernelSpec) -> Rules:
@@ -16,7 +17,12 @@ def dsl_kind(spec: KernelSpec) -> Rules:
     yield is_scaled or spec.dtype_a in HALF_TYPES, "the dsl family multiplies 16-bit operands"
     yield spec.dtype_out in HALF_TYPES, "a dsl kernel takes FP32 output as a run-time argument"
     yield spec.schedule != "plain", "only the cutlass family has the plain schedule"
-    yield not (spec.alignment or spec.traits), "a dsl kernel loads with TMA, and has no traits"
+    yield not spec.alignment, "a dsl kernel loads with TMA"
+    yield spec.traits in ((), (EXTENDED,)), f"a dsl kernel has no traits but {EXTENDED}"
+    if spec.is_extended:
+        yield spec.op in EXTENDED_OPS, f"an extended kernel computes one of {list(EXTENDED_OPS)}"
+        yield spec.schedule == "cooperative", "an extended kernel is cooperative"
+        yield LAYOUTS[spec.layout].a_is_k_major, "an extended kernel's tokens are row-major"
     if spec.dense_op == "mixed_gemm":
         yield spec.swaps_operands, "WGMMA takes only its rows from registers"
     if spec.schedule == "swapped":

@@ -4,6 +4,7 @@ from functools import partial
 
 from ..dtypes import HALF_TYPES, WEIGHT_TYPES
 from ..quantized import BLOCKWISE, GROUPWISE
+from ..spec import EXTENDED
 from .rows import ALL_SCALED, E4M3, FP8, INT8, Row
 
 INTEGERS_AND_TF32 = ("tf32", "s8", "u8")
@@ -14,6 +15,7 @@ _scaled = partial(Row, "dsl", "scaled_gemm", "rc")
 _packed = partial(Row, "dsl", "mixed_gemm", "rc")
 _mixed = partial(_packed, "decode")
 _cutlass = partial(Row, "cutlass", "scaled_gemm", "rc")
+_extended = partial(Row, "dsl", traits=(EXTENDED,))
 _grouped = partial(Row, "dsl", "grouped_gemm")
 _grouped_gate = partial(Row, "dsl", "grouped_gated_gemm")
 _grouped_scaled = partial(Row, "dsl", "grouped_scaled_gemm", "rc")
@@ -59,6 +61,11 @@ ROWS = (
     Row("dsl", "activation_grad", "rc rr", "cooperative", "128x256/2x1"),
     Row("dsl", "activation_grad", "rr", "cooperative", "128x128"),
     Row("dsl", "gate_grad", "rr", "cooperative", "128x256/2x1 128x128"),
+    # For LoRA. Any other kernel takes copies of the operands that hold their extension too.
+    _extended("gemm", "rc rr", "cooperative", "128x256/2x1 128x192/2x1 128x128"),
+    _extended("gated_gemm", "rc", "cooperative", "128x256/2x1 128x128"),
+    _extended("activation_grad", "rc rr", "cooperative", "128x256/2x1"),
+    _extended("gate_grad", "rr", "cooperative", "128x256/2x1 128x128"),
     # Groupwise kernels serve every recipe. The rarest types have few other kernels.
     _scaled("cooperative", "128x128", ALL_SCALED, GROUPWISE),
     _scaled("cooperative", "256x128/1x2:3", E4M3, GROUPWISE),

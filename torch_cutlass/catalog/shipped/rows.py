@@ -38,6 +38,7 @@ class Row:
     scheduler: str | None = None
     dynamic_cluster: bool = False
     no_source: bool = False
+    traits: tuple[str, ...] = ()
 
 
 def _sizes(text: str) -> list[int]:

@@ -7,8 +7,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ...checkpoints.float8 import dequantize_entries
+from ...compat import any_autocast_enabled
 from ...ops.dense.gemm import gemm
 from ...ops.dense.linear import plain_linear
+from ...ops.fused.projections import Projection, has_master, project
 from .choice import why_keep
 from .interception import Replacement
 from .invariance import refuse_if_invariant
@@ -34,6 +36,8 @@ class ConvertedLayer(HighPrecisionLayer):
     """Goes before the layer's own class among the bases of its new one."""
 
     cutlass_replace_all: bool = False
+    # Whether a LoRA adapter round it may join its product.
+    cutlass_takes_adapters: bool = True
     # Whether a base class has code between the layer and its parameters.
     cutlass_computes_parameters: ClassVar[bool] = True
 
@@ -64,6 +68,8 @@ class ConvertedLinear(ConvertedLayer):
         if reason := why_keep(input, weight, bias, self.cutlass_replace_all, True):
             refuse_if_invariant(self, reason)
             return functional.linear(input, weight, bias)
+        if any_autocast_enabled() and parameters and has_master(weight):
+            return project(input, Projection(weight, bias))
         return plain_linear(input, weight, bias)
 
 
@@ -77,6 +83,8 @@ class ConvertedConv1D(ConvertedLayer):
         if reason := why_keep(x, weight, bias, self.cutlass_replace_all, False):
             return self.stand_aside(reason, x)
         if bias is None or bias.shape == weight.shape[1:]:
+            if any_autocast_enabled() and has_master(weight) and self.plain_parameters():
+                return project(x, Projection(weight.t(), bias))
             return gemm(x, weight, bias)
         return self.stand_aside("its bias is not one value for each output", x)
 

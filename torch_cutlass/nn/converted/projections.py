@@ -6,25 +6,39 @@ from typing import Any
 from torch import Tensor, float32, nn
 
 from ...compat import has_hooks
-from ...ops.fused.projections import Projection
+from ...ops.fused.projections import Adapter, Projection, project
 from .choice import is_dense, why_keep
-from .interception import why_all_are_intercepted
+from .interception import Replacement, genuine, why_all_are_intercepted
 from .layers import ConvertedConv1D, ConvertedLinear
 
-_LINEAR, _CONV1D = ConvertedLinear.forward, ConvertedConv1D.forward
+
+class ConvertedLora(Replacement):
+    """PEFT's LoRA layer round a converted one."""
+
+    base_layer: Any
+
+    def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if not (args or kwargs) and (found := _read([self], x, called=[])):
+            return project(x, found[0])
+        assert self.cutlass_replaces is not None
+        return self.cutlass_replaces[0].forward(self, x, *args, **kwargs)
+
+
+_LINEAR, _CONV1D, _LORA = ConvertedLinear.forward, ConvertedConv1D.forward, ConvertedLora.forward
+_DROPOUT, _IDENTITY = genuine(nn.Dropout, "forward"), genuine(nn.Identity, "forward")
 _CALL = nn.Module.__call__
 
 
-def is_projection(module: object) -> bool:
-    """Whether `module` is a converted layer that only multiplies and adds a bias, hooks aside."""
-    return _projection(module) is not None
+def is_projection(module: Any) -> bool:
+    """Whether it is a converted layer that only multiplies and adds a bias, or LoRA round one."""
+    return _plain(_base_of(module)) is not None
 
 
 def features(module: nn.Module) -> int:
     """The output features of a module that `is_projection`."""
-    projection = _projection(module)
-    assert projection is not None
-    return projection.weight.shape[0]
+    found = _plain(_base_of(module))
+    assert found is not None
+    return found[0].shape[0]
 
 
 def projections(layers: Sequence[Any], x: Tensor) -> list[Projection] | None:
@@ -32,35 +46,90 @@ def projections(layers: Sequence[Any], x: Tensor) -> list[Projection] | None:
 
     `x` stands for the input of each: only its class, dtype and device count.
     """
+    return _read(layers, x, called=[*layers])
+
+
+def why_not_adapted(layer: ConvertedLora) -> str | None:
+    """Why its adapter would not join the base layer's product, whatever its input."""
+    parts: list[nn.Module] = []
+    if isinstance(adapter := _adapter(layer, parts), str):
+        return adapter
+    if not is_projection(layer):
+        return "its base layer does more than multiply"
+    return None if _only_run_forward(parts) else "one of its parts is hooked or patched"
+
+
+def _base_of(module: Any) -> Any:
+    return module.base_layer if getattr(type(module), "forward", None) is _LORA else module
+
+
+def _read(layers: Sequence[Any], x: Tensor, called: list[Any]) -> list[Projection] | None:
+    """`called` gathers the modules whose calls would be left out."""
     found, allowed = [], None
     for layer in layers:
-        if (projection := _projection(layer)) is None:
+        adapter: Any = None
+        if getattr(type(layer), "forward", None) is _LORA:
+            if type(adapter := _adapter(layer, called)) is str:
+                return None
+            layer = called[-1]
+        if (parameters := _plain(layer)) is None:
             return None
-        if "forward" in layer.__dict__ or type(layer).__call__ is not _CALL:
-            return None
-        weight, bias, _ = projection
+        weight, bias = parameters
         settings = layer.cutlass_replace_all, layer.k_major
         # Then only the parameters' classes can change the answer. In float32 their sizes can too.
-        if settings == allowed and weight.dtype is not float32:
-            if not is_dense(weight) or not (bias is None or is_dense(bias)):
-                return None
-        elif why_keep(x, weight, bias, *settings):
+        is_known = settings == allowed and weight.dtype is not float32
+        if not is_known and why_keep(x, weight, bias, *settings):
             return None
         allowed = settings
-        found.append(projection)
-    return None if has_hooks(*layers) or why_all_are_intercepted() else found
+        found.append(Projection(weight, bias, adapter))
+    return found if _only_run_forward(called) and not why_all_are_intercepted() else None
 
 
-def _projection(layer: Any) -> Projection | None:
+def _only_run_forward(modules: Sequence[nn.Module]) -> bool:
+    for module in modules:
+        if "forward" in module.__dict__ or type(module).__call__ is not _CALL:
+            return False
+    return not has_hooks(*modules)
+
+
+def _plain(layer: Any) -> tuple[Tensor, Tensor | None] | None:
+    """Its (N, K) weight and its bias."""
     forward = getattr(type(layer), "forward", None)
-    if (forward is not _LINEAR and forward is not _CONV1D) or not (
-        parameters := layer.plain_parameters()
-    ):
+    is_converted = forward is _LINEAR or forward is _CONV1D
+    if not (is_converted and (parameters := layer.plain_parameters())):
         return None
     original, replaced = layer.cutlass_replaces
     weight, bias = parameters["weight"], parameters["bias"]
     # `F.linear` also takes a vector as its weight, and a bias that broadcasts.
-    if original.forward is not replaced or weight.dim() != 2 or not is_dense(weight):
+    if original.forward is not replaced or not is_dense(weight) or weight.dim() != 2:
         return None
     weight = weight if forward is _LINEAR else weight.t()
-    return Projection(weight, bias) if bias is None or bias.shape == weight.shape[:1] else None
+    is_usual = bias is None or (is_dense(bias) and bias.shape == weight.shape[:1])
+    return (weight, bias) if is_usual else None
+
+
+def _adapter(layer: Any, called: list[Any]) -> Adapter | str:
+    """Or why the layer runs its own code. Its parts join `called`, with the base layer last."""
+    original, replaced = layer.cutlass_replaces
+    children, state, names = layer._modules, layer.__dict__, layer.active_adapters
+    if original.forward is not replaced:
+        return "its class's forward is patched"
+    if not getattr(children["base_layer"], "cutlass_takes_adapters", False):
+        return "that fusion is skipped"
+    if layer.disable_adapters or layer.merged:
+        return "its adapters are disabled or merged"
+    if len(names) != 1 or (name := names[0]) not in children["lora_A"]._modules:
+        return "it does not have exactly one active adapter"
+    scale = state["scaling"][name]
+    is_variant = name in state.get("lora_variant", ()) or state["use_dora"].get(name)
+    if is_variant or not (type(scale) in (float, int) and state.get("cast_input_dtype_enabled", 1)):
+        return "it is a variant of LoRA"
+    parts = [children[each]._modules[name] for each in ("lora_A", "lora_B", "lora_dropout")]
+    a, b, dropout = _plain(parts[0]), _plain(parts[1]), parts[2]
+    if a is None or b is None or a[1] is not None or b[1] is not None:
+        return "its adapter is not two converted layers with no bias"
+    drops = type(dropout).forward is _DROPOUT and not dropout.inplace
+    if not (drops or type(dropout).forward is _IDENTITY):
+        return "its dropout is not PyTorch's"
+    called += [*parts, children["base_layer"]]
+    return Adapter(a[0], b[0], float(scale), dropout.p if drops and dropout.training else 0.0)

@@ -1,34 +1,54 @@
-"""The products of a transformer block, with their biases, adapters, gates and residuals."""
+"""The products of a transformer block, with their biases, adapters, gates and residuals.
+
+Tracers see the ops `_project` and `_feed_forward`, which are made of others. Transforms, DTensors
+and unusual dtypes take the composed form of each.
+"""
 
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, bfloat16, float32, float64, is_grad_enabled
+from torch.compiler import is_dynamo_compiling
 from torch.nn import functional
 
-from ..dense.gemm import gemm
+from ...compat import (
+    DispatchKeySet,
+    any_autocast_enabled,
+    exclude_keys,
+    hidden_from_dynamo,
+    is_transformed,
+)
+from ...runtime.options import is_batch_invariant
 from ..dense.linear import linear
 from ..dispatch.activations import ACTIVATIONS
+from ..dispatch.autocast import autocast_of, lowered
+from ..dispatch.checks import Checks, either, shape_of
+from ..dispatch.library import TensorOp, declare, kernel
+from ..dispatch.shortcut import is_plain_call
+from .hidden import Halves, hidden_of
 from .mlp import GATED_MLP, MLP
+from .projection_nodes import hidden, projected
+from .stack import Adapter, Projection
 
-Halves = Literal["gate_first", "up_first"]
-_LEAST_MERGED_TOKENS = 1024
+__all__ = [
+    "Adapter",
+    "Halves",
+    "Projection",
+    "feed_forward",
+    "merging_pays",
+    "project",
+    "project_merged",
+]
 
-
-class Adapter(NamedTuple):
-    """LoRA's term: `scale * dropout(x) @ a.T @ b.T`."""
-
-    a: Tensor  # (rank, K)
-    b: Tensor  # (N, rank)
-    scale: float = 1.0
-    dropout: float = 0.0  # The chance that an input is dropped. It is 0 outside training.
-
-
-class Projection(NamedTuple):
-    weight: Tensor  # (N, K), with any strides.
-    bias: Tensor | None = None
-    adapter: Adapter | None = None
+# Each projection has four tensors, which are its weight, its bias and its adapter's `a` and `b`,
+# and two numbers, which are that adapter's scale and dropout.
+_ARGUMENTS = "Tensor x, Tensor?[] tensors, float[] numbers, Tensor? residual"
+PROJECT: TensorOp = declare(f"_project({_ARGUMENTS}) -> Tensor")
+FEED_FORWARD: TensorOp = declare(
+    f"_feed_forward({_ARGUMENTS}, str activation, str? halves) -> Tensor"
+)
+_HALVES = ("gate_first", "up_first")
 
 
 def project(
@@ -38,30 +58,22 @@ def project(
     activation: str | None = None,
     residual: Tensor | None = None,
 ) -> Tensor:
-    """`residual + activation(projection(x))`."""
+    """`residual + activation(projection(x))`. `residual` may be FP32 beside 16-bit operands."""
     weight, bias, adapter = projection
-    if adapter is None and residual is not None and activation is None:
-        out_dtype = torch.float32 if residual.dtype == torch.float32 else None
-        return gemm(x, weight.t(), bias, residual, out_dtype=out_dtype)
-    if adapter is None:
-        out = linear(x, weight, bias, activation=activation)
-    else:
-        a, b, scale, dropout = adapter
-        out = linear(x, weight, bias)
-        kept = functional.dropout(x.to(a.dtype), dropout)
-        out = (out + linear(linear(kept, a), b) * scale).to(out.dtype)
-        out = ACTIVATIONS[activation].forward(out)
-    return out if residual is None else residual + out
+    if adapter is None and residual is None and not has_master(weight):
+        return linear(x, weight, bias, activation=activation)
+    if activation is not None:
+        return feed_forward(x, projection, None, None, activation, residual=residual)
+    if is_dynamo_compiling() or not is_plain_call(x):
+        return PROJECT(x, *_flattened([projection]), residual)
+    return _project(x, (projection,), residual)
 
 
 def project_merged(x: Tensor, projections: Sequence[Projection]) -> Tensor:
-    """The projections of `x`, side by side along the last axis."""
-    return torch.cat([project(x, each) for each in projections], -1)
-
-
-def merging_pays(x: Tensor, projections: Sequence[Projection]) -> bool:
-    """Whether `project_merged`, which copies the weights, is faster than `project` for each."""
-    return bool(x.numel() >= _LEAST_MERGED_TOKENS * x.shape[-1])
+    """The projections of `x`, side by side along the last axis, from one product."""
+    if is_dynamo_compiling() or not is_plain_call(x):
+        return PROJECT(x, *_flattened(projections), None)
+    return _project(x, projections, None)
 
 
 def feed_forward(
@@ -75,18 +87,207 @@ def feed_forward(
     residual: Tensor | None = None,
 ) -> Tensor:
     """`residual + down(activation(first(x)) * up(x))`. With `halves`, `first` holds `up` too."""
-    is_plain = all(each is None or each.adapter is None for each in (first, up, down))
-    if is_plain and down is not None and halves is None and residual is None:
+    if is_dynamo_compiling() or not is_plain_call(x):
+        return FEED_FORWARD(x, *_flattened([first, up, down]), residual, activation, halves)
+    return _feed_forward(x, first, up, down, residual, activation, halves)
+
+
+def merging_pays(x: Tensor, projections: Sequence[Projection]) -> bool:
+    """Whether `project_merged`, which copies the weights, is faster than `project` for each."""
+    if hasattr(x, "placements"):  # Sharded weights do not lie side by side.
+        return False
+    if torch.compiler.is_compiling():  # One graph serves every number of tokens.
+        return is_grad_enabled()
+    if is_batch_invariant():
+        return False
+    if has_master(projections[0].weight):  # The casts are copies in any case.
+        return True
+    # The copies then move fewer bytes than adding up the input's gradients would.
+    return 2 * x.numel() >= sum(each.weight.numel() for each in projections)
+
+
+def has_master(weight: Tensor) -> bool:
+    """Whether it is trained in FP32 while autocast may multiply by a copy."""
+    is_trained = weight.dtype is float32 and weight.requires_grad and is_grad_enabled()
+    return is_trained and any_autocast_enabled()
+
+
+def _flattened(projections: Sequence[Projection | None]) -> tuple[list[Any], list[float]]:
+    tensors: list[Any] = []
+    numbers: list[float] = []
+    for each in projections:
+        weight, bias, adapter = (None, None, None) if each is None else each
+        a, b, scale, dropout = (None, None, 0.0, 0.0) if adapter is None else adapter
+        tensors += [weight, bias, a, b]
+        numbers += [scale, dropout]
+    return tensors, numbers
+
+
+def _unflattened(tensors: Sequence[Any], numbers: Sequence[float]) -> list[Any]:
+    projections = []
+    for index in range(len(tensors) // 4):
+        weight, bias, a, b = tensors[4 * index : 4 * index + 4]
+        adapter = None if a is None else Adapter(a, b, *numbers[2 * index : 2 * index + 2])
+        projections.append(None if weight is None else Projection(weight, bias, adapter))
+    return projections
+
+
+def _autocast(x: Tensor) -> tuple[torch.dtype, DispatchKeySet] | None:
+    return autocast_of(x) if any_autocast_enabled() and x.dtype is not float64 else None
+
+
+def _can_fuse(x: Tensor, projections: Sequence[Projection], lowers_to: torch.dtype | None) -> bool:
+    """`lowers_to` is autocast's dtype. Whatever is wrong, the composed form raises for."""
+    if is_transformed() or x.dim() < 2 or hasattr(x, "placements") or not x.is_floating_point():
+        return False
+    dtypes = (float32, bfloat16, torch.float16) if lowers_to else (x.dtype,)
+    for weight, bias, adapter in projections:
+        if weight.dtype not in dtypes or weight.dim() != 2 or not weight.numel():
+            return False
+        if bias is not None and (bias.dtype not in dtypes or bias.shape != weight.shape[:1]):
+            return False
+        if adapter is not None:
+            a, b, _, _ = adapter
+            # FP32 adapters beside fp16 keep their dtype: their small values need its range.
+            is_castable = a.dtype in dtypes or (a.dtype is float32 and x.dtype is bfloat16)
+            fits = a.shape[1:] == weight.shape[1:] and b.shape == (weight.shape[0], a.shape[0])
+            if not (is_castable and b.dtype is a.dtype and fits and a.shape[0]):
+                return False
+    return True
+
+
+def _fits(residual: Tensor | None, x: Tensor, features: int) -> bool:
+    """Whether a product of `x` can take it as its `c`."""
+    if residual is None:
+        return True
+    is_wider = residual.dtype is float32 and x.itemsize == 2
+    return (residual.dtype is x.dtype or is_wider) and residual.shape == (*x.shape[:-1], features)
+
+
+def _check_inputs(op: str, x: Tensor, projections: Sequence[Projection]) -> None:
+    for weight, _, _ in projections:
+        if weight.shape[1] != x.shape[-1]:
+            Checks(op).fail(
+                f"x has shape {shape_of(x)} and a weight has shape {shape_of(weight)}, "
+                "but they must be (..., K) and (N, K) with one K"
+            )
+
+
+def _plus(residual: Tensor | None, x: Tensor) -> Tensor:
+    return x if residual is None else residual + x
+
+
+@hidden_from_dynamo
+def _project(x: Tensor, projections: Sequence[Projection], residual: Tensor | None) -> Tensor:
+    autocast = _autocast(x)
+    if not _can_fuse(x, projections, autocast[0] if autocast else None):
+        outs = [_composed(x, each) for each in projections]
+        return _plus(residual, torch.cat(outs, -1) if len(outs) > 1 else outs[0])
+    _check_inputs("linear", x, projections)
+    if autocast is None:
+        return _with_residual(x, projections, False, residual)
+    x = lowered(x, autocast[0])
+    with exclude_keys(autocast[1]):
+        return _with_residual(x, projections, True, residual)
+
+
+def _with_residual(
+    x: Tensor, projections: Sequence[Projection], casts: bool, residual: Tensor | None, *rest: Any
+) -> Tensor:
+    """Only a single projection comes with a residual."""
+    if _fits(residual, x, projections[0].weight.shape[0]):
+        return projected(x, projections, casts, residual, *rest)
+    return _plus(residual, projected(x, projections, casts, None, *rest))
+
+
+@hidden_from_dynamo
+def _feed_forward(
+    x: Tensor,
+    first: Projection,
+    up: Projection | None,
+    down: Projection | None,
+    residual: Tensor | None,
+    activation: str,
+    halves: str | None,
+) -> Tensor:
+    if halves is not None and (
+        halves not in _HALVES or up is not None or first.weight.shape[0] % 2
+    ):
+        Checks("_feed_forward").fail(
+            f"halves is {halves!r}, but must be {either(_HALVES)}, with no `up` and an even "
+            f"number of rows in the first weight, which has shape {shape_of(first.weight)}"
+        )
+    firsts = (first,) if up is None else (first, up)
+    autocast = _autocast(x)
+    everything = firsts if down is None else (*firsts, down)
+    # With another number of outputs, the gate's product would broadcast.
+    is_even = up is None or up.weight.shape == first.weight.shape
+    if not (is_even and _can_fuse(x, everything, autocast[0] if autocast else None)):
+        return _plus(residual, _composed_mlp(x, first, up, down, activation, halves))
+    _check_inputs("linear", x, firsts)
+    rest = activation, halves if up is None else "gate_first", down, residual
+    if autocast is None:
+        return _fused_mlp(x, firsts, False, *rest)
+    x = lowered(x, autocast[0])
+    with exclude_keys(autocast[1]):
+        return _fused_mlp(x, firsts, True, *rest)
+
+
+def _fused_mlp(
+    x: Tensor,
+    firsts: Sequence[Projection],
+    casts: bool,
+    activation: str,
+    halves: str | None,
+    down: Projection | None,
+    residual: Tensor | None,
+) -> Tensor:
+    values, activated = hidden(x, firsts, casts, activation, halves, down)
+    if down is None:
+        return _plus(residual, values)
+    return _with_residual(values, (down,), casts, residual, activated)
+
+
+def _composed(x: Tensor, projection: Projection) -> Tensor:
+    """With PEFT's own dtypes."""
+    weight, bias, adapter = projection
+    out = linear(x, weight, bias)
+    if adapter is None:
+        return out
+    a, b, scale, dropout = adapter
+    thin = linear(functional.dropout(x.to(a.dtype), dropout), a)
+    return (out + linear(thin, b) * scale).to(out.dtype)
+
+
+def _composed_mlp(
+    x: Tensor,
+    first: Projection,
+    up: Projection | None,
+    down: Projection | None,
+    activation: str,
+    halves: str | None,
+) -> Tensor:
+    Checks("_feed_forward").activation(activation, x)
+    if down and halves is None and not (first.adapter or down.adapter or (up and up.adapter)):
         if up is None:
             return MLP(x, *first[:2], *down[:2], activation=activation)
-        if first.bias is None and up.bias is None and down.bias is None:
+        has_bias = any(each.bias is not None for each in (first, up, down))
+        if not has_bias and up.weight.shape == first.weight.shape:
             return GATED_MLP(x, first.weight, up.weight, down.weight, activation=activation)
-    if halves is not None:
-        pre, factor = project(x, first).chunk(2, -1)[:: 1 if halves == "gate_first" else -1]
-        hidden = ACTIVATIONS[activation].forward(pre) * factor
-    else:
-        hidden = project(x, first, activation=activation)
-        hidden = hidden if up is None else hidden * project(x, up)
-    if down is not None:
-        return project(hidden, down, residual=residual)
-    return hidden if residual is None else residual + hidden
+    values = hidden_of(_composed(x, first), ACTIVATIONS[activation].forward, halves)
+    values = values if up is None else values * _composed(x, up)
+    return values if down is None else _composed(values, down)
+
+
+def _project_op(x: Tensor, tensors: list[Any], numbers: list[float], residual: Any) -> Tensor:
+    return _project(x, _unflattened(tensors, numbers), residual)
+
+
+def _feed_forward_op(x: Tensor, tensors: list[Any], numbers: list[float], *rest: Any) -> Tensor:
+    return _feed_forward(x, *_unflattened(tensors, numbers), *rest)
+
+
+# Autocast has no kernel for these, so it is still on inside them.
+for _key in ("CompositeImplicitAutograd", "FuncTorchBatched"):
+    kernel(PROJECT, _key)(_project_op)
+    kernel(FEED_FORWARD, _key)(_feed_forward_op)

@@ -85,7 +85,7 @@ def _problem(
         custom=ROUTED_GATE_GRAD,
         activation=activation,
         groups=groups_of(grad, b, offs),
-        joins_results=True,
+        joined=("out", "out_up"),
     )
 
 

@@ -48,7 +48,8 @@ def chain_limit(spec: KernelSpec, matmul: Matmul, gpu: Gpu, options: Options) ->
 
 def writes_terms(spec: KernelSpec) -> bool:
     """Whether the kernel can store the unrounded product of a chunk of K."""
-    return spec.dense_op == "gemm" and requirements(spec).results[-1] == spec.accumulator
+    is_plain = spec.dense_op == "gemm" and not spec.is_extended
+    return is_plain and requirements(spec).results[-1] == spec.accumulator
 
 
 def splits_alike(spec: KernelSpec, matmul: Matmul, gpu: Gpu, options: Options, parts: int) -> bool:

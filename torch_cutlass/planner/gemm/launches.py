@@ -18,7 +18,7 @@ from ..matrices import BATCH, COLUMNS, ROWS, Axes, Matrix, ceil_div, spans
 from ..plan import COPY, EXPAND, FINISH, ROUTE, TAKE, Step
 from ..schedules import Schedule, Workload
 from .encoding import Writer, clear_step
-from .matmul import Matrices
+from .matmul import Matrices, depth_of
 from .requirements import MAX_EXTENT, TMA_STORE, requirements
 from .scaling import Scaling
 
@@ -102,6 +102,7 @@ class Gemm:
     spills: bool = False
     # Its `index` is set only if the kernel gathers rows itself.
     grouping: Grouping | None = None
+    extension: Matrices = field(default_factory=dict)
 
     @cached_property
     def tma_stores(self) -> bool:
@@ -113,7 +114,7 @@ class Gemm:
     @property
     def workload(self) -> Workload:
         batch, m, n = self.ports.shape
-        k = self.operands["a"].shape[COLUMNS]
+        k = depth_of(self.operands, self.extension)
         ports = self.ports
         straddling = (self.operands["a"].straddles_lines, self.operands["b"].straddles_lines)
         work = Workload(
@@ -126,18 +127,28 @@ class Gemm:
 
     def within(self, window: Window) -> "Gemm":
         batch, rows, columns = window
-        operands = {}
-        for role, matrix in self.operands.items():
+
+        def cut(role: str, matrix: Matrix) -> Matrix:
             mode, part = (ROWS, rows) if role == "a" else (COLUMNS, columns)
-            operands[role] = matrix.window(BATCH, *batch).window(mode, *part)
+            return matrix.window(BATCH, *batch).window(mode, *part)
+
+        operands, extension = (
+            {role: cut(role, matrix) for role, matrix in matrices.items()}
+            for matrices in (self.operands, self.extension)
+        )
         scaling = self.scaling and self.scaling.within(rows, columns, (0, self.workload.k))
-        return Gemm(operands, self.ports.within(window), scaling, self.spills)
+        return Gemm(operands, self.ports.within(window), scaling, self.spills, extension=extension)
 
     def steps(self, spec: KernelSpec, schedules: Mapping[Workload, Schedule]) -> Iterator[Step]:
-        work = self.workload
-        writer = Writer(abi.GemmArgs, batch=work.groups or work.batch, m=work.m, n=work.n, k=work.k)
+        work, k = self.workload, self.operands["a"].shape[COLUMNS]
+        writer = Writer(abi.GemmArgs, batch=work.groups or work.batch, m=work.m, n=work.n, k=k)
         for role, matrix in self.operands.items():
             writer.matrices({role: matrix}, spec.layout[role != "a"])
+        if self.extension:
+            further = writer.arguments.extension
+            writer.set(further, k=work.k - k)
+            for role, matrix in self.extension.items():
+                writer.place(getattr(further, role), matrix, spec.layout[role != "a"])
         self.ports.write(writer)
         if self.scaling:
             writer.scales(self.scaling, requirements(spec))

@@ -1,7 +1,7 @@
 """A problem in canonical form: one batch of M x N x K products."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from math import prod
 
@@ -36,6 +36,8 @@ class Matmul:
     is_batch_invariant: bool = False
     # If set, a matrix with the ragged axis has a batch of 1, and the others a batch of the groups.
     grouping: Grouping | None = None
+    # By the operands' names, what follows them along K.
+    extension: Matrices = field(default_factory=dict)
 
     @cached_property
     def shape(self) -> tuple[int, ...]:
@@ -46,7 +48,7 @@ class Matmul:
 
     @cached_property
     def k(self) -> int:
-        return self.operands["a"].shape[COLUMNS]
+        return depth_of(self.operands, self.extension)
 
     @property
     def dtype(self) -> DType:
@@ -55,6 +57,11 @@ class Matmul:
     @property
     def multiplies(self) -> bool:
         return all(self.shape) and all(all(x.shape) for x in self.operands.values())
+
+
+def depth_of(operands: Matrices, extension: Matrices) -> int:
+    k = operands["a"].shape[COLUMNS]
+    return k + extension["a"].shape[COLUMNS] if extension else k
 
 
 def canonicalize(problem: Problem, options: Options) -> Matmul:
@@ -90,20 +97,23 @@ def _batch_of_matrices(problem: Problem) -> Matmul:
     # Tuning keys list the matrices before the vectors.
     given = sorted(problem.epilogue.inputs, key=lambda port: port.kind in (ROW, COLUMN))
     inputs = {x.name: matrix(x, view) for x in given if (view := problem.inputs.get(x.name))}
-    outputs, reductions, results = {}, {}, []
+    outputs, reductions, results = {}, {}, {}
     for port in problem.outputs:
         leading = () if port.kind == ROW else (*batch, *rows)
         sizes = leading if port.kind == COLUMN else (*leading, *width(port))
         if port.name == "out" and problem.out:
             view = problem.out
         else:
-            results.append(Buffer.packed(f"result_{port.name}", problem.dtype_of(port), sizes))
-            view = results[-1].view
+            view, result = _fresh_output(problem, port, sizes)
+            results[result.name] = result
         if port.reduction:
             reductions[port.name] = as_matrix(view, (), (), sizes)
         else:
             outputs[port.name] = matrix(port, view)
-    return Matmul(problem, operands, inputs, outputs, tuple(results), reductions)
+    further = vars(problem.extension) if problem.extension else {}
+    extension = {role: matrix_of(view) for role, view in further.items() if view}
+    fields = problem, operands, inputs, outputs, tuple(results.values()), reductions
+    return Matmul(*fields, extension=extension)
 
 
 def _quantized(problem: Problem, scales: Scales) -> Matmul:
@@ -184,20 +194,22 @@ def _fresh_outputs(
     problem: Problem, shape: tuple[int, ...]
 ) -> tuple[dict[str, View], tuple[Buffer, ...]]:
     """Each output, and the results that hold them."""
-    results = {
-        x.name: Buffer.packed(
-            f"result_{x.name}", problem.dtype_of(x), shape if x.kind == MATRIX else shape[:-1]
-        )
-        for x in problem.outputs
-    }
-    views = {role: result.view for role, result in results.items()}
-    if problem.joins_results:
-        dtype, n = problem.out_dtype, shape[-1]
-        results["out"] = whole = Buffer.packed("result_out", dtype, (*shape[:-1], 2 * n))
-        del results["out_up"]
-        for role, first in (("out", 0), ("out_up", n)):
-            views[role] = View(whole.name, dtype, shape, whole.strides, first)
+    views, results = {}, {}
+    for port in problem.outputs:
+        view, result = _fresh_output(problem, port, shape if port.kind == MATRIX else shape[:-1])
+        views[port.name], results[result.name] = view, result
     return views, tuple(results.values())
+
+
+def _fresh_output(problem: Problem, port: Output, shape: tuple[int, ...]) -> tuple[View, Buffer]:
+    """Joined outputs have one result, which takes the place of the first."""
+    dtype, joined = problem.dtype_of(port), problem.joined
+    if port.name not in joined:
+        result = Buffer.packed(f"result_{port.name}", dtype, shape)
+        return result.view, result
+    *leading, n = shape
+    whole = Buffer.packed(f"result_{joined[0]}", dtype, (*leading, len(joined) * n))
+    return View(whole.name, dtype, shape, whole.strides, joined.index(port.name) * n), whole
 
 
 def _fold(matmul: Matmul) -> Matmul:
@@ -221,7 +233,7 @@ def _fold(matmul: Matmul) -> Matmul:
 def _orient(matmul: Matmul) -> Matmul:
     """Kernels write rows, so a column-major `out` gets the transposed product."""
     is_plain = {*matmul.operands, *matmul.inputs, *matmul.outputs} <= {"a", "b", "c", "out"}
-    if matmul.scaling or not is_plain or matmul.problem.epilogue is not LINEAR:
+    if matmul.scaling or matmul.extension or not is_plain or matmul.problem.epilogue is not LINEAR:
         return matmul
     out = matmul.outputs["out"]
     if Need("r").accepts(out) or not Need("c").accepts(out):

@@ -19,6 +19,8 @@ from .scaling import Scaling
 
 # Positions among a matmul's extents, after the batch.
 M, N, K = 1, 2, 3
+# A class does not know how much of K its extension has. It is priced as a usual LoRA's.
+EXTENSION_DEPTH = 16
 
 
 class Layout(NamedTuple):
@@ -70,6 +72,7 @@ class MatmulClass:
     # A grouped product's `offs`, and its index if it has one.
     routing: tuple[Layout, ...]
     is_batch_invariant: bool
+    extension: tuple[Layout, ...] = ()
 
     @classmethod
     def of(cls, matmul: Matmul, alignments: Iterable[int]) -> "MatmulClass":
@@ -97,6 +100,7 @@ class MatmulClass:
             ragged=grouping.ragged if grouping else None,
             routing=small({role: matrix for role, matrix in routing.items() if matrix}),
             is_batch_invariant=matmul.is_batch_invariant,
+            extension=layouts(matmul.extension),
         )
 
     def extents(self, matmul: Matmul) -> tuple[list[Extent], int | None]:
@@ -115,6 +119,8 @@ class MatmulClass:
 
     def instance(self, batch: int, m: int, n: int, k: int) -> Matmul:
         problem, ports = self.problem, self.problem.epilogue.ports
+        further = min(EXTENSION_DEPTH, k // 2) if self.extension else 0
+        k -= further
         b_shape, depth, width = (k, n), k, n
         if problem.is_mixed:
             depth, width = (n, k) if problem.operation == "mixed_grad" else (k, n)
@@ -150,15 +156,18 @@ class MatmulClass:
             scaling=scaling,
             is_batch_invariant=self.is_batch_invariant,
             grouping=grouping,
+            extension={
+                x.role: x.matrix(batch, *((m, further) if x.role == "a" else (further, n)))
+                for x in self.extension
+            },
         )
 
 
 def _without_sizes(problem: Problem) -> Problem:
     a, b = (View("", view.dtype, (), ()) for view in (problem.a, problem.b))
     scales = problem.scales and Scales(None, b)
-    return replace(
-        problem, a=a, b=b, b_up=None, inputs={}, out=None, scales=scales, weight_k=None, groups=None
-    )
+    problem = replace(problem, a=a, b=b, b_up=None, inputs={}, out=None, extension=None)
+    return replace(problem, scales=scales, weight_k=None, groups=None)
 
 
 def _axes(matmul: Matmul) -> tuple[int | None, ...]:

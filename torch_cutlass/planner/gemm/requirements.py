@@ -73,6 +73,7 @@ class Requirements:
     partial_block: tuple[int, int] = (1, 1)
     # Whether `a` and `b` may have any strides, whatever its layout.
     takes_any_layout: bool = False
+    is_extended: bool = False
 
     def __hash__(self) -> int:
         return hash((self.operation, self.layout, self.operand_alignment_bytes, self.tile_rows))
@@ -169,6 +170,7 @@ def requirements(spec: KernelSpec) -> Requirements:
         tile_rows=tile_rows(spec) if spec.ragged == "m" else 0,
         gathers=spec.gathers,
         takes_any_layout=spec.schedule == "small",
+        is_extended=spec.is_extended,
         addend=_addend(spec),
         spare_rows=spec.tile[2] if spec.ragged == "k" and spec.family == "dsl" else 0,
     )

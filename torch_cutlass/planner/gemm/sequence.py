@@ -61,6 +61,7 @@ class GemmSequence(LaunchSequence):
 
         if matmul.operands["a"].buffer == ZEROS:
             self._zero(self.allocate(ZEROS, DTYPES["f32"], (1, 1, 1)))
+        self._join_extension(kernel)
         if kernel and (grouping := matmul.grouping):
             if chunks and grouping.ragged == "k":
                 parts = ceil_div(matmul.k, chunks.length)
@@ -99,6 +100,21 @@ class GemmSequence(LaunchSequence):
                 self._zero(output)
         else:
             self._finish(matmul.inputs, {}, terms=0)
+
+    def _join_extension(self, kernel: Requirements | None) -> None:
+        """For a kernel that takes none, copies each operand and its extension into one matrix."""
+        matmul, operands = self._matmul, {}
+        if not (kernel and matmul.extension) or kernel.is_extended:
+            return
+        for role, first in matmul.operands.items():
+            second, mode = matmul.extension[role], COLUMNS if role == "a" else ROWS
+            shape = [matmul.k if i == mode else size for i, size in enumerate(first.shape)]
+            whole = self.allocate(f"{role}_joined", first.dtype, shape, kernel.layout[role != "a"])
+            for part, start in ((first, 0), (second, first.shape[mode])):
+                self.launches.append(Copy(part, whole.window(mode, start, part.shape[mode])))
+                self.copies.append(part.buffer)
+            operands[role] = whole
+        self._matmul = replace(matmul, operands=operands, extension={})
 
     def _prepare_groups(self, kernel: Requirements, grouping: Grouping) -> None:
         """Reserves the routing table, and gathers the indexed rows if the kernel cannot."""
@@ -227,7 +243,11 @@ class GemmSequence(LaunchSequence):
         if scaling:
             scales = self._read(self._with_clean_padding(scaling.matrices, kernel), kernel)
             scaling = replace(scaling, matrices=scales)
-        gemm = replace(gemm, scaling=scaling, grouping=matmul.grouping)
+        extension = {
+            role: self.readable(f"{role}_extension_copy", matrix, kernel.need(role))
+            for role, matrix in matmul.extension.items()
+        }
+        gemm = replace(gemm, scaling=scaling, grouping=matmul.grouping, extension=extension)
         if matmul.grouping is None:
             self.launches += split(gemm, kernel.limits)
             return

@@ -61,6 +61,8 @@ def why_unsupported(spec: KernelSpec, problem: Problem, gpu: Gpu, options: Optio
     is_able = is_its_own or is_plain
     if not is_able or bool(spec.ragged) != bool(problem.groups):
         return f"it computes {spec.op}, not {problem.kernel_op}"
+    if spec.is_extended and not (problem.extension and is_its_own):
+        return f"it is for a {spec.op} whose K goes on in further operands"
     if problem.groups and (reason := _why_not_these_groups(spec, problem, problem.groups)):
         return reason
     if problem.scales and (reason := _why_not_these_scales(spec, problem, problem.scales)):
@@ -309,6 +311,7 @@ def _arithmetic(
         not (splits_alike(spec, matmul, gpu, options, parts) or writes_terms(spec)),
         not spec.uses_tma,
         spec.family != "dsl",
+        spec.is_extended != bool(matmul.extension),
         spec.dense_op != operation,
         spec.dtype_out != problem.out_dtype.name,
         # Only kernels that apply the scales of each block serve every M alike.

@@ -19,6 +19,8 @@ def _module_of(spec: KernelSpec) -> str:
     """A pack that is no plain GEMM has a module of its own name."""
     if kind := next((name for name, ops in KINDS.items() if spec.op in ops), None):
         return kind
+    if spec.is_extended:
+        return "extended"
     operation = spec.operation
     if operation.pack in KINDS or operation.is_grouped:
         return operation.pack

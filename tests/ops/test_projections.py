@@ -1,0 +1,285 @@
+"""Fused projections against the same formula in PyTorch's own ops."""
+
+import weakref
+from dataclasses import dataclass
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
+
+from tests.support.projection_cases import BLOCKS, Block, error, results_and_gradients
+from torch_cutlass.ops.fused import projection_nodes
+from torch_cutlass.ops.fused.projections import (
+    Adapter,
+    Projection,
+    feed_forward,
+    merging_pays,
+    project,
+    project_merged,
+)
+
+every_block = pytest.mark.parametrize("block", BLOCKS, ids=str)
+FULL = Block("gated", biases="fd", adapters="fud", has_residual=True)
+
+
+@every_block
+def test_values_and_gradients(block):
+    tensors = block.tensors()
+    ours, theirs = (results_and_gradients(f, tensors) for f in (block.ours, block.theirs))
+    torch.testing.assert_close(ours, theirs)
+    with torch.no_grad():
+        torch.manual_seed(0)
+        torch.testing.assert_close(block.ours(tensors), theirs["out"])
+
+
+@pytest.mark.parametrize("block", [FULL, Block("plain", "fd"), Block("merged", "f", "fd")], ids=str)
+def test_each_tensor_can_be_the_only_one_trained(block):
+    tensors = block.tensors()
+    expected = results_and_gradients(block.theirs, tensors)
+    for name in tensors:
+        actual = results_and_gradients(block.ours, tensors, [name])
+        torch.testing.assert_close(actual[name], expected[name])
+
+
+@every_block
+def test_second_derivatives(block):
+    def of(function):
+        leaves = {name: x.clone().requires_grad_() for name, x in tensors.items()}
+        torch.manual_seed(0)
+        loss = function(leaves).sin().sum()
+        grads = torch.autograd.grad(loss, [*leaves.values()], create_graph=True)
+        return torch.autograd.grad(sum(x.square().sum() for x in grads), [*leaves.values()])
+
+    tensors = block.tensors()
+    torch.testing.assert_close(of(block.ours), of(block.theirs))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_second_derivatives_reach_parameters_that_were_cast(dtype):
+    def of(function, tensors):
+        leaves = {name: x.clone().requires_grad_() for name, x in tensors.items()}
+        with torch.autocast("cpu", enabled=dtype == torch.float32):
+            loss = function(leaves).double().sin().sum()
+        grads = torch.autograd.grad(loss, [*leaves.values()], create_graph=True)
+        return torch.autograd.grad(
+            sum(x.double().square().sum() for x in grads), [*leaves.values()]
+        )
+
+    tensors = FULL.tensors(dtype, adapters=torch.float32, scale=4)
+    exact = of(FULL.theirs, {name: x.double() for name, x in tensors.items()})
+    eager, ours = of(FULL.theirs, tensors), of(FULL.ours, tensors)
+    for each, theirs, truth in zip(ours, eager, exact, strict=True):
+        assert error(each, truth) <= 2 * error(theirs, truth)
+
+
+def test_transforms_and_batched_gradients():
+    tensors = FULL.tensors()
+    x = tensors["x"].requires_grad_()
+    results = []
+    for function in (FULL.ours, FULL.theirs):
+
+        def of_x(x, function=function):
+            return function(tensors | {"x": x})
+
+        out = of_x(x)
+        batch = torch.stack([out.detach(), out.detach().cos()])
+        batched = torch.autograd.grad(out, x, batch, is_grads_batched=True)
+        mapped = torch.vmap(of_x)(torch.stack([x, -x]))
+        results.append([batched, mapped, torch.func.jvp(of_x, (x,), (x.sin(),))])
+    torch.testing.assert_close(*results)
+
+
+@pytest.mark.parametrize("block", [x for x in BLOCKS if not x.dropout], ids=str)
+@pytest.mark.parametrize(
+    ("dtype", "autocast"),
+    [
+        (torch.bfloat16, False),
+        (torch.float16, False),
+        (torch.bfloat16, True),
+        (torch.float32, True),
+    ],
+    ids=str,
+)
+def test_errors_are_within_twice_pytorchs(block, dtype, autocast):
+    tensors = block.tensors(dtype, adapters=torch.float32, scale=4)
+    exact = results_and_gradients(block.theirs, {n: x.double() for n, x in tensors.items()})
+    ours, eager = (
+        results_and_gradients(torch.autocast("cpu", enabled=autocast)(f), tensors)
+        for f in (block.ours, block.theirs)
+    )
+    for name, truth in exact.items():
+        assert ours[name].dtype == eager[name].dtype
+        assert error(ours[name], truth) <= 2 * error(eager[name], truth), name
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_fp32_adapters_err_no_more_over_many_tokens(is_compiled):
+    """The errors of single tokens average out, and those of a rounded adapter would not."""
+    block = Block("plain", "fd", "fd")
+    tensors = block.tensors(torch.bfloat16, adapters=torch.float32, leading=(4000,))
+    exact = results_and_gradients(block.theirs, {n: x.double() for n, x in tensors.items()})
+    torch.compiler.reset()
+    function = torch.compile(block.ours, backend="aot_eager") if is_compiled else block.ours
+    ours, eager = (results_and_gradients(f, tensors) for f in (function, block.theirs))
+    for name, truth in exact.items():
+        assert error(ours[name], truth) <= 2 * error(eager[name], truth), name
+
+
+def test_an_update_too_small_to_change_the_weight_counts():
+    x, weight = torch.ones(2, 8).bfloat16(), torch.tensor([[1.0, -1.0] * 4]).bfloat16()
+    adapter = Adapter(torch.ones(1, 8), torch.full((1, 1), 2.0**-20), scale=2)
+    assert project(x, Projection(weight, None, adapter)).tolist() == [[2.0**-16]] * 2
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize("block", [FULL, Block("merged", "f", "fd"), Block("plain", "fd")], ids=str)
+def test_compiled_and_exported(block, autocast):
+    class Module(torch.nn.Module):
+        def forward(self, tensors):
+            with torch.autocast("cpu", enabled=autocast):
+                return block.ours(tensors)
+
+    tensors = block.tensors(torch.float32)
+    expected = results_and_gradients(Module(), tensors)
+    torch.compiler.reset()
+    compiled = torch.compile(Module(), backend="aot_eager", fullgraph=True, dynamic=autocast)
+    torch.testing.assert_close(results_and_gradients(compiled, tensors), expected)
+    exported = torch.export.export(Module(), (tensors,)).module()
+    torch.testing.assert_close(results_and_gradients(exported, tensors), expected)
+
+
+@pytest.mark.parametrize("is_reentrant", [False, True])
+@pytest.mark.parametrize("dropout", [0, 0.25])
+def test_checkpointing(is_reentrant, dropout, monkeypatch):
+    block, runs = Block("gated", "d", "fud", has_residual=True, dropout=dropout), []
+    tensors, run = block.tensors(), projection_nodes._run_projected
+    expected = results_and_gradients(block.ours, tensors)
+    monkeypatch.setattr(projection_nodes, "_run_projected", lambda *x: runs.append(1) or run(*x))
+
+    def checkpointed(leaves):
+        def of(*values):
+            return block.ours(dict(zip(leaves, values, strict=True)))
+
+        return checkpoint(of, *leaves.values(), use_reentrant=is_reentrant)
+
+    torch.testing.assert_close(results_and_gradients(checkpointed, tensors), expected)
+    assert len(runs) == 1 + is_reentrant
+
+
+def test_a_frozen_weight_costs_no_product_and_keeps_no_input():
+    x, weight = torch.randn(6, 16, requires_grad=True), torch.randn(24, 16)
+    a, b = torch.randn(8, 16, requires_grad=True), torch.randn(24, 8, requires_grad=True)
+    with FlopCounterMode(display=False) as counter:
+        project(x, Projection(weight, None, Adapter(a, b))).sum().backward()
+    assert counter.get_total_flops() == 2 * 6 * (2 * weight.numel() + 3 * (a.numel() + b.numel()))
+    out = project_merged(x, [Projection(weight)] * 2)
+    assert [each.data_ptr() for each in out.grad_fn.saved_tensors if each is not None] == [
+        weight.data_ptr()
+    ] * 2
+
+
+def test_the_result_may_be_changed_in_place():
+    tensors = FULL.tensors()
+    ours, theirs = (
+        results_and_gradients(lambda leaves, f=f: f(leaves).mul_(2), tensors)
+        for f in (FULL.ours, FULL.theirs)
+    )
+    torch.testing.assert_close(ours, theirs)
+
+
+@pytest.mark.parametrize("leading", [(), (0,), (2, 0), (3,)])
+def test_any_leading_axes(leading):
+    tensors = FULL.tensors(leading=leading)
+    ours, theirs = (results_and_gradients(f, tensors) for f in (FULL.ours, FULL.theirs))
+    torch.testing.assert_close(ours, theirs)
+
+
+def test_bad_arguments():
+    x, layer = torch.randn(3, 8), Projection(torch.randn(5, 8))
+    with pytest.raises(RuntimeError, match="with one K"):
+        project_merged(x, [layer, Projection(torch.randn(5, 4))])
+    with pytest.raises(RuntimeError, match="cast them to one dtype"):
+        project_merged(x.bfloat16(), [layer, layer])
+    with pytest.raises(RuntimeError, match="an even number of rows"):
+        feed_forward(x, layer, None, None, "silu", halves="gate_first")
+    with pytest.raises(RuntimeError, match="activation is 'tanh'"):
+        feed_forward(x, layer, layer, None, "tanh")
+
+
+def test_merging_pays_for_many_tokens():
+    layers = [Projection(torch.empty(n, 64)) for n in (64, 16, 16)]
+    assert [merging_pays(torch.empty(n, 64), layers) for n in (1, 512)] == [False, True]
+
+
+@dataclass
+class Master:
+    """A weight in FP32 that has a gradient already."""
+
+    def __post_init__(self):
+        self.x, self.weight = torch.randn(40, 16).bfloat16(), torch.nn.Parameter(torch.randn(8, 16))
+        self.weight.grad = torch.ones(8, 16)
+        self.gradient = self.x.float().sum(0).expand(8, 16)
+
+    def loss(self):
+        with torch.autocast("cpu"):
+            return project(self.x, Projection(self.weight)).sum()
+
+
+def test_an_fp32_gradient_is_added_in_the_epilogue_unrounded():
+    master = Master()
+    loss, returned = master.loss(), []
+    loss.grad_fn.next_functions[0][0].register_hook(lambda grads, _: returned.extend(grads))
+    loss.backward()
+    assert not any(x is not None for x in returned)
+    torch.testing.assert_close(master.weight.grad, master.gradient + 1)
+
+
+@pytest.mark.parametrize("kind", ["tensor", "after", "node", "after node"])
+def test_hooks_see_what_they_saw(kind):
+    master, seen = Master(), []
+    weight = master.weight
+    node = torch.autograd.graph.get_gradient_edge(weight).node
+    if kind == "tensor":
+        weight.register_hook(seen.append)
+    elif kind == "after":
+        weight.register_post_accumulate_grad_hook(lambda x: seen.append(x.grad - 1))
+    elif kind == "node":
+        node.register_prehook(seen.extend)
+    else:
+        node.register_hook(lambda _, grads: seen.extend(grads))
+    master.loss().backward()
+    torch.testing.assert_close([*seen, weight.grad], [master.gradient, master.gradient + 1])
+
+
+def test_only_a_pass_that_accumulates_writes_grad():
+    master = Master()
+    x = master.x.requires_grad_()
+    torch.testing.assert_close(
+        torch.autograd.grad(master.loss(), master.weight)[0], master.gradient
+    )
+    torch.autograd.grad(master.loss(), x)
+    master.loss().backward(inputs=[x])
+    assert master.weight.grad.eq(1).all()
+    master.loss().backward(inputs=[master.weight])
+    torch.testing.assert_close(master.weight.grad, master.gradient + 1)
+
+
+def test_a_cast_serves_one_pass_and_its_backward():
+    master, copies = Master(), []
+    x, weight = master.x.requires_grad_(), master.weight
+
+    def pack(saved):
+        copies.extend([weakref.ref(saved)] * (saved.shape == weight.shape))
+        return saved
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda saved: saved):
+        loss = master.loss()
+    expected = F.linear(torch.ones(40, 8), weight.detach().bfloat16().float().t()).bfloat16()
+    with torch.no_grad():
+        weight.zero_()
+    loss.backward()
+    torch.testing.assert_close(x.grad, expected)
+    assert [copy() for copy in copies] == [None]
+    assert master.loss() == 0

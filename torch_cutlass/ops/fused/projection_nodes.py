@@ -1,0 +1,226 @@
+"""The two autograd nodes of fused projections.
+
+`Hidden` is the first layer of an MLP, with its activation or its gate. `Projected` is any other
+product. After a `Hidden` it takes its input's gradient on to `pre` in the same GEMM, so the hidden
+values get a gradient of their own only from other readers and from second derivatives.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, is_grad_enabled
+
+from ...compat import any_requires_grad, has_saved_tensor_hooks, unsafe_view
+from ..dense.extended_gemm import EXTENDED_GEMM
+from ..dense.linear import LINEAR
+from ..dispatch.activations import ACTIVATIONS
+from ..dispatch.autograd import Context, Gradients, plus, single_level_apply
+from ..dispatch.shortcut import is_plain_call, shortened
+from .gated_gemm import GATED_GEMM
+from .hidden import HIDDEN, HIDDEN_GRAD, gradient_of_pre
+from .mlp_gradients import ACTIVATION_BIAS_GRAD
+from .stack import Backward, Operands, Projection, as_rows, gemm, joined, stack
+
+_linear, _extended_gemm, _gated_gemm = map(shortened, (LINEAR, EXTENDED_GEMM, GATED_GEMM))
+_hidden, _hidden_grad, _bias_grad = map(shortened, (HIDDEN, HIDDEN_GRAD, ACTIVATION_BIAS_GRAD))
+
+
+class Activated(NamedTuple):
+    """How some hidden values were made."""
+
+    activation: str | None = None
+    halves: str | None = None
+    pre: Tensor | None = None
+    # The bias in `pre`, if its gradient is left to the next product.
+    bias: Tensor | None = None
+
+
+_NOT_ACTIVATED = Activated()
+
+
+def _like(x: Tensor, rows: Tensor) -> Tensor:
+    """Fresh `rows` with the leading axes of `x`."""
+    return rows if x.dim() == 2 else unsafe_view(rows, (*x.shape[:-1], rows.shape[1]))
+
+
+def _whole(weights: Sequence[Tensor]) -> Tensor:
+    """A copy of several is made again for the backward pass, so that it need not be kept."""
+    return weights[0] if len(weights) == 1 else joined(weights, weights[0].dtype)
+
+
+def _input_gradient(grad: Tensor, weight: Tensor, back: Tensor | None, a: Tensor | None) -> Any:
+    return gemm(grad, weight) if back is None else _extended_gemm(grad, weight, back, a)
+
+
+def _run_hidden(
+    rows: Tensor, operands: Operands, bias: Tensor | None, activation: str, halves: str | None
+) -> Any:
+    weights, b = operands.weights, operands.b
+    factors = weights[0].mT, weights[1].mT if len(weights) > 1 else None
+    extension = operands.thin, None if b is None else b.mT
+    return _hidden(rows, *factors, bias, *extension, activation=activation, halves=halves)
+
+
+class Hidden(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Context, settings: tuple[Any, ...], x: Tensor, bias: Tensor | None, *parts: Any
+    ) -> tuple[Tensor, Tensor]:
+        sharing, activation, halves = settings
+        rows = as_rows(x)
+        operands = Operands(rows, parts, sharing)
+        hidden, pre = _run_hidden(rows, operands, bias, activation, halves)
+        operands.save(ctx, x, pre)
+        ctx.set_materialize_grads(False)
+        ctx.activation = activation, halves
+        return _like(x, hidden), pre
+
+    @staticmethod
+    def backward(ctx: Context, grad_hidden: Tensor | None, grad: Tensor | None) -> Gradients:
+        _, needs_x, needs_bias, *needs = ctx.needs_input_grad
+        saved = Backward(ctx)
+        if grad_hidden is not None:
+            pre = saved.others[0]
+            grad = plus(grad, gradient_of_pre(as_rows(grad_hidden), pre, *ctx.activation))
+        if grad is None:
+            return (None,) * len(ctx.needs_input_grad)
+        grad = saved.operand(grad)
+        grads, back, a = saved.gradients(grad, needs)
+        grad_x = None
+        if needs_x and len(saved.weights) == 1:
+            grad_x = _input_gradient(grad, saved.weights[0], back, a).view(saved.x_shape)
+        elif needs_x:
+            (of_gate, of_up), (gate, up) = grad.chunk(2, 1), saved.weights
+            grad_x = gemm(of_up, up, None, _input_gradient(of_gate, gate, back, a))
+            grad_x = grad_x.view(saved.x_shape)
+        # Autograd sums the bias's over the rows.
+        return None, grad_x, grad if needs_bias else None, *grads
+
+
+def _run_projected(
+    x: Tensor, rows: Tensor, operands: Operands, bias: Tensor | None, residual: Tensor | None
+) -> Tensor:
+    weight, c = _whole(operands.weights), None if residual is None else as_rows(residual)
+    if operands.b is not None:
+        out = _extended_gemm(rows, weight.mT, operands.thin, operands.b.mT, bias, c)
+    elif c is None:
+        out = _linear(rows, weight, bias)
+    elif c.dtype is rows.dtype:
+        out = gemm(rows, weight.mT, bias, c)
+    else:
+        out = gemm(rows, weight.mT, bias, c, out_dtype=c.dtype)
+    return _like(x, out)
+
+
+class Projected(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Context,
+        settings: tuple[Any, ...],
+        x: Tensor,
+        bias: Tensor | None,
+        residual: Tensor | None,
+        pre: Tensor | None,
+        pre_bias: Tensor | None,
+        *parts: Any,
+    ) -> Tensor:
+        """If `postponed` is a list, it gets the product to run, and the result is a blank."""
+        sharing, ctx.activation, ctx.halves, postponed = settings
+        rows = as_rows(x)
+        operands = Operands(rows, parts, sharing)
+        operands.save(ctx, x, pre, pre_bias)
+        if postponed is None:
+            return _run_projected(x, rows, operands, bias, residual)
+        postponed.append(partial(_run_projected, x, rows, operands, bias, residual))
+        shape = (*x.shape[:-1], sum(weight.shape[0] for weight in operands.weights))
+        return (x if residual is None else residual).new_empty_strided(shape, (0,) * len(shape))
+
+    @staticmethod
+    def backward(ctx: Context, whole_grad: Tensor) -> Gradients:
+        _, needs_x, needs_bias, needs_residual, _, needs_pre_bias, *needs = ctx.needs_input_grad
+        saved = Backward(ctx)
+        (pre, pre_bias), activation = saved.others, ctx.activation
+        if needs_pre_bias and is_grad_enabled():
+            # `pre` was made from a detached bias, but second derivatives need to reach it.
+            pre = pre + (pre_bias - pre_bias.detach())
+            saved.rows = ACTIVATIONS[activation].forward(pre)
+        grad = saved.operand(whole_grad)
+        grads, back, a = saved.gradients(grad, needs)
+        grad_x = grad_pre = grad_pre_bias = None
+        if needs_pre_bias:
+            grad_pre, grad_pre_bias = _bias_grad(grad, saved.weights[0], pre, activation=activation)
+        elif pre is not None:
+            factors = grad, saved.weights[0], pre, back, a
+            grad_pre = _hidden_grad(*factors, activation=activation, halves=ctx.halves)
+        elif needs_x:
+            grad_x = _input_gradient(grad, _whole(saved.weights), back, a).view(saved.x_shape)
+        addends = grad if needs_bias else None, whole_grad if needs_residual else None
+        return None, grad_x, *addends, grad_pre, grad_pre_bias, *grads
+
+
+_record_hidden, _record_projected = map(single_level_apply, (Hidden, Projected))
+
+
+def hidden(
+    x: Tensor,
+    projections: Sequence[Projection],
+    casts: bool,
+    activation: str,
+    halves: str | None,
+    down: Projection | None,
+) -> tuple[Tensor, Activated]:
+    """The hidden values, and what `projected` needs if `down` is their only reader."""
+    parts, bias, sharing = stack(x, projections, casts)
+    if not (is_grad_enabled() and any_requires_grad(x, bias, *parts)):
+        rows = as_rows(x)
+        operands = Operands(rows, parts, sharing)
+        return _like(x, _only_hidden(rows, operands, bias, activation, halves)), _NOT_ACTIVATED
+    # An adapter that drops its inputs is a second reader.
+    is_read_once = down is not None and not (down.adapter and down.adapter.dropout)
+    # That GEMM's epilogue can sum the rows too.
+    left = bias if down and halves is None and down.adapter is None else None
+    bias = bias if left is None else left.detach()
+    out, pre = _record_hidden((sharing, activation, halves), x, bias, *parts)
+    return out, Activated(activation, halves, pre, left) if is_read_once else _NOT_ACTIVATED
+
+
+def _only_hidden(
+    rows: Tensor, operands: Operands, bias: Tensor | None, activation: str, halves: str | None
+) -> Any:
+    """With no adapter, there are kernels that do not write `pre`."""
+    weights = operands.weights
+    if operands.thin is not None:
+        return _run_hidden(rows, operands, bias, activation, halves)[0]
+    if halves is None:
+        return _linear(rows, weights[0], bias, activation=activation)
+    order = 1 if halves == "gate_first" else -1
+    gate, up = (weights if len(weights) == 2 else weights[0].chunk(2))[::order]
+    biases = () if bias is None else bias.chunk(2)[::order]
+    return _gated_gemm(rows, gate.mT, up.mT, *biases, activation=activation)
+
+
+def projected(
+    x: Tensor,
+    projections: Sequence[Projection],
+    casts: bool,
+    residual: Tensor | None,
+    activated: Activated = _NOT_ACTIVATED,
+) -> Tensor:
+    parts, bias, sharing = stack(x, projections, casts)
+    activation, halves, pre, pre_bias = activated
+    tensors = x, bias, residual, pre, pre_bias, *parts
+    if not (is_grad_enabled() and any_requires_grad(*tensors)):
+        rows = as_rows(x)
+        return _run_projected(x, rows, Operands(rows, parts, sharing), bias, residual)
+    # Checkpointing stops recomputing at the last tensor that is saved. Autograd saves only after
+    # `forward`, so the product follows that, and a block's last one is not computed again.
+    postponed: list[Callable[[], Tensor]] | None = None
+    if has_saved_tensor_hooks() and is_plain_call(x):
+        postponed = []
+    out: Tensor = _record_projected((sharing, activation, halves, postponed), *tensors)
+    if postponed:
+        with torch.no_grad():
+            out.data = postponed[0]()
+    return out
