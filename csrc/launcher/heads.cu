@@ -211,7 +211,8 @@ struct Heads {
       }
     }
     if constexpr (kThroughNorm) {
-      sums.store(part.norm, columns, args.n, block, part.blocks, thread, threads, teams, shared.strips);
+      sums.store(part.norm, columns, args.n, block, part.blocks, thread, threads, teams,
+                 shared.strips);
     }
   }
 };
@@ -234,7 +235,8 @@ static int heads(const TcHeadsArgs& args) {
   }
   const int status = choice.run([&](auto type) {
     using T = decltype(type);
-    return args.is_backward && has_norm ? Heads<T, true>::launch(args) : Heads<T, false>::launch(args);
+    return args.is_backward && has_norm ? Heads<T, true>::launch(args)
+                                        : Heads<T, false>::launch(args);
   });
   return status ? status : sums.launch(args.header);
 }

@@ -230,7 +230,8 @@ class InstanceChoice {
       if (x.data == nullptr) continue;
       is_known_ &= x.dtype == TC_BF16 || x.dtype == TC_F16 || x.dtype == TC_F32;
       is_narrow_ &= x.dtype == dtype_ || (may_be_fp32 && x.dtype == TC_F32);
-      is_packed_ &= x.column_stride == 1 && reinterpret_cast<uintptr_t>(x.data) % sizeof(uint4) == 0;
+      is_packed_ &= x.column_stride == 1;
+      is_packed_ &= reinterpret_cast<uintptr_t>(x.data) % sizeof(uint4) == 0;
       see(x.batch_stride | x.row_stride);
     }
   }

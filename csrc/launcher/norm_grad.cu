@@ -26,7 +26,8 @@ struct NormalizeGrad {
   static int launch(const TcNormGradArgs& args) {
     const NormalizeGrad work{args, NormScalars::of(args.norm, args.n),
                              static_cast<float>(args.addend_scale)};
-    return launch_blocks(args.header, work, args.teams.blocks, args.teams.teams * args.teams.threads);
+    const TcTeams& teams = args.teams;
+    return launch_blocks(args.header, work, teams.blocks, teams.teams * teams.threads);
   }
 
   __device__ void operator()(unsigned block, unsigned thread, Shared& shared) const {
@@ -44,7 +45,8 @@ struct NormalizeGrad {
       const Columns columns{all.first, all.step, row < rows ? all.n : 0};
       differentiate(row, row + step < rows ? row + step : 0, columns, team, sums);
     }
-    sums.store(args.norm, all, all.n, block, args.teams.blocks, thread, threads, teams, shared.strips);
+    sums.store(args.norm, all, all.n, block, args.teams.blocks, thread, threads, teams,
+               shared.strips);
   }
 
   // `next` is 0 after the last row.

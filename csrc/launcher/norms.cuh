@@ -1,5 +1,5 @@
-// A norm's arithmetic, for a team of threads that holds a row, and the sums of its weight's gradient.
-// TcNorm has the formula.
+// A norm's arithmetic, for a team of threads that holds a row, and the sums of its weight's
+// gradient. TcNorm has the formula.
 #pragma once
 
 #include <algorithm>
@@ -202,6 +202,7 @@ struct VectorSums {
   __device__ __forceinline__ void store(const TcNorm& norm, const Columns& columns, int n,
                                         int64_t block, int64_t blocks, int thread, int threads,
                                         int teams, float (&shared)[kStripLength][kThreads]) const {
+    const int lane = thread % threads;
     float* row = static_cast<float*>(norm.partials) + block * n;
     const auto store_one = [&](const Floats(&sums)[kStrips]) {
 #pragma unroll
@@ -213,7 +214,7 @@ struct VectorSums {
         for (int j = thread / threads; j < columns.length(i); j += teams) {
           float sum = 0;
 #pragma unroll 1
-          for (int team = 0; team < teams; ++team) sum += shared[j][team * threads + thread % threads];
+          for (int team = 0; team < teams; ++team) sum += shared[j][team * threads + lane];
           row[columns.column(i) + j] = sum;
         }
         __syncthreads();

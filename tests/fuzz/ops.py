@@ -18,6 +18,7 @@ from . import (
     grouped,
     quantized,
     quantizing,
+    rowwise,
 )
 from .draws import Draw, is_token_run, word
 from .problems import Builder, Problem
@@ -40,6 +41,8 @@ OPS = {
     "scaled_gemm": Op(quantized.scaled_gemm, 7),
     "mixed_gemm": Op(quantized.mixed_gemm, 5),
     "grouped_gemm": Op(grouped.grouped_gemm, 13),
+    "normalize": Op(rowwise.norm, 3),
+    "prepare_heads": Op(rowwise.heads, 3),
     "quantize": Op(quantizing.quantize, 8),
     "sparse_gemm": Op(quantized.sparse_gemm, 5),
     "conv2d": Op(partial(convolutions.convolution, "conv2d"), 6),

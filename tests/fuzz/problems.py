@@ -162,7 +162,7 @@ class Builder:
         for name, x in (constants or {}).items():
             wide = torch.complex128 if isinstance(x, complex) else torch.float64
             inputs[name] = x if isinstance(x, Tensor) else torch.tensor(x, dtype=wide)
-        leaves = self._leaves(differentiable)
+        leaves = self.leaves(differentiable)
         grad = self._gradient(shape, arithmetic, memory_format) if leaves else None
 
         def expect() -> list[Expected]:
@@ -182,7 +182,7 @@ class Builder:
         operand = self.operands[name]
         return Expected(what, Ball(operand.values), operand.layout.dtype)
 
-    def _leaves(self, names: Sequence[str]) -> list[str]:
+    def leaves(self, names: Sequence[str]) -> list[str]:
         dtypes = {name: self.operands[name].layout.dtype for name in names if name in self.operands}
         able = [name for name, dtype in dtypes.items() if dtype in (*FLOATS, *COMPLEX)]
         if not (able and self.draw.flag("backward")):

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.ops.test_rowwise import plain_norm, plain_rope
+from tests.support.rowwise_reference import plain_norm, plain_rope
 from torch_cutlass.ops.rowwise.heads import Packed, prepare_heads
 from torch_cutlass.ops.rowwise.norm import Norm, normalize
 

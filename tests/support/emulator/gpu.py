@@ -57,8 +57,8 @@ class EmulatedGpu(TorchDispatchMode):
         if args[0].dtype == torch.float64 and not call.options.kernel:
             return op(*args, **kwargs)
         self.plans.append(dispatch._plan(OPERATORS[name], call))
-        # This kernel's own code is run on the host by its tests, and gives the reference's bits.
-        if name.startswith("_quantize"):
+        # These kernels' own code is run on the host by their tests.
+        if name.startswith(("_quantize", "_normalize", "_prepare_heads")):
             return op(*args, **kwargs)
         # The emulator differentiates, which a thread inside the dispatcher cannot.
         with ThreadPoolExecutor(1) as thread:

@@ -105,7 +105,7 @@ def supports_heads(
 ) -> bool:
     """Whether `prepare_heads` takes these."""
     count = len(sources.heads if isinstance(sources, Packed) else sources)
-    if not _sources_fit(sources, head_dim, count):
+    if not _sources_fit(sources, head_dim, count) or any(norms[min(count, 2) :]):
         return False
     first: Any = sources[0]
     dtypes, device = dtypes_beside(first), first.device
@@ -137,7 +137,13 @@ def _sources_fit(sources: Sources, head_dim: int, count: int) -> bool:
     if not 0 < len(sources) == count <= 2:
         return False
     q, k = sources[0].shape, sources[-1].shape
-    return len(q) == 4 and q[3] == head_dim and q[2:] == k[2:] and q[0] == k[0]
+    return (
+        len(q) == 4
+        and q[3] == head_dim
+        and q[2:] == k[2:]
+        and q[0] == k[0]
+        and 0 not in (q[1], k[1])
+    )
 
 
 def _refuse(sources: Sources, head_dim: int, count: int) -> None:

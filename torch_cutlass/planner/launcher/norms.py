@@ -17,6 +17,7 @@ WARP = 32
 LEAST_TEAM = 4
 # Narrow teams share a block of about so many threads.
 FORWARD_THREADS, BACKWARD_THREADS = 128, 256
+# TcTeams has the meaning.
 PREFETCHES = 2
 F32 = DTYPES["f32"]
 
