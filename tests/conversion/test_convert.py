@@ -16,8 +16,6 @@ from tests.support.cases import Calls, assert_as_accurate, results_and_gradients
 from torch_cutlass import conversion_report, convert
 from torch_cutlass.catalog.epilogues.activations import FORMULAS
 from torch_cutlass.catalog.epilogues.nodes import sigmoid
-from torch_cutlass.conversion import activations as tracing
-from torch_cutlass.conversion.activations import Activation
 from torch_cutlass.nn.converted import choice
 from torch_cutlass.ops.dispatch import activations
 
@@ -415,8 +413,6 @@ def test_bad_arguments_are_refused(arguments, error, message):
 
 def test_an_activation_that_has_only_a_formula_is_recognised(monkeypatch):
     monkeypatch.setitem(FORMULAS, "swish2", lambda x: x * sigmoid(2 * x))
-    table = {"swish2": activations.by_formula("swish2"), **activations.ACTIVATIONS}
-    monkeypatch.setattr(tracing, "ACTIVATIONS", table)
-    found = tracing.identify_activation(lambda x: x * torch.sigmoid(2 * x))
-    assert found == Activation("swish2")
-    assert tracing.identify_activation(torch.relu) == Activation("relu")
+    monkeypatch.setitem(activations.ACTIVATIONS, "swish2", activations.by_formula("swish2"))
+    model = convert(Block(lambda x: x * torch.sigmoid(2 * x)), replace_all=True)
+    assert details(model, "fused") == ["c(swish2(a))"]

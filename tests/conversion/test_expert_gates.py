@@ -128,7 +128,8 @@ def calls_of_alike(*functions, inputs):
         (clamped, None, True, ClampedGate(1.3, 0.75, 1, True)),
         (halves, nn.GELU(), True, None),
         (halves, nn.PReLU(), False, None),
-        *((x, None, False, None) for x in (clamped_after, clamped_far_away, with_a_global)),
+        *((x, None, False, None) for x in (clamped_after, clamped_far_away)),
+        (with_a_global, None, False, "silu"),
         (by_its_values, None, False, None),
     ],
 )
@@ -138,6 +139,12 @@ def test_a_gate_is_known_by_what_it_computes(method, act_fn, has_bias, gate):
     names = calls_of_alike(*functions, inputs=inputs)
     assert "grouped_gemm" in names
     assert ("_combine_rows_grad" in names) == (gate is None)
+
+
+def test_a_global_that_changes_is_obeyed(monkeypatch):
+    _, *functions, inputs = as_functions(build(with_a_global))
+    monkeypatch.setitem(globals(), "SCALE", 2)
+    assert "grouped_gemm" not in calls_of_alike(*functions, inputs=inputs)
 
 
 @pytest.mark.parametrize("values", list(product([False, True], repeat=3)), ids=str)

@@ -16,13 +16,13 @@ from ..nn.converted.classes import (
     PROGRAMS,
     blank,
     converted_class,
+    is_left_out,
     namesake,
     original_class,
 )
 from ..nn.converted.interception import Replacement
 from ..nn.converted.layers import layer_kinds
 from ..nn.converted.wrappers import hides_class_forward, set_class
-from .exclusion import is_left_out
 from .fusions import Settings
 from .rewriting.dispatch import fused_from, fused_method
 from .rewriting.program import Program, rewrite

@@ -7,7 +7,7 @@ from torch import nn
 
 from ..catalog.fusions import FUSIONS
 from ..nn.converted.adapters import fuse_adapters
-from ..nn.converted.classes import change_class
+from ..nn.converted.classes import change_class, is_left_out
 from ..nn.converted.interception import genuine
 from ..nn.converted.invariance import GuardedAttention, set_guard
 from ..nn.converted.layers import ConvertedLayer, layer_kinds
@@ -18,7 +18,7 @@ from ..nn.linear import Linear
 from ..nn.quantized_layer import QuantizedLayer
 from .blocks import fuse_block, why_class_must_stay
 from .declared_experts import ConvertedExperts, declared_experts, prove_experts
-from .exclusion import EXCLUDED, apply_exclusions, excluded_modules, is_left_out
+from .exclusion import EXCLUDED, apply_exclusions, excluded_modules
 from .expert_gates import GateProof
 from .fusions import Settings
 from .precisions import PRECISIONS, prepare_precision

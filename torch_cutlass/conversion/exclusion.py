@@ -5,7 +5,7 @@ from fnmatch import fnmatchcase
 
 from torch import nn
 
-from ..nn.converted.classes import original_class
+from ..nn.converted.classes import LEFT_OUT, is_left_out, original_class
 from ..nn.converted.layers import WHY_HIGH_PRECISION, ConvertedLayer
 from ..nn.converted.wrappers import set_class
 from ..nn.float8_linear import Float8Layer
@@ -13,15 +13,9 @@ from ..nn.quantized_layer import QuantizedLayer
 from .declared_experts import ConvertedExperts
 
 EXCLUDED = "it is excluded"
-# On a module that is left to PyTorch. A layer that keeps its precision says why instead.
-_LEFT = "cutlass_is_excluded"
 # On a converted model: each glob, and whether it leaves modules to PyTorch. They also cover
 # modules that are added or replaced later.
 _GLOBS = "cutlass_exclusions"
-
-
-def is_left_out(module: nn.Module) -> bool:
-    return _LEFT in vars(module)
 
 
 def keeps_precision(module: nn.Module) -> bool:
@@ -62,7 +56,7 @@ def apply_exclusions(
         vars(model)[_GLOBS] = tuple(dict.fromkeys(rules))
     for module, is_left in excluded.items():
         if is_left:
-            vars(module)[_LEFT] = True
+            vars(module)[LEFT_OUT] = True
         if _must_be_undone(module, is_left):
             set_class(module, original_class(module))
 

@@ -1,117 +1,71 @@
-"""Finds out which of our gates the `_apply_gate` of Hugging Face's experts computes.
+"""Finds out which of our gates the `_apply_gate` of Hugging Face's experts computes."""
 
-The method runs once on a grid of points, with a stand-in for `self` that notes what it reads. It
-may name only elementwise ops and those attributes, so nothing else can choose between its branches.
-"""
-
+import ast
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import product
 from math import inf
-from types import FunctionType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ..catalog.epilogues.activations import QUICK_GELU_FACTOR
-from ..nn.converted.interception import activations_are_unpatched
 from ..ops.dispatch.activations import ACTIVATIONS
 from ..ops.grouped.clamped_gate import ClampedGate
 from ..ops.grouped.experts_passes import Gate
-from .activations import Activation, attribute_activation
+from .fusions.formulas import Formula, agree, parts_after, samples, unobserved
+from .operations import ACTIVATING, ARITHMETIC, CLAMPING
+from .rewriting.evaluator import REFUSALS, Evaluator, Frame
+from .rewriting.guards import Known
 
-_OPS = {"chunk", "clamp", "clip", "sigmoid", "silu", "mul", "add", "nn", "functional"}
-_TOLERANCE = 1e-9
+_NAMES = {*ARITHMETIC, *ACTIVATING, *CLAMPING, "chunk", "unpack", "getitem"}
+_CALL = ast.parse("out = self._apply_gate(x)").body
 
 
 @dataclass(frozen=True)
 class GateProof:
     # None if it is none of ours. The experts' own code then runs between our products.
     gate: Gate | None
-    # What the proof rests on: the method, the numbers that it read, and the activation it called.
     method: object
-    attributes: tuple[tuple[str, object], ...] = ()
-    activation: Activation | None = None
+    # Of the experts. It gives None once something has changed that `gate` rests on.
+    guard: Callable[[nn.Module], object] | None = None
 
     def holds_for(self, experts: Any) -> bool:
         if type(experts)._apply_gate is not self.method or "_apply_gate" in experts.__dict__:
             return False
-        for name, value in self.attributes:
-            if type(now := getattr(experts, name)) is not type(value) or now != value:
-                return False
-        if self.activation is not None:
-            return self.activation.holds_for(experts)
-        return self.gate is None or activations_are_unpatched()
-
-
-class _Reader:
-    """Stands for the experts. It has their numbers, and their activation if that is one of ours."""
-
-    __slots__ = ("_activations", "_attributes", "_experts")
-
-    def __init__(self, experts: nn.Module) -> None:
-        self._experts = experts
-        self._attributes: dict[str, object] = {}
-        self._activations: dict[str, Activation] = {}
-
-    def __getattr__(self, name: str) -> object:
-        if (value := getattr(self._experts, name)) is None or type(value) in (bool, int, float):
-            self._attributes[name] = value
-            return value
-        if (activation := attribute_activation(self._experts, name)) is None:
-            raise AttributeError(name)
-        self._activations[name] = activation
-        return ACTIVATIONS[activation.name].forward
+        return self.guard is None or self.guard(experts) is not None
 
 
 def identify_gate(experts: Any, takes_biases: bool) -> GateProof:
     """An activation's name is the gate only without biases: those GEMMs add none."""
-    method, reader = type(experts)._apply_gate, _Reader(experts)
-    unknown = GateProof(None, method)
-    if not isinstance(method, FunctionType) or method.__closure__:
-        return unknown
-    code = method.__code__
-    names = [x for x in code.co_names if x not in _OPS and not _is_torch(method, x)]
-    if not all(hasattr(reader, name) for name in names) or len(reader._activations) > 1:
-        return unknown
-    numbers: list[Any] = [
-        x for x in (*reader._attributes.values(), *code.co_consts) if type(x) in (int, float)
-    ]
-    points = _points(numbers)
+    method = type(experts)._apply_gate
+    frame = Frame(method, {"self", "x", "out"}, {"self": Known(experts, "self")})
+    evaluator = Evaluator(frame)
+    x = evaluator.variable("x")
     try:
-        values = method(reader, points.clone())
-    except (AttributeError, RuntimeError, TypeError, ValueError):
-        return unknown
-    if not isinstance(values, Tensor) or values.shape != (len(points), points.shape[1] // 2):
-        return unknown
+        evaluator.run(_CALL)
+        evaluator.graph.output(out := evaluator.result(frame.values["out"]))
+    except REFUSALS:
+        return GateProof(None, method)
+    part = next(parts_after(x, _NAMES), None)
+    is_whole = part and part.nodes[-1] is out and len(part.nodes) + 2 == len(evaluator.graph.nodes)
+    gate = unobserved(_gate_of, part.formula(x), takes_biases) if part and is_whole else None
+    return GateProof(gate, method, gate and evaluator.guards.function([], "True"))
 
-    def agrees(ours: Tensor) -> bool:
-        return torch.allclose(values, ours, _TOLERANCE, _TOLERANCE)
 
-    proof = (
-        method,
-        tuple(reader._attributes.items()),
-        next(iter(reader._activations.values()), None),
-    )
+def _gate_of(formula: Formula, takes_biases: bool) -> Gate | None:
+    positive = {float(x) for x in formula.numbers if 0 < x < inf}
+    # Rows of six values: near zero, far from it, and on both sides of each possible limit.
+    scales = [1e-3, 1, 4, 30, 1e4, 1e15, *(abs(x) for x in formula.numbers if abs(x) < inf)]
+    points = torch.cat([samples(24, 6) * scale for scale in scales])
+    values: Tensor | None = formula.probe(points.clone())
     gate, up = points.chunk(2, 1)
     for name, activation in () if takes_biases else ACTIVATIONS.items():
-        if name and agrees(activation.forward(gate) * up):
-            return GateProof(name, *proof)
-    positive = {float(x) for x in numbers if x > 0}
+        if name and agree(values, activation.forward(gate) * up):
+            return name
     forms = product({1.0, QUICK_GELU_FACTOR, *positive}, {inf, *positive}, {0.0, *positive})
     for form, is_interleaved in product(forms, (False, True)):
-        if agrees((clamped := ClampedGate(*form, is_interleaved)).forward(points)):
-            return GateProof(clamped, *proof)
-    return unknown
-
-
-def _is_torch(method: FunctionType, name: str) -> bool:
-    return any(method.__globals__.get(name) is module for module in (torch, nn.functional))
-
-
-def _points(numbers: list[Any]) -> Tensor:
-    """Rows of six values: near zero, far from it, and on both sides of each possible limit."""
-    generator = torch.Generator().manual_seed(0)
-    scales = [1e-3, 1, 4, 30, 1e4, 1e15, *(x for x in numbers if 0 < abs(x) < inf)]
-    drawn = torch.randn(24, 6, generator=generator, dtype=torch.float64, device="cpu")
-    return torch.cat([drawn * scale for scale in scales])
+        if agree(values, (clamped := ClampedGate(*form, is_interleaved)).forward(points)):
+            return clamped
+    return None

@@ -13,12 +13,13 @@ from ..nn.converted.interception import genuine
 
 ARITHMETIC = {"add", "sub", "mul", "div", "truediv", "neg", "pow", "square", "sqrt", "rsqrt"}
 ACTIVATING = {"tanh", "erf", "sigmoid", "relu", "gelu", "silu"}
+CLAMPING = {"clamp", "clip"}
 STATISTICS = {"mean", "sum", "var", "layer_norm", "rms_norm"}
 CASTS = {"to", "float", "type_as"}
 REARRANGING = {"chunk", "split", "cat", "concat", "stack", "flatten"}
 _OTHERS = {"view", "reshape", "transpose", "permute", "unsqueeze", "unbind", "contiguous", "size"}
 _OTHERS |= {"expand", "repeat_interleave", "clone", "dropout"}
-_NAMES = ARITHMETIC | ACTIVATING | STATISTICS | CASTS | REARRANGING | _OTHERS
+_NAMES = ARITHMETIC | ACTIVATING | CLAMPING | STATISTICS | CASTS | REARRANGING | _OTHERS
 
 METHODS = {name for name in _NAMES if hasattr(Tensor, name)}
 ATTRIBUTES = {"shape", "dtype", "device", "ndim"}

@@ -25,8 +25,8 @@ import torch
 from torch import Tensor, fx, nn
 from torch.fx import Node
 
+from ...nn.converted.classes import is_left_out
 from ...nn.converted.projections import is_projection
-from ..exclusion import is_left_out
 from ..operations import (
     ATTRIBUTES,
     FUNCTIONS,
@@ -65,6 +65,8 @@ _ON_CONSTANTS = (math.sqrt, int, float)
 _INDEXERS = (nn.Sequential.__getitem__, nn.ModuleList.__getitem__)
 _MODULES = "{}._modules"
 _MOST_DEPTH = 12
+# The others come from code that would raise them too.
+REFUSALS = (UnprovedError, ArithmeticError, LookupError, TypeError, ValueError)
 # The value of a variable after `del`.
 DELETED = object()
 

@@ -21,14 +21,12 @@ from typing import Any
 from torch import nn
 
 from ..fusions import Fused, Settings, fuse
-from .evaluator import DELETED, Evaluator, Frame, variables_of
+from .evaluator import DELETED, REFUSALS, Evaluator, Frame, variables_of
 from .guards import Known
 from .source import OURS, definition, innermost, rebuilt
 from .statements import BODIES, captured, changed_in_place, flattened, live_before, reads, writes
 from .straight_line import UnprovedError
 
-# What the evaluator raises for code that would raise too.
-_REFUSALS = (UnprovedError, ArithmeticError, LookupError, TypeError, ValueError)
 _RESULTS = f"{OURS}results"
 
 
@@ -93,7 +91,7 @@ class _Rewriter:
     def _longest_run(self, statements: list[ast.stmt]) -> int:
         evaluator, _ = self._evaluator()
         count = 0
-        with suppress(*_REFUSALS):
+        with suppress(*REFUSALS):
             for statement in statements:
                 evaluator.run([statement])
                 count += 1
@@ -153,7 +151,7 @@ class _Rewriter:
                 return None
         try:
             names = evaluator.names_of_children(loop.iter)
-        except _REFUSALS:
+        except REFUSALS:
             return None
         steps: list[Any] = [copy.deepcopy(loop.body[0]) for _ in names]
         for step, name in zip(steps, names, strict=True):

@@ -17,6 +17,12 @@ from .wrappers import set_class
 ORIGINAL = "cutlass_original_class"
 # On a fused block: the program of each fused method. It is not pickled, as the code may change.
 PROGRAMS = "cutlass_programs"
+# On a module that is left to PyTorch. A layer that keeps its precision says why instead.
+LEFT_OUT = "cutlass_is_excluded"
+
+
+def is_left_out(module: nn.Module) -> bool:
+    return LEFT_OUT in vars(module)
 
 
 def original_class(module: nn.Module) -> type:

@@ -32,7 +32,6 @@ def _as_written(owner: Any, name: str) -> Callable[..., Any] | None:
 
 
 _LINEAR, _ADDMM = _as_written(functional, "linear"), _as_written(torch, "addmm")
-_RELU, _GELU, _SILU = (_as_written(functional, name) for name in ("relu", "gelu", "silu"))
 
 
 class Replacement(nn.Module):
@@ -71,10 +70,6 @@ def why_all_are_intercepted() -> str | None:
         if not type(mode).__module__.startswith("torch."):
             return "a TorchFunctionMode is active"
     return None
-
-
-def activations_are_unpatched() -> bool:
-    return functional.relu is _RELU and functional.gelu is _GELU and functional.silu is _SILU
 
 
 def only_runs_forward(*modules: nn.Module) -> bool:
