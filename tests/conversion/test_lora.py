@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from tests.support.cases import Calls
+from tests.support.hf_models import build
 from torch_cutlass import conversion_report, convert
 from torch_cutlass.nn.converted.adapters import fuse_adapters
 from torch_cutlass.nn.converted.projections import features, is_projection, projections
@@ -123,3 +124,25 @@ def test_one_graph():
         each(X).sin().sum().backward()
     grads = ([p.grad for p in each.parameters()] for each in (ours, theirs))
     torch.testing.assert_close(*grads)
+
+
+@pytest.mark.parametrize("order", ["before", "after"])
+@pytest.mark.parametrize("checkpoints", [False, True])
+def test_a_llama_keeps_its_other_fusions(order, checkpoints):
+    results, tokens = [], torch.arange(128).view(2, 64)
+    for converts in (None, order):
+        torch.manual_seed(0)
+        model = build("llama").train()
+        model = convert(model, replace_all=True) if converts == "before" else model
+        settings = peft.LoraConfig(r=8, target_modules="all-linear", init_lora_weights=False)
+        model = peft.get_peft_model(model, settings)
+        model = convert(model, replace_all=True) if converts == "after" else model
+        if checkpoints:
+            model.gradient_checkpointing_enable({"use_reentrant": False})
+        loss = model(input_ids=tokens, labels=tokens, use_cache=False).loss
+        with Calls() as calls:
+            loss.backward()
+        results.append([loss, [p.grad for p in model.parameters() if p.requires_grad]])
+    torch.testing.assert_close(*results)
+    assert calls.names.count("_hidden_grad") == model.config.num_hidden_layers
+    assert "down_proj(silu(" in str(conversion_report(model))

@@ -52,7 +52,7 @@ class Batch(NamedTuple):
 def template_of(spec):
     """Kernels that agree in this differ only in types, layouts and tile sizes."""
     source = header_of(spec) if spec.family == "cutlass" else spec.ragged
-    passes = spec.traits if "conv" in spec.op else ()
+    passes = spec.traits if "conv" in spec.op or spec.is_extended else ()
     consumer = spec.promotes, spec.scale_block is None, spec.scale_type, spec.dtype_b[1:] == "4"
     return source, spec.op, spec.schedule, spec.scheduler, spec.gathers, *passes, *consumer
 

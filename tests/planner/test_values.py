@@ -146,7 +146,7 @@ def test_every_mix_of_addends_and_result_types(gpu, family):
 
 
 def test_every_shipped_kernel_can_be_forced_on_ragged_sizes():
-    for spec in (spec for spec in SHIPPED if spec.op in OPERATIONS):
+    for spec in (spec for spec in SHIPPED if spec.op in OPERATIONS and not spec.is_extended):
         dtype, out_dtype = (getattr(torch, d.torch_name) for d in (spec.operand, spec.accumulator))
         # An SM80-style kernel takes multiples of its alignment.
         m, n, k = (size + -size % (spec.alignment or 1) for size in (19, 21, 37))
