@@ -17,7 +17,7 @@ from torch_cutlass.runtime.user_files import ContentError
 from torch_cutlass.testing.operands import random_matrix, random_tensor, torch_dtype
 from torch_cutlass.testing.timing import Contender
 
-from . import blas3, conv, deepgemm, draws, epilogues, experts, quantized, sparse
+from . import blas3, conv, deepgemm, draws, epilogues, experts, head, quantized, sparse
 from . import complex as complex_cases
 from .cases import BF16, Case, call_module, compiled, forward_and_backward
 from .draws import Draw, Sizes
@@ -195,6 +195,7 @@ SUITES = {
     "unaligned": Suite("unaligned", training),
     "fused": Suite("fused", fused),
     "mlp": Suite("fused", mlp),
+    "head": Suite("head", head.training, "tokens vocabulary hidden"),
     "int8": Suite("quantized_large", int8),
     "precision": Suite("precision", precision),
     "gemv": Suite("gemv", complex_cases.gemv, "batch rows columns"),

@@ -31,6 +31,8 @@ enum TcKind {
   TC_KIND_NORM_GRAD,
   TC_KIND_HEADS,
   TC_KIND_GATE,
+  TC_KIND_SOFTMAX,
+  TC_KIND_SCALE,
 };
 enum TcDType {
   TC_BF16 = 1,
@@ -131,6 +133,8 @@ struct TcGroups {
   TcGroupEntry* table;
   // If present, row i of the product takes row index[0, i] of `a`, which has `source_rows`.
   // An index outside those gives a row of zeros.
+  // A kernel with a limit has no groups, and finds that limit here: one int32, or absent. It need
+  // not compute the rows from there on, or multiply K from there on. At 0 it need do nothing.
   TcMatrix index;
   int64_t source_rows;
   // For CUTLASS's kernels, which keep each group's arguments and descriptors there.

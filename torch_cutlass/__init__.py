@@ -14,6 +14,7 @@ from .ops.dispatch.flops import MATMUL_OPS
 from .ops.dispatch.imports import after_import
 from .ops.fused.gated_gemm import gated_gemm
 from .ops.grouped.grouped_gemm import grouped_gemm
+from .ops.loss.functions import linear_cross_entropy, linear_log_probs
 from .ops.quantized.mixed_gemm import mixed_gemm
 from .ops.quantized.pack_weight import pack_weight, unpack_weight
 from .ops.quantized.quantize import quantize
@@ -76,6 +77,8 @@ __all__ = [
     "grouped_gemm",
     "kernels",
     "linear",
+    "linear_cross_entropy",
+    "linear_log_probs",
     "load_pack",
     "load_quantized",
     "mixed_gemm",

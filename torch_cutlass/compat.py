@@ -136,6 +136,10 @@ unsafe_view: Callable[[Tensor, tuple[int, ...]], Tensor] = _find(
 may_be_fake: Callable[[Tensor], bool] = _find("torch._subclasses.fake_tensor:is_fake") or (
     lambda _: True
 )
+# Unless the tensor is true, it fails on the device, as an index that is out of bounds does.
+assert_on_device: Callable[[Tensor, str], object] = _find("torch:_assert_async") or (
+    lambda holds, _: holds.new_empty(1).gather(0, (~holds).long().view(1))
+)
 any_autocast_enabled: Callable[[], bool] = _find("torch._C:_is_any_autocast_enabled") or (
     lambda: torch.is_autocast_enabled("cuda") or torch.is_autocast_enabled("cpu")
 )
@@ -516,6 +520,12 @@ dtensor = _Late(
     "DTensor",
     expand_to_mesh="torch.distributed.tensor._ops.utils:expand_to_full_mesh_op_strategy",
 )
+
+
+def process_group(name: str | None) -> Any:
+    """The group that has this `group_name`."""
+    resolver = "torch.distributed.distributed_c10d:_resolve_process_group"
+    return _needed_for("a head that is split over the vocabulary", resolver)(name)
 
 
 def register_strategy(

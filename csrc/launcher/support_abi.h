@@ -209,3 +209,35 @@ struct TcMirrorArgs {
   int32_t conjugates;    // Whether the source stands for its conjugate.
   int32_t reserved;
 };
+
+// Works on each row of logits below the limit, if there is one. Vectors are rows. Apart from
+// `logits`, `target` and `limit`, all are FP32, or FP64 beside FP64 logits.
+//   score     the logit, or tanh(logit * gain) if there is a gain
+//   exponent  (score - best) * scale, and the term is 2 to that power
+// Rivals are all columns but the target. With no `of_term`, it writes the row's statistics.
+// Otherwise it reads `best`, and replaces each logit by its gradient:
+//   (term * (of_term + of_exponent * exponent) - of_class * class_weight) * slope,
+// or of_target * slope for the target, where the slope is 1, or 1 - score^2 if there is a gain.
+struct TcSoftmaxArgs {
+  static constexpr TcKind kKind = TC_KIND_SOFTMAX;
+  TcHeader header;
+  int64_t m, n;
+  TcMatrix logits;
+  TcMatrix target, limit;  // int32.
+  TcMatrix scale, gain;    // One value each.
+  TcMatrix class_weight;   // 1 if absent.
+  // Over the rivals: the highest score, and the sums of the terms and of term * exponent.
+  TcMatrix best, mass, moment;
+  TcMatrix total;  // The sum of score * class_weight over all columns.
+  TcMatrix own;    // The target's score, or 0 if the row has no such column.
+  TcMatrix of_term, of_exponent, of_class, of_target;
+};
+
+// x[i] *= factor[0, i]. A factor of 1 reads nothing, and one of 0 writes zeros over anything.
+// Factors are FP32, or FP64 beside FP64.
+struct TcScaleArgs {
+  static constexpr TcKind kKind = TC_KIND_SCALE;
+  TcHeader header;
+  int64_t m, n;
+  TcMatrix x, factor;
+};

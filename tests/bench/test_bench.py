@@ -52,6 +52,7 @@ def saved(tmp_path):
         ("unaligned", [1, 1, 1]),
         ("fused", [1, 2]),
         ("mlp", [6, 9]),
+        ("head", [3]),
         ("int8", [1]),
         ("precision", [1, 1, 1]),
     ],

@@ -214,3 +214,10 @@ def test_a_planted_fault_is_seen(fault):
     faulty = Warps([(right, wrong)])
     with pytest.raises(AssertionError, match=r"are wrong|wrong phase"):
         [each(interpreter=faulty) for each in runs]
+
+
+@pytest.mark.parametrize("op", ["softmax_gemm", "biased_softmax_gemm", "capped_softmax_gemm"])
+def test_the_terms_of_a_softmax(op):
+    call = {"result": torch.float32, "positive": ("scale",)}
+    run(op, "two strips of 32", **call)
+    run(op, "one strip of 32", aligned=False, absent=("out", "total"), **call)

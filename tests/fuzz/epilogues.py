@@ -6,13 +6,15 @@ import torch
 
 from torch_cutlass.catalog.operations import OPERATIONS
 from torch_cutlass.testing.cases.case import Size, Storage
-from torch_cutlass.testing.cases.fused import FACTORS, case_of
+from torch_cutlass.testing.cases.fused import FACTORS, FusedCase, case_of
+from torch_cutlass.testing.cases.loss import LimitedCase, softmax_case
 
 from .bounds import ACTIVATIONS, Ball, Expected
 from .dense import REAL
 from .problems import Builder, Problem
 
-FUSED = [name for name, each in OPERATIONS.items() if not (each.is_linear or each.is_grouped)]
+FUSED = [name for name, x in OPERATIONS.items() if not (x.is_linear or x.is_grouped or x.has_limit)]
+SOFTMAXES = [name for name, x in OPERATIONS.items() if x.has_limit and not x.is_linear]
 
 
 def fused(build: Builder) -> Problem:
@@ -25,7 +27,37 @@ def fused(build: Builder) -> Problem:
     case = case_of(op, epilogue, size, Storage(dtype), draw.flag("saves"))
     if epilogue.takes_activation:
         case = replace(case, scalars=(("activation", draw.pick("activation", tuple(ACTIVATIONS))),))
-    values = {}
+    return _problem(build, case)
+
+
+def softmax(build: Builder) -> Problem:
+    draw = build.draw
+    op, dtype, (m, n, k) = draw.pick("operation", SOFTMAXES), draw.pick("dtype", REAL), draw.mnk()
+    size, limit = Size(m, max(n, 1), k), draw.pick("limit", (None, 0, m // 3, m + 1))
+    return _problem(build, softmax_case(op, size, Storage(dtype), draw.flag("saves"), limit))
+
+
+def limited_gemm(build: Builder) -> Problem:
+    draw = build.draw
+    dtype, size, axis = draw.pick("dtype", REAL), Size(*draw.mnk()), draw.pick("axis", ("m", "k"))
+    extent = getattr(size, axis)
+    limit = draw.pick("limit", (0, extent // 3, extent + 1))
+    case = LimitedCase("_limited_gemm_", size, ("a", "b", "c"), axis=axis, limit=limit)
+    # A repeated row of `b` would not be zero past the limit.
+    values = {
+        name: build.add(name, x, dtype, may_repeat=name == "a").double()
+        for name, x in case.values(build.integers).items()
+    }
+    exact = (values["c"] + 2 * values["a"] @ values["b"])[: limit if axis == "m" else None]
+    return Problem(
+        build.operands,
+        lambda **tensors: case(tensors)[0].contiguous(),
+        lambda: [Expected("out", Ball(exact, exact * 0), dtype, torch.contiguous_format)],
+    )
+
+
+def _problem(build: Builder, case: FusedCase) -> Problem:
+    values, dtype = {}, case.storage.a
     for name, x in case.values(build.integers).items():
         own = dtype if name in FACTORS else case.dtype_of(name)
         values[name] = build.add(name, x, own, "columns" if case.side(name) else "rows")

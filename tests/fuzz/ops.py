@@ -16,6 +16,7 @@ from . import (
     extended,
     fused_gradients,
     grouped,
+    loss,
     quantized,
     quantizing,
     rowwise,
@@ -56,6 +57,10 @@ OPS = {
     "fused_gradient": Op(fused_gradients.fused_gradient, 3),
     "extended": Op(extended.extended, 3),
     "fused": Op(epilogues.fused, 4),
+    "linear_cross_entropy": Op(loss.cross_entropy, 3),
+    "linear_log_probs": Op(loss.log_probs, 2),
+    "softmax": Op(epilogues.softmax, 3),
+    "limited_gemm": Op(epilogues.limited_gemm, 2),
 }
 # The ops that can run a kernel of each operation, if not just its namesake.
 CALLERS = {
@@ -65,6 +70,7 @@ CALLERS = {
     "grouped_gated_gemm": ("grouped_gemm",),
     "grouped_scaled_gemm": ("grouped_gemm",),
     **dict.fromkeys(epilogues.FUSED, ("fused",)),
+    **dict.fromkeys(epilogues.SOFTMAXES, ("softmax",)),
     # These have references of their own too.
     "gated_gemm": ("gated_gemm", "gated_gemm", "fused"),
     **dict.fromkeys(("activation_grad", "gate_grad"), ("fused_gradient", "fused")),
@@ -133,6 +139,8 @@ def _suiting(spec: KernelSpec, rng: random.Random) -> dict[str, object]:
         extra = {"gated_gemm": "gate", "scaled_gemm": "fp8"}.get(spec.dense_op)
         can_turn = spec.ragged == "m" and not extra and rng.random() < 0.25
         choices |= {"form": "n" if can_turn else spec.ragged, "extra": extra}
+    if spec.limited_axis:
+        choices["axis"] = spec.limited_axis
     if spec.op.endswith("_grad"):
         has_sum = spec.op == "activation_grad" and rng.random() < 0.5
         choices["epilogue"] = spec.op.removesuffix("_grad") + "_bias" * has_sum

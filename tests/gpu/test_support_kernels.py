@@ -7,12 +7,15 @@ from tests.support.microscaled_kernels import MicroscaledKernels
 from tests.support.norm_kernels import NormKernels
 from tests.support.quantized_kernels import NarrowKernels
 from tests.support.row_kernels import RowKernels
+from tests.support.softmax_kernels import SoftmaxKernels
 from tests.support.support_kernels import SupportKernels
 from torch_cutlass.runtime.devices import describe
 from torch_cutlass.runtime.launcher import installed_launcher
 
 
-class TestOnTheGpu(SupportKernels, NarrowKernels, MicroscaledKernels, RowKernels, NormKernels):
+class TestOnTheGpu(
+    SupportKernels, NarrowKernels, MicroscaledKernels, RowKernels, NormKernels, SoftmaxKernels
+):
     device = "cuda"
 
     @pytest.fixture(autouse=True)

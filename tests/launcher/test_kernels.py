@@ -7,6 +7,7 @@ from tests.support.microscaled_kernels import MicroscaledKernels
 from tests.support.norm_kernels import NormKernels
 from tests.support.quantized_kernels import NarrowKernels
 from tests.support.row_kernels import RowKernels
+from tests.support.softmax_kernels import SoftmaxKernels
 from tests.support.support_kernels import SupportKernels
 from torch_cutlass.catalog.operations import shipped_finishes
 from torch_cutlass.codegen.emit_epilogue import finish_source
@@ -20,7 +21,9 @@ def host_library(tmp_path_factory):
     return compiled_for_the_host(source, tmp_path_factory.mktemp("host_cuda"))
 
 
-class TestOnTheHost(SupportKernels, NarrowKernels, MicroscaledKernels, RowKernels, NormKernels):
+class TestOnTheHost(
+    SupportKernels, NarrowKernels, MicroscaledKernels, RowKernels, NormKernels, SoftmaxKernels
+):
     device = "cpu"
 
     @pytest.fixture(autouse=True)

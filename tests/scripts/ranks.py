@@ -29,13 +29,17 @@ from tests.support.every_op import (
     results_and_loss_gradients,
 )
 from tests.support.grouped_op_cases import of_floats
+from tests.support.loss_cases import eager_loss, head_operands, with_gradients
 from tests.support.quantized_cases import Scaled, Weight
+from tests.support.reference import as_tuple
 from torch_cutlass import (
     conversion_report,
     convert,
     gemm,
     gemm_,
     linear,
+    linear_cross_entropy,
+    linear_log_probs,
     mixed_gemm,
     nn,
     scaled_gemm,
@@ -427,7 +431,48 @@ def the_report_knows_what_fsdp2_gathers(mesh):
     assert ["sharded" in x.detail for x in entries if x.outcome in ("kept", "fp8")] == [True] * 2
 
 
+def a_loss_with_a_head_that_is_split_over_the_vocabulary(mesh):
+    for dtype, classes in ((torch.float64, 203), (torch.bfloat16, 203), (torch.float64, 1)):
+        *tensors, target = head_operands(300, classes, dtype=dtype, device=mesh.device_type)
+        tensors[0][5] *= 100
+        placements = Shard(0), Shard(0), Replicate()
+        split = [spread(mesh, *pair) for pair in zip(tensors, placements, strict=True)]
+        class_weight = torch.rand(classes, device=mesh.device_type)
+        for function, own_target, keywords in (
+            (linear_cross_entropy, target, {"z_loss": 0.01, "softcap": 20.0}),
+            (linear_cross_entropy, target, {"label_smoothing": 0.1, "weight": class_weight}),
+            (linear_log_probs, target.clamp(min=0), {}),
+            (linear_log_probs, spread(mesh, target.clamp(min=0), Shard(0)), {"entropy": True}),
+        ):
+
+            def gathered(*args, function=function, **keywords):
+                return tuple(whole(as_tuple(function(*args, **keywords))))
+
+            found = whole(with_gradients(gathered, *split, own_target, **keywords))
+            expected = with_gradients(function, *tensors, *whole([own_target]), **keywords)
+            for x, y in zip(found, expected, strict=True):
+                assert (x - y).norm() <= {torch.bfloat16: 0.01}.get(dtype, 1e-12) * y.norm() + 1e-20
+    x, weight, _, target = head_operands(device=mesh.device_type)
+    operands = spread(mesh, x, Replicate()), spread(mesh, weight, Shard(0)).requires_grad_()
+    compiled = torch.compile(linear_cross_entropy, backend="aot_eager", fullgraph=True)
+    (grad,) = torch.autograd.grad(compiled(*operands, target), operands[1])
+    assert grad.placements == (Shard(0),)
+    assert_close(grad.full_tensor(), with_gradients(eager_loss, x, weight, None, target, 1)[2])
+
+
+def a_loss_under_fsdp2(mesh):
+    x, _, _, target = head_operands(dtype=torch.float32, device=mesh.device_type)
+    for reduction in ("mean", "none"):
+        alone = nn.LinearCrossEntropyLoss(32, 203, bias=True, reduction=reduction, device=x.device)
+        sharded = fully_shard(deepcopy(alone), mesh=mesh, reshard_after_forward=True)
+        for module in (alone, sharded):
+            module(x, target).square().sum().backward()
+        assert_close(*(whole(p.grad for p in each.parameters()) for each in (sharded, alone)))
+
+
 SCENARIOS = [
+    a_loss_with_a_head_that_is_split_over_the_vocabulary,
+    a_loss_under_fsdp2,
     every_op_with_any_one_axis_sharded,
     quantized_ops_with_any_one_axis_sharded,
     grouped_ops_with_any_one_axis_sharded,

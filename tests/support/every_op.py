@@ -227,6 +227,9 @@ WITHOUT_SAMPLES = {
     "_sum_choices",
     *("_project", "_feed_forward", "_extended_gemm", "_hidden", "_hidden_grad"),
     "_epilogue",
+    *("_softmax_terms", "_softmax_moments", "_limited_gemm_", "_scale_rows_"),
+    *("_softmax_statistics", "_softmax_gradient_", "_linear_softmax"),
+    *("linear_cross_entropy", "linear_log_probs"),
     *DERIVED,
 }
 

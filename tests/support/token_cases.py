@@ -41,6 +41,9 @@ def token_cases(n, k):
     def index(*shape):
         return empty(*shape, dtype=torch.int32)
 
+    def terms(t):
+        return empty(t, k), w.T, wide(t), wide(1), index(t), index(n)
+
     return {
         "linear": ("linear", {}, lambda t: (empty(t, k), w, bias)),
         "linear, gelu": ("linear", {"activation": "gelu"}, lambda t: (empty(1, t, k), w, bias)),
@@ -146,6 +149,32 @@ def token_cases(n, k):
             {},
             lambda t: (*heads(t), *heads(t)[:2], gain, gain, *rope(t), BF16, *(BF16, None) * 2),
         ),
+        "softmax terms": (
+            "_softmax_terms",
+            {},
+            lambda t: (*terms(t), None, None, index(1), empty(t, n + 64)),
+        ),
+        "softmax moments": (
+            "_softmax_moments",
+            {},
+            lambda t: (*terms(t), bias, wide(1), index(1), None),
+        ),
+        "limited rows": (
+            "_limited_gemm_",
+            {"axis": "m"},
+            lambda t: (empty(t, k), empty(t, n + 64)[:, :n], w, None, index(1)),
+        ),
+        "limited sums": (
+            "_limited_gemm_",
+            {"axis": "k", "beta": 1.0},
+            lambda t: (w32, empty(t, n + 64)[:, :n].T, empty(t, k), None, index(1)),
+        ),
+        "softmax statistics": (
+            "_softmax_statistics",
+            {},
+            lambda t: (empty(t, n + 64)[:, :n], index(t), wide(1), None, None, index(1)),
+        ),
+        "scaled rows": ("_scale_rows_", {}, lambda t: (empty(t, k), wide(t))),
         "scores": ("gemm", {}, lambda t: (empty(4, t, 64), empty(4, t, 64).mT)),
         "attention": ("gemm", {}, lambda t: (empty(4, t, t), empty(4, t, 64))),
         "cached scores": ("gemm", {}, lambda t: (empty(4, 1, 64), empty(4, t, 64).mT)),

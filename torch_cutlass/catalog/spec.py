@@ -134,6 +134,13 @@ class KernelSpec:
         return "m" if self.layout[0] == "r" else "k"
 
     @cached_property
+    def limited_axis(self) -> str | None:
+        """The axis that a limit cuts. The tokens are the outer axis of `a`."""
+        if not self.operation.has_limit:
+            return None
+        return "m" if self.layout[0] == "r" else "k"
+
+    @cached_property
     def promotes(self) -> bool:
         """Whether the sums of each block of K are added up outside the tensor cores."""
         is_accurate_fp8 = self.dtype_a in FP8_TYPES and not (self.fast_accum or self.is_blackwell)

@@ -33,6 +33,7 @@ _EXPRESSIONS = {
     **{op: f"std::{op}({{}})" for op in _LIBRARY},
     **{op: f"{{}} {sign} {{}}" for op, sign in (_INFIX | {"and": "&&", "or": "||"}).items()},
     **{op: f"{op}({{}}, {{}})" for op in ("maximum", "minimum")},
+    "exp2": "std::exp2({})",
     "pow": "std::pow({}, {})",
     "neg": "-{}",
     "not": "!{}",

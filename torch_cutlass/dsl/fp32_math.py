@@ -114,6 +114,7 @@ OPS: Ops = {
     **{op: partial(_on_values, getattr(cute.math, op)) for op in _LIBRARY},
     "div": _divide,
     "relu": partial(_on_values, lambda x: ptx.maximum(x, 0.0)),
+    "exp2": partial(_on_values, ptx.exp2),
     "sigmoid": partial(_on_values, sigmoid),
     "where": lambda condition, x, y: Number(ptx.select(condition, Float32(x.value), y.value)),
     "and": operator.and_,

@@ -96,6 +96,16 @@ class StreamKSplit:
     def shared_steps(self) -> Integer:
         return (self.tiles - self.whole_tiles) * self.k_steps
 
+    def cut(self, is_cut: Any, tiles: Integer, k_steps: Integer) -> "StreamKSplit":
+        """If `is_cut`, so many whole tiles of so many steps."""
+        return StreamKSplit(
+            tiles=choose(is_cut, tiles, self.tiles),
+            k_steps=choose(is_cut, k_steps, self.k_steps),
+            workers=self.workers,
+            whole_tiles=choose(is_cut, tiles, self.whole_tiles),
+            stream_k_workers=choose(is_cut, 0, self.stream_k_workers),
+        )
+
     def share_begin(self, worker: Integer) -> Integer:
         return (
             least(worker, self.stream_k_workers)

@@ -1,12 +1,15 @@
 """From a tile's number to a block's part of it. Here a tile is what one cluster computes."""
 
+from dataclasses import replace
+
 from cutlass import Int32, cute
 
 from ..catalog.spec import KernelSpec
-from .arguments import Record
+from . import ptx
+from .arguments import Record, is_present
 from .control_flow import Value
 from .groups import Origin, Routing
-from .scheduler import Raster, Triangle, ceil_div
+from .scheduler import Raster, StreamKSplit, Triangle, ceil_div, choose
 
 
 class Tiling:
@@ -35,6 +38,27 @@ class Tiling:
         """After the wait for the previous kernel."""
         self.routing = Routing(ragged, self._args.groups.table, self.raster, self._rows)
         self.tiles = self.routing.tiles
+
+    def read_limit(self, split: StreamKSplit, is_in_cluster: Value) -> StreamKSplit:
+        """After the wait for the previous kernel. Returns the split of the work that is left.
+
+        Only the host can plan a split of K, so what is left runs as whole tiles. Where those
+        could take longer than the host's plan, that stays.
+        """
+        args, limit, cuts_rows = self._args, self._args.groups.index, self._spec.limited_axis == "m"
+        size, step = (
+            (Int32(args.m), self._rows) if cuts_rows else (Int32(args.k), self._spec.stored_k)
+        )
+        given = ptx.load("global", limit.data, only_if=is_present(limit))
+        extent = ptx.select(is_present(limit) & (given < size), given * (given > 0), size)
+        count = cute.arch.make_warp_uniform((extent + step - 1) // step)
+        if cuts_rows:
+            tiles = Int32(args.batch) * count * self.raster.tiles_n
+            is_cut = (count < self.raster.tiles_m) & (tiles <= split.whole_tiles)
+            self.raster = replace(self.raster, tiles_m=choose(is_cut, count, self.raster.tiles_m))
+            return split.cut(is_cut, tiles, split.k_steps)
+        is_cut = (count == 0) | ((count < split.k_steps) & ~is_in_cluster)
+        return split.cut(is_cut, split.tiles * (count > 0), count + (count == 0))
 
     @property
     def is_b_read_once(self) -> Value:

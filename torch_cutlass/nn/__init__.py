@@ -7,6 +7,7 @@ from .float8_inference import Float8InferenceLinear
 from .float8_linear import Float8Linear
 from .int4_linear import Int4Linear
 from .linear import Linear
+from .loss import LinearCrossEntropyLoss
 from .mlp import MLP, GatedMLP
 
 __all__ = [
@@ -17,5 +18,6 @@ __all__ = [
     "GatedMLP",
     "Int4Linear",
     "Linear",
+    "LinearCrossEntropyLoss",
     "QuantizedWeight",
 ]

@@ -6,6 +6,7 @@ from .dense import conjugates, extended_gemm, gemm, gemm_in_place, linear, reali
 from .dispatch.aot_inductor import pass_dtypes_by_name
 from .fused import derived, gated_gemm, mlp, mlp_gradients, projections
 from .grouped import experts, grouped_gate_grad, grouped_gemm, rows, sum_choices
+from .loss import functions
 from .quantized import mixed_gemm, pack_weight, quantize, scaled_gemm
 from .rowwise import heads, norm
 

@@ -17,11 +17,14 @@ from .views import View, packed_strides
 COPY, FINISH, CLEAR, QUANTIZE, EXPAND = "copy", "finish", "clear", "quantize", "expand"
 ROUTE, TAKE, COMBINE, GATE = "route", "take", "combine", "gate"
 MIRROR, NIBBLES = "mirror", "nibbles"
+SOFTMAX, SCALE = "softmax", "scale"
 NORM, NORM_GRAD, HEADS = "norm", "norm_grad", "heads"
 LAUNCHER_ENTRIES = (
     NORM,
     NORM_GRAD,
     HEADS,
+    SOFTMAX,
+    SCALE,
     COPY,
     FINISH,
     CLEAR,

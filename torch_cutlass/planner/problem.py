@@ -110,6 +110,11 @@ class Problem:
     joined: tuple[str, ...] = ()
     # For a product of two matrices that has no scales and no groups.
     extension: Extension | None = None
+    # One int32, past which a kernel that has a limit may skip the axis: "m" or "k".
+    limit: View | None = None
+    limited_axis: str | None = None
+    # Whether the rows of `out` may be written up to the next multiple of 16 bytes.
+    is_out_padded: bool = False
 
     @property
     def epilogue(self) -> Epilogue:

@@ -145,7 +145,7 @@ def _check_devices(operator: Operator, call: Call) -> None:
 def _check_writes(operator: Operator, call: Call) -> None:
     operands = call.operands
     for name in (argument.name for argument in operator.schema.arguments if argument.is_write):
-        if overlaps_itself(written := operands[name]):
+        if (written := operands.get(name)) and overlaps_itself(written):
             raise ArgumentError(
                 f"{operator}: elements of {name} overlap in memory (shape {written.shape}, "
                 f"strides {written.strides}); write to a clone"

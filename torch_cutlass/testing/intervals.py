@@ -23,7 +23,7 @@ Interval = tuple[Tensor, ...]
 # The error of a kernel's fast functions, by the operands' bytes. 16-bit kernels use fits.
 _FUNCTION_ERROR = {2: 2.0**-16, 4: 2.0**-19, 8: 2.0**-48}
 # That error is relative for these, and absolute too for the other transcendental ones.
-_RELATIVE = ("div", "pow", "sqrt", "rsqrt", "exp")
+_RELATIVE = ("div", "pow", "sqrt", "rsqrt", "exp", "exp2")
 
 
 def bounds(

@@ -64,7 +64,7 @@ def check_dsl_epilogue(memory, spec, args, shape):
         if is_output:
             check_store(memory, spec, args, port, matrix, shape_at(port, shape))
         else:
-            check_layout(matrix, shape, tma=True, rows_may_repeat=spec.op == "gemm")
+            check_layout(matrix, shape, tma=True, rows_may_repeat=spec.operation.is_linear)
 
 
 def check_store(memory, spec, args, port, matrix, shape):
@@ -74,5 +74,6 @@ def check_store(memory, spec, args, port, matrix, shape):
         # A row that ends within 16 bytes is taken to spoil the rest of them.
         width = shape[2] + -shape[2] % (16 // element_bytes(matrix))
         spoilt = memory.matrix(matrix, (*shape[:2], width))[..., shape[2] :]
-        assert not spoilt.numel() or needs_tma or DTYPES[spec.dtype_out].bits == 8
+        is_padded = needs_tma or DTYPES[spec.dtype_out].bits == 8 or spec.limited_axis
+        assert not spoilt.numel() or is_padded
         spoilt.copy_(torch.tensor(99))

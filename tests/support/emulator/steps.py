@@ -60,7 +60,7 @@ def run_dsl(memory, spec, args, products):
         assert counter.item() == 0
         counter.fill_(1)
         memory.tensor(args.schedule.partials, torch.float32, (1,), (1,)).fill_(torch.nan)
-    assert spec.op == "gemm" or epilogue.alpha == 1
+    assert spec.op in ("gemm", "limited_gemm") or epilogue.alpha == 1
     block = (1, 4) if spec.swaps_operands else (16, geometry(spec).out_columns)
     run_epilogue(memory, spec.epilogue, epilogue, products, block)
 
@@ -127,6 +127,13 @@ def run_gemm(memory, spec, args):
 
 
 def run_plain(memory, spec, args):
+    if spec.limited_axis and args.groups.index.data:
+        limit = memory.tensor(args.groups.index.data, torch.int32, (1,), (1,)).item()
+        args = type(args).from_buffer_copy(args)
+        args.groups = type(args.groups)()
+        setattr(args, spec.limited_axis, min(limit, getattr(args, spec.limited_axis)))
+        if limit <= 0:
+            return
     assert not any(bytes(args.groups))
     assert args.epilogue.bias.batch_stride == 0
     assert 0 < min(args.batch, args.m, args.n) <= max(args.batch, args.m, args.n) <= 1 << 30

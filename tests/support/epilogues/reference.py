@@ -20,7 +20,7 @@ RISING = {
     "floor": (torch.floor, 0),
     "nearest": (torch.round, 0),
     **{op: (getattr(torch, op), 2) for op in ("sqrt", "log", "log1p", "expm1")},
-    **{op: (getattr(torch, op), 3) for op in ("exp", "tanh", "erf")},
+    **{op: (getattr(torch, op), 3) for op in ("exp", "exp2", "tanh", "erf")},
 }
 # Away from a pole, each has its extremes at the corners.
 CORNERED = {

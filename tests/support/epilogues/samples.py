@@ -49,6 +49,8 @@ class Sample:
     result: torch.dtype | None = None
     scalars: dict = field(default_factory=dict)
     device: str = "cpu"
+    # The inputs that must be above zero.
+    positive: tuple[str, ...] = ()
 
     @cached_property
     def tensors(self):
@@ -72,6 +74,7 @@ class Sample:
                 x = choices[torch.randint(len(choices), shape, **draw)]
             else:
                 x = dyadic(shape, 2, 4) + dyadic(shape, 1, 1) * torch.rand(shape, **draw) / 4
+            x = x.abs() + 0.25 if port.name in self.positive else x
             if port.kind != graph.SCALAR and port.name not in self.absent:
                 found[port.name] = x.to(self.dtype_of(port))
         return found

@@ -40,6 +40,7 @@ _RULES: dict[str, Callable[..., Sequence[Node | None]]] = {
     "sqrt": lambda grad, out, _: [grad / (2 * out)],
     "rsqrt": lambda grad, out, _: [-0.5 * grad * out**3],
     "exp": lambda grad, out, _: [grad * out],
+    "exp2": lambda grad, out, _: [grad * (out * math.log(2))],
     "expm1": lambda grad, out, _: [grad * (out + 1)],
     "log": lambda grad, _, x: [grad / x],
     "log1p": lambda grad, _, x: [grad / (x + 1)],

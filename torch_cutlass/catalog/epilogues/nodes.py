@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 from weakref import WeakValueDictionary
 
 FLOAT, INTEGER, BOOL = "float", "integer", "bool"
-TRANSCENDENTAL = ("exp", "expm1", "log", "log1p", "sigmoid", "tanh", "erf", "sin", "cos")
+TRANSCENDENTAL = ("exp", "exp2", "expm1", "log", "log1p", "sigmoid", "tanh", "erf", "sin", "cos")
 UNARY = ("neg", "abs", "relu", "floor", "nearest", "sqrt", "rsqrt", *TRANSCENDENTAL)
 # `maximum` and `minimum` give NaN if either argument is.
 BINARY = ("add", "sub", "mul", "div", "pow", "maximum", "minimum")

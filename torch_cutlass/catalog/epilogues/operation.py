@@ -18,3 +18,5 @@ class Operation:
     is_grouped: bool = False
     # Whether its op and that op's gradients are derived from the epilogue, or written in ops/.
     is_derived: bool = True
+    # Whether its kernels skip the rows, or the part of K, past a count that lies in device memory.
+    has_limit: bool = False

@@ -56,8 +56,11 @@ def vocabulary(spec: KernelSpec) -> Rules:
     yield from words(spec)
     if spec.graph:
         yield from _custom(spec.epilogue)
+    is_persistent = spec.family == "dsl" and spec.schedule in ("cooperative", "pingpong")
+    if spec.operation.has_limit:
+        yield is_persistent, "only our persistent Hopper kernel reads a limit"
+        yield spec.operation.is_linear or spec.layout == "rc", "a head's weight runs along K"
     if spec.op == "triangular_gemm":
-        is_persistent = spec.family == "dsl" and spec.schedule in ("cooperative", "pingpong")
         yield is_persistent, "only our persistent Hopper kernel walks a triangle"
         yield spec.layout in ("rc", "cr"), "the operands are one matrix and its transpose"
     is_complex = spec.op == "complex_gemm"

@@ -16,6 +16,7 @@ _packed = partial(Row, "dsl", "mixed_gemm", "rc")
 _mixed = partial(_packed, "decode")
 _cutlass = partial(Row, "cutlass", "scaled_gemm", "rc")
 _extended = partial(Row, "dsl", traits=(EXTENDED,))
+_softmax = partial(Row, "dsl", dtypes=("bf16",))
 _grouped = partial(Row, "dsl", "grouped_gemm")
 _grouped_gate = partial(Row, "dsl", "grouped_gated_gemm")
 _grouped_scaled = partial(Row, "dsl", "grouped_scaled_gemm", "rc")
@@ -66,6 +67,14 @@ ROWS = (
     _extended("gated_gemm", "rc", "cooperative", "128x256/2x1 128x128"),
     _extended("activation_grad", "rc rr", "cooperative", "128x256/2x1"),
     _extended("gate_grad", "rr", "cooperative", "128x256/2x1 128x128"),
+    # The terms of a softmax need bf16's range. Their FP32 epilogue cannot be deferred.
+    _softmax("softmax_gemm", "rc", "cooperative", "128x256/2x1"),
+    _softmax("softmax_gemm", "rc", "pingpong", "128x160/2x1 128x128/2x1 64x256/2x1"),
+    _softmax("biased_softmax_gemm", "rc", "pingpong", "128x128/2x1"),
+    _softmax("capped_softmax_gemm", "rc", "pingpong", "128x128/2x1"),
+    Row("dsl", "limited_gemm", "rc rr cr", "cooperative", "128x256/2x1 128x128"),
+    Row("dsl", "limited_gemm", "rr cr", "cooperative", "128x192/2x1 128x256/1x2", ("bf16",)),
+    Row("dsl", "limited_gemm", "cr", "pingpong", "128x192/2x1", ("bf16",)),
     # Groupwise kernels serve every recipe. The rarest types have few other kernels.
     _scaled("cooperative", "128x128", ALL_SCALED, GROUPWISE),
     _scaled("cooperative", "256x128/1x2:3", E4M3, GROUPWISE),

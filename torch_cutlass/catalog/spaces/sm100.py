@@ -17,7 +17,10 @@ from ..spec import BLACKWELL_SCHEDULES, FAMILIES, SCHEDULERS, KernelSpec, Shape
 Numerics = tuple[str, str, str, Shape | None, str | None]
 
 # What the kernels compute, for one product or for each group, and their types without scales.
-DENSE_OPS = (*(name for name, x in OPERATIONS.items() if x.pack == "gemm"), "scaled_gemm")
+DENSE_OPS = (
+    *(name for name, x in OPERATIONS.items() if x.pack == "gemm" and not x.has_limit),
+    "scaled_gemm",
+)
 PLAIN_TYPES = (*HALF_TYPES, "tf32", "s8", "u8")
 
 # Each table lists what every level adds to the one before it.

@@ -13,7 +13,7 @@ from ...catalog.epilogues.graph import STRIP_ROWS, Output
 from ...catalog.geometry import geometry
 from .. import ptx
 from ..arguments import address_of
-from ..control_flow import Registers, Value, when
+from ..control_flow import Registers, Value, branches, when
 from ..tma import Coordinates
 from .lowering import Lowering
 
@@ -68,11 +68,15 @@ class Reduction:
         The rows from `end` on are past the matrix, or another group's.
         """
         (column, row, batch), lane = at, cute.arch.lane_idx()
-        columns_left = Int32(self._args.n) - column - (lane & 3) * 2
-        values = [self._masked(x, columns_left > i // 4 * 8 + i % 2) for i, x in enumerate(values)]
-        for below, running in enumerate(self._running.read()):
-            own = reduce(self._combine, (x for i, x in enumerate(values) if i // 2 % 2 == below))
-            self._running.write([self._combine(running, own)], below)
+        columns_left = Int32(self._args.n) - column
+        inside, at_edge = branches(columns_left >= 2 * len(values))
+        with inside:
+            self._add_to_rows(values)
+        with at_edge:
+            left = columns_left - (lane & 3) * 2
+            self._add_to_rows(
+                [self._masked(x, left > i // 4 * 8 + i % 2) for i, x in enumerate(values)]
+            )
         with when(is_last):
             is_writer = ((lane & 3) == 0) & (first_column < Int32(self._args.n))
             for below, total in enumerate(self._running.read()):
@@ -82,6 +86,11 @@ class Reduction:
                 address = address_of(self._matrix, batch, own, first_column // self._columns, 32)
                 ptx.store("global", address, total, only_if=is_writer & (own < end))
             self._running.write([self._neutral] * 2)
+
+    def _add_to_rows(self, values: Sequence[Value]) -> None:
+        for below, running in enumerate(self._running.read()):
+            own = reduce(self._combine, (x for i, x in enumerate(values) if i // 2 % 2 == below))
+            self._running.write([self._combine(running, own)], below)
 
     def _masked(self, value: Value, is_inside: Value) -> Value:
         return ptx.select(is_inside, value, self._neutral)

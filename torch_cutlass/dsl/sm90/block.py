@@ -110,6 +110,9 @@ class PersistentBlock(ABC):
             self._tiling.read_routing(ragged)
             tiles = self._tiling.tiles
             self._split = replace(self._split, tiles=tiles, whole_tiles=tiles, stream_k_workers=0)
+        if self._spec.limited_axis:
+            cute.arch.griddepcontrol_wait()
+            self._split = self._tiling.read_limit(self._split, is_in_cluster=self._parts > 1)
         self._scheduler = TileScheduler(self._split, self._worker)
         if self._spec.cluster_size > 1:
             cute.arch.cluster_wait()

@@ -103,6 +103,8 @@ class Gemm:
     # Its `index` is set only if the kernel gathers rows itself.
     grouping: Grouping | None = None
     extension: Matrices = field(default_factory=dict)
+    # For a kernel that has a limit. The parts of a launch go without.
+    limit: Matrix | None = None
 
     @cached_property
     def tma_stores(self) -> bool:
@@ -152,14 +154,7 @@ class Gemm:
         self.ports.write(writer)
         if self.scaling:
             writer.scales(self.scaling, requirements(spec))
-        if self.grouping:
-            groups = writer.arguments.groups
-            writer.relocate(groups, "table", TABLE)
-            writer.set(groups, source_rows=self.operands["a"].shape[ROWS])
-            if spec.family == "cutlass":
-                writer.relocate(groups, "workspace", GROUP_ARRAYS)
-            if self.grouping.index:
-                writer.place(groups.index, self.grouping.index)
+        self._write_groups(writer, spec)
         part, schedule = writer.arguments.schedule, schedules[work]
         writer.raster(schedule)
         writer.set(
@@ -173,6 +168,18 @@ class Gemm:
             writer.relocate(part, "counters", COUNTERS)
             yield clear_step(COUNTERS, schedule.counter_words)
         yield writer.step(spec.name)
+
+    def _write_groups(self, writer: Writer, spec: KernelSpec) -> None:
+        groups = writer.arguments.groups
+        if self.grouping:
+            writer.relocate(groups, "table", TABLE)
+            writer.set(groups, source_rows=self.operands["a"].shape[ROWS])
+            if spec.family == "cutlass":
+                writer.relocate(groups, "workspace", GROUP_ARRAYS)
+            if self.grouping.index:
+                writer.place(groups.index, self.grouping.index)
+        if self.limit and spec.limited_axis:
+            writer.place(groups.index, self.limit)
 
 
 @dataclass(frozen=True)

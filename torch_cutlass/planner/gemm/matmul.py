@@ -233,7 +233,14 @@ def _fold(matmul: Matmul) -> Matmul:
 def _orient(matmul: Matmul) -> Matmul:
     """Kernels write rows, so a column-major `out` gets the transposed product."""
     is_plain = {*matmul.operands, *matmul.inputs, *matmul.outputs} <= {"a", "b", "c", "out"}
-    if matmul.scaling or matmul.extension or not is_plain or matmul.problem.epilogue is not LINEAR:
+    problem = matmul.problem
+    if (
+        matmul.scaling
+        or matmul.extension
+        or problem.limit
+        or not is_plain
+        or problem.epilogue is not LINEAR
+    ):
         return matmul
     out = matmul.outputs["out"]
     if Need("r").accepts(out) or not Need("c").accepts(out):

@@ -167,7 +167,7 @@ def _without_sizes(problem: Problem) -> Problem:
     a, b = (View("", view.dtype, (), ()) for view in (problem.a, problem.b))
     scales = problem.scales and Scales(None, b)
     problem = replace(problem, a=a, b=b, b_up=None, inputs={}, out=None, extension=None)
-    return replace(problem, scales=scales, weight_k=None, groups=None)
+    return replace(problem, scales=scales, weight_k=None, groups=None, limit=None)
 
 
 def _axes(matmul: Matmul) -> tuple[int | None, ...]:

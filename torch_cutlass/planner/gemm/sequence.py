@@ -11,14 +11,14 @@ from ...catalog.dtypes import DTYPES
 from ...catalog.epilogues.definitions.linear import LINEAR
 from ...catalog.epilogues.graph import ROW, STRIP_ROWS
 from ..grouping import TABLE, Grouping, most_entries
-from ..matrices import BATCH, COLUMNS, ROWS, Matrix, ceil_div
+from ..matrices import BATCH, COLUMNS, ROWS, Matrix, ceil_div, matrix_of
 from ..schedules import Workload
 from ..views import TMA_ALIGNMENT_BYTES
 from .expansion import in_packed_order, slice_columns, sliced
 from .launch_sequence import LaunchSequence
 from .launches import Copy, Finish, Gemm, Ports, Routing, Take, split
 from .matmul import ZEROS, Matmul, Matrices
-from .requirements import ANY_STRIDES, TMA_STORE, Requirements
+from .requirements import ANY_STRIDES, TMA_LOAD, TMA_STORE, Requirements
 from .scale_padding import padding_windows
 from .split_k import along_k, in_turn, piece_shape, side_by_side
 
@@ -232,8 +232,12 @@ class GemmSequence(LaunchSequence):
             yield part
 
     def _gemm(self, kernel: Requirements, operands: Matrices, ports: Ports) -> None:
-        matmul, scaling = self._matmul, self._matmul.scaling
-        gemm = Gemm(operands, ports, spills=kernel.output == TMA_STORE)
+        matmul, scaling, problem = self._matmul, self._matmul.scaling, self._problem
+        spills = kernel.output == TMA_STORE or (
+            problem.is_out_padded and all(map(TMA_LOAD.accepts, ports.outputs.values()))
+        )
+        limit = matrix_of(problem.limit) if problem.limit else None
+        gemm = Gemm(operands, ports, spills=spills, limit=limit)
         chunk = self.chunks.length if self.chunks and self.chunks.in_turn else None
         if self._expands or chunk:
             for part in self._expanded(kernel, gemm):

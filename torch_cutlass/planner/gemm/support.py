@@ -63,6 +63,8 @@ def why_unsupported(spec: KernelSpec, problem: Problem, gpu: Gpu, options: Optio
         return f"it computes {spec.op}, not {problem.kernel_op}"
     if spec.is_extended and not (problem.extension and is_its_own):
         return f"it is for a {spec.op} whose K goes on in further operands"
+    if spec.limited_axis and problem.limit and spec.limited_axis != problem.limited_axis:
+        return f"its limit cuts {spec.limited_axis.upper()}"
     if problem.groups and (reason := _why_not_these_groups(spec, problem, problem.groups)):
         return reason
     if problem.scales and (reason := _why_not_these_scales(spec, problem, problem.scales)):
@@ -187,6 +189,8 @@ def why_second_choice(spec: KernelSpec, matmul: Matmul) -> str | None:
     if matmul.grouping and matmul.grouping.index and not spec.gathers:
         can_gather = GATHERED.accepts(matmul.operands["a"])
         return "it needs the indexed rows copied, which others gather" if can_gather else None
+    if matmul.problem.limited_axis and not spec.limited_axis:
+        return "it cannot stop at the limit"
     if spec.dtype_a == "tf32" and 1 in matmul.shape[ROWS:] and not matmul.is_batch_invariant:
         return "PyTorch keeps to FP32 for a product with a vector"
     few = DECODE_TOKENS * (1 + spec.operation.is_quantized)

@@ -24,6 +24,8 @@ def _module_of(spec: KernelSpec) -> str:
     operation = spec.operation
     if operation.pack in KINDS or operation.is_grouped:
         return operation.pack
+    if operation.has_limit:
+        return "loss"
     if operation.is_quantized:
         return "microscaled" if spec.scale_type else "quantized"
     return "gemm" if operation.is_linear else "fused"

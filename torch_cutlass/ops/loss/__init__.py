@@ -1,0 +1,1 @@
+"""A head's product and its softmax, a chunk of rows at a time."""
