@@ -336,10 +336,11 @@ def dispatch_mode() -> Any:
 # Where fake and functional tensors are defined. Those of another module stay with PyTorch's layers.
 TRACERS_TENSORS = "torch._subclasses."
 make_wrapper_subclass: Callable[..., Any] = _needed_for(
-    "a quantized layer's weight", "torch:Tensor._make_wrapper_subclass"
+    "a quantized layer's weight, and lazy logits", "torch:Tensor._make_wrapper_subclass"
 )
 without_subclass_functions: _Guard = _needed_for(
-    "a quantized layer's weight in compiled code", "torch._C:DisableTorchFunctionSubclass"
+    "a quantized layer's weight in compiled code, and lazy logits",
+    "torch._C:DisableTorchFunctionSubclass",
 )
 
 
@@ -390,6 +391,12 @@ def constant_for_dynamo(function: Function) -> Function:
     """
     vars(function)["_dynamo_marked_constant"] = True
     return function
+
+
+def is_tracer_at_work() -> bool:
+    """Also in Dynamo's own code, where some releases' `is_compiling` is false."""
+    context = _find("torch._guards:TracingContext.try_get")
+    return torch.compiler.is_compiling() or bool(context and context())
 
 
 def recompile_on_change(function: Callable[[], bool | int]) -> bool:
@@ -466,6 +473,7 @@ def _aten(name: str) -> Any:
 
 
 ATEN_UNSAFE_VIEW = _aten("_unsafe_view")
+ATEN_TO_COPY = _aten("_to_copy")
 ATEN_SCALED_MM = _aten("_scaled_mm")
 ATEN_SCALED_MM_V2 = _aten("_scaled_mm_v2")
 ATEN_GROUPED_MM = _aten("_grouped_mm")

@@ -470,7 +470,27 @@ def a_loss_under_fsdp2(mesh):
         assert_close(*(whole(p.grad for p in each.parameters()) for each in (sharded, alone)))
 
 
+def lazy_logits_under_fsdp2_and_ddp(mesh):
+    device = mesh.device_type
+    plain = torch.nn.Sequential(torch.nn.Embedding(24, 8), torch.nn.Linear(8, 24)).to(device)
+    tokens = torch.arange(12, device=device)
+    for wrap, reduction in product(
+        (partial(fully_shard, mesh=mesh, reshard_after_forward=True), DistributedDataParallel),
+        ("mean", "none"),
+    ):
+        outcomes = []
+        for model in (wrap(convert(deepcopy(plain), replace_all=True)), deepcopy(plain)):
+            logits = model(tokens)
+            loss = torch.nn.functional.cross_entropy(logits, tokens + 1, reduction=reduction)
+            loss.square().sum().backward()
+            assert outcomes or not logits.is_computed
+            torch.optim.SGD(model.parameters(), lr=1).step()
+            outcomes.append([logits + 0, *whole(model.parameters())])
+        assert_close(*outcomes)
+
+
 SCENARIOS = [
+    lazy_logits_under_fsdp2_and_ddp,
     a_loss_with_a_head_that_is_split_over_the_vocabulary,
     a_loss_under_fsdp2,
     every_op_with_any_one_axis_sharded,

@@ -21,6 +21,7 @@ from .declared_experts import ConvertedExperts, declared_experts, prove_experts
 from .exclusion import EXCLUDED, apply_exclusions, excluded_modules
 from .expert_gates import GateProof
 from .fusions import Settings
+from .heads import mark_heads
 from .precisions import PRECISIONS, prepare_precision
 
 OWN_FORWARD = "it has a forward of its own"
@@ -80,6 +81,7 @@ def convert(
     if change:
         change()
     _convert_layers(model, replace_all)
+    mark_heads(model, is_wanted=settings.allows("loss"))
     fuse_adapters(model, is_wanted=settings.allows("lora"))
     _convert_experts(model, replace_all)
     for block in _children_first(model, {}):

@@ -15,6 +15,7 @@ from ..nn.converted.adapters import lora_layers
 from ..nn.converted.choice import why_keep, why_keep_rows
 from ..nn.converted.classes import PROGRAMS
 from ..nn.converted.layers import WHY_HIGH_PRECISION, ConvertedLayer
+from ..nn.converted.lazy.head import HEADS
 from ..nn.converted.projections import ConvertedLora, is_projection, why_not_adapted
 from ..nn.converted.wrappers import WeightsAsCalled, hides_class_forward
 from ..nn.float8_linear import Float8Conv1D, Float8Layer, Float8Linear
@@ -77,7 +78,14 @@ def conversion_report(model: nn.Module) -> ConversionReport:
         entries += _precision_entries(name, block)
         entries += () if block in bypassed else _block_entries(name, block, reasons, seen)
     entries += [_adapter_entry(name, x, reasons) for name, x in lora_layers(model)]
+    entries += [_head_entry(name, x, reason) for name, x, reason in layers if x in HEADS]
     return ConversionReport(tuple(entries))
+
+
+def _head_entry(name: str, head: nn.Module, reason: str | None) -> Entry:
+    if reason := reason or ("it has a hook" if compat.has_hooks(head) else None):
+        return Entry(name, "left", f"the loss is not fused: {reason}")
+    return Entry(name, "fused", "cross-entropy in the head's product, in training")
 
 
 def _adapter_entry(name: str, layer: Any, reasons: Mapping[nn.Module, str | None]) -> Entry:

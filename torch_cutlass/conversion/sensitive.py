@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 
 from torch import nn
 
@@ -35,14 +36,25 @@ def _routers(model: nn.Module, stacked: Collection[nn.Module]) -> Iterator[nn.Mo
 
 def _heads(model: nn.Module) -> Iterator[nn.Module]:
     words = {x.num_embeddings for x in model.modules() if isinstance(x, nn.Embedding)}
+    yield from (x for x in last_layer(model) if x.out_features in words)
+    for head in declared_heads(model):
+        yield from head.modules()
+
+
+def last_layer(model: nn.Module) -> list[nn.Linear]:
+    """The last linear layer that is no adapter's, if there is one."""
     adapters = set(_adapters(model))
-    linears = [x for x in model.modules() if isinstance(x, nn.Linear) and x not in adapters]
-    yield from (x for x in linears[-1:] if x.out_features in words)
+    return [x for x in model.modules() if isinstance(x, nn.Linear) and x not in adapters][-1:]
+
+
+def declared_heads(model: nn.Module) -> Iterator[nn.Module]:
+    """How Hugging Face models name their head. An adapter may have wrapped it."""
     for block in model.modules():
-        # How Hugging Face models name their head. An adapter may have wrapped it.
         get_head = getattr(block, "get_output_embeddings", None)
-        if callable(get_head) and isinstance(head := get_head(), nn.Module):
-            yield from head.modules()
+        # A model that has no head may only pass the question on.
+        with suppress(AttributeError, NotImplementedError):
+            if callable(get_head) and isinstance(head := get_head(), nn.Module):
+                yield head
 
 
 def _kept_in_fp32(model: nn.Module) -> Iterator[nn.Module]:

@@ -1,4 +1,4 @@
-"""Wraps the methods of other libraries that would mishandle a quantized layer.
+"""Wraps the methods of other libraries that would mishandle a quantized layer, or bypass a head.
 
 A method is wrapped once its library is imported. Our function for it is imported at its first
 call, and gets the library's own method as its first argument.
@@ -17,6 +17,7 @@ _WRAPPED = {
     "huggingface_hub.hub_mixin:ModelHubMixin.save_pretrained": "transformers:save_converted",
     "peft.utils.other:ModulesToSaveWrapper.update": "peft:update_modules_to_save",
     "peft.tuners.ln_tuning.layer:LNTuningLayer.update_layer": "peft:update_ln_tuning",
+    "trl.kernels.chunked_logprob:ChunkedLogProbFunction.apply": "trl:chunked_log_probs",
 }
 
 

@@ -4,6 +4,7 @@ import sys
 from typing import Any, ClassVar
 
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 from torch.nn import functional
 
 from ...checkpoints.float8 import dequantize_entries
@@ -14,6 +15,7 @@ from ...ops.fused.projections import Projection, has_master, project
 from .choice import why_keep
 from .interception import Replacement
 from .invariance import refuse_if_invariant
+from .lazy.head import HEADS, lazy_logits
 
 # Where a layer keeps the reason that it does not have the precision that was asked for.
 WHY_HIGH_PRECISION = "cutlass_why_high_precision"
@@ -57,6 +59,17 @@ class ConvertedLayer(HighPrecisionLayer):
 
 class ConvertedLinear(ConvertedLayer):
     k_major = True
+    # Whether it is an output head, whose logits may be lazy.
+    cutlass_is_head: bool = False
+
+    def mark_as_head(self, is_head: bool) -> None:
+        if is_head or self.cutlass_is_head:
+            vars(self)["cutlass_is_head"] = is_head
+            (HEADS.add if is_head else HEADS.discard)(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        self.mark_as_head(self.cutlass_is_head)
 
     def forward(self, input: Tensor) -> Tensor:
         if reason := self.why_intercepted():
@@ -68,6 +81,9 @@ class ConvertedLinear(ConvertedLayer):
         if reason := why_keep(input, weight, bias, self.cutlass_replace_all, True):
             refuse_if_invariant(self, reason)
             return functional.linear(input, weight, bias)
+        is_deferred = self.cutlass_is_head and not is_compiling()
+        if is_deferred and (logits := lazy_logits(self, input, weight, bias)) is not None:
+            return logits
         if any_autocast_enabled() and parameters and has_master(weight):
             return project(input, Projection(weight, bias))
         return plain_linear(input, weight, bias)

@@ -120,10 +120,8 @@ class LinearSoftmax(torch.autograd.Function):
         ctx.made = (needs_x, needs[1] and is_summed, needs[2] and is_summed)
         ctx.reduction, ctx.settings = loss.reduction, loss.settings
         results = loss.sweep(ctx.made)
-        is_cast_needed = ctx.made != needs and loss.weight.dtype != loss.x.dtype
-        ctx.save_for_backward(
-            *loss[:5], loss.weight_values if is_cast_needed else None, *results[4:]
-        )
+        values = loss[5:7] if ctx.made != needs else (None, None)
+        ctx.save_for_backward(*loss[:5], *values, *results[4:])
         ctx.set_materialize_grads(False)
         outputs = loss.finished(results)
         ctx.mark_non_differentiable(*outputs[2:])
@@ -135,14 +133,14 @@ class LinearSoftmax(torch.autograd.Function):
         if of_loss is None and of_entropy is None:
             return (None,) * len(Loss._fields)
         *tensors, grad_x, factor, grad_weight, grad_bias = ctx.saved_tensors
-        loss = Loss._make((*tensors, None, ctx.reduction, ctx.settings))
+        loss = Loss._make((*tensors, ctx.reduction, ctx.settings))
         if torch.is_grad_enabled():
             return *_differentiable(loss, needs, of_loss, of_entropy), *[None] * 6
 
         gradients: list[Tensor | None] = [None] * len(Loss._fields)
         if of_loss is not None and of_entropy is None:
             made = grad_x, factor, grad_weight, grad_bias
-            is_alike = ctx.reduction != LIKELY_SUM or _is_uniform(of_loss)
+            is_alike = ctx.reduction != LIKELY_SUM or (any(ctx.made[1:]) and _is_uniform(of_loss))
             is_usable = [x and y for x, y in zip(ctx.made, (True, is_alike, is_alike), strict=True)]
             if in_place := is_plain_call(of_loss, *made):
                 ctx.made = _NOTHING  # A second backward pass starts afresh.

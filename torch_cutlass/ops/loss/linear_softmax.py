@@ -123,7 +123,9 @@ class _Rows:
             counts &= pulls[0] | pulls[-1]
         ends = counts.cumsum(0)
         self._count, self._places = ends[-1:], (ends - 1).where(counts, tokens)
-        self.order = torch.nonzero_static(counts, size=tokens)[:, 0]
+        # The call's row at each place, or -1.
+        numbers = torch.arange(tokens, device=target.device)
+        self.order = target.new_full((tokens + 1,), -1).scatter_(0, self._places, numbers)[:-1]
         self.counts, self.target = self.order >= 0, held[self.order]
 
     def moved(self, x: Tensor) -> Tensor:
