@@ -8,7 +8,7 @@ namespace tc {
 
 template <class Value>
 struct Scale {
-  static constexpr int kMostThreads = 128, kBlocksPerSm = 10, kMostBlocks = 4096;
+  static constexpr int kMostThreads = 128, kBlocksPerSm = 8, kMostBlocks = 4096;
   static constexpr int kLength = Run<Value>::kLength;
 
   struct Shared {};

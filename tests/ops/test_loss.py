@@ -1,6 +1,7 @@
 """`linear_cross_entropy` and `linear_log_probs`, against PyTorch's ops in float64."""
 
 from functools import partial
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -18,6 +19,7 @@ from tests.support.loss_cases import (
     with_gradients,
 )
 from torch_cutlass import linear_cross_entropy, linear_log_probs
+from torch_cutlass.ops.loss.derivatives import LIKELY_SUM, Loss
 from torch_cutlass.ops.loss.linear_softmax import LINEAR_SOFTMAX, chunk_rows
 from torch_cutlass.ops.loss.softmax import Settings
 
@@ -208,6 +210,19 @@ def test_how_many_products_it_takes(reduction, trains, products):
     assert counter.get_total_flops() == products * 2 * x.numel() * len(weight)
 
 
+@pytest.mark.parametrize(("step", "products"), [(0, 3), (1, 5)])
+def test_rows_that_are_likely_to_be_summed_may_not_be(step, products):
+    x, weight, bias, target = head_operands()
+    leaves = [y.requires_grad_() for y in (x, weight, bias)]
+    pull, settings = 0.3 + step * torch.rand(70).double(), Settings(-100, classes=203)
+    with patch.object(Loss, "sweep", autospec=True, side_effect=Loss.sweep) as sweep:
+        (losses,) = Loss(*leaves, target, None, None, None, LIKELY_SUM, settings).results()
+        found = torch.autograd.grad(losses, leaves, pull)
+    expected = eager_loss(x, weight, target, linear_bias=bias, reduction="none")
+    torch.testing.assert_close(found, torch.autograd.grad(expected, leaves, pull))
+    assert sum(1 + sum(call.args[1][:2]) for call in sweep.call_args_list) == products
+
+
 @pytest.mark.parametrize("reduction", ["mean", "none"])
 def test_a_second_backward_pass_and_checkpointing(device, reduction):
     x, weight, bias, target = head_operands(device=device)
@@ -233,6 +248,9 @@ def test_other_derivatives_and_transforms():
 
     assert torch.autograd.gradcheck(both, leaves, check_forward_ad=True, fast_mode=True)
     assert torch.autograd.gradgradcheck(both, leaves, fast_mode=True)
+    rows = torch.vmap(linear_log_probs, (0, None, 0))(x, weight, target.clamp(min=0))
+    with torch.inference_mode():
+        torch.testing.assert_close(linear_log_probs(x, weight, target.clamp(min=0)), rows)
     by_row = (
         torch.func.vmap(torch.func.grad(partial(f, reduction="sum"), 1), (0, None, 0))
         for f in (linear_cross_entropy, eager_loss)

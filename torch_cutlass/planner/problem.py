@@ -113,7 +113,7 @@ class Problem:
     # One int32, past which a kernel that has a limit may skip the axis: "m" or "k".
     limit: View | None = None
     limited_axis: str | None = None
-    # Whether the rows of `out` may be written up to the next multiple of 16 bytes.
+    # Whether such a kernel may write the rows of `out` up to the next multiple of 16 bytes.
     is_out_padded: bool = False
 
     @property

@@ -233,10 +233,13 @@ class GemmSequence(LaunchSequence):
 
     def _gemm(self, kernel: Requirements, operands: Matrices, ports: Ports) -> None:
         matmul, scaling, problem = self._matmul, self._matmul.scaling, self._problem
+        has_padding = problem.is_out_padded and kernel.operation != "gemm"
         spills = kernel.output == TMA_STORE or (
-            problem.is_out_padded and all(map(TMA_LOAD.accepts, ports.outputs.values()))
+            has_padding and all(map(TMA_LOAD.accepts, ports.outputs.values()))
         )
-        limit = matrix_of(problem.limit) if problem.limit else None
+        # At a limit of 0 a temporary would stay unwritten, and then be copied over the sums.
+        is_staged = problem.limited_axis == "k" and ports.outputs != matmul.outputs
+        limit = matrix_of(problem.limit) if problem.limit and not is_staged else None
         gemm = Gemm(operands, ports, spills=spills, limit=limit)
         chunk = self.chunks.length if self.chunks and self.chunks.in_turn else None
         if self._expands or chunk:
