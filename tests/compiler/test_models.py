@@ -19,9 +19,9 @@ class Fusions(NamedTuple):
 
 EXPECTED = {
     "gpt2": Fusions({"bias": 3, "bias + gelu_tanh": 1}, "gelu_tanh gradient + bias gradient", 0),
-    "llama": Fusions({"silu gate": 2}, "silu gate gradient", 3),
-    "bert": Fusions({"bias": 7, "bias + gelu": 1}, "gelu gradient + bias gradient", 0),
-    "vit": Fusions({"bias": 6, "bias + gelu": 1}, "gelu gradient + bias gradient", 2),
+    "llama": Fusions({"qkv": 3, "silu gate": 2}, "silu gate gradient", 1),
+    "bert": Fusions({"qkv": 3, "bias": 4, "bias + gelu": 1}, "gelu gradient + bias gradient", 0),
+    "vit": Fusions({"qkv": 3, "bias": 3, "bias + gelu": 1}, "gelu gradient + bias gradient", 0),
 }
 
 

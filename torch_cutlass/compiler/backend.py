@@ -22,6 +22,7 @@ from ..runtime.policy import (
 from ..runtime.settings import SETTINGS
 from .decompositions import Decompositions
 from .preparation import prepare
+from .projections import fuse_projections
 from .rewrite import rewrite
 from .settings import PREFIX, Settings
 
@@ -152,6 +153,10 @@ class _Backend:
             }
             chained = {name: _after(getattr(config, name), passes[name], key) for name in passes}
             table = Decompositions(settings.batch_invariant)
+            # A region that is checkpointed has a graph of its own.
+            for part in (x for x in module.modules() if isinstance(x, GraphModule)):
+                fuse_projections(part.graph, settings)
+                part.recompile()
         # As patches, and not as a context, they also reach the backward graph, compiled later.
         patches = {**patches, **chained, "shape_padding": False}
         return inductor.compile_fx(

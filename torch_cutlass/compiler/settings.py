@@ -10,6 +10,8 @@ from ..compat import inductor
 PREFIX = "cutlass."
 # With one row, a residual looks like a bias. So whether it fused would depend on the batch.
 _ADDITIONS = ("bias", "residual", "sum")
+# These choose their products by the number of tokens.
+_BY_BATCH = ("qkv", "loss")
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,7 @@ class Settings:
         return cls(replace_all, tuple(sorted(skipped)))
 
     def made_batch_invariant(self) -> "Settings":
-        return Settings(True, tuple(sorted({*self.skip_fusions, *_ADDITIONS})), True)
+        return Settings(True, tuple(sorted({*self.skip_fusions, *_ADDITIONS, *_BY_BATCH})), True)
 
     def allows(self, fusion: str) -> bool:
         # That option asks for every rounding of eager mode, and a fused op skips some.

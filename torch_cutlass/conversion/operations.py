@@ -10,6 +10,7 @@ from torch.fx import Node
 from torch.nn import functional
 
 from ..nn.converted.interception import genuine
+from ..ops.dense.linear import LINEAR
 
 ARITHMETIC = {"add", "sub", "mul", "div", "truediv", "neg", "pow", "square", "sqrt", "rsqrt"}
 ACTIVATING = {"tanh", "erf", "sigmoid", "relu", "gelu", "silu"}
@@ -21,6 +22,8 @@ _OTHERS = {"view", "reshape", "transpose", "permute", "unsqueeze", "unbind", "co
 _OTHERS |= {"expand", "repeat_interleave", "clone", "dropout"}
 _NAMES = ARITHMETIC | ACTIVATING | CLAMPING | STATISTICS | CASTS | REARRANGING | _OTHERS
 
+# Only the backend's graphs hold these. The second is what a converted layer calls.
+LINEARS = (functional.linear, LINEAR)
 METHODS = {name for name in _NAMES if hasattr(Tensor, name)}
 ATTRIBUTES = {"shape", "dtype", "device", "ndim"}
 
@@ -57,7 +60,17 @@ FUNCTIONS: dict[Callable[..., Any], str] = {
 # With another order of arguments than `F.dropout`'s.
 del FUNCTIONS[torch.dropout]
 _OPERATORS = (operator.add, operator.sub, operator.mul, operator.truediv, operator.floordiv)
-_OPERATORS += (operator.neg, operator.pow, operator.getitem, getattr, call_layer, unpack)  # type: ignore[assignment]
+_OPERATORS += (
+    operator.neg,
+    operator.pow,
+    operator.getitem,
+    getattr,
+    call_layer,
+    unpack,
+    join,
+    sizes,
+    *LINEARS,
+)  # type: ignore[assignment]
 _ALL = FUNCTIONS | {function: function.__name__ for function in _OPERATORS}
 
 
@@ -65,7 +78,9 @@ def name_of(node: object) -> str | None:
     """The same for a function, a method and an operator."""
     if not isinstance(node, Node) or node.op not in ("call_method", "call_function"):
         return None
-    return node.target if isinstance(node.target, str) else _ALL.get(node.target)
+    if isinstance(node.target, str):
+        return node.target if node.target in METHODS else None
+    return _ALL.get(node.target)
 
 
 def argument(node: Node, position: int, name: str, default: object = None) -> Any:

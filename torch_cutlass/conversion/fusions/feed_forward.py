@@ -173,12 +173,15 @@ def _halves(layer: Node) -> tuple[list[Node], list[Any]]:
 
 
 def _past_dropouts(node: Node) -> tuple[list[Node], tuple[Dropout, ...]]:
-    """`node`, and the dropouts that follow it."""
-    chain = [node]
+    """`node`, and the dropouts that follow it and may be off."""
+    chain, dropouts = [node], []
     while name_of(user := only_user(chain[-1])) == "dropout" and user.args[0] is chain[-1]:
+        rate, is_on = argument(user, 1, "p", 0.5), argument(user, 2, "training", True)
+        if is_on is True and not isinstance(rate, Node) and rate != 0:
+            break
         chain.append(user)
-    rates = ((argument(x, 1, "p", 0.5), argument(x, 2, "training", True)) for x in chain[1:])
-    return chain, tuple(rates)
+        dropouts.append((rate, is_on))
+    return chain, tuple(dropouts)
 
 
 def _with_down(hidden: Any) -> None:

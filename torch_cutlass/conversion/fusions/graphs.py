@@ -9,7 +9,7 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from ..code import Listing
-from ..operations import name_of
+from ..operations import name_of, works_in_place
 
 
 @dataclass(frozen=True)
@@ -42,6 +42,14 @@ class Step:
 
 def step_of(node: object, kind: type) -> Any:
     return node.target if isinstance(node, Node) and isinstance(node.target, kind) else None
+
+
+def is_pure(node: Node) -> bool:
+    """All of `convert`'s nodes are. The backend's graphs hold others too."""
+    if node.op in ("placeholder", "get_attr") or step_of(node, Step):
+        return True
+    is_private = not works_in_place(node) or name_of(node.args[0]) == "call_layer"
+    return name_of(node) is not None and is_private and "out" not in node.kwargs
 
 
 def only_user(node: Node) -> Any:
@@ -89,6 +97,7 @@ def collapse(
     for node in (call, *outputs):
         node.meta["callee"] = next(iter(callees)) if len(callees) == 1 else None
     for old, new in zip(results, outputs, strict=True):
+        new.meta = old.meta | new.meta
         if old not in inputs:
             old.replace_all_uses_with(new, lambda user: user not in members)
     for node in reversed(nodes):
@@ -114,6 +123,8 @@ def _sink_users(nodes: list[Node], results: Sequence[Node], kept: set[Node]) -> 
     node = nodes[0]
     while node is not nodes[-1]:
         node = node.next
+        if not is_pure(node):
+            return False
         if node in members:
             if any(x in late for x in node.all_input_nodes):
                 return False
