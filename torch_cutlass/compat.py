@@ -472,6 +472,8 @@ def _aten(name: str) -> Any:
     return _find(f"torch:ops.aten.{name}.default") or object()
 
 
+# What Dynamo records for `F.pad`.
+NATIVE_PAD = _find("torch._C:_nn.pad") or nn.functional.pad
 ATEN_UNSAFE_VIEW = _aten("_unsafe_view")
 ATEN_TO_COPY = _aten("_to_copy")
 ATEN_SCALED_MM = _aten("_scaled_mm")

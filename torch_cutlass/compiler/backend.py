@@ -21,8 +21,10 @@ from ..runtime.policy import (
 )
 from ..runtime.settings import SETTINGS
 from .decompositions import Decompositions
+from .loss import fuse_losses, with_logits
 from .preparation import prepare
 from .projections import fuse_projections
+from .report import Outcome, record
 from .rewrite import rewrite
 from .settings import PREFIX, Settings
 
@@ -153,15 +155,20 @@ class _Backend:
             }
             chained = {name: _after(getattr(config, name), passes[name], key) for name in passes}
             table = Decompositions(settings.batch_invariant)
+            outcomes: list[Outcome] = []
+            returned = fuse_losses(module.graph, settings, outcomes)
             # A region that is checkpointed has a graph of its own.
             for part in (x for x in module.modules() if isinstance(x, GraphModule)):
-                fuse_projections(part.graph, settings)
+                fuse_projections(part.graph, settings, outcomes)
                 part.recompile()
         # As patches, and not as a context, they also reach the backward graph, compiled later.
         patches = {**patches, **chained, "shape_padding": False}
-        return inductor.compile_fx(
+        compiled = inductor.compile_fx(
             module, example_inputs, config_patches=patches, decompositions=table
         )
+        for outcome in outcomes:  # Only now, since compiling may send Dynamo back to the start.
+            record(outcome)
+        return with_logits(compiled, returned)
 
     def reset(self) -> None:
         """Called by `torch.compiler.reset`."""

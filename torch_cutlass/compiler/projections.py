@@ -3,7 +3,7 @@
 Their backward passes differ from the one that autograd would derive, so a later pass cannot do it.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,77 +12,32 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ..conversion.fusions.feed_forward import LayersStep, fuse_feed_forward, is_layer
 from ..conversion.fusions.graphs import Settings as Fusions
-from ..conversion.fusions.graphs import is_pure, only_user, operands, step_of
-from ..conversion.operations import LINEARS, argument, call_layer, name_of
+from ..conversion.fusions.graphs import only_user, operands, step_of
+from ..conversion.operations import argument, call_layer, name_of
 from ..ops.fused.projections import FEED_FORWARD, PROJECT
-from ..runtime.dtypes import HALF_DTYPES, torch_name
-from ..runtime.policy import why_keep_pytorch
-from .report import Outcome, record
+from .dynamo_nodes import Layer, describe, example, is_quiet, linear_parts, replace
+from .report import Outcome
 from .settings import Settings
 
 
-class Layer(NamedTuple):
-    """A projection, as the ops take it."""
-
-    weight: Node
-    bias: Node | None
-    a: Node | None = None
-    b: Node | None = None
-    scale: float = 0.0
-    dropout: float = 0.0
-
-
-def example(node: Any) -> Any:
-    return node.meta.get("example_value") if isinstance(node, Node) else None
-
-
-def linear_parts(node: Any, settings: Settings | None = None) -> tuple[Node, Layer] | None:
-    """The input and the layer of an `F.linear`. With `settings`, only one that we would run."""
-    if not isinstance(node, Node) or node.target not in LINEARS or "activation" in node.kwargs:
-        return None
-    x, weight, bias = (argument(node, *each) for each in enumerate(("input", "weight", "bias")))
-    tensors = [example(each) for each in (node, x, weight, bias) if each is not None]
-    # Tensor subclasses have fake tensors inside them, and classes of their own.
-    if any(type(each).__name__ != "FakeTensor" or each.layout != torch.strided for each in tensors):
-        return None
-    out = tensors[0]
-    if (
-        tensors[2].dim() != 2
-        or out.dim() < 2
-        or any(y.shape != out.shape[-1:] for y in tensors[3:])
-    ):
-        return None
-    if settings and (
-        not (out.dtype in HALF_DTYPES or (settings.replace_all and out.dtype is torch.float32))
-        or why_keep_pytorch(out.dtype, out.device, replace_all=settings.replace_all)
-    ):
-        return None
-    return x, Layer(weight, bias)
-
-
-def describe(x: Node, layer: Layer, dtype: torch.dtype) -> str:
-    shapes = tuple(example(x).shape), tuple(example(layer.weight).shape[::-1])
-    return f"linear {torch_name(dtype)} {shapes[0]} @ {shapes[1]}"
-
-
-def fuse_projections(graph: Graph, settings: Settings) -> None:
+def fuse_projections(graph: Graph, settings: Settings, outcomes: list[Outcome]) -> None:
     if settings.allows("lora"):
         for node in graph.nodes:
-            _take_adapter(node, settings)
+            _take_adapter(node, settings, outcomes)
     if settings.allows("qkv"):
         for node in graph.nodes:
-            _merge_readers(node, settings)
+            _merge_readers(node, settings, outcomes)
     dropouts = (node for node in graph.nodes if name_of(node) == "dropout")
     if all(len(node.all_input_nodes) == 1 for node in dropouts):  # Each is on or off for good.
         fuse_feed_forward(graph, Fusions(skip_fusions=settings.skip_fusions))
     for node in graph.nodes:
         if is_layer(node):
-            _replace(node, _call(node, PROJECT, node.args[1], node.args[:1]))
+            replace(node, _call(node, PROJECT, node.args[1], node.args[:1]))
         elif step := step_of(node, LayersStep):
-            _replace(node, _feed_forward(node, step))
+            replace(node, _feed_forward(node, step))
 
 
-def _take_adapter(base: Node, settings: Settings) -> None:
+def _take_adapter(base: Node, settings: Settings, outcomes: list[Outcome]) -> None:
     """`(base(x) + b(a(dropout(x.to(a.dtype)))) * scale).to(base.dtype)` becomes one layer."""
     found, total = linear_parts(base, settings), only_user(base)
     term = next((other for own, other in operands(total, "add") if own is base), None)
@@ -110,11 +65,13 @@ def _take_adapter(base: Node, settings: Settings) -> None:
     is_thin = statically_known_true(2 * example(a).shape[0] <= example(a).shape[1])
     nodes = [node for node in base.graph.nodes if node in members or node is end]
     is_private = all(set(nodes).issuperset(node.users) for node in nodes[:-1])
-    if source is x and is_alike and is_thin and is_private and _is_quiet(nodes[0], end):
+    if source is x and is_alike and is_thin and is_private and is_quiet(nodes[0], end):
         adapted = Layer(layer.weight, layer.bias, a, b, float(scale), float(rate))
-        record(Outcome("forward", describe(x, layer, example(base).dtype), None, ("lora",)))
+        outcomes.append(
+            Outcome("forward", describe(x, layer, example(base).dtype), None, ("lora",))
+        )
         with base.graph.inserting_before(end):
-            _replace(end, base.graph.call_function(call_layer, (tuple(adapted), x)))
+            replace(end, base.graph.call_function(call_layer, (tuple(adapted), x)))
         for node in reversed(nodes[:-1]):
             base.graph.erase_node(node)
 
@@ -131,15 +88,7 @@ def _have_one_form(x: Tensor, y: Tensor, dtype_too: bool = True) -> bool:
     return is_even and (x.dtype is y.dtype or not dtype_too)
 
 
-def _is_quiet(first: Node, last: Node) -> bool:
-    """Whether nothing between them may change a tensor or a mode."""
-    node = first
-    while node is not last and is_pure(node):
-        node = node.next
-    return node is last
-
-
-def _merge_readers(x: Node, settings: Settings) -> None:
+def _merge_readers(x: Node, settings: Settings, outcomes: list[Outcome]) -> None:
     """Only in training, where the input's three gradients become one."""
     if len(x.users) < 3:
         return
@@ -162,7 +111,7 @@ def _merge_readers(x: Node, settings: Settings) -> None:
         is_worth_a_copy
         and is_ready
         and all(type(y) is int for y in widths)
-        and _is_quiet(first, last)
+        and is_quiet(first, last)
     ):
         return
     packed = _call(first, PROJECT, x, [*found.values()])
@@ -175,8 +124,8 @@ def _merge_readers(x: Node, settings: Settings) -> None:
             for y in slices
         ]
     for (node, layer), copy in zip(found.items(), copies, strict=True):
-        record(Outcome("forward", describe(x, layer, example(node).dtype), None, ("qkv",)))
-        _replace(node, copy)
+        outcomes.append(Outcome("forward", describe(x, layer, example(node).dtype), None, ("qkv",)))
+        replace(node, copy)
 
 
 def _feed_forward(node: Any, step: LayersStep) -> Node:
@@ -192,9 +141,3 @@ def _call(before: Node, op: Any, x: Any, layers: Any, *others: Any) -> Node:
     tensors, numbers = [y for row in rows for y in row[:4]], [y for row in rows for y in row[4:]]
     with before.graph.inserting_before(before):
         return before.graph.call_function(op, (x, tensors, numbers, None, *others))
-
-
-def _replace(old: Node, new: Node) -> None:
-    new.meta = dict(old.meta)
-    old.replace_all_uses_with(new)
-    old.graph.erase_node(old)

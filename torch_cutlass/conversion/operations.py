@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.fx import Node
 from torch.nn import functional
 
+from .. import compat
 from ..nn.converted.interception import genuine
 from ..ops.dense.linear import LINEAR
 
@@ -22,7 +23,7 @@ _OTHERS = {"view", "reshape", "transpose", "permute", "unsqueeze", "unbind", "co
 _OTHERS |= {"expand", "repeat_interleave", "clone", "dropout"}
 _NAMES = ARITHMETIC | ACTIVATING | CLAMPING | STATISTICS | CASTS | REARRANGING | _OTHERS
 
-# Only the backend's graphs hold these. The second is what a converted layer calls.
+# Only the backend's graphs hold these, and padding. A converted layer calls the second.
 LINEARS = (functional.linear, LINEAR)
 METHODS = {name for name in _NAMES if hasattr(Tensor, name)}
 ATTRIBUTES = {"shape", "dtype", "device", "ndim"}
@@ -59,18 +60,11 @@ FUNCTIONS: dict[Callable[..., Any], str] = {
 }
 # With another order of arguments than `F.dropout`'s.
 del FUNCTIONS[torch.dropout]
-_OPERATORS = (operator.add, operator.sub, operator.mul, operator.truediv, operator.floordiv)
-_OPERATORS += (
-    operator.neg,
-    operator.pow,
-    operator.getitem,
-    getattr,
-    call_layer,
-    unpack,
-    join,
-    sizes,
-    *LINEARS,
-)  # type: ignore[assignment]
+_OPERATORS: tuple[Any, ...] = (
+    *(operator.add, operator.sub, operator.mul, operator.truediv, operator.floordiv, operator.neg),
+    *(operator.pow, operator.getitem, getattr, call_layer, unpack, join, sizes),
+    *(*LINEARS, compat.NATIVE_PAD),
+)
 _ALL = FUNCTIONS | {function: function.__name__ for function in _OPERATORS}
 
 

@@ -47,16 +47,30 @@ def lazy_logits(head: nn.Module, x: Tensor, weight: Tensor, bias: Tensor | None)
     """For operands that our GEMM would multiply. None if the logits should be computed now."""
     if not (
         head.training
-        and torch.is_grad_enabled()
         and can_multiply(x, weight, bias)
-        and (x.requires_grad or weight.requires_grad)
+        and _may_wait(x, weight)
         and is_worthwhile(head, x, weight)
         and not has_hooks(head)
-        # A replay would not renew values that had been read.
-        and not (x.is_cuda and torch.cuda.is_current_stream_capturing())
     ):
         return None
-    dtype = multiplied_as(x)
+    return _lazy(x, weight, bias, multiplied_as(x))
+
+
+@hidden_from_dynamo
+def logits_when_read(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """For a head whose loss is computed already. They have the dtype of `x`."""
+    if is_plain_call(x, weight, bias) and _may_wait(x, weight):
+        return _lazy(x, weight, bias, x.dtype)
+    return Snapshot(x, weight.to(x.dtype), None if bias is None else bias.to(x.dtype)).logits()
+
+
+def _may_wait(x: Tensor, weight: Tensor) -> bool:
+    # A replay would not renew values that had been read.
+    is_captured = x.is_cuda and torch.cuda.is_current_stream_capturing()
+    return torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad) and not is_captured
+
+
+def _lazy(x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
     x = x.to(dtype, copy=True, memory_format=torch.contiguous_format)
     copies = (None if y is None else y.detach().to(dtype, copy=True) for y in (weight, bias))
     call = Call(x, weight, bias, Snapshot._make((x.detach(), *copies)))
