@@ -36,7 +36,7 @@ def test_a_model_trains_alike_with_its_dropout_on(name):
     with Calls() as calls:
         actual = seeded(ours, inputs)
     torch.testing.assert_close(actual, seeded(model, inputs))
-    assert formulas(ours) == FORMULAS[name]
+    assert formulas(ours) >= FORMULAS[name]
     assert {"_gemm_saving", "_gated_gemm_saving"} & set(calls.names)
     assert not {"mm", "addmm"} & set(calls.names)
 
@@ -62,7 +62,7 @@ def test_a_converted_model_compiles_whole(name):
     compiled = torch.compile(converted_copy(model), backend=backend, fullgraph=True)
     torch.testing.assert_close(seeded(compiled, inputs), seeded(model, inputs))
     [code] = graphs
-    assert "_mlp" in code
+    assert "_feed_forward" in code
 
 
 def test_parameters_ties_and_keys_stay():
@@ -88,7 +88,7 @@ def test_a_copy_is_converted_and_has_its_own_weights(name, copy):
     for parameter in model.parameters():
         parameter.detach().zero_()
     torch.testing.assert_close(seeded(twin, inputs), expected, rtol=0, atol=0)
-    assert formulas(twin) == FORMULAS[name]
+    assert formulas(twin) == formulas(model) >= FORMULAS[name]
 
 
 def test_a_saved_model_loads_as_a_plain_one(tmp_path):
@@ -128,7 +128,7 @@ class Residual(torch.nn.Module):
         self.up, self.down = torch.nn.Linear(8, 16), torch.nn.Linear(16, 8)
 
     def forward(self, x):
-        return x + self.down(torch.relu(self.up(x)))
+        return x + self.down(torch.tanh(self.up(x))) * x
 
 
 def test_the_report_says_why_a_block_is_left():

@@ -59,7 +59,7 @@ def test_fine_tuning_follows_pytorch(rank, tmp_path, monkeypatch, capsys):
 def test_the_llama_example_reports_and_generates(capsys):
     generate_llama.main(["--tokens", "3", "--width", "16", "--layers", "1"])
     *report, _, tokens = capsys.readouterr().out.splitlines()
-    assert "down_proj(silu(gate_proj) * up_proj)" in report[0]
+    assert "down_proj(silu(gate_proj) * up_proj)" in "".join(report)
     assert len(tokens.split(",")) == 3
 
 

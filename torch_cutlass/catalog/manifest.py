@@ -11,7 +11,7 @@ from .epilogues.graph import Epilogue
 from .features import Features, pack_features
 from .non_gemm import KINDS
 from .operations import OPERATIONS
-from .spec import KernelSpec
+from .spec import EXTENDED, KernelSpec
 from .variants import is_hopper_cutlass, least_cuda
 
 FORMAT_VERSION = 2
@@ -66,10 +66,17 @@ class Manifest:
     def selects(self, spec: KernelSpec) -> bool:
         return (
             spec.op in self.ops
+            and (self._takes_extended or not spec.is_extended)
             and not (self.cuda and is_hopper_cutlass(spec) and least_cuda(spec) > self.cuda)
             and (not self.include or _matches(spec, self.include))
             and not _matches(spec, self.exclude)
         )
+
+    @property
+    def _takes_extended(self) -> bool:
+        """They serve only adapters, so a selection of single operations has them only by name."""
+        is_named = any(EXTENDED in glob.lower() for glob in self.include)
+        return is_named or set(PACKS["gemm"]) <= set(self.ops)
 
 
 def _matches(spec: KernelSpec, globs: Sequence[str]) -> bool:
