@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch.autograd import gradcheck, gradgradcheck
 
 from tests.support.rowwise_reference import plain_norm, plain_rope
-from torch_cutlass.ops.rowwise.heads import Packed, prepare_heads, supports_heads
-from torch_cutlass.ops.rowwise.norm import MAX_WIDTH, Norm, normalize, supports_norm
+from torch_cutlass.ops.rowwise.heads import Packed, prepare_heads, supports_tables
+from torch_cutlass.ops.rowwise.norm import MAX_WIDTH, Norm, normalize
 
 F64, F32, BF16 = torch.float64, torch.float32, torch.bfloat16
 
@@ -55,7 +55,6 @@ def attention(heads, width, normed, table, **options):
 
     def ours(x, *vectors):
         sources = Packed(x.clone(), heads) if is_packed else split(x)
-        assert supports_heads(sources, width, norms(*vectors), cos, sin)
         keywords = {"heads_first": heads_first, "out_dtypes": [F64] * len(heads), **options}
         return prepare_heads(sources, width, norms(*vectors), cos, sin, **keywords)
 
@@ -167,7 +166,6 @@ def test_only_a_norm_keeps_the_packed_source():
     ],
 )
 def test_refuses_rows(x, weight, addend, message):
-    assert not supports_norm(x, Norm(weight, None, 0.1), addend)
     with pytest.raises(RuntimeError, match=message):
         normalize(x, Norm(weight, None, 0.1), F32, addend=addend)
 
@@ -184,6 +182,6 @@ def test_refuses_rows(x, weight, addend, message):
 )
 def test_refuses_heads(width, cos, message):
     arguments = [torch.ones(2, 2, 3, width)], width, [], cos, cos
-    assert not supports_heads(*arguments)
+    assert cos is None or not supports_tables(cos, cos, False, 2, 3, width)
     with pytest.raises(RuntimeError, match=message):
         prepare_heads(*arguments, out_dtypes=[F32])

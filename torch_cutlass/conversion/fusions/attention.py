@@ -42,12 +42,12 @@ class AttentionStep(Step):
             widths = [ends[i + 1] - ends[i] for i in range(3)]
         if not (width := _head_dim(x, widths, views)):
             return self.unfused(*inputs)
-        heads, dtypes = tuple(each // width for each in widths), [multiplied_as(x)] * 3
-        work: Any = {"norms": (), "cos": None, "sin": None, "out_dtypes": dtypes}
-        if self.rotation is not None:
-            like = Packed(x.detach().as_strided((*x.shape[:2], sum(widths)), (0, 0, 0)), heads)
-            if (work := self.rotation.work(like, width, dtypes, leaves)) is None:
-                return self.unfused(*inputs)
+        heads = widths[0] // width, widths[1] // width, widths[2] // width
+        dtypes = (multiplied_as(x),) * 3
+        if self.rotation is None:
+            work: Any = {"norms": (), "cos": None, "sin": None, "out_dtypes": dtypes}
+        elif not (work := self.rotation.work(x, (x.shape[0], x.shape[1], width), dtypes, leaves)):
+            return self.unfused(*inputs)
         packed = project(x, found[0]) if self.bounds else project_merged(x, found)
         return prepare_heads(Packed(packed, heads), width, **work)
 

@@ -15,7 +15,7 @@ from torch.fx import Node
 from torch.fx.node import map_aggregate
 
 from ... import compat
-from ...nn.converted.choice import ROW_DTYPES
+from ...nn.converted.choice import ROW_DTYPES, autocast_dtype
 from ..code import Listing
 from ..operations import ARITHMETIC, CASTS, argument, name_of
 
@@ -24,6 +24,8 @@ _TOLERANCE = 1e-9
 _LAST_AXIS = (-1, (-1,), [-1])
 # The position of each operation's axis among its arguments.
 _AXES = {"mean": 1, "sum": 1, "var": 1, "cat": 1, "concat": 1, "stack": 1, "chunk": 2, "split": 2}
+# Stands for a finding that has not been looked for.
+UNKNOWN: Any = object()
 _PLAIN = (Tensor, torch.nn.Parameter)
 
 
@@ -35,7 +37,6 @@ class Formula:
         self.run, self._exact = faithful.function(), exact.function()
         # The constants in its code.
         self.numbers = numbers
-        self.findings: dict[object, Any] = {}
 
     def probe(self, *args: object) -> Tensor | None:
         try:
@@ -175,12 +176,12 @@ def unobserved(find: Callable[..., Any], *args: Any) -> Any:
         return find(*args)
 
 
-def signature(leaves: Sequence[Any]) -> tuple[object, ...] | None:
-    """All that a finding depends on, or None if our kernels cannot take one of the leaves."""
-    key: list[object] = []
+def signature(x: Tensor, leaves: Sequence[Any]) -> tuple[object, ...] | None:
+    """What a finding depends on, beside the rows. None if our kernels cannot take a leaf."""
+    key: list[object] = [x.device, autocast_dtype(x)]
     for leaf in leaves:
-        if type(leaf) in _PLAIN and leaf.dtype in ROW_DTYPES:
-            key += leaf.dtype, leaf.dim(), leaf.shape[-1:], leaf.device
+        if type(leaf) in _PLAIN and (dtype := leaf.dtype) in ROW_DTYPES and (shape := leaf.shape):
+            key += dtype, len(shape), shape[-1], leaf.device
         elif type(leaf) is torch.dtype and leaf in ROW_DTYPES:
             key.append(leaf)
         else:

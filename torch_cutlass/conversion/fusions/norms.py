@@ -1,7 +1,7 @@
 """RMSNorm and LayerNorm, with the additions before and after them."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import permutations, product
 from typing import Any, NamedTuple
@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, promote_types
 from torch.fx import Graph, Node
 
-from ...nn.converted.choice import autocast_dtype, needs_invariance, runs_row_kernels
+from ...nn.converted.choice import autocast_dtype, is_plain_rows, needs_invariance, runs_row_kernels
 from ...ops.rowwise.norm import MAX_WIDTH, Norm, normalize
 from ..operations import ARITHMETIC, CASTS, STATISTICS, name_of
-from .formulas import Formula, Part, agree, parts_after, samples, signature, unobserved
+from .formulas import UNKNOWN, Formula, Part, agree, parts_after, samples, signature, unobserved
 from .graphs import Settings, Step, collapse, only_user, operands, step_of
 
 _NAMES = {*ARITHMETIC, *CASTS, *STATISTICS, "getitem", "floordiv"}
@@ -51,6 +51,7 @@ class NormStep(Step):
     hands_on: bool = False
     # Whether only linear layers read it, which autocast would give a cast of it.
     feeds_layers: bool = False
+    findings: dict[object, Any] = field(default_factory=dict)
 
     def __call__(
         self,
@@ -65,11 +66,16 @@ class NormStep(Step):
         is_small = self.is_native and x.numel() < _LEAST_FOR_NATIVE
         if is_small and not (self.replace_all or needs_invariance()):
             return self.unfused(*inputs)
-        for other in (addend, residual):
-            if other is not None and not _lies_like(other, x):
-                return self.unfused(*inputs)
+        if not (addend is None or _lies_like(addend, x)) or not (
+            residual is None or _lies_like(residual, x)
+        ):
+            return self.unfused(*inputs)
         stream_dtype = x.dtype if addend is None else promote_types(x.dtype, addend.dtype)
-        if (found := self.finding(x, x.shape[-1], stream_dtype, leaves)) is None:
+        key = (width := x.shape[-1]), stream_dtype, signature(x, leaves)
+        if (found := self.findings.get(key, UNKNOWN)) is UNKNOWN:
+            found = key[2] and unobserved(find_norm, self.function, x, width, stream_dtype, leaves)
+            self.findings[key] = found
+        if not found:
             return self.unfused(*inputs)
         dtype = found.dtype if residual is None else promote_types(found.dtype, residual.dtype)
         if self.feeds_layers:
@@ -80,26 +86,16 @@ class NormStep(Step):
         )
         return results if alias else results[0]
 
-    def finding(self, x: Tensor, width: int, dtype: torch.dtype, leaves: Sequence[Any]) -> Any:
-        """What the formula is for rows of this `width` and `dtype`, on the device of `x`."""
-        formula = self.function
-        key = width, dtype, x.device, autocast_dtype(x), signature(leaves)
-        if key not in formula.findings:
-            formula.findings[key] = key[-1] is not None and unobserved(
-                _find, formula, x, width, dtype, leaves
-            )
-        return formula.findings[key] or None
-
     def formula(self, *arguments: Any) -> str:
         _, _, addend, residual = (*arguments, None, None)[:4]
         return f"{self.name}({'x + residual' if addend else 'x'}){' + residual' * bool(residual)}"
 
 
 def _lies_like(other: Any, x: Tensor) -> bool:
-    return runs_row_kernels(other, True) and other.shape == x.shape and other.device == x.device
+    return is_plain_rows(other) and other.shape == x.shape and other.device == x.device
 
 
-def _find(
+def find_norm(
     formula: Formula, x: Tensor, width: int, dtype: torch.dtype, leaves: Sequence[Any]
 ) -> Finding | None:
     if not 0 < width <= MAX_WIDTH or any(
@@ -108,7 +104,7 @@ def _find(
         return None
     found = _identify(formula, width, len(leaves))
     return found and found._replace(
-        dtype=formula.run(x.new_empty(0, width, dtype=dtype), *leaves).dtype
+        dtype=formula.run(x.new_zeros(1, width, dtype=dtype), *leaves).dtype
     )
 
 

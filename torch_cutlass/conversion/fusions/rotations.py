@@ -1,7 +1,7 @@
 """RoPE, and the step that gives q and k their norms and rotations in one kernel."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import permutations, product
 from typing import Any, NamedTuple
@@ -10,12 +10,22 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from ...nn.converted.choice import autocast_dtype, runs_row_kernels
-from ...ops.rowwise.heads import MAX_HEAD_DIM, prepare_heads, supports_heads
+from ...nn.converted.choice import runs_row_kernels
+from ...ops.rowwise.heads import MAX_HEAD_DIM, prepare_heads, supports_tables
 from ..operations import CASTS, REARRANGING, name_of
-from .formulas import Formula, Part, agree, is_dtype, parts_after, samples, signature, unobserved
+from .formulas import (
+    UNKNOWN,
+    Formula,
+    Part,
+    agree,
+    is_dtype,
+    parts_after,
+    samples,
+    signature,
+    unobserved,
+)
 from .graphs import Settings, Step, collapse, step_of
-from .norms import NormStep
+from .norms import NormStep, find_norm
 
 _NAMES = {"add", "sub", "mul", "neg", "getitem", "unpack", *CASTS, *REARRANGING}
 _JOINING = {"cat", "concat", "stack"}
@@ -47,6 +57,7 @@ class Head(NamedTuple):
 class HeadsStep(Step):
     heads: tuple[Head, ...]
     replace_all: bool
+    findings: dict[object, Any] = field(default_factory=dict)
 
     def __call__(
         self, inputs: tuple[Any, ...], sources: tuple[Any, ...], leaves: tuple[Any, ...]
@@ -56,45 +67,62 @@ class HeadsStep(Step):
             if not runs_row_kernels(x, self.replace_all) or x.dim() != 4:
                 return self.unfused(*inputs)
             tensors.append(x.transpose(1, 2) if head.is_transposed else x)
-        first = tensors[0]
-        work = self.work(tensors, first.shape[-1], [x.dtype for x in tensors], leaves)
-        if work is None:
+        q, k = tensors[0], tensors[-1]
+        batch, _, tokens, width = q.shape
+        is_alike = k.shape[0] == batch and k.shape[2:] == (tokens, width) and k.device == q.device
+        dtypes = tuple(x.dtype for x in tensors)
+        if not is_alike or not (work := self.work(q, (batch, tokens, width), dtypes, leaves)):
             return self.unfused(*inputs)
-        work["heads_first"] |= first.stride(1) > first.stride(2)
-        results = prepare_heads(tensors, first.shape[-1], **work)
+        work["heads_first"] |= q.stride(1) > q.stride(2)
+        results = prepare_heads(tensors, width, **work)
         return results if len(results) > 1 else results[0]
 
     def work(
-        self, sources: Any, width: int, dtypes: Sequence[torch.dtype], leaves: tuple[Any, ...]
+        self,
+        like: Tensor,
+        sizes: tuple[int, int, int],
+        dtypes: tuple[torch.dtype, ...],
+        leaves: tuple[Any, ...],
     ) -> dict[str, Any] | None:
-        """The arguments of `prepare_heads`, or None if it cannot do this."""
-        like = sources[0]
-        norms, rotations, tables = [], [], []
+        """The arguments of `prepare_heads`, or None. `sizes` are batch, tokens and head_dim."""
+        (q_norm, q_rotation), (k_norm, k_rotation) = leaves[0], leaves[-1]
+        width = sizes[2]
+        key = width, dtypes, signature(like, (*q_norm, *k_norm, *q_rotation, *k_rotation))
+        if (found := self.findings.get(key, UNKNOWN)) is UNKNOWN:
+            found = key[2] and unobserved(self._find, like, width, dtypes, leaves)
+            self.findings[key] = found
+        if not found:
+            return None
+        norms, (first, last), settings = found
+        cos, sin = q_rotation[first.cos], q_rotation[first.sin]
+        if (
+            cos is not k_rotation[last.cos]
+            or sin is not k_rotation[last.sin]
+            or not supports_tables(cos, sin, first.half_tables, *sizes)
+        ):
+            return None
+        norms = norms[0] and norms[0].norm(q_norm), norms[-1] and norms[-1].norm(k_norm)
+        return {"norms": norms[: len(leaves)], "cos": cos, "sin": sin, **settings}
+
+    def _find(self, like: Tensor, width: int, dtypes: Sequence[torch.dtype], leaves: Any) -> Any:
+        norms, rotations = [], []
         for head, dtype, (of_norm, of_rotation) in zip(self.heads, dtypes, leaves, strict=False):
-            norm = None
-            if head.norm is not None:
-                if (finding := head.norm.finding(like, width, dtype, of_norm)) is None:
-                    return None
-                norm, dtype = finding.norm(of_norm), finding.dtype
-            if (found := _finding(head.rotation, like, width, dtype, of_rotation)) is None:
+            norm = head.norm and find_norm(head.norm.function, like, width, dtype, of_norm)
+            if (head.norm and not norm) or not 0 < width <= MAX_HEAD_DIM:
+                return None
+            dtype = norm.dtype if norm and norm.dtype else dtype
+            if (found := _find(head.rotation, like, width, dtype, of_rotation)) is None:
                 return None
             norms.append(norm)
             rotations.append(found)
-            tables.append((of_rotation[found.cos], of_rotation[found.sin]))
-        first, (cos, sin) = rotations[0], tables[0]
-        if first[2:5] != rotations[-1][2:5] or cos is not tables[-1][0] or sin is not tables[-1][1]:
-            return None
-        if not supports_heads(sources, width, norms, cos, sin, half_tables=first.half_tables):
-            return None
-        return {
-            "norms": norms,
-            "cos": cos,
-            "sin": sin,
+        first, last = rotations[0], rotations[-1]
+        settings = {
             "interleaved": first.interleaved,
             "half_tables": first.half_tables,
             "heads_first": first.is_contiguous,
             "out_dtypes": [*(x.dtype for x in rotations), *dtypes[len(rotations) :]],
         }
+        return (norms, (first, last), settings) if first[2:5] == last[2:5] else None
 
     def formula(self, *arguments: Any) -> str:
         return self.applied_to(("q", "k") if len(self.heads) > 1 else ("x",))
@@ -102,16 +130,6 @@ class HeadsStep(Step):
     def applied_to(self, names: Sequence[str]) -> str:
         pairs = zip(self.heads, names, strict=False)
         return ", ".join(f"rope({f'{x.norm.name}({y})' if x.norm else y})" for x, y in pairs)
-
-
-def _finding(formula: Formula, like: Tensor, width: int, dtype: torch.dtype, leaves: Any) -> Any:
-    key = width, dtype, like.device, autocast_dtype(like), signature(leaves)
-    if key not in formula.findings:
-        is_possible = key[-1] is not None and width <= MAX_HEAD_DIM
-        formula.findings[key] = is_possible and unobserved(
-            _find, formula, like, width, dtype, leaves
-        )
-    return formula.findings[key] or None
 
 
 def _find(

@@ -29,12 +29,13 @@ class Guards:
 
     def expression(self, known: Known) -> str:
         fields = map(self.variable, known.parts) if known.root is None else [self.name(known.root)]
-        return known.template.format(*fields)
+        expression = known.template.format(*fields)
+        return self._variables.get(expression, expression)
 
     def variable(self, known: Known) -> str:
         if (expression := self.expression(known)).isidentifier():
             return expression
-        name = self._variables.setdefault(expression, f"v{len(self._variables)}")
+        name = self._variables[expression] = f"v{len(self._variables)}"
         self._lines[f"{name} = {expression}"] = None
         return name
 

@@ -1,6 +1,7 @@
 """Whether a converted module runs our kernels on this call, or PyTorch's."""
 
 from functools import lru_cache
+from typing import Any
 
 import torch
 from torch import Tensor, float32, is_grad_enabled, strided
@@ -52,19 +53,14 @@ def why_keep_grouped(x: Tensor, replace_all: bool) -> str | None:
     return _policy(multiplied_as(x), x.device, replace_all or needs_invariance(), None)
 
 
-def runs_row_kernels(x: object, replace_all: bool) -> bool:
+def runs_row_kernels(x: Any, replace_all: bool) -> bool:
     """Whether our norms and rotations take `x`. A compiler fuses those itself."""
-    return (
-        not is_compiling()
-        and type(x) in _PLAIN
-        and x.dtype in ROW_DTYPES  # type: ignore[attr-defined]
-        and _is_strided(x)  # type: ignore[arg-type]
-        and not why_keep_rows(x.device, replace_all)  # type: ignore[attr-defined]
-    )
+    return not is_compiling() and is_plain_rows(x) and not why_keep_rows(x.device, replace_all)
 
 
-def _is_strided(x: Tensor) -> bool:
-    return x.layout == strided and not x.is_nested and x.dim() > 0
+def is_plain_rows(x: Any) -> bool:
+    is_dense = type(x) in _PLAIN and x.layout is strided and not x.is_nested
+    return is_dense and x.dtype in ROW_DTYPES and x.ndim > 0
 
 
 def why_keep_rows(device: torch.device, replace_all: bool) -> str | None:

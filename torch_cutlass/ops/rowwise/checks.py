@@ -3,10 +3,9 @@
 import torch
 from torch import Tensor
 
-from ...runtime.dtypes import FLOAT_DTYPES, REAL_DTYPES
+from ...runtime.dtypes import REAL_DTYPES
 from ..dispatch.checks import Checks
 from ..dispatch.library import Result
-from .formulas import Norm
 
 # An op has a fixed number of results. One that a call does not ask for is empty.
 ABSENT = Result((0,), torch.float32)
@@ -31,19 +30,3 @@ def result_if(shape: tuple[int, ...], dtype: torch.dtype | None) -> Result:
 
 def rounded_if(x: Tensor, dtype: torch.dtype | None) -> Tensor:
     return x.new_empty(ABSENT.shape, dtype=ABSENT.dtype) if dtype is None else x.to(dtype)
-
-
-def dtypes_beside(x: Tensor) -> tuple[torch.dtype, ...]:
-    """Those that the ops take on its device."""
-    return REAL_DTYPES if x.is_cpu else FLOAT_DTYPES
-
-
-def norm_fits(norm: Norm, x: Tensor, width: int) -> bool:
-    for vector in norm[:2]:
-        if vector is not None and (
-            vector.shape != (width,)
-            or vector.dtype not in dtypes_beside(x)
-            or vector.device != x.device
-        ):
-            return False
-    return True

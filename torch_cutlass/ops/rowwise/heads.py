@@ -21,7 +21,6 @@ from ..dispatch.autograd import Context, Gradients, single_level_apply
 from ..dispatch.checks import Checks, shape_of
 from ..dispatch.library import by_name, kernel
 from ..dispatch.shortcut import is_plain_call
-from .checks import dtypes_beside, norm_fits
 from .formulas import Norm
 from .heads_ops import (
     MAX_HEAD_DIM,
@@ -32,7 +31,7 @@ from .heads_ops import (
     tables_fit,
 )
 
-__all__ = ["MAX_HEAD_DIM", "Packed", "prepare_heads", "supports_heads"]
+__all__ = ["MAX_HEAD_DIM", "Packed", "prepare_heads", "supports_tables"]
 
 
 class Packed(NamedTuple):
@@ -94,32 +93,14 @@ def prepare_heads(
     return tuple(results[: len(out_dtypes)])
 
 
-def supports_heads(
-    sources: Sources,
-    head_dim: int,
-    norms: Sequence[Norm | None],
-    cos: Tensor | None,
-    sin: Tensor | None,
-    *,
-    half_tables: bool = False,
+def supports_tables(
+    cos: Tensor, sin: Tensor, half_tables: bool, batch: int, tokens: int, head_dim: int
 ) -> bool:
-    """Whether `prepare_heads` takes these."""
-    count = len(sources.heads if isinstance(sources, Packed) else sources)
-    if not _sources_fit(sources, head_dim, count) or any(norms[min(count, 2) :]):
-        return False
-    first: Any = sources[0]
-    dtypes, device = dtypes_beside(first), first.device
-    for x in (*(sources[:1] if isinstance(sources, Packed) else sources), cos, sin):
-        if x is not None and (x.dtype not in dtypes or x.device != device):
-            return False
-    if not all(norm is None or norm_fits(norm, first, head_dim) for norm in norms):
-        return False
-    if cos is None or sin is None:
-        return cos is sin
+    """Whether `prepare_heads` takes tables of these shapes, which can have no gradient."""
     return (
-        not (is_grad_enabled() and (cos.requires_grad or sin.requires_grad))
-        and cos.shape == sin.shape
-        and tables_fit(cos.shape, half_tables, first.shape[0], first.shape[-2], head_dim)
+        not ((cos.requires_grad or sin.requires_grad) and is_grad_enabled())
+        and (shape := cos.shape) == sin.shape
+        and tables_fit(shape, half_tables, batch, tokens, head_dim)
     )
 
 

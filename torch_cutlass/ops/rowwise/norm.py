@@ -25,10 +25,10 @@ from ..dispatch.checks import shape_of
 from ..dispatch.describe import describe_by_sample
 from ..dispatch.library import Result, declare, implement, kernel
 from ..dispatch.shortcut import is_plain_call
-from .checks import ABSENT, RowChecks, dtypes_beside, norm_fits, result_if, rounded_if
+from .checks import ABSENT, RowChecks, result_if, rounded_if
 from .formulas import Norm
 
-__all__ = ["MAX_WIDTH", "Norm", "normalize", "supports_norm"]
+__all__ = ["MAX_WIDTH", "Norm", "normalize"]
 
 MAX_WIDTH: int = abi.MAX_NORM_WIDTH
 _MAX_RANK = 3
@@ -83,19 +83,6 @@ def normalize(
         if stream is not None:
             return y, stream
     return y, x if addend is None else stream
-
-
-def supports_norm(x: Tensor, norm: Norm, *others: Tensor | None) -> bool:
-    """Whether `normalize` takes these. `others` are its addend and its residual."""
-    shape, dtypes = x.shape, dtypes_beside(x)
-    if not (shape and 0 < shape[-1] <= MAX_WIDTH and x.dtype in dtypes):
-        return False
-    for other in others:
-        if other is not None and (
-            other.shape != shape or other.dtype not in dtypes or other.device != x.device
-        ):
-            return False
-    return norm_fits(norm, x, shape[-1])
 
 
 def _check_rows(checks: RowChecks, name: str, x: Tensor) -> tuple[int, ...]:

@@ -16,7 +16,7 @@ from .norms import RowWise, place_all, power_of_two, result, write_norm, write_s
 # A thread holds two strips of eight columns.
 THREAD_COLUMNS = 16
 # A team loads its token's tables once for up to so many heads, if the threads still fill the GPU.
-MOST_HEADS, THREADS_PER_SM = 8, 512
+MOST_HEADS, THREADS_PER_SM = 16, 512
 PREFETCHES = True
 
 
