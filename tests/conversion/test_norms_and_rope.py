@@ -79,6 +79,10 @@ NORMS = {
         "rms_norm",
     ),
     "module": (lambda self, x: self.norm(x + x.flip(0)), "rms_norm"),
+    "weight's shape": (
+        lambda self, x: F.layer_norm(x, self.weight.shape, self.weight, self.bias, 1e-5),
+        "layer_norm",
+    ),
     "function": (lambda self, x: F.layer_norm(x, (WIDTH,), None, self.bias, 0.1) * 3, "layer_norm"),
 }
 NOT_NORMS = {
@@ -88,6 +92,7 @@ NOT_NORMS = {
     "no gradient": lambda self, x: x * (x.detach().pow(2).mean(-1, True) + 1e-5).rsqrt(),
     "rounded": lambda self, x: x * (x.to(torch.bfloat16).pow(2).mean(-1, True) + 1e-5).rsqrt(),
     "two axes": lambda self, x: F.layer_norm(x, (5, WIDTH)),
+    "own shape": lambda self, x: F.layer_norm(x, x.shape),
     "some columns": lambda self, x: x * (x[..., :8].pow(2).mean(-1, True) + 1e-5).rsqrt(),
 }
 

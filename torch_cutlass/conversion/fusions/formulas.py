@@ -116,6 +116,12 @@ def _is_width(node: Node) -> bool:
     return False
 
 
+def _is_one_size(shape: Any) -> bool:
+    """Whether it is `(n,)`, or the shape of a parameter that is a vector."""
+    sizes = shape.args[0].meta.get("parameter") if _is_shape(shape) else shape
+    return isinstance(sizes, tuple | list) and len(sizes) == 1
+
+
 def _describes(node: Node) -> bool:
     return is_dtype(node) or _is_shape(node) or _is_width(node)
 
@@ -137,6 +143,8 @@ def _is_row_wise(node: Node, names: Collection[str]) -> bool:
     name = name_of(node)
     if _describes(node):
         return "getitem" in names
+    if name in ("layer_norm", "rms_norm"):
+        return name in names and _is_one_size(argument(node, 1, "normalized_shape"))
     if name not in names or any(_is_shape(x) for x in node.all_input_nodes):
         return False
     if name in _AXES:
@@ -150,9 +158,6 @@ def _is_row_wise(node: Node, names: Collection[str]) -> bool:
             return name_of(node.args[0]) in ("unpack", "chunk", "split")
         case ("getitem", ((*firsts, slice()),), _):
             return firsts in ([...], [slice(None)] * 3)
-        case ("layer_norm" | "rms_norm", _, _):
-            shape = argument(node, 1, "normalized_shape")
-            return isinstance(shape, tuple | list) and len(shape) == 1
         case ("div", _, _):
             return "rounding_mode" not in node.kwargs
     return name not in ("to", "flatten", "getitem")

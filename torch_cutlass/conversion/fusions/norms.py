@@ -17,7 +17,7 @@ from .formulas import UNKNOWN, Formula, Part, agree, parts_after, samples, signa
 from .graphs import Settings, Step, collapse, only_user, operands, step_of
 
 _NAMES = {*ARITHMETIC, *CASTS, *STATISTICS, "getitem", "floordiv"}
-_NATIVE = {"layer_norm", "rms_norm"}
+_NATIVE = (["layer_norm"], ["rms_norm"])
 # Below this many elements, PyTorch's own single kernel costs the host less than ours saves.
 _LEAST_FOR_NATIVE = 1 << 22
 _ANY_WIDTH = 16
@@ -150,7 +150,7 @@ def _replace(x: Node, part: Part, settings: Settings) -> bool:
         function=formula,
         name="layer_norm" if found.centers else "rms_norm",
         replace_all=settings.replace_all,
-        is_native=len(part.nodes) == 1 and part.names <= _NATIVE,
+        is_native=[name_of(y) for y in part.nodes if y not in part.copied] in _NATIVE,
     )
     end = part.nodes[-1:]
     return bool(collapse(part.nodes, end, step, x, tuple(part.leaves), copied=part.copied))
