@@ -6,7 +6,7 @@ import traceback
 from copy import deepcopy
 from datetime import timedelta
 from functools import partial
-from itertools import product
+from itertools import permutations, product
 from unittest.mock import patch
 
 import torch
@@ -29,6 +29,7 @@ from tests.support.every_op import (
     results_and_loss_gradients,
 )
 from tests.support.grouped_op_cases import of_floats
+from tests.support.hf_models import VOCABULARY, build
 from tests.support.loss_cases import eager_loss, head_operands, with_gradients
 from tests.support.quantized_cases import Scaled, Weight
 from tests.support.reference import as_tuple
@@ -489,7 +490,40 @@ def lazy_logits_under_fsdp2_and_ddp(mesh):
         assert_close(*outcomes)
 
 
+def a_transformer_stays_fused_under_fsdp2_and_ddp(mesh):
+    """Each rank has its own rows of the batch. `convert` comes before the wrapping, or after."""
+    plain = build("llama", width=32).to(mesh.device_type).train()
+    tokens = torch.randint(VOCABULARY, (4, 6), device=mesh.device_type)
+    own = tokens.chunk(mesh.size())[mesh.get_rank()]
+    models = [deepcopy(plain) for _ in range(4)]
+    fuse = partial(convert, replace_all=True)
+    formulas = [x.detail for x in conversion_report(fuse(deepcopy(plain))).entries]
+    plain(tokens, labels=tokens).loss.backward()
+
+    def shard(model):
+        for module in (*model.model.layers, model):
+            fully_shard(module, mesh=mesh)
+        return model
+
+    orders = [x for wrap in (shard, DistributedDataParallel) for x in permutations((wrap, fuse))]
+    for model, (first, second) in zip(models, orders, strict=True):
+        wrapped = second(first(model))
+        entries = conversion_report(model).entries
+        assert {x.outcome for x in entries} == {"replaced", "fused"}, entries
+        assert [x.detail for x in entries] == formulas
+        out = wrapped(own, labels=own)
+        out.loss.backward()
+        assert not out.logits.is_computed
+        actual = whole(p.grad for p in model.parameters())
+        assert_close(actual, [p.grad for p in plain.parameters()])
+        with Calls() as calls:
+            loss = wrapped(own, labels=own).loss
+        loss.backward()
+        assert [calls.names.count(name) for name in ("_normalize", "_prepare_heads")] == [5, 2]
+
+
 SCENARIOS = [
+    a_transformer_stays_fused_under_fsdp2_and_ddp,
     lazy_logits_under_fsdp2_and_ddp,
     a_loss_with_a_head_that_is_split_over_the_vocabulary,
     a_loss_under_fsdp2,
