@@ -102,7 +102,7 @@ def as_functions(theirs, count=7):
 
     def function_of(module):
         return lambda x, weights, *given: functional_call(
-            module, dict(zip(names, given, strict=True)), (x, ids, weights)
+            module, dict(zip(names, given, strict=True)), (x, ids.to(x.device), weights)
         )
 
     width = like.shape[2 if theirs.is_transposed else 1]

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from tests.support.architectures import build, inputs_for
-from tests.support.cases import Calls
+from tests.support.cases import Calls, wide
 from tests.support.hf_models import assert_near
 from torch_cutlass import conversion_report, convert
 
@@ -35,7 +35,12 @@ def pair(title, device="cpu"):
 
 @pytest.mark.parametrize("title", TABLE)
 def test_a_model_has_the_fusions_of_the_table(title, device):
+    """In bf16, since a GPU has no kernel for experts in FP32."""
     ours, theirs, inputs = pair(title, device)
+    exact = wide(theirs(**inputs)[0])
+    assert_near(ours(**inputs)[0], exact, 1e-4)
+    ours, theirs = ours.bfloat16(), theirs.bfloat16()
+    inputs = {key: x.bfloat16() if x.is_floating_point() else x for key, x in inputs.items()}
     entries = conversion_report(ours).entries
     formulas = "\n".join(x.detail for x in entries if x.outcome == "fused")
     found = {name for name, sign in SIGNS.items() if re.search(sign, formulas)}
@@ -43,7 +48,7 @@ def test_a_model_has_the_fusions_of_the_table(title, device):
     assert found == TABLE[title]
     with Calls() as calls:
         actual = ours(**inputs)[0]
-    assert_near(actual, theirs(**inputs)[0], 1e-4)
+    assert (wide(actual) - exact).norm() <= 2 * (wide(theirs(**inputs)[0]) - exact).norm()
     assert not {"rsqrt", "native_layer_norm", "neg", "silu", "gelu"} & set(calls.names)
     assert ("_prepare_heads" in calls.names) >= ("rope" in found)
 

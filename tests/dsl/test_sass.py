@@ -31,6 +31,7 @@ SAMPLE = {
             "dsl_sm90_gated_gemm_f16_rc_144x256x64_2x1x1_swapped",
             "dsl_sm90_grouped_gemm_bf16_cr_128x256x64_1x2x1_cooperative",
             "dsl_sm90_grouped_gated_gemm_bf16_rc_128x256x64_1x1x1_cooperative_gather",
+            "dsl_sm90_grouped_gate_grad_bf16_rr_128x192x64_1x2x1_cooperative",
         ]
     )
 }
@@ -42,7 +43,7 @@ def objects():
 
 
 def test_the_sample_is_shipped():
-    assert len(SAMPLE) == 19
+    assert len(SAMPLE) == 20
 
 
 def test_the_assembler_keeps_every_wgmma_of_a_step_in_many_pieces(tmp_path):
@@ -72,8 +73,8 @@ def test_a_kernel_uses_wgmma_and_tma_and_spills_nothing(name, objects, tmp_path)
     assert sass.count("WARPGROUP.DEPBAR") <= sass.count("GMMA") // 2
 
 
-def test_the_experts_gate_gradient_spills_little_and_once_for_each_tile(tmp_path):
-    """That costs less than one more chunk that is not deferred."""
+def test_the_experts_widest_gate_gradient_spills_little_and_once_for_each_tile(tmp_path):
+    """The narrower one, which is in the sample, spills nothing and is faster."""
     (spec,) = Manifest(include=["dsl_sm90_grouped_gate_grad_bf16_rr_128x256*"])
     sass = dump(objects_of([spec])[spec.name], tmp_path)
     assert sass.count("STL") <= 12

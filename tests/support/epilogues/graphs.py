@@ -68,7 +68,7 @@ STEPS = (
     lambda x, y: x * apply("to_float", apply("and", y > -1, apply("not", x > 2))),
     lambda x, y: apply("maximum", where(y < 0, float("-inf"), x), x - 1),
     lambda x, y: x * y + where(IS_ODD, partner(x), -partner(x)),
-    lambda x, y: partner(y) - x,
+    lambda x, y: apply("exp2", partner(y) * 0.25) - x,
     lambda x, y: x - apply("detach", x * y),
 )
 
