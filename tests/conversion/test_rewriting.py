@@ -94,6 +94,24 @@ def _deleting(self, x):
     return out
 
 
+def _returning_on_both_sides(self, x):
+    x = self.a(x)
+    if self.approximate == "tanh":
+        return opaque(x)
+    else:  # noqa: RET505
+        return self.c(self.act(x))
+
+
+def _minding_its_extras(block, x, *others, **keywords):
+    if len(others) > 0 or keywords.get("scale") is not None:
+        return opaque(x)
+    return block.act(x)
+
+
+def _passing_no_extras(self, x):
+    return self.c(_minding_its_extras(self, self.a(x), other=1))
+
+
 def _keeping_a_list(self, x):
     outs = same = [self.c(self.act(self.a(x)))]
     same.append(x)
@@ -111,6 +129,8 @@ def _keeping_a_list(self, x):
         _closed_over(3),
         _through_a_helper,
         _deleting,
+        _returning_on_both_sides,
+        _passing_no_extras,
     ],
 )
 def test_a_block_is_fused_among_other_code(forward):
@@ -118,6 +138,20 @@ def test_a_block_is_fused_among_other_code(forward):
     assert details(ours, "fused") == FUSED
     assert "gelu" not in ops_of(ours)
     assert inspect.signature(ours.forward) == inspect.signature(theirs.forward)
+    assert_alike(ours, theirs)
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        _returning_on_both_sides,
+        lambda self, x: self.c(_minding_its_extras(self, self.a(x), 1)),
+        lambda self, x: self.c(_minding_its_extras(self, self.a(x), scale=1)),
+    ],
+)
+def test_the_other_side_of_a_branch_is_taken_when_it_should_be(forward):
+    ours, theirs = with_a_copy(block_with(forward))
+    ours.approximate = theirs.approximate = "tanh"
     assert_alike(ours, theirs)
 
 

@@ -72,7 +72,8 @@ DELETED = object()
 
 
 class _Method(NamedTuple):
-    base: Node
+    # A dict is the keywords of an inlined call.
+    base: Node | dict[str, Any]
     name: str
 
 
@@ -249,6 +250,8 @@ class Evaluator:
             if isinstance(in_class, property) or not hasattr(base.value, name):
                 _refuse(f"reads {name}, which is computed or missing")
             return Known(getattr(base.value, name), f"{{}}.{name}", (base,))
+        if type(base) is dict and name == "get":
+            return _Method(base, name)
         if isinstance(node := self.operand(base), Node):
             if name in ATTRIBUTES:
                 return self._node(getattr, node, name)
@@ -311,6 +314,9 @@ class Evaluator:
     def _call(self, callee: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if "out" in kwargs or not isinstance(callee, Known | _Method):
             _refuse("calls something that may have side effects")
+        if isinstance(callee, _Method) and isinstance(callee.base, dict):
+            is_known = type(args[0]) is str
+            return callee.base.get(*args, **kwargs) if is_known else _refuse("reads any keyword")
         if isinstance(callee, _Method):
             return self._node(callee.name, callee.base, *args, **kwargs)
         function = callee.value
@@ -331,6 +337,8 @@ class Evaluator:
             return self._node(function, *args, **kwargs)
         elif any(function is each for each in _ON_CONSTANTS) and not kwargs:
             return self._apply(function, *args)
+        elif function is len and type(args[0]) is tuple:
+            return len(*args, **kwargs)
         elif (function is hasattr or function is getattr) and isinstance(args[0], Known):
             return self._look_up(function is getattr, *args)
         elif isinstance(function, FunctionType) and not _is_pytorchs(function):

@@ -81,7 +81,7 @@ def flattened(statements: list[ast.stmt], numbers: Iterator[int] | None = None) 
                 holder[key] = named(operand)
         return value
 
-    for statement in map(copy.copy, statements):
+    for statement in (copy.copy(x) for each in statements for x in _with_one_exit(each)):
         for field in BODIES.get(type(statement), ()):
             setattr(statement, field, flattened(getattr(statement, field), numbers))
         match statement:
@@ -93,6 +93,22 @@ def flattened(statements: list[ast.stmt], numbers: Iterator[int] | None = None) 
                 statement.value = value if isinstance(value, ast.Name) else named(value)
         flat.append(statement)
     return _with_deletions(flat)
+
+
+def _with_one_exit(statement: ast.stmt) -> list[ast.stmt]:
+    """A segment cannot return. So an `if` that returns on both sides assigns its result first."""
+    match statement:
+        case ast.If(
+            test, [*body, ast.Return(ast.expr() as a)], [*orelse, ast.Return(ast.expr() as b)]
+        ):
+            name = f"{OURS}returned"
+            ends = [
+                ast.copy_location(ast.Assign([ast.Name(name, ast.Store())], x), x) for x in (a, b)
+            ]
+            branch = ast.If(test, [*body, ends[0]], [*orelse, ends[1]])
+            result = ast.Return(ast.Name(name, ast.Load()))
+            return [ast.copy_location(branch, statement), ast.copy_location(result, statement)]
+    return [statement]
 
 
 def _computes(value: ast.expr) -> bool:
