@@ -241,3 +241,29 @@ struct TcScaleArgs {
   int64_t m, n;
   TcMatrix x, factor;
 };
+
+// The next after those of abi.h, on which the packs depend.
+#define TC_KIND_ADAPTERS 22
+#define TC_MAX_ADAPTERS 3
+// Ranks are multiples of this, which aligns the thin matrices for TMA.
+#define TC_RANK_STEP 8
+
+// `a` is rank x k, and `b` is features x rank. The rank is 0 if there is no such adapter.
+struct TcAdapter {
+  int64_t start, features, rank;
+  TcMatrix a, b;
+};
+
+// `column` is ranks x k, and has each `a` below the last. `diagonal` is n x ranks, and has each `b`
+// to the right of the last, from its row `start` on, among zeros. With 3 terms, each is split into a
+// high and a low term of bf16: `a` becomes high, high, low, and `b` becomes high, low, high.
+// Backward, all four hold gradients, and `a` and `b` are written. k or n is 0 to leave one out.
+struct TcAdaptersArgs {
+  static constexpr int32_t kKind = TC_KIND_ADAPTERS;
+  TcHeader header;
+  int64_t k, n, ranks;
+  int32_t terms;
+  int32_t is_backward;
+  TcMatrix column, diagonal;
+  TcAdapter adapters[TC_MAX_ADAPTERS];
+};

@@ -17,7 +17,7 @@ from .views import View, packed_strides
 COPY, FINISH, CLEAR, QUANTIZE, EXPAND = "copy", "finish", "clear", "quantize", "expand"
 ROUTE, TAKE, COMBINE, GATE = "route", "take", "combine", "gate"
 MIRROR, NIBBLES = "mirror", "nibbles"
-SOFTMAX, SCALE = "softmax", "scale"
+SOFTMAX, SCALE, ADAPTERS = "softmax", "scale", "adapters"
 NORM, NORM_GRAD, HEADS = "norm", "norm_grad", "heads"
 LAUNCHER_ENTRIES = (
     NORM,
@@ -25,6 +25,7 @@ LAUNCHER_ENTRIES = (
     HEADS,
     SOFTMAX,
     SCALE,
+    ADAPTERS,
     COPY,
     FINISH,
     CLEAR,

@@ -12,19 +12,20 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, is_grad_enabled
 
-from ...compat import any_requires_grad, has_saved_tensor_hooks, unsafe_view
+from ...compat import any_requires_grad, caller, has_saved_tensor_hooks, unsafe_view
 from ..dense.extended_gemm import EXTENDED_GEMM
 from ..dense.linear import LINEAR
 from ..dispatch.activations import ACTIVATIONS
 from ..dispatch.autograd import Context, Gradients, plus, single_level_apply
-from ..dispatch.shortcut import is_plain_call, shortened
+from ..dispatch.shortcut import is_plain_call
 from .gated_gemm import GATED_GEMM
 from .hidden import HIDDEN, HIDDEN_GRAD, gradient_of_pre
 from .mlp_gradients import ACTIVATION_BIAS_GRAD
-from .stack import Backward, Operands, Projection, as_rows, gemm, joined, stack
+from .stack import Backward, Operands, Projection, as_rows, gemm, joined, shortcut, stack
 
-_linear, _extended_gemm, _gated_gemm = map(shortened, (LINEAR, EXTENDED_GEMM, GATED_GEMM))
-_hidden, _hidden_grad, _bias_grad = map(shortened, (HIDDEN, HIDDEN_GRAD, ACTIVATION_BIAS_GRAD))
+_linear, _extended_gemm, _gated_gemm = map(caller, (LINEAR, EXTENDED_GEMM, GATED_GEMM))
+_hidden, _hidden_grad, _bias_grad = map(caller, (HIDDEN, HIDDEN_GRAD, ACTIVATION_BIAS_GRAD))
+_unsafe_view = caller(unsafe_view)  # type: ignore[arg-type]
 
 
 class Activated(NamedTuple):
@@ -40,9 +41,9 @@ class Activated(NamedTuple):
 _NOT_ACTIVATED = Activated()
 
 
-def _like(x: Tensor, rows: Tensor) -> Tensor:
-    """Fresh `rows` with the leading axes of `x`."""
-    return rows if x.dim() == 2 else unsafe_view(rows, (*x.shape[:-1], rows.shape[1]))
+def _unfolded(rows: Tensor, leading: Sequence[int]) -> Tensor:
+    """Fresh `rows`, with these leading axes."""
+    return rows if len(leading) == 1 else _unsafe_view(rows, (*leading, rows.shape[1]))
 
 
 def _whole(weights: Sequence[Tensor]) -> Tensor:
@@ -68,14 +69,16 @@ class Hidden(torch.autograd.Function):
     def forward(
         ctx: Context, settings: tuple[Any, ...], x: Tensor, bias: Tensor | None, *parts: Any
     ) -> tuple[Tensor, Tensor]:
-        sharing, activation, halves = settings
-        rows = as_rows(x)
-        operands = Operands(rows, parts, sharing)
-        hidden, pre = _run_hidden(rows, operands, bias, activation, halves)
+        sharing, activation, halves, leading = settings
+        with shortcut(x, bias, *parts):
+            rows = as_rows(x)
+            operands = Operands(rows, parts, sharing)
+            hidden, pre = _run_hidden(rows, operands, bias, activation, halves)
+            hidden = _unfolded(hidden, leading)
         operands.save(ctx, x, pre)
         ctx.set_materialize_grads(False)
         ctx.activation = activation, halves
-        return _like(x, hidden), pre
+        return hidden, pre
 
     @staticmethod
     def backward(ctx: Context, grad_hidden: Tensor | None, grad: Tensor | None) -> Gradients:
@@ -86,21 +89,26 @@ class Hidden(torch.autograd.Function):
             grad = plus(grad, gradient_of_pre(as_rows(grad_hidden), pre, *ctx.activation))
         if grad is None:
             return (None,) * len(ctx.needs_input_grad)
-        grad = saved.operand(grad)
-        grads, back, a = saved.gradients(grad, needs)
-        grad_x = None
-        if needs_x and len(saved.weights) == 1:
-            grad_x = _input_gradient(grad, saved.weights[0], back, a).view(saved.x_shape)
-        elif needs_x:
-            (of_gate, of_up), (gate, up) = grad.chunk(2, 1), saved.weights
-            grad_x = gemm(of_up, up, None, _input_gradient(of_gate, gate, back, a))
-            grad_x = grad_x.view(saved.x_shape)
+        with shortcut(grad, *saved.tensors):
+            grad = saved.operand(grad)
+            grads, back, a = saved.gradients(grad, needs)
+            grad_x = None
+            if needs_x and len(saved.weights) == 1:
+                grad_x = _input_gradient(grad, saved.weights[0], back, a).view(*saved.x_shape)
+            elif needs_x:
+                (of_gate, of_up), (gate, up) = grad.chunk(2, 1), saved.weights
+                grad_x = gemm(of_up, up, None, _input_gradient(of_gate, gate, back, a))
+                grad_x = grad_x.view(*saved.x_shape)
         # Autograd sums the bias's over the rows.
         return None, grad_x, grad if needs_bias else None, *grads
 
 
 def _run_projected(
-    x: Tensor, rows: Tensor, operands: Operands, bias: Tensor | None, residual: Tensor | None
+    rows: Tensor,
+    operands: Operands,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    leading: Sequence[int],
 ) -> Tensor:
     weight, c = _whole(operands.weights), None if residual is None else as_rows(residual)
     if operands.b is not None:
@@ -111,7 +119,7 @@ def _run_projected(
         out = gemm(rows, weight.mT, bias, c)
     else:
         out = gemm(rows, weight.mT, bias, c, out_dtype=c.dtype)
-    return _like(x, out)
+    return _unfolded(out, leading)
 
 
 class Projected(torch.autograd.Function):
@@ -127,14 +135,15 @@ class Projected(torch.autograd.Function):
         *parts: Any,
     ) -> Tensor:
         """If `postponed` is a list, it gets the product to run, and the result is a blank."""
-        sharing, ctx.activation, ctx.halves, postponed = settings
-        rows = as_rows(x)
-        operands = Operands(rows, parts, sharing)
-        operands.save(ctx, x, pre, pre_bias)
-        if postponed is None:
-            return _run_projected(x, rows, operands, bias, residual)
-        postponed.append(partial(_run_projected, x, rows, operands, bias, residual))
-        shape = (*x.shape[:-1], sum(weight.shape[0] for weight in operands.weights))
+        sharing, ctx.activation, ctx.halves, leading, postponed = settings
+        with shortcut(x, bias, residual, *parts):
+            rows = as_rows(x)
+            operands = Operands(rows, parts, sharing)
+            operands.save(ctx, x, pre, pre_bias)
+            if postponed is None:
+                return _run_projected(rows, operands, bias, residual, leading)
+        postponed.append(partial(_run_projected, rows, operands, bias, residual, leading))
+        shape = (*leading, sum(weight.shape[0] for weight in operands.weights))
         return (x if residual is None else residual).new_empty_strided(shape, (0,) * len(shape))
 
     @staticmethod
@@ -145,17 +154,18 @@ class Projected(torch.autograd.Function):
         if needs_pre_bias and is_grad_enabled():
             # `pre` was made from a detached bias, but second derivatives need to reach it.
             pre = pre + (pre_bias - pre_bias.detach())
-            saved.rows = ACTIVATIONS[activation].forward(pre)
-        grad = saved.operand(whole_grad)
-        grads, back, a = saved.gradients(grad, needs)
+            saved.replace_input(ACTIVATIONS[activation].forward(pre))
         grad_x = grad_pre = grad_pre_bias = None
-        if needs_pre_bias:
-            grad_pre, grad_pre_bias = _bias_grad(grad, saved.weights[0], pre, activation=activation)
-        elif pre is not None:
-            factors = grad, saved.weights[0], pre, back, a
-            grad_pre = _hidden_grad(*factors, activation=activation, halves=ctx.halves)
-        elif needs_x:
-            grad_x = _input_gradient(grad, _whole(saved.weights), back, a).view(saved.x_shape)
+        with shortcut(whole_grad, *saved.tensors):
+            grad, weights = saved.operand(whole_grad), saved.weights
+            grads, back, a = saved.gradients(grad, needs)
+            if needs_pre_bias:
+                grad_pre, grad_pre_bias = _bias_grad(grad, weights[0], pre, activation=activation)
+            elif pre is not None:
+                factors = grad, weights[0], pre, back, a
+                grad_pre = _hidden_grad(*factors, activation=activation, halves=ctx.halves)
+            elif needs_x:
+                grad_x = _input_gradient(grad, _whole(weights), back, a).view(*saved.x_shape)
         addends = grad if needs_bias else None, whole_grad if needs_residual else None
         return None, grad_x, *addends, grad_pre, grad_pre_bias, *grads
 
@@ -171,18 +181,23 @@ def hidden(
     halves: str | None,
     down: Projection | None,
 ) -> tuple[Tensor, Activated]:
-    """The hidden values, and what `projected` needs if `down` is their only reader."""
+    """The hidden values, and what `projected` needs if `down` is their only reader.
+
+    For `down`, they are left as rows.
+    """
     parts, bias, sharing = stack(x, projections, casts)
+    leading = (-1,) if down else x.shape[:-1]
     if not (is_grad_enabled() and any_requires_grad(x, bias, *parts)):
-        rows = as_rows(x)
-        operands = Operands(rows, parts, sharing)
-        return _like(x, _only_hidden(rows, operands, bias, activation, halves)), _NOT_ACTIVATED
+        with shortcut(x, bias, *parts):
+            rows = as_rows(x)
+            out = _only_hidden(rows, Operands(rows, parts, sharing), bias, activation, halves)
+            return _unfolded(out, leading), _NOT_ACTIVATED
     # An adapter that drops its inputs is a second reader.
     is_read_once = down is not None and not (down.adapter and down.adapter.dropout)
     # That GEMM's epilogue can sum the rows too.
     left = bias if down and halves is None and down.adapter is None else None
     bias = bias if left is None else left.detach()
-    out, pre = _record_hidden((sharing, activation, halves), x, bias, *parts)
+    out, pre = _record_hidden((sharing, activation, halves, leading), x, bias, *parts)
     return out, Activated(activation, halves, pre, left) if is_read_once else _NOT_ACTIVATED
 
 
@@ -206,21 +221,26 @@ def projected(
     projections: Sequence[Projection],
     casts: bool,
     residual: Tensor | None,
+    leading: Sequence[int],
     activated: Activated = _NOT_ACTIVATED,
 ) -> Tensor:
+    """The result has the `leading` axes, which may be folded in `x`."""
     parts, bias, sharing = stack(x, projections, casts)
     activation, halves, pre, pre_bias = activated
     tensors = x, bias, residual, pre, pre_bias, *parts
     if not (is_grad_enabled() and any_requires_grad(*tensors)):
-        rows = as_rows(x)
-        return _run_projected(x, rows, Operands(rows, parts, sharing), bias, residual)
+        with shortcut(x, bias, residual, *parts):
+            rows = as_rows(x)
+            return _run_projected(rows, Operands(rows, parts, sharing), bias, residual, leading)
     # Checkpointing stops recomputing at the last tensor that is saved. Autograd saves only after
     # `forward`, so the product follows that, and a block's last one is not computed again.
     postponed: list[Callable[[], Tensor]] | None = None
     if has_saved_tensor_hooks() and is_plain_call(x):
         postponed = []
-    out: Tensor = _record_projected((sharing, activation, halves, postponed), *tensors)
+    out: Tensor = _record_projected((sharing, activation, halves, leading, postponed), *tensors)
     if postponed:
         with torch.no_grad():
-            out.data = postponed[0]()
+            with shortcut(x, bias, residual, *parts):
+                values = postponed[0]()
+            out.data = values
     return out

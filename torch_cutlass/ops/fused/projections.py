@@ -26,6 +26,7 @@ from ..dispatch.autocast import autocast_of, lowered
 from ..dispatch.checks import Checks, either, shape_of
 from ..dispatch.library import TensorOp, declare, kernel
 from ..dispatch.shortcut import is_plain_call
+from .adapters import MAX_ADAPTERS
 from .hidden import Halves, hidden_of
 from .mlp import GATED_MLP, MLP
 from .projection_nodes import hidden, projected
@@ -142,26 +143,19 @@ def _can_fuse(x: Tensor, projections: Sequence[Projection], lowers_to: torch.dty
         return False
     dtypes = (float32, bfloat16, torch.float16) if lowers_to else (x.dtype,)
     for weight, bias, adapter in projections:
-        if weight.dtype not in dtypes or weight.dim() != 2 or not weight.numel():
+        if weight.dtype not in dtypes or len(shape := weight.shape) != 2 or 0 in shape:
             return False
-        if bias is not None and (bias.dtype not in dtypes or bias.shape != weight.shape[:1]):
+        if bias is not None and (bias.dtype not in dtypes or bias.shape != (shape[0],)):
             return False
         if adapter is not None:
             a, b, _, _ = adapter
             # FP32 adapters beside fp16 keep their dtype: their small values need its range.
-            is_castable = a.dtype in dtypes or (a.dtype is float32 and x.dtype is bfloat16)
-            fits = a.shape[1:] == weight.shape[1:] and b.shape == (weight.shape[0], a.shape[0])
-            if not (is_castable and b.dtype is a.dtype and fits and a.shape[0]):
+            is_castable = (own := a.dtype) in dtypes or (own is float32 and x.dtype is bfloat16)
+            rank = a.shape[0]
+            fits = rank and a.shape == (rank, shape[1]) and b.shape == (shape[0], rank)
+            if not (is_castable and b.dtype is own and fits and len(projections) <= MAX_ADAPTERS):
                 return False
     return True
-
-
-def _fits(residual: Tensor | None, x: Tensor, features: int) -> bool:
-    """Whether a product of `x` can take it as its `c`."""
-    if residual is None:
-        return True
-    is_wider = residual.dtype is float32 and x.itemsize == 2
-    return (residual.dtype is x.dtype or is_wider) and residual.shape == (*x.shape[:-1], features)
 
 
 def _check_inputs(op: str, x: Tensor, projections: Sequence[Projection]) -> None:
@@ -185,19 +179,26 @@ def _project(x: Tensor, projections: Sequence[Projection], residual: Tensor | No
         return _plus(residual, torch.cat(outs, -1) if len(outs) > 1 else outs[0])
     _check_inputs("linear", x, projections)
     if autocast is None:
-        return _with_residual(x, projections, False, residual)
+        return _with_residual(x, projections, False, residual, x.shape[:-1])
     x = lowered(x, autocast[0])
     with exclude_keys(autocast[1]):
-        return _with_residual(x, projections, True, residual)
+        return _with_residual(x, projections, True, residual, x.shape[:-1])
 
 
 def _with_residual(
-    x: Tensor, projections: Sequence[Projection], casts: bool, residual: Tensor | None, *rest: Any
+    x: Tensor,
+    projections: Sequence[Projection],
+    casts: bool,
+    residual: Tensor | None,
+    leading: Sequence[int],
+    *rest: Any,
 ) -> Tensor:
     """Only a single projection comes with a residual."""
-    if _fits(residual, x, projections[0].weight.shape[0]):
-        return projected(x, projections, casts, residual, *rest)
-    return _plus(residual, projected(x, projections, casts, None, *rest))
+    if residual is not None:
+        is_addend = residual.dtype is x.dtype or (residual.dtype is float32 and x.itemsize == 2)
+        if not (is_addend and residual.shape == (*leading, projections[0].weight.shape[0])):
+            return residual + projected(x, projections, casts, None, leading, *rest)
+    return projected(x, projections, casts, residual, leading, *rest)
 
 
 @hidden_from_dynamo
@@ -245,7 +246,7 @@ def _fused_mlp(
     values, activated = hidden(x, firsts, casts, activation, halves, down)
     if down is None:
         return _plus(residual, values)
-    return _with_residual(values, (down,), casts, residual, activated)
+    return _with_residual(values, (down,), casts, residual, x.shape[:-1], activated)
 
 
 def _composed(x: Tensor, projection: Projection) -> Tensor:

@@ -9,40 +9,33 @@ products for all of them. The large products take the rest as one more step of K
 
 Parameters are cast here, out of autograd's sight, so FP32 ones get their gradients from the GEMMs
 in FP32.
-
-Without autocast, PEFT multiplies by FP32 adapters in FP32. Rounding them would be the same error
-for every token, which no sum over tokens averages out. So each is split into a high and a low term
-of bf16, and becomes an adapter of three times the rank:
-
-    b @ a = [b_high, b_low, b_high] @ [a_high; a_high; a_low]
 """
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from itertools import accumulate as running_sums
 from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, float32, is_grad_enabled
+from torch.autograd.graph import increment_version
 from torch.nn import functional
 
+from ...compat import any_requires_grad, caller, dispatch_below_in_place
 from ..dense.accumulation import accumulate, can_accumulate
 from ..dense.derivatives import is_column_major, shared_operand
 from ..dense.gemm import GEMM
-from ..dense.wide_gradients import terms_of
 from ..dispatch.autocast import lowered
 from ..dispatch.autograd import Context
-from ..dispatch.shortcut import is_unobserved, shortened
+from ..dispatch.shortcut import is_unobserved
+from .adapters import RANK_STEP, STACK_ADAPTERS, TERMS, UNSTACK_GRADIENTS
 
-# Ranks are padded to a multiple of this, which aligns the thin matrices for TMA.
-RANK_STEP = 8
 # An autograd function takes these of each projection: its weight, its adapter's `a` and `b`, and
 # that adapter's input if it has one of its own.
 WEIGHT, A, B, OWN_INPUT, PARTS = range(5)
-# Of a split adapter: its terms, and where the low ones lie among them.
-TERMS, LOW_OF_B, LOW_OF_A = 3, 1, 2
 
-gemm = shortened(GEMM)
+gemm, _stack_adapters, _unstack_gradients = map(caller, (GEMM, STACK_ADAPTERS, UNSTACK_GRADIENTS))
 
 
 class Adapter(NamedTuple):
@@ -60,11 +53,13 @@ class Projection(NamedTuple):
     adapter: Adapter | None = None
 
 
-class Sharing(NamedTuple):
-    """What all the adapters of a stack have in common."""
+# What all the adapters of a stack have in common: their scale, and whether they are split.
+Sharing = tuple[float, bool]
 
-    scale: float
-    splits: bool
+
+def shortcut(*tensors: Tensor | None) -> AbstractContextManager[object]:
+    """If nothing could tell, ops inside go straight to the launcher, and views are not tracked."""
+    return dispatch_below_in_place() if is_unobserved(*tensors) else nullcontext()
 
 
 def stack(
@@ -95,16 +90,20 @@ def stack(
 def _add_adapters(
     x: Tensor, parts: list[Any], projections: Sequence[Projection], casts: bool
 ) -> Sharing:
-    adapters = {i * PARTS: each.adapter for i, each in enumerate(projections) if each.adapter}
-    scales = {each.scale for each in adapters.values()}
-    drops = any(each.dropout for each in adapters.values())
-    for first, (a, b, scale, dropout) in adapters.items():
-        if padding := -a.shape[0] % RANK_STEP:
-            a, b = functional.pad(a, (0, 0, 0, padding)), functional.pad(b, (0, padding))
-        own_input = functional.dropout(x, dropout) if drops else None
-        parts[first + A : first + PARTS] = a, b * scale if len(scales) > 1 else b, own_input
-    splits = not casts and any(each.a.dtype is not x.dtype for each in adapters.values())
-    return Sharing(1.0 if len(scales) > 1 else scales.pop(), splits)
+    scales, drops, splits = set(), False, False
+    for _, _, adapter in projections:
+        if adapter is not None:
+            scales.add(adapter.scale)
+            drops |= adapter.dropout != 0
+            splits |= not casts and adapter.a.dtype is not x.dtype
+    for index, (_, _, adapter) in enumerate(projections):
+        if adapter is not None:
+            a, b, scale, dropout = adapter
+            if padding := -a.shape[0] % RANK_STEP:
+                a, b = functional.pad(a, (0, 0, 0, padding)), functional.pad(b, (0, padding))
+            first, own_input = index * PARTS, functional.dropout(x, dropout) if drops else None
+            parts[first + A : first + PARTS] = a, b * scale if len(scales) > 1 else b, own_input
+    return 1.0 if len(scales) > 1 else scales.pop(), splits
 
 
 def as_rows(x: Tensor) -> Tensor:
@@ -115,7 +114,10 @@ def joined(matrices: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
     """One below another, with one pass over each."""
     if len(matrices) == 1:
         return matrices[0].to(dtype=dtype)
-    if all(x.dtype is dtype for x in matrices):
+    for x in matrices:
+        if x.dtype is not dtype:
+            break
+    else:
         return torch.cat(list(matrices))
     spans = _spans([x.shape[0] for x in matrices])
     whole = matrices[0].new_empty((spans[-1].stop, matrices[0].shape[1]), dtype=dtype)
@@ -126,14 +128,6 @@ def joined(matrices: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
 
 def _spans(sizes: Sequence[int]) -> list[slice]:
     return [slice(*ends) for ends in pairwise(running_sums(sizes, initial=0))]
-
-
-class Block(NamedTuple):
-    """An adapter's place."""
-
-    first_part: int
-    features: slice
-    ranks: slice
 
 
 class Operands:
@@ -158,62 +152,67 @@ class Operands:
         """`x` is saved only for a parameter that is trained."""
         parts, adapters = self._parts, self._adapters
         weights, saved = parts[WEIGHT::PARTS], []
-        keeps_x = False
-        for weight in weights:
-            keeps_x |= weight.requires_grad
+        keeps_x = any_requires_grad(*weights)
         if adapters:
-            trains = any(each.requires_grad for each in (*adapters.a, *adapters.b))
-            keeps_x |= trains and not adapters.have_own_inputs
-            saved = [self.a, self.b, *([self.thin, *parts[OWN_INPUT::PARTS]] if trains else ())]
+            saved = [self.a, self.b]
+            if any_requires_grad(*adapters.factors):
+                keeps_x |= not adapters.have_own_inputs
+                saved += self.thin, *parts[OWN_INPUT::PARTS]
         ctx.save_for_backward(x if keeps_x else None, *others, *self.weights, *saved)
-        forms = [(weight.shape[0], weight.stride()) for weight in weights]
+        sizes, strides = [], []
+        for weight in weights:
+            sizes.append(weight.shape[0])
+            strides.append(weight.stride())
         # The weights that were cast are not saved: as under autocast, they may change from now on.
-        ctx.stack = len(others), forms, weights if self._is_cast else None, adapters
-        ctx.x_form = x.shape, x.dtype
+        masters = weights if self._is_cast else None
+        ctx.stack = len(others), sizes, strides, masters, adapters, x.shape, x.dtype
 
 
 class _Adapters:
     """It holds parameters, and nothing that has the tokens' size."""
 
     def __init__(self, parts: Sequence[Any], sharing: Sharing) -> None:
-        self.scale, self.splits = sharing
-        features = _spans([weight.shape[0] for weight in parts[WEIGHT::PARTS]])
-        present = [i for i in range(0, len(parts), PARTS) if parts[i + A] is not None]
-        self.a, self.b = ([parts[i + part] for i in present] for part in (A, B))
-        ranks = _spans([a.shape[0] * (TERMS if self.splits else 1) for a in self.a])
-        self.blocks = [Block(i, features[i // PARTS], ranks[n]) for n, i in enumerate(present)]
-        self._shape = features[-1].stop, ranks[-1].stop
-        self._is_alone = len(parts) == PARTS
-        self.have_own_inputs = parts[present[0] + OWN_INPUT] is not None
+        self.scale, self._splits = sharing
+        # Of each adapter: where its parts start, and what the two ops take.
+        self.first_parts: list[int] = []
+        self.factors: list[Any] = []
+        self._places: list[int] = []
+        self._features = 0
+        for first in range(0, len(parts), PARTS):
+            features = parts[first + WEIGHT].shape[0]
+            if (a := parts[first + A]) is not None:
+                self.first_parts.append(first)
+                self.factors += a, parts[first + B], self._features
+                self._places += self._features, features, a.shape[0]
+            self._features += features
+        self._are_as_given = len(parts) == PARTS and not self._splits
+        self.have_own_inputs = parts[self.first_parts[0] + OWN_INPUT] is not None
 
-    def operands(self, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-        if self._is_alone and not self.splits:
-            return self.a[0].to(dtype=dtype), self.b[0].to(dtype=dtype)
-        like = self.a[0]
-        column = like.new_empty((self._shape[1], like.shape[1]), dtype=dtype)
-        diagonal = (like.new_empty if self._is_alone else like.new_zeros)(self._shape, dtype=dtype)
-        for (_, features, ranks), a, b in zip(self.blocks, self.a, self.b, strict=True):
-            if self.splits:
-                _write_terms(column[ranks], a, LOW_OF_A)
-                _write_terms(diagonal[features, ranks].mT, b.mT, LOW_OF_B)
-            else:
-                column[ranks], diagonal[features, ranks] = a, b
-        return column, diagonal
+    def operands(self, dtype: torch.dtype) -> Sequence[Tensor]:
+        if self._are_as_given and self.factors[0].dtype is dtype:
+            return self.factors[:2]
+        both: Sequence[Tensor] = _stack_adapters(dtype, self._splits, self._features, *self.factors)
+        return both
 
-    def folded(self, gradient: Tensor, low: int) -> Tensor:
-        """Of one adapter's `a`, or `b.T`. `low` is the place of the other one's low term."""
-        if not self.splits:
-            return gradient
-        terms = gradient.chunk(TERMS)
-        return terms[0] + terms[low]
+    def gradients(self, column: Any, diagonal: Any) -> Sequence[Tensor]:
+        """Of each `a` and `b` in turn, from those of the operands. Either may be None."""
+        if self._are_as_given:
+            return column, diagonal
+        each: Sequence[Tensor] = _unstack_gradients(column, diagonal, self._splits, *self._places)
+        return each
+
+    def ranks(self) -> list[tuple[int, slice]]:
+        """Where each adapter's parts start, and its rows of the column."""
+        sizes = [rank * (TERMS if self._splits else 1) for rank in self._places[2::3]]
+        return list(zip(self.first_parts, _spans(sizes), strict=True))
 
     def thin(self, rows: Any, own_inputs: Sequence[Any], a: Tensor) -> Tensor:
         if not self.have_own_inputs:
             shared: Tensor = gemm(rows, a.mT, alpha=self.scale)
             return shared
         each = [
-            gemm(as_rows(own_inputs[index // PARTS]), a[ranks].mT, alpha=self.scale)
-            for index, _, ranks in self.blocks
+            gemm(as_rows(own_inputs[first // PARTS]), a[ranks].mT, alpha=self.scale)
+            for first, ranks in self.ranks()
         ]
         return torch.cat(each, 1) if len(each) > 1 else each[0]
 
@@ -222,14 +221,20 @@ class Backward:
     """What `Operands.save` saved. Where second derivatives may follow, autograd sees all of it."""
 
     def __init__(self, ctx: Context) -> None:
-        count, self._forms, self._masters, self._adapters = ctx.stack
-        self.x_shape, self._dtype = ctx.x_form
-        x, *saved = ctx.saved_tensors
-        end = count + (1 if self._masters else len(self._forms))
-        self.rows = None if x is None else as_rows(x)
+        count, self._sizes, self._strides, masters, self._adapters, self.x_shape, self._dtype = (
+            ctx.stack
+        )
+        self._x, *saved = self.tensors = ctx.saved_tensors
+        end = count + (1 if masters else len(self._sizes))
         self.others, self.weights, self._of_adapters = saved[:count], saved[count:end], saved[end:]
+        self._masters = masters
+        # Asked here, since inside `shortcut` autograd would not answer.
+        self._accumulates = masters and [x.requires_grad and can_accumulate(x) for x in masters]
         if is_grad_enabled():
             self._link()
+
+    def replace_input(self, x: Tensor) -> None:
+        self._x = x
 
     def _link(self) -> None:
         if self._masters:
@@ -238,7 +243,8 @@ class Backward:
             saved = self._of_adapters
             saved[:2] = map(_linked, saved[:2], adapters.operands(self._dtype))
             if len(saved) > 2:
-                saved[2] = adapters.thin(self.rows, saved[3:], saved[0])
+                rows = None if self._x is None else as_rows(self._x)
+                saved[2] = adapters.thin(rows, saved[3:], saved[0])
 
     def operand(self, grad: Tensor) -> Tensor:
         """The result's gradient, as rows that the GEMMs read in place."""
@@ -248,57 +254,58 @@ class Backward:
     def gradients(self, grad: Tensor, needs: Sequence[bool]) -> tuple[list[Any], Any, Any]:
         """Those of the parts, and the two matrices that extend the product for the input's."""
         grads: list[Any] = [None] * len(needs)
-        if any(trained := needs[WEIGHT::PARTS]):
-            grads[WEIGHT::PARTS] = self._of_weights(grad, trained)
+        rows = None if self._x is None else as_rows(self._x)
+        if True in (trained := needs[WEIGHT::PARTS]):
+            grads[WEIGHT::PARTS] = self._of_weights(grad, rows, trained)
         if not (adapters := self._adapters):
             return grads, None, None
         a, b, *saved = self._of_adapters
         back = gemm(grad, b, alpha=adapters.scale)
-        dtype = self._gradient_dtype(adapters.a[0])
-        if any(needs[B::PARTS]):
+        dtype = self._gradient_dtype(adapters.factors[0])
+        column = diagonal = None
+        if True in needs[B::PARTS]:
             # Off the diagonal it is not wanted, but reading `grad` is what takes the time.
-            whole = gemm(grad.mT, saved[0], out_dtype=dtype)
-            for index, features, ranks in adapters.blocks:
-                grads[index + B] = adapters.folded(whole[features, ranks].mT, LOW_OF_A).mT
-        if adapters.have_own_inputs:
-            self._through_own_inputs(grads, needs, back)
-            return grads, None, None
-        if self.rows is not None and any(needs[A::PARTS]):
-            whole = gemm(self.rows.mT, back, out_dtype=dtype).mT
-            for index, _, ranks in adapters.blocks:
-                grads[index + A] = adapters.folded(whole[ranks], LOW_OF_B)
-        return grads, back, a
-
-    def _through_own_inputs(self, grads: list[Any], needs: Sequence[bool], back: Tensor) -> None:
-        adapters, (a, *_) = self._adapters, self._of_adapters
-        dtype = self._gradient_dtype(adapters.a[0])
-        for index, _, ranks in adapters.blocks:
-            if needs[index + A]:
-                rows = as_rows(self._of_adapters[3 + index // PARTS])
-                whole = gemm(rows.mT, back[:, ranks], out_dtype=dtype).mT
-                grads[index + A] = adapters.folded(whole, LOW_OF_B)
-            if needs[index + OWN_INPUT]:
-                grads[index + OWN_INPUT] = gemm(back[:, ranks], a[ranks]).view(self.x_shape)
+            diagonal = gemm(grad.mT, saved[0], out_dtype=dtype)
+        if True in needs[A::PARTS] and adapters.have_own_inputs:
+            each = [
+                gemm(back[:, ranks].mT, as_rows(saved[1 + first // PARTS]), out_dtype=dtype)
+                for first, ranks in adapters.ranks()
+            ]
+            column = joined(each, each[0].dtype)
+        elif True in needs[A::PARTS]:
+            column = gemm(back.mT, rows, out_dtype=dtype)
+        if column is not None or diagonal is not None:
+            of_factors = adapters.gradients(column, diagonal)
+            for index, first in enumerate(adapters.first_parts):
+                grads[first + A] = of_factors[2 * index] if needs[first + A] else None
+                grads[first + B] = of_factors[2 * index + 1] if needs[first + B] else None
+        if not adapters.have_own_inputs:
+            return grads, back, a
+        for first, ranks in adapters.ranks():
+            if needs[first + OWN_INPUT]:
+                grads[first + OWN_INPUT] = gemm(back[:, ranks], a[ranks]).view(self.x_shape)
+        return grads, None, None
 
     def _gradient_dtype(self, parameter: Tensor) -> torch.dtype | None:
         return float32 if parameter.dtype is float32 and self._dtype.itemsize == 2 else None
 
-    def _of_weights(self, grad: Tensor, trained: Sequence[bool]) -> Sequence[Tensor | None]:
-        rows, forms, masters = self.rows, self._forms, self._masters
-        assert rows is not None
+    def _of_weights(
+        self, grad: Tensor, rows: Any, trained: Sequence[bool]
+    ) -> Sequence[Tensor | None]:
+        sizes, masters, accumulates = self._sizes, self._masters, self._accumulates or ()
         dtype = self._gradient_dtype(masters[0]) if masters else None
-        accumulates = [can_accumulate(weight) for weight in masters or ()]
-        if all(trained) and not (any(accumulates) or is_column_major(forms[0][1])):
+        if not (False in trained or True in accumulates or is_column_major(self._strides[0])):
             whole = gemm(grad.mT, rows, out_dtype=dtype) if dtype else gemm(grad.mT, rows)
-            return whole.split([size for size, _ in forms]) if len(forms) > 1 else (whole,)
-        grads: list[Tensor | None] = [None] * len(forms)
-        for index, span in enumerate(_spans([size for size, _ in forms])):
+            return whole.split_with_sizes(sizes) if len(sizes) > 1 else (whole,)
+        grads: list[Tensor | None] = [None] * len(sizes)
+        for index, span in enumerate(_spans(sizes)):
             if not trained[index]:
                 continue
-            own = grad[:, span] if len(forms) > 1 else grad
+            own = grad[:, span] if len(sizes) > 1 else grad
             if masters and accumulates[index]:
                 accumulate(masters[index], own, rows)
-            elif is_column_major(forms[index][1]):  # Autograd keeps that layout without a copy.
+                increment_version(masters[index].grad)  # Inside `shortcut`, the op does not.
+            elif is_column_major(self._strides[index]):  # Autograd keeps that layout with no copy.
                 grads[index] = gemm(rows.mT, own, out_dtype=dtype).mT
             else:
                 grads[index] = gemm(own.mT, rows, out_dtype=dtype)
@@ -308,13 +315,3 @@ class Backward:
 def _linked(saved: Tensor, fresh: Tensor) -> Tensor:
     """The values of one, with the derivatives of the other."""
     return saved.detach() + (fresh - fresh.detach())
-
-
-def _write_terms(out: Tensor, x: Tensor, low: int) -> None:
-    """Three times the rows of `x` in bf16, but at `low` what that rounding lost."""
-    if is_unobserved(x):
-        terms = out.view(TERMS, *x.shape).copy_(x)
-        torch.sub(x, terms[0], out=terms[low])
-    else:
-        high, rest = terms_of(x, 2)
-        out.copy_(torch.cat([rest if index == low else high for index in range(TERMS)]))
