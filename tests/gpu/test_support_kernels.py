@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from tests.support.adapter_kernels import AdapterKernels
 from tests.support.microscaled_kernels import MicroscaledKernels
 from tests.support.norm_kernels import NormKernels
 from tests.support.quantized_kernels import NarrowKernels
@@ -14,7 +15,13 @@ from torch_cutlass.runtime.launcher import installed_launcher
 
 
 class TestOnTheGpu(
-    SupportKernels, NarrowKernels, MicroscaledKernels, RowKernels, NormKernels, SoftmaxKernels
+    SupportKernels,
+    NarrowKernels,
+    MicroscaledKernels,
+    RowKernels,
+    NormKernels,
+    SoftmaxKernels,
+    AdapterKernels,
 ):
     device = "cuda"
 

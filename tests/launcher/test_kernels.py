@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.support.adapter_kernels import AdapterKernels
 from tests.support.host_library import compiled_for_the_host
 from tests.support.microscaled_kernels import MicroscaledKernels
 from tests.support.norm_kernels import NormKernels
@@ -22,7 +23,13 @@ def host_library(tmp_path_factory):
 
 
 class TestOnTheHost(
-    SupportKernels, NarrowKernels, MicroscaledKernels, RowKernels, NormKernels, SoftmaxKernels
+    SupportKernels,
+    NarrowKernels,
+    MicroscaledKernels,
+    RowKernels,
+    NormKernels,
+    SoftmaxKernels,
+    AdapterKernels,
 ):
     device = "cpu"
 

@@ -54,11 +54,11 @@ class EmulatedGpu(TorchDispatchMode):
         operands = {name: Operand.of(tensor) for name, tensor in tensors.items()}
         call = Call(values | operands, {}, current_options())
         # References are in FP64, and keep to the CPU.
-        if args[0].dtype == torch.float64 and not call.options.kernel:
+        if next(iter(tensors.values())).dtype == torch.float64 and not call.options.kernel:
             return op(*args, **kwargs)
         self.plans.append(dispatch._plan(OPERATORS[name], call))
         # These kernels' own code is run on the host by their tests.
-        if name.startswith(("_quantize", "_normalize", "_prepare_heads")):
+        if name.startswith(("_quantize", "_normalize", "_prepare_heads", "_stack", "_unstack")):
             return op(*args, **kwargs)
         # The emulator differentiates, which a thread inside the dispatcher cannot.
         with ThreadPoolExecutor(1) as thread:

@@ -259,8 +259,20 @@ class Backward:
             grads[WEIGHT::PARTS] = self._of_weights(grad, rows, trained)
         if not (adapters := self._adapters):
             return grads, None, None
-        a, b, *saved = self._of_adapters
+        a, b = self._of_adapters[:2]
         back = gemm(grad, b, alpha=adapters.scale)
+        self._of_factors(grads, needs, grad, rows, back)
+        if not adapters.have_own_inputs:
+            return grads, back, a
+        for first, ranks in adapters.ranks():
+            if needs[first + OWN_INPUT]:
+                grads[first + OWN_INPUT] = gemm(back[:, ranks], a[ranks]).view(self.x_shape)
+        return grads, None, None
+
+    def _of_factors(
+        self, grads: list[Any], needs: Sequence[bool], grad: Tensor, rows: Any, back: Tensor
+    ) -> None:
+        adapters, saved = self._adapters, self._of_adapters[2:]
         dtype = self._gradient_dtype(adapters.factors[0])
         column = diagonal = None
         if True in needs[B::PARTS]:
@@ -279,12 +291,6 @@ class Backward:
             for index, first in enumerate(adapters.first_parts):
                 grads[first + A] = of_factors[2 * index] if needs[first + A] else None
                 grads[first + B] = of_factors[2 * index + 1] if needs[first + B] else None
-        if not adapters.have_own_inputs:
-            return grads, back, a
-        for first, ranks in adapters.ranks():
-            if needs[first + OWN_INPUT]:
-                grads[first + OWN_INPUT] = gemm(back[:, ranks], a[ranks]).view(self.x_shape)
-        return grads, None, None
 
     def _gradient_dtype(self, parameter: Tensor) -> torch.dtype | None:
         return float32 if parameter.dtype is float32 and self._dtype.itemsize == 2 else None
