@@ -124,12 +124,12 @@ def _adapter(layer: Any, called: list[Any]) -> Adapter | str:
     is_variant = name in state.get("lora_variant", ()) or state["use_dora"].get(name)
     if is_variant or not (type(scale) in (float, int) and state.get("cast_input_dtype_enabled", 1)):
         return "it is a variant of LoRA"
-    parts = [children[each]._modules[name] for each in ("lora_A", "lora_B", "lora_dropout")]
-    a, b, dropout = _plain(parts[0]), _plain(parts[1]), parts[2]
+    first, second = children["lora_A"]._modules[name], children["lora_B"]._modules[name]
+    a, b, dropout = _plain(first), _plain(second), children["lora_dropout"]._modules[name]
     if a is None or b is None or a[1] is not None or b[1] is not None:
         return "its adapter is not two converted layers with no bias"
     drops = type(dropout).forward is _DROPOUT and not dropout.inplace
     if not (drops or type(dropout).forward is _IDENTITY):
         return "its dropout is not PyTorch's"
-    called += [*parts, children["base_layer"]]
+    called += first, second, dropout, children["base_layer"]
     return Adapter(a[0], b[0], float(scale), dropout.p if drops and dropout.training else 0.0)

@@ -12,7 +12,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, is_grad_enabled
 
-from ...compat import any_requires_grad, caller, has_saved_tensor_hooks, unsafe_view
+from ...compat import (
+    any_requires_grad,
+    caller,
+    has_saved_tensor_hooks,
+    hidden_from_dynamo,
+    unsafe_view,
+)
 from ..dense.extended_gemm import EXTENDED_GEMM
 from ..dense.linear import LINEAR
 from ..dispatch.activations import ACTIVATIONS
@@ -214,6 +220,27 @@ def _only_hidden(
     gate, up = (weights if len(weights) == 2 else weights[0].chunk(2))[::order]
     biases = () if bias is None else bias.chunk(2)[::order]
     return _gated_gemm(rows, gate.mT, up.mT, *biases, activation=activation)
+
+
+@hidden_from_dynamo
+def bare_mlp(
+    x: Tensor,
+    first: Projection,
+    up: Projection | None,
+    down: Projection,
+    activation: str,
+    residual: Tensor | None,
+) -> Any:
+    """With no gradients, adapters or casts. The launcher folds the leading axes itself."""
+    (weight, bias, _), (last, last_bias, _) = first, down
+    with shortcut(x, weight, bias, last, last_bias, residual, *(up or ())[:2]):
+        if up is None:
+            values = _linear(x, weight, bias, activation=activation)
+        else:
+            values = _gated_gemm(x, weight.mT, up.weight.mT, bias, up.bias, activation=activation)
+        if residual is None:
+            return _linear(values, last, last_bias)
+        return _unfolded(gemm(as_rows(values), last.mT, last_bias, as_rows(residual)), x.shape[:-1])
 
 
 def projected(

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, bfloat16, float32, float64, is_grad_enabled
-from torch.compiler import is_dynamo_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.nn import functional
 
 from ...compat import (
@@ -29,7 +29,7 @@ from ..dispatch.shortcut import is_plain_call
 from .adapters import MAX_ADAPTERS
 from .hidden import Halves, hidden_of
 from .mlp import GATED_MLP, MLP
-from .projection_nodes import hidden, projected
+from .projection_nodes import bare_mlp, hidden, projected
 from .stack import Adapter, Projection
 
 __all__ = [
@@ -88,6 +88,8 @@ def feed_forward(
     residual: Tensor | None = None,
 ) -> Tensor:
     """`residual + down(activation(first(x)) * up(x))`. With `halves`, `first` holds `up` too."""
+    if down and halves is None and _is_bare(x, first, up, down, residual):
+        return bare_mlp(x, first, up, down, activation, residual)
     if is_dynamo_compiling() or not is_plain_call(x):
         return FEED_FORWARD(x, *_flattened([first, up, down]), residual, activation, halves)
     return _feed_forward(x, first, up, down, residual, activation, halves)
@@ -97,7 +99,7 @@ def merging_pays(x: Tensor, projections: Sequence[Projection]) -> bool:
     """Whether `project_merged`, which copies the weights, is faster than `project` for each."""
     if hasattr(x, "placements"):  # Sharded weights do not lie side by side.
         return False
-    if torch.compiler.is_compiling():  # One graph serves every number of tokens.
+    if is_compiling():  # One graph serves every number of tokens.
         return is_grad_enabled()
     if is_batch_invariant():
         return False
@@ -111,6 +113,20 @@ def has_master(weight: Tensor) -> bool:
     """Whether it is trained in FP32 while autocast may multiply by a copy."""
     is_trained = weight.dtype is float32 and weight.requires_grad and is_grad_enabled()
     return is_trained and any_autocast_enabled()
+
+
+def _is_bare(
+    x: Tensor, first: Projection, up: Projection | None, down: Projection, residual: Tensor | None
+) -> bool:
+    """Whether there is nothing to save, cast or stack, as in decoding."""
+    if is_grad_enabled() or is_compiling() or any_autocast_enabled() or type(x) is not Tensor:
+        return False
+    if first.adapter or down.adapter or down.weight.shape[::-1] != (shape := first.weight.shape):
+        return False
+    if up and (up.adapter or up.weight.shape != shape):
+        return False
+    fits = residual is None or (residual.dtype is x.dtype and residual.shape == x.shape)
+    return fits and 0 not in shape
 
 
 def _flattened(projections: Sequence[Projection | None]) -> tuple[list[Any], list[float]]:
