@@ -180,6 +180,23 @@ def test_a_frozen_weight_costs_no_product_and_keeps_no_input():
     ] * 2
 
 
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("leading", [(), (2, 0), (2, 3)])
+@pytest.mark.parametrize("has_residual", [False, True])
+@pytest.mark.parametrize(("kind", "biases"), [("gated", ""), ("gated", "ud"), ("plain", "fd")])
+def test_an_mlp_with_no_gradients(kind, biases, has_residual, leading, mode):
+    block = Block(kind, biases, has_residual=has_residual)
+    tensors = block.tensors(leading=leading)
+    with mode():
+        torch.testing.assert_close(block.ours(tensors), block.theirs(tensors))
+
+
+def test_more_adapters_than_one_stack_takes():
+    x, weight, a, b = (torch.randn(8, 8, dtype=torch.float64) for _ in range(4))
+    out = project_merged(x, [Projection(weight, None, Adapter(a, b))] * 4)
+    torch.testing.assert_close(out, (x @ (weight + b @ a).T).repeat(1, 4))
+
+
 def test_the_result_may_be_changed_in_place():
     tensors = FULL.tensors()
     ours, theirs = (
@@ -233,7 +250,16 @@ def test_an_fp32_gradient_is_added_in_the_epilogue_unrounded():
     loss.grad_fn.next_functions[0][0].register_hook(lambda grads, _: returned.extend(grads))
     loss.backward()
     assert not any(x is not None for x in returned)
+    assert master.weight.grad._version > 0
     torch.testing.assert_close(master.weight.grad, master.gradient + 1)
+
+
+def test_an_fp32_input_gets_its_gradient_unrounded_and_second_derivatives():
+    master = Master()
+    x = master.x = master.x.float().requires_grad_()
+    of_x, of_weight = torch.autograd.grad(master.loss(), [x, master.weight], create_graph=True)
+    torch.testing.assert_close(of_x, master.weight.bfloat16().float().sum(0).expand_as(x))
+    assert torch.autograd.grad(of_weight.sum(), x)[0].eq(8).all()
 
 
 @pytest.mark.parametrize("kind", ["tensor", "after", "node", "after node"])

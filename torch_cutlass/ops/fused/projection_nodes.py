@@ -2,7 +2,8 @@
 
 `Hidden` is the first layer of an MLP, with its activation or its gate. `Projected` is any other
 product. After a `Hidden` it takes its input's gradient on to `pre` in the same GEMM, so the hidden
-values get a gradient of their own only from other readers and from second derivatives.
+values get a gradient of their own only from other readers and from second derivatives. A cast
+of an FP32 input is passed over in the same way.
 """
 
 from collections.abc import Callable, Sequence
@@ -10,7 +11,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, is_grad_enabled
+from torch import Tensor, float32, is_grad_enabled
 
 from ...compat import (
     any_requires_grad,
@@ -34,17 +35,19 @@ _hidden, _hidden_grad, _bias_grad = map(caller, (HIDDEN, HIDDEN_GRAD, ACTIVATION
 _unsafe_view = caller(unsafe_view)  # type: ignore[arg-type]
 
 
-class Activated(NamedTuple):
-    """How some hidden values were made."""
+class Origin(NamedTuple):
+    """How a product's input was made, if the product's GEMM can take the gradient past that."""
 
     activation: str | None = None
     halves: str | None = None
     pre: Tensor | None = None
     # The bias in `pre`, if its gradient is left to the next product.
     bias: Tensor | None = None
+    # Or the FP32 tensor that it was cast from.
+    uncast: Tensor | None = None
 
 
-_NOT_ACTIVATED = Activated()
+NO_ORIGIN = Origin()
 
 
 def _unfolded(rows: Tensor, leading: Sequence[int]) -> Tensor:
@@ -138,6 +141,7 @@ class Projected(torch.autograd.Function):
         residual: Tensor | None,
         pre: Tensor | None,
         pre_bias: Tensor | None,
+        uncast: Tensor | None,
         *parts: Any,
     ) -> Tensor:
         """If `postponed` is a list, it gets the product to run, and the result is a blank."""
@@ -154,14 +158,15 @@ class Projected(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Context, whole_grad: Tensor) -> Gradients:
-        _, needs_x, needs_bias, needs_residual, _, needs_pre_bias, *needs = ctx.needs_input_grad
+        _, needs_x, needs_bias, needs_residual, _, *needs = ctx.needs_input_grad
+        needs_pre_bias, needs_uncast, *needs = needs
         saved = Backward(ctx)
         (pre, pre_bias), activation = saved.others, ctx.activation
         if needs_pre_bias and is_grad_enabled():
             # `pre` was made from a detached bias, but second derivatives need to reach it.
             pre = pre + (pre_bias - pre_bias.detach())
             saved.replace_input(ACTIVATIONS[activation].forward(pre))
-        grad_x = grad_pre = grad_pre_bias = None
+        grad_x = grad_pre = grad_pre_bias = grad_uncast = None
         with shortcut(whole_grad, *saved.tensors):
             grad, weights = saved.operand(whole_grad), saved.weights
             grads, back, a = saved.gradients(grad, needs)
@@ -170,10 +175,12 @@ class Projected(torch.autograd.Function):
             elif pre is not None:
                 factors = grad, weights[0], pre, back, a
                 grad_pre = _hidden_grad(*factors, activation=activation, halves=ctx.halves)
+            elif needs_uncast:
+                grad_uncast = gemm(grad, _whole(weights), out_dtype=float32).view(*saved.x_shape)
             elif needs_x:
                 grad_x = _input_gradient(grad, _whole(weights), back, a).view(*saved.x_shape)
         addends = grad if needs_bias else None, whole_grad if needs_residual else None
-        return None, grad_x, *addends, grad_pre, grad_pre_bias, *grads
+        return None, grad_x, *addends, grad_pre, grad_pre_bias, grad_uncast, *grads
 
 
 _record_hidden, _record_projected = map(single_level_apply, (Hidden, Projected))
@@ -186,7 +193,7 @@ def hidden(
     activation: str,
     halves: str | None,
     down: Projection | None,
-) -> tuple[Tensor, Activated]:
+) -> tuple[Tensor, Origin]:
     """The hidden values, and what `projected` needs if `down` is their only reader.
 
     For `down`, they are left as rows.
@@ -197,14 +204,14 @@ def hidden(
         with shortcut(x, bias, *parts):
             rows = as_rows(x)
             out = _only_hidden(rows, Operands(rows, parts, sharing), bias, activation, halves)
-            return _unfolded(out, leading), _NOT_ACTIVATED
+            return _unfolded(out, leading), NO_ORIGIN
     # An adapter that drops its inputs is a second reader.
     is_read_once = down is not None and not (down.adapter and down.adapter.dropout)
     # That GEMM's epilogue can sum the rows too.
     left = bias if down and halves is None and down.adapter is None else None
     bias = bias if left is None else left.detach()
     out, pre = _record_hidden((sharing, activation, halves, leading), x, bias, *parts)
-    return out, Activated(activation, halves, pre, left) if is_read_once else _NOT_ACTIVATED
+    return out, Origin(activation, halves, pre, left) if is_read_once else NO_ORIGIN
 
 
 def _only_hidden(
@@ -249,12 +256,13 @@ def projected(
     casts: bool,
     residual: Tensor | None,
     leading: Sequence[int],
-    activated: Activated = _NOT_ACTIVATED,
+    origin: Origin,
 ) -> Tensor:
     """The result has the `leading` axes, which may be folded in `x`."""
     parts, bias, sharing = stack(x, projections, casts)
-    activation, halves, pre, pre_bias = activated
-    tensors = x, bias, residual, pre, pre_bias, *parts
+    activation, halves, pre, pre_bias, uncast = origin
+    # An extended product has no FP32 result of its own.
+    tensors = x, bias, residual, pre, pre_bias, None if sharing else uncast, *parts
     if not (is_grad_enabled() and any_requires_grad(*tensors)):
         with shortcut(x, bias, residual, *parts):
             rows = as_rows(x)

@@ -29,7 +29,7 @@ from ..dispatch.shortcut import is_plain_call
 from .adapters import MAX_ADAPTERS
 from .hidden import Halves, hidden_of
 from .mlp import GATED_MLP, MLP
-from .projection_nodes import bare_mlp, hidden, projected
+from .projection_nodes import NO_ORIGIN, Origin, bare_mlp, hidden, projected
 from .stack import Adapter, Projection
 
 __all__ = [
@@ -195,10 +195,12 @@ def _project(x: Tensor, projections: Sequence[Projection], residual: Tensor | No
         return _plus(residual, torch.cat(outs, -1) if len(outs) > 1 else outs[0])
     _check_inputs("linear", x, projections)
     if autocast is None:
-        return _with_residual(x, projections, False, residual, x.shape[:-1])
+        return _with_residual(x, projections, False, residual, x.shape[:-1], NO_ORIGIN)
+    # A compiler fuses the gradient's cast into its reader, which then has less to read.
+    origin = Origin(uncast=x) if x.dtype is float32 and is_plain_call(x) else NO_ORIGIN
     x = lowered(x, autocast[0])
     with exclude_keys(autocast[1]):
-        return _with_residual(x, projections, True, residual, x.shape[:-1])
+        return _with_residual(x, projections, True, residual, x.shape[:-1], origin)
 
 
 def _with_residual(
@@ -207,14 +209,14 @@ def _with_residual(
     casts: bool,
     residual: Tensor | None,
     leading: Sequence[int],
-    *rest: Any,
+    origin: Origin,
 ) -> Tensor:
     """Only a single projection comes with a residual."""
     if residual is not None:
         is_addend = residual.dtype is x.dtype or (residual.dtype is float32 and x.itemsize == 2)
         if not (is_addend and residual.shape == (*leading, projections[0].weight.shape[0])):
-            return residual + projected(x, projections, casts, None, leading, *rest)
-    return projected(x, projections, casts, residual, leading, *rest)
+            return residual + projected(x, projections, casts, None, leading, origin)
+    return projected(x, projections, casts, residual, leading, origin)
 
 
 @hidden_from_dynamo
@@ -259,10 +261,10 @@ def _fused_mlp(
     down: Projection | None,
     residual: Tensor | None,
 ) -> Tensor:
-    values, activated = hidden(x, firsts, casts, activation, halves, down)
+    values, origin = hidden(x, firsts, casts, activation, halves, down)
     if down is None:
         return _plus(residual, values)
-    return _with_residual(values, (down,), casts, residual, x.shape[:-1], activated)
+    return _with_residual(values, (down,), casts, residual, x.shape[:-1], origin)
 
 
 def _composed(x: Tensor, projection: Projection) -> Tensor:
