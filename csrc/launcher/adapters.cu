@@ -52,7 +52,8 @@ struct Adapters {
     } else if (is_inside && term == 0) {
       // The high term met both terms of the other factor.
       const int64_t step = is_a ? kLowOfB * whole.row_stride : kLowOfA * whole.column_stride;
-      Values::load(whole, place, args.terms == 1 ? 1 : 2, adapter.rank * step).store(own, own_place);
+      const int terms = args.terms == 1 ? 1 : 2;
+      Values::load(whole, place, terms, adapter.rank * step).store(own, own_place);
     }
   }
 };

@@ -255,8 +255,8 @@ struct TcAdapter {
 };
 
 // `column` is ranks x k, and has each `a` below the last. `diagonal` is n x ranks, and has each `b`
-// to the right of the last, from its row `start` on, among zeros. With 3 terms, each is split into a
-// high and a low term of bf16: `a` becomes high, high, low, and `b` becomes high, low, high.
+// to the right of the last, from its row `start` on, among zeros. With 3 terms, each is split into
+// a high and a low term of bf16: `a` becomes high, high, low, and `b` becomes high, low, high.
 // Backward, all four hold gradients, and `a` and `b` are written. k or n is 0 to leave one out.
 struct TcAdaptersArgs {
   static constexpr int32_t kKind = TC_KIND_ADAPTERS;

@@ -237,7 +237,7 @@ def bare_mlp(
     down: Projection,
     activation: str,
     residual: Tensor | None,
-) -> Any:
+) -> Tensor:
     """With no gradients, adapters or casts. The launcher folds the leading axes itself."""
     (weight, bias, _), (last, last_bias, _) = first, down
     with shortcut(x, weight, bias, last, last_bias, residual, *(up or ())[:2]):
@@ -246,7 +246,8 @@ def bare_mlp(
         else:
             values = _gated_gemm(x, weight.mT, up.weight.mT, bias, up.bias, activation=activation)
         if residual is None:
-            return _linear(values, last, last_bias)
+            out: Tensor = _linear(values, last, last_bias)
+            return out
         return _unfolded(gemm(as_rows(values), last.mT, last_bias, as_rows(residual)), x.shape[:-1])
 
 
