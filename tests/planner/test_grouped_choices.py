@@ -65,6 +65,17 @@ def test_few_rows_an_expert_take_the_decode_kernel():
     assert experts(65536).plan().spec.schedule != "decode"
 
 
+@pytest.mark.parametrize(
+    ("n", "k", "groups"), [(768, 2048, 128), (1024, 2048, 64), (14336, 4096, 8)]
+)
+def test_the_gate_gradient_avoids_the_tile_that_spills(n, k, groups):
+    m, offs = 65536, meta(groups, dtype=torch.int32)
+    saved = {"gate": meta(m, n), "up": meta(m, n), "weights": meta(m, dtype=F32)}
+    operands = {"grad": meta(m, k), "b": meta(groups, k, n), "offs": offs, **saved}
+    plan = Call("_grouped_gate_grad", operands | {"activation": "silu"}).plan()
+    assert "gate_grad_bf16_rr_128x192" in plan.kernel
+
+
 def test_grouped_and_dense_kernels_keep_to_their_own_problems():
     assert {plan.spec.ragged for _, plan in candidates(experts())} == {"m"}
     assert {plan.spec.ragged for _, plan in candidates(weight_gradient())} == {"k"}

@@ -36,6 +36,8 @@ SWAPPED_CHUNK = 128 * 32
 FP32_SHARE = 1.7
 # A warp group that both multiplies and finishes has this share of the time for finishing.
 DEFERRED_SHARE = 0.6
+# An epilogue that spills takes this many times as long. From one timed at 65536 x 768 x 2048.
+SPILL_FACTOR = 3
 # Cheap nodes that take as long as an activation.
 NODES_PER_ACTIVATION = 12
 # Loading a quantization group's scale and zero point costs as much as expanding so many weights.
@@ -318,6 +320,9 @@ def _exposed_epilogues(
     stores = 1 if work.tma_stores else max(2, shape.math_warp_groups)
     per_chunk = work.epilogue_bytes / 2 * stores + arithmetic
     chunks = shape.chunks * per_chunk
+    if spec.ragged and spec.epilogue.reductions and shape.deferred_chunks < shape.chunks:
+        # The experts' gate gradient, in its widest tile.
+        return 0, SPILL_FACTOR * tiles * chunks
     hidden = grid.k_steps * spec.tile[0] * spec.tile[1] / CHUNK_ELEMENTS
     of_pingpong = FP32_SHARE if is_fp32 else 1
     share = of_pingpong if spec.schedule == "pingpong" else DEFERRED_SHARE * is_deferred
