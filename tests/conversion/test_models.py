@@ -37,7 +37,7 @@ def test_a_model_trains_alike_with_its_dropout_on(name):
         actual = seeded(ours, inputs)
     torch.testing.assert_close(actual, seeded(model, inputs))
     assert formulas(ours) >= FORMULAS[name]
-    assert {"_gemm_saving", "_gated_gemm_saving"} & set(calls.names)
+    assert "_hidden" in calls.names
     assert not {"mm", "addmm"} & set(calls.names)
 
 
@@ -105,7 +105,7 @@ def test_distilbert_still_follows_its_chunk_size():
     ours.distilbert.transformer.layer[0].ffn.chunk_size_feed_forward = 2
     with Calls() as calls:
         actual = seeded(ours, inputs)
-    assert calls.names.count("_gemm_saving") == 3
+    assert calls.names.count("_hidden") == 3
     torch.testing.assert_close(actual, seeded(model, inputs))
 
 

@@ -58,7 +58,7 @@ def test_convert(pretrained):
     pretrained.assert_matches(ours)
     with Calls() as calls:
         ours(pretrained.tokens)
-    assert calls.names.count("_gemm_saving") == ours.config.num_hidden_layers
+    assert calls.names.count("_hidden") == ours.config.num_hidden_layers
     assert not {"mm", "addmm"} & set(calls.names)
 
 

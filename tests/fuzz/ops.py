@@ -139,7 +139,7 @@ def _suiting(spec: KernelSpec, rng: random.Random) -> dict[str, object]:
         extra = {"gated_gemm": "gate", "scaled_gemm": "fp8"}.get(spec.dense_op)
         can_turn = spec.ragged == "m" and not extra and rng.random() < 0.25
         choices |= {"form": "n" if can_turn else spec.ragged, "extra": extra}
-    if spec.limited_axis:
+    if spec.op == "limited_gemm":
         choices["axis"] = spec.limited_axis
     if spec.op.endswith("_grad"):
         has_sum = spec.op == "activation_grad" and rng.random() < 0.5
