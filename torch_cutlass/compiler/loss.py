@@ -169,7 +169,8 @@ def _returned(chain: list[Node], loss: Node, layer: Layer) -> list[Returned] | N
             # Without gradients, logits are returned to be read.
             if not (is_closed and are_untouched and example(node).requires_grad):
                 return None
-            weight, bias = inputs.index(layer.weight), layer.bias and inputs.index(layer.bias)
+            weight = inputs.index(layer.weight)
+            bias = None if layer.bias is None else inputs.index(layer.bias)
             finish = Listing(steps, chain[:1], node).function()
             returned.append(Returned(position, weight, bias, finish))
     return returned
