@@ -98,4 +98,4 @@ def test_a_value_that_the_backward_pass_reads_keeps_it_apart(register):
 def test_an_epilogue_with_no_polynomial_form_is_passed_over(register):
     register(COLUMN, lambda product, scale: apply("maximum", product, scale))
     check(scaled, normal(*X), normal(*W), normal(*SHAPES[COLUMN]))
-    assert fusions("forward") == {"relu": 1}
+    assert fusions("forward") == {"relu2": 1}
