@@ -7,8 +7,7 @@ import pytest
 import torch
 
 from tests.support.loss_cases import (
-    assert_within_twice_eager,
-    eager_loss,
+    check_loss,
     head_operands,
     with_gradients,
 )
@@ -23,7 +22,7 @@ def test_several_chunks_of_a_real_head(dtype, counted):
     x, weight, _, target = head_operands(12000, 50257, 768, dtype=dtype, device="cuda")
     x[7] *= 100
     target[counted:] = -100
-    assert_within_twice_eager(linear_cross_entropy, eager_loss, x, weight, None, target, pull=1e3)
+    check_loss(x, weight, None, target, pull=1e3)
     first, second = (with_gradients(linear_cross_entropy, x, weight, None, target) for _ in "ab")
     assert all(map(torch.equal, first, second))
 

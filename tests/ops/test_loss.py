@@ -12,6 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import torch_cutlass
 from tests.support.loss_cases import (
     assert_within_twice_eager,
+    check_loss,
     eager_log_probs,
     eager_loss,
     head_operands,
@@ -36,7 +37,6 @@ OPTIONS = {
     "all": {"label_smoothing": 0.1, "weight": True, "softcap": 4.0, "z_loss": 0.01},
     "all unreduced": {"label_smoothing": 0.1, "weight": True, "z_loss": 0.01, "reduction": "none"},
 }
-check_loss = partial(assert_within_twice_eager, linear_cross_entropy, eager_loss)
 check_log_probs = partial(assert_within_twice_eager, linear_log_probs, eager_log_probs)
 
 

@@ -1,9 +1,13 @@
 """A head's operands, and its loss as PyTorch computes it."""
 
+from functools import partial
+
 import torch
 import torch.nn.functional as F
 
+from torch_cutlass import linear_cross_entropy
 from torch_cutlass.ops.loss import linear_softmax
+from torch_cutlass.ops.loss.heads import can_fuse
 
 
 def head_operands(
@@ -58,13 +62,40 @@ def with_gradients(function, x, linear_weight, bias, target, pull=0.7, **keyword
     return [*(y.detach() for y in results), *torch.autograd.grad(total * pull, leaves)]
 
 
-def assert_within_twice_eager(ours, theirs, *tensors, **keywords):
+def assert_within_twice_eager(ours, theirs, *tensors, compared=slice(None), **keywords):
     """Against float64. A lone number may be right by luck, so FP32's own error is allowed too."""
     wide = [x if x is None or not x.is_floating_point() else x.double() for x in tensors]
     exact = with_gradients(theirs, *wide, **keywords)
     found, eager = (with_gradients(f, *tensors, **keywords) for f in (ours, theirs))
-    for index, (x, y, z) in enumerate(zip(found, eager, exact, strict=True)):
+    for index, (x, y, z) in list(enumerate(zip(found, eager, exact, strict=True)))[compared]:
         assert (x.dtype, x.shape) == (y.dtype, y.shape)
         floor = z.norm() * {torch.float64: 1e-13}.get(tensors[0].dtype, 2e-6)
         error, allowed = (x - z).norm(), 2 * (y - z).norm() + floor
         assert error <= allowed, f"result {index} errs by {error}, and may by {allowed}"
+
+
+def check_loss(x, weight, bias, target, **keywords):
+    """Where we round the logits as eager does, chance decides whose total errs less.
+
+    There the rows' losses are held to twice eager's error, and the total to their sum.
+    """
+    check = partial(assert_within_twice_eager, linear_cross_entropy, eager_loss)
+    tensors, reduction = (x, weight, bias, target), keywords.get("reduction", "mean")
+    is_cast = torch.is_autocast_enabled(x.device.type)
+    dtype = torch.get_autocast_dtype(x.device.type) if is_cast else x.dtype
+    is_fused = can_fuse(x.new_empty(0, dtype=dtype)) and not keywords.get("label_smoothing")
+    if reduction == "none" or dtype.itemsize > 2 or is_fused:
+        return check(*tensors, **keywords)
+    check(*tensors, compared=slice(1, None), **keywords)
+    by_row = keywords | {"reduction": "none"}
+    check(*tensors, compared=slice(1), **by_row)
+    total, rows = (
+        with_gradients(linear_cross_entropy, *tensors, **k)[0] for k in (keywords, by_row)
+    )
+    counted, class_weight = (
+        target[target != keywords.get("ignore_index", -100)],
+        keywords.get("weight"),
+    )
+    divisor = len(counted) if class_weight is None else class_weight[counted].double().sum()
+    expected = rows.double().sum() / (divisor if reduction == "mean" else 1)
+    return torch.testing.assert_close(total, expected.float(), rtol=2e-6, atol=0)
