@@ -41,6 +41,12 @@ struct Place {
   }
 };
 
+// Of a vector, which is a matrix's only row.
+template <class T>
+__device__ __forceinline__ T& element(const TcMatrix& vector, int64_t index) {
+  return *Place{0, 0, index}.in<T>(vector);
+}
+
 template <class Value>
 struct Run {
   static constexpr int kLength = 32 / sizeof(Value);

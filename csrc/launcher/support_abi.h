@@ -267,3 +267,70 @@ struct TcAdaptersArgs {
   TcMatrix column, diagonal;
   TcAdapter adapters[TC_MAX_ADAPTERS];
 };
+
+// The next after TC_KIND_ADAPTERS.
+enum TcLossKind { TC_KIND_ORDER = 23, TC_KIND_STARTS, TC_KIND_SHIFTS, TC_KIND_LOSSES };
+
+// Moves the rows of a loss that count to the front, in their order. A row counts unless its target
+// is ignored or out of range, or it has an `is_wanted` of 0. Vectors are rows.
+struct TcOrderArgs {
+  static constexpr int32_t kKind = TC_KIND_ORDER;
+  TcHeader header;
+  int64_t m;
+  int64_t classes, ignore_index, has_ignore_index;
+  int64_t first_class, own_classes;  // This rank's share.
+  TcMatrix target;                   // int64.
+  TcMatrix is_wanted;                // uint8, or absent.
+  TcMatrix order;                    // int64: the row at each place, or m.
+  TcMatrix columns;                  // int32: each place's target within the share, or -1.
+  TcMatrix limits;                   // int32: how many count from each place on.
+  TcMatrix is_in_range;              // One int32: whether all targets are classes or ignored.
+};
+
+// rows[i] = x[order[i]], or zeros for a row that does not count, as TcOrderArgs has it. Vectors are
+// rows. The matrices and the bias are bf16.
+struct TcStartsArgs {
+  static constexpr int32_t kKind = TC_KIND_STARTS;
+  TcHeader header;
+  int64_t m, n, k, tokens, classes;
+  TcMatrix x, weight, bias;
+  TcMatrix order, target;  // int64 and int32.
+  TcMatrix scale, gain;    // One FP32 value each.
+  TcMatrix terms;          // m by n, or absent. The rows that do not count are zeroed.
+  TcMatrix rows;
+  TcMatrix own;    // FP32: the target's score, as TcSoftmaxArgs has it.
+  TcMatrix shift;  // FP32: own * scale, or infinity for a row that does not count.
+};
+
+// Finds the rows below `limit` whose highest exponent, best * scale - shift, is above `highest`.
+// Their shift is raised to make it 0. Vectors are FP32 rows, and limits are one int32.
+struct TcShiftsArgs {
+  static constexpr int32_t kKind = TC_KIND_SHIFTS;
+  TcHeader header;
+  int64_t m;
+  double highest;
+  TcMatrix best, shift, scale, limit;
+  TcMatrix raised;        // Each row's new shift.
+  TcMatrix offset;        // (raised - shift) * ln 2.
+  TcMatrix raised_limit;  // The limit, or 0 if no row was raised.
+};
+
+// The results of each row that counts, from the sums of its terms, as ops/loss/softmax.py derives
+// them. Vectors are FP32 rows, unless marked.
+struct TcLossesArgs {
+  static constexpr int32_t kKind = TC_KIND_LOSSES;
+  TcHeader header;
+  int64_t m, n, k, tokens;
+  double scale, z_loss;
+  int64_t is_capped;
+  TcMatrix order, target;  // int64 and int32.
+  TcMatrix own, offset;
+  TcMatrix mass, moment;
+  TcMatrix raised_mass, raised_moment;  // They stand for those where the offset is positive.
+  // Row i has element order[i] of these. `entropy` goes with `moment`, and `factor` with `of_loss`.
+  TcMatrix weight, of_loss;
+  TcMatrix loss, entropy, factor;
+  // bf16. With `of_loss`, `terms` gets the targets' entries, which make factor * terms the
+  // gradient, and `rows`, if present, is multiplied by the factor. They have n and k columns.
+  TcMatrix terms, rows;
+};

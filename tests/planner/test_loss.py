@@ -12,6 +12,7 @@ from torch_cutlass.ops.loss.softmax import Settings
 
 # tests/support/softmax_kernels.py runs the code of these.
 ROW_PASSES = ("_softmax_statistics", "_softmax_gradient_", "_scale_rows_", "_combine_rows_grad")
+ROW_PASSES += ("_order_rows", "_start_terms", "_raise_shifts", "_row_losses_")
 
 
 class OnlyProducts(EmulatedGpu):

@@ -230,6 +230,7 @@ WITHOUT_SAMPLES = {
     "_epilogue",
     *("_softmax_terms", "_softmax_moments", "_limited_gemm_", "_scale_rows_"),
     *("_softmax_statistics", "_softmax_gradient_", "_linear_softmax"),
+    *("_order_rows", "_start_terms", "_raise_shifts", "_row_losses_"),
     *("linear_cross_entropy", "linear_log_probs"),
     *DERIVED,
 }

@@ -74,13 +74,13 @@ def assert_within_twice_eager(ours, theirs, *tensors, compared=slice(None), **ke
         assert error <= allowed, f"result {index} errs by {error}, and may by {allowed}"
 
 
-def check_loss(x, weight, bias, target, **keywords):
+def check_loss(x, linear_weight, bias, target, **keywords):
     """Where we round the logits as eager does, chance decides whose total errs less.
 
     There the rows' losses are held to twice eager's error, and the total to their sum.
     """
     check = partial(assert_within_twice_eager, linear_cross_entropy, eager_loss)
-    tensors, reduction = (x, weight, bias, target), keywords.get("reduction", "mean")
+    tensors, reduction = (x, linear_weight, bias, target), keywords.get("reduction", "mean")
     is_cast = torch.is_autocast_enabled(x.device.type)
     dtype = torch.get_autocast_dtype(x.device.type) if is_cast else x.dtype
     is_fused = can_fuse(x.new_empty(0, dtype=dtype)) and not keywords.get("label_smoothing")

@@ -174,6 +174,29 @@ def token_cases(n, k):
             {},
             lambda t: (empty(t, n + 64)[:, :n], index(t), wide(1), None, None, index(1)),
         ),
+        "ordered rows": (
+            "_order_rows",
+            {"ignore_index": -100, "classes": n, "first_class": 0, "own_classes": n},
+            lambda t: (index(t).long(), None),
+        ),
+        "raised shifts": ("_raise_shifts", {}, lambda t: (wide(t), wide(t), wide(1), index(1))),
+        # These two take a chunk of a longer call.
+        "started terms": (
+            "_start_terms",
+            {},
+            lambda t: (
+                *(empty(t + 9, k), empty(n, k), bias, index(t).long(), index(t)),
+                *(wide(1), None, empty(t, n + 64)),
+            ),
+        ),
+        "row losses": (
+            "_row_losses_",
+            {"scale": 2.0, "z_loss": 0.1, "is_capped": True},
+            lambda t: (
+                *(index(t).long(), index(t), *(wide(t) for _ in range(6)), *[wide(t + 9)] * 2),
+                *(*(wide(t + 10) for _ in range(3)), empty(t, n + 64), empty(t, k)),
+            ),
+        ),
         "scaled rows": ("_scale_rows_", {}, lambda t: (empty(t, k), wide(t))),
         "scores": ("gemm", {}, lambda t: (empty(4, t, 64), empty(4, t, 64).mT)),
         "attention": ("gemm", {}, lambda t: (empty(4, t, t), empty(4, t, 64))),

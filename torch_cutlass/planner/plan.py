@@ -18,6 +18,7 @@ COPY, FINISH, CLEAR, QUANTIZE, EXPAND = "copy", "finish", "clear", "quantize", "
 ROUTE, TAKE, COMBINE, GATE = "route", "take", "combine", "gate"
 MIRROR, NIBBLES = "mirror", "nibbles"
 SOFTMAX, SCALE, ADAPTERS = "softmax", "scale", "adapters"
+ORDER, STARTS, SHIFTS, LOSSES = "order", "starts", "shifts", "losses"
 NORM, NORM_GRAD, HEADS = "norm", "norm_grad", "heads"
 LAUNCHER_ENTRIES = (
     NORM,
@@ -26,6 +27,10 @@ LAUNCHER_ENTRIES = (
     SOFTMAX,
     SCALE,
     ADAPTERS,
+    ORDER,
+    STARTS,
+    SHIFTS,
+    LOSSES,
     COPY,
     FINISH,
     CLEAR,

@@ -48,8 +48,9 @@ def row_weights(target: Tensor, class_weight: Tensor | None, settings: Settings)
     """What each row counts for in a mean."""
     if target.is_floating_point():
         return torch.ones_like(target.select(1, 0), dtype=torch.bool)
-    counts = torch.ones_like(target, dtype=torch.bool)
-    if settings.ignore_index is not None:
+    if settings.ignore_index is None:
+        counts = torch.ones_like(target, dtype=torch.bool)
+    else:
         counts = target.long() != settings.ignore_index
     if class_weight is None:
         return counts

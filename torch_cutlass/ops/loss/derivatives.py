@@ -56,7 +56,7 @@ class Loss(NamedTuple):
             return self.composed()
         if may_be_differentiated(self.x, self.weight, self.bias):
             return list(_record(*self))
-        return self.finished(self.sweep(_NOTHING))
+        return self.finished(self.sweep(_NOTHING), self.divisor())
 
     def composed(self) -> list[Tensor]:
         if self.settings.group:
@@ -64,19 +64,22 @@ class Loss(NamedTuple):
                 "a head that is split over the vocabulary has only first derivatives"
             )
         logits = logits_of(self.x, self.weight, self.bias, self.settings)
-        loss = self.reduced(losses_of(logits, self.target, self.class_weight, self.settings))
+        losses = losses_of(logits, self.target, self.class_weight, self.settings)
         moments = moments_of(logits, self.target, self.settings) if self.settings.moments else []
-        return [loss, *moments]
+        return [self.reduced(losses, self.divisor()), *moments]
 
-    def finished(self, results: Results) -> list[Tensor]:
-        return [self.reduced(results.loss), *results[1:4] * self.settings.moments]
+    def finished(self, results: Results, divisor: Tensor | None) -> list[Tensor]:
+        return [self.reduced(results.loss, divisor), *results[1:4] * self.settings.moments]
 
-    def reduced(self, losses: Tensor) -> Tensor:
+    def reduced(self, losses: Tensor, divisor: Tensor | None) -> Tensor:
         if not self.is_reduced:
             return losses
-        return losses.sum() / self.divisor() if self.reduction == "mean" else losses.sum()
+        return losses.sum() if divisor is None else losses.sum() / divisor
 
-    def divisor(self) -> Tensor:
+    def divisor(self) -> Tensor | None:
+        """Only a mean has one."""
+        if self.reduction != "mean":
+            return None
         weights = row_weights(self.target, self.class_weight, self.settings)
         return weights.sum(dtype=wide_dtype(self.x.dtype))
 
@@ -95,12 +98,11 @@ class Loss(NamedTuple):
         of_entropy: Tensor | None = None,
         is_backward: bool = False,
     ) -> Results:
-        """`of_loss` is the gradient of the result, and by default 1."""
+        """`of_loss` is the gradient of the rows' losses or of their sum, and by default 1."""
         x, own, settings = self.x, self.rounded(), self.settings
         if any(needs):
             if of_loss is None:
                 of_loss = x.new_full((), of_entropy is None, dtype=wide_dtype(x.dtype))
-            of_loss = of_loss / self.divisor() if self.reduction == "mean" else of_loss
             of_loss = of_loss.expand(x.shape[0])
         # Until the loss's own gradient scales it, fp16 lacks the range for the weight's.
         is_wide = x.dtype == torch.float16 or self.weight.dtype != x.dtype
@@ -119,11 +121,12 @@ class LinearSoftmax(torch.autograd.Function):
         needs_x = needs[0] and (is_summed or not loss.settings.moments)
         ctx.made = (needs_x, needs[1] and is_summed, needs[2] and is_summed)
         ctx.reduction, ctx.settings = loss.reduction, loss.settings
-        results = loss.sweep(ctx.made)
+        divisor = loss.divisor()
+        results = loss.sweep(ctx.made, None if divisor is None else divisor.reciprocal())
         values = loss[5:7] if ctx.made != needs else (None, None)
         ctx.save_for_backward(*loss[:5], *values, *results[4:])
         ctx.set_materialize_grads(False)
-        outputs = loss.finished(results)
+        outputs = loss.finished(results, divisor)
         ctx.mark_non_differentiable(*outputs[2:])
         return tuple(outputs)
 
@@ -147,6 +150,8 @@ class LinearSoftmax(torch.autograd.Function):
             gradients[:3] = _scaled(loss, is_usable, made, of_loss, in_place)
         missing = [x and y is None for x, y in zip(needs, gradients, strict=False)]
         if any(missing):
+            if of_loss is not None and (divisor := loss.divisor()) is not None:
+                of_loss = of_loss / divisor
             made = loss.sweep(missing, of_loss, of_entropy, is_backward=True)[4:]
             for index, x in enumerate(_scaled(loss, missing, made, None, is_plain_call(*made))):
                 gradients[index] = gradients[index] if x is None else x

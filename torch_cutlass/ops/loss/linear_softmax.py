@@ -5,12 +5,13 @@ product, so ignored rows cost next to nothing, and a CUDA graph replays with oth
 """
 
 from collections.abc import Iterator, Mapping, Sequence
+from functools import reduce
+from operator import or_
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ...compat import assert_on_device
 from ...planner.gpus import MIB
 from ...planner.matrices import ceil_div, round_up
 from ..dispatch.arithmetic import wide_dtype
@@ -18,13 +19,12 @@ from ..dispatch.autocast import cast_under_autocast
 from ..dispatch.autograd import detach_arguments
 from ..dispatch.flops import count_as_matmul
 from ..dispatch.library import declare, kernel
-from ..dispatch.shortcut import shortened
 from ..dispatch.storage import check_storage
-from ..grouped.rows import TAKE_ROWS
-from .heads import Chunk, FusedHead, Head, PlainHead, can_fuse
+from .heads import FusedHead, Head, PlainHead, Tokens, can_fuse
+from .order import Rows
 from .products import LIMITED_GEMM
 from .row_passes import SCALE_ROWS
-from .softmax import Pull, Rivals, Settings, Softmax
+from .softmax import Settings
 
 # `of_loss` and `of_entropy` are the gradients of each row's results. `needs` is for x, the weight
 # and the bias. If `skips_unpulled`, a row whose gradients are 0 counts as ignored.
@@ -40,6 +40,8 @@ LINEAR_SOFTMAX = declare(
 ROW_STEP = 256
 # Shorter chunks would spend too long on adding to the weight's gradient.
 LEAST_ROWS = 2048
+# Multiply-adds of a product. The host would fall behind shorter ones.
+LEAST_WORK = 1 << 39
 SMALL_BUFFER, USUAL_BUFFER, LARGEST_BUFFER = 512 * MIB, 1024 * MIB, 2048 * MIB
 # A bf16 gradient is rounded once for each chunk. With more, it is added up in FP32.
 MOST_ROUNDINGS = 4
@@ -47,8 +49,6 @@ MOST_ROUNDINGS = 4
 FP16_PEAK, FP16_X_PEAK = 1024, 16
 # The bias's gradient is a product with as many equal columns as TMA needs.
 BIAS_COLUMNS = 8
-
-_take_rows = shortened(TAKE_ROWS)
 
 
 class Results(NamedTuple):
@@ -83,6 +83,10 @@ class _Call(NamedTuple):
         return cls._make((*arguments[:count], Settings(*arguments[count:])))
 
     @property
+    def pulls(self) -> list[Tensor]:
+        return [x for x in (self.of_loss, self.of_entropy) if x is not None]
+
+    @property
     def wide(self) -> torch.dtype:
         return wide_dtype(self.x.dtype)
 
@@ -99,6 +103,7 @@ def chunk_rows(x: Tensor, classes: int, needs_weight: bool, is_wide: bool) -> in
         return max(ROW_STEP, size // (classes * x.itemsize) // ROW_STEP * ROW_STEP)
 
     rows = max(LEAST_ROWS, features * needs_weight, fitting(SMALL_BUFFER))
+    rows = max(rows, min(LEAST_WORK // max(1, classes * features), fitting(USUAL_BUFFER)))
     if needs_weight:
         rows = max(rows, ceil_div(tokens, MOST_ROUNDINGS))
     largest = min(max(2 * LEAST_ROWS, fitting(USUAL_BUFFER)), fitting(LARGEST_BUFFER))
@@ -108,109 +113,60 @@ def chunk_rows(x: Tensor, classes: int, needs_weight: bool, is_wide: bool) -> in
     return round_up(max(1, ceil_div(tokens, count)), ROW_STEP)
 
 
-class _Rows:
-    """The call's rows, with those that count moved to the front."""
-
-    def __init__(self, call: _Call) -> None:
-        target, settings, tokens = call.target.long(), call.settings, len(call.target)
-        counts = torch.ones_like(target, dtype=torch.bool)
-        if settings.ignore_index is not None:
-            counts = target != settings.ignore_index
-        held = target.clamp(0, settings.classes - 1)
-        _check_range(target, counts & (held != target))
-        if call.skips_unpulled:
-            pulls = [x != 0 for x in (call.of_loss, call.of_entropy) if x is not None]
-            counts &= pulls[0] | pulls[-1]
-        ends = counts.cumsum(0)
-        self._count, self._places = ends[-1:], (ends - 1).where(counts, tokens)
-        # The call's row at each place, or -1.
-        numbers = torch.arange(tokens, device=target.device)
-        self.order = target.new_full((tokens + 1,), -1).scatter_(0, self._places, numbers)[:-1]
-        self.counts, self.target = self.order >= 0, held[self.order]
-
-    def moved(self, x: Tensor) -> Tensor:
-        return x[self.order].where(self.counts, 0)
-
-    def restored(self, parts: Sequence[Tensor]) -> Tensor:
-        """In the call's order, with zeros for the rows that do not count."""
-        return torch.cat([*parts, parts[0].new_zeros(1)])[self._places]
-
-    def chunks(self, call: _Call, rows: int) -> Iterator[tuple[slice, Chunk]]:
-        own = self.target - call.settings.first_class
-        target = own.where(self.counts & (own >= 0) & (own < len(call.weight)), -1).int()
-        starts = torch.arange(0, len(target), rows, device=target.device)
-        # Four to a chunk, so that each is aligned alike, and the launcher sees one kind of call.
-        limits = (self._count - starts).clamp_(min=0).int()[:, None].repeat(1, 4)
-        for index, limit in enumerate(limits[:, :1]):
-            part = slice(index * rows, (index + 1) * rows)
-            x = _take_rows(call.x, self.order[part])
-            yield part, Chunk(x, target[part], self.counts[part], limit)
-
-
-def _check_range(target: Tensor, is_outside: Tensor) -> None:
-    if not target.is_cpu:
-        assert_on_device(~is_outside.any(), "cutlass: a target is out of bounds")
-    elif is_outside.any():
-        raise IndexError(f"Target {int(target[is_outside][0])} is out of bounds.")
-
-
 class _Gradients:
     """Takes each chunk's gradient back through the product."""
 
-    def __init__(self, call: _Call, rows: _Rows, chunks: int) -> None:
-        self._call, self._rows, self._is_first = call, rows, True
+    def __init__(self, call: _Call, rows: Rows, chunks: int) -> None:
+        self._call = call
         (tokens, features), (needs_x, needs_weight, needs_bias) = call.x.shape, call.needs
-        self._factors: list[Tensor] = []
-        # Its last row takes those that do not count.
+        self.factor = call.x.new_zeros(tokens + 1, dtype=call.wide)
         self._x = call.x.new_zeros(tokens + 1, features) if needs_x else None
-        self._targets = rows.order.remainder(tokens + 1)
+        self._words = None if self._x is None else _as_words(self._x)
         dtype = call.wide if chunks > MOST_ROUNDINGS else call.gradient_dtype
         self._weight = call.x.new_empty(call.weight.shape, dtype=dtype) if needs_weight else None
-        shape = len(call.weight), BIAS_COLUMNS
+        shape = call.weight.shape[0], BIAS_COLUMNS
         self._bias = call.x.new_empty(shape, dtype=call.wide) if needs_bias else None
 
-        assert call.of_loss is not None
-        pulls = [x for x in (call.of_loss, call.of_entropy) if x is not None]
-        self.pulls = [rows.moved(x) * call.settings.logit_scale for x in pulls]
-        self._unit, self._alpha = call.x.new_ones((), dtype=call.wide), 1.0
+        scale = call.settings.logit_scale
+        self.pulls = [x if scale == 1 else x * scale for x in call.pulls]
+        # In fp16, the pulls count in this unit.
+        self._unit: Tensor | None = None
+        self._alpha = 1.0
         if call.x.dtype == torch.float16:
-            largest = torch.cat(self.pulls).abs_().amax()
+            largest = torch.cat([rows.taken(x) for x in self.pulls]).abs_().amax()
             if call.class_weight is not None:
                 largest *= call.class_weight.abs().amax()
             self._unit, self._alpha = (largest / FP16_PEAK).clamp_(1e-30), FP16_X_PEAK / FP16_PEAK
             self.pulls = [x / self._unit for x in self.pulls]
 
-    def add(self, head: Head, chunk: Chunk, part: slice, rivals: Rivals, pull: Pull) -> None:
-        matrix, factor = head.gradient(chunk, rivals, pull)
-        call, limit = self._call, chunk.gemm_limit
-        self._factors.append(chunk.counts.to(call.wide) if factor is None else factor)
-        if self._x is not None:
-            rows = torch.empty_like(chunk.x)
-            LIMITED_GEMM(rows, matrix, call.weight, None, limit, axis="m", alpha=self._alpha)
-            _as_words(self._x).index_copy_(0, self._targets[part], _as_words(rows))
-        if self._is_first and limit is not None:
-            limit = limit.clamp(min=1)  # Even with no rows, the sums must be written.
-        keywords = {"axis": "k", "beta": float(not self._is_first)}
+    def add(self, head: Head, rows: Rows, x: Tensor, is_first: bool) -> None:
+        """It overwrites `x`, which the head returned."""
+        call = self._call
+        limit = depth = rows.gemm_limit
+        if is_first and limit is not None and any(call.needs[1:]):
+            depth = limit.clamp(min=1)  # Even with no rows, the sums must be written.
+        keywords = {"axis": "k", "beta": float(not is_first)}
         if self._weight is not None:
-            if factor is not None:
-                SCALE_ROWS(chunk.x, factor)
-            LIMITED_GEMM(self._weight, matrix.t(), chunk.x, None, limit, **keywords)
+            LIMITED_GEMM(self._weight, head.transposed, x, None, depth, **keywords)
         if self._bias is not None:
-            columns = self._factors[-1].to(matrix.dtype)[:, None].repeat(1, BIAS_COLUMNS)
-            LIMITED_GEMM(self._bias, matrix.t(), columns, None, limit, **keywords)
-        self._is_first = False
+            columns = self.factor[rows.order].to(x.dtype)[:, None].repeat(1, BIAS_COLUMNS)
+            LIMITED_GEMM(self._bias, head.transposed, columns, None, depth, **keywords)
+        if self._words is not None:
+            LIMITED_GEMM(x, head.matrix, call.weight, None, limit, axis="m", alpha=self._alpha)
+            rows.put(self._words, _as_words(x))
 
     def results(self) -> Iterator[tuple[str, Tensor]]:
-        call = self._call
+        unit = self._unit
         if self._x is not None:
+            factor = self.factor[:-1]
             yield "grad_x", self._x[:-1]
-            yield "factor", self._rows.restored(self._factors) * (self._unit / self._alpha)
+            yield "factor", factor if unit is None else factor * (unit / self._alpha)
         if self._weight is not None:
-            if call.x.dtype == torch.float16:
-                SCALE_ROWS(self._weight, self._unit.expand(len(self._weight)))
-            yield "grad_weight", self._weight.to(call.gradient_dtype)
+            if unit is not None:
+                SCALE_ROWS(self._weight, unit.expand(len(self._weight)))
+            yield "grad_weight", self._weight.to(self._call.gradient_dtype)
         if self._bias is not None:
-            yield "grad_bias", self._bias[:, 0] * self._unit
+            yield "grad_bias", self._bias[:, 0] * (1 if unit is None else unit)
 
 
 def _as_words(x: Tensor) -> Tensor:
@@ -218,48 +174,50 @@ def _as_words(x: Tensor) -> Tensor:
     return x.view(torch.int64) if x.numel() and x.shape[1] % 4 == 0 else x
 
 
+def _tokens_of(call: _Call, gradients: _Gradients | None) -> Tokens:
+    x, weights = call.x, call.class_weight
+    if weights is not None:
+        weights = weights[call.target.long().clamp(0, len(weights) - 1)]
+    pulls = gradients.pulls if gradients else []
+    of_loss, of_entropy, *_ = *pulls, None, None
+    dtypes = call.wide, *(call.wide, call.wide, torch.bool) * call.settings.moments
+    loss, *moments = (x.new_zeros(x.shape[0] + 1, dtype=dtype) for dtype in dtypes)
+    factor = gradients.factor if gradients else None
+    return Tokens(x, weights, of_loss, of_entropy, loss, moments, factor)
+
+
+def _head_of(call: _Call, tokens: Tokens, length: int) -> Head:
+    operands = tokens, call.weight, call.bias, call.settings
+    is_fused = can_fuse(call.weight) and not call.settings.label_smoothing
+    is_fused &= call.of_entropy is None
+    head = FusedHead(*operands) if is_fused else PlainHead(*operands, call.class_weight)
+    if any(call.needs) or not is_fused:
+        head.allocate(min(length, call.x.shape[0]))
+    return head
+
+
 def sweep(*arguments: Any) -> Results:
     call = _Call.of(arguments)
-    x, weight, settings = call.x, call.weight, call.settings
+    x, settings = call.x, call.settings
     check_storage("linear_cross_entropy", **call._asdict())
-    if not len(x):
+    if not (count := x.shape[0]):
         return Results._make(each.zero_() for each in _allocated(call))
-    rows, (_, needs_weight, needs_bias) = _Rows(call), call.needs
-    class_weight = call.class_weight
-    weights = None if class_weight is None else class_weight[rows.target]
-    weight_sum: Tensor | int = settings.classes
-    if class_weight is not None and settings.label_smoothing:
-        weight_sum = class_weight.sum()
-        class_weight = class_weight.narrow(0, settings.first_class, len(weight))
-
-    head: Head
-    if can_fuse(weight) and not settings.label_smoothing and call.of_entropy is None:
-        head = FusedHead(weight, call.bias, settings)
-    else:
-        head = PlainHead(
-            weight, call.bias, settings, class_weight if settings.label_smoothing else None
-        )
-    length = chunk_rows(x, settings.largest_share, needs_weight, call.gradient_dtype == call.wide)
-    gradients = _Gradients(call, rows, ceil_div(len(x), length)) if any(call.needs) else None
-    if gradients or isinstance(head, PlainHead):
-        head.allocate(min(length, len(x)))
-
-    parts: list[list[Tensor]] = []
-    for part, chunk in rows.chunks(call, length):
-        if not parts and isinstance(head, FusedHead) and (needs_weight or needs_bias):
-            head.clear(chunk)
-        rivals, own_weights = head.rivals(chunk), None if weights is None else weights[part]
-        softmax = Softmax(rivals, settings, settings.moments or call.of_entropy is not None)
-        parts.append([softmax.loss(own_weights, weight_sum)])
-        if settings.moments:
-            parts[-1] += softmax.entropy, softmax.mean_logit(), softmax.is_top()
+    is_wanted = reduce(or_, (each != 0 for each in call.pulls)) if call.skips_unpulled else None
+    rows = Rows.of(call.target, is_wanted, settings, call.weight.shape[0])
+    length = chunk_rows(x, settings.largest_share, call.needs[1], call.gradient_dtype == call.wide)
+    gradients = _Gradients(call, rows, ceil_div(count, length)) if any(call.needs) else None
+    tokens = _tokens_of(call, gradients)
+    head = _head_of(call, tokens, length)
+    for start in range(0, count, length):
+        chunk = rows.chunk(start, length)
+        head.shorten(count - start)
+        taken = head.run(chunk, start == 0, call.needs)
         if gradients:
-            of_loss, of_entropy, *_ = *(each[part] for each in gradients.pulls), None
-            pull = softmax.pull(of_loss, of_entropy, own_weights, weight_sum)
-            gradients.add(head, chunk, part, rivals, pull)
-    head.buffer = None
+            gradients.add(head, chunk, taken, start == 0)
+    del head  # Its buffer is not to lie beside the rounded gradient.
 
-    found = dict(zip(Results._fields, map(rows.restored, zip(*parts, strict=True)), strict=False))
+    of_rows = (each[:-1] for each in (tokens.loss, *tokens.moments))
+    found = dict(zip(Results._fields, of_rows, strict=False))
     found.update(gradients.results() if gradients else ())
     return Results._make(
         found[name] if name in found else x.new_empty(0) for name in Results._fields

@@ -103,22 +103,25 @@ def _scaled(x: Tensor, factor: Tensor) -> list[Tensor]:
     return []
 
 
-def _pass(entry: str, matrix: View, *results: str, **vectors: View | None) -> LauncherProblem:
+def _pass(
+    entry: str, role: str, matrix: View, *results: str, **vectors: View | None
+) -> LauncherProblem:
     from ...planner.launcher.softmax import RowPass
 
-    return RowPass(entry, matrix, vectors, results)
+    forms = dict.fromkeys(results, (matrix.dtype.accumulator, matrix.shape[:1]))
+    return RowPass(entry, {role: matrix, **vectors}, {"n": matrix.shape[1]}, forms)
 
 
 implement(
     SOFTMAX_STATISTICS,
     _check_softmax,
     _statistics,
-    lambda logits, **vectors: _pass(SOFTMAX, logits, *_STATISTICS, **vectors),
+    lambda logits, **vectors: _pass(SOFTMAX, "logits", logits, *_STATISTICS, **vectors),
 )
 implement(
     SOFTMAX_GRADIENT,
     _check_softmax,
     _gradient,
-    lambda logits, **vectors: _pass(SOFTMAX, logits, **vectors),
+    lambda logits, **vectors: _pass(SOFTMAX, "logits", logits, **vectors),
 )
-implement(SCALE_ROWS, _check_scale, _scaled, lambda x, factor: _pass(SCALE, x, factor=factor))
+implement(SCALE_ROWS, _check_scale, _scaled, lambda x, factor: _pass(SCALE, "x", x, factor=factor))
