@@ -38,6 +38,8 @@ class EmulatedGpu(TorchDispatchMode):
             "build_of": lambda kernel: self.build,
             "verify_in_children": verify_here,
             "kernels": lambda: list(specs),
+            # Those in the user's cache may be rebuilt meanwhile, by another test too.
+            "added_packs": list,
         }
         for module in (verify_results, devices, packs, *commands):
             for name in stand_ins.keys() & vars(module).keys():
