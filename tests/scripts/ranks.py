@@ -6,6 +6,7 @@ import traceback
 from copy import deepcopy
 from datetime import timedelta
 from functools import partial
+from importlib.util import find_spec
 from itertools import permutations, product
 from unittest.mock import patch
 
@@ -29,7 +30,6 @@ from tests.support.every_op import (
     results_and_loss_gradients,
 )
 from tests.support.grouped_op_cases import of_floats
-from tests.support.hf_models import VOCABULARY, build
 from tests.support.loss_cases import eager_loss, head_operands, with_gradients
 from tests.support.quantized_cases import Scaled, Weight
 from tests.support.reference import as_tuple
@@ -492,6 +492,8 @@ def lazy_logits_under_fsdp2_and_ddp(mesh):
 
 def a_transformer_stays_fused_under_fsdp2_and_ddp(mesh):
     """Each rank has its own rows of the batch. `convert` comes before the wrapping, or after."""
+    from tests.support.hf_models import VOCABULARY, build
+
     plain = build("llama", width=32).to(mesh.device_type).train()
     tokens = torch.randint(VOCABULARY, (4, 6), device=mesh.device_type)
     own = tokens.chunk(mesh.size())[mesh.get_rank()]
@@ -523,7 +525,8 @@ def a_transformer_stays_fused_under_fsdp2_and_ddp(mesh):
 
 
 SCENARIOS = [
-    a_transformer_stays_fused_under_fsdp2_and_ddp,
+    # `make test-newest` runs without transformers.
+    *([a_transformer_stays_fused_under_fsdp2_and_ddp] if find_spec("transformers") else []),
     lazy_logits_under_fsdp2_and_ddp,
     a_loss_with_a_head_that_is_split_over_the_vocabulary,
     a_loss_under_fsdp2,
