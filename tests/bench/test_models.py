@@ -60,7 +60,8 @@ def test_both_sides_of_a_row_take_the_same_first_step(name, make_side):
 
 
 @pytest.mark.parametrize("name", ["llama1b-trainer", "llama1b-sft"])
-def test_a_trainer_is_timed(name, make_side):
+def test_a_trainer_is_timed(name, make_side, monkeypatch):
+    monkeypatch.setattr("gc.collect", int)  # Late in the suite, each takes a second.
     ours, theirs = (make_side(tiny(name), route) for route in ("convert", "eager"))
     try:
         assert models.disagreement(ours.warm_up()[0], theirs.warm_up()[0]) is None

@@ -51,6 +51,7 @@ def trainer_of(kind, model, tokens, **settings):
     )
 
 
+@patch("gc.collect", int)  # Late in the suite, each of a trainer's collections takes a second.
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(
     ("lora", "checkpoints", "parts"), [(0, 0, 1), (0, 1, 2), (1, 1, 1), (1, 0, 2)]
