@@ -116,8 +116,8 @@ def _merge_readers(x: Node, settings: Settings, outcomes: list[Outcome]) -> None
         return
     packed = _call(first, PROJECT, x, [*found.values()])
     with x.graph.inserting_before(first):
-        parts = x.graph.call_method("split", (packed, tuple(widths), -1))
-        slices = [x.graph.call_method("__getitem__", (parts, i)) for i in range(3)]
+        pieces = x.graph.call_method("split", (packed, tuple(widths), -1))
+        slices = [x.graph.call_method("__getitem__", (pieces, i)) for i in range(3)]
         # A slice that is saved would keep all three alive.
         copies = [
             x.graph.call_method("clone", (y,), {"memory_format": torch.contiguous_format})
