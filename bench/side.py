@@ -94,8 +94,8 @@ class Side:
     def seconds_per_step(self) -> float:
         if isinstance(self.workload, InTrainer):
             return self.workload.seconds_per_step()
-        if len(self.row.routes) > 2:
-            self.step()  # It takes back the memory that `_rest` gave up.
+        for _ in range(WARM_UP_STEPS if len(self.row.routes) > 2 else 0):
+            self.step()  # These take back the memory that `_rest` gave up.
         self.workload.rewind()
         self._synchronize()
         start = perf_counter()
@@ -107,10 +107,12 @@ class Side:
         return seconds
 
     def _rest(self) -> None:
-        """The activations of more than two sides would not fit together."""
+        """More than two sides would not fit together with their activations and Adam's state."""
         self._synchronize()
         if len(self.row.routes) > 2:
-            self.workload.model.zero_grad()
+            assert isinstance(self.workload, Training)
+            self.workload.optimizer.zero_grad()
+            self.workload.optimizer.state.clear()
             torch.cuda.empty_cache()
 
     def costs(self) -> tuple[int | None, float | None]:

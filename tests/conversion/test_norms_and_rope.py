@@ -128,6 +128,12 @@ def test_a_row_of_zeros_and_an_outlier(forward, device):
     torch.testing.assert_close(ours(x), theirs(x), rtol=2e-3, atol=1e-5)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_the_default_eps_is_pytorchs(dtype, device):
+    models = pair(lambda self, x: F.rms_norm(x, (WIDTH,), self.weight), device, dtype)
+    assert "_normalize" in assert_same(*models, rows(device, dtype), limit=0.01)
+
+
 def test_a_norm_that_no_longer_fits_runs_its_own_code(device):
     models = pair(_llama, device)
     for change in ({"eps": 0.5}, {"weight": nn.Parameter(torch.randn(5, 1, device=device))}):

@@ -21,7 +21,12 @@ _NATIVE = (["layer_norm"], ["rms_norm"])
 # Below this many elements, PyTorch's own single kernel costs the host less than ours saves.
 _LEAST_FOR_NATIVE = 1 << 22
 _ANY_WIDTH = 16
-_DEFAULT_EPS = 1e-5  # Of `F.layer_norm`.
+# The default of `F.layer_norm`, and that of `F.rms_norm` in FP64 and in the dtypes that we take.
+_LAYER_EPS, _PROBED_EPS, _RMS_EPS = (
+    1e-5,
+    torch.finfo(torch.float64).eps,
+    torch.finfo(torch.float32).eps,
+)
 
 
 class Finding(NamedTuple):
@@ -116,7 +121,7 @@ def _identify(formula: Formula, width: int, count: int) -> Finding | None:
     if count > 2 or (values := formula.probe(x, *leaves)) is None:
         return None
     places = dict.fromkeys(permutations([*range(count), None, None][:2]))
-    epsilons = [*(x for x in formula.numbers if 0 < x < 1), _DEFAULT_EPS]
+    epsilons = [*(x for x in formula.numbers if 0 < x < 1), _LAYER_EPS, _PROBED_EPS]
     for (weight, bias), eps, centers, offset in product(
         places, epsilons, (False, True), (0.0, 1.0)
     ):
@@ -124,7 +129,7 @@ def _identify(formula: Formula, width: int, count: int) -> Finding | None:
         y = y * (y.square().mean(-1, keepdim=True) + eps).rsqrt()
         y = y if weight is None else y * (offset + leaves[weight])
         if agree(values, y if bias is None else y + leaves[bias]):
-            return Finding(weight, bias, eps, centers, offset)
+            return Finding(weight, bias, eps if eps in epsilons[:-1] else _RMS_EPS, centers, offset)
     return None
 
 
