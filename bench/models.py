@@ -101,9 +101,10 @@ def measure_models(
             return stack.enter_context(closing(remote))
 
         started = {name: {x: start(name, x) for x in row.routes} for name, row in rows.items()}
+        # A side that is still preparing would take the host and the GPU from one that is timed.
+        for side in (side for sides in started.values() for side in sides.values()):
+            side.answer()
         for name, sides in started.items():
-            for side in sides.values():
-                side.answer()
             with FileLock(lock):
                 results = list(_take_turn(name, rows[name], sides, rounds))
             for side in sides.values():

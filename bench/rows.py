@@ -10,7 +10,8 @@ RIVALS = {"convert": ("eager", "compile", "liger"), "backend": ("compile",)}
 COMPILED = ("backend", "compile")
 _CONVERT, _BACKEND = ("convert", "eager"), COMPILED
 _BOTH = ("convert", *COMPILED)
-_EVERY = (*_BOTH, "eager", "liger")
+_WITH_EAGER = (*_BOTH, "eager")
+_EVERY, _LIGER = (*_WITH_EAGER, "liger"), ("convert", "liger")
 
 
 @dataclass(frozen=True)
@@ -104,8 +105,7 @@ _GEMMA3_1B = (
     },
 )
 
-# In the order of their turns. Those that compile soonest come first, and have freed their weights
-# by the time that the rows which need the most memory run.
+# In the order of their turns.
 ROWS = {
     **{
         f"decode{batch}-{method}": Row(*_LLAMA3_8B_4_LAYERS, routes, batch, 256, 50, "decoding")
@@ -114,8 +114,8 @@ ROWS = {
     },
     "gpt2-convert": Row(*_GPT2, _CONVERT, batch=16, length=1024, steps=2),
     "llama8b": Row(*_LLAMA3_8B_4_LAYERS, _BOTH, batch=4, length=2048, steps=2),
-    "qwen3-moe": Row(*_QWEN3_30B_2_LAYERS, _EVERY, batch=4, length=2048, steps=3),
-    "gpt-oss": Row(*_GPT_OSS_20B_2_LAYERS, _EVERY, batch=4, length=1024, steps=3),
+    "qwen3-moe": Row(*_QWEN3_30B_2_LAYERS, _WITH_EAGER, batch=4, length=2048, steps=3),
+    "gpt-oss": Row(*_GPT_OSS_20B_2_LAYERS, _WITH_EAGER, batch=4, length=1024, steps=3),
     "vit-backend": Row("ViTForImageClassification", {"num_labels": 1000}, _BACKEND, 128, None, 3),
     "bert-backend": Row("BertForMaskedLM", {}, _BACKEND, batch=32, length=512, steps=3),
     "gpt2-backend": Row(*_GPT2, _BACKEND, batch=16, length=1024, steps=3),
@@ -124,9 +124,11 @@ ROWS = {
     "llama1b-lora": Row(*_LLAMA3_1B, _BOTH, batch=4, length=2048, steps=3, weights="lora"),
     "qwen3": Row(*_QWEN3_06B, _EVERY, batch=4, length=2048, steps=3),
     "gemma3": Row(*_GEMMA3_1B, _EVERY, batch=2, length=2048, steps=3),
-    "llama1b-trainer": Row(*_LLAMA3_1B, ("convert", "liger"), 4, 2048, 3, "Trainer"),
-    "llama1b-sft": Row(*_LLAMA3_1B, ("convert", "liger"), 4, 2048, 3, "SFTTrainer"),
-    # These depend most on the host, so they wait until nothing compiles.
+    "llama1b-trainer": Row(*_LLAMA3_1B, _LIGER, 4, 2048, 3, "Trainer"),
+    "llama1b-sft": Row(*_LLAMA3_1B, _LIGER, 4, 2048, 3, "SFTTrainer"),
+    # Apart from the rows above, since Liger's first step on experts can take minutes.
+    "qwen3-moe-liger": Row(*_QWEN3_30B_2_LAYERS, _LIGER, batch=4, length=2048, steps=3),
+    "gpt-oss-liger": Row(*_GPT_OSS_20B_2_LAYERS, _LIGER, batch=4, length=1024, steps=3),
     "llama-lengths": Row(*_LLAMA3_1B, _CONVERT, batch=4, length=1024, steps=8, shortest=256),
     "bert-lengths": Row("BertModel", {}, _CONVERT, 32, 512, 16, "inference", shortest=64),
 }

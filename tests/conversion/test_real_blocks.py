@@ -1,6 +1,7 @@
 """Blocks of a pretrained model, whose activations have outliers, in each precision."""
 
 import os
+from collections import Counter
 from copy import deepcopy
 
 import pytest
@@ -10,6 +11,8 @@ from tests.installs import precisions, real_blocks
 from tests.support.cases import Calls, wide
 from tests.support.hf_models import converted_copy
 from torch_cutlass import conversion_report
+
+DRAWS = 6
 
 
 @pytest.fixture(scope="module")
@@ -45,17 +48,20 @@ def loss_and_gradients(module, x, grad):
 
 @pytest.mark.parametrize("index", range(len(real_blocks.INDICES)))
 def test_the_loss_and_every_gradient_of_a_fused_block(blocks, index, device):
-    _, module, x, grad = blocks[index]
-    exact = loss_and_gradients(deepcopy(module).double(), x.double(), grad)
-    module, x = deepcopy(module).to(device), x.to(device)
+    """A few outliers make up most of a norm's gradient, so one input's error is largely luck."""
+    _, module, given, grad = blocks[index]
+    exact, module = deepcopy(module).double(), deepcopy(module).to(device)
     converted = converted_copy(module)
     assert not conversion_report(converted).names("left")
     with Calls() as calls:
-        converted(x)
+        converted(given.to(device))
     assert [calls.names.count(name) for name in ("_normalize", "_prepare_heads")] == [2, 1]
-    ours, eager = (loss_and_gradients(each, x, grad) for each in (converted, module))
-    ratios = {
-        name: ((ours[name] - truth).norm() / (eager[name] - truth).norm()).item()
-        for name, truth in exact.items()
-    }
-    assert all(ratio <= 2 for ratio in ratios.values()), ratios
+    ours, eager = Counter(), Counter()
+    for draw in range(DRAWS):
+        x = (given * (1 + 2e-3 * bool(draw) * torch.randn(given.shape))).bfloat16()
+        truth = loss_and_gradients(exact, x.double(), grad)
+        for squares, each in ((ours, converted), (eager, module)):
+            for name, value in loss_and_gradients(each, x.to(device), grad).items():
+                squares[name] += (value - truth[name]).square().sum().item()
+    ratios = {name: (ours[name] / eager[name]) ** 0.5 for name in truth}
+    assert {name: ratio for name, ratio in ratios.items() if not ratio <= 2} == {}
