@@ -5,10 +5,9 @@ from typing import Any
 
 from torch import Tensor, float32, nn
 
-from ...compat import has_hooks
 from ...ops.fused.projections import Adapter, Projection, project
 from .choice import is_dense, why_keep
-from .interception import Replacement, genuine, why_all_are_intercepted
+from .interception import Replacement, genuine, only_runs_forward, why_all_are_intercepted
 from .layers import ConvertedConv1D, ConvertedLinear
 
 
@@ -26,7 +25,6 @@ class ConvertedLora(Replacement):
 
 _LINEAR, _CONV1D, _LORA = ConvertedLinear.forward, ConvertedConv1D.forward, ConvertedLora.forward
 _DROPOUT, _IDENTITY = genuine(nn.Dropout, "forward"), genuine(nn.Identity, "forward")
-_CALL = nn.Module.__call__
 
 
 def is_projection(module: Any) -> bool:
@@ -56,7 +54,7 @@ def why_not_adapted(layer: ConvertedLora) -> str | None:
         return adapter
     if not is_projection(layer):
         return "its base layer does more than multiply"
-    return None if _only_run_forward(parts) else "one of its parts is hooked or patched"
+    return None if only_runs_forward(*parts) else "one of its parts is hooked or patched"
 
 
 def _base_of(module: Any) -> Any:
@@ -82,14 +80,7 @@ def _read(layers: Sequence[Any], x: Tensor, called: list[Any]) -> list[Projectio
             return None
         allowed = settings
         found.append(Projection(weight, bias, adapter))
-    return found if _only_run_forward(called) and not why_all_are_intercepted() else None
-
-
-def _only_run_forward(modules: Sequence[nn.Module]) -> bool:
-    for module in modules:
-        if "forward" in module.__dict__ or type(module).__call__ is not _CALL:
-            return False
-    return not has_hooks(*modules)
+    return found if only_runs_forward(*called) and not why_all_are_intercepted() else None
 
 
 def _plain(layer: Any) -> tuple[Tensor, Tensor | None] | None:
