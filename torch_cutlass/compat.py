@@ -483,7 +483,9 @@ ATEN_SCALED_GROUPED_MM = _aten("_scaled_grouped_mm")
 
 inductor = _Late(
     'backend="cutlass"',
+    ConcatKernel="torch._inductor.ir:ConcatKernel",
     CustomGraphPass="torch._inductor.custom_graph_pass:CustomGraphPass",
+    TensorBox="torch._inductor.ir:TensorBox",
     V="torch._inductor.virtualized:V",
     Wrapper="torch:_TorchCompileInductorWrapper",
     as_storage_and_layout="torch._inductor.ir:as_storage_and_layout",

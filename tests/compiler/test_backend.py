@@ -224,3 +224,17 @@ def test_a_mode_reaches_inductor():
     with interpreted(), spy:
         compiled(mlp, None, mode="reduce-overhead")(*mlp_arguments())
     assert seen == [True]
+
+
+@pytest.mark.parametrize("is_dynamic", [False, True])
+def test_inductor_writes_the_gradients_of_q_k_and_v_side_by_side(is_dynamic, device):
+    def heads(x, q, k, v):
+        projected = F.linear(x, q), F.linear(x, k), F.linear(x, v)
+        return tuple(y.T.sin() for y in projected)
+
+    inputs = [torch.randn(rows, 16, device=device).bfloat16() / 4 for rows in (40, 16, 8, 8)]
+    inputs = [x.requires_grad_() for x in inputs]
+    if is_dynamic:
+        torch._dynamo.mark_dynamic(inputs[0], 0)
+    assert_as_accurate(compiled(heads), heads, *inputs)
+    assert fusions("forward")["qkv"] == 3

@@ -9,7 +9,14 @@ import torch
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
-from tests.support.compiling import REPLACE_ALL, compiled, fusions, interpreted
+from tests.support.compiling import (
+    REPLACE_ALL,
+    assert_as_accurate,
+    calls,
+    compiled,
+    fusions,
+    interpreted,
+)
 from tests.support.hf_models import assert_as_accurate_as, batch_for, build
 
 pytestmark = pytest.mark.usefixtures("graphs")
@@ -51,6 +58,10 @@ def three(x, q, k, v):
     return F.linear(x, q), F.linear(x, k), F.linear(x, v).view(-1)
 
 
+def bent(*inputs):
+    return tuple(y.sin() for y in three(*inputs))
+
+
 def changed_between(x, q, k, v):
     first = F.linear(y := x.clone(), q.detach())
     y.mul_(2)
@@ -88,3 +99,9 @@ def test_only_what_is_safe_is_merged(function, skipped, found):
     )
     torch.testing.assert_close(actual, expected, rtol=1e-3, atol=1e-3)
     assert {key: n for key, n in fusions("forward").items() if key in ("qkv", "lora")} == found
+
+
+def test_the_gradients_of_q_k_and_v_are_stored_apart(graphs):
+    inputs = [torch.randn(rows, 16).bfloat16().requires_grad_() for rows in (5, 16, 8, 8)]
+    assert_as_accurate(compiled(bent), bent, *inputs)
+    assert [calls(graph)["concatenate"] for graph in graphs] == [0, 1]

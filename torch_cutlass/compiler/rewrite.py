@@ -11,6 +11,7 @@ from ..ops.dense.gemm import GEMM
 from .activations import fuse_activation, fuse_gate
 from .addends import fuse_addends
 from .alignment import align_operands
+from .concatenation import store_parts_apart
 from .derived import fuse_derived
 from .elementwise import Subgraph
 from .gradients import fuse_gradient
@@ -49,6 +50,8 @@ def rewrite(graph: Graph, settings: Settings) -> None:
     products = list(descriptions)
     _fuse(products, dependents(tangents), settings)
     align_operands(products)
+    if tangents:
+        store_parts_apart(graph)
     for product, description in descriptions.items():
         record(Outcome(direction, description, None, tuple(product.fused), tuple(product.unfused)))
 
