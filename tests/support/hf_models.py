@@ -68,10 +68,10 @@ def assert_near(actual, expected, limit):
     assert (wide(actual) - wide(expected)).norm() <= limit * wide(expected).norm()
 
 
-def quantized(model, precision):
+def quantized(model, precision, **settings):
     """For "int4", it swaps the layers that a precision would take."""
     if precision != "int4":
-        return torch_cutlass.convert(model, precision)
+        return torch_cutlass.convert(model, precision, **settings)
     report = torch_cutlass.conversion_report(torch_cutlass.convert(deepcopy(model), "fp8"))
     for name in report.names("fp8"):
         layer = torch_cutlass.nn.Int4Linear.from_linear(model.get_submodule(name), group_size=32)

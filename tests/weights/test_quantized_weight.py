@@ -306,7 +306,8 @@ def test_zero_points_are_never_dropped():
 @pytest.mark.parametrize("precision", ["fp8_inference", "int4"])
 @pytest.mark.parametrize("offload_buffers", [False, True])
 def test_offloading_gives_the_same_results(precision, offload_buffers, device):
-    model = quantized(build("llama", 64, 1).to(device), precision)
+    # Offloading hooks q and k, which ends their fusion with RoPE, and so moves its rounding.
+    model = quantized(build("llama", 64, 1).to(device), precision, skip_fusions=["rope"])
     expected = logits_of(model)
     accelerate.cpu_offload(model.cpu(), device, offload_buffers=offload_buffers)
     with torch.no_grad():
