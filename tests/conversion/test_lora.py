@@ -11,7 +11,7 @@ from tests.support.cases import Calls
 from tests.support.hf_models import build
 from torch_cutlass import conversion_report, convert
 from torch_cutlass.nn.converted.adapters import fuse_adapters
-from torch_cutlass.nn.converted.projections import features, is_projection, projections
+from torch_cutlass.nn.converted.projections import is_projection, projections
 
 peft = pytest.importorskip("peft")
 X = torch.linspace(-2, 2, 96, dtype=torch.float64).view(2, 3, 16).sin()
@@ -113,7 +113,7 @@ def test_a_block_reads_the_layer_unless_it_is_hooked():
     assert projection.adapter.b is layer.lora_B["default"].weight
     assert projection.adapter[2:] == (2, 0)
     layer.register_forward_hook(lambda *_: None)
-    assert (projections([layer], X), is_projection(layer), features(layer)) == (None, True, 24)
+    assert (projections([layer], X), is_projection(layer)) == (None, True)
 
 
 def test_one_graph():

@@ -32,13 +32,6 @@ def is_projection(module: Any) -> bool:
     return _plain(_base_of(module)) is not None
 
 
-def features(module: nn.Module) -> int:
-    """The output features of a module that `is_projection`."""
-    found = _plain(_base_of(module))
-    assert found is not None
-    return found[0].shape[0]
-
-
 def projections(layers: Sequence[Any], x: Tensor) -> list[Projection] | None:
     """What each layer would multiply by, or None if any must be called itself.
 
