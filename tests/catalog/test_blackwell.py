@@ -122,6 +122,7 @@ def test_our_kernel_is_enumerated_for_every_operation_that_tcgen05_can_do():
     with_groups = ("gemm", "gated_gemm", "gate_grad", "scaled_gemm")
     assert {spec.op for spec in ours} == {
         "activation_grad",
+        "recomputing_gate_grad",
         *(prefix + op for prefix, op in product(("", "grouped_"), with_groups)),
     }
     assert {spec.op for spec in ours if spec.gathers} == {"grouped_gemm", "grouped_gated_gemm"}

@@ -98,7 +98,9 @@ def test_activations(activation, result):
     run("gemm", "decode", dtype, absent=BARE, activation=activation, result=result, batch=(8,))
 
 
-@pytest.mark.parametrize("op", ["gated_gemm", "activation_grad", "gate_grad"])
+@pytest.mark.parametrize(
+    "op", ["gated_gemm", "activation_grad", "gate_grad", "recomputing_gate_grad"]
+)
 @pytest.mark.parametrize(("index", "activation"), list(enumerate(FORMULAS)))
 def test_gates_and_gradients(op, index, activation):
     optional = tuple(x.name for x in OPERATIONS[op].epilogue.outputs if x.is_optional)

@@ -21,6 +21,7 @@ SAMPLE = {
             "dsl_sm90_gated_gemm_bf16_rc_128x256x64_2x1x1_cooperative",
             "dsl_sm90_activation_grad_bf16_rr_128x256x64_2x1x1_cooperative",
             "dsl_sm90_gate_grad_bf16_rr_128x256x64_2x1x1_cooperative",
+            "dsl_sm90_recomputing_gate_grad_bf16_rr_128x128x64_2x1x1_pingpong",
             "dsl_sm90_gated_gemm_bf16_rc_128x128x64_1x1x1_cooperative_extended",
             "dsl_sm90_scaled_gemm_e4m3_e4m3_bf16_rc_128x256x128_2x1x1_cooperative",
             "dsl_sm90_scaled_gemm_e4m3_e4m3_bf16_rc_256x128x128_1x2x1_cooperative_s3_b1x128x128",
@@ -43,7 +44,7 @@ def objects():
 
 
 def test_the_sample_is_shipped():
-    assert len(SAMPLE) == 20
+    assert len(SAMPLE) == 21
 
 
 def test_the_assembler_keeps_every_wgmma_of_a_step_in_many_pieces(tmp_path):

@@ -309,3 +309,24 @@ def test_a_cast_serves_one_pass_and_its_backward():
     torch.testing.assert_close(x.grad, expected)
     assert [copy() for copy in copies] == [None]
     assert master.loss() == 0
+
+
+@pytest.mark.parametrize("halves", [None, "gate_first", "up_first"])
+def test_a_gates_hidden_values_are_not_saved(halves):
+    def leaf(*shape):
+        return torch.randn(shape, dtype=torch.float64, requires_grad=True)
+
+    x, first, down, shapes = leaf(5, 8), leaf(24, 8), leaf(8, 12), []
+    layers = [first, None] if halves else first.chunk(2)
+    layers = [None if each is None else Projection(each) for each in (*layers, down)]
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda y: shapes.append(y.shape) or y, lambda y: y
+    ):
+        out = feed_forward(x, *layers, "silu", halves=halves)
+    assert {shape for shape in shapes if shape[0] == 5} == {(5, 8), (5, 24)}
+    gate, up = F.linear(x, first).chunk(2, 1)[:: -1 if halves == "up_first" else 1]
+    ours, theirs = (
+        torch.autograd.grad(y.sin().sum(), [x, first, down])
+        for y in (out, F.linear(F.silu(gate) * up, down))
+    )
+    torch.testing.assert_close(ours, theirs)

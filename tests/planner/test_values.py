@@ -91,7 +91,7 @@ def cases(draw, operation, dtypes):
     elif operation == "gated_gemm":
         found["b_up"] = draw(tensors(b_shape, dtype))
     else:
-        for name in ("pre", "pre_up")[: 1 + (operation == "gate_grad")]:
+        for name in ("pre", "pre_up")[: 1 + operation.endswith("gate_grad")]:
             found[name] = draw(tensors(shape, dtype))
     case.saves_pre = operation in ("gemm", "gated_gemm") and draw(st.booleans())
     case.sums_rows = operation == "activation_grad" and draw(st.booleans())
@@ -156,6 +156,7 @@ def test_every_shipped_kernel_can_be_forced_on_ragged_sizes():
             "gated_gemm": ["b_up"],
             "activation_grad": ["pre"],
             "gate_grad": ["pre", "pre_up"],
+            "recomputing_gate_grad": ["pre", "pre_up"],
         }
         names = ["a", "b", *extras.get(spec.op, [])]
         case = Case({name: integers(*shapes[name], dtype=dtype) for name in names}, spec.op)

@@ -226,7 +226,7 @@ WITHOUT_SAMPLES = {
     "_clamped_gate_grad",
     "_sum_choices",
     *("_project", "_feed_forward", "_extended_gemm", "_hidden", "_hidden_grad"),
-    *("_stack_adapters", "_unstack_gradients"),
+    *("_recomputing_gate_grad", "_stack_adapters", "_unstack_gradients"),
     "_epilogue",
     *("_softmax_terms", "_softmax_moments", "_limited_gemm_", "_scale_rows_"),
     *("_softmax_statistics", "_softmax_gradient_", "_linear_softmax"),

@@ -114,6 +114,10 @@ def gate_grad(a, b, gate, up, activation):
     return _through_gate(a @ b, gate, up, activation)
 
 
+def recomputing_gate_grad(a, b, gate, up, activation):
+    return *gate_grad(a, b, gate, up, activation), activated(gate, activation) * up
+
+
 def mlp(x, up_weight, up_bias, down_weight, down_bias, activation):
     return linear(linear(x, up_weight, up_bias, activation), down_weight, down_bias)
 

@@ -58,6 +58,11 @@ def token_cases(n, k):
         "gate, biases": ("gated_gemm", {}, lambda t: (empty(t, k), w.T, up.T, bias, bias)),
         "gate, saving": ("_gated_gemm_saving", {}, lambda t: (empty(t, k), w.T, up.T)),
         "gate gradient": ("_gate_grad", silu, lambda t: (empty(t, n), w, empty(t, k), empty(t, k))),
+        "gate gradient, hidden values": (
+            "_recomputing_gate_grad",
+            silu | {"halves": "gate_first"},
+            lambda t: (empty(t, n), w, empty(t, 2 * k)),
+        ),
         "bias gradient": ("_activation_bias_grad", silu, lambda t: (empty(t, n), w, empty(t, k))),
         "adapter": (
             "_extended_gemm",

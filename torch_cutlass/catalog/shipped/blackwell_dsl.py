@@ -30,6 +30,7 @@ ROWS = (
     Row("dsl", "gated_gemm", "rc", "1sm", "64x128"),
     Row("dsl", "activation_grad", "rr", "2sm", "256x256"),
     Row("dsl", "gate_grad", "rr", "2sm", "256x256"),
+    Row("dsl", "recomputing_gate_grad", "rr", "2sm", "256x256"),
     _scaled("rc", "2sm", "256x256", ALL_SCALED),
     _scaled("rc", "1sm", "64x64", E4M3 + INT8),
     _scaled("rr cr", "2sm", "256x256", E4M3[:1]),

@@ -3,6 +3,7 @@
 `_hidden` gives `pre = a @ b + a2 @ b2 + bias`, and before it the hidden values: `act(pre)`, or with
 `halves` the activation of one half of its columns times the other. `b_up`, if it is given, holds
 the later columns of `b`. `_hidden_grad` takes their gradient `a @ b + a2 @ b2` back to `pre`.
+`_recomputing_gate_grad` does so for a gate, and gives the hidden values again.
 """
 
 from collections.abc import Callable
@@ -41,6 +42,10 @@ HIDDEN = declare(
     " -> (Tensor hidden, Tensor pre)"
 )
 HIDDEN_GRAD: TensorOp = declare(f"_hidden_grad(Tensor a, Tensor b, Tensor pre, {_REST}) -> Tensor")
+RECOMPUTING_GATE_GRAD = declare(
+    "_recomputing_gate_grad(Tensor a, Tensor b, Tensor pre, *, str activation, str halves)"
+    " -> (Tensor grad, Tensor hidden)"
+)
 
 
 def hidden_of(pre: Tensor, activate: Callable[[Tensor], Tensor], halves: str | None) -> Tensor:
@@ -146,8 +151,9 @@ def _check_grad(
     b2: Tensor | None,
     activation: str,
     halves: str | None,
+    op: str = "_hidden_grad",
 ) -> list[Result]:
-    checks = Checks("_hidden_grad")
+    checks = Checks(op)
     check_matrices(checks, a=a, b=b, pre=pre, a2=a2, b2=b2)
     _check_activation(checks, a, activation, halves)
     m, n = checks.product(a, b)
@@ -185,6 +191,27 @@ def _grad_problem(
     return extended(problem, a2, b2, None)
 
 
+def _check_recomputing(a: Tensor, b: Tensor, **others: Any) -> list[Result]:
+    (grad,) = _check_grad(a, b, a2=None, b2=None, op="_recomputing_gate_grad", **others)
+    return [grad, Result((a.shape[0], b.shape[1]), a.dtype)]
+
+
+def _recomputing_reference(pre: Tensor, activation: str, halves: str, **ab: Tensor) -> list[Tensor]:
+    (grad,) = _grad_reference(pre, activation, halves, a2=None, b2=None, **ab)
+    return [grad, hidden_of(widened(pre), partial(activated, activation), halves)]
+
+
+def _recomputing_composed(
+    a: Tensor, b: Tensor, pre: Tensor, activation: str, halves: str
+) -> tuple[Tensor, Tensor]:
+    hidden = hidden_of(pre, ACTIVATIONS[activation].forward, halves)
+    return gradient_of_pre(gemm(a, b), pre, activation, halves), hidden
+
+
+def _recomputing_problem(**arguments: Any) -> Problem:
+    return replace(_grad_problem(a2=None, b2=None, **arguments), operation="recomputing_gate_grad")
+
+
 implement(HIDDEN, _check_hidden, _hidden_reference, _hidden_problem)
 differentiate_as(HIDDEN, _hidden_composed, _check_hidden)
 describe_inner(HIDDEN, products_of)
@@ -192,3 +219,7 @@ describe_inner(HIDDEN, products_of)
 implement(HIDDEN_GRAD, _check_grad, _grad_reference, _grad_problem)
 differentiate_as(HIDDEN_GRAD, _grad_composed, _check_grad)
 describe_inner(HIDDEN_GRAD, products_of)
+
+implement(RECOMPUTING_GATE_GRAD, _check_recomputing, _recomputing_reference, _recomputing_problem)
+differentiate_as(RECOMPUTING_GATE_GRAD, _recomputing_composed, _check_recomputing)
+describe_inner(RECOMPUTING_GATE_GRAD, products_of)

@@ -3,7 +3,8 @@
 `Hidden` is the first layer of an MLP, with its activation or its gate. `Projected` is any other
 product. After a `Hidden` it takes its input's gradient on to `pre` in the same GEMM, so the hidden
 values get a gradient of their own only from other readers and from second derivatives. A cast
-of an FP32 input is passed over in the same way.
+of an FP32 input is passed over in the same way. That GEMM also makes a gate's hidden values again,
+so they are not saved.
 """
 
 from collections.abc import Callable, Sequence
@@ -26,12 +27,13 @@ from ..dispatch.activations import ACTIVATIONS
 from ..dispatch.autograd import Context, Gradients, plus, single_level_apply
 from ..dispatch.shortcut import is_plain_call
 from .gated_gemm import GATED_GEMM
-from .hidden import HIDDEN, HIDDEN_GRAD, gradient_of_pre
+from .hidden import HIDDEN, HIDDEN_GRAD, RECOMPUTING_GATE_GRAD, gradient_of_pre
 from .mlp_gradients import ACTIVATION_BIAS_GRAD
-from .stack import Backward, Operands, Projection, as_rows, gemm, joined, shortcut, stack
+from .stack import WEIGHT, Backward, Operands, Projection, as_rows, gemm, joined, shortcut, stack
 
 _linear, _extended_gemm, _gated_gemm = map(caller, (LINEAR, EXTENDED_GEMM, GATED_GEMM))
 _hidden, _hidden_grad, _bias_grad = map(caller, (HIDDEN, HIDDEN_GRAD, ACTIVATION_BIAS_GRAD))
+_recomputing_grad = caller(RECOMPUTING_GATE_GRAD)
 _unsafe_view = caller(unsafe_view)  # type: ignore[arg-type]
 
 
@@ -149,7 +151,8 @@ class Projected(torch.autograd.Function):
         with shortcut(x, bias, residual, *parts):
             rows = as_rows(x)
             operands = Operands(rows, parts, sharing)
-            operands.save(ctx, x, pre, pre_bias)
+            ctx.recomputes = bool(ctx.halves) and not sharing and parts[WEIGHT].requires_grad
+            operands.save(ctx, x, pre, pre_bias, omits_x=ctx.recomputes)
             if postponed is None:
                 return _run_projected(rows, operands, bias, residual, leading)
         postponed.append(partial(_run_projected, rows, operands, bias, residual, leading))
@@ -169,12 +172,18 @@ class Projected(torch.autograd.Function):
         grad_x = grad_pre = grad_pre_bias = grad_uncast = None
         with shortcut(whole_grad, *saved.tensors):
             grad, weights = saved.operand(whole_grad), saved.weights
+            if ctx.recomputes:
+                grad_pre, x = _recomputing_grad(
+                    grad, weights[0], pre, activation=activation, halves=ctx.halves
+                )
+                saved.replace_input(x)
             grads, back, a = saved.gradients(grad, needs)
             if needs_pre_bias:
                 grad_pre, grad_pre_bias = _bias_grad(grad, weights[0], pre, activation=activation)
             elif pre is not None:
-                factors = grad, weights[0], pre, back, a
-                grad_pre = _hidden_grad(*factors, activation=activation, halves=ctx.halves)
+                if not ctx.recomputes:
+                    factors = grad, weights[0], pre, back, a
+                    grad_pre = _hidden_grad(*factors, activation=activation, halves=ctx.halves)
             elif needs_uncast:
                 grad_uncast = gemm(grad, _whole(weights), out_dtype=float32).view(*saved.x_shape)
             elif needs_x:

@@ -148,11 +148,11 @@ class Operands:
             self.a, self.b = adapters.operands(dtype)
             self.thin = adapters.thin(rows, parts[OWN_INPUT::PARTS], self.a)
 
-    def save(self, ctx: Context, x: Tensor, *others: Tensor | None) -> None:
+    def save(self, ctx: Context, x: Tensor, *others: Tensor | None, omits_x: bool = False) -> None:
         """`x` is saved only for a parameter that is trained."""
         parts, adapters = self._parts, self._adapters
         weights, saved = parts[WEIGHT::PARTS], []
-        keeps_x = any_requires_grad(*weights)
+        keeps_x = not omits_x and any_requires_grad(*weights)
         if adapters:
             saved = [self.a, self.b]
             if any_requires_grad(*adapters.factors):

@@ -14,6 +14,7 @@ from ...catalog.operations import CUSTOM
 from ...catalog.spec import KernelSpec
 from ...ops.fused.epilogue_call import call_of
 from ...ops.fused.epilogue_op import EPILOGUE
+from ...ops.fused.hidden import RECOMPUTING_GATE_GRAD
 from ..intervals import Interval, bounds
 from ..operands import laid_out
 from ..reference import rounded
@@ -25,6 +26,7 @@ _OPS = {
     "gated_gemm": ("gated_gemm", "_gated_gemm_saving"),
     "activation_grad": ("_activation_grad", "_activation_bias_grad"),
     "gate_grad": ("_gate_grad", "_gate_grad"),
+    "recomputing_gate_grad": ("_recomputing_gate_grad", "_recomputing_gate_grad"),
 }
 # The other tensors have the names of their ports.
 FACTORS = ("a", "b", "b_up")
@@ -45,6 +47,10 @@ class FusedCase(Case):
                 dict(self.scalars).get("activation"),
             )
             return list(EPILOGUE(a, b, others, *settings))
+        if self.op == "_recomputing_gate_grad":
+            pre, form = torch.cat(others, 1), {**dict(self.scalars), "halves": "gate_first"}
+            grad, hidden = RECOMPUTING_GATE_GRAD(a, b, pre, **form)
+            return [*(x.contiguous() for x in grad.tensor_split(2, 1)), hidden]
         results = getattr(torch.ops.cutlass, self.op)(a, b, *others, **dict(self.scalars))
         return [results] if isinstance(results, Tensor) else list(results)
 
@@ -101,6 +107,8 @@ def case_of(
     It has the optional inputs and outputs if it `saves`.
     """
     size = size.rounded_up(1 + epilogue.has_pairs, "n")
+    if op == "recomputing_gate_grad":  # Its op takes only matrices.
+        size = size._replace(batch=())
     inputs = (port.name for port in epilogue.inputs if saves or not port.is_optional)
     tensors = (*FACTORS[: 1 + epilogue.products], *inputs)
     factors = Factor(), Factor(unit=2.0 ** -(size.k.bit_length() // 2))

@@ -35,11 +35,13 @@ ACTIVATION_GRAD = Epilogue(
 _saved = [_pre.node, _pre_up.node]
 _grad_gate, _grad_up = gradients([(_gated(*_saved), _product)], _saved)
 GATE_GRAD = Epilogue((_pre, _pre_up), (Output("out", _grad_gate), Output("out_up", _grad_up)))
+# `hidden` is the factor of the down weight's gradient, which so need not be saved.
+_hidden = _gated(*_saved)
+RECOMPUTING_GATE_GRAD = Epilogue(GATE_GRAD.inputs, (*GATE_GRAD.outputs, Output("hidden", _hidden)))
 
-# The same for an expert, whose output each row's routing weight scales. `hidden` is the factor of
-# the down weight's gradient, and `dots` the routing weight's own, so neither the hidden values nor
-# the expert's output need be saved.
-_weight, _hidden = Input("weight", COLUMN, ACCUMULATOR), _gated(*_saved)
+# The same for an expert, whose output each row's routing weight scales. `dots` is that weight's
+# gradient, so the expert's output need not be saved either.
+_weight = Input("weight", COLUMN, ACCUMULATOR)
 _routed_gate, _routed_up = gradients([(_hidden, _product * _weight.node)], _saved)
 ROUTED_GATE_GRAD = Epilogue(
     (_pre, _pre_up, _weight),
@@ -56,5 +58,6 @@ OPERATIONS = {
     "gated_gemm": _by_hand(GATE, has_groups=True),
     "activation_grad": _by_hand(ACTIVATION_GRAD),
     "gate_grad": _by_hand(GATE_GRAD),
+    "recomputing_gate_grad": _by_hand(RECOMPUTING_GATE_GRAD),
     "grouped_gate_grad": _by_hand(ROUTED_GATE_GRAD, "grouped", is_grouped=True),
 }
