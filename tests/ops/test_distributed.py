@@ -1,4 +1,4 @@
-"""DTensor, FSDP2 and DDP. The scenarios are in ranks.py, and share one start of the ranks."""
+"""DTensor, FSDP2 and DDP. The scenarios in support/distributed share one start of the ranks."""
 
 import json
 from concurrent.futures import ThreadPoolExecutor

@@ -1,0 +1,1 @@
+"""The scenarios of tests/scripts/ranks.py. Each compares a rank with one process's results."""
