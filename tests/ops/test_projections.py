@@ -330,3 +330,15 @@ def test_a_gates_hidden_values_are_not_saved(halves):
         for y in (out, F.linear(F.silu(gate) * up, down))
     )
     torch.testing.assert_close(ours, theirs)
+
+
+@pytest.mark.parametrize("is_gated", [False, True])
+def test_a_weight_may_change_if_only_its_own_gradient_is_wanted(is_gated):
+    x, first, down = (torch.randn(shape).double() for shape in ((5, 8), (12, 8), (8, 12)))
+    layers = Projection(first), Projection(-first) if is_gated else None, Projection(down)
+    down.requires_grad_()
+    out = feed_forward(x, *layers, "relu")
+    down.detach().zero_()
+    out.sum().backward()
+    hidden = (x @ first.T).relu() * (-x @ first.T if is_gated else 1)
+    torch.testing.assert_close(down.grad, hidden.sum(0).expand(8, 12))

@@ -185,3 +185,11 @@ def test_refuses_heads(width, cos, message):
     assert cos is None or not supports_tables(cos, cos, False, 2, 3, width)
     with pytest.raises(RuntimeError, match=message):
         prepare_heads(*arguments, out_dtypes=[F32])
+
+
+def test_a_norm_trains_on_features_from_inference_mode():
+    with torch.inference_mode():
+        x = torch.randn(5, 8, dtype=torch.float64)
+    weight = torch.ones(8, dtype=torch.float64, requires_grad=True)
+    normalize(x, Norm(weight, None, 1e-6, False, 0.0), x.dtype)[0].sum().backward()
+    torch.testing.assert_close(weight.grad, (x * (x.square().mean(1, True) + 1e-6).rsqrt()).sum(0))

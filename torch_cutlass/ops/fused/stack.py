@@ -149,7 +149,7 @@ class Operands:
             self.thin = adapters.thin(rows, parts[OWN_INPUT::PARTS], self.a)
 
     def save(self, ctx: Context, x: Tensor, *others: Tensor | None, omits_x: bool = False) -> None:
-        """`x` is saved only for a parameter that is trained."""
+        """`x` is saved only for the parameters' gradients, and the weights only for the input's."""
         parts, adapters = self._parts, self._adapters
         weights, saved = parts[WEIGHT::PARTS], []
         keeps_x = not omits_x and any_requires_grad(*weights)
@@ -158,7 +158,8 @@ class Operands:
             if any_requires_grad(*adapters.factors):
                 keeps_x |= not adapters.have_own_inputs
                 saved += self.thin, *parts[OWN_INPUT::PARTS]
-        ctx.save_for_backward(x if keeps_x else None, *others, *self.weights, *saved)
+        kept = self.weights if any_requires_grad(x, *others) else [None] * len(self.weights)
+        ctx.save_for_backward(x if keeps_x else None, *others, *kept, *saved)
         sizes, strides = [], []
         for weight in weights:
             sizes.append(weight.shape[0])
@@ -237,7 +238,7 @@ class Backward:
         self._x = x
 
     def _link(self) -> None:
-        if self._masters:
+        if self._masters and self.weights[0] is not None:
             self.weights = [_linked(self.weights[0], joined(self._masters, self._dtype))]
         if adapters := self._adapters:
             saved = self._of_adapters

@@ -241,6 +241,8 @@ def _eagerly(
 ) -> Any:
     """The stream is None if it is `x` itself."""
     if is_grad_enabled() and any_requires_grad(*tensors):
+        if (x := tensors[0]) is not None and x.is_inference():  # Autograd cannot save one.
+            tensors = x.clone(), *tensors[1:]
         return _record(*tensors, settings, dtype, alias, None)
     with dispatch_below_in_place():
         y, stream = _call(*tensors, *settings, dtype)
