@@ -32,7 +32,7 @@ EXPECTED = {
 @pytest.mark.parametrize("name", EXPECTED)
 def test_a_model_trains_with_its_blocks_fused(name, device, autocast):
     model = build(name, width=64, layers=1).bfloat16()
-    inputs = batch_for(model, length=48)  # Enough tokens to pay for merging q, k and v.
+    inputs = batch_for(model, batch=20)  # Enough tokens to pay for merging q, k and v.
     exact = logits_and_gradients(deepcopy(model).double(), inputs)
     model.to(device, torch.float32 if autocast else torch.bfloat16)
     ours = compiled(model, REPLACE_ALL if device == "cpu" else None)

@@ -255,6 +255,21 @@ def test_q_k_and_v_reach_their_heads_in_one_kernel(rotate, columns, has_norm, sk
         x.mul_(2).sum().backward(retain_graph=True)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("is_training", [False, True])
+def test_q_k_and_v_are_merged_only_in_training(is_training):
+    ours, theirs = pair(attention(_halves), "cuda")
+    x = torch.randn(64, 5, WIDTH, device="cuda").bfloat16()
+    inputs = x, *(table.bfloat16() for table in tables(8, "cuda"))
+    convert(ours.bfloat16())
+    with Calls() as calls, torch.set_grad_enabled(is_training):
+        results = ours(*inputs)
+    assert calls.names.count("linear") == (1 if is_training else 3)
+    exact = theirs.bfloat16().double()(*(y.double() for y in inputs))
+    for actual, expected in zip(results, exact, strict=True):
+        assert (actual - expected).norm() <= 2**-7 * expected.norm()
+
+
 @pytest.mark.parametrize(
     ("rotate", "columns", "shape", "learned"),
     [

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 from torch.fx import Graph, Node
 
 from ...nn.converted.choice import multiplied_as, needs_invariance, runs_row_kernels
@@ -79,6 +79,9 @@ class MergedStep(Step):
 def _projections(x: Tensor, layers: tuple[Any, ...], replace_all: bool) -> list[Projection] | None:
     # With one token, the model's own q, k and v are contiguous, and slices would not be.
     if not runs_row_kernels(x, replace_all) or x.dim() != 3 or x.shape[1] < 2:
+        return None
+    # Without an input gradient to share, joining the weights costs the host more than it saves.
+    if len(layers) > 1 and not (replace_all or is_grad_enabled()):
         return None
     found = projections(layers, x)
     if found is None or len(found) == 1:
