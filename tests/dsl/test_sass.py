@@ -33,6 +33,7 @@ SAMPLE = {
             "dsl_sm90_grouped_gemm_bf16_cr_128x256x64_1x2x1_cooperative",
             "dsl_sm90_grouped_gated_gemm_bf16_rc_128x256x64_1x1x1_cooperative_gather",
             "dsl_sm90_grouped_gate_grad_bf16_rr_128x192x64_1x2x1_cooperative",
+            "dsl_sm90_grouped_scaled_gemm_e4m3_e4m3_bf16_*_kblocks",
         ]
     )
 }
@@ -44,7 +45,7 @@ def objects():
 
 
 def test_the_sample_is_shipped():
-    assert len(SAMPLE) == 21
+    assert len(SAMPLE) == 23
 
 
 def test_the_assembler_keeps_every_wgmma_of_a_step_in_many_pieces(tmp_path):

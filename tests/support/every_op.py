@@ -225,6 +225,7 @@ WITHOUT_SAMPLES = {
     "_clamped_gate",
     "_clamped_gate_grad",
     "_sum_choices",
+    "_grouped_scaled_sums",
     *("_project", "_feed_forward", "_extended_gemm", "_hidden", "_hidden_grad"),
     *("_recomputing_gate_grad", "_stack_adapters", "_unstack_gradients"),
     "_epilogue",

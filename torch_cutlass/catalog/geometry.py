@@ -158,7 +158,7 @@ def scale_tiles(spec: KernelSpec) -> dict[str, ScaleTile]:
 
 def scale_slack(spec: KernelSpec) -> int:
     """A group's rows start anywhere, so their scales are copied from the last multiple of this."""
-    return 4 if spec.ragged and spec.scale_block and spec.schedule != "decode" else 0
+    return 4 if spec.ragged == "m" and spec.scale_block and spec.schedule != "decode" else 0
 
 
 def scale_table(spec: KernelSpec) -> ScaleTile | None:

@@ -21,6 +21,9 @@ BLACKWELL_SCHEDULES = ("1sm", "2sm")
 SCHEDULERS = ("dynamic", "streamk")
 # The trait of a kernel whose K goes on in further operands: TcExtension.
 EXTENDED = "extended"
+# The trait of a grouped kernel whose groups share out K in whole blocks of 128, which `offs` then
+# counts. So its operands can be contiguous along K, as FP8 ones must be.
+K_BLOCKS = "kblocks"
 
 
 def _joined(shape: tuple[int, ...]) -> str:
@@ -131,7 +134,11 @@ class KernelSpec:
         """The axis that the groups cut. TMA can start anywhere along `a`'s outer axis only."""
         if not self.op.startswith(GROUPED):
             return None
-        return "m" if self.layout[0] == "r" else "k"
+        return "m" if self.layout[0] == "r" and not self.has_k_blocks else "k"
+
+    @cached_property
+    def has_k_blocks(self) -> bool:
+        return K_BLOCKS in self.traits
 
     @cached_property
     def limited_axis(self) -> str | None:

@@ -34,7 +34,7 @@ class Operand:
     sources: int
     # Blocks of the cluster that need this tile. Each loads a slice of every block for all of them.
     peers: int
-    # Whether groups cut K.
+    # Whether groups cut K anywhere, and not just between steps.
     is_ragged: bool
 
     @property
@@ -89,7 +89,7 @@ def operands_of(spec: KernelSpec) -> tuple[Operand, Operand]:
     """What one block holds."""
     _, tile_n, tile_k = spec.tile
     layout, weights = LAYOUTS[spec.layout], spec.epilogue.products
-    is_ragged, columns = spec.ragged == "k", tile_n // spec.mma_blocks
+    is_ragged, columns = spec.ragged == "k" and not spec.has_k_blocks, tile_n // spec.mma_blocks
     a_peers, b_peers = spec.cluster[1], spec.cluster[0] // spec.mma_blocks
     b_depth = tile_k * DTYPES[spec.dtype_b].bits // DTYPES[spec.dtype_b].storage.bits
     return (

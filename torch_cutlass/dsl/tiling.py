@@ -71,6 +71,11 @@ class Tiling:
         entry, depth = self.routing.entry(tile, only_if), self._spec.tile[2]
         return cute.arch.make_warp_uniform((entry.end - entry.start + depth - 1) // depth)
 
+    def blocks(self, tile: Value, only_if: Value) -> tuple[Value, Value]:
+        """The first step and the number of steps of a tile, if its group's entry counts steps."""
+        entry, uniform = self.routing.entry(tile, only_if), cute.arch.make_warp_uniform
+        return uniform(entry.start), uniform(entry.end - entry.start)
+
     def origin(self, tile: Value) -> Origin:
         spec, start, end = self._spec, None, None
         if spec.ragged:

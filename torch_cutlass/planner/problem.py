@@ -34,7 +34,7 @@ class Scales:
 
     @property
     def varies_along_k(self) -> bool:
-        return self.b.shape[-2] > 1 or (self.a is not None and self.a.shape[1] > 1)
+        return self.b.shape[-2] > 1 or (self.a is not None and self.a.shape[-1] > 1)
 
     def shares(self, columns: int, depth: int | None) -> bool:
         """Whether one scale covers each block of so many columns and so much of K, or all of it."""
@@ -52,7 +52,8 @@ class Groups:
     "n"      (G, M, K)   (K, N)      (M, N)
     "k"      (M, K)      (K, N)      (G, M, N)   (G, N)
 
-    With a ragged M, the scales of `b` have a leading axis of G or 1.
+    With a ragged M, the scales of `b` have a leading axis of G or 1. With a ragged K both scales
+    may have, and `offs` counts blocks of 128.
     """
 
     ragged: str

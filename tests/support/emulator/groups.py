@@ -141,7 +141,7 @@ def check_schedule(memory, spec, args, room):
 def spans_in_table(memory, spec, args):
     """Each group that is not empty, with its start and end."""
     tile_rows = spec.block_rows * spec.cluster[0] if spec.ragged == "m" else 0
-    extent = args.m if tile_rows else args.k
+    extent = args.m if tile_rows else args.k // 128 if spec.has_k_blocks else args.k
     room = table_room(args.batch, extent, tile_rows)
     check_schedule(memory, spec, args, room)
     (count, *_), *entries = table_at(memory, args.groups.table, room).tolist()
@@ -183,6 +183,12 @@ def narrowed(spec, args, group, start, end):
         part.m = end - start
         cut = [(matrix, matrix.row_stride) for matrix in (part.a, part.scales.a, *like_out)]
         by_group = [part.b, part.b_up, part.scales.b, epilogue.bias]
+    elif spec.has_k_blocks:
+        of_a, of_b = part.scales.a, part.scales.b
+        part.k = 128 * (end - start)
+        for scale, stride in ((of_a, of_a.column_stride), (of_b, of_b.row_stride)):
+            scale.data += 4 * start * stride
+        cut, by_group = [(part.a, 128), (part.b, 128)], [*like_out, of_a, of_b]
     else:
         part.k = end - start
         cut = [(part.a, part.a.column_stride), (part.b, part.b.row_stride)]
@@ -214,7 +220,7 @@ def plain_launches(memory, spec, args):
     assert spec.gathers or not args.groups.index.data
     assert all(x.kind == COLUMN and spec.ragged == "m" for x in spec.epilogue.reductions)
     check_layout(args.b, (args.batch, args.k, args.n), spec.layout[1], tma=True)
-    if spec.ragged == "k" and spec.family == "dsl":
+    if spec.ragged == "k" and spec.family == "dsl" and not spec.has_k_blocks:
         check_zero_fill(memory, spec, args)
     is_persistent = spec.schedule != "decode"
     for output in outputs_of(spec, args) if is_persistent else ():

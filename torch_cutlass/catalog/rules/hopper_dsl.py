@@ -5,7 +5,7 @@ from ..geometry import PARTIAL_PADDING, SPARE_REGISTERS, WGMMA_ROWS, geometry, t
 from ..layouts import LAYOUTS
 from ..quantized import BLOCKWISE, SCALE_BLOCK
 from ..rule import Rules
-from ..spec import EXTENDED, KernelSpec
+from ..spec import EXTENDED, K_BLOCKS, KernelSpec
 from .dsl import pipeline
 
 SM_REGISTERS = 1 << 16
@@ -18,7 +18,13 @@ def dsl_kind(spec: KernelSpec) -> Rules:
     yield spec.dtype_out in HALF_TYPES, "a dsl kernel takes FP32 output as a run-time argument"
     yield spec.schedule != "plain", "only the cutlass family has the plain schedule"
     yield not spec.alignment, "a dsl kernel loads with TMA"
-    yield spec.traits in ((), (EXTENDED,)), f"a dsl kernel has no traits but {EXTENDED}"
+    yield (
+        spec.traits in ((), (EXTENDED,), (K_BLOCKS,)),
+        f"a dsl kernel has no traits but {EXTENDED} or {K_BLOCKS}",
+    )
+    if spec.has_k_blocks:
+        yield spec.schedule == "cooperative", "a kernel that takes K in blocks is cooperative"
+        yield spec.scale_block != BLOCKWISE, "a weight's gradient has no square blocks"
     if spec.is_extended:
         yield spec.op in EXTENDED_OPS, f"an extended kernel computes one of {list(EXTENDED_OPS)}"
         yield spec.schedule == "cooperative", "an extended kernel is cooperative"
@@ -35,6 +41,7 @@ def dsl_blocking(spec: KernelSpec) -> Rules:
     if spec.dense_op == "mixed_gemm":
         yield spec.tile[2] % SCALE_BLOCK == 0, "tile K must hold whole groups and packed blocks"
     shape = geometry(spec)
+    yield not spec.has_k_blocks or spec.tile[2] == SCALE_BLOCK, "a K step takes a group's block"
     yield (
         spec.scale_block != BLOCKWISE or spec.tile[2] == SCALE_BLOCK,
         "a K step takes one row of the table of scales",

@@ -92,7 +92,9 @@ def _grouped(spec: KernelSpec) -> Rules:
     if spec.ragged:
         yield spec.dtype_a in (*HALF_TYPES, *FP8_TYPES), "groups are for 16-bit and FP8 operands"
         yield not spec.fast_accum, "grouped_gemm has no fast_accum"
-    if spec.ragged == "k":
+    if spec.has_k_blocks:
+        yield spec.op == "grouped_scaled_gemm", "only FP8 groups take K in blocks"
+    elif spec.ragged == "k":
         yield spec.layout == "cr", "a ragged K must be the outer axis of both operands"
         yield spec.dense_op == "gemm", "a ragged K is for plain products"
     if spec.gathers:

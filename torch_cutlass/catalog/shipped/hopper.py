@@ -4,7 +4,7 @@ from functools import partial
 
 from ..dtypes import HALF_TYPES, WEIGHT_TYPES
 from ..quantized import BLOCKWISE, GROUPWISE
-from ..spec import EXTENDED
+from ..spec import EXTENDED, K_BLOCKS
 from .rows import ALL_SCALED, E4M3, FP8, INT8, Row
 
 INTEGERS_AND_TF32 = ("tf32", "s8", "u8")
@@ -117,6 +117,9 @@ ROWS = (
     _grouped_scaled("cooperative", "128x256/1x2:3", E4M3, BLOCKWISE),
     _grouped_scaled("cooperative", "128x256/1x2", E4M3),
     _grouped_scaled("decode", "8x128 32x128", E4M3, GROUPWISE),
+    # For the weights' gradients of FP8 experts.
+    _grouped_scaled("cooperative", "128x256/2x1", E4M3, traits=(K_BLOCKS,)),
+    _grouped_scaled("cooperative", "256x128/1x2:3", E4M3, GROUPWISE, traits=(K_BLOCKS,)),
     Row("cutlass", "grouped_gemm", "rc rr cr", "cooperative", "128x256/1x2", ("bf16",)),
     Row("dsl", "triangular_gemm", "rc cr", "cooperative", "128x256/2x1 128x128 64x64"),
     Row("dsl", "triangular_gemm", "rc", "cooperative", "192x192"),

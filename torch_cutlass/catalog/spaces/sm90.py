@@ -14,7 +14,7 @@ from ..rule import first_broken
 from ..rules import blocking_rules, kind_rules
 from ..rules.hopper import WGMMA_TYPES
 from ..rules.hopper_variants import ASYNC_BYTES
-from ..spec import EXTENDED, FAMILIES, HOPPER_SCHEDULES, KernelSpec, Shape
+from ..spec import EXTENDED, FAMILIES, HOPPER_SCHEDULES, K_BLOCKS, KernelSpec, Shape
 from ..variants import DIRECT, HALF_SOURCE, HALF_SUMS, TRANSPOSED
 
 # Each table lists what every level adds to the one before it.
@@ -121,7 +121,7 @@ def _kinds(op: str) -> Iterator[KernelSpec]:
 
 def _variants(kind: KernelSpec) -> Iterator[KernelSpec]:
     if kind.family != "cutlass":
-        yield from (kind, replace(kind, traits=(EXTENDED,)))
+        yield from (replace(kind, traits=traits) for traits in ((), (EXTENDED,), (K_BLOCKS,)))
         return
     alignments = (None, *(size // kind.operand.bytes for size in reversed(ASYNC_BYTES)))
     choices = ((), (DIRECT,), (TRANSPOSED,)), ((), (HALF_SUMS,)), ((), (HALF_SOURCE,))

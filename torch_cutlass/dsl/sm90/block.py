@@ -124,6 +124,8 @@ class PersistentBlock(ABC):
         work = self._scheduler.work_tile(index)
         if self._spec.ragged != "k":
             return work
+        if self._spec.has_k_blocks:
+            return WorkTile(work.tile, *self._tiling.blocks(work.tile, only_if=work.steps > 0))
         return replace(work, steps=self._tiling.steps(work.tile, only_if=work.steps > 0))
 
     def _origin(self, tile: Value) -> Origin:

@@ -48,6 +48,16 @@ class GroupedChecks(QuantizedChecks):
             return a.shape[0]
         if offs is None:
             self.fail(f"offs is None, but {_FORMS[ragged_axis(a, b)]}, needs the groups' ends")
+        groups = self.ends(offs)
+        for name, operand in (("a", a), ("b", b)):
+            if operand.dim() == 3:
+                self.exact_shape(
+                    "offs", offs, operand.shape[:1], f"an end for each matrix of {name}"
+                )
+        return groups
+
+    def ends(self, offs: Tensor) -> int:
+        """Returns G."""
         if offs.dtype != torch.int32:
             self.fail(
                 f"offs is {offs.dtype}, but must be torch.int32; "
@@ -55,11 +65,6 @@ class GroupedChecks(QuantizedChecks):
             )
         if offs.dim() != 1:
             self.fail(f"offs has shape {shape_of(offs)}, but must be a vector, (G,)")
-        for name, operand in (("a", a), ("b", b)):
-            if operand.dim() == 3:
-                self.exact_shape(
-                    "offs", offs, operand.shape[:1], f"an end for each matrix of {name}"
-                )
         if offs.shape[0] > MAX_GROUPS:
             self.fail(
                 f"offs has {offs.shape[0]} groups, but one call takes at most {MAX_GROUPS}; "

@@ -154,6 +154,7 @@ def requirements(spec: KernelSpec) -> Requirements:
     if results[0].bits == 8:
         output = TMA_STORE
     epilogue = LINEAR if spec.operation.is_linear else spec.epilogue
+    slides_along_k = spec.ragged == "k" and spec.family == "dsl" and not spec.has_k_blocks
     kernel = Requirements(
         operation=spec.dense_op,
         epilogue=epilogue,
@@ -172,7 +173,7 @@ def requirements(spec: KernelSpec) -> Requirements:
         takes_any_layout=spec.schedule == "small",
         is_extended=spec.is_extended,
         addend=_addend(spec),
-        spare_rows=spec.tile[2] if spec.ragged == "k" and spec.family == "dsl" else 0,
+        spare_rows=spec.tile[2] if slides_along_k else 0,
     )
     return _shared(_with_scales(kernel, spec))
 

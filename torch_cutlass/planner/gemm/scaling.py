@@ -37,7 +37,7 @@ class Scaling:
         block_k = scales.block_k if scales.block_k and scales.varies_along_k else SCALE_BLOCK
         depth, width = ceil_div(k, block_k), ceil_div(n, scales.block_n)
         views = {
-            "scale_a": (scales.a, 1, m, depth),
+            "scale_a": (scales.a, groups if scales.a and len(scales.a.shape) > 2 else 1, m, depth),
             "scale_b": (scales.b, groups, depth, width),
             "zeros": (scales.zeros, groups, depth, width),
         }

@@ -10,6 +10,7 @@ from ...catalog.abi import GROUP_ENTRY_BYTES
 from ...catalog.dtypes import DTYPES
 from ...catalog.epilogues.definitions.linear import LINEAR
 from ...catalog.epilogues.graph import ROW, STRIP_ROWS
+from ...catalog.quantized import SCALE_BLOCK
 from ..grouping import TABLE, Grouping, most_entries
 from ..matrices import BATCH, COLUMNS, ROWS, Matrix, ceil_div, matrix_of
 from ..schedules import Workload
@@ -139,7 +140,9 @@ class GemmSequence(LaunchSequence):
         if is_scale and matrix.repeats(ROWS):
             return matrix.with_axis(ROWS, rows, 0)
         source = matrix.window(COLUMNS, 0, 1) if is_scale and matrix.repeats(COLUMNS) else matrix
-        taken = self.allocate(f"{role}_taken", matrix.dtype, (1, rows, source.shape[COLUMNS]))
+        # Kernels fetch the scales of a block of K in one copy if they are contiguous.
+        shape, major = (1, rows, source.shape[COLUMNS]), "c" if is_scale else "r"
+        taken = self.allocate(f"{role}_taken", matrix.dtype, shape, major)
         self.launches.append(Take(source, index, taken))
         self.copies.append(matrix.buffer)
         return taken.with_axis(COLUMNS, columns, taken.strides[COLUMNS])
@@ -276,7 +279,9 @@ class GemmSequence(LaunchSequence):
         return cleaned
 
     def _route_groups(self, kernel: Requirements, grouping: Grouping, zeroed: Matrices) -> None:
-        extent = self._matmul.shape[ROWS] if grouping.ragged == "m" else self._matmul.k
+        matmul = self._matmul
+        depth = matmul.k // SCALE_BLOCK if matmul.scaling else matmul.k
+        extent = matmul.shape[ROWS] if grouping.ragged == "m" else depth
         self.launches.append(Routing(grouping, extent, kernel.tile_rows, tuple(zeroed.values())))
 
     def _zero(self, matrix: Matrix) -> None:

@@ -10,11 +10,14 @@ import torch
 from torch import Tensor
 
 from ...catalog.abi import MAX_GROUPS
+from ...catalog.quantized import SCALE_BLOCK
 from ...catalog.spec import KernelSpec
 from ...ops.grouped.reference import group_slices
+from ...ops.grouped.scaled_sums import summed_by_group
 from ..intervals import Interval
+from ..operands import laid_out
 from ..reference import spread
-from .case import INDICES, RELU, Case, Draw, Shape, Size, Storage, Tensors
+from .case import INDICES, RELU, Case, Draw, Factor, Shape, Size, Storage, Tensors
 from .quantized import recipes_of, writes_fp32
 
 
@@ -110,6 +113,66 @@ class GroupedCase(Case):
         return [joined, dots, hidden]
 
 
+# In blocks of K, which the size's K counts too.
+BLOCK_ROUTINGS = (
+    Routed((0, 1, 9, 2, 0, 3, 5), Size(1400, 1560, 21)),
+    Routed((-5, 8, 2, -4, 5, 1, 100, 7), Size(331, 139, 9)),
+    Routed((1, 0, 0, 0) * (MAX_GROUPS // 4), Size(24, 16, 260)),
+    Routed((0, 0, 0), Size(72, 24, 1)),
+)
+
+
+@dataclass(frozen=True)
+class BlocksCase(Case):
+    """A ragged K in whole blocks, with K last in both operands."""
+
+    ends: tuple[int, ...] = ()
+
+    def __str__(self) -> str:
+        return f"{super().__str__()}, {len(self.ends)} groups along K"
+
+    def axes(self, name: str) -> str:
+        return "mk" if name == "a" else "nk"
+
+    def value(self, name: str, draw: Draw) -> Tensor:
+        if name == "offs":
+            return torch.tensor(self.ends, dtype=torch.int32)
+        x = super().value(name, draw)
+        if name in "ab" or x.shape[1] > 1 or self.size.k == SCALE_BLOCK:
+            return x
+        # Each group's scales differ from its neighbours'.
+        return x * 2 ** (torch.arange(len(self.ends), device=x.device) % 2)[:, None, None]
+
+    def placed(self, name: str, x: Tensor) -> Tensor:
+        if name in "ab":
+            return laid_out(x.to(self.storage.a), "r", self.storage.alignment)
+        return x if name == "offs" else super().placed(name, x)
+
+    def spoiled(self, values: Tensors) -> Tensors:
+        end = SCALE_BLOCK * group_slices(values["offs"], self.size.k // SCALE_BLOCK)[-1].stop
+        unread = torch.arange(end, self.size.k)
+        return values | {x: values[x].index_fill(1, unread, torch.nan) for x in "ab"}
+
+    def exact(self, values: Tensors) -> list[Tensor]:
+        return [summed_by_group(**values)]
+
+
+def _in_blocks(spec: KernelSpec) -> Iterator[Case]:
+    tensors, storage = ("a", "b", "offs", "scale_a", "scale_b"), Storage.of(spec)
+    finest, by_row = Factor(block=(1, SCALE_BLOCK if spec.scale_block else 0)), Factor(block=(1, 0))
+
+    def case(routed: Routed, major: str, out: str, factor: Factor = finest) -> Case:
+        size = routed.size._replace(k=routed.size.k * SCALE_BLOCK)
+        made = BlocksCase("_grouped_scaled_sums", size, tensors, (), out, factors=(factor, factor))
+        ends = tuple(accumulate(routed.lengths))
+        return replace(made, storage=storage._replace(major=major), ends=ends)
+
+    for routed, major in zip(BLOCK_ROUTINGS, cycle("cr")):
+        yield case(routed, major, spec.dtype_out)
+    yield case(BLOCK_ROUTINGS[1], "c", "f32", by_row)
+    yield case(BLOCK_ROUTINGS[0], "c", "f32")
+
+
 def cases_of(spec: KernelSpec) -> Iterator[Case]:
     layout = spec.layout
 
@@ -124,7 +187,9 @@ def cases_of(spec: KernelSpec) -> Iterator[Case]:
         ends = tuple(accumulate(routed.lengths))
         return replace(made, ends=ends, ragged=ragged, rows=size.m // 3 + 2, **others)
 
-    if spec.dense_op == "gate_grad":
+    if spec.has_k_blocks:
+        yield from _in_blocks(spec)
+    elif spec.dense_op == "gate_grad":
         tensors = ("grad", "b", "offs", "gate", "up", "weights")
         for routed in ROUTINGS:
             yield case(routed, op="_grouped_gate_grad", tensors=tensors, scalars=RELU)
