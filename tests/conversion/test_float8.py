@@ -1,6 +1,7 @@
 """`convert` with a precision."""
 
 from copy import deepcopy
+from functools import partial
 
 import pytest
 import torch
@@ -73,8 +74,9 @@ def test_the_inference_form_gives_the_training_forms_bits(name, training, infere
     tokens = batch_for(model)[0].to(device)
     with torch.device("meta"):
         new = convert(type(model)(model.config).bfloat16().eval(), inference)
-    expected = convert(model, training)(tokens).logits
-    assert torch.equal(convert(model, inference)(tokens).logits, expected)
+    unfused = partial(convert, skip_fusions=["gate", "activation", "residual"])
+    expected = unfused(model, training)(tokens).logits
+    assert torch.equal(unfused(model, inference)(tokens).logits, expected)
     assert model.dtype == torch.bfloat16
     new.load_state_dict(model.state_dict(), assign=True)
     assert conversion_report(new).names("fp8") == conversion_report(model).names("fp8")
@@ -108,7 +110,8 @@ def test_no_fusion_bypasses_an_fp8_layer(precision, make, first):
     assert fp8_products(convert(deepcopy(model), precision, exclude=[first]), x) == 1
     assert fp8_products(convert(model, precision, replace_all=True), x) == 2
     assert fp8_products(convert(model, replace_all=True), x) == 2
-    assert not conversion_report(model).names("fused")
+    is_fused = precision == "fp8" and make is mlp
+    assert conversion_report(model).names("fused") == ["forward"] * is_fused
     assert not kept(model)
 
 

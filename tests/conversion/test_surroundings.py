@@ -50,8 +50,10 @@ def test_accelerates_hooks_call_the_converted_layers(precision, history):
     assert_near(logits_of(model), logits_of(reference), 1e-5)
     ops, report = ops_of(logits_of, model), conversion_report(model)
     assert "mm" not in ops
-    assert ops.count("scaled_gemm") == len(report.names("fp8")) == (7 if precision else 0)
-    assert ("gated_gemm" in ops) == ("model.layers.0.mlp.forward" in report.names("fused"))
+    is_fused = "model.layers.0.mlp.forward" in report.names("fused")
+    assert len(report.names("fp8")) == (7 if precision else 0)
+    assert ops.count("scaled_gemm") == ((4 if is_fused else 7) if precision else 0)
+    assert ("gated_gemm" in ops) == (is_fused and not precision)
 
 
 def test_offloaded_weights_are_not_dropped():

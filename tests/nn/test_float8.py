@@ -12,7 +12,8 @@ from torch.utils.checkpoint import checkpoint
 from tests.support.cases import Calls, assert_exact, integers, normal, wide
 from tests.support.compiling import compiled, interpreted
 from torch_cutlass import quantize
-from torch_cutlass.nn import Float8Linear, float8_products
+from torch_cutlass.nn import Float8Linear
+from torch_cutlass.ops.float8 import nodes
 
 FP8 = torch.float8_e4m3fn
 BLOCKS = {"row": ((1, -1), (1, -1)), "block": ((1, 128), (128, 128))}
@@ -157,13 +158,13 @@ def test_the_backend_saves_fp8_for_backward(device):
 
 def test_fast_accumulation_is_for_the_forward_product_only(monkeypatch):
 
-    asked, real = [], float8_products.scaled_gemm
+    asked, real = [], nodes._scaled_gemm
 
     def spy(*args, **kwargs):
         asked.append(kwargs["fast_accum"])
         return real(*args, **kwargs)
 
-    monkeypatch.setattr(float8_products, "scaled_gemm", spy)
+    monkeypatch.setattr(nodes, "_scaled_gemm", spy)
     for fast_accum in (False, True):
         step(Float8Linear(16, 16, fast_accum=fast_accum), torch.ones(2, 16), torch.ones(2, 16))
     assert asked == [False, False, False, True, False, False]

@@ -107,7 +107,8 @@ def logits_and_gradients(model, inputs):
     x, labels = (tensor.to(model.device) for tensor in inputs)
     logits = model(x).logits
     loss = F.cross_entropy(logits.flatten(0, -2).double(), labels.flatten())
-    parameters = {n.removeprefix("_orig_mod."): p for n, p in model.named_parameters()}
+    named = model.named_parameters()
+    parameters = {n.removeprefix("_orig_mod."): p for n, p in named if p.requires_grad}
     gradients = torch.autograd.grad(loss, list(parameters.values()))
     return {"logits": logits.detach(), **dict(zip(parameters, gradients, strict=True))}
 

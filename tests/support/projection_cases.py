@@ -1,12 +1,15 @@
 """Blocks of projections, through our functions and in PyTorch's own ops."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 import torch.nn.functional as F
 
+from tests.support.float8_by_layer import recipe_linear
 from torch_cutlass.ops.fused.projections import (
     Adapter,
+    Precision,
     Projection,
     feed_forward,
     project,
@@ -37,6 +40,8 @@ class Block:
     # Whether the adapters' ranks and scales differ, and are unaligned.
     is_uneven: bool = False
     is_transposed: bool = False
+    # Of FP8 training, which `theirs` then follows layer by layer.
+    recipe: str | None = None
 
     def __str__(self):
         return "-".join(f"{k}={v}" if k != "kind" else v for k, v in vars(self).items() if v)
@@ -65,12 +70,13 @@ class Block:
         return made
 
     def _projections(self, tensors):
+        precision = self.recipe and Precision(self.recipe)
         for index, name in enumerate(LAYERS[self.kind]):
             adapter = None
             if name in self.adapters:
                 scale = 1.5 + index * self.is_uneven
                 adapter = Adapter(tensors[f"{name}_a"], tensors[f"{name}_b"], scale, self.dropout)
-            yield name, Projection(tensors[name], tensors.get(f"{name}_bias"), adapter)
+            yield name, Projection(tensors[name], tensors.get(f"{name}_bias"), adapter, precision)
 
     def ours(self, tensors):
         x, residual, layers = (
@@ -101,8 +107,9 @@ class Block:
         return tensors["residual"] + out if self.has_residual else out
 
 
-def _as_peft(x, weight, bias, adapter):
-    out = F.linear(x, weight, bias)
+def _as_peft(x, weight, bias, adapter, precision):
+    linear = partial(recipe_linear, recipe=precision.recipe) if precision else F.linear
+    out = linear(x, weight, bias)
     if adapter is None:
         return out
     a, b, scale, dropout = adapter

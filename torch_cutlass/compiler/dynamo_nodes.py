@@ -7,6 +7,7 @@ from torch.fx import Node
 
 from ..conversion.fusions.graphs import is_pure
 from ..conversion.operations import LINEARS, argument
+from ..ops.fused.projections import PROJECT
 from ..runtime.dtypes import HALF_DTYPES, torch_name
 from ..runtime.policy import why_keep_pytorch
 from .settings import Settings
@@ -21,6 +22,8 @@ class Layer(NamedTuple):
     b: Node | None = None
     scale: float = 0.0
     dropout: float = 0.0
+    # Its place in PRECISIONS.
+    precision: float = 0.0
 
 
 def example(node: Any) -> Any:
@@ -51,6 +54,15 @@ def linear_parts(node: Any, settings: Settings | None = None) -> tuple[Node, Lay
     return x, Layer(weight, bias)
 
 
+def projection_parts(node: Node) -> tuple[Node, Layer] | None:
+    """The input and the layer of a converted layer that has its own autograd node."""
+    given: Any = node.args
+    if node.target is not PROJECT or len(given) != 4 or len(given[1]) != 4 or given[3] is not None:
+        return None
+    is_plain = all(type(example(x)).__name__ == "FakeTensor" for x in node.all_input_nodes)
+    return (given[0], Layer(*given[1], *given[2])) if is_plain else None
+
+
 def describe(x: Node, layer: Layer, dtype: torch.dtype) -> str:
     shapes = tuple(example(x).shape), tuple(example(layer.weight).shape[::-1])
     return f"linear {torch_name(dtype)} {shapes[0]} @ {shapes[1]}"
@@ -59,7 +71,7 @@ def describe(x: Node, layer: Layer, dtype: torch.dtype) -> str:
 def is_quiet(first: Node, last: Node) -> bool:
     """Whether nothing between them may change a tensor or a mode."""
     node = first
-    while node is not last and is_pure(node):
+    while node is not last and (is_pure(node) or node.target is PROJECT):
         node = node.next
     return node is last
 

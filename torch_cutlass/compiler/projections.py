@@ -15,7 +15,15 @@ from ..conversion.fusions.graphs import Settings as Fusions
 from ..conversion.fusions.graphs import only_user, operands, step_of
 from ..conversion.operations import argument, call_layer, name_of
 from ..ops.fused.projections import FEED_FORWARD, PROJECT
-from .dynamo_nodes import Layer, describe, example, is_quiet, linear_parts, replace
+from .dynamo_nodes import (
+    Layer,
+    describe,
+    example,
+    is_quiet,
+    linear_parts,
+    projection_parts,
+    replace,
+)
 from .report import Outcome
 from .settings import Settings
 
@@ -96,14 +104,16 @@ def _merge_readers(x: Node, settings: Settings, outcomes: list[Outcome]) -> None
     for user in x.graph.nodes:
         if user in x.users and is_layer(user):
             found[user] = Layer(*user.args[0])
-        elif user in x.users and (parts := linear_parts(user, settings)) and parts[0] is x:
-            found[user] = parts[1]
-    if len(found) != 3 or not all(example(node).requires_grad for node in found):
+        elif user in x.users and (parts := linear_parts(user, settings) or projection_parts(user)):
+            found |= {user: parts[1]} if parts[0] is x else {}
+    precisions = {layer.precision for layer in found.values()}
+    if len(found) != 3 or len(precisions) > 1 or not all(example(y).requires_grad for y in found):
         return
     first, *_, last = found
     widths = [example(layer.weight).shape[0] for layer in found.values()]
     tokens = example(x).numel() // example(x).shape[-1]
     is_worth_a_copy = settings.replace_all or not statically_known_true(2 * tokens < sum(widths))
+    is_worth_a_copy |= any(precisions)  # FP8 weights are copied in any case.
     order = {node: index for index, node in enumerate(x.graph.nodes)}
     # Dynamo puts all parameters first, unless they are computed.
     is_ready = all(order[y] < order[first] for node in found for y in node.all_input_nodes)
@@ -137,7 +147,7 @@ def _feed_forward(node: Any, step: LayersStep) -> Node:
 
 
 def _call(before: Node, op: Any, x: Any, layers: Any, *others: Any) -> Node:
-    rows = [layer or (None, None, None, None, 0.0, 0.0) for layer in layers]
+    rows = [layer or (None, None, None, None, 0.0, 0.0, 0.0) for layer in layers]
     tensors, numbers = [y for row in rows for y in row[:4]], [y for row in rows for y in row[4:]]
     with before.graph.inserting_before(before):
         return before.graph.call_function(op, (x, tensors, numbers, None, *others))

@@ -16,7 +16,7 @@ from ..nn.converted.choice import why_keep, why_keep_rows
 from ..nn.converted.classes import PROGRAMS
 from ..nn.converted.layers import WHY_HIGH_PRECISION, ConvertedLayer
 from ..nn.converted.lazy.head import HEADS
-from ..nn.converted.projections import ConvertedLora, is_projection, why_not_adapted
+from ..nn.converted.projections import ConvertedLora, is_projection, precision_of, why_not_adapted
 from ..nn.converted.wrappers import WeightsAsCalled, hides_class_forward
 from ..nn.float8_linear import Float8Conv1D, Float8Layer, Float8Linear
 from ..nn.int4_linear import Int4Layer
@@ -26,6 +26,7 @@ from .convert import OWN_FORWARD, check_model, experts_of, linear_layers
 from .declared_experts import ConvertedExperts, parameter_names
 from .expert_gates import GateProof
 from .fusions import Input
+from .fusions.feed_forward import LayersStep
 from .rewriting.program import Program, Segment
 
 _CHANGED = "not fused: a child is hooked, or has changed"
@@ -93,6 +94,8 @@ def _adapter_entry(name: str, layer: Any, reasons: Mapping[nn.Module, str | None
     reason = why_not_adapted(layer) if is_converted else "it has not been converted"
     if reason := reason or reasons.get(layer.base_layer):
         return Entry(name, "left", f"LoRA is not fused: {reason}")
+    if layer.base_layer.cutlass_precision():
+        return Entry(name, "fused", "LoRA after the base layer's FP8 product, which stays fused")
     return Entry(name, "fused", "LoRA in the base layer's product")
 
 
@@ -200,6 +203,10 @@ def _steps(
         formula = step.formula(*map_aggregate(arguments, named))
         if not all(map(is_projection, layers)):
             yield _CHANGED, formula
+        elif isinstance(step, LayersStep) and any(precisions := [*map(precision_of, layers)]):
+            is_whole = step.has_down and len(set(precisions)) == 1
+            reason = None if is_whole else f"{formula} is not fused: it is not a whole MLP in FP8"
+            yield reason, formula.removesuffix(" + residual")
         else:
             found = (reasons.get(x) for layer in layers for x in layer.modules())
             yield next(filter(None, found), None) if layers else on_rows, formula

@@ -16,12 +16,12 @@ from ..checkpoints.float8 import (
     take_weight_scale,
 )
 from ..ops.dense.linear import linear
+from ..ops.float8.operands import GROUPS
 from ..weights.parts import FP8, WeightParts, dequantize
 from ..weights.quantized_weight import QuantizedWeight
 from .converted.choice import autocast_dtype
 from .converted.classes import converted_class
 from .float8_products import (
-    GROUPS,
     Float8InferenceProduct,
     check_recipe,
     inference_product,

@@ -3,9 +3,10 @@
 import torch
 from torch import Tensor
 
-from .converted.layers import HighPrecisionLayer
+from ..ops.fused.projections import Precision, Projection, project
+from .converted.layers import PLAIN_FORWARDS, HighPrecisionLayer
 from .float8_inference import Float8InferenceLinear
-from .float8_products import check_recipe, float8_linear
+from .float8_products import check_recipe
 from .quantized_layer import check_input
 from .tensor_parallel import local_weight, parallel_linear
 
@@ -21,14 +22,24 @@ class Float8Layer(HighPrecisionLayer):
             return self.stand_aside(reason, input)
         weight = self.weight  # Once, as a parametrization computes it anew on each read.
         check_input("Float8Linear", input, weight.shape[1 if self.k_major else 0])
-        settings = self.recipe, self.fast_accum, self.k_major
         if not hasattr(weight, "placements"):
-            return float8_linear(input, weight, self.bias, *settings)
+            return self._multiply(input, weight, self.bias)
 
         def product(rows: Tensor, bias: Tensor | None) -> Tensor:
-            return float8_linear(rows, local_weight(weight, input), bias, *settings)
+            return self._multiply(rows, local_weight(weight, input), bias)
 
         return parallel_linear(input, weight if self.k_major else weight.T, self.bias, product)
+
+    def cutlass_precision(self) -> Precision:
+        return Precision(self.recipe, self.fast_accum)
+
+    def _multiply(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        weight = weight if self.k_major else weight.t()
+        precision = self.cutlass_precision()
+        if bias is None or bias.shape == weight.shape[:1]:
+            return project(x, Projection(weight, bias, None, precision))
+        out = project(x, Projection(weight, None, None, precision))
+        return out + bias.to(out.dtype)
 
     def for_inference(self) -> Float8InferenceLinear:
         """A layer that gives the same results from a weight that it holds in FP8."""
@@ -45,6 +56,9 @@ class Float8Conv1D(Float8Layer):
 
     def forward(self, x: Tensor) -> Tensor:
         return Float8Layer.forward(self, x)
+
+
+PLAIN_FORWARDS.update({Float8Layer.forward: True, Float8Conv1D.forward: False})
 
 
 class Float8Linear(Float8Layer, torch.nn.Linear):

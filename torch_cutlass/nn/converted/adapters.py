@@ -8,7 +8,7 @@ from torch import nn
 
 from .classes import change_class
 from .interception import genuine
-from .layers import ConvertedLayer
+from .layers import HighPrecisionLayer
 from .projections import ConvertedLora
 
 # On a LoRA layer's tables of `a` and `b`: the `replace_all` of the layers that join them.
@@ -20,14 +20,14 @@ def lora_layers(model: nn.Module) -> Iterator[tuple[str, Any]]:
     # No model holds one before this is imported.
     if peft := sys.modules.get("peft.tuners.lora.layer"):
         for name, layer in model.named_modules():
-            if isinstance(layer, peft.Linear) and isinstance(layer.base_layer, ConvertedLayer):
+            if isinstance(layer, peft.Linear) and isinstance(layer.base_layer, HighPrecisionLayer):
                 yield name, layer
 
 
 def fuse_adapters(model: nn.Module, is_wanted: bool) -> None:
     """Sets whether adapters join the products of the converted layers, now and later."""
     for layer in model.modules():
-        if isinstance(layer, ConvertedLayer):
+        if isinstance(layer, HighPrecisionLayer):
             vars(layer)["cutlass_takes_adapters"] = is_wanted
     _convert(model)
 

@@ -11,7 +11,7 @@ from ...checkpoints.float8 import dequantize_entries
 from ...compat import any_autocast_enabled
 from ...ops.dense.gemm import gemm
 from ...ops.dense.linear import plain_linear
-from ...ops.fused.projections import Projection, has_master, project
+from ...ops.fused.projections import Precision, Projection, has_master, project
 from .choice import why_keep
 from .interception import Replacement
 from .invariance import refuse_if_invariant
@@ -28,20 +28,15 @@ class HighPrecisionLayer(Replacement):
     bias: Any
     # Whether the weight is (out_features, in_features).
     k_major: ClassVar[bool]
-
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
-        dequantize_entries(self, state_dict, prefix)
-        super()._load_from_state_dict(state_dict, prefix, *rest)
-
-
-class ConvertedLayer(HighPrecisionLayer):
-    """Goes before the layer's own class among the bases of its new one."""
-
     cutlass_replace_all: bool = False
     # Whether a LoRA adapter round it may join its product.
     cutlass_takes_adapters: bool = True
     # Whether a base class has code between the layer and its parameters.
     cutlass_computes_parameters: ClassVar[bool] = True
+
+    def cutlass_precision(self) -> Precision | None:
+        """If it trains in FP8."""
+        return None
 
     def plain_parameters(self) -> dict[str, Any] | None:
         """`_parameters`, if they are what `weight` and `bias` give. Reading those takes longer."""
@@ -55,6 +50,14 @@ class ConvertedLayer(HighPrecisionLayer):
         if "bias" in own or "bias" in original or "bias" in instance:
             return None
         return parameters if "weight" in parameters and "bias" in parameters else None
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        dequantize_entries(self, state_dict, prefix)
+        super()._load_from_state_dict(state_dict, prefix, *rest)
+
+
+class ConvertedLayer(HighPrecisionLayer):
+    """Goes before the layer's own class among the bases of its new one."""
 
 
 class ConvertedLinear(ConvertedLayer):
@@ -103,6 +106,10 @@ class ConvertedConv1D(ConvertedLayer):
                 return project(x, Projection(weight.t(), bias))
             return gemm(x, weight, bias)
         return self.stand_aside("its bias is not one value for each output", x)
+
+
+# Each `forward` that only multiplies and adds a bias, and whether its weight is (N, K).
+PLAIN_FORWARDS: dict[object, bool] = {ConvertedLinear.forward: True, ConvertedConv1D.forward: False}
 
 
 def computes_parameters(kind: type[nn.Module]) -> bool:

@@ -6,9 +6,10 @@ from typing import Any
 from torch import Tensor, float32, nn
 
 from ...ops.fused.projections import Adapter, Projection, project
+from ...runtime.dtypes import FLOAT_DTYPES
 from .choice import is_dense, why_keep
 from .interception import Replacement, genuine, only_runs_forward, why_all_are_intercepted
-from .layers import ConvertedConv1D, ConvertedLinear
+from .layers import PLAIN_FORWARDS
 
 
 class ConvertedLora(Replacement):
@@ -23,13 +24,18 @@ class ConvertedLora(Replacement):
         return self.cutlass_replaces[0].forward(self, x, *args, **kwargs)
 
 
-_LINEAR, _CONV1D, _LORA = ConvertedLinear.forward, ConvertedConv1D.forward, ConvertedLora.forward
+_LORA = ConvertedLora.forward
 _DROPOUT, _IDENTITY = genuine(nn.Dropout, "forward"), genuine(nn.Identity, "forward")
 
 
 def is_projection(module: Any) -> bool:
     """Whether it is a converted layer that only multiplies and adds a bias, or LoRA round one."""
     return _plain(_base_of(module)) is not None
+
+
+def precision_of(module: Any) -> object:
+    """Of a module that `is_projection`. None unless it trains in FP8."""
+    return _base_of(module).cutlass_precision()
 
 
 def projections(layers: Sequence[Any], x: Tensor) -> list[Projection] | None:
@@ -66,6 +72,12 @@ def _read(layers: Sequence[Any], x: Tensor, called: list[Any]) -> list[Projectio
         if (parameters := _plain(layer)) is None:
             return None
         weight, bias = parameters
+        if precision := layer.cutlass_precision():
+            # It runs our ops on anything. Its own code takes the local part of a DTensor.
+            if hasattr(weight, "placements") or not is_dense(x) or x.dtype not in FLOAT_DTYPES:
+                return None
+            found.append(Projection(weight, bias, adapter, precision))
+            continue
         settings = layer.cutlass_replace_all, layer.k_major
         # Then only the parameters' classes can change the answer. In float32 their sizes can too.
         is_known = settings == allowed and weight.dtype is not float32
@@ -78,16 +90,15 @@ def _read(layers: Sequence[Any], x: Tensor, called: list[Any]) -> list[Projectio
 
 def _plain(layer: Any) -> tuple[Tensor, Tensor | None] | None:
     """Its (N, K) weight and its bias."""
-    forward = getattr(type(layer), "forward", None)
-    is_converted = forward is _LINEAR or forward is _CONV1D
-    if not (is_converted and (parameters := layer.plain_parameters())):
+    is_k_major = PLAIN_FORWARDS.get(getattr(type(layer), "forward", None))
+    if is_k_major is None or not (parameters := layer.plain_parameters()):
         return None
     original, replaced = layer.cutlass_replaces
     weight, bias = parameters["weight"], parameters["bias"]
     # `F.linear` also takes a vector as its weight, and a bias that broadcasts.
     if original.forward is not replaced or not is_dense(weight) or weight.dim() != 2:
         return None
-    weight = weight if forward is _LINEAR else weight.t()
+    weight = weight if is_k_major else weight.t()
     is_usual = bias is None or (is_dense(bias) and bias.shape == weight.shape[:1])
     return (weight, bias) if is_usual else None
 
@@ -112,6 +123,8 @@ def _adapter(layer: Any, called: list[Any]) -> Adapter | str:
     a, b, dropout = _plain(first), _plain(second), children["lora_dropout"]._modules[name]
     if a is None or b is None or a[1] is not None or b[1] is not None:
         return "its adapter is not two converted layers with no bias"
+    if first.cutlass_precision() or second.cutlass_precision():
+        return "its adapter trains in FP8"
     drops = type(dropout).forward is _DROPOUT and not dropout.inplace
     if not (drops or type(dropout).forward is _IDENTITY):
         return "its dropout is not PyTorch's"

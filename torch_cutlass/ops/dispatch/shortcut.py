@@ -4,6 +4,7 @@ Going from Python through the dispatcher and back into Python costs as much as t
 """
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from torch import Tensor, is_grad_enabled
@@ -32,6 +33,11 @@ def is_plain_call(*tensors: Tensor | None) -> bool:
 def is_unobserved(*tensors: Tensor | None) -> bool:
     """Whether autocast and autograd have no use for it either, as in an ordinary backward pass."""
     return not (is_grad_enabled() or any_autocast_enabled()) and is_plain_call(*tensors)
+
+
+def shortcut(*tensors: Tensor | None) -> AbstractContextManager[object]:
+    """If nothing could tell, ops inside go straight to the launcher, and views are not tracked."""
+    return dispatch_below_in_place() if is_unobserved(*tensors) else nullcontext()
 
 
 def shortened(op: OpOverload) -> Callable[..., Any]:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ...catalog.weight_formats import FP8_FORMATS, Group
 from ..dispatch.activations import ACTIVATIONS
-from ..fused.hidden import gradient_of_pre, hidden_of
+from ..dispatch.halves import gradient_of_pre, hidden_of
 from ..quantized.quantize import QUANTIZE_BOTH, QUANTIZE_ONCE
 
 # Values with K as their last axis, and their scales.

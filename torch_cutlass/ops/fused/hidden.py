@@ -6,10 +6,9 @@ the later columns of `b`. `_hidden_grad` takes their gradient `a @ b + a2 @ b2` 
 `_recomputing_gate_grad` does so for a gate, and gives the hidden values again.
 """
 
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -25,16 +24,13 @@ from ..dense.extended_gemm import (
     products_of,
 )
 from ..dense.gemm import gemm
-from ..dispatch.activations import ACTIVATIONS, gate_backward
+from ..dispatch.activations import ACTIVATIONS
 from ..dispatch.arithmetic import pre_activation, wide_product, widened
 from ..dispatch.autograd import differentiate_as
 from ..dispatch.checks import Checks, either
+from ..dispatch.halves import HALF_STEPS, gradient_of_pre, hidden_of
 from ..dispatch.library import Result, TensorOp, declare, implement
 from ..dispatch.row_by_row import activated
-
-Halves = Literal["gate_first", "up_first"]
-# The step of a slice that takes the two halves to gate and up, and back.
-_STEPS = {"gate_first": 1, "up_first": -1}
 
 _REST = "Tensor? a2, Tensor? b2, *, str activation, str? halves=None"
 HIDDEN = declare(
@@ -48,25 +44,10 @@ RECOMPUTING_GATE_GRAD = declare(
 )
 
 
-def hidden_of(pre: Tensor, activate: Callable[[Tensor], Tensor], halves: str | None) -> Tensor:
-    if halves is None:
-        return activate(pre)
-    gate, up = pre.chunk(2, -1)[:: _STEPS[halves]]
-    return activate(gate) * up
-
-
-def gradient_of_pre(grad: Tensor, pre: Tensor, activation: str, halves: str | None) -> Tensor:
-    """From that of the hidden values."""
-    if halves is None:
-        return ACTIVATIONS[activation].backward(grad, pre)
-    gate, up = pre.chunk(2, -1)[:: _STEPS[halves]]
-    return torch.cat(gate_backward(grad, gate, up, activation)[:: _STEPS[halves]], -1)
-
-
 def _check_activation(checks: Checks, a: Tensor, activation: str, halves: str | None) -> None:
     checks.activation(activation, a)
-    if halves is not None and halves not in _STEPS:
-        checks.fail(f"halves is {halves!r}, but must be {either(_STEPS)}")
+    if halves is not None and halves not in HALF_STEPS:
+        checks.fail(f"halves is {halves!r}, but must be {either(HALF_STEPS)}")
 
 
 def _split(x: View) -> tuple[View, View]:
@@ -134,7 +115,7 @@ def _hidden_problem(
     problem = partial(Problem, a=a, out_dtype=a.dtype, activation=activation)
     if halves is None:
         return extended(problem("gemm", b=b, inputs={"bias": bias}, wanted=("pre",)), a2, b2, None)
-    step, saved = _STEPS[halves], ("pre", "pre_up")
+    step, saved = HALF_STEPS[halves], ("pre", "pre_up")
     gate, up = ((b, b_up) if b_up else _split(b))[::step]
     biases = dict(zip(("bias", "bias_up")[::step], _split(bias), strict=True)) if bias else {}
     gated = problem(
@@ -184,7 +165,7 @@ def _grad_problem(
 ) -> Problem:
     problem = Problem("activation_grad", a, b, a.dtype, inputs={"pre": pre}, activation=activation)
     if halves is not None:
-        step = _STEPS[halves]
+        step = HALF_STEPS[halves]
         saved = dict(zip(("pre", "pre_up")[::step], _split(pre), strict=True))
         joined = ("out", "out_up")[::step]
         problem = replace(problem, operation="gate_grad", inputs=saved, joined=joined)

@@ -25,11 +25,12 @@ from ..dense.extended_gemm import EXTENDED_GEMM
 from ..dense.linear import LINEAR
 from ..dispatch.activations import ACTIVATIONS
 from ..dispatch.autograd import Context, Gradients, plus, single_level_apply
-from ..dispatch.shortcut import is_plain_call
+from ..dispatch.halves import gradient_of_pre
+from ..dispatch.shortcut import is_plain_call, shortcut
 from .gated_gemm import GATED_GEMM
-from .hidden import HIDDEN, HIDDEN_GRAD, RECOMPUTING_GATE_GRAD, gradient_of_pre
+from .hidden import HIDDEN, HIDDEN_GRAD, RECOMPUTING_GATE_GRAD
 from .mlp_gradients import ACTIVATION_BIAS_GRAD
-from .stack import WEIGHT, Backward, Operands, Projection, as_rows, gemm, joined, shortcut, stack
+from .stack import WEIGHT, Backward, Operands, Projection, as_rows, gemm, joined, stack
 
 _linear, _extended_gemm, _gated_gemm = map(caller, (LINEAR, EXTENDED_GEMM, GATED_GEMM))
 _hidden, _hidden_grad, _bias_grad = map(caller, (HIDDEN, HIDDEN_GRAD, ACTIVATION_BIAS_GRAD))
@@ -248,7 +249,7 @@ def bare_mlp(
     residual: Tensor | None,
 ) -> Tensor:
     """With no gradients, adapters or casts. The launcher folds the leading axes itself."""
-    (weight, bias, _), (last, last_bias, _) = first, down
+    (weight, bias, _, _), (last, last_bias, _, _) = first, down
     with shortcut(x, weight, bias, last, last_bias, residual, *(up or ())[:2]):
         if up is None:
             values = _linear(x, weight, bias, activation=activation)

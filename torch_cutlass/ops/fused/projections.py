@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, bfloat16, float32, float64, is_grad_enabled
 from torch.compiler import is_compiling, is_dynamo_compiling
-from torch.nn import functional
 
+from ...catalog.weight_formats import FP8_FORMATS
 from ...compat import (
     DispatchKeySet,
     any_autocast_enabled,
@@ -24,17 +24,20 @@ from ..dense.linear import linear
 from ..dispatch.activations import ACTIVATIONS
 from ..dispatch.autocast import autocast_of, lowered
 from ..dispatch.checks import Checks, either, shape_of
+from ..dispatch.halves import Halves, hidden_of
 from ..dispatch.library import TensorOp, declare, kernel
 from ..dispatch.shortcut import is_plain_call
+from ..float8.nodes import Precision
+from . import float8
 from .adapters import MAX_ADAPTERS
-from .hidden import Halves, hidden_of
 from .mlp import GATED_MLP, MLP
 from .projection_nodes import NO_ORIGIN, Origin, bare_mlp, hidden, projected
-from .stack import Adapter, Projection
+from .stack import Adapter, Projection, term_of
 
 __all__ = [
     "Adapter",
     "Halves",
+    "Precision",
     "Projection",
     "feed_forward",
     "merging_pays",
@@ -43,12 +46,13 @@ __all__ = [
 ]
 
 # Each projection has four tensors, which are its weight, its bias and its adapter's `a` and `b`,
-# and two numbers, which are that adapter's scale and dropout.
+# and three numbers, which are that adapter's scale and dropout, and its place in PRECISIONS.
 _ARGUMENTS = "Tensor x, Tensor?[] tensors, float[] numbers, Tensor? residual"
 PROJECT: TensorOp = declare(f"_project({_ARGUMENTS}) -> Tensor")
 FEED_FORWARD: TensorOp = declare(
     f"_feed_forward({_ARGUMENTS}, str activation, str? halves) -> Tensor"
 )
+PRECISIONS = (None, *(Precision(x, is_fast) for x in FP8_FORMATS for is_fast in (False, True)))
 _HALVES = ("gate_first", "up_first")
 
 
@@ -60,8 +64,8 @@ def project(
     residual: Tensor | None = None,
 ) -> Tensor:
     """`residual + activation(projection(x))`. `residual` may be FP32 beside 16-bit operands."""
-    weight, bias, adapter = projection
-    if adapter is None and residual is None and not has_master(weight):
+    weight, bias, adapter, precision = projection
+    if adapter is None and residual is None and not (precision or has_master(weight)):
         return linear(x, weight, bias, activation=activation)
     if activation is not None:
         return feed_forward(x, projection, None, None, activation, residual=residual)
@@ -103,6 +107,8 @@ def merging_pays(x: Tensor, projections: Sequence[Projection]) -> bool:
         return is_grad_enabled()
     if is_batch_invariant():
         return False
+    if projections[0].precision:  # Then the input is quantized once.
+        return float8.can_stack(x, projections)
     if has_master(projections[0].weight):  # The casts are copies in any case.
         return True
     # The copies then move fewer bytes than adding up the input's gradients would.
@@ -123,7 +129,9 @@ def _is_bare(
         return False
     if first.adapter or down.adapter or down.weight.shape[::-1] != (shape := first.weight.shape):
         return False
-    if up and (up.adapter or up.weight.shape != shape):
+    if first.precision or down.precision:
+        return False
+    if up and (up.adapter or up.precision or up.weight.shape != shape):
         return False
     fits = residual is None or (residual.dtype is x.dtype and residual.shape == x.shape)
     return fits and 0 not in shape
@@ -133,10 +141,10 @@ def _flattened(projections: Sequence[Projection | None]) -> tuple[list[Any], lis
     tensors: list[Any] = []
     numbers: list[float] = []
     for each in projections:
-        weight, bias, adapter = (None, None, None) if each is None else each
+        weight, bias, adapter, precision = (None, None, None, None) if each is None else each
         a, b, scale, dropout = (None, None, 0.0, 0.0) if adapter is None else adapter
         tensors += [weight, bias, a, b]
-        numbers += [scale, dropout]
+        numbers += [scale, dropout, float(PRECISIONS.index(precision))]
     return tensors, numbers
 
 
@@ -144,8 +152,10 @@ def _unflattened(tensors: Sequence[Any], numbers: Sequence[float]) -> list[Any]:
     projections = []
     for index in range(len(tensors) // 4):
         weight, bias, a, b = tensors[4 * index : 4 * index + 4]
-        adapter = None if a is None else Adapter(a, b, *numbers[2 * index : 2 * index + 2])
-        projections.append(None if weight is None else Projection(weight, bias, adapter))
+        scale, dropout, place = numbers[3 * index : 3 * index + 3]
+        adapter = None if a is None else Adapter(a, b, scale, dropout)
+        projection = Projection(weight, bias, adapter, PRECISIONS[int(place)])
+        projections.append(None if weight is None else projection)
     return projections
 
 
@@ -158,8 +168,8 @@ def _can_fuse(x: Tensor, projections: Sequence[Projection], lowers_to: torch.dty
     if is_transformed() or x.dim() < 2 or hasattr(x, "placements") or not x.is_floating_point():
         return False
     dtypes = (float32, bfloat16, torch.float16) if lowers_to else (x.dtype,)
-    for weight, bias, adapter in projections:
-        if weight.dtype not in dtypes or len(shape := weight.shape) != 2 or 0 in shape:
+    for weight, bias, adapter, precision in projections:
+        if precision or weight.dtype not in dtypes or len(shape := weight.shape) != 2 or 0 in shape:
             return False
         if bias is not None and (bias.dtype not in dtypes or bias.shape != (shape[0],)):
             return False
@@ -175,7 +185,7 @@ def _can_fuse(x: Tensor, projections: Sequence[Projection], lowers_to: torch.dty
 
 
 def _check_inputs(op: str, x: Tensor, projections: Sequence[Projection]) -> None:
-    for weight, _, _ in projections:
+    for weight, _, _, _ in projections:
         if weight.shape[1] != x.shape[-1]:
             Checks(op).fail(
                 f"x has shape {shape_of(x)} and a weight has shape {shape_of(weight)}, "
@@ -190,6 +200,8 @@ def _plus(residual: Tensor | None, x: Tensor) -> Tensor:
 @hidden_from_dynamo
 def _project(x: Tensor, projections: Sequence[Projection], residual: Tensor | None) -> Tensor:
     autocast = _autocast(x)
+    if projections[0].precision and float8.can_stack(x, projections):
+        return _plus(residual, float8.project(x, projections, autocast[0] if autocast else x.dtype))
     if not _can_fuse(x, projections, autocast[0] if autocast else None):
         outs = [_composed(x, each) for each in projections]
         return _plus(residual, torch.cat(outs, -1) if len(outs) > 1 else outs[0])
@@ -241,15 +253,29 @@ def _feed_forward(
     everything = firsts if down is None else (*firsts, down)
     # With another number of outputs, the gate's product would broadcast.
     is_even = up is None or up.weight.shape == first.weight.shape
+    order = halves if up is None else "gate_first"
+    if is_even and down and _is_float8_mlp(x, firsts, down, order):
+        Checks("_feed_forward").activation(activation, x)
+        dtype = autocast[0] if autocast else x.dtype
+        return _plus(residual, float8.feed_forward(x, firsts, down, activation, order, dtype))
     if not (is_even and _can_fuse(x, everything, autocast[0] if autocast else None)):
         return _plus(residual, _composed_mlp(x, first, up, down, activation, halves))
     _check_inputs("linear", x, firsts)
-    rest = activation, halves if up is None else "gate_first", down, residual
+    rest = activation, order, down, residual
     if autocast is None:
         return _fused_mlp(x, firsts, False, *rest)
     x = lowered(x, autocast[0])
     with exclude_keys(autocast[1]):
         return _fused_mlp(x, firsts, True, *rest)
+
+
+def _is_float8_mlp(
+    x: Tensor, firsts: Sequence[Projection], down: Projection, halves: str | None
+) -> bool:
+    if down.precision is None or down.precision != firsts[0].precision:
+        return False
+    width = sum(len(each.weight) for each in firsts) // (2 if halves else 1)
+    return down.weight.shape[1] == width and float8.can_stack(x, firsts)
 
 
 def _fused_mlp(
@@ -268,14 +294,12 @@ def _fused_mlp(
 
 
 def _composed(x: Tensor, projection: Projection) -> Tensor:
-    """With PEFT's own dtypes."""
-    weight, bias, adapter = projection
+    weight, bias, adapter, precision = projection
+    if precision:
+        _check_inputs("linear", x, (projection,))
+        return float8.project(x, (projection,), (_autocast(x) or (x.dtype,))[0])
     out = linear(x, weight, bias)
-    if adapter is None:
-        return out
-    a, b, scale, dropout = adapter
-    thin = linear(functional.dropout(x.to(a.dtype), dropout), a)
-    return (out + linear(thin, b) * scale).to(out.dtype)
+    return out if adapter is None else (out + term_of(x, adapter)).to(out.dtype)
 
 
 def _composed_mlp(
@@ -287,13 +311,18 @@ def _composed_mlp(
     halves: str | None,
 ) -> Tensor:
     Checks("_feed_forward").activation(activation, x)
-    if down and halves is None and not (first.adapter or down.adapter or (up and up.adapter)):
+    are_plain = not any(each and (each.adapter or each.precision) for each in (first, up, down))
+    if down and halves is None and are_plain:
         if up is None:
             return MLP(x, *first[:2], *down[:2], activation=activation)
         has_bias = any(each.bias is not None for each in (first, up, down))
         if not has_bias and up.weight.shape == first.weight.shape:
             return GATED_MLP(x, first.weight, up.weight, down.weight, activation=activation)
-    values = hidden_of(_composed(x, first), ACTIVATIONS[activation].forward, halves)
+    if up and up.weight.shape == first.weight.shape and float8.can_stack(x, (first, up)):
+        pre, up, halves = _project(x, (first, up), None), None, "gate_first"
+    else:
+        pre = _composed(x, first)
+    values = hidden_of(pre, ACTIVATIONS[activation].forward, halves)
     values = values if up is None else values * _composed(x, up)
     return values if down is None else _composed(values, down)
 

@@ -12,7 +12,6 @@ in FP32.
 """
 
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
 from itertools import accumulate as running_sums
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -22,13 +21,14 @@ from torch import Tensor, float32, is_grad_enabled
 from torch.autograd.graph import increment_version
 from torch.nn import functional
 
-from ...compat import any_requires_grad, caller, dispatch_below_in_place
+from ...compat import any_requires_grad, caller
 from ..dense.accumulation import accumulate, can_accumulate
 from ..dense.derivatives import is_column_major, shared_operand
 from ..dense.gemm import GEMM
+from ..dense.linear import linear
 from ..dispatch.autocast import lowered
 from ..dispatch.autograd import Context
-from ..dispatch.shortcut import is_unobserved
+from ..float8.nodes import Precision
 from .adapters import RANK_STEP, STACK_ADAPTERS, TERMS, UNSTACK_GRADIENTS
 
 # An autograd function takes these of each projection: its weight, its adapter's `a` and `b`, and
@@ -51,15 +51,18 @@ class Projection(NamedTuple):
     weight: Tensor  # (N, K), with any strides.
     bias: Tensor | None = None
     adapter: Adapter | None = None
+    # If it trains in FP8.
+    precision: Precision | None = None
 
 
 # What all the adapters of a stack have in common: their scale, and whether they are split.
 Sharing = tuple[float, bool]
 
 
-def shortcut(*tensors: Tensor | None) -> AbstractContextManager[object]:
-    """If nothing could tell, ops inside go straight to the launcher, and views are not tracked."""
-    return dispatch_below_in_place() if is_unobserved(*tensors) else nullcontext()
+def term_of(x: Tensor, adapter: Adapter) -> Tensor:
+    """By itself, with PEFT's own dtypes."""
+    a, b, scale, dropout = adapter
+    return linear(linear(functional.dropout(x.to(a.dtype), dropout), a), b) * scale
 
 
 def stack(
@@ -73,7 +76,7 @@ def stack(
     has_bias = has_adapter = False
     # Without gradients, autocast's cache may hold the weights' copies.
     casts_weights = casts and not is_grad_enabled()
-    for weight, bias, adapter in projections:
+    for weight, bias, adapter, _ in projections:
         parts += lowered(weight, x.dtype) if casts_weights else weight, None, None, None
         has_bias |= bias is not None
         has_adapter |= adapter is not None
@@ -82,7 +85,7 @@ def stack(
         return parts, None, sharing
     biases = [
         x.new_zeros(weight.shape[0]) if bias is None else lowered(bias, x.dtype) if casts else bias
-        for weight, bias, _ in projections
+        for weight, bias, _, _ in projections
     ]
     return parts, torch.cat(biases) if len(biases) > 1 else biases[0], sharing
 
@@ -91,12 +94,12 @@ def _add_adapters(
     x: Tensor, parts: list[Any], projections: Sequence[Projection], casts: bool
 ) -> Sharing:
     scales, drops, splits = set(), False, False
-    for _, _, adapter in projections:
+    for _, _, adapter, _ in projections:
         if adapter is not None:
             scales.add(adapter.scale)
             drops |= adapter.dropout != 0
             splits |= not casts and adapter.a.dtype is not x.dtype
-    for index, (_, _, adapter) in enumerate(projections):
+    for index, (_, _, adapter, _) in enumerate(projections):
         if adapter is not None:
             a, b, scale, dropout = adapter
             if padding := -a.shape[0] % RANK_STEP:
