@@ -5,20 +5,21 @@ import os
 import traceback
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, suppress
+from itertools import cycle
 from math import dist, hypot
 from multiprocessing.connection import Connection
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from filelock import FileLock
 
 from torch_cutlass.testing.timing import turns
 
 from .results import Result
-from .rows import COMPILED, Row
+from .routes import Route
+from .rows import Row
 
 SUITE = "models"
 # How far the sides' first steps may lie apart, in relative norm. They round in different places,
@@ -26,6 +27,9 @@ SUITE = "models"
 AGREEMENT = 0.1
 PATIENCE_SECONDS = 400
 MIN_COMPILE_THREADS = 4
+# A first step mostly waits for the host, but takes up to 30 GB of the GPU.
+FIRST_STEPS_AT_ONCE = 2
+COMPARED_COSTS = ("peak_bytes", "saved_bytes", "compile_seconds")
 
 
 class Remote:
@@ -42,6 +46,8 @@ class Remote:
 
     def answer(self) -> Any:
         """None once it has a `fault`, so that the other sides of its row go on."""
+        if self.fault:
+            return None
         try:
             is_ready = self.pipe.poll(PATIENCE_SECONDS)
             answer = (
@@ -55,12 +61,10 @@ class Remote:
             self.close()
         return None if self.fault else answer
 
-    def call(self, method: str) -> Any:
-        if self.fault:
-            return None
-        with suppress(ConnectionError):  # `answer` tells what happened.
-            self.pipe.send(method)
-        return self.answer()
+    def ask(self, method: str) -> None:
+        if not self.fault:
+            with suppress(ConnectionError):  # `answer` tells what happened.
+                self.pipe.send(method)
 
     def close(self) -> None:
         """Its GPU memory is free once this returns."""
@@ -86,17 +90,23 @@ def _serve(pipe: Connection, arguments: dict[str, Any]) -> None:
 def measure_models(
     rows: Mapping[str, Row], device: torch.device, rounds: int, options: dict[str, Any], seed: int
 ) -> Iterator[Result]:
-    compilers = sum(route in COMPILED for row in rows.values() for route in row.routes)
+    compilers = sum(bool(route.backend) for row in rows.values() for route in row.routes)
     threads = max(MIN_COMPILE_THREADS, len(os.sched_getaffinity(0)) // max(compilers, 1))
     with ExitStack() as stack:
         folder = Path(stack.enter_context(TemporaryDirectory(ignore_cleanup_errors=True)))
-        lock = folder / "gpu.lock"
+        memory_locks = cycle(folder / f"memory{i}.lock" for i in range(FIRST_STEPS_AT_ONCE))
 
-        def start(name: str, route: str) -> Remote:
-            common = {"device": device, "options": options, "compile_threads": threads}
-            cache = folder / f"{name}-{route}"
+        def start(name: str, route: Route) -> Remote:
             remote = Remote(
-                row=rows[name], route=route, cache=cache, lock=lock, seed=seed, **common
+                row=rows[name],
+                route=route,
+                device=device,
+                options=options,
+                cache=folder / f"{name}-{route.name}",
+                timing_lock=folder / "timing.lock",
+                memory_lock=next(memory_locks),
+                compile_threads=threads,
+                seed=seed,
             )
             return stack.enter_context(closing(remote))
 
@@ -105,38 +115,68 @@ def measure_models(
         for side in (side for sides in started.values() for side in sides.values()):
             side.answer()
         for name, sides in started.items():
-            with FileLock(lock):
-                results = list(_take_turn(name, rows[name], sides, rounds))
+            outcomes = _take_turn(rows[name], sides, rounds)
             for side in sides.values():
                 side.close()
-            yield from results
+            yield from compare(name, rows[name], outcomes)
 
 
-def _take_turn(name: str, row: Row, sides: dict[str, Remote], rounds: int) -> Iterator[Result]:
-    firsts = {route: side.call("warm_up") for route, side in sides.items()}
-    samples: dict[str, list[float]] = {route: [] for route in sides}
+class Outcome(NamedTuple):
+    """Of one side. With a `fault`, the rest means nothing."""
+
+    fault: str | None
+    seconds: list[float]
+    # See `Side.warm_up` and `Side.costs`.
+    first_step: tuple[dict[str, list[float]], list[str]]
+    costs: dict[str, Any]
+
+
+def _take_turn(row: Row, sides: dict[Route, Remote], rounds: int) -> dict[Route, Outcome]:
+    def ask_all(method: str) -> dict[Route, Any]:
+        for side in sides.values():
+            side.ask(method)
+        return {route: side.answer() for route, side in sides.items()}
+
+    def ask_in_turn(route: Route, method: str) -> Any:
+        sides[route].ask(method)
+        return sides[route].answer()
+
+    ask_all("wake")
+    firsts = {route: ask_in_turn(route, "warm_up") for route in sides}
+    samples: dict[Route, list[float]] = {route: [] for route in sides}
     for route in map(row.routes.__getitem__, turns(len(sides), rounds)):
-        samples[route].append(sides[route].call("seconds_per_step"))
-    costs = {route: side.call("costs") for route, side in sides.items()}
-    for ours, theirs in row.pairs():
-        case = name if len(row.routes) == 2 else f"{name} {ours}/{theirs}"
-        fault = sides[ours].fault or sides[theirs].fault
-        if fault and theirs == "liger" and not sides[ours].fault:
-            yield Result(SUITE, case, refusal=fault)
-        elif fault := fault or disagreement(firsts[ours][0], firsts[theirs][0]):
-            yield Result(SUITE, case, fault=fault)
-        else:
-            yield Result(
-                SUITE,
-                case,
-                median(samples[ours]),
-                median(samples[theirs]),
-                kernels=firsts[ours][1],
-                peak_bytes=costs[ours][0],
-                torch_peak_bytes=costs[theirs][0],
-                compile_seconds=costs[ours][1],
-                torch_compile_seconds=costs[theirs][1],
-            )
+        samples[route].append(ask_in_turn(route, "seconds_per_step"))
+    costs = {route: ask_in_turn(route, "costs") for route in sides}
+    return {x: Outcome(sides[x].fault, samples[x], firsts[x], costs[x]) for x in sides}
+
+
+def compare(name: str, row: Row, outcomes: Mapping[Route, Outcome]) -> Iterator[Result]:
+    """For each group of rivals, a result against the fastest, and one for each that failed."""
+    for route, rivals in row.contests():
+        results = []
+        for rival in rivals:
+            case = f"{name} {route.name}/{rival.name}" if row.is_crowded else name
+            results.append(_result(case, outcomes[route], outcomes[rival], rival.is_optional))
+        yield from (result for result in results if not result.speedup)
+        if timed := [result for result in results if result.speedup]:
+            yield min(timed, key=lambda result: result.speedup)
+
+
+def _result(case: str, ours: Outcome, theirs: Outcome, is_optional: bool) -> Result:
+    if theirs.fault and is_optional and not ours.fault:
+        return Result(SUITE, case, refusal=theirs.fault)
+    fault = ours.fault or theirs.fault or disagreement(ours.first_step[0], theirs.first_step[0])
+    if fault:
+        return Result(SUITE, case, fault=fault)
+    return Result(
+        SUITE,
+        case,
+        median(ours.seconds),
+        median(theirs.seconds),
+        kernels=ours.first_step[1],
+        **ours.costs,
+        **{f"torch_{key}": theirs.costs[key] for key in COMPARED_COSTS},
+    )
 
 
 def disagreement(ours: dict[str, list[float]], theirs: dict[str, list[float]]) -> str | None:

@@ -30,6 +30,11 @@ class Result:
     torch_compile_seconds: float | None = None
     # Why the other side cannot run the case, which is then left out.
     refusal: str | None = None
+    # What a model's forward pass leaves allocated until its backward pass.
+    saved_bytes: int | None = None
+    torch_saved_bytes: int | None = None
+    # Of one FP8 copy of the weights that we quantize.
+    fp8_weight_bytes: int | None = None
 
     @property
     def speedup(self) -> float | None:
@@ -96,9 +101,9 @@ def heading(suite: str) -> str:
 def format_row(result: Result) -> str:
     kernels = _costs(result) or " ".join(result.kernels)
     if result.refusal:
-        return f"{result.case:<36}left out: {result.refusal}"
+        return f"{result.case:<35} left out: {result.refusal}"
     if result.seconds is None:
-        return f"{result.case:<36}FAILED: {result.fault}  {kernels}".rstrip()
+        return f"{result.case:<35} FAILED: {result.fault}  {kernels}".rstrip()
     return ROW.format(
         result.case,
         f"{result.seconds * 1e6:.1f}",
@@ -115,10 +120,13 @@ def _costs(result: Result) -> str:
         f"{label} {ours / scale:.2f} / {theirs / scale:.2f} {unit} ({ours / theirs:.3f}x)"
         for label, ours, theirs, scale, unit in (
             ("memory", result.peak_bytes, result.torch_peak_bytes, 1e9, "GB"),
+            ("saved", result.saved_bytes, result.torch_saved_bytes, 1e9, "GB"),
             ("compile", result.compile_seconds, result.torch_compile_seconds, 1, "s"),
         )
         if ours and theirs
     ]
+    if result.fp8_weight_bytes:
+        costs.append(f"FP8 weights {result.fp8_weight_bytes / 1e9:.2f} GB")
     return ", ".join([f"{len(result.kernels)} of ours", *costs]) if costs else ""
 
 

@@ -4,14 +4,18 @@ from dataclasses import dataclass
 from random import Random
 from typing import Any, Literal
 
+from .routes import BACKEND, COMPILE, COMPILE_LAYERS, CONVERT, EAGER, FP8, LIGER, TORCHAO, Route
+
 # Between the first step and the timed ones.
 WARM_UP_STEPS = 2
-RIVALS = {"convert": ("eager", "compile", "liger"), "backend": ("compile",)}
-COMPILED = ("backend", "compile")
-_CONVERT, _BACKEND = ("convert", "eager"), COMPILED
-_BOTH = ("convert", *COMPILED)
-_WITH_EAGER = (*_BOTH, "eager")
-_EVERY, _LIGER = (*_WITH_EAGER, "liger"), ("convert", "liger")
+_CONVERT, _BACKEND = (CONVERT, EAGER), (BACKEND, COMPILE)
+_BOTH = (CONVERT, *_BACKEND)
+_WITH_EAGER = (*_BOTH, EAGER)
+_EVERY, _LIGER = (*_WITH_EAGER, LIGER), (CONVERT, LIGER)
+_FP8 = (*FP8, CONVERT, COMPILE, COMPILE_LAYERS)
+_FP8_AND_TORCHAO = (*_FP8, *TORCHAO)
+
+Work = Literal["training", "gradients", "inference", "decoding", "Trainer", "SFTTrainer"]
 
 
 @dataclass(frozen=True)
@@ -19,22 +23,31 @@ class Row:
     # A class of transformers, and what differs from the defaults of its config.
     model: str
     config: dict[str, Any]
-    routes: tuple[str, ...]
+    routes: tuple[Route, ...]
     batch: int
     # Tokens in each row of the batch, or of the cache.
     length: int | None
     # Steps in one timed turn.
     steps: int
-    work: Literal["training", "inference", "decoding", "Trainer", "SFTTrainer"] = "training"
+    work: Work = "training"
     # If given, each step has a length of its own, from this to `length`.
     shortest: int | None = None
     # In place of bf16 weights that all train: FP32 ones under autocast, or adapters.
     weights: Literal["fp32", "lora"] | None = None
 
-    def pairs(self) -> list[tuple[str, str]]:
-        """Each route of ours with each of its rivals."""
-        ours = [route for route in self.routes if route in RIVALS]
-        return [(x, y) for x in ours for y in RIVALS[x] if y in self.routes]
+    @property
+    def is_crowded(self) -> bool:
+        """More than two sides would not fit together with their activations and Adam's state."""
+        return len(self.routes) > 2
+
+    def contests(self) -> list[tuple[Route, list[Route]]]:
+        """Each route of ours, with each group of its rivals."""
+        return [
+            (ours, present)
+            for ours in self.routes
+            for group in ours.rivals
+            if (present := [rival for rival in group if rival in self.routes])
+        ]
 
     def untimed_lengths(self) -> list[int]:
         """The longest are among them, so that the allocator has grown before a step is timed."""
@@ -73,6 +86,7 @@ _LLAMA3_1B = (
         "tie_word_embeddings": True,
     },
 )
+_LLAMA3_8B_SMALL_HEAD = "LlamaForCausalLM", _LLAMA3_8B_4_LAYERS[1] | {"vocab_size": 32768}
 _QWEN3 = {"vocab_size": 151936, "head_dim": 128, "use_cache": False}
 _QWEN3_06B = (
     "Qwen3ForCausalLM",
@@ -122,6 +136,9 @@ ROWS = {
     "llama1b": Row(*_LLAMA3_1B, _EVERY, batch=4, length=2048, steps=3),
     "llama1b-fp32": Row(*_LLAMA3_1B, _BOTH, batch=4, length=2048, steps=3, weights="fp32"),
     "llama1b-lora": Row(*_LLAMA3_1B, _BOTH, batch=4, length=2048, steps=3, weights="lora"),
+    "llama1b-fp8": Row(*_LLAMA3_1B, _FP8_AND_TORCHAO, batch=4, length=2048, steps=3),
+    "llama8b-fp8": Row(*_LLAMA3_8B_SMALL_HEAD, _FP8_AND_TORCHAO, 4, 2048, 3, "gradients"),
+    "qwen3-moe-fp8": Row(*_QWEN3_30B_2_LAYERS, _FP8, batch=8, length=2048, steps=3),
     "qwen3": Row(*_QWEN3_06B, _EVERY, batch=4, length=2048, steps=3),
     "gemma3": Row(*_GEMMA3_1B, _EVERY, batch=2, length=2048, steps=3),
     "llama1b-trainer": Row(*_LLAMA3_1B, _LIGER, 4, 2048, 3, "Trainer"),

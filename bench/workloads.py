@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from importlib import import_module
 from itertools import repeat
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -57,28 +58,48 @@ def batches(row: Row, model: Any, seed: int) -> Iterator[tuple[Tensor, Tensor]]:
         return repeat(batch(row.length))
 
 
+def compiled_by_layer(model: Any, **settings: Any) -> Callable[..., Any]:
+    """For a causal language model: a graph for a layer, the last norm, and the head and its loss.
+
+    The rest is eager, so transformers can see that the mask is causal and pass attention none.
+    """
+    decoder = model.base_model
+    for module in (*decoder.layers, decoder.norm):
+        module.compile(**settings)
+
+    @torch.compile(**settings)
+    def loss(hidden: Tensor, labels: Tensor) -> Tensor:
+        return model.loss_function(model.lm_head(hidden), labels, model.config.vocab_size)
+
+    def forward(input_ids: Tensor, labels: Tensor) -> SimpleNamespace:
+        return SimpleNamespace(loss=loss(decoder(input_ids).last_hidden_state, labels))
+
+    return forward
+
+
 class Training:
-    """Forward, backward and a fused AdamW step."""
+    """Forward and backward, then a fused AdamW step unless the row's work is only gradients."""
 
     def __init__(self, row: Row, model: Any, forward: Callable[..., Any], seed: int) -> None:
         self.model, self.forward = model, forward
         self.trained = [x for x in model.parameters() if x.requires_grad]
         self.optimizer = torch.optim.AdamW(self.trained, LEARNING_RATE, fused=True)
+        self.updates = row.work == "training"
         self.autocast = torch.autocast(model.device.type, torch.bfloat16, row.weights == "fp32")
         self.batches = batches(row, model, seed)
 
-    def gradients(self) -> Tensor:
+    def forward_pass(self) -> Tensor:
         inputs, labels = next(self.batches)
         with self.autocast:
-            loss = self.forward(**{self.model.main_input_name: inputs}, labels=labels).loss
-        loss.backward()
-        return loss.detach()
+            return self.forward(**{self.model.main_input_name: inputs}, labels=labels).loss
 
     def step(self) -> Tensor:
         self.optimizer.zero_grad()
-        loss = self.gradients()
-        self.optimizer.step()
-        return loss
+        loss = self.forward_pass()
+        loss.backward()
+        if self.updates:
+            self.optimizer.step()
+        return loss.detach()
 
     def first_step(self) -> dict[str, list[float]]:
         loss = self.step()
@@ -97,6 +118,7 @@ class Inference:
 
     def __init__(self, row: Row, model: Any, forward: Callable[..., Any], seed: int) -> None:
         self.model, self.forward, self.batches = model, forward, batches(row, model, seed)
+        self.forward_pass = self.step
 
     @torch.inference_mode()
     def step(self) -> Tensor:
@@ -120,14 +142,20 @@ class Decoding:
         self.model, shape = model, (row.batch, PROMPT_LENGTH)
         prompt = torch.randint(model.config.vocab_size, shape, device=model.device)
         self.decoder = Decoder(model, prompt, row.length, forward)
-        # Rounding could make the two sides pick different tokens.
-        self.decoder.token.copy_(prompt[:, :1])
+        self.first_token, self.forward_pass = prompt[:, :1], self.decoder.step
         self.steady_step = self.decoder.step_and_capture
         self.rewind = self.decoder.cache.reset
 
     def first_step(self) -> dict[str, list[float]]:
+        # Rounding could make the two sides pick different tokens.
+        self.decoder.token.copy_(self.first_token)
         return {"logits": self.decoder.step()[..., :COMPARED_LOGITS].flatten().tolist()}
 
 
 Workload = Training | Inference | Decoding
-WORKLOADS = {"training": Training, "inference": Inference, "decoding": Decoding}
+WORKLOADS = {
+    "training": Training,
+    "gradients": Training,
+    "inference": Inference,
+    "decoding": Decoding,
+}
