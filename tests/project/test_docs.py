@@ -196,7 +196,7 @@ def check_module(name, arguments):
     elif name == "bench":
         _, parsed = parse(bench.main, arguments)
         bench._selection([word for word in parsed.suites if not is_placeholder(word)])
-    elif name in ("bench.costs", "tests.fuzz", "tests.gpu.sanitize"):
+    elif name in ("bench.costs", "bench.curves", "tests.fuzz", "tests.gpu.sanitize"):
         parse(lambda: runpy.run_module(name, run_name="__main__"), arguments)
     else:
         assert not any(word.startswith("--") for word in arguments), "parse its flags here"
