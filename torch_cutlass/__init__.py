@@ -12,6 +12,7 @@ from .ops.dense.gemm_in_place import gemm_
 from .ops.dense.linear import linear
 from .ops.dispatch.flops import MATMUL_OPS
 from .ops.dispatch.imports import after_import
+from .ops.float8.reuse import reuse_fp8_weights
 from .ops.fused.gated_gemm import gated_gemm
 from .ops.grouped.grouped_gemm import grouped_gemm
 from .ops.loss.functions import linear_cross_entropy, linear_log_probs
@@ -87,6 +88,7 @@ __all__ = [
     "pack_weight",
     "quantize",
     "quantized_conv2d",
+    "reuse_fp8_weights",
     "scaled_gemm",
     "sparse_gemm",
     "symm",

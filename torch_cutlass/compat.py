@@ -224,6 +224,20 @@ def version_of(x: Tensor) -> int:
     return 0 if is_dynamo_compiling() or x.is_inference() else getattr(x, "_version", 0)
 
 
+def base_of(x: Tensor) -> Tensor:
+    """The tensor that it is known to be a view of, or itself."""
+    base: Tensor | None = getattr(x, "_base", None)
+    return x if base is None else base
+
+
+_graph_task = _find("torch._C:_current_graph_task_id")
+
+
+def is_in_backward() -> bool:
+    """Whether this thread is known to be running a backward pass."""
+    return _graph_task is not None and _graph_task() != -1
+
+
 _saved_tensor_hooks = _find("torch._C:_autograd._top_saved_tensors_default_hooks")
 _will_execute = _find("torch._C:_will_engine_execute_node")
 
@@ -318,6 +332,16 @@ def function_modes() -> tuple[object, ...]:
     return tuple(_function_mode_at(i) for i in range(_function_mode_count()))
 
 
+_dispatch_modes = _find("torch.utils._python_dispatch:_get_current_dispatch_mode_stack")
+
+
+def has_recording_mode() -> bool:
+    """Whether a `TorchDispatchMode` of PyTorch's may be active: a tracer, or checkpointing's."""
+    return _dispatch_modes is None or any(
+        type(mode).__module__.startswith("torch.") for mode in _dispatch_modes()
+    )
+
+
 def without_modes() -> AbstractContextManager[object]:
     """No `TorchDispatchMode` sees the calls inside."""
     return exclude_keys(DispatchKeySet(DispatchKey.Python))
@@ -351,6 +375,26 @@ def gathered_dtype(module: nn.Module) -> torch.dtype | None:
     except AttributeError:
         return None
     return dtype
+
+
+FSDP = "torch.distributed.fsdp"
+fsdp = _Late(
+    "FP8 weights under FSDP2",
+    Parameter=f"{FSDP}._fully_shard._fsdp_param:FSDPParam",
+    Group=f"{FSDP}._fully_shard._fsdp_param_group:FSDPParamGroup",
+)
+
+
+def before_fsdp_frees(callback: Callable[[list[Tensor]], None]) -> None:
+    """Calls back with a parameter's gathered tensors, whose storages the next gather refills."""
+    free = fsdp.Parameter.free_unsharded_param
+
+    @wraps(free)
+    def watched(parameter: Any) -> None:
+        callback(parameter.all_gather_outputs)
+        free(parameter)
+
+    fsdp.Parameter.free_unsharded_param = watched
 
 
 def remove_forward_pre_hook(module: nn.Module, hook: Callable[..., object]) -> None:
