@@ -6,9 +6,9 @@ before it is needed.
 """
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, suppress
-from functools import partial, reduce, wraps
+from functools import cache, partial, reduce, wraps
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
@@ -395,6 +395,109 @@ def before_fsdp_frees(callback: Callable[[list[Tensor]], None]) -> None:
         free(parameter)
 
     fsdp.Parameter.free_unsharded_param = watched
+
+
+class ShardedParameter:
+    """FSDP2's record of a parameter. Making one raises AttributeError if that has changed."""
+
+    def __init__(self, group: Any, record: Any, will_be_root: bool = False) -> None:
+        self._group, self._record, self._will_be_root = group, record, will_be_root
+        owners = record._module_info
+        self.module: Any = owners.module
+        self.name: str = owners.param_name
+        self.modules: set[nn.Module] = {owners.module, *owners.shared_modules}
+        # For our own entries.
+        self.notes: dict[str, Any] = vars(record)
+        # Under tensor parallelism, that of this rank's part.
+        self.shape: torch.Size = record._orig_size
+        self.mesh: Any = record.shard_mesh
+        self.shards: int = getattr(record.mesh_info, "shard_mesh_size", 1)
+        self.axis: int = record.fsdp_placement.dim
+        self.is_offloaded: bool = record.offload_to_cpu
+        self.was_called: bool = group._reset_sharded_params
+        _ = self.local, self.gathered_dtype, self.phase, self.reshards, self.reshards_to_fewer
+        _ = record.all_gather_outputs, record._sharded_local_tensor, record._init_extensions
+
+    @property
+    def local(self) -> Tensor:
+        local: Tensor = self._record.sharded_param._local_tensor
+        return local
+
+    @property
+    def gathered_dtype(self) -> torch.dtype:
+        planned = self._record.mp_policy.param_dtype
+        return getattr(self._record, "param_dtype", planned) or self.local.dtype
+
+    @property
+    def phase(self) -> str:
+        """IDLE, FORWARD, PRE_BACKWARD or POST_BACKWARD. A prefetch has that of its use."""
+        name: str = self._group._training_state.name
+        return name
+
+    @property
+    def reshards(self) -> bool:
+        """After a forward pass."""
+        return self._group._reshard_after_forward and not self._will_be_root
+
+    @property
+    def reshards_to_fewer(self) -> bool:
+        return bool(self._group._use_post_forward_mesh)
+
+    def forget_outputs(self) -> None:
+        """Lets the next all-gather carry other sizes and dtypes than the last."""
+        self._record.all_gather_outputs = []
+
+    def extend(self, before: Callable[..., Any], after: Callable[..., Any]) -> None:
+        """Gives it the two hooks of an all-gather extension."""
+        self.notes["cutlass_hooks"] = {"fsdp_pre_all_gather": before, "fsdp_post_all_gather": after}
+        self._record.__class__ = _with_hooks(self._record.__class__)
+        self._record._init_extensions()
+
+
+@cache
+def _with_hooks(kind: type) -> type:
+    """FSDP2 looks for them on the shard, where a load would lose them and a pickle take them."""
+
+    def alias(record: Any) -> Tensor:
+        shard: Tensor = record.sharded_param._local_tensor.detach()
+        vars(shard).update(record.cutlass_hooks)
+        return shard
+
+    return type(kind.__name__, (kind,), {"_sharded_local_tensor": property(alias)})
+
+
+def _parameters_of(group: Any, will_be_root: bool = False) -> list[ShardedParameter]:
+    """Failing this, they are gathered in high precision."""
+    try:
+        return [ShardedParameter(group, x, will_be_root) for x in group.fsdp_params]
+    except AttributeError:
+        return []
+
+
+def sharded_parameters(model: nn.Module) -> Iterator[ShardedParameter]:
+    """Those that FSDP2 gathers. By default it does not reshard the outermost module."""
+    inner: set[nn.Module] = set()
+    for module in model.modules():
+        with suppress(AttributeError):
+            state = module._get_fsdp_state()  # type: ignore[operator]
+            is_new_root = state._is_root is None and module not in inner
+            inner.update(module.modules())
+            for group in getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]:
+                yield from _parameters_of(group, is_new_root and state._auto_reshard_after_forward)
+
+
+def before_fsdp_gathers(callback: Callable[[ShardedParameter], None]) -> None:
+    """Calls back for each parameter once FSDP2 has settled its settings, before its first use."""
+    initialize = fsdp.Group.lazy_init
+
+    @wraps(initialize)
+    def watched(group: Any) -> None:
+        is_first = not getattr(group, "_reset_sharded_params", True)
+        initialize(group)
+        for parameter in _parameters_of(group) if is_first else ():
+            callback(parameter)
+
+    fsdp.Group.lazy_init = watched
 
 
 def remove_forward_pre_hook(module: nn.Module, hook: Callable[..., object]) -> None:

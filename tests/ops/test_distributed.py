@@ -9,7 +9,8 @@ from tests.support.cases import run_python
 
 
 @pytest.mark.parametrize(
-    ("device", "size"), [("cpu", 2), pytest.param("cuda", 1, marks=pytest.mark.gpu)]
+    ("device", "size"),
+    [("cpu", 2), *(pytest.param("cuda", n, marks=pytest.mark.gpu) for n in (1, 2))],
 )
 def test_ranks_agree_with_one_process(device, size, tmp_path, monkeypatch):
     for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):

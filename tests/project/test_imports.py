@@ -61,7 +61,8 @@ def test_threads_may_race_to_load_the_rest(loaded):
 def test_import_defines_every_op(loaded):
     public = {name: getattr(torch_cutlass, name) for name in torch_cutlass.__all__}
     functions = {name for name, x in public.items() if ".ops." in getattr(x, "__module__", "")}
-    assert {f"cutlass::{name}" for name in functions - {"unpack_weight"}} <= set(loaded["ops"])
+    functions -= {"unpack_weight", "reuse_fp8_weights"}
+    assert {f"cutlass::{name}" for name in functions} <= set(loaded["ops"])
     assert {"cutlass::_mlp", "cutlass::_gated_mlp", "cutlass::_experts"} <= set(loaded["ops"])
 
 

@@ -7,6 +7,7 @@ from torch.fx import Node
 
 from ..conversion.fusions.graphs import is_pure
 from ..conversion.operations import LINEARS, argument
+from ..ops.float8.gathered_weight import GatheredWeight
 from ..ops.fused.projections import PROJECT
 from ..runtime.dtypes import HALF_DTYPES, torch_name
 from ..runtime.policy import why_keep_pytorch
@@ -59,7 +60,8 @@ def projection_parts(node: Node) -> tuple[Node, Layer] | None:
     given: Any = node.args
     if node.target is not PROJECT or len(given) != 4 or len(given[1]) != 4 or given[3] is not None:
         return None
-    is_plain = all(type(example(x)).__name__ == "FakeTensor" for x in node.all_input_nodes)
+    kinds = {type(example(x)).__name__ for x in node.all_input_nodes}
+    is_plain = kinds <= {"FakeTensor", GatheredWeight.__name__}
     return (given[0], Layer(*given[1], *given[2])) if is_plain else None
 
 

@@ -19,6 +19,7 @@ from ..nn.converted.lazy.head import HEADS
 from ..nn.converted.projections import ConvertedLora, is_projection, precision_of, why_not_adapted
 from ..nn.converted.wrappers import WeightsAsCalled, hides_class_forward
 from ..nn.float8_linear import Float8Conv1D, Float8Layer, Float8Linear
+from ..nn.float8_sharding import how_gathered
 from ..nn.int4_linear import Int4Layer
 from ..nn.quantized_layer import QuantizedLayer
 from .blocks import outcomes_of, runs_program, settings_of
@@ -75,8 +76,9 @@ def conversion_report(model: nn.Module) -> ConversionReport:
         for name, layer, reason in layers
     ]
     reasons = {layer: reason for _, layer, reason in layers}
+    gathers = how_gathered(model)
     for name, block in model.named_modules():
-        entries += _precision_entries(name, block)
+        entries += _precision_entries(name, block, gathers.get(block))
         entries += () if block in bypassed else _block_entries(name, block, reasons, seen)
     entries += [_adapter_entry(name, x, reasons) for name, x in lora_layers(model)]
     entries += [_head_entry(name, x, reason) for name, x, reason in layers if x in HEADS]
@@ -134,13 +136,14 @@ def _why_experts_stay(x: nn.Module, proof: GateProof | str, seen: WeightsAsCalle
     return x.why_pytorch_runs(parameters[0], *parameters)
 
 
-def _precision_entries(name: str, layer: nn.Module) -> Iterator[Entry]:
+def _precision_entries(name: str, layer: nn.Module, gather: str | None) -> Iterator[Entry]:
     if isinstance(layer, Float8Layer | QuantizedLayer):
         is_patched = hides_class_forward(layer) or type(layer).forward not in _QUANTIZED_FORWARDS
         if reason := OWN_FORWARD if is_patched else layer.why_intercepted():
             yield Entry(name, "left", reason)
         elif isinstance(layer, Float8Layer):
-            yield Entry(name, "fp8", f"training, with {layer.recipe} scales")
+            use = f"training, with {layer.recipe} scales"
+            yield Entry(name, "fp8", f"{use}; {gather}" if gather else use)
         elif isinstance(layer, Int4Layer):
             outcome: Literal["int4", "int8"] = "int4" if layer.bits == 4 else "int8"
             yield Entry(name, outcome, f"weights only, in groups of {layer.group_size}")

@@ -1,6 +1,7 @@
 """Modules that run on our kernels."""
 
 from ..weights.quantized_weight import QuantizedWeight
+from . import float8_sharding  # noqa: F401 - It hooks into FSDP2.
 from .converted import newcomers  # noqa: F401 - An unpickled model needs its hook too.
 from .experts import Experts
 from .float8_inference import Float8InferenceLinear

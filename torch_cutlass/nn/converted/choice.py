@@ -9,6 +9,7 @@ from torch.compiler import is_compiling, is_dynamo_compiling
 
 from ... import compat
 from ...compat import any_autocast_enabled
+from ...ops.float8.gathered_weight import GatheredWeight
 from ...runtime.options import allows_tf32, is_batch_invariant
 from ...runtime.policy import has_thin_side, why_keep_pytorch, why_keep_pytorch_grouped
 from ...runtime.settings import SETTINGS
@@ -16,7 +17,7 @@ from ...runtime.settings import SETTINGS
 _PLAIN = (Tensor, torch.nn.Parameter)
 ROW_DTYPES = (torch.bfloat16, torch.float16, float32)
 # Any other subclass, such as a quantized weight, knows PyTorch's linear layer but not ours.
-_KNOWN_SUBCLASSES = (compat.TRACERS_TENSORS, "torch.distributed.tensor")
+_KNOWN_SUBCLASSES = (compat.TRACERS_TENSORS, "torch.distributed.tensor", GatheredWeight.__module__)
 
 
 def is_dense(tensor: Tensor) -> bool:

@@ -16,7 +16,7 @@ from ..dispatch.autograd import Context, Gradients, single_level_apply
 from ..dispatch.shortcut import shortcut
 from ..quantized.scaled_gemm import SCALED_GEMM
 from .operands import STRAIGHT, TRANSPOSED, WIDE, Forms, of_hidden, of_pre_gradient, of_tokens
-from .weights import quantized_weights
+from .weights import quantized_weights, saved_weights
 
 _scaled_gemm, _unsafe_view = caller(SCALED_GEMM), caller(unsafe_view)  # type: ignore[arg-type]
 _ABSENT = None, None
@@ -58,17 +58,23 @@ def _like(rows: Any, x: Tensor) -> Any:
 class _Stack:
     """What the backward pass needs to know of a product's input and its weights."""
 
-    def __init__(self, x: Tensor, weights: Sequence[Tensor]) -> None:
+    def __init__(self, x: Tensor, weights: Sequence[Tensor], recipe: str) -> None:
+        self.recipe, self.k = recipe, weights[0].shape[1]
         self.x_dtype, self.weight_dtype = x.dtype, weights[0].dtype
         self.sizes = [weight.shape[0] for weight in weights]
         self.is_column_major = is_column_major(weights[0].stride())
 
     def gradients(self, grads: Forms, saved: Sequence[Any], like: Tensor) -> list[Tensor | None]:
         """The input's and the weights', from what `_first_product` saved."""
-        grad_x = grads.straight and _like(multiply(grads.straight, saved[2:4], self.x_dtype), like)
+        grad_x = grads.straight and _like(
+            self.of_input(grads.straight, saved[2:4], self.x_dtype), like
+        )
         if grads.transposed is None:
             return [grad_x, *[None] * len(self.sizes)]
         return [grad_x, *self.of_weights(grads.transposed, saved[:2])]
+
+    def of_input(self, grads: Any, saved: Any, dtype: torch.dtype) -> Any:
+        return multiply(grads, saved_weights(saved, self.recipe, self.k, grads[0]), dtype)
 
     def of_weights(self, grads_t: Any, tokens_t: Any) -> Sequence[Tensor]:
         if self.is_column_major:  # Autograd keeps that layout with no copy.
@@ -122,7 +128,7 @@ class Float8Projected(torch.autograd.Function):
             rows, saved = _first_product(x, weights, bias, precision, dtype, saves=True)
             out: Tensor = _like(rows, x)
         ctx.save_for_backward(*saved)
-        ctx.settings = precision.recipe, _Stack(x, weights), _if_trained(bias)
+        ctx.settings = precision.recipe, _Stack(x, weights, precision.recipe), _if_trained(bias)
         return out
 
     @staticmethod
@@ -181,7 +187,8 @@ class Float8Mlp(torch.autograd.Function):
         if hidden is not None and saved[4] is None:
             ctx.mark_non_differentiable(hidden)
         biases = _if_trained(bias), _if_trained(down_bias)
-        ctx.settings = mlp, _Stack(x, weights), _Stack(x, (down,)), *biases
+        stacks = (_Stack(x, each, mlp.precision.recipe) for each in (weights, (down,)))
+        ctx.settings = mlp, *stacks, *biases
         return out, hidden
 
     @staticmethod
@@ -201,7 +208,7 @@ class Float8Mlp(torch.autograd.Function):
                 grad_down_bias = _summed(rows := _rows(grad), down_bias_dtype)
                 grads = _of_gradient(rows, recipe, reaches_pre, needs_down)
                 if reaches_pre:
-                    product = multiply(grads.straight, saved[4:6], pre.dtype)
+                    product = last.of_input(grads.straight, saved[4:6], pre.dtype)
                     flow = product if flow is None else product.add_(flow)
             if reaches_pre and like is not None:
                 wanted = _wanted(needs_x, needs_weights, needs_addend or bias_dtype is not None)

@@ -121,7 +121,7 @@ def _shows_changes(x: Tensor) -> bool:
 def _is_recorded(x: Tensor) -> bool:
     """Whether these calls may be replayed. A replay must quantize the weight that it finds."""
     is_captured = x.is_cuda and torch.cuda.is_current_stream_capturing()
-    return is_captured or compat.has_recording_mode() or torch.jit.is_tracing()
+    return is_captured or compat.has_recording_mode() or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
 
 
 def _forget_all(*_: object) -> None:

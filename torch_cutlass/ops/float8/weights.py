@@ -1,13 +1,37 @@
 """Where an FP8 product gets its quantized weights."""
 
 from collections.abc import Sequence
+from typing import Any
 
-from torch import Tensor
+from torch import Tensor, int64
 
-from .operands import Forms, of_weights
+from .gathered import operand_of
+from .gathered_weight import GatheredWeight
+from .operands import TRANSPOSED, Forms, Operand, of_weights
 from .reuse import reused
 
 
 def quantized_weights(weights: Sequence[Tensor], recipe: str, wanted: int) -> Forms:
-    """Of (N, K) weights or views of them, one below another. Called below autograd."""
-    return reused(of_weights, weights, recipe, wanted)
+    """Of (N, K) weights or views of them, one below another. Called below autograd.
+
+    The transposed form is only to be saved, and then given to `saved_weights`.
+    """
+    if GatheredWeight not in map(type, weights):
+        return reused(of_weights, weights, recipe, wanted)
+    handles = [x.handle for x in weights if type(x) is GatheredWeight and x.is_layers_matrix()]
+    if len(handles) < len(weights):
+        return of_weights(weights, recipe, wanted)
+    shape = sum(x.shape[0] for x in weights), weights[0].shape[1]
+    values, scales, handle = operand_of(handles, recipe, False, shape, weights[0].device)
+    return Forms((values, scales), (handle, handle) if wanted & TRANSPOSED else None)
+
+
+def saved_weights(saved: Any, recipe: str, k: int, grads: Tensor) -> Operand:
+    """The transposed form, to multiply the (M, N) `grads` by. FSDP2 has gathered it again."""
+    if saved[0].dtype is not int64:
+        return saved[0], saved[1]
+    n, device = grads.shape[1], grads.device
+    if recipe == "row":
+        return operand_of(saved[:1], recipe, True, (k, n), device, after=grads)[:2]
+    values, scales, _ = operand_of(saved[:1], recipe, False, (n, k), device, after=grads)
+    return values.mT, scales.mT
