@@ -9,10 +9,17 @@ import torch
 
 from tests.installs import precisions, real_blocks
 from tests.support.cases import Calls, wide
+from tests.support.float8_models import (
+    assert_errs_as_the_peer,
+    each_precision,
+    each_route,
+    in_fp8,
+    peer_of,
+)
 from tests.support.hf_models import converted_copy
 from torch_cutlass import conversion_report
 
-DRAWS = 6
+DRAWS, FP8_DRAWS = 6, 2
 
 
 @pytest.fixture(scope="module")
@@ -38,12 +45,17 @@ def test_each_precision_errs_as_its_rounding_does(blocks, index, device):
     precisions.check(blocks[index], device)
 
 
-def loss_and_gradients(module, x, grad):
+def loss_and_gradients(module, x, grad, forward=None):
     """A loss for each token, whose gradient for the block's output is that of the text's loss."""
     leaves = {"input": x.detach().requires_grad_(), **dict(module.named_parameters())}
-    losses = (module(leaves["input"]).double() * grad.to(x.device)).sum(-1)
+    forward = module if forward is None else forward
+    losses = (forward(leaves["input"]).double() * grad.to(x.device)).sum(-1)
     gradients = torch.autograd.grad(losses.sum(), [*leaves.values()])
     return dict(zip(["loss", *leaves], map(wide, [losses, *gradients]), strict=True))
+
+
+def disturbed(x, draw):
+    return (x * (1 + 2e-3 * bool(draw) * torch.randn(x.shape))).bfloat16()
 
 
 @pytest.mark.parametrize("index", range(len(real_blocks.INDICES)))
@@ -58,10 +70,28 @@ def test_the_loss_and_every_gradient_of_a_fused_block(blocks, index, device):
     assert [calls.names.count(name) for name in ("_normalize", "_prepare_heads")] == [2, 1]
     ours, eager = Counter(), Counter()
     for draw in range(DRAWS):
-        x = (given * (1 + 2e-3 * bool(draw) * torch.randn(given.shape))).bfloat16()
+        x = disturbed(given, draw)
         truth = loss_and_gradients(exact, x.double(), grad)
         for squares, each in ((ours, converted), (eager, module)):
             for name, value in loss_and_gradients(each, x.to(device), grad).items():
                 squares[name] += (value - truth[name]).square().sum().item()
     ratios = {name: (ours[name] / eager[name]) ** 0.5 for name in truth}
     assert {name: ratio for name, ratio in ratios.items() if not ratio <= 2} == {}
+
+
+@each_precision
+@each_route
+@pytest.mark.parametrize("index", range(len(real_blocks.INDICES)))
+def test_fp8_errs_as_the_recipe_in_pytorchs_ops_does(blocks, index, precision, route, device):
+    _, module, given, grad = blocks[index]
+    exact, module = deepcopy(module).double(), deepcopy(module).to(device)
+    with in_fp8(module, precision, route) as (ours, forward):
+        peer = peer_of(module, ours, precision)
+        assert_errs_as_the_peer(
+            (
+                loss_and_gradients(ours, x.to(device), grad, forward),
+                loss_and_gradients(peer, x.to(device), grad),
+                loss_and_gradients(exact, x.double(), grad),
+            )
+            for x in (disturbed(given, draw) for draw in range(FP8_DRAWS))
+        )
