@@ -43,9 +43,9 @@ def gradients(model, x, result, grad):
     return {name: x for name, x in zip(leaves, found, strict=True) if x is not None}
 
 
-def step(model, forward, x, labels, scale=1.0):
+def step(model, x, labels, scale=1.0):
     x = x.detach().to(model.device, model.dtype).requires_grad_()
-    loss = forward(inputs_embeds=x, labels=labels.to(model.device)).loss
+    loss = model(inputs_embeds=x, labels=labels.to(model.device)).loss
     return loss.detach(), gradients(model, x, loss, torch.full_like(loss, scale))
 
 
@@ -58,11 +58,11 @@ def test_each_gradient_errs_as_with_the_recipe_in_pytorchs_ops(name, precision, 
     model = build(name, device)
     # PyTorch's grouped products have no FP64.
     exact = deepcopy(model).to("cpu", torch.float32)
-    with in_fp8(model, precision, route) as (ours, forward):
+    with in_fp8(model, precision, route) as ours:
         peer = peer_of(model, ours, precision)
-        sides = (ours, forward), (peer, peer), (exact, exact)
+        sides = ours, peer, exact
         draws = [
-            [{key: wide(x) for key, x in step(*side, *inputs)[1].items()} for side in sides]
+            [{key: wide(x) for key, x in step(side, *inputs)[1].items()} for side in sides]
             for inputs in (batch(BLOCK // 2 + 8) for _ in range(DRAWS))
         ]
     assert_errs_as_the_peer(draws)
@@ -82,15 +82,15 @@ def test_an_infinity_or_a_nan_reaches_the_loss_and_the_gradients(name, precision
     plain, (x, labels) = build(name, device), batch(24)
     plain.set_attn_implementation("eager")  # Fused attention may take NaN for a masked row.
     state = deepcopy(plain.state_dict())
-    with in_fp8(plain, precision, route) as (ours, forward):
+    with in_fp8(plain, precision, route) as ours:
 
         def check(case, changes=(), x=x, scale=1.0):
             for model in (ours, plain):
                 model.load_state_dict(state)
                 for key, change in changes:
                     change(model.get_parameter(key).detach())
-            loss, grads = step(ours, forward, x, labels, scale)
-            their_loss, theirs = step(plain, plain, x, labels, scale)
+            loss, grads = step(ours, x, labels, scale)
+            their_loss, theirs = step(plain, x, labels, scale)
             assert spoilt(grads) >= spoilt(theirs), case
             assert their_loss.isfinite() or not loss.isfinite(), case
             return bool(loss.isfinite()), bool(spoilt(grads))
@@ -111,9 +111,9 @@ def test_an_infinity_or_a_nan_reaches_the_loss_and_the_gradients(name, precision
         assert check("nothing is left behind") == (True, False)
 
 
-def hidden_and_gradients(model, forward, x, grad):
+def hidden_and_gradients(model, x, grad):
     x = x.detach().requires_grad_()
-    hidden = forward(inputs_embeds=x).last_hidden_state
+    hidden = model(inputs_embeds=x).last_hidden_state
     return {"hidden": hidden.detach(), **gradients(model, x, hidden, grad)}
 
 
@@ -128,13 +128,13 @@ def test_rows_of_zeros_stay_zeros(name, precision, route, device):
             weight.detach()[:, -BLOCK:] = 0
     x, grad = (normal(3, BLOCK, WIDTH, device=device) for _ in range(2))
     x[0], x[1, :5], grad[0], grad[1, -5:], grad[2] = 0, 0, 0, 0, 0
-    with in_fp8(plain, precision, route) as (ours, forward):
-        actual = hidden_and_gradients(ours, forward, x, grad)
-        of_nothing = hidden_and_gradients(ours, forward, 0 * x, 0 * grad)
+    with in_fp8(plain, precision, route) as ours:
+        actual = hidden_and_gradients(ours, x, grad)
+        of_nothing = hidden_and_gradients(ours, 0 * x, 0 * grad)
         set_one(inf, grad)
-        of_infinity = hidden_and_gradients(ours, forward, x, grad)
+        of_infinity = hidden_and_gradients(ours, x, grad)
     assert not any(value.any() for value in of_nothing.values())
-    assert spoilt(of_infinity) >= spoilt(hidden_and_gradients(plain, plain, x, grad)) > set()
+    assert spoilt(of_infinity) >= spoilt(hidden_and_gradients(plain, x, grad)) > set()
     assert not spoilt(actual)
 
     def zero_rows(matrix):

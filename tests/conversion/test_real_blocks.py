@@ -45,11 +45,10 @@ def test_each_precision_errs_as_its_rounding_does(blocks, index, device):
     precisions.check(blocks[index], device)
 
 
-def loss_and_gradients(module, x, grad, forward=None):
+def loss_and_gradients(module, x, grad):
     """A loss for each token, whose gradient for the block's output is that of the text's loss."""
     leaves = {"input": x.detach().requires_grad_(), **dict(module.named_parameters())}
-    forward = module if forward is None else forward
-    losses = (forward(leaves["input"]).double() * grad.to(x.device)).sum(-1)
+    losses = (module(leaves["input"]).double() * grad.to(x.device)).sum(-1)
     gradients = torch.autograd.grad(losses.sum(), [*leaves.values()])
     return dict(zip(["loss", *leaves], map(wide, [losses, *gradients]), strict=True))
 
@@ -85,11 +84,11 @@ def test_the_loss_and_every_gradient_of_a_fused_block(blocks, index, device):
 def test_fp8_errs_as_the_recipe_in_pytorchs_ops_does(blocks, index, precision, route, device):
     _, module, given, grad = blocks[index]
     exact, module = deepcopy(module).double(), deepcopy(module).to(device)
-    with in_fp8(module, precision, route) as (ours, forward):
+    with in_fp8(module, precision, route, "layer") as ours:
         peer = peer_of(module, ours, precision)
         assert_errs_as_the_peer(
             (
-                loss_and_gradients(ours, x.to(device), grad, forward),
+                loss_and_gradients(ours, x.to(device), grad),
                 loss_and_gradients(peer, x.to(device), grad),
                 loss_and_gradients(exact, x.double(), grad),
             )

@@ -8,7 +8,7 @@ import pytest
 import torch
 from transformers.pytorch_utils import Conv1D
 
-from tests.support.compiling import compiled, interpreted
+from tests.support.compiling import REPLACE_ALL, interpreted
 from tests.support.float8_by_layer import recipe_linear
 from torch_cutlass import conversion_report, convert
 
@@ -21,12 +21,16 @@ each_route = pytest.mark.parametrize("route", ["convert", "backend"])
 
 
 @contextmanager
-def in_fp8(model, precision, route):
-    """Yields a converted copy, and what to call in its place."""
+def in_fp8(model, precision, route, part=""):
+    """Yields a converted copy. The backend compiles the submodule that `part` names."""
     ours = convert(deepcopy(model), precision, replace_all=True)
     assert conversion_report(ours).names("fp8")
-    with interpreted():
-        yield ours, compiled(ours) if route == "backend" else ours
+    if route == "backend":
+        torch.compiler.reset()
+        ours.get_submodule(part).compile(backend="cutlass", options=REPLACE_ALL, fullgraph=True)
+    with interpreted() as graphs:
+        yield ours
+    assert len(graphs) == (2 if route == "backend" else 0)
 
 
 def _linear(layer, recipe, x):
