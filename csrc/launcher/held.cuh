@@ -22,16 +22,6 @@ static_assert(Floats::kLength == kStripLength);
 template <class T>
 constexpr bool kIsNarrow = sizeof(T) == 2;
 
-template <class Element>
-__device__ __noinline__ void scatter_strip(Element* first, Strip<Element> strip, int length) {
-  Element elements[kStripLength];
-  memcpy(elements, &strip, sizeof strip);
-#pragma unroll
-  for (int i = 0; i < kStripLength; ++i) {
-    if (i < length) first[i] = elements[i];
-  }
-}
-
 // `dtype` and `stride` count only where T leaves them open.
 template <class T>
 struct Row {

@@ -11,7 +11,8 @@ int quantize_as(const TcQuantizeArgs& args) {
   if (args.straight.sharing == TC_WHOLE_ROW) return QuantizeRows<T>::launch(args);
   // Passes alternate their direction, and the first starts at the source's end. So each starts with
   // the data that was touched last, which is still in L2.
-  TileWalk walk{args, /*is_backward=*/true};
+  const bool transposes = args.transposed.scales.data != nullptr;
+  TileWalk walk{{args.m, args.n, transposes, /*is_backward=*/true}, args};
   if ((args.straight.scales.data ? args.straight : args.transposed).scales.dtype != TC_F32) {
     return launch_blocks(args.header, QuantizeMicroscaled<T>{walk}, walk.count());
   }

@@ -43,8 +43,8 @@ struct QuantizeMicroscaled {
     const Seat seat(thread);
     Patch<T> patch;
     patch.template load<true>(walk.args.source, tile, seat);
-    if (straight.scales.data) shared.maxima[0].add(patch, seat, TC_TILE_ROW);
-    if (transposed.scales.data) shared.maxima[1].add(patch, seat, TC_TILE_COLUMN);
+    if (straight.scales.data) shared.maxima[0].add(patch.rows, seat, TC_TILE_ROW);
+    if (transposed.scales.data) shared.maxima[1].add(patch.rows, seat, TC_TILE_COLUMN);
     __syncthreads();
     const unsigned index = thread / kTileEdge, line = thread % kTileEdge;
     if (const TcQuantized& result = walk.result(index); result.scales.data) {

@@ -9,16 +9,39 @@
 
 namespace tc {
 
+constexpr int kMostRowThreads = 1024;
+
+// For m rows of n, of which a thread holds so many strips. Too long a row gives more than the most.
+inline int64_t threads_for_rows(int64_t m, int64_t n, int strips_held) {
+  // Few rows are spread over more threads, since then only the latency counts.
+  constexpr int64_t kThreadsToFillGpu = 1 << 16;
+  const int64_t strips = ceil_div(n, kStripLength), needed = ceil_div(strips, strips_held);
+  const int64_t spread =
+      std::min<int64_t>({strips, kMostRowThreads / 2, kThreadsToFillGpu / (m + 1)});
+  return ceil_div(std::max<int64_t>({needed, spread, 1}), kWarp) * kWarp;
+}
+
+struct RowMaximum {
+  Magnitude of_warp[kMostRowThreads / kWarp];
+
+  // Each of the block's threads brings its own, and gets the row's.
+  __device__ __forceinline__ Magnitude join(Magnitude own, unsigned thread, int threads) {
+    const Magnitude of_lanes = Largest::of_warp(own);
+    const int lane = thread % kWarp;
+    if (lane == 0) of_warp[thread / kWarp] = of_lanes;
+    __syncthreads();
+    return Largest::of_warp(lane * kWarp < threads ? of_warp[lane] : 0);
+  }
+};
+
 template <class T>
 struct QuantizeRows {
-  static constexpr int kMostThreads = 1024;
+  static constexpr int kMostThreads = kMostRowThreads;
   static constexpr int kBlocksPerSm = 1;
   // The strips that one thread holds, in 32 registers.
   static constexpr int kStrips = 128 / sizeof(Strip<T>);
 
-  struct Shared {
-    Magnitude of_warp[kMostThreads / kWarp];
-  };
+  using Shared = RowMaximum;
 
   TcMatrix source;
   TcQuantized result;
@@ -26,14 +49,9 @@ struct QuantizeRows {
   int n, threads;
 
   static int launch(const TcQuantizeArgs& args) {
-    // Few rows are spread over more threads, since then only the latency counts.
-    constexpr int64_t kThreadsToFillGpu = 1 << 16;
-    const int64_t strips = ceil_div(args.n, kStripLength), needed = ceil_div(strips, kStrips);
-    if (needed > kMostThreads || args.transposed.scales.data != nullptr) return TC_REFUSED;
-    const int64_t spread =
-        std::min<int64_t>({strips, kMostThreads / 2, kThreadsToFillGpu / (args.m + 1)});
-    const int threads = ceil_div(std::max<int64_t>({needed, spread, 1}), kWarp) * kWarp;
-    const QuantizeRows work{args.source, args.straight, args.m, static_cast<int>(args.n), threads};
+    const int64_t threads = threads_for_rows(args.m, args.n, kStrips);
+    if (threads > kMostThreads || args.transposed.scales.data != nullptr) return TC_REFUSED;
+    const QuantizeRows work{args.source, args.straight, args.m, int(args.n), int(threads)};
     return launch_blocks(args.header, work, args.m, threads);
   }
 
@@ -47,16 +65,9 @@ struct QuantizeRows {
     Strip<T> strips[kStrips];
     load_strips<true>(strips, first, step * source.column_stride, source.column_stride, length);
 
-    Strip<T> widest = strips[0];
-#pragma unroll
-    for (int i = 1; i < kStrips; ++i) widest = widest.widest(strips[i]);
-    const Magnitude of_warp = Largest::of_warp(widest.maximum());
-    const int lane = thread % kWarp;
-    if (lane == 0) shared.of_warp[thread / kWarp] = of_warp;
-    __syncthreads();
+    const Magnitude maximum = shared.join(widest_of(strips).maximum(), thread, threads);
     const int dtype = result.values.dtype;
-    const Magnitude of_other = lane * kWarp < threads ? shared.of_warp[lane] : 0;
-    const float scale = scale_for(dtype, Largest::of_warp(of_other)), factor = 1 / scale;
+    const float scale = scale_for(dtype, maximum), factor = 1 / scale;
     auto* scales = static_cast<float*>(result.scales.data);
     if (thread == 0) scales[row * result.scales.row_stride] = scale;
 

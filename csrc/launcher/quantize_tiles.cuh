@@ -6,6 +6,41 @@
 
 namespace tc {
 
+// Where a tile's bytes wait, so that each thread can store parts of columns side by side.
+struct TurnedTile {
+  // Swizzled: half a warp writes to columns that are a strip's length apart.
+  uint2 columns[kTileEdge][kPatchesAcross];
+
+  // Takes the columns of a thread's patch.
+  __device__ __forceinline__ void put(const uint2 (&strips)[kStripLength], Seat seat) {
+#pragma unroll
+    for (int i = 0; i < kStripLength; ++i) {
+      columns[seat.across * kStripLength + i][seat.down ^ seat.across] = strips[i];
+    }
+  }
+
+  // Gives the rows of its patch of the transposed tile.
+  __device__ __forceinline__ void get(uint2 (&strips)[kStripLength], Seat seat) const {
+#pragma unroll
+    for (int i = 0; i < kStripLength; ++i) {
+      strips[i] = columns[seat.down * kStripLength + i][seat.down ^ seat.across];
+    }
+  }
+};
+
+// Its strips lie along the tile's rows, or along its columns.
+template <bool kIsTransposed>
+__device__ __forceinline__ void store_patch(const uint2 (&strips)[kStripLength],
+                                            const TcMatrix& values, const TilePlace& tile,
+                                            Seat seat) {
+  const int64_t step = kIsTransposed ? values.column_stride : values.row_stride;
+  const auto length = kIsTransposed ? strip_lengths(seat, tile.columns, tile.rows)
+                                    : strip_lengths(seat, tile.rows, tile.columns);
+  uint8_t* corner = static_cast<uint8_t*>(values.data) + tile.first_row() * values.row_stride +
+                    tile.first_column() * values.column_stride;
+  store_strips(strips, corner + (seat.down * step + seat.across) * kStripLength, step, length);
+}
+
 template <class T>
 struct QuantizeTiles {
   static constexpr int kMostThreads = kTileThreads;
@@ -16,8 +51,7 @@ struct QuantizeTiles {
     alignas(uint4) float factors[2][kTileEdge];
     union {
       LineMaxima maxima[2];
-      // Swizzled: half a warp writes to columns that are a strip's length apart.
-      uint2 columns[kTileEdge][kPatchesAcross];
+      TurnedTile turned;
     };
   };
 
@@ -32,7 +66,9 @@ struct QuantizeTiles {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const TcQuantized& result = walk.result(i);
-      if (result.scales.data && !result.maxima) shared.maxima[i].add(patch, seat, result.sharing);
+      if (result.scales.data && !result.maxima) {
+        shared.maxima[i].add(patch.rows, seat, result.sharing);
+      }
     }
     __syncthreads();
     find_scale(tile, thread / kTileEdge, thread % kTileEdge, shared);
@@ -41,24 +77,16 @@ struct QuantizeTiles {
     uint2 strips[kStripLength];
     if (transposed.scales.data) {
       round<true>(patch, seat, transposed, shared.factors[1], strips);
-#pragma unroll
-      for (int i = 0; i < kStripLength; ++i) {
-        shared.columns[seat.across * kStripLength + i][seat.down ^ seat.across] = strips[i];
-      }
+      shared.turned.put(strips, seat);
     }
     if (straight.scales.data) {
       round<false>(patch, seat, straight, shared.factors[0], strips);
-      store(strips, straight.values, straight.values.row_stride, tile, seat,
-            strip_lengths(seat, tile.rows, tile.columns));
+      store_patch<false>(strips, straight.values, tile, seat);
     }
     if (transposed.scales.data) {
       __syncthreads();
-#pragma unroll
-      for (int i = 0; i < kStripLength; ++i) {
-        strips[i] = shared.columns[seat.down * kStripLength + i][seat.down ^ seat.across];
-      }
-      store(strips, transposed.values, transposed.values.column_stride, tile, seat,
-            strip_lengths(seat, tile.columns, tile.rows));
+      shared.turned.get(strips, seat);
+      store_patch<true>(strips, transposed.values, tile, seat);
     }
   }
 
@@ -99,15 +127,6 @@ struct QuantizeTiles {
     } else {
       round_with(seat.down, [](int row, int) { return row; });
     }
-  }
-
-  template <class Length>
-  static __device__ __forceinline__ void store(const uint2 (&strips)[kStripLength],
-                                               const TcMatrix& values, int64_t step,
-                                               const TilePlace& tile, Seat seat, Length length) {
-    uint8_t* corner = static_cast<uint8_t*>(values.data) + tile.first_row() * values.row_stride +
-                      tile.first_column() * values.column_stride;
-    store_strips(strips, corner + (seat.down * step + seat.across) * kStripLength, step, length);
   }
 };
 

@@ -58,22 +58,24 @@ __device__ __forceinline__ uint32_t rounded_word(float4 x) {
                      __byte_perm(__float2int_rn(x.z), __float2int_rn(x.w), 0x40), 0x5410);
 }
 
-// Byte j of strip i is `value(i, j)`. A kernel for each type would only take longer to compile.
+// Byte j of strip i is `value(i, j)`.
+template <TcDType kType, int kCount, class Value>
+__device__ __forceinline__ void round_strips(uint2 (&strips)[kCount], Value value) {
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) {
+    const auto word = [&](int j) {
+      return rounded_word<kType>({value(i, j), value(i, j + 1), value(i, j + 2), value(i, j + 3)});
+    };
+    strips[i] = {word(0), word(4)};
+  }
+}
+
+// A kernel for each type would only take longer to compile.
 template <int kCount, class Value>
 __device__ __forceinline__ void round_strips(uint2 (&strips)[kCount], int dtype, Value value) {
-  const auto round_to = [&](auto type) {
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      const auto word = [&](int j) {
-        const float4 x{value(i, j), value(i, j + 1), value(i, j + 2), value(i, j + 3)};
-        return rounded_word<decltype(type)::value>(x);
-      };
-      strips[i] = {word(0), word(4)};
-    }
-  };
-  if (dtype == TC_E4M3) return round_to(std::integral_constant<TcDType, TC_E4M3>{});
-  if (dtype == TC_E5M2) return round_to(std::integral_constant<TcDType, TC_E5M2>{});
-  round_to(std::integral_constant<TcDType, TC_S8>{});
+  if (dtype == TC_E4M3) return round_strips<TC_E4M3>(strips, value);
+  if (dtype == TC_E5M2) return round_strips<TC_E5M2>(strips, value);
+  round_strips<TC_S8>(strips, value);
 }
 
 }  // namespace tc

@@ -93,6 +93,14 @@ struct Strip {
   }
 };
 
+template <class T, int kCount>
+__device__ __forceinline__ Strip<T> widest_of(const Strip<T> (&strips)[kCount]) {
+  Strip<T> widest = strips[0];
+#pragma unroll
+  for (int i = 1; i < kCount; ++i) widest = widest.widest(strips[i]);
+  return widest;
+}
+
 // The rare paths are calls, which keeps the kernels small.
 template <class T>
 __device__ __noinline__ Strip<T> gather_strip(const T* first, int64_t stride, int length) {
@@ -102,6 +110,16 @@ __device__ __noinline__ Strip<T> gather_strip(const T* first, int64_t stride, in
   Strip<T> strip;
   memcpy(&strip, elements, sizeof strip);
   return strip;
+}
+
+template <class T>
+__device__ __noinline__ void scatter_strip(T* first, Strip<T> strip, int length) {
+  T elements[kStripLength];
+  memcpy(elements, &strip, sizeof strip);
+#pragma unroll
+  for (int i = 0; i < kStripLength; ++i) {
+    if (i < length) first[i] = elements[i];
+  }
 }
 
 static __device__ __noinline__ void scatter_bytes(uint8_t* first, uint2 bytes, int length) {
@@ -132,24 +150,29 @@ __device__ __forceinline__ void for_strips(bool is_packed, Length length, Whole 
   }
 }
 
+// One that is packed and aligned.
+template <bool kIsLastRead, class T>
+__device__ __forceinline__ Strip<T> load_whole(const T* first) {
+  constexpr int kVectors = sizeof(Strip<T>) / sizeof(uint4);
+  uint4 vectors[kVectors];
+#pragma unroll
+  for (int v = 0; v < kVectors; ++v) {
+    const uint4* vector = reinterpret_cast<const uint4*>(first) + v;
+    vectors[v] = kIsLastRead ? load_last(vector) : *vector;
+  }
+  Strip<T> strip;
+  memcpy(&strip, vectors, sizeof vectors);
+  return strip;
+}
+
 // Strips that start `step` elements apart. What is missing reads as zero.
 template <bool kIsLastRead, class T, int kCount, class Length>
 __device__ __forceinline__ void load_strips(Strip<T> (&strips)[kCount], const T* first,
                                             int64_t step, int64_t stride, Length length) {
-  constexpr int kVectors = sizeof(Strip<T>) / sizeof(uint4);
-  const auto whole = [&](int i) {
-    uint4 vectors[kVectors];
-#pragma unroll
-    for (int v = 0; v < kVectors; ++v) {
-      const uint4* vector = reinterpret_cast<const uint4*>(first + i * step) + v;
-      vectors[v] = kIsLastRead ? load_last(vector) : *vector;
-    }
-    memcpy(&strips[i], vectors, sizeof vectors);
-  };
 #pragma unroll
   for (int i = 0; i < kCount; ++i) strips[i] = {};
   for_strips<kCount>(stride == 1 && !misalignment(first) && !misalignment(first + step), length,
-                     whole,
+                     [&](int i) { strips[i] = load_whole<kIsLastRead>(first + i * step); },
                      [&](int i) { strips[i] = gather_strip(first + i * step, stride, length(i)); });
 }
 
@@ -159,6 +182,22 @@ __device__ __forceinline__ void store_strips(const uint2 (&strips)[kCount], uint
   for_strips<kCount>((misalignment(first) | step) % sizeof(uint2) == 0, length,
                      [&](int i) { store_aligned(first + i * step, strips[i]); },
                      [&](int i) { scatter_bytes(first + i * step, strips[i], length(i)); });
+}
+
+template <class T, int kCount, class Length>
+__device__ __forceinline__ void store_strips(const Strip<T> (&strips)[kCount], T* first,
+                                             int64_t step, Length length) {
+  constexpr int kVectors = sizeof(Strip<T>) / sizeof(uint4);
+  const auto whole = [&](int i) {
+    uint4 vectors[kVectors];
+    memcpy(vectors, &strips[i], sizeof vectors);
+#pragma unroll
+    for (int v = 0; v < kVectors; ++v) {
+      store_aligned(reinterpret_cast<uint4*>(first + i * step) + v, vectors[v]);
+    }
+  };
+  for_strips<kCount>(!misalignment(first) && !misalignment(first + step), length, whole,
+                     [&](int i) { scatter_strip(first + i * step, strips[i], length(i)); });
 }
 
 }  // namespace tc

@@ -35,6 +35,41 @@ struct TcQuantizeArgs {
   TcMatrix global_scale;   // If present, one FP32 factor of all NVFP4 scales.
 };
 
+// What the operands of FP8 training are made of.
+enum TcSourceKind {
+  TC_STACKED_ROWS,     // The matrices, one below another.
+  TC_STACKED_COLUMNS,  // Side by side.
+  TC_HIDDEN,           // act(gate) * up, of the matrices gate and up. An absent up is 1.
+  TC_PRE_GRADIENT,     // The third matrix is the gradient of that. It has three outputs.
+};
+
+// After those of TcLossKind.
+#define TC_KIND_OPERANDS 27
+#define TC_MOST_PARTIAL_MAXIMA 32
+
+// Any may be absent. Values are E4M3, and `wide` has the source's type and a column stride of 1.
+// `straight` shares scales along rows and `transposed` along columns, or both across a tile.
+struct TcForms {
+  TcQuantized straight, transposed;
+  TcMatrix wide;
+};
+
+// Rounds m x n values to the type of the matrices, and quantizes them. The outputs of a gradient
+// are the gate's, up's, and the hidden values, which have only a transposed form.
+// `maxima` need no zeroing here. They are partial maxima in the source's type: rows that have one
+// for each line of whole tiles. A gradient's two straight forms share theirs.
+struct TcOperandsArgs {
+  static constexpr int32_t kKind = TC_KIND_OPERANDS;
+  TcHeader header;
+  int64_t m, n;
+  int32_t source, activation;
+  // How many partial maxima each row has, and each column. 0 if no scale spans tiles.
+  int32_t row_partials, column_partials;
+  TcMatrix matrices[3];
+  int64_t ends[2];  // Of the first two matrices of a stack.
+  TcForms outputs[3];
+};
+
 // A packed weight as 16-bit values. `out` has a row stride of 1, and columns that are aligned and
 // padded to 16 bytes.
 struct TcExpandArgs {

@@ -32,15 +32,15 @@ struct TilePlace {
 };
 
 // Bands of tiles are walked a column at a time, so that transposed stores form long runs too.
-struct TileWalk {
+struct Tiling {
   static constexpr int64_t kBand = 8;
 
-  TcQuantizeArgs args;
-  bool is_backward;
+  int64_t m, n;
+  bool transposes, is_backward;
   // An empty axis has a tile too, which writes the scales that span it.
-  int64_t down = std::max<int64_t>(1, ceil_div(args.m, kTileEdge));
-  int64_t across = std::max<int64_t>(1, ceil_div(args.n, kTileEdge));
-  int64_t band = args.transposed.scales.data != nullptr ? kBand : 1;
+  int64_t down = std::max<int64_t>(1, ceil_div(m, kTileEdge));
+  int64_t across = std::max<int64_t>(1, ceil_div(n, kTileEdge));
+  int64_t band = transposes ? kBand : 1;
 
   __host__ __device__ int64_t count() const { return down * across; }
 
@@ -48,12 +48,20 @@ struct TileWalk {
     const unsigned index = is_backward ? count() - 1 - block : block;
     const unsigned in_band = band * across, within = index % in_band, top = index / in_band * band;
     const unsigned height = down - top < band ? down - top : band;
-    TilePlace tile{top + within % height, within / height};
+    return at(top + within % height, within / height);
+  }
+
+  __device__ __forceinline__ TilePlace at(unsigned tiles_down, unsigned tiles_across) const {
+    TilePlace tile{tiles_down, tiles_across};
     const auto inside = [](int64_t left) { return left < kTileEdge ? int(left) : kTileEdge; };
-    tile.rows = inside(args.m - tile.first_row());
-    tile.columns = inside(args.n - tile.first_column());
+    tile.rows = inside(m - tile.first_row());
+    tile.columns = inside(n - tile.first_column());
     return tile;
   }
+};
+
+struct TileWalk : Tiling {
+  TcQuantizeArgs args;
 
   __device__ __forceinline__ const TcQuantized& result(unsigned index) const {
     return index ? args.transposed : args.straight;
@@ -87,17 +95,16 @@ struct LineMaxima {
   alignas(uint4) Magnitude of_patch[kPatchesAcross][kTileEdge + 4];
 
   template <class T>
-  __device__ __forceinline__ void add(const Patch<T>& patch, Seat seat, int sharing) {
+  __device__ __forceinline__ void add(const Strip<T> (&rows)[kStripLength], Seat seat,
+                                      int sharing) {
     Magnitude* own = &of_patch[seat.down][seat.across * kStripLength];
     Magnitude found[kStripLength];
     if (sharing == TC_TILE_ROW) {
       own = &of_patch[seat.across][seat.down * kStripLength];
 #pragma unroll
-      for (int i = 0; i < kStripLength; ++i) found[i] = patch.rows[i].maximum();
+      for (int i = 0; i < kStripLength; ++i) found[i] = rows[i].maximum();
     } else {
-      Strip<T> widest = patch.rows[0];
-#pragma unroll
-      for (int i = 1; i < kStripLength; ++i) widest = widest.widest(patch.rows[i]);
+      const Strip<T> widest = widest_of(rows);
 #pragma unroll
       for (int i = 0; i < kStripLength; ++i) found[i] = widest.magnitude(i);
       if (sharing == TC_TILE) {
@@ -107,6 +114,20 @@ struct LineMaxima {
         for (int i = 0; i < kStripLength; ++i) found[i] = of_warp;
       }
     }
+    put(own, found);
+  }
+
+  // In place of a patch's maxima, some that were found before: one for each of eight lines.
+  template <class T>
+  __device__ __forceinline__ void add_found(const Strip<T>& strip, Seat seat) {
+    Magnitude found[kStripLength];
+#pragma unroll
+    for (int i = 0; i < kStripLength; ++i) found[i] = strip.magnitude(i);
+    put(&of_patch[seat.down][seat.across * kStripLength], found);
+  }
+
+  static __device__ __forceinline__ void put(Magnitude* own,
+                                             const Magnitude (&found)[kStripLength]) {
 #pragma unroll
     for (int i = 0; i < kStripLength; i += 4) {
       *reinterpret_cast<uint4*>(own + i) = {found[i], found[i + 1], found[i + 2], found[i + 3]};
@@ -166,7 +187,7 @@ struct FindMaxima {
     patch.template load<false>(walk.args.source, tile, seat);
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      if (walk.result(i).maxima) shared.maxima[i].add(patch, seat, walk.result(i).sharing);
+      if (walk.result(i).maxima) shared.maxima[i].add(patch.rows, seat, walk.result(i).sharing);
     }
     __syncthreads();
     const unsigned index = thread / kTileEdge;

@@ -6,6 +6,7 @@ import torch
 from tests.support.adapter_kernels import AdapterKernels
 from tests.support.microscaled_kernels import MicroscaledKernels
 from tests.support.norm_kernels import NormKernels
+from tests.support.operand_kernels import OperandKernels
 from tests.support.quantized_kernels import NarrowKernels
 from tests.support.row_kernels import RowKernels
 from tests.support.softmax_kernels import SoftmaxKernels
@@ -18,6 +19,7 @@ class TestOnTheGpu(
     SupportKernels,
     NarrowKernels,
     MicroscaledKernels,
+    OperandKernels,
     RowKernels,
     NormKernels,
     SoftmaxKernels,

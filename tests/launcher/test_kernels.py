@@ -6,6 +6,7 @@ from tests.support.adapter_kernels import AdapterKernels
 from tests.support.host_library import compiled_for_the_host
 from tests.support.microscaled_kernels import MicroscaledKernels
 from tests.support.norm_kernels import NormKernels
+from tests.support.operand_kernels import OperandKernels
 from tests.support.quantized_kernels import NarrowKernels
 from tests.support.row_kernels import RowKernels
 from tests.support.softmax_kernels import SoftmaxKernels
@@ -26,6 +27,7 @@ class TestOnTheHost(
     SupportKernels,
     NarrowKernels,
     MicroscaledKernels,
+    OperandKernels,
     RowKernels,
     NormKernels,
     SoftmaxKernels,

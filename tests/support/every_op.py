@@ -212,6 +212,7 @@ WITHOUT_SAMPLES = {
     "quantize",
     "_quantize",
     "_quantize_both",
+    *("_quantize_tokens", "_quantize_weights", "_quantize_hidden", "_quantize_pre_gradient"),
     "_no_gradient",
     *("_normalize", "_normalize_grad", "_prepare_heads", "_prepare_heads_grad"),
     "_take_rows",

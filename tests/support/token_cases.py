@@ -100,6 +100,22 @@ def token_cases(n, k):
         "int4 gradient": ("_mixed_grad", {}, lambda t: (empty(t, n), packed, scales, None, k)),
         "quantize rows": ("_quantize", {}, lambda t: (empty(t, k), E4M3, 1, -1)),
         "quantize both": ("_quantize_both", {}, lambda t: (empty(t, k), E4M3, 1, 128)),
+        "fp8 tokens": ("_quantize_tokens", {}, lambda t: (empty(t, k), "row", 3)),
+        "fp8 hidden values": (
+            "_quantize_hidden",
+            {},
+            lambda t: (empty(t, 2 * n), "silu", "up_first", "row", 1),
+        ),
+        "fp8 gate gradient": (
+            "_quantize_pre_gradient",
+            {},
+            lambda t: (empty(t, n), empty(t, 2 * n), "silu", "gate_first", "row", 3, True),
+        ),
+        "fp8 gate gradient, blocks": (
+            "_quantize_pre_gradient",
+            {},
+            lambda t: (empty(t, n + 8), empty(t, 2 * n + 16), "gelu", "up_first", "block", 3, True),
+        ),
         "realign": ("_realign", {}, lambda t: (empty(t, n + 1),)),
         "experts": ("grouped_gemm", {}, lambda t: (empty(t, k), experts, offs)),
         "gathered gate": (

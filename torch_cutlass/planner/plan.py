@@ -16,7 +16,7 @@ from .views import View, packed_strides
 # Entries that the launcher itself exports.
 COPY, FINISH, CLEAR, QUANTIZE, EXPAND = "copy", "finish", "clear", "quantize", "expand"
 ROUTE, TAKE, COMBINE, GATE = "route", "take", "combine", "gate"
-MIRROR, NIBBLES = "mirror", "nibbles"
+MIRROR, NIBBLES, QUANTIZE_OPERANDS = "mirror", "nibbles", "quantize_operands"
 SOFTMAX, SCALE, ADAPTERS = "softmax", "scale", "adapters"
 ORDER, STARTS, SHIFTS, LOSSES = "order", "starts", "shifts", "losses"
 NORM, NORM_GRAD, HEADS = "norm", "norm_grad", "heads"
@@ -35,6 +35,7 @@ LAUNCHER_ENTRIES = (
     FINISH,
     CLEAR,
     QUANTIZE,
+    QUANTIZE_OPERANDS,
     EXPAND,
     ROUTE,
     TAKE,

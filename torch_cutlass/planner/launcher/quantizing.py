@@ -1,5 +1,7 @@
 """Plans `quantize`: which elements share a scale, and whether finding it takes a second pass."""
 
+from collections.abc import Mapping, Sequence
+from ctypes import Structure
 from dataclasses import dataclass, replace
 from math import prod
 
@@ -45,15 +47,20 @@ class Quantization(LauncherProblem):
 
 
 @dataclass(frozen=True)
-class _Pair:
+class Pair:
     """Values and their scales, in the axes in which the kernel reads the source."""
 
     values: Matrix
     scales: Matrix
     block: tuple[int, ...]
 
-    def transposed(self) -> "_Pair":
-        return _Pair(self.values.transposed(), self.scales.transposed(), self.block[::-1])
+    @classmethod
+    def of(cls, buffers: Sequence[Buffer], block: tuple[int, ...]) -> "Pair":
+        values, scales = (rows_of(buffer.view) for buffer in buffers)
+        return cls(values, scales, block)
+
+    def transposed(self) -> "Pair":
+        return Pair(self.values.transposed(), self.scales.transposed(), self.block[::-1])
 
     @property
     def sharing(self) -> int:
@@ -81,16 +88,14 @@ def check_architecture(problem: Quantization, gpu: Gpu) -> None:
 def plan_quantization(problem: Quantization) -> Plan:
     shape = problem.source.shape
     results = _buffers("result", shape, problem)
-    pairs = {"straight": _pair(results, problem.block)}
+    pairs = {"straight": Pair.of(results, problem.block)}
     if problem.transposed:
         results += _buffers("result_t", shape[::-1], problem)
-        pairs["transposed"] = _pair(results[2:], problem.block).transposed()
+        pairs["transposed"] = Pair.of(results[2:], problem.block).transposed()
 
     source = rows_of(problem.source)
-    if _is_column_major(source):
-        source = source.transposed()
-        roles = zip(("transposed", "straight"), pairs.values(), strict=False)
-        pairs = {role: pair.transposed() for role, pair in roles}
+    if is_column_major(source):
+        source, pairs = source.transposed(), swapped_roles(pairs)
     # An empty matrix still has the scale of each axis that a block spans.
     pairs = {role: pair for role, pair in pairs.items() if all(pair.scales.shape)}
     if not pairs:
@@ -128,17 +133,18 @@ def _buffers(name: str, shape: tuple[int, ...], problem: Quantization) -> tuple[
     )
 
 
-def _pair(buffers: tuple[Buffer, ...], block: tuple[int, ...]) -> _Pair:
-    values, scales = (rows_of(buffer.view) for buffer in buffers)
-    return _Pair(values, scales, block)
+def swapped_roles(pairs: Mapping[str, Pair]) -> dict[str, Pair]:
+    """For a kernel that reads the source's transpose."""
+    others = {"straight": "transposed", "transposed": "straight"}
+    return {others[role]: pair.transposed() for role, pair in pairs.items()}
 
 
-def _is_column_major(source: Matrix) -> bool:
+def is_column_major(source: Matrix) -> bool:
     _, row_stride, column_stride = source.strides
     return row_stride == 1 and column_stride != 1
 
 
-def _as_whole_rows(source: Matrix, pairs: dict[str, _Pair]) -> tuple[Matrix, _Pair] | None:
+def _as_whole_rows(source: Matrix, pairs: dict[str, Pair]) -> tuple[Matrix, Pair] | None:
     """The work as rows that each have one scale and fit a block's registers, if it can be."""
     pair = pairs.get("straight")
     if not pair or len(pairs) > 1 or pair.block[1] != WHOLE or not pair.spans_tiles:
@@ -154,13 +160,17 @@ def _as_whole_rows(source: Matrix, pairs: dict[str, _Pair]) -> tuple[Matrix, _Pa
     return (source, pair) if fits else None
 
 
-def _writer(source: Matrix, pairs: dict[str, _Pair]) -> Writer:
+def _writer(source: Matrix, pairs: dict[str, Pair]) -> Writer:
     _, m, n = source.shape
     writer = Writer(abi.QuantizeArgs, m=m, n=n)
     writer.matrices({"source": source})
+    write_pairs(writer, writer.arguments, pairs)
+    return writer
+
+
+def write_pairs(writer: Writer, struct: Structure, pairs: Mapping[str, Pair]) -> None:
     for role, pair in pairs.items():
-        part = getattr(writer.arguments, role)
+        part = getattr(struct, role)
         part.sharing = pair.sharing
         writer.place(part.values, pair.values, "r" if role == "straight" else "c")
         writer.place(part.scales, pair.scales)
-    return writer
