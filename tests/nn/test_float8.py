@@ -14,6 +14,7 @@ from tests.support.compiling import compiled, interpreted
 from torch_cutlass import quantize
 from torch_cutlass.nn import Float8Linear
 from torch_cutlass.ops.float8 import nodes
+from torch_cutlass.ops.float8.operands import STRAIGHT
 
 FP8 = torch.float8_e4m3fn
 BLOCKS = {"row": ((1, -1), (1, -1)), "block": ((1, 128), (128, 128))}
@@ -101,9 +102,8 @@ def test_each_tensor_is_quantized_once_and_saved_in_fp8(needs_x, needs_weight):
     with hooks, Calls() as calls:
         layer(x).backward(grad)
     products = needs_x + needs_weight
-    both = products + (needs_x and needs_weight)
     expected = Counter(
-        _quantize_both=both, _quantize=2 + bool(products) - both, scaled_gemm=1 + products, sum=1
+        _quantize_tokens=1 + bool(products), _quantize_weights=1, scaled_gemm=1 + products, sum=1
     )
     assert Counter(calls.names) == expected
     assert [x.dtype for x in saved] == [FP8, torch.float32] * products
@@ -131,7 +131,7 @@ def test_checkpointing_and_no_grad_give_the_same_bits(recipe, device):
         torch.testing.assert_close(actual, expected, rtol=0, atol=0)
     with torch.inference_mode(), Calls() as calls:
         assert_exact(layer(x), wide(expected[0]))
-    assert "_quantize_both" not in calls.names
+    assert [x for each in calls.arguments for x in each if isinstance(x, int)] == [STRAIGHT] * 2
 
 
 @each_recipe

@@ -18,8 +18,8 @@ from ...planner.views import View
 from ...runtime.dtypes import FLOAT_DTYPES
 from ..dispatch.activations import ACTIVATIONS
 from ..dispatch.checks import Checks, either, shape_of
-from ..dispatch.library import Result, declare, implement
 from ..dispatch.halves import HALF_STEPS, gradient_of_pre, hidden_of
+from ..dispatch.library import Result, declare, implement
 from ..quantized.rounding import scaled_pair
 
 # For each recipe, the values that share a scale: in activations and gradients, and in the weight.
@@ -55,15 +55,16 @@ def _check_common(checks: Checks, recipe: str, wanted: int, **matrices: Tensor |
             checks.fail(f"{name} has shape {shape_of(x)}, but must be a matrix")
 
 
-def _results(m: int, n: int, group: Group, wanted: int) -> list[Result]:
-    layouts = zip(form_layouts(m, n, group, wanted), (FP8, torch.float32) * 2, strict=True)
-    return [Result(shape, dtype, strides) for (shape, strides), dtype in layouts]
+def _results(m: int, n: int, recipe: str, wanted: int, is_weight: bool = False) -> list[Result]:
+    layouts = form_layouts(m, n, GROUPS[recipe][is_weight], wanted, is_weight)
+    parts = zip(layouts, (FP8, torch.float32) * 2, strict=True)
+    return [Result(shape, dtype, strides) for (shape, strides), dtype in parts]
 
 
 def _computed_results(pre: Tensor, n: int, recipe: str, wanted: int) -> list[Result]:
     shape, strides = wide_layout(pre.shape[0], n, wanted)
     return [
-        *_results(pre.shape[0], n, GROUPS[recipe][0], wanted),
+        *_results(pre.shape[0], n, recipe, wanted),
         Result(shape, pre.dtype, strides),
     ]
 
@@ -76,15 +77,18 @@ def _quantized(x: Tensor, group: Group, wanted: int) -> list[Tensor]:
     return [*straight, *transposed, x if wanted & WIDE else nothing]
 
 
-def _stack_problem(matrices: Sequence[View | None], group: Group, wanted: int) -> LauncherProblem:
+def _stack_problem(
+    matrices: Sequence[View | None], recipe: str, wanted: int, is_weight: bool
+) -> LauncherProblem:
     from ...planner.launcher.operands import StackQuantization
 
-    return StackQuantization(tuple(filter(None, matrices)), group, wanted)
+    given = tuple(filter(None, matrices))
+    return StackQuantization(given, GROUPS[recipe][is_weight], wanted, is_weight)
 
 
 def _check_tokens(x: Tensor, recipe: str, wanted: int) -> list[Result]:
     _check_common(Checks("_quantize_tokens"), recipe, wanted, x=x)
-    return _results(x.shape[0], x.shape[1], GROUPS[recipe][0], wanted)
+    return _results(x.shape[0], x.shape[1], recipe, wanted)
 
 
 def _tokens_reference(x: Tensor, recipe: str, wanted: int) -> list[Tensor]:
@@ -92,7 +96,7 @@ def _tokens_reference(x: Tensor, recipe: str, wanted: int) -> list[Tensor]:
 
 
 def _tokens_problem(x: View, recipe: str, wanted: int) -> LauncherProblem:
-    return _stack_problem([x], GROUPS[recipe][0], wanted)
+    return _stack_problem([x], recipe, wanted, is_weight=False)
 
 
 def _check_weights(recipe: str, wanted: int, **weights: Any) -> list[Result]:
@@ -101,7 +105,7 @@ def _check_weights(recipe: str, wanted: int, **weights: Any) -> list[Result]:
     given, k = {name: x for name, x in weights.items() if x is not None}, weights["first"].shape[1]
     for name, x in given.items():
         checks.exact_shape(name, x, (x.shape[0], k), "the columns of the first")
-    return _results(sum(x.shape[0] for x in given.values()), k, GROUPS[recipe][1], wanted)
+    return _results(sum(x.shape[0] for x in given.values()), k, recipe, wanted, is_weight=True)
 
 
 def _weights_reference(
@@ -114,7 +118,7 @@ def _weights_reference(
 def _weights_problem(
     recipe: str, wanted: int, first: View, second: View | None, third: View | None
 ) -> LauncherProblem:
-    return _stack_problem([first, second, third], GROUPS[recipe][1], wanted)
+    return _stack_problem([first, second, third], recipe, wanted, is_weight=True)
 
 
 def _hidden_columns(checks: Checks, pre: Tensor, activation: str, halves: str | None) -> int:
@@ -154,7 +158,7 @@ def _check_gradient(
     _check_common(checks, recipe, wanted, pre=pre, grad=grad)
     m, n = pre.shape[0], _hidden_columns(checks, pre, activation, halves)
     checks.exact_shape("grad", grad, (m, n), "that of the hidden values")
-    hidden = _results(m, n, GROUPS[recipe][0], TRANSPOSED * wants_hidden)
+    hidden = _results(m, n, recipe, TRANSPOSED * wants_hidden)
     return [*_computed_results(pre, pre.shape[1], recipe, wanted), *hidden[2:]]
 
 

@@ -2,7 +2,7 @@
 
 FP8 tensor cores read both operands along K, and scales may not vary along it within a block. So a
 matrix that forward and backward products both take is quantized twice: as it is, and transposed.
-Values have the bits that `quantize` gives, in rows that are padded to 16 bytes.
+Values have the bits that `quantize` gives, in rows that are padded so that TMA can read them.
 """
 
 from collections.abc import Sequence

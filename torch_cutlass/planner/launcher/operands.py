@@ -52,6 +52,7 @@ class StackQuantization(LauncherProblem):
     matrices: tuple[View, ...]
     block: tuple[int, int]
     wanted: int
+    is_weight: bool
 
     @property
     def tokens(self) -> int:
@@ -61,7 +62,7 @@ class StackQuantization(LauncherProblem):
         _check_architecture(gpu)
         *ends, m = accumulate(x.shape[0] for x in self.matrices)
         n, matrices = self.matrices[0].shape[1], [rows_of(x) for x in self.matrices]
-        results, pairs = _forms("result", m, n, self.block, self.wanted)
+        results, pairs = _forms("result", m, n, self.block, self.wanted, self.is_weight)
         kind = abi.STACKED_ROWS
         if any(map(is_column_major, matrices)):
             m, n, matrices, pairs = n, m, [x.transposed() for x in matrices], swapped_roles(pairs)
@@ -133,13 +134,14 @@ def _check_architecture(gpu: Gpu) -> None:
 
 
 def _forms(
-    name: str, m: int, n: int, block: tuple[int, int], wanted: int
+    name: str, m: int, n: int, block: tuple[int, int], wanted: int, is_weight: bool = False
 ) -> tuple[tuple[Buffer, ...], dict[str, Pair]]:
     """The four buffers of the quantized forms, and by role those that have something to hold."""
     kinds = zip(("values", "scales", "values_t", "scales_t"), ("e4m3", "f32") * 2, strict=True)
+    layouts = form_layouts(m, n, block, wanted, is_weight)
     buffers = tuple(
         Buffer(f"{name}_{part}", DTYPES[dtype], *layout)
-        for (part, dtype), layout in zip(kinds, form_layouts(m, n, block, wanted), strict=True)
+        for (part, dtype), layout in zip(kinds, layouts, strict=True)
     )
     pairs = {}
     if wanted & STRAIGHT:
