@@ -129,8 +129,9 @@ def test_checkpointing_and_no_grad_give_the_same_bits(recipe, device):
     for reentrant in (False, True):
         actual = step(layer, x, grad, lambda x, r=reentrant: checkpoint(layer, x, use_reentrant=r))
         torch.testing.assert_close(actual, expected, rtol=0, atol=0)
-    with torch.inference_mode(), Calls() as calls:
-        assert_exact(layer(x), wide(expected[0]))
+    for mode in (torch.inference_mode, torch.no_grad):
+        with mode(), Calls() as calls:
+            assert_exact(layer(x), wide(expected[0]))
     assert [x for each in calls.arguments for x in each if isinstance(x, int)] == [STRAIGHT] * 2
 
 
