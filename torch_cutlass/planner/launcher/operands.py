@@ -115,8 +115,8 @@ class GateQuantization(LauncherProblem):
         ):
             return replace(gradient(whole), results=results)
         # A block straddles the halves, so the straight form is made from the wide one.
-        workspace = () if whole.wide else (Buffer.packed("wide", self.pre.dtype, (m, width)),)
-        written = whole.wide or rows_of(workspace[0].view)
+        spare = Buffer.packed("wide", self.pre.dtype, (m, width))
+        workspace, written = ((), whole.wide) if whole.wide else ((spare,), rows_of(spare.view))
         straight = _Output({"straight": pairs.pop("straight")})
         plans = (
             gradient(_Output(pairs, written)),
