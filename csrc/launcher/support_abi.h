@@ -221,6 +221,48 @@ struct TcGateArgs {
   TcMatrix grad, weights, grad_pre, dots;
 };
 
+// After TC_KIND_OPERANDS.
+enum TcExpertsKind { TC_KIND_QUANTIZE_GROUPS = 28, TC_KIND_QUANTIZE_GATE };
+
+// hidden = act(gate) * up, rounded to bf16 and then quantized by whole rows or rows of tiles. `pre`
+// is bf16, and has n columns of gate and then n of up. If present, `saved` gets it as int8, with a
+// scale for each 128 columns of each half. All matrices of values are made of whole, aligned strips.
+struct TcQuantizeGateArgs {
+  static constexpr int32_t kKind = TC_KIND_QUANTIZE_GATE;
+  TcHeader header;
+  int64_t m, n, activation;
+  TcMatrix pre;
+  TcQuantized hidden, saved;
+};
+
+// Quantizes groups of rows to E4M3. Each group is cut into blocks of 128 rows.
+// Without `offs`, the groups are a batch of m x n matrices. With it they share out m rows, as in
+// TcRouteArgs, and the rows past the last group count as zeros. A transposed result then has 128
+// rows for every block, padded with zeros, and `ends` gets each group's end in blocks.
+// A result with `maxima` has a scale for each whole row, or for each column of each group. Those
+// maxima lie as its scales do, within the words at `maxima` here, which need no zeroing.
+struct TcQuantizeGroupsArgs {
+  static constexpr int32_t kKind = TC_KIND_QUANTIZE_GROUPS;
+  TcHeader header;
+  int64_t groups, m, n;
+  int64_t blocks;  // With `offs`, m / 128 + groups + 1, which is enough for any routing.
+  TcMatrix offs, ends;
+  TcGroupEntry* table;  // Room for an entry for each block.
+  void* maxima;
+  int64_t maxima_words;
+  // If there is an index, of int32, row i is source[index[0, i]], or zeros if that is no row.
+  TcMatrix source, index;
+  int64_t source_rows;
+  TcQuantized straight, transposed;
+  // With an activation, `source` is the bf16 gradient of act(gate) * up * weights[0, index[0, i]],
+  // and `source_rows` counts the weights. The results above are then of the 2n columns of the
+  // gradient of `saved`, which is TcQuantizeGateArgs's. `hidden` is that product again, transposed.
+  // Each row of `dots` adds up to the gradient of its weight, with a term for each 128 columns.
+  int64_t activation;
+  TcMatrix saved, saved_scales, weights, dots;
+  TcQuantized hidden;
+};
+
 // How the mirror kernel makes a whole matrix of its source.
 enum TcForm {
   TC_SYMMETRIC,        // The lower triangle, and its mirror image.

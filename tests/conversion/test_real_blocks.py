@@ -9,6 +9,7 @@ import torch
 
 from tests.installs import precisions, real_blocks
 from tests.support.cases import Calls, wide
+from tests.support.experts_cases import errors_in_float8
 from tests.support.float8_models import (
     assert_errs_as_the_peer,
     each_precision,
@@ -17,7 +18,7 @@ from tests.support.float8_models import (
     peer_of,
 )
 from tests.support.hf_models import converted_copy
-from torch_cutlass import conversion_report
+from torch_cutlass import conversion_report, convert, nn
 
 DRAWS, FP8_DRAWS = 6, 2
 
@@ -43,6 +44,24 @@ def test_one_block_makes_the_outlier_that_the_other_takes(blocks):
 @pytest.mark.parametrize("index", range(len(real_blocks.INDICES)))
 def test_each_precision_errs_as_its_rounding_does(blocks, index, device):
     precisions.check(blocks[index], device)
+
+
+@pytest.mark.parametrize("precision", ["fp8", "fp8_block"])
+@pytest.mark.parametrize("index", range(len(real_blocks.INDICES)))
+def test_fp8_experts_err_as_their_recipe_does(blocks, index, precision, device):
+    """Each expert is the block's MLP, on the tokens that reach that MLP."""
+    _, module, given, grad = blocks[index]
+    mlp, seen = next(x for x in module.modules() if hasattr(x, "gate_proj")), []
+    with mlp.register_forward_pre_hook(lambda _, inputs: seen.extend(inputs)), torch.no_grad():
+        module(given)
+    experts = nn.Experts(3, *mlp.down_proj.weight.shape, device=device, dtype=torch.bfloat16)
+    experts.gate_up_proj.data[:] = torch.cat([mlp.gate_proj.weight, mlp.up_proj.weight])
+    experts.down_proj.data[:] = mlp.down_proj.weight
+    convert(experts, precision)
+    tokens, grad = (x.flatten(0, -2).to(device, torch.bfloat16) for x in (seen[0], grad))
+    weights, ids = torch.randn(len(tokens), 3).softmax(1).to(device).topk(2)
+    errors = errors_in_float8(experts, tokens, ids, weights, grad)
+    assert [ours / theirs for ours, theirs in errors if not ours <= 1.3 * theirs] == []
 
 
 def loss_and_gradients(module, x, grad):

@@ -32,6 +32,7 @@ LEFT_ALONE = ("conv2d", "conv3d", "conv_transpose2d", "quantized_conv2d", "quant
 LEFT_ALONE += ("_quantize", "_quantize_both", "_softmax_statistics", "_softmax_gradient_")
 LEFT_ALONE += ("_quantize_tokens", "_quantize_weights", "_quantize_hidden")
 LEFT_ALONE += ("_quantize_pre_gradient", "_scale_rows_", "_stack_adapters", "_unstack_gradients")
+LEFT_ALONE += ("_quantize_experts", "_quantize_choices", "_quantize_gate", "_quantize_gate_grad")
 LEFT_ALONE += ("_order_rows", "_start_terms", "_raise_shifts", "_row_losses_")
 LEFT_ALONE += ("_normalize", "_normalize_grad", "_prepare_heads", "_prepare_heads_grad")
 SURVEY, MOST_TENSORS = "survey", 32

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from tests.support.adapter_kernels import AdapterKernels
+from tests.support.experts_kernels import ExpertsKernels
 from tests.support.microscaled_kernels import MicroscaledKernels
 from tests.support.norm_kernels import NormKernels
 from tests.support.operand_kernels import OperandKernels
@@ -21,6 +22,7 @@ class TestOnTheGpu(
     MicroscaledKernels,
     OperandKernels,
     RowKernels,
+    ExpertsKernels,
     NormKernels,
     SoftmaxKernels,
     AdapterKernels,

@@ -3,6 +3,7 @@
 import pytest
 
 from tests.support.adapter_kernels import AdapterKernels
+from tests.support.experts_kernels import ExpertsKernels
 from tests.support.host_library import compiled_for_the_host
 from tests.support.microscaled_kernels import MicroscaledKernels
 from tests.support.norm_kernels import NormKernels
@@ -29,6 +30,7 @@ class TestOnTheHost(
     MicroscaledKernels,
     OperandKernels,
     RowKernels,
+    ExpertsKernels,
     NormKernels,
     SoftmaxKernels,
     AdapterKernels,

@@ -72,3 +72,64 @@ def step(module, tokens, ids, weights, grad):
     tokens, weights = (x.detach().requires_grad_() for x in (tokens, weights))
     out = module(tokens, ids, weights)
     return [out.detach(), *torch.autograd.grad(out, [tokens, weights, *module.parameters()], grad)]
+
+
+def _rounded(x, rows, columns):
+    """To e4m3 and back, with a scale for each block. A size of 0 spans its axis."""
+    m, n = x.shape
+    rows, columns = rows or max(m, 1), columns or max(n, 1)
+    blocks = F.pad(x.float(), (0, -n % columns, 0, -m % rows))
+    blocks = blocks.unflatten(1, (-1, columns)).unflatten(0, (-1, rows))
+    scales = (blocks.abs().amax((1, 3), keepdim=True) / 448).clamp(min=2.0**-126)
+    values = (blocks / scales).to(torch.float8_e4m3fn).float() * scales
+    return values.flatten(2).flatten(0, 1)[:m, :n]
+
+
+class _Float8Product(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, weight, size):
+        ctx.save_for_backward(x, weight)
+        ctx.size = size
+        return (_rounded(x, 1, size) @ _rounded(weight, size or 1, size).T).to(x.dtype)
+
+    @staticmethod
+    def backward(ctx, grad):
+        (x, weight), size = ctx.saved_tensors, ctx.size
+        grad_x = _rounded(grad, 1, size) @ _rounded(weight.T, size or 1, size).T
+        grad_weight = _rounded(grad.T, 1, size) @ _rounded(x.T, 1, size).T
+        return grad_x.to(x.dtype), grad_weight.to(weight.dtype), None
+
+
+def in_float8(ids, recipe, activation="silu"):
+    """The recipe in PyTorch's ops: each expert is two FP8 layers, and saves wide values."""
+    size = {"row": 0, "block": 128}[recipe]
+
+    def function(tokens, weights, gate_up, down):
+        total = torch.zeros_like(tokens, dtype=torch.float32)
+        for expert, (first, second) in enumerate(zip(gate_up.unbind(), down.unbind(), strict=True)):
+            t, j = torch.where(ids.to(tokens.device) == expert)
+            if len(t):
+                gate, up = _Float8Product.apply(tokens[t], first, size).chunk(2, 1)
+                rows = _Float8Product.apply(ACTIVATIONS[activation](gate) * up, second, size)
+                total = total.index_add(0, t, rows.float() * weights[t, j, None])
+        return total.to(tokens.dtype)
+
+    return function
+
+
+def errors_in_float8(module, tokens, ids, weights, grad):
+    """For the result and each gradient, ours and that of `in_float8`, against FP64."""
+    inputs = tokens, weights, *module.parameters()
+
+    def run(function, inputs):
+        leaves = [x.detach().requires_grad_() for x in inputs]
+        out = function(*leaves)
+        return [out.detach(), *torch.autograd.grad(out, leaves, grad.to(out.dtype))]
+
+    exact = run(expert_by_expert(ids, module.activation), [x.double() for x in inputs])
+    theirs = run(in_float8(ids, module.cutlass_recipe, module.activation), inputs)
+    ours = step(module, tokens, ids, weights, grad)
+    return [
+        [((x.double() - value).norm() / value.norm()).item() for x in pair]
+        for value, *pair in zip(exact, ours, theirs, strict=True)
+    ]

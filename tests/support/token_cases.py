@@ -134,6 +134,25 @@ def token_cases(n, k):
             silu,
             lambda t: (empty(t, k), experts, offs, empty(t, n), empty(t, n), wide(t)),
         ),
+        "fp8 experts' sums": (
+            "_grouped_scaled_sums",
+            {},
+            lambda t: (
+                *(empty(x, 128 * t, dtype=E4M3) for x in (n, k)),
+                offs,
+                *(empty(t, x, dtype=torch.float32).T for x in (n, k)),
+            ),
+        ),
+        "fp8 choices": (
+            "_quantize_choices",
+            {"has_blocks": False, "straight": True},
+            lambda t: (empty(t + 1, k), empty(t, dtype=torch.int32), offs),
+        ),
+        "fp8 experts' gate": (
+            "_quantize_gate",
+            {"activation": "silu", "has_blocks": True, "saves": True},
+            lambda t: (empty(t, 2 * k),),
+        ),
         "clamped gate": ("_clamped_gate", clamped, lambda t: (empty(t, n),)),
         "clamped gate gradient": (
             "_clamped_gate_grad",

@@ -49,7 +49,7 @@ def convert(
         precision: None keeps the model's own dtypes. "fp8" and "fp8_block" train in FP8, with row
             or block scales. "fp8_inference" and "fp8_block_inference" hold the weights in FP8. FP8
             layers always run our ops, which need Hopper, Blackwell or the CPU. The output head,
-            experts, their routers and small layers keep their precision.
+            routers and small layers keep their precision, and for inference so do experts.
         replace_all: use our ops wherever they work, even where they are slower, as on the CPU.
         exclude: globs of the names of layers, or of blocks, that do not take `precision`, or with
             no precision are left to PyTorch. Each must match something. Later calls obey them too.
@@ -76,7 +76,8 @@ def convert(
     change = None
     if precision is not None:
         layers = [x for _, x, reason in linear_layers(model, ours_too=True) if reason is None]
-        change = prepare_precision(model, layers, precision, excluded, replace_all)
+        proofs = {experts: proof for _, experts, proof in experts_of(model)}
+        change = prepare_precision(model, layers, proofs, precision, excluded, replace_all)
     apply_exclusions(model, globs, precision is None, excluded)
     if change:
         change()

@@ -14,11 +14,11 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..catalog.abi import MAX_GROUPS
-from ..nn.converted.choice import is_dense, multiplied_as, why_keep_grouped
+from ..nn.converted.choice import is_dense, multiplied_as, why_experts_stay_wide, why_keep_grouped
 from ..nn.converted.interception import Replacement
 from ..nn.converted.wrappers import has_instance_forward
 from ..ops.grouped.clamped_gate import ClampedGate
-from ..ops.grouped.experts import CLAMPED_EXPERTS, EXPERTS
+from ..ops.grouped.experts import CLAMPED_EXPERTS, EXPERTS, FLOAT8_EXPERTS
 from ..ops.grouped.grouped_gemm import GROUPED_GEMM
 from ..ops.grouped.sort_by_expert import sort_by_expert
 from ..ops.grouped.sum_choices import SUM_CHOICES
@@ -36,6 +36,7 @@ class ConvertedExperts(Replacement):
     config: Any
     cutlass_activation: GateProof | None
     cutlass_replace_all: bool
+    cutlass_recipe: str | None = None
 
     @staticmethod
     def usual_forward(original: type[nn.Module]) -> object:
@@ -58,7 +59,9 @@ class ConvertedExperts(Replacement):
         if getattr(self, "is_transposed", False):
             up, down = up.mT, down.mT
         gate, parameters = self.cutlass_activation.gate, (up, down, *(biases or (None, None)))
-        if isinstance(gate, ClampedGate):
+        if self.runs_in_float8(down):
+            out = FLOAT8_EXPERTS(*inputs, up, down, activation=gate, recipe=self.cutlass_recipe)
+        elif isinstance(gate, ClampedGate):
             out = CLAMPED_EXPERTS(*inputs, *parameters, **gate._asdict())
         elif gate is not None:
             out = EXPERTS(*inputs, up, down, activation=gate)
@@ -78,7 +81,21 @@ class ConvertedExperts(Replacement):
         dtype = multiplied_as(x)
         if any(multiplied_as(parameter) != dtype for parameter in parameters):
             return "its input and its weights differ in dtype"
+        if self.runs_in_float8(parameters[1]):
+            return None
         return why_keep_grouped(x, self.cutlass_replace_all)
+
+    def runs_in_float8(self, weight: Tensor) -> bool:
+        if not self.cutlass_recipe or self.cutlass_activation is None:
+            return False
+        return not (why_gate_stays_wide(self.cutlass_activation) or why_experts_stay_wide(weight))
+
+
+def why_gate_stays_wide(proof: GateProof) -> str | None:
+    """Why experts with this gate have no FP8 form, or None."""
+    if isinstance(proof.gate, ClampedGate):
+        return "FP8 experts have no clamps, biases or interleaved columns"
+    return None if proof.gate else "FP8 experts compute only act(gate) * up"
 
 
 def _round_own_gate(

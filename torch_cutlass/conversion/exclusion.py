@@ -8,6 +8,7 @@ from torch import nn
 from ..nn.converted.classes import LEFT_OUT, is_left_out, original_class
 from ..nn.converted.layers import WHY_HIGH_PRECISION, ConvertedLayer
 from ..nn.converted.wrappers import set_class
+from ..nn.experts import RECIPE
 from ..nn.float8_linear import Float8Layer
 from ..nn.quantized_layer import QuantizedLayer
 from .declared_experts import ConvertedExperts
@@ -55,6 +56,7 @@ def apply_exclusions(
         rules = (*vars(model).get(_GLOBS, ()), *((glob, entirely) for glob in globs))
         vars(model)[_GLOBS] = tuple(dict.fromkeys(rules))
     for module, is_left in excluded.items():
+        vars(module).pop(RECIPE, None)
         if is_left:
             vars(module)[LEFT_OUT] = True
         if _must_be_undone(module, is_left):

@@ -1,7 +1,7 @@
 """`convert`'s FP8 precisions: which layers take them, and how."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 
 import torch
 from torch import nn
@@ -11,15 +11,17 @@ from ..nn.converted.choice import is_dense
 from ..nn.converted.classes import change_class
 from ..nn.converted.layers import WHY_HIGH_PRECISION, reads_its_parameters
 from ..nn.converted.wrappers import offloaded_modules, sharded_modules
-from ..nn.experts import Experts
+from ..nn.experts import RECIPE, Experts
 from ..nn.float8_inference import FLOAT8_FORMS, quantize_to_float8
 from ..nn.float8_linear import Float8Conv1D, Float8Layer, Float8Linear
 from ..nn.quantized_layer import install_weight, is_unquantized, weight_of
+from ..ops.grouped.experts import why_no_float8
 from ..runtime.policy import why_keep_pytorch_scaled
 from ..weights.parts import FP8
 from ..weights.quantized_weight import QuantizedWeight
-from .declared_experts import declared_experts
+from .declared_experts import why_gate_stays_wide
 from .exclusion import EXCLUDED, keeps_precision
+from .expert_gates import GateProof
 from .sensitive import sensitive_layers
 
 # FP8 rows of any other length are copied on each call, to align them.
@@ -37,27 +39,35 @@ PRECISIONS = {
 def prepare_precision(
     model: nn.Module,
     layers: Iterable[nn.Module],
+    proofs: Mapping[nn.Module, GateProof | str],
     precision: str,
     excluded: Collection[nn.Module],
     replace_all: bool,
 ) -> Callable[[], None]:
-    """Does all that can fail, and changes nothing. Returns what then changes the model."""
+    """Does all that can fail, and changes nothing. Returns what then changes the model.
+
+    `proofs` has Hugging Face's experts, each with its gate or why it cannot be converted.
+    """
     recipe, is_inference = PRECISIONS[precision]
     stacked: list[nn.Module] = [x for x in model.modules() if isinstance(x, Experts)]
-    stacked += [experts for _, experts in declared_experts(model)]
-    kept, changed = dict.fromkeys(stacked, "stacked experts have no FP8 form"), []
+    stacked += proofs
     sensitive = sensitive_layers(model, stacked)
     owned = _owned_weights(model) if is_inference else {}
-    for layer in layers:
-        if layer in excluded or keeps_precision(layer):
-            kept[layer] = EXCLUDED
-        elif reason := sensitive.get(layer) or _why_unfit(layer, replace_all) or owned.get(layer):
-            kept[layer] = reason
-        else:
-            changed.append(layer)
+    unfit = {layer: _why_unfit(layer, replace_all) or owned.get(layer) for layer in layers}
+    unfit |= {x: _why_experts_are_unfit(x, proofs.get(x), precision, replace_all) for x in stacked}
+    reasons = {
+        x: EXCLUDED if x in excluded or keeps_precision(x) else sensitive.get(x) or reason
+        for x, reason in unfit.items()
+    }
+    kept = {x: reason for x, reason in reasons.items() if reason}
+    changed = [x for x in reasons if x not in kept and x not in stacked]
     weights = _quantize_all(changed, FP8_FORMATS[recipe]) if is_inference else {}
 
     def apply() -> None:
+        for experts in stacked:
+            vars(experts).pop(RECIPE if experts in kept else WHY_HIGH_PRECISION, None)
+            if experts not in kept:
+                vars(experts)[RECIPE] = recipe
         for layer, reason in kept.items():
             vars(layer)[WHY_HIGH_PRECISION] = reason
         for layer in changed:
@@ -123,6 +133,22 @@ def _why_unfit(layer: nn.Module, replace_all: bool) -> str | None:
     if not replace_all and any(size % _ALIGNMENT for size in weight.shape):
         return f"its sizes are not multiples of {_ALIGNMENT}"
     return None
+
+
+def _why_experts_are_unfit(
+    experts: nn.Module, proof: GateProof | str | None, precision: str, replace_all: bool
+) -> str | None:
+    """`proof` is None for `nn.Experts`."""
+    recipe, is_inference = PRECISIONS[precision]
+    if is_inference:
+        return "stacked experts have no FP8 form for inference"
+    if reason := proof if isinstance(proof, str) else proof and why_gate_stays_wide(proof):
+        return reason
+    _, *sizes = experts.down_proj.shape  # type: ignore[misc, union-attr]
+    hidden, intermediate = sizes[:: -1 if getattr(experts, "is_transposed", False) else 1]
+    if not replace_all and min(sizes) < _MIN_FEATURES:
+        return f"it has fewer than {_MIN_FEATURES} input or output features"
+    return why_no_float8(hidden, intermediate, recipe)
 
 
 def _owned_weights(model: nn.Module) -> dict[nn.Module, str]:

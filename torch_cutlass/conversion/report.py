@@ -12,19 +12,20 @@ from torch.fx.node import map_aggregate
 
 from .. import compat
 from ..nn.converted.adapters import lora_layers
-from ..nn.converted.choice import why_keep, why_keep_rows
+from ..nn.converted.choice import why_experts_stay_wide, why_keep, why_keep_rows
 from ..nn.converted.classes import PROGRAMS
 from ..nn.converted.layers import WHY_HIGH_PRECISION, ConvertedLayer
 from ..nn.converted.lazy.head import HEADS
 from ..nn.converted.projections import ConvertedLora, is_projection, precision_of, why_not_adapted
 from ..nn.converted.wrappers import WeightsAsCalled, hides_class_forward
+from ..nn.experts import RECIPE, Experts
 from ..nn.float8_linear import Float8Conv1D, Float8Layer, Float8Linear
 from ..nn.float8_sharding import how_gathered
 from ..nn.int4_linear import Int4Layer
 from ..nn.quantized_layer import QuantizedLayer
 from .blocks import outcomes_of, runs_program, settings_of
 from .convert import OWN_FORWARD, check_model, experts_of, linear_layers
-from .declared_experts import ConvertedExperts, parameter_names
+from .declared_experts import ConvertedExperts, parameter_names, why_gate_stays_wide
 from .expert_gates import GateProof
 from .fusions import Input
 from .fusions.feed_forward import LayersStep
@@ -71,11 +72,19 @@ def conversion_report(model: nn.Module) -> ConversionReport:
         for name, layer, obstacle in linear_layers(model)
     ]
     layers += [(name, x, _why_experts_stay(x, proof, seen)) for name, x, proof in experts_of(model)]
+    reasons = {layer: reason for _, layer, reason in layers}
+    with_recipes = {
+        x: _experts_entry(name, x, reasons.get(x), seen)
+        for name, x in model.named_modules()
+        if RECIPE in vars(x)
+    }
+    in_float8 = {x for x, entry in with_recipes.items() if entry.outcome == "fp8"}
     entries = [
         Entry(name, "left" if reason else "replaced", reason or type(layer).__name__)
         for name, layer, reason in layers
+        if layer not in in_float8
     ]
-    reasons = {layer: reason for _, layer, reason in layers}
+    entries += with_recipes.values()
     gathers = how_gathered(model)
     for name, block in model.named_modules():
         entries += _precision_entries(name, block, gathers.get(block))
@@ -134,6 +143,19 @@ def _why_experts_stay(x: nn.Module, proof: GateProof | str, seen: WeightsAsCalle
         return OWN_FORWARD
     parameters = [seen(x, getattr(x, name)) for name in parameter_names(x)]
     return x.why_pytorch_runs(parameters[0], *parameters)
+
+
+def _experts_entry(name: str, x: Any, why_left: str | None, seen: WeightsAsCalled) -> Entry:
+    """For experts that have an FP8 recipe."""
+    reason = why_experts_stay_wide(seen(x, x.down_proj)) or why_left
+    if isinstance(x, Experts):
+        is_patched = hides_class_forward(x) or type(x).forward is not Experts.forward
+        reason = OWN_FORWARD if is_patched else reason
+    elif not reason:
+        reason = why_gate_stays_wide(x.cutlass_activation)
+    if reason:
+        return Entry(name, "kept", f"in high precision, as {reason}")
+    return Entry(name, "fp8", f"training, with {x.cutlass_recipe} scales")
 
 
 def _precision_entries(name: str, layer: nn.Module, gather: str | None) -> Iterator[Entry]:

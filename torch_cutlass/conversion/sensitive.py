@@ -12,7 +12,7 @@ def sensitive_layers(model: nn.Module, stacked: Collection[nn.Module]) -> dict[n
     finders = {
         "it may be a router": _routers(model, stacked),
         "it is the output head": _heads(model),
-        "its model keeps it in FP32": _kept_in_fp32(model),
+        "its model keeps it in FP32": _kept_in_fp32(model, stacked),
         "its weight is tied to an embedding": _tied(model),
         "it is part of an adapter": _adapters(model),
     }
@@ -57,15 +57,16 @@ def declared_heads(model: nn.Module) -> Iterator[nn.Module]:
                 yield head
 
 
-def _kept_in_fp32(model: nn.Module) -> Iterator[nn.Module]:
+def _kept_in_fp32(model: nn.Module, stacked: Collection[nn.Module]) -> Iterator[nn.Module]:
     """transformers searches each parameter's name for these patterns, in which `*` is any text."""
     for block in model.modules():
         lists = (vars(block).get(x, getattr(type(block), x, None)) for x in _FP32_LISTS)
         patterns = [entry.replace("*", ".*") for entries in lists for entry in entries or ()]
         for name, layer in block.named_modules() if patterns else ():
             # PEFT moves a layer that it wraps down by one name.
-            key = f"{name.replace('.base_layer', '')}.weight"
-            if any(re.search(pattern, key) for pattern in patterns):
+            path = name.replace(".base_layer", "")
+            keys = [f"{path}.{x}" for x in (layer._parameters if layer in stacked else ["weight"])]
+            if any(re.search(pattern, key) for pattern in patterns for key in keys):
                 yield layer
 
 

@@ -3,8 +3,12 @@
 import torch
 from torch import Tensor
 
-from ..ops.grouped.experts import EXPERTS, check_expert_count
+from ..ops.grouped.experts import EXPERTS, FLOAT8_EXPERTS, check_expert_count
+from .converted.choice import why_experts_stay_wide
 from .mlp import check_activation
+
+# On experts that `convert` has given an FP8 recipe.
+RECIPE = "cutlass_recipe"
 
 
 class Experts(torch.nn.Module):
@@ -12,8 +16,10 @@ class Experts(torch.nn.Module):
 
     The parameters are named and laid out as Hugging Face's are: `gate_up_proj` is
     (num_experts, 2 * intermediate_size, hidden_size), with the gate first, and `down_proj` is
-    (num_experts, hidden_size, intermediate_size).
+    (num_experts, hidden_size, intermediate_size). `convert(experts, "fp8")` makes it train in FP8.
     """
+
+    cutlass_recipe: str | None = None
 
     def __init__(
         self,
@@ -53,11 +59,13 @@ class Experts(torch.nn.Module):
             expert_ids: (..., k). One outside 0..num_experts - 1 adds nothing.
             weights: (..., k).
         """
-        parameters = self.gate_up_proj, self.down_proj
-        return EXPERTS(tokens, expert_ids, weights, *parameters, activation=self.activation)
+        tensors = tokens, expert_ids, weights, self.gate_up_proj, self.down_proj
+        if self.cutlass_recipe and not why_experts_stay_wide(tensors[-1]):
+            return FLOAT8_EXPERTS(*tensors, activation=self.activation, recipe=self.cutlass_recipe)
+        return EXPERTS(*tensors, activation=self.activation)
 
     def extra_repr(self) -> str:
         return (
             f"num_experts={self.num_experts}, hidden_size={self.hidden_size}, "
             f"intermediate_size={self.intermediate_size}, activation={self.activation!r}"
-        )
+        ) + (f", recipe={self.cutlass_recipe!r}" if self.cutlass_recipe else "")

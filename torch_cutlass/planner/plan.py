@@ -17,6 +17,7 @@ from .views import View, packed_strides
 COPY, FINISH, CLEAR, QUANTIZE, EXPAND = "copy", "finish", "clear", "quantize", "expand"
 ROUTE, TAKE, COMBINE, GATE = "route", "take", "combine", "gate"
 MIRROR, NIBBLES, QUANTIZE_OPERANDS = "mirror", "nibbles", "quantize_operands"
+QUANTIZE_GROUPS, QUANTIZE_GATE = "quantize_groups", "quantize_gate"
 SOFTMAX, SCALE, ADAPTERS = "softmax", "scale", "adapters"
 ORDER, STARTS, SHIFTS, LOSSES = "order", "starts", "shifts", "losses"
 NORM, NORM_GRAD, HEADS = "norm", "norm_grad", "heads"
@@ -36,6 +37,8 @@ LAUNCHER_ENTRIES = (
     CLEAR,
     QUANTIZE,
     QUANTIZE_OPERANDS,
+    QUANTIZE_GROUPS,
+    QUANTIZE_GATE,
     EXPAND,
     ROUTE,
     TAKE,

@@ -95,6 +95,13 @@ def why_keep_pytorch_grouped(
     return _why_keep(serves, f"grouped {name}", device, replace_all)
 
 
+def why_no_float8_experts(device: torch.device) -> str | None:
+    """Why experts cannot train in FP8 there, or None. Only Hopper has their weights' gradient."""
+    if device.type == "meta":
+        return None
+    return _why_keep(lambda spec: spec.has_k_blocks, "FP8 experts'", device, replace_all=True)
+
+
 def _why_keep(
     serves: Callable[[KernelSpec], bool], name: str, device: torch.device, replace_all: bool
 ) -> str | None:

@@ -11,7 +11,12 @@ from ... import compat
 from ...compat import any_autocast_enabled
 from ...ops.float8.gathered_weight import GatheredWeight
 from ...runtime.options import allows_tf32, is_batch_invariant
-from ...runtime.policy import has_thin_side, why_keep_pytorch, why_keep_pytorch_grouped
+from ...runtime.policy import (
+    has_thin_side,
+    why_keep_pytorch,
+    why_keep_pytorch_grouped,
+    why_no_float8_experts,
+)
 from ...runtime.settings import SETTINGS
 
 _PLAIN = (Tensor, torch.nn.Parameter)
@@ -52,6 +57,25 @@ def why_keep(
 def why_keep_grouped(x: Tensor, replace_all: bool) -> str | None:
     """Why PyTorch should multiply the rows of `x` by their experts' weights, or None."""
     return _policy(multiplied_as(x), x.device, replace_all or needs_invariance(), None)
+
+
+def why_experts_stay_wide(weight: Tensor) -> str | None:
+    """Why experts that have an FP8 recipe cannot follow it with such a weight, or None."""
+    if not is_dense(weight) or hasattr(weight, "placements"):
+        return "its weights are not plain dense tensors"
+    if weight.dtype not in ROW_DTYPES:
+        return f"its weights are {weight.dtype}"
+    return _float8_policy(weight.device)
+
+
+@compat.constant_for_dynamo
+def _float8_policy(device: torch.device) -> str | None:
+    return _remembered_for_float8(device, SETTINGS.generation)
+
+
+@lru_cache(maxsize=16)
+def _remembered_for_float8(device: torch.device, _generation: object) -> str | None:
+    return why_no_float8_experts(device)
 
 
 def runs_row_kernels(x: Any, replace_all: bool) -> bool:

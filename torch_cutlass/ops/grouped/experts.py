@@ -1,6 +1,6 @@
 """`_experts`: sends each token through the gated MLPs that were chosen for it, and sums them.
 
-`_clamped_experts` is the same with biases and a `ClampedGate`.
+`_clamped_experts` is the same with biases and a `ClampedGate`, and `_float8_experts` in FP8.
 """
 
 from math import prod
@@ -10,15 +10,19 @@ import torch
 from torch import Tensor
 
 from ...catalog.abi import MAX_GROUPS
+from ...catalog.quantized import SCALE_BLOCK
 from ...compat import exclude_keys, is_transformed, unsafe_view
-from ...runtime.dtypes import INDEX_DTYPES
+from ...planner.views import TMA_ALIGNMENT_BYTES
+from ...runtime.dtypes import FLOAT_DTYPES, INDEX_DTYPES
 from ..dispatch.autocast import autocast_of, lowered
 from ..dispatch.autograd import may_be_differentiated
 from ..dispatch.checks import Checks, shape_of
 from ..dispatch.library import TensorOp, common_device, declare, kernel
 from ..dispatch.storage import check_storage
+from . import float8_passes
 from .clamped_gate import FORM, ClampedGate
 from .experts_passes import Gate, Parameters, forward_pass, record_experts
+from .float8_passes import Float8Gate, record_float8_experts
 from .sort_by_expert import sort_by_expert
 
 _TENSORS = "Tensor tokens, Tensor expert_ids, Tensor weights, Tensor gate_up_proj, Tensor down_proj"
@@ -27,6 +31,11 @@ CLAMPED_EXPERTS: TensorOp = declare(
     f"_clamped_experts({_TENSORS}, Tensor? gate_up_proj_bias, Tensor? down_proj_bias, *, {FORM})"
     " -> Tensor"
 )
+FLOAT8_EXPERTS: TensorOp = declare(
+    f"_float8_experts({_TENSORS}, *, str activation, str recipe) -> Tensor"
+)
+# For each recipe, what the intermediate size must be a multiple of.
+FLOAT8_STEPS = {"row": TMA_ALIGNMENT_BYTES, "block": SCALE_BLOCK}
 _PARAMETERS = ("gate_up_proj", "down_proj", "gate_up_proj_bias", "down_proj_bias")
 
 _LOWERED = (torch.float32, torch.bfloat16, torch.float16)
@@ -36,6 +45,29 @@ _CHECKS = Checks("nn.Experts")
 def check_expert_count(experts: int) -> None:
     if not 1 <= experts <= MAX_GROUPS:
         _CHECKS.fail(f"num_experts is {experts}, but must be from 1 to {MAX_GROUPS}")
+
+
+def why_no_float8(hidden_size: int, intermediate_size: int, recipe: str) -> str | None:
+    """FP8 rows must be aligned, and no block of 128 columns may hold some of both gate and up."""
+    for name, size, step in (
+        ("hidden", hidden_size, TMA_ALIGNMENT_BYTES),
+        ("intermediate", intermediate_size, FLOAT8_STEPS[recipe]),
+    ):
+        if size == 0 or size % step:
+            return f"its {name} size, {size}, is no positive multiple of {step}"
+    return None
+
+
+def _check_float8(tokens: Tensor, down_proj: Tensor, recipe: str) -> None:
+    if recipe not in FLOAT8_STEPS:
+        _CHECKS.fail(f"recipe is {recipe!r}, but must be 'row' or 'block'")
+    _CHECKS.dtype("tokens", tokens.dtype, FLOAT_DTYPES)
+    if reason := why_no_float8(down_proj.shape[1], down_proj.shape[2], recipe):
+        _CHECKS.fail(f"it cannot run in FP8 with {recipe} scales, as {reason}")
+    if is_transformed():
+        _CHECKS.fail(
+            "in FP8 it takes no torch.func transform or forward mode; keep it in high precision"
+        )
 
 
 def _check(
@@ -81,7 +113,7 @@ def _as_matrix(x: Tensor) -> Tensor:
 
 
 def _run(
-    tokens: Tensor, expert_ids: Tensor, weights: Tensor, given: Parameters, gate: Gate
+    tokens: Tensor, expert_ids: Tensor, weights: Tensor, given: Parameters, gate: Gate | Float8Gate
 ) -> Tensor:
     """Autocast lowers all but `weights`. It is followed here, so that the node sees `given`."""
     if (autocast := autocast_of(tokens)) is None:
@@ -89,7 +121,7 @@ def _run(
     dtype, keyset = autocast
     # `torch.func` and forward mode take each op's own rules.
     is_recorded = may_be_differentiated(tokens, weights, *given) and not is_transformed()
-    if not is_recorded:
+    if not (is_recorded or isinstance(gate, Float8Gate)):
         given = Parameters._make(x if x is None else lowered(x, dtype) for x in given)
     tokens = lowered(tokens, dtype)
     with exclude_keys(keyset):
@@ -101,10 +133,12 @@ def _checked(
     expert_ids: Tensor,
     weights: Tensor,
     given: Parameters,
-    gate: Gate,
+    gate: Gate | Float8Gate,
     autocast: torch.dtype | None,
 ) -> Tensor:
     _check(tokens, expert_ids, weights, given, autocast)
+    if isinstance(gate, Float8Gate):
+        _check_float8(tokens, given.down, gate.recipe)
     if not (tokens.is_contiguous() and expert_ids.is_contiguous() and weights.is_contiguous()):
         check_storage("nn.Experts", tokens=tokens, expert_ids=expert_ids, weights=weights)
     if weights.dtype not in (tokens.dtype, torch.float32):
@@ -112,8 +146,17 @@ def _checked(
     x = _as_matrix(tokens)
     weights = _as_matrix(weights if weights.dtype == x.dtype else weights.float())
     routing = sort_by_expert(_as_matrix(expert_ids), given.down.shape[0])
-    if may_be_differentiated(x, weights, *given) and not is_transformed():
-        out: Tensor = record_experts(routing, gate, x, weights, *given)
+    is_recorded = may_be_differentiated(x, weights, *given) and not is_transformed()
+    out: Tensor
+    if isinstance(gate, Float8Gate):
+        arguments = routing, gate, x, weights, given.gate_up, given.down
+        out = (
+            record_float8_experts(*arguments)
+            if is_recorded
+            else float8_passes.forward_pass(*arguments)[0]
+        )
+    elif is_recorded:
+        out = record_experts(routing, gate, x, weights, *given)
     else:
         out, _ = forward_pass(x, weights, given, routing, gate)
     if tokens.dim() == 2:
@@ -134,6 +177,13 @@ def _clamped_experts(
     return _run(tokens, expert_ids, weights, Parameters(*given), ClampedGate(**form))
 
 
+def _float8_experts(
+    tokens: Tensor, expert_ids: Tensor, weights: Tensor, *given: Tensor, **gate: str
+) -> Tensor:
+    return _run(tokens, expert_ids, weights, Parameters(*given), Float8Gate(**gate))
+
+
 for _key in ("CompositeImplicitAutograd", "FuncTorchBatched"):
     kernel(EXPERTS, _key)(_experts)
     kernel(CLAMPED_EXPERTS, _key)(_clamped_experts)
+    kernel(FLOAT8_EXPERTS, _key)(_float8_experts)

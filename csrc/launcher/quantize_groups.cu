@@ -1,0 +1,210 @@
+// Quantizes the operands of FP8 experts that are wanted transposed: their weights, the rows that
+// are gathered for them, and the gradient of their gate.
+#include "launcher/experts_gate.cuh"
+#include "launcher/group_tiles.cuh"
+#include "launcher/rows.cuh"
+
+namespace tc {
+
+// The first pass only finds the maxima.
+template <class T, bool kIsFirstPass>
+struct QuantizeGroupRows {
+  static constexpr int kMostThreads = kTileThreads, kBlocksPerSm = 8 / sizeof(T);
+
+  struct Maxima {
+    LineMaxima maxima[2];
+  };
+  using Shared = std::conditional_t<kIsFirstPass, Maxima, typename TileForms<T>::Shared>;
+
+  TcQuantizeGroupsArgs args;
+  unsigned tiles;
+  bool is_packed;
+
+  __device__ void operator()(unsigned block, unsigned thread, Shared& shared) const {
+    if constexpr (kTrainsInFp8) {
+      // Each pass starts with the data that was touched last, which is still in L2.
+      const GroupTile tile(args, kIsFirstPass ? tiles - 1 - block : block);
+      if (kIsFirstPass && !tile.is_in_group) return;
+      Strip<T> patch[kStripLength] = {};
+      load(patch, tile, Seat(thread));
+      const TileForms<T> forms{patch, tile, args.straight, args.transposed, 0, thread};
+      if constexpr (kIsFirstPass) {
+        forms.raise_maxima(shared.maxima);
+      } else {
+        forms.write(args.groups, shared);
+      }
+    }
+  }
+
+ private:
+  __device__ __forceinline__ void load(Strip<T> (&patch)[kStripLength], const GroupTile& tile,
+                                       Seat seat) const {
+    const TcMatrix& source = args.source;
+    const T* first = Place{tile.group, 0, tile.column() + seat.across * kStripLength}.in<T>(source);
+    const int top = tile.row + seat.down * kStripLength, count = tile.strips(seat);
+    // All indices are asked for before the first is needed. As unsigned, a bad one is too large.
+    unsigned rows[kStripLength];
+    const auto* index = static_cast<const unsigned*>(args.index.data);
+#pragma unroll
+    for (int i = 0; i < kStripLength; ++i) rows[i] = i < count ? top + i : ~0u;
+    if (index) {
+#pragma unroll
+      for (int i = 0; i < kStripLength; ++i) {
+        if (i < count) rows[i] = index[int64_t{top + i} * int(args.index.column_stride)];
+      }
+    }
+    const auto for_each_row = [&](auto read) {
+#pragma unroll
+      for (int i = 0; i < kStripLength; ++i) {
+        if (rows[i] < unsigned(args.source_rows)) patch[i] = read(rows[i]);
+      }
+    };
+    if (is_packed) {
+      const unsigned stride = source.row_stride;
+      for_each_row([&](unsigned row) { return load_whole<false>(first + uint64_t{row} * stride); });
+    } else {
+      for_each_row([&](unsigned row) {
+        return gather_strip(first + row * source.row_stride, source.column_stride, kStripLength);
+      });
+    }
+  }
+};
+
+// A tile of hidden values gives three: the gradients of gate and up, and those values again.
+template <class Gate, bool kIsFirstPass>
+struct QuantizeGateGradient {
+  using T = GateElement;
+  static constexpr int kMostThreads = kTileThreads, kBlocksPerSm = 2;
+
+  struct Shared {
+    // For each row.
+    float of_gate[kTileEdge], of_up[kTileEdge], weights[kTileEdge];
+    union {
+      LineMaxima maxima[2][2];
+      typename TileForms<T>::Shared forms;
+    };
+  };
+
+  TcQuantizeGroupsArgs args;
+  unsigned tiles;
+  Gate gates;
+  TcQuantized absent{};
+
+  __device__ void operator()(unsigned block, unsigned thread, Shared& shared) const {
+    if constexpr (kTrainsInFp8) {
+      const GroupTile tile(args, kIsFirstPass ? tiles - 1 - block : block);
+      if (kIsFirstPass && !tile.is_in_group) return;
+      Strip<T> patches[3][kStripLength];
+      compute(patches, tile, thread, shared);
+#pragma unroll
+      for (int o = 2; o >= 0; --o) {
+        const TileForms<T> forms{patches[o],
+                                 tile,
+                                 o == 2 ? absent : args.straight,
+                                 o == 2 ? args.hidden : args.transposed,
+                                 o == 1 ? int(args.n) : 0,
+                                 thread};
+        if constexpr (kIsFirstPass) {
+          // They take turns, so that one barrier each is enough.
+          forms.raise_maxima(shared.maxima[o % 2]);
+        } else {
+          forms.write(args.groups, shared.forms);
+        }
+      }
+    }
+  }
+
+ private:
+  __device__ __forceinline__ void compute(Strip<T> (&patches)[3][kStripLength],
+                                          const GroupTile& tile, unsigned thread,
+                                          Shared& shared) const {
+    const Seat seat(thread);
+    const Place place{0, tile.row + seat.down * kStripLength,
+                      tile.column() + seat.across * kStripLength};
+    const T* grad_first = place.in<const T>(args.source);
+    const int8_t* gate_first = place.in<const int8_t>(args.saved);
+    Strip<T> grad[kStripLength] = {};
+    uint2 gate[kStripLength] = {}, up[kStripLength] = {};
+#pragma unroll
+    for (int i = 0; i < kStripLength; ++i) {
+      if (i >= tile.strips(seat)) continue;
+      const int8_t* of_gate = gate_first + int64_t{i} * int(args.saved.row_stride);
+      grad[i] = load_whole<!kIsFirstPass>(grad_first + int64_t{i} * int(args.source.row_stride));
+      gate[i] = *reinterpret_cast<const uint2*>(of_gate);
+      up[i] = *reinterpret_cast<const uint2*>(of_gate + args.n);
+    }
+    if (thread < kTileEdge) read_row(tile, thread, shared);
+    __syncthreads();
+
+#pragma unroll
+    for (int i = 0; i < kStripLength; ++i) {
+      const int line = seat.down * kStripLength + i;
+      const float weight = shared.weights[line];
+      const GateGradient found = gates.backward(
+          grad[i], {gate[i], shared.of_gate[line]}, {up[i], shared.of_up[line]}, weight);
+#pragma unroll
+      for (int o = 0; o < 3; ++o) patches[o][i] = found.strips[o];
+      if (kIsFirstPass) continue;
+      const float dot = across_tile(found.dot, [](float x, float y) { return x + y; });
+      if (seat.across == 0 && line < tile.rows) {
+        *Place{0, tile.row + line, tile.across}.in<float>(args.dots) = dot;
+      }
+    }
+  }
+
+  __device__ __forceinline__ void read_row(const GroupTile& tile, int line, Shared& shared) const {
+    float of_gate = 0, of_up = 0, weight = 0;
+    if (tile.is_in_group && line < tile.rows) {
+      const int64_t row = tile.row + line, choice = index_at(args.index, 0, row);
+      of_gate = *Place{0, row, tile.across}.in<float>(args.saved_scales);
+      of_up = *Place{0, row, ceil_div(args.n, kTileEdge) + tile.across}.in<float>(args.saved_scales);
+      if (is_row(choice, args.source_rows)) {
+        with_type<float>(args.weights.dtype, [&](auto type) {
+          weight = static_cast<float>(element<decltype(type)>(args.weights, choice));
+        });
+      }
+    }
+    shared.of_gate[line] = of_gate, shared.of_up[line] = of_up, shared.weights[line] = weight;
+  }
+};
+
+template <class FirstPass, class LastPass, class Extra>
+int launch_passes(const TcQuantizeGroupsArgs& args, Extra extra) {
+  const int64_t tiles = args.blocks * ceil_div(args.n, kTileEdge);
+  int status = ListBlocks::launch(args);
+  if (status == TC_SUCCESS && args.maxima_words) {
+    status = launch_blocks(args.header, FirstPass{args, unsigned(tiles), extra}, tiles);
+  }
+  if (status != TC_SUCCESS) return status;
+  return launch_blocks(args.header, LastPass{args, unsigned(tiles), extra}, tiles);
+}
+
+static int quantize_groups(const TcQuantizeGroupsArgs& args) {
+  const bool is_ragged = args.offs.data != nullptr;
+  const int64_t longest = std::max({is_ragged ? args.blocks * kTileEdge : args.m, 2 * args.n,
+                                    args.source_rows, args.index.column_stride});
+  if (args.n % kStripLength || longest > INT32_MAX ||
+      (is_ragged ? args.groups > ListBlocks::kMostThreads : args.m % kStripLength)) {
+    return TC_REFUSED;
+  }
+  if (args.activation) {
+    if (!is_packed(args.source, TC_BF16) || !is_packed(args.saved, TC_S8)) return TC_REFUSED;
+    return with_gate(args.activation, [&](auto gates) {
+      using Gate = decltype(gates);
+      return launch_passes<QuantizeGateGradient<Gate, true>, QuantizeGateGradient<Gate, false>>(
+          args, gates);
+    });
+  }
+  int status = TC_REFUSED;
+  if (args.index.data && args.index.dtype != TC_S32) return status;
+  with_type<float>(args.source.dtype, [&](auto type) {
+    using T = decltype(type);
+    status = launch_passes<QuantizeGroupRows<T, true>, QuantizeGroupRows<T, false>>(
+        args, is_packed(args.source, args.source.dtype));
+  });
+  return status;
+}
+
+}  // namespace tc
+
+TC_DEFINE_ENTRY(quantize_groups, tc::quantize_groups)

@@ -1,0 +1,188 @@
+"""Plans the ops that quantize the operands of FP8 experts. Each is one entry of the launcher."""
+
+from collections.abc import Sequence
+from ctypes import Structure
+from dataclasses import dataclass
+from math import prod
+
+from ...catalog import abi
+from ...catalog.dtypes import DTYPES
+from ...catalog.epilogues.activations import CODES
+from ..gemm.encoding import Writer
+from ..gpus import Gpu
+from ..matrices import Matrix, Need, matrix_of
+from ..plan import QUANTIZE_GATE, QUANTIZE_GROUPS, Buffer, Plan, PlanError
+from ..standalone import LauncherProblem
+from ..tracing import most
+from ..views import View, packed_strides
+from . import group_forms
+from .group_forms import ABSENT, Layout, blocks_in, most_blocks
+
+MAXIMA, TABLE = "maxima", "table"
+STRIP_LENGTH = 8
+
+
+class _Results:
+    """Makes an op's results in order, and writes them into its entry's struct."""
+
+    def __init__(self, writer: Writer) -> None:
+        self._writer = writer
+        self.buffers: list[Buffer] = []
+        self.maxima_words = 0
+
+    def add(self, layout: Layout) -> Matrix:
+        strides = layout.strides or packed_strides(layout.shape)
+        name = f"result_{len(self.buffers)}"
+        self.buffers.append(Buffer(name, DTYPES[layout.dtype], layout.shape, strides))
+        return matrix_of(self.buffers[-1].view)
+
+    def form(
+        self,
+        part: Structure,
+        layouts: Sequence[Layout],
+        sharing: int,
+        has_maxima: bool = False,
+        is_transposed: bool = False,
+    ) -> None:
+        values, scales = map(self.add, layouts)
+        if layouts is ABSENT:
+            return
+        if is_transposed:
+            values, scales = values.transposed(), scales.transposed()
+        writer, part.sharing = self._writer, sharing
+        writer.place(part.values, values, "c" if is_transposed else "r")
+        writer.place(part.scales, scales)
+        # A scale repeats along an axis of size 1.
+        writer.set(part.scales, row_stride=scales.strides[1], column_stride=scales.strides[2])
+        if has_maxima:
+            writer.set(part, maxima=self.maxima_words * DTYPES["s32"].bytes)
+            writer.relocate(part, "maxima", MAXIMA)
+            self.maxima_words += prod(layouts[1].shape)
+
+    def plan_groups(self, *workspace: Buffer, has_maxima: bool) -> Plan:
+        writer = self._writer
+        if has_maxima:
+            workspace += (Buffer.packed(MAXIMA, DTYPES["s32"], (self.maxima_words,)),)
+            writer.set(writer.arguments, maxima_words=self.maxima_words)
+            writer.relocate(writer.arguments, "maxima", MAXIMA)
+        return Plan(tuple(self.buffers), workspace, (writer.step(QUANTIZE_GROUPS),))
+
+
+def _in_strips(view: View) -> Matrix:
+    matrix = matrix_of(view)
+    if not Need("r", STRIP_LENGTH * view.dtype.bytes).accepts(matrix):
+        raise PlanError(f"{view.buffer} must have contiguous, aligned rows; pass a copy of it")
+    return matrix
+
+
+@dataclass(frozen=True)
+class ExpertQuantization(LauncherProblem):
+    weights: View
+    has_blocks: bool
+    straight: bool
+    transposed: bool
+
+    @property
+    def tokens(self) -> int:
+        return self.weights.shape[0]
+
+    def plan(self, gpu: Gpu) -> Plan:
+        (groups, m, n), has_blocks = self.weights.shape, self.has_blocks
+        sizes = {"groups": groups, "m": m, "n": n, "blocks": groups * blocks_in(m)}
+        writer = Writer(abi.QuantizeGroupsArgs, source_rows=m, **sizes)
+        writer.matrices({"source": matrix_of(self.weights)})
+        results, arguments = _Results(writer), writer.arguments
+        layouts = group_forms.of_weights(groups, m, n, has_blocks) if self.straight else ABSENT
+        sharing = abi.TILE if has_blocks else abi.TILE_ROW
+        results.form(arguments.straight, layouts, sharing, not has_blocks)
+        layouts = group_forms.of_weights(groups, n, m, has_blocks) if self.transposed else ABSENT
+        sharing = abi.TILE if has_blocks else abi.TILE_COLUMN
+        results.form(arguments.transposed, layouts, sharing, not has_blocks, is_transposed=True)
+        return results.plan_groups(has_maxima=not has_blocks and (self.straight or self.transposed))
+
+
+@dataclass(frozen=True)
+class GateGradient:
+    """What makes a source of rows the gradient of their hidden values."""
+
+    saved: View
+    saved_scales: View
+    weights: View
+    activation: str
+    wants_hidden: bool
+
+
+@dataclass(frozen=True)
+class ChoiceQuantization(LauncherProblem):
+    """TcQuantizeGroupsArgs has the formulas."""
+
+    source: View
+    index: View
+    offs: View
+    has_blocks: bool
+    straight: bool
+    transposed: bool = True
+    gate: GateGradient | None = None
+
+    @property
+    def tokens(self) -> int:
+        return self.index.shape[0]
+
+    def plan(self, gpu: Gpu) -> Plan:
+        (m,), (groups,), n = self.index.shape, self.offs.shape, self.source.shape[1]
+        gate, has_blocks, blocks = self.gate, self.has_blocks, most_blocks(m, groups)
+        rows = (gate.weights if gate else self.source).shape[0]
+        writer = Writer(
+            abi.QuantizeGroupsArgs, groups=groups, m=m, n=n, blocks=blocks, source_rows=rows
+        )
+        results, arguments, width = _Results(writer), writer.arguments, 2 * n if gate else n
+        source = _in_strips(self.source) if gate else matrix_of(self.source)
+        writer.matrices({"source": source, "index": matrix_of(self.index)})
+        writer.matrices(
+            {"offs": matrix_of(self.offs), "ends": results.add(Layout((groups,), "s32"))}
+        )
+        writer.relocate(arguments, "table", TABLE)
+
+        def add_transposed(part: Structure, columns: int, is_wanted: bool) -> None:
+            layouts = (
+                group_forms.transposed(m, columns, groups, has_blocks) if is_wanted else ABSENT
+            )
+            results.form(part, layouts, abi.TILE_COLUMN, not has_blocks, is_transposed=True)
+
+        layouts = group_forms.straight(m, width, has_blocks, most) if self.straight else ABSENT
+        results.form(arguments.straight, layouts, abi.TILE_ROW, not has_blocks)
+        add_transposed(arguments.transposed, width, self.transposed)
+        if gate:
+            add_transposed(arguments.hidden, n, gate.wants_hidden)
+            arguments.activation = CODES[gate.activation]
+            writer.matrices({"saved": _in_strips(gate.saved), "weights": matrix_of(gate.weights)})
+            writer.matrices({"saved_scales": matrix_of(gate.saved_scales)})
+            writer.matrices({"dots": results.add(Layout((m, blocks_in(n)), "f32"))})
+        table = Buffer.packed(TABLE, DTYPES["u8"], (blocks * abi.GROUP_ENTRY_BYTES,))
+        has_forms = self.straight or self.transposed or bool(gate and gate.wants_hidden)
+        return results.plan_groups(table, has_maxima=has_forms and not has_blocks)
+
+
+@dataclass(frozen=True)
+class GateQuantization(LauncherProblem):
+    """TcQuantizeGateArgs has the formulas."""
+
+    pre: View
+    activation: str
+    has_blocks: bool
+    saves: bool
+
+    @property
+    def tokens(self) -> int:
+        return self.pre.shape[0]
+
+    def plan(self, gpu: Gpu) -> Plan:
+        m, n = self.pre.shape[0], self.pre.shape[1] // 2
+        writer = Writer(abi.QuantizeGateArgs, m=m, n=n, activation=CODES[self.activation])
+        writer.matrices({"pre": _in_strips(self.pre)})
+        results, sharing = _Results(writer), abi.TILE_ROW if self.has_blocks else abi.WHOLE_ROW
+        layouts = group_forms.straight(m, n, self.has_blocks, most)
+        results.form(writer.arguments.hidden, layouts, sharing)
+        layouts = group_forms.saved(m, n) if self.saves else ABSENT
+        results.form(writer.arguments.saved, layouts, abi.TILE_ROW)
+        return Plan(tuple(results.buffers), (), (writer.step(QUANTIZE_GATE),) if m else ())
