@@ -1,6 +1,7 @@
 """The cases for mixtures of experts."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import torch_cutlass
+from torch_cutlass.runtime.policy import why_no_float8_experts
 from torch_cutlass.testing.operands import random_tensor
 
 from .cases import BF16, Case, call_module, compiled, copy_moving, forward_and_backward
@@ -112,6 +114,10 @@ def _routing(tokens: int, groups: int, top: int, device: torch.device) -> tuple[
     return ids, random_tensor((tokens, top), BF16, device).softmax(1)
 
 
+def _call_experts(module: torch.nn.Module, ids: Tensor, tokens: Tensor, *others: Tensor) -> Tensor:
+    return call_module(module, tokens, ids, *others)
+
+
 def layer(
     gathers_back: bool,
     count: int,
@@ -125,18 +131,40 @@ def layer(
     module = torch_cutlass.nn.Experts(groups, hidden, intermediate, device=device, dtype=BF16)
     ids, weights = _routing(count, groups, top, device)
     grad, tokens = (random_tensor((count, hidden), BF16, device) for _ in range(2))
-
-    def ours(tokens: Tensor, *others: Tensor) -> Tensor:
-        return call_module(module, tokens, ids, *others)
-
     yield Case(
         "layer",
         (grad, tokens, weights, module.gate_up_proj.detach(), module.down_proj.detach()),
-        partial(forward_and_backward, ours),
+        partial(forward_and_backward, partial(_call_experts, module, ids)),
         partial(forward_and_backward, partial(compiled(_layer), gathers_back, ids)),
         18 * count * top * hidden * intermediate,
         compares_memory=True,
     )
+
+
+def float8_layer(
+    against_ours: bool,
+    count: int,
+    groups: int,
+    top: int,
+    hidden: int,
+    intermediate: int,
+    device: torch.device,
+) -> Iterator[Case]:
+    """Beside `layer`'s compiled side, or else ours. Each step quantizes both weights."""
+    (wide,) = layer(True, count, groups, top, hidden, intermediate, device)
+    ids, _ = _routing(count, groups, top, device)
+    for precision in ("fp8", "fp8_block"):
+        module = torch_cutlass.nn.Experts(groups, hidden, intermediate, device="meta", dtype=BF16)
+        torch_cutlass.convert(module, precision)
+        kept = [x.detail for x in torch_cutlass.conversion_report(module).entries if x[1] == "kept"]
+        yield replace(
+            wide,
+            label=precision,
+            ours=partial(forward_and_backward, partial(_call_experts, module, ids)),
+            theirs=wide.ours if against_ours else wide.theirs,
+            dtype="rounded to fp8",
+            refusal=next(iter(kept), None) or why_no_float8_experts(device),
+        )
 
 
 def rows(

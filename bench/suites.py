@@ -174,6 +174,8 @@ _MOE = {
     "experts_rows": Suite("experts_layer", experts.rows, _LAYER),
     "experts_layer": Suite("experts_layer", partial(experts.layer, True), _LAYER),
     "experts_layer_indexed": Suite("experts_layer", partial(experts.layer, False), _LAYER),
+    "experts_fp8": Suite("experts_fp8", partial(experts.float8_layer, False), _LAYER),
+    "experts_fp8_ours": Suite("experts_fp8", partial(experts.float8_layer, True), _LAYER),
 }
 # These need `python -m bench.epilogues` first.
 _EPILOGUES = {

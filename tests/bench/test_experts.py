@@ -15,7 +15,8 @@ from tests.support.emulator.gpu import CPU
 SHAPES = """{
     "experts": {"shapes": [[4, 200, 128, 256]]},
     "experts_decode": {"shapes": [[8, 5, 24, 32], [3, 9, 24, 32]]},
-    "experts_layer": {"shapes": [[37, 6, 2, 32, 24]]}
+    "experts_layer": {"shapes": [[37, 6, 2, 32, 24]]},
+    "experts_fp8": {"shapes": [[37, 3, 2, 64, 128]]}
 }"""
 ALIGNMENT = 128
 
@@ -51,6 +52,7 @@ def test_each_suite_agrees_and_counts_its_work(tmp_path):
     flops = {r["suite"]: r["flops"] for r in report["results"]}
     assert flops["experts"] == flops["experts_deepgemm"] == 2 * 200 * 128 * 256
     assert flops["experts_layer"] == 3 * 2 * (37 * 2) * 32 * (3 * 24)
+    assert sum(r["suite"].startswith("experts_fp8") for r in report["results"]) == 4
     assert all(suites.suite_shapes(name, suites.SHAPES_FILE) for name in means)
 
 

@@ -1,6 +1,7 @@
-"""grouped_gemm."""
+"""grouped_gemm, and the private op for a ragged K in FP8."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 import torch_cutlass
@@ -10,7 +11,7 @@ from torch_cutlass.testing.reference import spread
 from .bounds import ACTIVATIONS, Arithmetic, Keep
 from .dense import gate_weights
 from .problems import FLOATS, FP8, HALVES, Builder, Problem, unit_of
-from .quantized import RESULTS, blocks, bytes_of, largest_factor
+from .quantized import BLOCK, RESULTS, blocks, bytes_of, largest_factor
 
 MAX_GROUPS = 1024
 ROUTINGS = ("random", "random", "short", "short", "tiles", "one", "none", "wild")
@@ -19,8 +20,12 @@ ROUTINGS = ("random", "random", "short", "short", "tiles", "one", "none", "wild"
 def grouped_gemm(build: Builder) -> Problem:
     draw = build.draw
     form = draw.pick("form", ("m", "m", "m", "m", "n", "k", "k", "batches"))
-    extra = {"m": (None, None, "gate", "fp8"), "batches": (None, "gate")}.get(form, (None,))
-    extra = draw.pick("extra", extra)
+    extras = {"m": (None, None, "gate", "fp8"), "batches": (None, "gate")}
+    is_blackwell = build.has_microscaling and not build.is_reference
+    extras["k"] = (None,) if is_blackwell else (None, None, "fp8")
+    extra = draw.pick("extra", extras.get(form, (None,)))
+    if (form, extra) == ("k", "fp8"):
+        return _scaled_sums(build)
     m, n, k = draw.mnk()
     matrix = {"m": k * n, "n": m * k, "k": m * n, "batches": m * n * k // 32 + (m + n) * k + m * n}
     room = min(2**19 // max(1, matrix[form]), draw.span({6: 12, 40: 5, 200: 2, MAX_GROUPS: 0.3}))
@@ -71,6 +76,37 @@ def grouped_gemm(build: Builder) -> Problem:
 
     differentiable = () if extra == "fp8" else ("a", "b", "b_up", "bias")
     return build.product(call, formula, arithmetic, shape, differentiable, constants)
+
+
+def _scaled_sums(build: Builder) -> Problem:
+    draw, dtype = build.draw, FP8[0]
+    m, n, k = draw.mnk()
+    k, groups = (
+        BLOCK * blocks(k),
+        draw.size("groups", (1, max(2, min(40, 2**19 // max(1, m * n)))), is_stepped=False),
+    )
+    ends = [BLOCK * end for end in draw_ends(build, groups, k // BLOCK)]
+    arithmetic = Arithmetic(dtype, draw.pick("out_dtype", RESULTS), k, k, None)
+    most, factors = largest_factor(dtype, k, fast_accum=False), []
+    for name, rows in (("a", m), ("b", n)):
+        x = build.add(name, bytes_of(build, name, (rows, k), dtype, most), dtype)
+        build.spoil(name, torch.arange(k) >= ends[-1])
+        if draw.pick(f"scale_{name}", ("row", "block")) == "row":
+            scales = build.scales(f"scale_{name}", (groups, rows, 1), torch.float32)[..., 0].T
+            owners = torch.bucketize(torch.arange(k), torch.tensor(ends[1:]), right=True)
+            factors.append(x * F.pad(scales, (0, 1))[:, owners])
+        else:
+            scales = build.scales(f"scale_{name}", (rows, k // BLOCK), torch.float32)
+            factors.append(x * scales.repeat_interleave(BLOCK, 1))
+
+    def call(**tensors: Tensor) -> Tensor:
+        return torch.ops.cutlass._grouped_scaled_sums(**tensors, out_dtype=arithmetic.result)
+
+    def formula(_: Keep, left, right, **_stored: Tensor) -> Tensor:
+        return reference.grouped_gemm(left, right.T, ends[1:])
+
+    constants = dict(zip(("left", "right"), factors, strict=True))
+    return build.product(call, formula, arithmetic, (groups, m, n), constants=constants)
 
 
 def _arithmetic(build: Builder, form: str, extra: str | None, k: int, longest: int) -> Arithmetic:

@@ -13,7 +13,7 @@ from ...catalog.dtypes import DTYPES, DType
 from ...catalog.quantized import SCALE_BLOCK
 from ...planner.problem import Groups, Problem, Scales
 from ...planner.views import View
-from ...runtime.dtypes import FLOAT_DTYPES, FP8_DTYPES
+from ...runtime.dtypes import FLOAT_DTYPES
 from ..dispatch.checks import shape_of
 from ..dispatch.describe import describe_by_sample
 from ..dispatch.library import Result, TensorOp, declare, implement
@@ -43,7 +43,7 @@ def _check(
         )
     groups, blocks = checks.ends(offs), a.shape[1] // SCALE_BLOCK
     for name, x, scale in (("a", a, scale_a), ("b", b, scale_b)):
-        checks.dtype(name, x.dtype, FP8_DTYPES)
+        checks.dtype(name, x.dtype, (torch.float8_e4m3fn,))
         checks.dtype(f"scale_{name}", scale.dtype, (torch.float32,))
         shape = (groups, x.shape[0], 1) if scale.dim() == 3 else (x.shape[0], blocks)
         checks.exact_shape(f"scale_{name}", scale, shape, "(G, rows, 1) or (rows, blocks)")
