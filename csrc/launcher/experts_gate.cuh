@@ -17,16 +17,6 @@ inline bool is_packed(const TcMatrix& matrix, int dtype) {
          reinterpret_cast<uintptr_t>(matrix.data) % alignment == 0;
 }
 
-// Joins the values of the sixteen lanes that hold 128 columns of a row. All get the same bits.
-template <class Join>
-__device__ __forceinline__ float across_tile(float x, Join join) {
-#pragma unroll
-  for (int distance = kPatchesAcross / 2; distance > 0; distance /= 2) {
-    x = join(x, __shfl_xor_sync(~0u, x, distance));
-  }
-  return x;
-}
-
 struct SavedStrip {
   uint2 bytes;
   float scale;
@@ -52,7 +42,9 @@ struct InlineGate {
   static __device__ __forceinline__ Values forward(Values gate, Values up) {
     float hidden[kStripLength];
 #pragma unroll
-    for (int i = 0; i < kStripLength; ++i) hidden[i] = activated<kCode, false>(gate[i], 0).value * up[i];
+    for (int i = 0; i < kStripLength; ++i) {
+      hidden[i] = activated<kCode, false>(gate[i], 0).value * up[i];
+    }
     return narrowed(hidden);
   }
 
@@ -98,7 +90,8 @@ struct CalledGate {
   }
 
   __device__ __forceinline__ Values forward(Values gate, Values up) const {
-    return call(code, [](auto gates, auto... strips) { return gates.forward(strips...); }, gate, up);
+    const auto run = [](auto gates, auto... given) { return gates.forward(given...); };
+    return call(code, run, gate, up);
   }
 
   __device__ __forceinline__ GateGradient backward(Values grad, SavedStrip gate, SavedStrip up,

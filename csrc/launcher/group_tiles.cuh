@@ -6,6 +6,16 @@
 
 namespace tc {
 
+// An address in global memory, which the compiler would else work out anew for each access.
+template <class T>
+__device__ __forceinline__ T* pinned(T* address) {
+#ifdef __CUDA_ARCH__
+  asm("" : "+l"(address));
+  __builtin_assume(__isGlobal(address));
+#endif
+  return address;
+}
+
 // Cuts the groups into blocks of rows, and zeroes the maxima. Each CUDA block scans `offs` for
 // itself, a thread to each group, so none waits for another.
 struct ListBlocks {
@@ -55,7 +65,8 @@ struct ListBlocks {
       }
       const uint32_t first = before(shared.blocks, group);
       const uint32_t stop = group < groups ? shared.rows[group] : m;
-      const uint32_t start = smaller(before(shared.rows, group) + (number - first) * kTileEdge, stop);
+      const uint32_t skipped = (number - first) * kTileEdge;
+      const uint32_t start = smaller(before(shared.rows, group) + skipped, stop);
       store_aligned(args.table + number,
                     uint4{group, start, smaller(start + kTileEdge, stop), first});
     }
@@ -176,7 +187,7 @@ struct TileForms {
     return is_second() ? transposed : straight;
   }
   __device__ __forceinline__ bool is_inside() const {
-    return own().sharing == TC_TILE ? line() == 0 : line() < (is_second() ? tile.columns : tile.rows);
+    return line() < (own().sharing == TC_TILE ? 1 : is_second() ? tile.columns : tile.rows);
   }
 
   // Of this thread's line, in the scales and in the maxima.
@@ -209,10 +220,11 @@ struct TileForms {
   }
 
   static __device__ __forceinline__ void store(const uint2 (&strips)[kStripLength], uint8_t* first,
-                                               int step, int count) {
+                                               int64_t step, int count) {
 #pragma unroll
-    for (int i = 0; i < kStripLength; ++i) {
-      if (i < count) store_aligned(first + int64_t{i} * step, strips[i]);
+    for (int i = 0; i < kStripLength; ++i, first += step) {
+      first = pinned(first);
+      if (i < count) store_aligned(first, strips[i]);
     }
   }
 };

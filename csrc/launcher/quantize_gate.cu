@@ -55,10 +55,15 @@ struct QuantizeGate {
     return load_whole<kIsLastRead>(Place{0, row}.in<const GateElement>(args.pre) + column);
   }
 
+  // Sixteen lanes hold 128 columns.
   static __device__ __forceinline__ Magnitude of_block(Values strip) {
-    return bit_cast<Magnitude>(across_tile(bit_cast<float>(strip.maximum()), [](float x, float y) {
-      return bit_cast<float>(larger(bit_cast<Magnitude>(x), bit_cast<Magnitude>(y)));
-    }));
+    Magnitude maximum = strip.maximum();
+#pragma unroll
+    for (int distance = kPatchesAcross / 2; distance > 0; distance /= 2) {
+      const float other = __shfl_xor_sync(~0u, bit_cast<float>(maximum), distance);
+      maximum = larger(maximum, bit_cast<Magnitude>(other));
+    }
+    return maximum;
   }
 
   // Into the first or the second half of a result.
@@ -69,8 +74,8 @@ struct QuantizeGate {
     const float scale = scale_for(kType, maximum), factor = 1 / scale;
     uint2 bytes[1];
     round_strips<kType>(bytes, [&](int, int j) { return strip[j] * factor; });
-    store_aligned(Place{0, place.row}.in<uint8_t>(result.values) + half * n + place.column, bytes[0]);
     const int column = place.column;
+    store_aligned(Place{0, place.row}.in<uint8_t>(result.values) + half * n + column, bytes[0]);
     if (result.sharing == TC_WHOLE_ROW ? column == 0 : column % kTileEdge == 0) {
       *Place{0, place.row, half * blocks + column / kTileEdge}.in<float>(result.scales) = scale;
     }

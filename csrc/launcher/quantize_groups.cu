@@ -44,13 +44,14 @@ struct QuantizeGroupRows {
     const int top = tile.row + seat.down * kStripLength, count = tile.strips(seat);
     // All indices are asked for before the first is needed. As unsigned, a bad one is too large.
     unsigned rows[kStripLength];
-    const auto* index = static_cast<const unsigned*>(args.index.data);
 #pragma unroll
     for (int i = 0; i < kStripLength; ++i) rows[i] = i < count ? top + i : ~0u;
-    if (index) {
+    if (args.index.data) {
+      const unsigned* index = &element<unsigned>(args.index, top);
 #pragma unroll
-      for (int i = 0; i < kStripLength; ++i) {
-        if (i < count) rows[i] = index[int64_t{top + i} * int(args.index.column_stride)];
+      for (int i = 0; i < kStripLength; ++i, index += args.index.column_stride) {
+        index = pinned(index);
+        if (i < count) rows[i] = *index;
       }
     }
     const auto for_each_row = [&](auto read) {
@@ -60,8 +61,9 @@ struct QuantizeGroupRows {
       }
     };
     if (is_packed) {
+      const T* base = pinned(first);
       const unsigned stride = source.row_stride;
-      for_each_row([&](unsigned row) { return load_whole<false>(first + uint64_t{row} * stride); });
+      for_each_row([&](unsigned row) { return load_whole<false>(base + uint64_t{row} * stride); });
     } else {
       for_each_row([&](unsigned row) {
         return gather_strip(first + row * source.row_stride, source.column_stride, kStripLength);
@@ -79,6 +81,8 @@ struct QuantizeGateGradient {
   struct Shared {
     // For each row.
     float of_gate[kTileEdge], of_up[kTileEdge], weights[kTileEdge];
+    // Padded, so that the threads of a row write to different banks.
+    float dots[kPatchesAcross][kTileEdge + 1];
     union {
       LineMaxima maxima[2][2];
       typename TileForms<T>::Shared forms;
@@ -111,6 +115,7 @@ struct QuantizeGateGradient {
           forms.write(args.groups, shared.forms);
         }
       }
+      if (!kIsFirstPass) add_dots(tile, thread, shared);
     }
   }
 
@@ -121,17 +126,20 @@ struct QuantizeGateGradient {
     const Seat seat(thread);
     const Place place{0, tile.row + seat.down * kStripLength,
                       tile.column() + seat.across * kStripLength};
-    const T* grad_first = place.in<const T>(args.source);
-    const int8_t* gate_first = place.in<const int8_t>(args.saved);
-    Strip<T> grad[kStripLength] = {};
-    uint2 gate[kStripLength] = {}, up[kStripLength] = {};
+    const T* of_grad = place.in<const T>(args.source);
+    const int8_t* of_gate = place.in<const int8_t>(args.saved);
+    const int count = tile.strips(seat);
+    Strip<T> grad[kStripLength];
+    uint2 gate[kStripLength], up[kStripLength];
 #pragma unroll
     for (int i = 0; i < kStripLength; ++i) {
-      if (i >= tile.strips(seat)) continue;
-      const int8_t* of_gate = gate_first + int64_t{i} * int(args.saved.row_stride);
-      grad[i] = load_whole<!kIsFirstPass>(grad_first + int64_t{i} * int(args.source.row_stride));
-      gate[i] = *reinterpret_cast<const uint2*>(of_gate);
-      up[i] = *reinterpret_cast<const uint2*>(of_gate + args.n);
+      if (i < count) {
+        grad[i] = load_whole<!kIsFirstPass>(of_grad);
+        gate[i] = *reinterpret_cast<const uint2*>(of_gate);
+        up[i] = *reinterpret_cast<const uint2*>(of_gate + args.n);
+      }
+      of_grad = pinned(of_grad + args.source.row_stride);
+      of_gate = pinned(of_gate + args.saved.row_stride);
     }
     if (thread < kTileEdge) read_row(tile, thread, shared);
     __syncthreads();
@@ -139,25 +147,35 @@ struct QuantizeGateGradient {
 #pragma unroll
     for (int i = 0; i < kStripLength; ++i) {
       const int line = seat.down * kStripLength + i;
-      const float weight = shared.weights[line];
-      const GateGradient found = gates.backward(
-          grad[i], {gate[i], shared.of_gate[line]}, {up[i], shared.of_up[line]}, weight);
+      GateGradient found{};
+      // The branch also keeps the compiler from starting on all strips at once, and spilling.
+      if (i < count) {
+        found = gates.backward(grad[i], {gate[i], shared.of_gate[line]},
+                               {up[i], shared.of_up[line]}, shared.weights[line]);
+      }
 #pragma unroll
       for (int o = 0; o < 3; ++o) patches[o][i] = found.strips[o];
-      if (kIsFirstPass) continue;
-      const float dot = across_tile(found.dot, [](float x, float y) { return x + y; });
-      if (seat.across == 0 && line < tile.rows) {
-        *Place{0, tile.row + line, tile.across}.in<float>(args.dots) = dot;
-      }
+      if (!kIsFirstPass) shared.dots[seat.across][line] = found.dot;
     }
+  }
+
+  // After a barrier.
+  __device__ __forceinline__ void add_dots(const GroupTile& tile, int line,
+                                           const Shared& shared) const {
+    if (line >= tile.rows) return;
+    float dot = 0;
+#pragma unroll
+    for (int i = 0; i < kPatchesAcross; ++i) dot += shared.dots[i][line];
+    *Place{0, tile.row + line, tile.across}.in<float>(args.dots) = dot;
   }
 
   __device__ __forceinline__ void read_row(const GroupTile& tile, int line, Shared& shared) const {
     float of_gate = 0, of_up = 0, weight = 0;
     if (tile.is_in_group && line < tile.rows) {
       const int64_t row = tile.row + line, choice = index_at(args.index, 0, row);
-      of_gate = *Place{0, row, tile.across}.in<float>(args.saved_scales);
-      of_up = *Place{0, row, ceil_div(args.n, kTileEdge) + tile.across}.in<float>(args.saved_scales);
+      const float* scales = Place{0, row, tile.across}.in<float>(args.saved_scales);
+      of_gate = *scales;
+      of_up = scales[ceil_div(args.n, kTileEdge) * args.saved_scales.column_stride];
       if (is_row(choice, args.source_rows)) {
         with_type<float>(args.weights.dtype, [&](auto type) {
           weight = static_cast<float>(element<decltype(type)>(args.weights, choice));
@@ -182,7 +200,7 @@ int launch_passes(const TcQuantizeGroupsArgs& args, Extra extra) {
 static int quantize_groups(const TcQuantizeGroupsArgs& args) {
   const bool is_ragged = args.offs.data != nullptr;
   const int64_t longest = std::max({is_ragged ? args.blocks * kTileEdge : args.m, 2 * args.n,
-                                    args.source_rows, args.index.column_stride});
+                                    args.source_rows});
   if (args.n % kStripLength || longest > INT32_MAX ||
       (is_ragged ? args.groups > ListBlocks::kMostThreads : args.m % kStripLength)) {
     return TC_REFUSED;

@@ -226,7 +226,7 @@ enum TcExpertsKind { TC_KIND_QUANTIZE_GROUPS = 28, TC_KIND_QUANTIZE_GATE };
 
 // hidden = act(gate) * up, rounded to bf16 and then quantized by whole rows or rows of tiles. `pre`
 // is bf16, and has n columns of gate and then n of up. If present, `saved` gets it as int8, with a
-// scale for each 128 columns of each half. All matrices of values are made of whole, aligned strips.
+// scale for each 128 columns of each half. Rows of values are whole, aligned strips.
 struct TcQuantizeGateArgs {
   static constexpr int32_t kKind = TC_KIND_QUANTIZE_GATE;
   TcHeader header;
