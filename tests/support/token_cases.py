@@ -159,7 +159,7 @@ def token_cases(n, k):
             | dict.fromkeys(("straight", "transposed", "hidden"), True),
             lambda t: (
                 *(empty(t, 32), empty(t, 64, dtype=torch.int8), empty(t, 2, dtype=torch.float32)),
-                *(empty(t), index(t), offs),
+                *(empty(t + 1), index(t), offs),
             ),
         ),
         "clamped gate": ("_clamped_gate", clamped, lambda t: (empty(t, n),)),

@@ -144,7 +144,7 @@ def _why_experts_are_unfit(
         return "stacked experts have no FP8 form for inference"
     if reason := proof if isinstance(proof, str) else proof and why_gate_stays_wide(proof):
         return reason
-    _, *sizes = experts.down_proj.shape  # type: ignore[misc, union-attr]
+    _, *sizes = experts.down_proj.shape  # type: ignore[misc]
     hidden, intermediate = sizes[:: -1 if getattr(experts, "is_transposed", False) else 1]
     if not replace_all and min(sizes) < _MIN_FEATURES:
         return f"it has fewer than {_MIN_FEATURES} input or output features"

@@ -24,6 +24,8 @@ FEATURES = _ladder({32: 8, 128: 16, 256: 32, 4096: 64, 16384: 128}, 32)
 COARSE = _ladder({16: 8, 64: 16}, 4)
 # For tokens along K. A round K splits into even chunks, and so does not stand for those below it.
 DEPTHS = tuple(sorted({*COARSE, *(rung - 1 for rung in COARSE if 1024 < rung <= 1 << 17)}))
+# For a K that is whole blocks of 128.
+BLOCKED_DEPTHS = tuple(128 * rung for rung in _ladder({16: 1, 64: 16}, 4) if 128 * rung <= LARGEST)
 OCTAVES = _ladder({}, 1)
 # No rung, so each size stands for itself.
 EXACT: Ladder = ()

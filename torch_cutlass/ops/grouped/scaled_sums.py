@@ -4,8 +4,6 @@ Both operands are contiguous along K, which the groups share out in whole blocks
 counts those blocks. An operand's scales are (G, rows, 1), or (rows, blocks) for each block.
 """
 
-from itertools import starmap
-
 import torch
 from torch import Tensor
 
@@ -51,18 +49,19 @@ def _check(
     return [Result((groups, a.shape[0], b.shape[0]), dtype)]
 
 
+def _scaled(x: Tensor, scale: Tensor, group: int, blocks: slice) -> Tensor:
+    values = x[:, blocks.start * SCALE_BLOCK : blocks.stop * SCALE_BLOCK].double()
+    factors = (
+        scale[group] if scale.dim() == 3 else scale[:, blocks].repeat_interleave(SCALE_BLOCK, 1)
+    )
+    return values * factors
+
+
 def summed_by_group(a: Tensor, b: Tensor, offs: Tensor, scale_a: Tensor, scale_b: Tensor) -> Tensor:
     """In FP64, which holds each product of a value and its scale exactly."""
     total = a.new_zeros((len(offs), len(a), len(b)), dtype=torch.float64)
     for group, part in enumerate(group_slices(offs, a.shape[1] // SCALE_BLOCK)):
-
-        def scaled(x: Tensor, scale: Tensor, group: int = group, part: slice = part) -> Tensor:
-            factors = scale[group] if scale.dim() == 3 else scale[:, part]
-            blocks = x.unflatten(1, (x.shape[1] // SCALE_BLOCK, SCALE_BLOCK))[:, part]
-            return (blocks.double() * factors.unsqueeze(2)).flatten(1)
-
-        left, right = starmap(scaled, ((a, scale_a), (b, scale_b)))
-        total[group] = left @ right.T
+        total[group] = _scaled(a, scale_a, group, part) @ _scaled(b, scale_b, group, part).T
     return total
 
 

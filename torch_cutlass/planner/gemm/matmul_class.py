@@ -9,7 +9,7 @@ from ...catalog.dtypes import DType
 from ...catalog.epilogues.graph import PAIRS, ROW
 from ...catalog.quantized import PACKED_BLOCK_BYTES, packed_block_k
 from ..grouping import Grouping
-from ..ladders import COARSE, DEPTHS, EXACT, FEATURES, TOKENS
+from ..ladders import BLOCKED_DEPTHS, COARSE, DEPTHS, EXACT, FEATURES, TOKENS
 from ..matrices import BATCH, COLUMNS, ROWS, Matrix, Need, ceil_div, merged, round_up
 from ..problem import Problem, Scales
 from ..tracing import Extent, Ladder
@@ -109,7 +109,8 @@ class MatmulClass:
         ladders: tuple[Ladder, ...]
         ladders, tokens = (COARSE, TOKENS, FEATURES, FEATURES), M
         if self.ragged == "k" or (a.major, b.major, a.repeats[ROWS]) == ("c", "r", False):
-            ladders, tokens = (COARSE, FEATURES, FEATURES, DEPTHS), K  # A weight's gradient.
+            depths = BLOCKED_DEPTHS if self.ragged and self.blocks else DEPTHS
+            ladders, tokens = (COARSE, FEATURES, FEATURES, depths), K  # A weight's gradient.
         if matmul.grouping:
             batch, ladders = matmul.grouping.count, (EXACT, *ladders[M:])
         is_batched = a.has_batch and not self.ragged
