@@ -1,6 +1,6 @@
 """The cases for FP8, int8 and int4."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 import torch
@@ -11,6 +11,10 @@ import torch_cutlass
 from torch_cutlass.catalog.architectures import ARCHITECTURES
 from torch_cutlass.catalog.manifest import Manifest
 from torch_cutlass.catalog.quantized import SCALE_BLOCK
+from torch_cutlass.ops.dispatch.activations import ACTIVATIONS
+from torch_cutlass.ops.dispatch.halves import gradient_of_pre, hidden_of
+from torch_cutlass.ops.float8 import operands as float8_operands
+from torch_cutlass.ops.float8.operands import GROUPS, STRAIGHT, TRANSPOSED
 from torch_cutlass.ops.quantized.quantize import reference as quantize_reference
 from torch_cutlass.planner.matrices import ceil_div
 from torch_cutlass.runtime.devices import identify
@@ -131,3 +135,64 @@ def quantize(forms: Sequence[Form], m: int, n: int, device: torch.device) -> Ite
         )
         label = f"{block}{' and T' if transposed else ''}"
         yield Case(label, (x,), ours, torch.neg, None, "exact", (copied,), reference)
+
+
+def _flat(*pairs: Sequence[Tensor] | None) -> list[Tensor]:
+    return [part for pair in pairs if pair for part in pair]
+
+
+def _quantized(x: Tensor, block: tuple[int, int], wanted: int) -> list[Tensor]:
+    matrices = [each for form, each in ((STRAIGHT, x), (TRANSPOSED, x.T)) if wanted & form]
+    return _flat(*(quantize_reference(y, E4M3, *block, transposed=False) for y in matrices))
+
+
+def training_operands(recipe: str, m: int, n: int, device: torch.device) -> Iterator[Case]:
+    """Each beside a copy that moves as many bytes as its inputs and its results hold together."""
+    of_tokens, of_weight = GROUPS[recipe]
+    both = STRAIGHT + TRANSPOSED
+
+    def tokens(wanted: int, is_reference: bool, x: Tensor) -> list[Tensor]:
+        if is_reference:
+            return _quantized(x, of_tokens, wanted)
+        return _flat(*float8_operands.of_tokens(x, recipe, wanted)[:2])
+
+    def weights(is_reference: bool, x: Tensor) -> list[Tensor]:
+        if is_reference:
+            return _quantized(x, of_weight, both)
+        return _flat(*float8_operands.of_weights(x.chunk(2), recipe, both)[:2])
+
+    def hidden(name: str, wanted: int, is_reference: bool, pre: Tensor) -> list[Tensor]:
+        if is_reference:
+            values = hidden_of(pre.float(), ACTIVATIONS[name].forward, "gate_first")
+            return _quantized(values.to(BF16), of_tokens, wanted)
+        return _flat(*float8_operands.of_hidden(pre, name, "gate_first", recipe, wanted)[:2])
+
+    def gradient(name: str, wanted: int, is_reference: bool, *inputs: Tensor) -> list[Tensor]:
+        """Weights that train need the transposed form, and the hidden values too."""
+        grad, pre = inputs
+        gate, trains = (name, "gate_first"), bool(wanted & TRANSPOSED)
+        if is_reference:
+            values = gradient_of_pre(grad.float(), pre.float(), *gate).to(BF16)
+            again = hidden(name, TRANSPOSED, True, pre) if trains else []
+            return [*_quantized(values, of_tokens, wanted), *again]
+        forms, hidden_t = float8_operands.of_pre_gradient(grad, pre, *gate, recipe, wanted, trains)
+        return _flat(forms.straight, forms.transposed, hidden_t)
+
+    x, pre = (random_tensor((m, width), BF16, device) for width in (n, 2 * n))
+    calls: dict[str, tuple[Callable[..., list[Tensor]], tuple[Tensor, ...]]] = {
+        "tokens": (partial(tokens, STRAIGHT), (x,)),
+        "tokens and T": (partial(tokens, both), (x,)),
+        "two weights and T": (weights, (x,)),
+        "silu gate": (partial(hidden, "silu", STRAIGHT), (pre,)),
+        "silu gate's gradient": (partial(gradient, "silu", STRAIGHT), (x, pre)),
+        "silu gate's gradient and T": (partial(gradient, "silu", both), (x, pre)),
+        "gelu_tanh gate": (partial(hidden, "gelu_tanh", STRAIGHT), (pre,)),
+        "gelu_tanh gate's gradient and T": (partial(gradient, "gelu_tanh", both), (x, pre)),
+    }
+    for label, (call, inputs) in calls.items():
+        ours, reference = partial(call, False), partial(call, True)
+        results = ours(*(each.to("meta") for each in inputs))
+        copied = copy_moving(sum(each.nbytes for each in (*inputs, *results)), device)
+        # An activation may round the other way, and take its FP8 value with it.
+        agreement = "rounded to fp8" if "gate" in label else "exact"
+        yield Case(label, inputs, ours, torch.neg, None, agreement, (copied,), reference)

@@ -165,6 +165,12 @@ _QUANTIZED = {
     "quantize_two_pass": Suite(
         "quantize", partial(quantized.quantize, quantized.TWO_PASSES), "M N"
     ),
+    **{
+        f"float8_operands_{recipe}": Suite(
+            "float8_operands", partial(quantized.training_operands, recipe), "M N"
+        )
+        for recipe in ("row", "block")
+    },
 }
 _GROUPED, _LAYER = "groups rows N K", "tokens experts top hidden intermediate"
 _MOE = {
@@ -218,7 +224,13 @@ GROUPS = {
     **{name: [f"{name}_large", f"{name}_small"] for name in _SCALED},
     **{
         entry: [name for name, suite in _QUANTIZED.items() if suite.entry == entry]
-        for entry in ("quantized_large", "quantized_small", "int4", "float8_linear")
+        for entry in (
+            "quantized_large",
+            "quantized_small",
+            "int4",
+            "float8_linear",
+            "float8_operands",
+        )
     },
 }
 

@@ -16,6 +16,7 @@ SHAPES = """{
     "quantized_small": {"shapes": [[1, 256, 384]]},
     "int4": {"shapes": [[16, 40, 256], [64, 40, 256], [257, 40, 72]]},
     "float8_linear": {"shapes": [[144, 160, 256]]},
+    "float8_operands": {"shapes": [[20, 136]]},
     "quantize": {"shapes": [[136, 264]]}
 }"""
 
@@ -83,6 +84,12 @@ def test_a_packed_weight_is_timed_on_copies_of_its_own(monkeypatch):
 def test_quantize_meets_a_copy_that_moves_as_many_bytes():
     (case,) = quantized.quantize([((1, 128), True)], 128, 256, CPU)
     assert 2 * case.their_operands[0].nbytes == 128 * 256 * (2 + 1 + 1) + 2 * 256 * 4
+
+
+def test_a_gates_gradient_meets_a_copy_of_its_inputs_and_its_three_forms():
+    cases = {case.label: case for case in quantized.training_operands("row", 128, 256, CPU)}
+    (copied,) = cases["silu gate's gradient and T"].their_operands
+    assert 2 * copied.nbytes == 128 * 256 * (3 * 2 + 5) + (128 + 3 * 256) * 4
 
 
 def test_wrong_scales_are_not_timed(monkeypatch, capsys):

@@ -1,4 +1,4 @@
-"""quantize. The docs give each of its roundings, so the reference has the same bits."""
+"""quantize, and FP8 training's operands. The docs give each rounding, so all bits are known."""
 
 from math import prod
 
@@ -6,6 +6,9 @@ import torch
 from torch import Tensor
 
 import torch_cutlass
+from torch_cutlass.ops.dispatch.halves import HALF_STEPS
+from torch_cutlass.ops.float8 import operands
+from torch_cutlass.ops.float8.operands import STRAIGHT, TRANSPOSED, WIDE
 from torch_cutlass.testing.cases.microscaled import FP4_VALUES
 from torch_cutlass.testing.reference import rounded
 
@@ -72,6 +75,83 @@ def quantize(build: Builder) -> Problem:
         return first + pair(x.T.contiguous(), (n,), "_t") if transposed else first
 
     return Problem(build.operands, call, expect)
+
+
+def float8_operands(build: Builder) -> Problem:
+    """Rectifiers of small numbers are exact in FP32. Other activations differ in no other code."""
+    draw = build.draw
+    kind = draw.pick("kind", ("tokens", "weights", "hidden", "gradient"))
+    recipe, dtype = (
+        draw.pick("recipe", ("row", "block")),
+        draw.pick("source", (*HALVES, torch.float32)),
+    )
+    m, n = map(draw.size, "mn", draw.span(REGIMES))
+    wanted = draw.pick("wanted", range(1, WIDE if kind in ("tokens", "weights") else 2 * WIDE))
+    block = (1, -1) if recipe == "row" else (128 if kind == "weights" else 1, 128)
+    hidden_t, gate = None, ()
+    if kind in ("tokens", "weights"):
+        others = draw.pick("others", range(3)) if kind == "weights" else 0
+        rows = [m, *(draw.size(f"m{i}", (1, 200)) for i in range(others if n < 9000 else 0))]
+        order = draw.pick("order", ("rows", "columns"), 0.3)
+        parts = enumerate(_values(build, (sum(rows), n), dtype).split(rows))
+        whole = torch.cat([build.add(f"x{i}", x, dtype, order) for i, x in parts])
+    else:
+        gate = draw.pick("activation", ("relu", "relu2")), draw.pick("halves", (None, *HALF_STEPS))
+        whole, hidden = _gate(build, m, n, dtype, *gate, is_backward=kind == "gradient")
+        hidden_t = hidden.T if kind == "gradient" and draw.flag("wants_hidden") else None
+
+    def call(**tensors: Tensor) -> list[Tensor]:
+        again = None
+        if kind == "tokens":
+            forms = operands.of_tokens(tensors["x0"], recipe, wanted)
+        elif kind == "weights":
+            forms = operands.of_weights([*tensors.values()], recipe, wanted)
+        elif kind == "hidden":
+            forms = operands.of_hidden(tensors["pre"], *gate, recipe, wanted)
+        else:
+            inputs = tensors["flow"], tensors["pre"], *gate, recipe, wanted, hidden_t is not None
+            forms, again = operands.of_pre_gradient(*inputs)
+        pairs = [*(forms.straight or ()), *(forms.transposed or ()), *(again or ())]
+        return pairs if forms.wide is None else [*pairs, forms.wide]
+
+    def expect() -> list[Expected]:
+        matrices = {
+            "": whole if wanted & STRAIGHT else None,
+            "_t": whole.T if wanted & TRANSPOSED else None,
+            " of the hidden values": hidden_t,
+        }
+        expected = []
+        for suffix, matrix in matrices.items():
+            if matrix is not None:
+                q, scale = _scaled(matrix.contiguous(), FP8[0], block)
+                expected.append(Expected(f"q{suffix}", Ball(q), FP8[0]))
+                expected.append(Expected(f"scale{suffix}", Ball(scale), torch.float32))
+        return [*expected, Expected("wide", Ball(whole), dtype)] if wanted & WIDE else expected
+
+    return Problem(build.operands, call, expect)
+
+
+def _gate(
+    build: Builder,
+    m: int,
+    n: int,
+    dtype: torch.dtype,
+    activation: str,
+    halves: str | None,
+    is_backward: bool,
+) -> tuple[Tensor, Tensor]:
+    """Adds the operands. Gives the matrix to be quantized and the hidden values, both rounded."""
+    pre = build.add("pre", build.integers("pre", (m, 2 * n if halves else n), -31, 31) / 8, dtype)
+    gate, up = (pre[:, :n], pre[:, n:])[:: HALF_STEPS[halves]] if halves else (pre, 1)
+    active, slope = gate.relu(), (gate > 0).double()
+    active, slope = (active**2, 2 * active) if activation == "relu2" else (active, slope)
+    whole = hidden = active * up
+    if is_backward:
+        sizes = 2 ** build.integers("sizes", (m, 1), -3, 3)
+        flow = build.add("flow", build.integers("flow", (m, n), -31, 31) * sizes / 8, dtype)
+        parts = flow * up * slope, flow * active
+        whole = torch.cat(parts[:: HALF_STEPS[halves]], 1) if halves else parts[0]
+    return whole.to(dtype).double(), hidden.to(dtype).double()
 
 
 def _values(build: Builder, shape: Shape, dtype: torch.dtype) -> Tensor:
