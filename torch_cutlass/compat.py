@@ -413,6 +413,7 @@ class ShardedParameter:
         self.mesh: Any = record.shard_mesh
         self.shards: int = getattr(record.mesh_info, "shard_mesh_size", 1)
         self.axis: int = record.fsdp_placement.dim
+        self.is_distributed: bool = record.is_dtensor
         self.is_offloaded: bool = record.offload_to_cpu
         self.was_called: bool = group._reset_sharded_params
         _ = self.local, self.gathered_dtype, self.phase, self.reshards, self.reshards_to_fewer

@@ -73,8 +73,9 @@ def conversion_report(model: nn.Module) -> ConversionReport:
     ]
     layers += [(name, x, _why_experts_stay(x, proof, seen)) for name, x, proof in experts_of(model)]
     reasons = {layer: reason for _, layer, reason in layers}
+    gathers = how_gathered(model)
     with_recipes = {
-        x: _experts_entry(name, x, reasons.get(x), seen)
+        x: _experts_entry(name, x, reasons.get(x), seen, gathers.get(x))
         for name, x in model.named_modules()
         if RECIPE in vars(x)
     }
@@ -85,7 +86,6 @@ def conversion_report(model: nn.Module) -> ConversionReport:
         if layer not in in_float8
     ]
     entries += with_recipes.values()
-    gathers = how_gathered(model)
     for name, block in model.named_modules():
         entries += _precision_entries(name, block, gathers.get(block))
         entries += () if block in bypassed else _block_entries(name, block, reasons, seen)
@@ -145,7 +145,9 @@ def _why_experts_stay(x: nn.Module, proof: GateProof | str, seen: WeightsAsCalle
     return x.why_pytorch_runs(parameters[0], *parameters)
 
 
-def _experts_entry(name: str, x: Any, why_left: str | None, seen: WeightsAsCalled) -> Entry:
+def _experts_entry(
+    name: str, x: Any, why_left: str | None, seen: WeightsAsCalled, gather: str | None
+) -> Entry:
     """For experts that have an FP8 recipe."""
     reason = why_experts_stay_wide(seen(x, x.down_proj)) or why_left
     if isinstance(x, Experts):
@@ -155,7 +157,12 @@ def _experts_entry(name: str, x: Any, why_left: str | None, seen: WeightsAsCalle
         reason = why_gate_stays_wide(x.cutlass_activation)
     if reason:
         return Entry(name, "kept", f"in high precision, as {reason}")
-    return Entry(name, "fp8", f"training, with {x.cutlass_recipe} scales")
+    return _training_entry(name, x.cutlass_recipe, gather)
+
+
+def _training_entry(name: str, recipe: str, gather: str | None) -> Entry:
+    use = f"training, with {recipe} scales"
+    return Entry(name, "fp8", f"{use}; {gather}" if gather else use)
 
 
 def _precision_entries(name: str, layer: nn.Module, gather: str | None) -> Iterator[Entry]:
@@ -164,8 +171,7 @@ def _precision_entries(name: str, layer: nn.Module, gather: str | None) -> Itera
         if reason := OWN_FORWARD if is_patched else layer.why_intercepted():
             yield Entry(name, "left", reason)
         elif isinstance(layer, Float8Layer):
-            use = f"training, with {layer.recipe} scales"
-            yield Entry(name, "fp8", f"{use}; {gather}" if gather else use)
+            yield _training_entry(name, layer.recipe, gather)
         elif isinstance(layer, Int4Layer):
             outcome: Literal["int4", "int8"] = "int4" if layer.bits == 4 else "int8"
             yield Entry(name, outcome, f"weights only, in groups of {layer.group_size}")

@@ -1,4 +1,4 @@
-"""Has FSDP2 gather the weights of FP8 layers in FP8, with the bits that one process would get.
+"""Has FSDP2 gather the weights of FP8 layers and experts in FP8, with the bits of one process.
 
 The sharded parameters stay as they are, and only the gathered one is a `GatheredWeight`. What an
 all-gather carries depends on nothing that could differ between ranks.
@@ -22,39 +22,56 @@ from ..ops.dispatch.imports import after_import
 from ..ops.float8.gathered import Gathered
 from ..ops.float8.gathered_weight import GatheredWeight, Whole
 from ..ops.float8.operands import STRAIGHT, Operand, of_weights
+from ..ops.grouped.float8_passes import of_stack
 from ..runtime.dtypes import FLOAT_DTYPES
+from .experts import RECIPE
 from .float8_linear import Float8Layer
 
 # Where FSDP2's record of a parameter holds ours, from the model's first call on.
 _EXTENSION = "cutlass_extension"
 
 
+def _recipe_of(module: nn.Module, name: str) -> str | None:
+    """If FP8 products take that parameter."""
+    if isinstance(module, Float8Layer):
+        return module.recipe if name == "weight" else None
+    return vars(module).get(RECIPE) if name in ("gate_up_proj", "down_proj") else None
+
+
+def _is_k_major(module: nn.Module) -> bool:
+    is_layer = isinstance(module, Float8Layer)
+    return bool(module.k_major) if is_layer else not getattr(module, "is_transposed", False)
+
+
 def _why_wide(weight: ShardedParameter) -> str | None:
-    layer: Any = weight.module
+    recipe, k_major = _recipe_of(weight.module, weight.name), _is_k_major(weight.module)
     if len(weight.modules) > 1:
         return "it is tied"
-    if not isinstance(layer, Float8Layer) or weight.name != "weight":
-        return "it is not the weight of an FP8 layer"
+    if recipe is None:
+        return "no FP8 product takes it"
     shape, dtype = weight.shape, weight.gathered_dtype
     causes = {
         "it has only one shard": weight.shards == 1,
         "it is offloaded": weight.is_offloaded,
         "it is not a plain dense parameter": type(weight.local) is not Tensor,
         f"it is gathered as {dtype}": dtype not in FLOAT_DTYPES,
-        "its shards are not equal runs of rows": weight.axis or shape[0] % weight.shards,
+        "its shards are not equal parts of its first axis": weight.axis or shape[0] % weight.shards,
         "it is resharded to fewer ranks": weight.reshards_to_fewer,
     }
-    if layer.recipe == "row":
-        causes["the scales of a Conv1D's rows span the shards"] = not layer.k_major
+    if recipe == "row":
         causes["one gather serves backward too, which needs other scales"] = not weight.reshards
+    if len(shape) > 2:
+        causes["it is split by expert parallelism too"] = weight.is_distributed
+    elif recipe == "row":
+        causes["the scales of a Conv1D's rows span the shards"] = not k_major
     else:  # A block might then span merged layers.
-        outputs = shape[0 if layer.k_major else 1]
+        outputs = shape[0 if k_major else 1]
         causes[f"its outputs are no multiple of {SCALE_BLOCK}"] = outputs % SCALE_BLOCK
     return next((cause for cause, holds in causes.items() if holds), None)
 
 
-def _quantized(matrix: Tensor, recipe: str) -> Operand:
-    pair = of_weights([matrix], recipe, STRAIGHT).straight
+def _quantized(x: Tensor, recipe: str) -> Operand:
+    pair = (of_weights if x.dim() == 2 else of_stack)([x], recipe, STRAIGHT).straight
     assert pair is not None
     return pair
 
@@ -94,7 +111,9 @@ class _Extension:
 
     def __init__(self, weight: ShardedParameter) -> None:
         self._weight = weight
-        self._gathered = Gathered(weight.module.k_major, self._gather_again)
+        self._is_stack = len(weight.shape) > 2
+        quantize = of_stack if self._is_stack else of_weights
+        self._gathered = Gathered(_is_k_major(weight.module), quantize, self._gather_again)
         # FSDP2 frees the storages of this very list when it reshards.
         self._extras: list[Tensor] = []
         self._was_read = False
@@ -109,12 +128,16 @@ class _Extension:
         weight = self._weight
         if weight.phase == "IDLE" or self.why_wide():
             return None
-        recipe: str = weight.module.recipe
+        recipe = _recipe_of(weight.module, weight.name)
         is_for_forward = weight.phase == "FORWARD" and not compat.is_in_backward()
         return recipe if recipe == "block" or is_for_forward else None
 
     def _shard(self) -> Tensor:
         return self._weight.local.detach().to(self._weight.gathered_dtype)
+
+    def _shares_blocks(self, recipe: str) -> bool:
+        is_ragged = len(self._weight.local) % SCALE_BLOCK > 0
+        return recipe == "block" and is_ragged and not self._is_stack
 
     def fsdp_pre_all_gather(
         self, mesh: Any, size: object, stride: object, module: object, policy: object
@@ -124,10 +147,12 @@ class _Extension:
         shard, recipe = self._shard(), self._recipe()
         if recipe is None:
             return (shard.contiguous(),), None
-        shares_blocks = recipe == "block" and len(shard) % SCALE_BLOCK
-        values, scales = (
-            _in_shared_blocks(shard, mesh) if shares_blocks else _quantized(shard, recipe)
-        )
+        if self._is_stack:  # A shard has whole experts.
+            values, scales = _quantized(shard if self._gathered.k_major else shard.mT, recipe)
+        elif self._shares_blocks(recipe):
+            values, scales = _in_shared_blocks(shard, mesh)
+        else:
+            values, scales = _quantized(shard, recipe)
         return (values.view(torch.uint8).contiguous(), scales.contiguous()), recipe
 
     def fsdp_post_all_gather(
@@ -138,19 +163,21 @@ class _Extension:
         *,
         out: Tensor | None = None,
     ) -> tuple[Tensor, list[Tensor]] | None:
-        gathered, (rows, columns) = self._gathered, outputs[0].shape
+        gathered = self._gathered
         if recipe is None:
             gathered.wide, gathered.quantized = outputs[0], None
         else:
             values, scales = outputs
-            if recipe == "block" and len(scales) * SCALE_BLOCK != rows:
+            if self._shares_blocks(recipe):
                 scales = scales.index_select(0, self._scale_rows)
+            if not (gathered.k_major or self._is_stack):
+                values, scales = values.mT, scales.mT
             gathered.wide, gathered.quantized = None, (recipe, values, scales)
         if out is not None:
             return None
-        n, k = (rows, columns) if gathered.k_major else (columns, rows)
-        whole = Whole(n, k, gathered.k_major, dtype, outputs[0].device)
-        return GatheredWeight(gathered.handle, whole, (rows, columns), (columns, 1)), self._extras
+        whole = Whole(tuple(self._weight.shape), gathered.k_major, dtype, outputs[0].device)
+        strides = torch.empty(whole.shape, device="meta").stride()
+        return GatheredWeight(gathered.handle, whole, whole.shape, strides), self._extras
 
     @cached_property
     def _scale_rows(self) -> Tensor:
@@ -177,22 +204,28 @@ def _extend(weight: ShardedParameter) -> None:
 
 
 def how_gathered(model: nn.Module) -> dict[nn.Module, str]:
-    """What FSDP2 does with the weight of each sharded FP8 layer, for the report."""
-    found: dict[nn.Module, str] = {}
+    """What FSDP2 does with the weights of each sharded FP8 module, for the report."""
+    found: dict[nn.Module, dict[str, str]] = {}
     for weight in compat.sharded_parameters(model):
-        if weight.name == "weight" and any(isinstance(x, Float8Layer) for x in weight.modules):
+        if any(_recipe_of(x, weight.name) for x in weight.modules):
             extension = weight.notes.get(_EXTENSION)
             reason = extension.why_wide() if extension else _why_wide(weight)
             if weight.was_called and not (reason or extension):
                 reason = "it was not fit for FP8 when the model first ran"
             if reason:
                 how = f"in high precision, as {reason}"
-            elif weight.module.recipe == "row":
+            elif _recipe_of(weight.module, weight.name) == "row":
                 how = "in FP8 for forward, and in high precision for backward"
             else:
                 how = "in FP8"
-            found |= dict.fromkeys(weight.modules, f"FSDP2 gathers it {how}")
-    return found
+            for module in weight.modules:
+                found.setdefault(module, {})[weight.name] = how
+    return {module: _described(ways) for module, ways in found.items()}
+
+
+def _described(ways: dict[str, str]) -> str:
+    named = ways if len(set(ways.values())) > 1 else dict.fromkeys(["it"], *set(ways.values()))
+    return "; ".join(f"FSDP2 gathers {name} {how}" for name, how in named.items())
 
 
 after_import(compat.FSDP, lambda: compat.before_fsdp_gathers(_extend))

@@ -121,6 +121,15 @@ def _gathers():
         yield seen
 
 
+@contextmanager
+def _saved_sizes():
+    sizes = []
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda x: sizes.append(x.numel()) or x, lambda x: x
+    ):
+        yield sizes
+
+
 def _assert_sent(gathers, model, *widths):
     """Each has that many bytes for each parameter. Scales add 4 to a row at most."""
     count = sum(p.numel() for p in model.parameters())
@@ -176,15 +185,13 @@ def fp8_is_made_from_the_dtype_of_the_policy(mesh):
 
 def no_rank_keeps_a_whole_weight_for_backward(mesh):
     for precision in PRECISIONS:
-        (_, twin), saved, seen = _pair(mesh, precision), [], []
+        (_, twin), seen = _pair(mesh, precision), []
         twin[0].register_forward_pre_hook(
             lambda block, _, seen=seen: seen.append(block.q_proj.weight)
         )
-        with torch.autograd.graph.saved_tensors_hooks(
-            lambda x, s=saved: s.append(x) or x, lambda x: x
-        ):
+        with _saved_sizes() as sizes:
             twin(_input(mesh).requires_grad_()).sum().backward()
-        assert 0 < max(x.numel() for x in saved) < 128 * 128
+        assert 0 < max(sizes) < 128 * 128
         with pytest.raises(RuntimeError, match="FSDP2 has freed this gathered weight"):
             seen[0].sum()
 
@@ -228,6 +235,26 @@ def checkpointing_of_gathered_weights(mesh):
         twin = deepcopy(model)
         fully_shard(twin[0].inner, mesh=mesh)
         assert_same(_step(fully_shard(twin, mesh=mesh), x), _step(model, x))
+        assert "FSDP2 gathers it in FP8" in _details(twin)[0]
+
+
+def _routed(experts, x):
+    ids = torch.arange(32, device=x.device).view(16, 2) * 7 % 4
+    return experts(x.flatten(0, 1), ids, x.flatten(0, 1)[:, :2].sigmoid())
+
+
+def experts_are_gathered_in_fp8(mesh):
+    for precision, is_compiled in (("fp8", False), ("fp8_block", False), ("fp8", True)):
+        model, twin = _pair(
+            mesh, precision, Wrapped(torch_cutlass.nn.Experts(4, 128, 256), _routed)
+        )
+        for block in (*model, *twin) if is_compiled else ():
+            block.forward = torch.compile(block.forward, backend="aot_eager", fullgraph=True)
+        with _gathers() as gathers, _saved_sizes() as sizes:
+            actual = _step(twin, x := _input(mesh))
+        assert_same(actual, _step(model, x))
+        _assert_sent(gathers, model, *_widths(precision))
+        assert max(sizes) < model[0].inner.down_proj.numel()
         assert "FSDP2 gathers it in FP8" in _details(twin)[0]
 
 
@@ -339,8 +366,8 @@ def the_report_says_why_a_gather_is_wide(mesh):
     cases = [
         ("it is tied", "fp8_block", tied(), {}),
         ("no multiple of 128", "fp8_block", linear(192), {}),
-        ("not equal runs of rows", "fp8", linear(65), {}),
-        ("not equal runs of rows", "fp8", linear(128), {"shard_placement_fn": lambda _: Shard(1)}),
+        ("not equal parts", "fp8", linear(65), {}),
+        ("not equal parts", "fp8", linear(128), {"shard_placement_fn": lambda _: Shard(1)}),
         ("serves backward too", "fp8", linear(128), {"reshard_after_forward": False}),
         ("a Conv1D's rows", "fp8", Conv1D(128, 128, "row"), {}),
     ]
@@ -394,6 +421,7 @@ ON_A_GPU = [
     fp8_is_made_from_the_dtype_of_the_policy,
     blocks_that_span_shards_ragged_edges_and_infinities,
     checkpointing_of_gathered_weights,
+    experts_are_gathered_in_fp8,
     a_parent_reads_the_exact_weight,
     compiled_blocks_take_gathered_fp8,
 ]

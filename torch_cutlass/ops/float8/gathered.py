@@ -13,19 +13,23 @@ from torch import Tensor
 
 from ... import compat
 from ...planner.launcher.scale_blocks import scale_shape
-from .operands import FP8, GROUPS, STRAIGHT, TRANSPOSED, Operand, of_weights
+from .operands import FP8, GROUPS, STRAIGHT, TRANSPOSED, Operand
+from .reuse import Quantize
 
 _BY_ID: WeakValueDictionary[int, "Gathered"] = WeakValueDictionary()
 _IDS = itertools.count()
 
 
 class Gathered:
-    """It holds either `quantized` or `wide`, both in the parameter's own layout."""
+    """Of an (N, K) weight or a stack of them. It holds either `quantized` or `wide`."""
 
-    def __init__(self, k_major: bool, gather_wide: Callable[[], Tensor]) -> None:
-        self.k_major, self._gather_wide = k_major, gather_wide
-        # The recipe, the values' bytes and the scales.
+    def __init__(
+        self, k_major: bool, quantize: Quantize, gather_wide: Callable[[], Tensor]
+    ) -> None:
+        self.k_major, self.quantize, self._gather_wide = k_major, quantize, gather_wide
+        # The recipe, and the straight form's bytes and scales.
         self.quantized: tuple[str, Tensor, Tensor] | None = None
+        # In the parameter's own layout.
         self.wide: Tensor | None = None
         _BY_ID[key := next(_IDS)] = self
         self.handle = torch.tensor([key], device="cpu")
@@ -42,13 +46,13 @@ class Gathered:
         return self.wide
 
     def operand(self, recipe: str | None = None) -> Operand | None:
-        """The (N, K) bytes and their scales, if they are here and are of that recipe."""
+        """The straight form, if it is here and is of that recipe."""
         if self.quantized is None:
             return None
         held, values, scales = self.quantized
         if recipe not in (None, held) or not values.untyped_storage().nbytes():
             return None
-        return (values, scales) if self.k_major else (values.mT, scales.mT)
+        return values, scales
 
 
 def _named_by(handles: Sequence[Tensor]) -> list[Gathered]:
@@ -68,7 +72,7 @@ def _operand(
     parts = [] if is_transposed else [part for x in weights if (part := x.operand(recipe))]
     if len(parts) < len(weights):
         wide = [x.values() if x.k_major else x.values().mT for x in weights]
-        forms = of_weights(wide, recipe, TRANSPOSED if is_transposed else STRAIGHT)
+        forms = weights[0].quantize(wide, recipe, TRANSPOSED if is_transposed else STRAIGHT)
         pair = forms.transposed or forms.straight
         assert pair is not None
         return *pair, handle
@@ -125,7 +129,7 @@ def _blank_operand(
     shape: list[int],
     device: torch.device,
 ) -> tuple[Tensor, ...]:
-    scales = scale_shape(tuple(shape), GROUPS[recipe][1])
+    scales = *shape[:-2], *scale_shape(tuple(shape[-2:]), GROUPS[recipe][1])
     return (
         torch.empty(shape, dtype=FP8, device=device),
         torch.empty(scales, dtype=torch.float32, device=device),

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from copy import deepcopy
+from math import prod
 from typing import Any, NamedTuple
 
 import torch
@@ -22,8 +23,8 @@ _FACTORIES = {
 class Whole(NamedTuple):
     """The parameter, of which a `GatheredWeight` may be a view."""
 
-    n: int
-    k: int
+    shape: tuple[int, ...]
+    # Whether its last axes are (N, K), and not the reverse.
     k_major: bool
     dtype: torch.dtype
     device: torch.device
@@ -53,21 +54,22 @@ class GatheredWeight(Tensor):
         self.handle, self.whole = handle, whole
         return self
 
-    def is_layers_matrix(self) -> bool:
-        """Whether it is the whole weight, as (N, K)."""
-        n, k, k_major, _, _ = self.whole
-        return self.shape == (n, k) and self.stride() == ((k, 1) if k_major else (1, n))
+    def is_operand(self) -> bool:
+        """Whether it is the whole parameter, with N and K last."""
+        shape, k_major, _, _ = self.whole
+        axes = [(size, prod(shape[i + 1 :])) for i, size in enumerate(shape)]
+        expected = axes if k_major else [*axes[:-2], axes[-1], axes[-2]]
+        return list(zip(self.shape, self.stride(), strict=True)) == expected
 
     def _laid_over(self, memory: Tensor) -> Tensor:
         return memory.as_strided(self.shape, self.stride(), self.storage_offset())
 
     def _values(self) -> Tensor:
-        n, k, _, dtype, device = self.whole
-        return self._laid_over(values_of(self.handle, n * k, dtype, device))
+        shape, _, dtype, device = self.whole
+        return self._laid_over(values_of(self.handle, prod(shape), dtype, device))
 
     def _blank(self, device: torch.device | str) -> Tensor:
-        n, k, _, dtype, _ = self.whole
-        return self._laid_over(torch.empty(n * k, dtype=dtype, device=device))
+        return self._laid_over(torch.empty(prod(self.whole.shape), dtype=self.dtype, device=device))
 
     def _alias(self, like: Any) -> "GatheredWeight":
         layout = like.shape, like.stride(), like.storage_offset()

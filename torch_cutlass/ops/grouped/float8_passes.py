@@ -16,7 +16,7 @@ from ..dispatch.shortcut import shortened
 from ..dispatch.storage import check_storage
 from ..float8.nodes import refuse_second_derivatives
 from ..float8.operands import STRAIGHT, TRANSPOSED, Forms, of_tokens
-from ..float8.reuse import reused
+from ..float8.weights import quantized_weights, saved_weights
 from .float8_operands import QUANTIZE_CHOICES, QUANTIZE_EXPERTS, QUANTIZE_GATE, QUANTIZE_GATE_GRAD
 from .grouped_gemm import GROUPED_GEMM
 from .rows import COMBINE_ROWS, TAKE_ROWS
@@ -41,10 +41,10 @@ class Float8Gate(NamedTuple):
 
 def quantized_experts(weights: Tensor, recipe: str, wanted: int) -> Forms:
     """Of a stack of (N, K) weights. Called below autograd."""
-    return reused(_of_stack, [weights], recipe, wanted)
+    return quantized_weights([weights], recipe, wanted, of_stack)
 
 
-def _of_stack(stacks: Sequence[Tensor], recipe: str, wanted: int) -> Forms:
+def of_stack(stacks: Sequence[Tensor], recipe: str, wanted: int) -> Forms:
     (weights,) = stacks
     wants = [bool(wanted & STRAIGHT), bool(wanted & TRANSPOSED)]
     # The kernel reads along rows, and treats both forms alike.
@@ -70,6 +70,14 @@ def _multiply(
     """Each group's rows by the transpose of its weight. Both are `Operand`s."""
     tensors = rows[0], weights[0].mT, offs, None, index, rows[1], weights[1].mT
     return _gemm(*tensors) if dtype is bfloat16 else _gemm(*tensors, out_dtype=dtype)
+
+
+def _back(
+    grads: Any, saved: Any, recipe: str, k: int, offs: Tensor, *others: Any, **named: Any
+) -> Any:
+    """The gradient of a product's input, which has `k` features, from its saved weights."""
+    weights = saved_weights(saved, recipe, k, grads[0], offs.shape)
+    return _multiply(grads, weights, offs, *others, **named)
 
 
 def _gradient(form: tuple[torch.dtype, bool], grads_t: Any, rows_t: Any, ends: Tensor) -> Any:
@@ -130,17 +138,17 @@ class Float8Experts(torch.autograd.Function):
         del saved
         needs_tokens, needs_weights, needs_gate_up, needs_down = ctx.needs_input_grad[2:]
         (activation, recipe), passes_down = ctx.gate, down_t[0] is not None
-        has_blocks = recipe == "block"
+        has_blocks, inner = recipe == "block", products[0].shape[1] // 2
 
         if not needs_down:
             rows = of_tokens(grad, recipe, STRAIGHT).straight
-            flow, grads_t = _multiply(rows, down_t, offs, index=sources), None
+            flow, grads_t = _back(rows, down_t, recipe, inner, offs, index=sources), None
         else:
             parts = _of_choices(grad, sources, offs, has_blocks=has_blocks, straight=passes_down)
             rows, grads_t = parts[1:3], parts[3:]
-            shape = sources.shape[0], products[0].shape[1] // 2
+            shape = sources.shape[0], inner
             flow = (
-                _multiply(rows, down_t, offs)
+                _back(rows, down_t, recipe, inner, offs)
                 if passes_down
                 else grad.new_zeros(shape, dtype=bfloat16)
             )
@@ -167,7 +175,9 @@ class Float8Experts(torch.autograd.Function):
             grad_down = _gradient(ctx.forms[1], grads_t, hidden_t, ends)
         del grads_t, hidden_t
         if needs_tokens:
-            grad_tokens = _combine(_multiply(grad_pre, gate_up_t, offs, ctx.dtype), positions)
+            grad_tokens = _combine(
+                _back(grad_pre, gate_up_t, recipe, grad.shape[1], offs, ctx.dtype), positions
+            )
         del grad_pre, gate_up_t
         if needs_gate_up:
             tokens_t = _of_choices(tokens, sources, offs, has_blocks=has_blocks, straight=False)[3:]
