@@ -2,7 +2,7 @@
 #pragma once
 
 #include "launcher/quantize_tiles.cuh"
-#include "launcher/runs.cuh"
+#include "launcher/rows.cuh"
 
 namespace tc {
 
@@ -16,8 +16,65 @@ __device__ __forceinline__ T* pinned(T* address) {
   return address;
 }
 
+// The bits of the lane whose number differs by these.
+__device__ __forceinline__ uint32_t exchanged(uint32_t bits, int distance) {
+  return bit_cast<uint32_t>(__shfl_xor_sync(~0u, bit_cast<float>(bits), distance));
+}
+
+// A strip of each of eight rows from `top` on. Those past the first `count` are zeros.
+template <class T>
+__device__ __forceinline__ void load_patch(Strip<T> (&patch)[kStripLength],
+                                           const TcQuantizeGroupsArgs& args, bool is_packed,
+                                           unsigned group, int top, int column, int count) {
+  const TcMatrix& source = args.source;
+  const T* first = pinned(Place{group, 0, column}.in<const T>(source));
+  // All indices are asked for before the first is needed. As unsigned, a bad one is too large.
+  unsigned rows[kStripLength];
+#pragma unroll
+  for (int i = 0; i < kStripLength; ++i) rows[i] = i < count ? top + i : ~0u;
+  if (args.index.data) {
+    const unsigned* index = &element<unsigned>(args.index, top);
+#pragma unroll
+    for (int i = 0; i < kStripLength; ++i, index += args.index.column_stride) {
+      index = pinned(index);
+      if (i < count) rows[i] = *index;
+    }
+  }
+  const auto for_each_row = [&](auto read) {
+#pragma unroll
+    for (int i = 0; i < kStripLength; ++i) {
+      patch[i] = {};
+      if (rows[i] < unsigned(args.source_rows)) patch[i] = read(rows[i]);
+    }
+  };
+  if (is_packed) {
+    const unsigned stride = source.row_stride;
+    for_each_row([&](unsigned row) { return load_whole<false>(first + uint64_t{row} * stride); });
+  } else {
+    for_each_row([&](unsigned row) {
+      return gather_strip(first + row * source.row_stride, source.column_stride, kStripLength);
+    });
+  }
+}
+
+// The first `count` strips, which are whole and aligned.
+__device__ __forceinline__ void store_bytes(const uint2 (&strips)[kStripLength], uint8_t* first,
+                                            int64_t step, int count) {
+#pragma unroll
+  for (int i = 0; i < kStripLength; ++i, first += step) {
+    first = pinned(first);
+    if (i < count) store_aligned(first, strips[i]);
+  }
+}
+
+__host__ __device__ inline bool has_whole_lines(const TcQuantizeGroupsArgs& args) {
+  return args.straight.sharing == TC_WHOLE_ROW || args.transposed.sharing == TC_WHOLE_COLUMN;
+}
+
 // Cuts the groups into blocks of rows, and zeroes the maxima. Each CUDA block scans `offs` for
 // itself, a thread to each group, so none waits for another.
+// An entry has a block's group, its rows, and the group's first block. For whole lines it is a
+// group's, and starts with the number of its blocks. Spare blocks form one more group.
 struct ListBlocks {
   static constexpr int kMostThreads = 1024, kBlocksPerSm = 1;
   static constexpr int kMostBlocks = 64;
@@ -52,6 +109,15 @@ struct ListBlocks {
     block_scan<Sum>(ceil_div(length, kTileEdge), thread, shared.blocks, shared.of_warps);
     if (worker < groups) element<int32_t>(args.ends, worker) = shared.blocks[worker];
 
+    if (has_whole_lines(args)) {
+      for (unsigned group = worker; group <= groups; group += workers) {
+        const uint32_t start = before(shared.rows, group), first = before(shared.blocks, group);
+        const uint32_t count = (group < groups ? shared.blocks[group] : args.blocks) - first;
+        const uint32_t end = group < groups ? shared.rows[group] : start;
+        store_aligned(args.table + group, uint4{count, start, end, first});
+      }
+      return;
+    }
     for (unsigned number = worker; number < args.blocks; number += workers) {
       // The first group that ends after it, or else one past the last.
       unsigned group = 0;
@@ -88,7 +154,10 @@ struct GroupTile {
   __device__ __forceinline__ GroupTile(const TcQuantizeGroupsArgs& args, unsigned index) {
     const auto inside = [](int left) { return left < kTileEdge ? left : kTileEdge; };
     const unsigned tiles_across = ceil_div(args.n, kTileEdge);
-    number = index / tiles_across, across = index % tiles_across;
+    const unsigned band = args.band, in_band = band * unsigned(args.blocks);
+    const unsigned left = index / in_band * band, within = index % in_band;
+    const unsigned width = tiles_across - left < band ? tiles_across - left : band;
+    number = within / width, across = left + within % width;
     columns = inside(args.n - column());
     if (args.offs.data) {
       const uint4 entry = *reinterpret_cast<const uint4*>(args.table + number);
@@ -169,16 +238,16 @@ struct TileForms {
       read_factors(0, seat.down);
       round_strips<TC_E4M3>(strips, [&](int i, int j) { return patch[i][j] * factors[i]; });
       const Place place{tile.group, tile.row + down, column + across};
-      store(strips, place.in<uint8_t>(straight.values), straight.values.row_stride,
-            tile.rows - down);
+      store_bytes(strips, place.in<uint8_t>(straight.values), straight.values.row_stride,
+                  tile.rows - down);
     }
     if (transposed.scales.data == nullptr) return;
     __syncthreads();
     if (across >= tile.turned_rows) return;
     shared.turned.get(strips, seat);
     const Place place{tile.group, tile.turned_row + across, column + down};
-    store(strips, place.in<uint8_t>(transposed.values), transposed.values.column_stride,
-          tile.columns - down);
+    store_bytes(strips, place.in<uint8_t>(transposed.values), transposed.values.column_stride,
+                tile.columns - down);
   }
 
   __device__ __forceinline__ bool is_second() const { return thread >= kTileEdge; }
@@ -217,15 +286,6 @@ struct TileForms {
       scales[other] = scale_for(TC_E4M3, maxima[other]);
     }
     return scale;
-  }
-
-  static __device__ __forceinline__ void store(const uint2 (&strips)[kStripLength], uint8_t* first,
-                                               int64_t step, int count) {
-#pragma unroll
-    for (int i = 0; i < kStripLength; ++i, first += step) {
-      first = pinned(first);
-      if (i < count) store_aligned(first, strips[i]);
-    }
   }
 };
 

@@ -1,7 +1,6 @@
 // The forward gate of FP8 experts: it quantizes the hidden values, and the products that are saved.
 #include "launcher/experts_gate.cuh"
-#include "launcher/rounding.cuh"
-#include "launcher/runs.cuh"
+#include "launcher/group_tiles.cuh"
 
 namespace tc {
 
@@ -60,8 +59,7 @@ struct QuantizeGate {
     Magnitude maximum = strip.maximum();
 #pragma unroll
     for (int distance = kPatchesAcross / 2; distance > 0; distance /= 2) {
-      const float other = __shfl_xor_sync(~0u, bit_cast<float>(maximum), distance);
-      maximum = larger(maximum, bit_cast<Magnitude>(other));
+      maximum = larger(maximum, exchanged(maximum, distance));
     }
     return maximum;
   }

@@ -1,8 +1,7 @@
 // Quantizes the operands of FP8 experts that are wanted transposed: their weights, the rows that
 // are gathered for them, and the gradient of their gate.
 #include "launcher/experts_gate.cuh"
-#include "launcher/group_tiles.cuh"
-#include "launcher/rows.cuh"
+#include "launcher/group_lines.cuh"
 
 namespace tc {
 
@@ -25,49 +24,16 @@ struct QuantizeGroupRows {
       // Each pass starts with the data that was touched last, which is still in L2.
       const GroupTile tile(args, kIsFirstPass ? tiles - 1 - block : block);
       if (kIsFirstPass && !tile.is_in_group) return;
-      Strip<T> patch[kStripLength] = {};
-      load(patch, tile, Seat(thread));
+      const Seat seat(thread);
+      Strip<T> patch[kStripLength];
+      load_patch(patch, args, is_packed, tile.group, tile.row + seat.down * kStripLength,
+                 tile.column() + seat.across * kStripLength, tile.strips(seat));
       const TileForms<T> forms{patch, tile, args.straight, args.transposed, 0, thread};
       if constexpr (kIsFirstPass) {
         forms.raise_maxima(shared.maxima);
       } else {
         forms.write(args.groups, shared);
       }
-    }
-  }
-
- private:
-  __device__ __forceinline__ void load(Strip<T> (&patch)[kStripLength], const GroupTile& tile,
-                                       Seat seat) const {
-    const TcMatrix& source = args.source;
-    const T* first = Place{tile.group, 0, tile.column() + seat.across * kStripLength}.in<T>(source);
-    const int top = tile.row + seat.down * kStripLength, count = tile.strips(seat);
-    // All indices are asked for before the first is needed. As unsigned, a bad one is too large.
-    unsigned rows[kStripLength];
-#pragma unroll
-    for (int i = 0; i < kStripLength; ++i) rows[i] = i < count ? top + i : ~0u;
-    if (args.index.data) {
-      const unsigned* index = &element<unsigned>(args.index, top);
-#pragma unroll
-      for (int i = 0; i < kStripLength; ++i, index += args.index.column_stride) {
-        index = pinned(index);
-        if (i < count) rows[i] = *index;
-      }
-    }
-    const auto for_each_row = [&](auto read) {
-#pragma unroll
-      for (int i = 0; i < kStripLength; ++i) {
-        if (rows[i] < unsigned(args.source_rows)) patch[i] = read(rows[i]);
-      }
-    };
-    if (is_packed) {
-      const T* base = pinned(first);
-      const unsigned stride = source.row_stride;
-      for_each_row([&](unsigned row) { return load_whole<false>(base + uint64_t{row} * stride); });
-    } else {
-      for_each_row([&](unsigned row) {
-        return gather_strip(first + row * source.row_stride, source.column_stride, kStripLength);
-      });
     }
   }
 };
@@ -189,24 +155,28 @@ struct QuantizeGateGradient {
 template <class FirstPass, class LastPass, class Extra>
 int launch_passes(const TcQuantizeGroupsArgs& args, Extra extra) {
   const int64_t tiles = args.blocks * ceil_div(args.n, kTileEdge);
-  int status = ListBlocks::launch(args);
-  if (status == TC_SUCCESS && args.maxima_words) {
-    status = launch_blocks(args.header, FirstPass{args, unsigned(tiles), extra}, tiles);
-  }
+  const int status = launch_blocks(args.header, FirstPass{args, unsigned(tiles), extra},
+                                   args.maxima_words ? tiles : 0);
   if (status != TC_SUCCESS) return status;
   return launch_blocks(args.header, LastPass{args, unsigned(tiles), extra}, tiles);
 }
 
 static int quantize_groups(const TcQuantizeGroupsArgs& args) {
+  // Leaves an int room to step past the end.
+  constexpr int64_t kLongest = 1 << 30;
   const bool is_ragged = args.offs.data != nullptr;
   const int64_t longest = std::max({is_ragged ? args.blocks * kTileEdge : args.m, 2 * args.n,
                                     args.source_rows});
-  if (args.n % kStripLength || longest > INT32_MAX ||
+  if (args.n % kStripLength || longest > kLongest || args.band < 1 ||
       (is_ragged ? args.groups > ListBlocks::kMostThreads : args.m % kStripLength)) {
     return TC_REFUSED;
   }
+  const bool is_readable = args.activation
+                               ? is_packed(args.source, TC_BF16) && is_packed(args.saved, TC_S8)
+                               : args.index.data == nullptr || args.index.dtype == TC_S32;
+  if (!is_readable) return TC_REFUSED;
+  if (const int status = ListBlocks::launch(args)) return status;
   if (args.activation) {
-    if (!is_packed(args.source, TC_BF16) || !is_packed(args.saved, TC_S8)) return TC_REFUSED;
     return with_gate(args.activation, [&](auto gates) {
       using Gate = decltype(gates);
       return launch_passes<QuantizeGateGradient<Gate, true>, QuantizeGateGradient<Gate, false>>(
@@ -214,11 +184,13 @@ static int quantize_groups(const TcQuantizeGroupsArgs& args) {
     });
   }
   int status = TC_REFUSED;
-  if (args.index.data && args.index.dtype != TC_S32) return status;
   with_type<float>(args.source.dtype, [&](auto type) {
     using T = decltype(type);
-    status = launch_passes<QuantizeGroupRows<T, true>, QuantizeGroupRows<T, false>>(
-        args, is_packed(args.source, args.source.dtype));
+    const bool packed = is_packed(args.source, args.source.dtype);
+    status = has_whole_lines(args)
+                 ? QuantizeGroupLines<T>::launch(args, packed)
+                 : launch_passes<QuantizeGroupRows<T, true>, QuantizeGroupRows<T, false>>(
+                       args, packed);
   });
   return status;
 }

@@ -10,6 +10,7 @@ enum TcSharing {
   TC_TILE_COLUMN,  // A column of a tile.
   TC_TILE,
   TC_WHOLE_ROW,  // Of at most 128 KiB, and with no `transposed` result.
+  TC_WHOLE_COLUMN,  // Of a group, in TcQuantizeGroupsArgs.
 };
 
 // Both matrices have the source's axes. Absent if `scales` is.
@@ -241,11 +242,14 @@ struct TcQuantizeGateArgs {
 // rows for every block, padded with zeros, and `ends` gets each group's end in blocks.
 // A result with `maxima` has a scale for each whole row, or for each column of each group. Those
 // maxima lie as its scales do, within the words at `maxima` here, which need no zeroing.
+// Results that share by whole rows and columns have the same scales with no such pass. There a row
+// may have any length, but only without `offs`.
 struct TcQuantizeGroupsArgs {
   static constexpr int32_t kKind = TC_KIND_QUANTIZE_GROUPS;
   TcHeader header;
   int64_t groups, m, n;
   int64_t blocks;  // With `offs`, m / 128 + groups + 1, which is enough for any routing.
+  int64_t band;    // All blocks go through so many tiles of columns before the next.
   TcMatrix offs, ends;
   TcGroupEntry* table;  // Room for an entry for each block.
   void* maxima;

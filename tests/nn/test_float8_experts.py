@@ -180,7 +180,9 @@ def test_its_plans_give_the_references_values(precision, monkeypatch):
     assert_close(results, expected)
     products = [plan for plan in gpu.plans if plan.kernel]
     assert ["e4m3" in plan.kernel for plan in products] == [True] * 6
-    assert [plan.copies for plan in products] == [("a", "scale_a"), *[()] * 5]
+    # Only gathered rows are copied.
+    assert {plan.copies for plan in products} == {("a", "scale_a"), ()}
+    assert sum(bool(plan.copies) for plan in products) == 1 + (precision == "fp8")
 
 
 def test_the_backend_gives_the_same_bits_from_one_graph(precision):

@@ -1,11 +1,14 @@
 """Tests of the entries that quantize FP8 experts' operands, for a subclass to run on a device."""
 
+from itertools import product
+
 import pytest
 import torch
 
 from tests.support.quantized_kernels import SOURCES
 from tests.support.row_kernels import indices, layouts
 from torch_cutlass.catalog.epilogues.activations import FORMULAS
+from torch_cutlass.planner.launcher import group_quantizing
 
 # The ends of the groups, and the number of rows.
 ROUTINGS = {
@@ -41,9 +44,10 @@ class ExpertsKernels:
             assert (result - value).double().norm() <= 0.004 * value.double().norm()
         return results
 
-    @RECIPES
+    @pytest.mark.parametrize(("has_blocks", "cached"), [(True, 0), (False, 0), (False, 1 << 20)])
     @pytest.mark.parametrize("dtype", SOURCES, ids=str)
-    def test_quantizes_each_experts_weight(self, dtype, has_blocks):
+    def test_quantizes_each_experts_weight(self, dtype, has_blocks, cached, monkeypatch):
+        monkeypatch.setattr(group_quantizing, "CACHED_BYTES", cached)
         weights = varied(3, 144, 272, dtype=dtype)
         weights[1, 5], weights[2, 130, 3], weights[2, 7, 200] = 0, torch.inf, torch.nan
         both = {"has_blocks": has_blocks, "straight": True, "transposed": True}
@@ -53,11 +57,25 @@ class ExpertsKernels:
             part = weights[:2, :16].mT
             self.check_forms("_quantize_experts", weights=part, **both | {form: False})
 
+    @pytest.mark.parametrize("shape", [(2064, 48), (16, 4112), (48, 1024)], ids=str)
+    def test_quantizes_lines_that_are_longer_than_the_registers(self, shape):
+        forms = {"has_blocks": False, "straight": True, "transposed": True}
+        weights = varied(2, *shape, dtype=torch.bfloat16)
+        self.check_forms("_quantize_experts", weights=weights, **forms)
+
+    def test_quantizes_groups_that_are_longer_than_the_registers(self):
+        offs = torch.tensor([1024, 1030, 3100], dtype=torch.int32)
+        given = {"index": indices(900, 4500, dtype=torch.int32), "offs": offs, "straight": False}
+        x = varied(900, 48, dtype=torch.bfloat16)
+        self.check_forms("_quantize_choices", x=x, has_blocks=False, **given)
+
     @RECIPES
     @pytest.mark.parametrize("routing", ROUTINGS)
-    def test_quantizes_gathered_rows_group_by_group(self, routing, has_blocks):
+    def test_quantizes_gathered_rows_group_by_group(self, routing, has_blocks, monkeypatch):
+        """Its three tiles of columns go in bands of two."""
+        monkeypatch.setattr(group_quantizing, "CACHED_BYTES", 2 * 50 * 128 * 2)
         ends, rows = ROUTINGS[routing]
-        x = varied(50, 144, dtype=torch.bfloat16)
+        x = varied(50, 272, dtype=torch.bfloat16)
         x[3], x[4, 130] = 0, -torch.inf
         given = {"index": indices(50, rows, dtype=torch.int32), "has_blocks": has_blocks}
         given["offs"] = torch.tensor(ends, dtype=torch.int32)
@@ -67,15 +85,16 @@ class ExpertsKernels:
     @pytest.mark.parametrize("dtype", SOURCES, ids=str)
     def test_quantizes_gathered_rows_in_any_layout(self, dtype):
         x, offs = varied(9, 16, dtype=dtype), torch.tensor([5, 0, 20], dtype=torch.int32)[::2]
-        given = {"index": indices(9, 40, dtype=torch.int32)[::2], "offs": offs, "straight": True}
-        for each in (*layouts(x), x[:1, :1].expand(9, 16)):
-            self.check_forms("_quantize_choices", x=each, has_blocks=False, **given)
+        given = {"index": indices(9, 40, dtype=torch.int32)[::2], "offs": offs, "has_blocks": False}
+        for each, straight in product((*layouts(x), x[:1, :1].expand(9, 16)), (False, True)):
+            self.check_forms("_quantize_choices", x=each, straight=straight, **given)
 
     def test_lists_the_blocks_of_the_most_groups(self):
         offs = torch.arange(1024, dtype=torch.int32) * 2 // 3
         given = {"index": indices(9, 700, dtype=torch.int32), "offs": offs, "straight": False}
         x = varied(9, 16, dtype=torch.bfloat16)
-        self.check_forms("_quantize_choices", x=x, has_blocks=True, **given)
+        for has_blocks in (True, False) if self.device == "cuda" else (True,):  # The host is slow.
+            self.check_forms("_quantize_choices", x=x, has_blocks=has_blocks, **given)
 
     def check_gate(self, routing, n, activation, has_blocks, spoil=False, **wanted):
         (ends, rows), is_exact = ROUTINGS[routing], activation == "relu"

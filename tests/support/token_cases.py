@@ -145,7 +145,7 @@ def token_cases(n, k):
         ),
         "fp8 choices": (
             "_quantize_choices",
-            {"has_blocks": False, "straight": True},
+            {"has_blocks": False, "straight": False},
             lambda t: (empty(t + 1, k), empty(t, dtype=torch.int32), offs),
         ),
         "fp8 experts' gate": (

@@ -1,7 +1,7 @@
 """The forward and backward passes of FP8 experts, as one node.
 
 It saves the tokens as they came, each choice's two products in 8 bits, and the transposed weights
-in FP8. The products round the gate are bf16 whatever the tokens are, as they are quantized at once.
+in FP8. What the gate reads is bf16 whatever the tokens are, since it is quantized at once.
 """
 
 from collections.abc import Sequence
@@ -140,20 +140,18 @@ class Float8Experts(torch.autograd.Function):
         (activation, recipe), passes_down = ctx.gate, down_t[0] is not None
         has_blocks, inner = recipe == "block", products[0].shape[1] // 2
 
-        if not needs_down:
-            rows = of_tokens(grad, recipe, STRAIGHT).straight
-            flow, grads_t = _back(rows, down_t, recipe, inner, offs, index=sources), None
+        # With block scales one read of the gathered rows gives both forms.
+        is_gathered = has_blocks and needs_down and passes_down
+        parts = needs_down and _of_choices(
+            grad, sources, offs, has_blocks=has_blocks, straight=is_gathered
+        )
+        rows, grads_t = None, parts and parts[3:]
+        if passes_down:
+            rows = parts[1:3] if is_gathered else of_tokens(grad, recipe, STRAIGHT).straight
+            flow = _back(rows, down_t, recipe, inner, offs, index=None if is_gathered else sources)
         else:
-            parts = _of_choices(grad, sources, offs, has_blocks=has_blocks, straight=passes_down)
-            rows, grads_t = parts[1:3], parts[3:]
-            shape = sources.shape[0], inner
-            flow = (
-                _back(rows, down_t, recipe, inner, offs)
-                if passes_down
-                else grad.new_zeros(shape, dtype=bfloat16)
-            )
-            del parts
-        del rows, down_t
+            flow = grad.new_zeros((sources.shape[0], inner), dtype=bfloat16)
+        del parts, rows, down_t
 
         check_storage("nn.Experts", weights=weights)
         ends, *parts, dots = _of_gate_grad(

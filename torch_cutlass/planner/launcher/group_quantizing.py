@@ -8,18 +8,21 @@ from math import prod
 from ...catalog import abi
 from ...catalog.dtypes import DTYPES
 from ...catalog.epilogues.activations import CODES
+from ...catalog.quantized import SCALE_BLOCK
 from ..gemm.encoding import Writer
 from ..gpus import Gpu
 from ..matrices import Matrix, Need, matrix_of
 from ..plan import QUANTIZE_GATE, QUANTIZE_GROUPS, Buffer, Plan, PlanError
 from ..standalone import LauncherProblem
-from ..tracing import most
+from ..tracing import least, most
 from ..views import View, packed_strides
 from . import group_forms
 from .group_forms import ABSENT, Layout, blocks_in, most_blocks
 
 MAXIMA, TABLE = "maxima", "table"
 STRIP_LENGTH = 8
+# What is taken to stay in L2 until it is read again, beside what is written meanwhile.
+CACHED_BYTES = 16 << 20
 
 
 class _Results:
@@ -28,7 +31,7 @@ class _Results:
     def __init__(self, writer: Writer) -> None:
         self._writer = writer
         self.buffers: list[Buffer] = []
-        self.maxima_words = 0
+        self._maxima: list[int] = []
 
     def add(self, layout: Layout) -> Matrix:
         strides = layout.strides or packed_strides(layout.shape)
@@ -55,15 +58,15 @@ class _Results:
         # A scale repeats along an axis of size 1.
         writer.set(part.scales, row_stride=scales.strides[1], column_stride=scales.strides[2])
         if has_maxima:
-            writer.set(part, maxima=self.maxima_words * DTYPES["s32"].bytes)
+            writer.set(part, maxima=sum(self._maxima) * DTYPES["s32"].bytes)
             writer.relocate(part, "maxima", MAXIMA)
-            self.maxima_words += prod(layouts[1].shape)
+            self._maxima.append(prod(layouts[1].shape))
 
-    def plan_groups(self, *workspace: Buffer, has_maxima: bool) -> Plan:
+    def plan_groups(self, *workspace: Buffer) -> Plan:
         writer = self._writer
-        if has_maxima:
-            workspace += (Buffer.packed(MAXIMA, DTYPES["s32"], (self.maxima_words,)),)
-            writer.set(writer.arguments, maxima_words=self.maxima_words)
+        if self._maxima:
+            workspace += (Buffer.packed(MAXIMA, DTYPES["s32"], (words := sum(self._maxima),)),)
+            writer.set(writer.arguments, maxima_words=words)
             writer.relocate(writer.arguments, "maxima", MAXIMA)
         return Plan(tuple(self.buffers), workspace, (writer.step(QUANTIZE_GROUPS),))
 
@@ -89,16 +92,19 @@ class ExpertQuantization(LauncherProblem):
     def plan(self, gpu: Gpu) -> Plan:
         (groups, m, n), has_blocks = self.weights.shape, self.has_blocks
         sizes = {"groups": groups, "m": m, "n": n, "blocks": groups * blocks_in(m)}
-        writer = Writer(abi.QuantizeGroupsArgs, source_rows=m, **sizes)
+        writer = Writer(abi.QuantizeGroupsArgs, source_rows=m, band=blocks_in(n), **sizes)
         writer.matrices({"source": matrix_of(self.weights)})
         results, arguments = _Results(writer), writer.arguments
+        has_maxima = not has_blocks and m * n * self.weights.dtype.bytes > CACHED_BYTES
+        sharings = (
+            (abi.TILE_ROW, abi.TILE_COLUMN) if has_maxima else (abi.WHOLE_ROW, abi.WHOLE_COLUMN)
+        )
+        by_rows, by_columns = (abi.TILE, abi.TILE) if has_blocks else sharings
         layouts = group_forms.of_weights(groups, m, n, has_blocks) if self.straight else ABSENT
-        sharing = abi.TILE if has_blocks else abi.TILE_ROW
-        results.form(arguments.straight, layouts, sharing, not has_blocks)
+        results.form(arguments.straight, layouts, by_rows, has_maxima)
         layouts = group_forms.of_weights(groups, n, m, has_blocks) if self.transposed else ABSENT
-        sharing = abi.TILE if has_blocks else abi.TILE_COLUMN
-        results.form(arguments.transposed, layouts, sharing, not has_blocks, is_transposed=True)
-        return results.plan_groups(has_maxima=not has_blocks and (self.straight or self.transposed))
+        results.form(arguments.transposed, layouts, by_columns, has_maxima, is_transposed=True)
+        return results.plan_groups()
 
 
 @dataclass(frozen=True)
@@ -142,15 +148,21 @@ class ChoiceQuantization(LauncherProblem):
             {"offs": matrix_of(self.offs), "ends": results.add(Layout((groups,), "s32"))}
         )
         writer.relocate(arguments, "table", TABLE)
+        # Several groups gather each row, so they take turns at as many columns as L2 holds.
+        cached = CACHED_BYTES // (most(1, rows) * SCALE_BLOCK * source.dtype.bytes)
+        writer.set(arguments, band=blocks_in(n) if gate else least(blocks_in(n), most(1, cached)))
+        takes_whole_columns = not (has_blocks or gate or self.straight)
+        sharing = abi.WHOLE_COLUMN if takes_whole_columns else abi.TILE_COLUMN
+        has_maxima = not (has_blocks or takes_whole_columns)
 
         def add_transposed(part: Structure, columns: int, is_wanted: bool) -> None:
             layouts = (
                 group_forms.transposed(m, columns, groups, has_blocks) if is_wanted else ABSENT
             )
-            results.form(part, layouts, abi.TILE_COLUMN, not has_blocks, is_transposed=True)
+            results.form(part, layouts, sharing, has_maxima, is_transposed=True)
 
         layouts = group_forms.straight(m, width, has_blocks, most) if self.straight else ABSENT
-        results.form(arguments.straight, layouts, abi.TILE_ROW, not has_blocks)
+        results.form(arguments.straight, layouts, abi.TILE_ROW, has_maxima)
         add_transposed(arguments.transposed, width, self.transposed)
         if gate:
             add_transposed(arguments.hidden, n, gate.wants_hidden)
@@ -159,8 +171,7 @@ class ChoiceQuantization(LauncherProblem):
             writer.matrices({"saved_scales": matrix_of(gate.saved_scales)})
             writer.matrices({"dots": results.add(Layout((m, blocks_in(n)), "f32"))})
         table = Buffer.packed(TABLE, DTYPES["u8"], (blocks * abi.GROUP_ENTRY_BYTES,))
-        has_forms = self.straight or self.transposed or bool(gate and gate.wants_hidden)
-        return results.plan_groups(table, has_maxima=has_forms and not has_blocks)
+        return results.plan_groups(table)
 
 
 @dataclass(frozen=True)
