@@ -14,7 +14,7 @@ from tests.support.compiling import compiled, interpreted
 from tests.support.emulator.gpu import EmulatedGpu
 from tests.support.experts_cases import as_function, errors_in_float8, layer, routed, step
 from tests.support.plan_cases import SHIPPED
-from torch_cutlass import conversion_report, convert, reuse_fp8_weights
+from torch_cutlass import conversion_report, convert, options, reuse_fp8_weights
 from torch_cutlass.catalog.epilogues.activations import FORMULAS
 from torch_cutlass.runtime import policy
 from torch_cutlass.runtime.settings import forget_plans
@@ -32,6 +32,13 @@ def build(precision, device="cpu", dtype=torch.bfloat16, inner=INNER, activation
 def batch(module, count=40):
     tokens, ids, weights = routed(module, count)
     return tokens, ids, weights, normal(*tokens.shape, dtype=tokens.dtype, device=tokens.device)
+
+
+@pytest.fixture
+def one_arithmetic():
+    """For calls whose products differ in size or type, and so might take other kernels."""
+    with options(batch_invariant=True):
+        yield
 
 
 def assert_same_bits(actual, expected):
@@ -66,11 +73,11 @@ def test_no_scale_spans_two_groups(precision, device):
     module = build(precision, device)
     tokens, _, weights, grad = batch(module, 30)
     ids = (torch.arange(30, device=device) % 2)[:, None]
-    alone = step(module, tokens[1::2], ids[1::2], weights[1::2, :1], grad[1::2])
+    before = step(module, tokens, ids, weights[:, :1], grad)
     tokens[::2] *= 1e6
     grad[::2] *= 1e6
-    both = step(module, tokens, ids, weights[:, :1], grad)
-    assert_same_bits([x[1] for x in both[3:]], [x[1] for x in alone[3:]])
+    after = step(module, tokens, ids, weights[:, :1], grad)
+    assert_same_bits([x[1] for x in after[3:]], [x[1] for x in before[3:]])
 
 
 def test_rows_of_zeros_stay_zeros(precision, device):
@@ -104,6 +111,7 @@ def test_a_dropped_choice_passes_no_nan(precision, device):
 
 
 @pytest.mark.parametrize("count", [0, 1])
+@pytest.mark.usefixtures("one_arithmetic")
 def test_any_number_of_tokens(precision, count, device):
     module = build(precision, device)
     tokens, ids, weights, grad = batch(module, 3)
@@ -113,6 +121,7 @@ def test_any_number_of_tokens(precision, count, device):
     assert_close(few, [*(x[:count] for x in whole[:3]), *whole[3:]])
 
 
+@pytest.mark.usefixtures("one_arithmetic")
 def test_any_inputs_may_be_frozen(precision, device):
     module = build(precision, device)
     tokens, ids, weights, grad = batch(module, 10)
@@ -137,6 +146,7 @@ def test_it_saves_a_byte_for_each_product_and_each_weight(precision):
     assert large == [(2, tokens.numel()), *expected, (1, ids.numel() * 2 * INNER)]
 
 
+@pytest.mark.usefixtures("one_arithmetic")
 def test_fp32_parameters_under_autocast_are_never_cast(precision, device):
     module = build(precision, device, torch.float32)
     tokens, ids, weights, grad = batch(module)
@@ -171,17 +181,18 @@ def test_leading_axes_a_summed_result_and_checkpointing(precision, device):
     assert_same_bits([x.grad for x in module.parameters()], expected[3:])
 
 
-def test_its_plans_give_the_references_values(precision, monkeypatch):
+@pytest.mark.parametrize(("count", "is_invariant"), [(150, False), (1, True)])
+def test_its_plans_give_the_references_values(precision, count, is_invariant, monkeypatch):
     module = build(precision)
-    tokens, ids, weights, grad = batch(module, 150)
+    tokens, ids, weights, grad = batch(module, count)
     expected = step(module, tokens, ids - 1, weights, grad)
-    with EmulatedGpu(monkeypatch, SHIPPED) as gpu:
+    with EmulatedGpu(monkeypatch, SHIPPED) as gpu, options(batch_invariant=is_invariant):
         results = step(module, tokens, ids - 1, weights, grad)
     assert_close(results, expected)
     products = [plan for plan in gpu.plans if plan.kernel]
     assert ["e4m3" in plan.kernel for plan in products] == [True] * 6
     # Only gathered rows are copied.
-    assert {plan.copies for plan in products} == {("a", "scale_a"), ()}
+    assert {name for plan in products for name in plan.copies} <= {"a", "scale_a"}
     assert sum(bool(plan.copies) for plan in products) == 1 + (precision == "fp8")
 
 

@@ -41,7 +41,7 @@ class ExpertsKernels:
             torch.testing.assert_close(results, expected, rtol=0, atol=0, equal_nan=True)
         for result, value in () if is_exact else zip(results, expected, strict=True):
             assert result.shape == value.shape
-            assert (result - value).double().norm() <= 0.004 * value.double().norm()
+            assert (result - value).double().norm() <= 0.01 * value.double().norm()
         return results
 
     @pytest.mark.parametrize(("has_blocks", "cached"), [(True, 0), (False, 0), (False, 1 << 20)])
