@@ -75,7 +75,7 @@ def assert_as_close_as(peer, ours, name, layers, op, expected):
     if layers:
         assert products
         # The bound is tight enough to catch a weight that is read without its scales.
-        weights = {layer: matrix(model.get_submodule(layer)) for layer in layers}
+        weights = {x: matrix(y) for x in layers if is_linear(y := model.get_submodule(x))}
         codes = {key: x / x.abs().amax(1, keepdim=True) * 7 for key, x in weights.items()}
         assert error(results(with_weights(model, codes), inputs), expected) > 2 * bound
 
@@ -135,10 +135,13 @@ def test_in_fp8(name, precision, device):
     taken = conversion_report(ours).names("fp8")
     assert_the_rest_is_named(ours, model, taken, "kept", "left")
     rows, columns = (128, 128) if "block" in precision else (1, None)
-    weights = {x: through_fp8(matrix(model.get_submodule(x)), rows, columns) for x in taken}
-    peer = copy_on(device, with_weights(model, weights))
+    peer = deepcopy(model)
     for layer in map(peer.get_submodule, taken):
-        layer.register_forward_pre_hook(lambda _, args: through_fp8(args[0], 1, columns))
+        stacked = (y for x in layer.parameters(False) if x.dim() == 3 for y in x.detach())
+        for weight in [matrix(layer)] if is_linear(layer) else stacked:
+            weight.copy_(through_fp8(weight, rows, columns))
+        layer.register_forward_pre_hook(lambda _, x: (through_fp8(x[0], 1, columns), *x[1:]))
+    peer.to(device, torch.bfloat16)
     assert_as_close_as(peer, ours, name, taken, "scaled_gemm", expected)
 
 
