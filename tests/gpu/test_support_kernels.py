@@ -3,26 +3,12 @@
 import pytest
 import torch
 
-from tests.support.adapter_kernels import AdapterKernels
-from tests.support.microscaled_kernels import MicroscaledKernels
-from tests.support.norm_kernels import NormKernels
-from tests.support.quantized_kernels import NarrowKernels
-from tests.support.row_kernels import RowKernels
-from tests.support.softmax_kernels import SoftmaxKernels
-from tests.support.support_kernels import SupportKernels
+from tests.support.launcher_kernels import LauncherKernels
 from torch_cutlass.runtime.devices import describe
 from torch_cutlass.runtime.launcher import installed_launcher
 
 
-class TestOnTheGpu(
-    SupportKernels,
-    NarrowKernels,
-    MicroscaledKernels,
-    RowKernels,
-    NormKernels,
-    SoftmaxKernels,
-    AdapterKernels,
-):
+class TestOnTheGpu(LauncherKernels):
     device = "cuda"
 
     @pytest.fixture(autouse=True)

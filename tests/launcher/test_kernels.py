@@ -2,14 +2,8 @@
 
 import pytest
 
-from tests.support.adapter_kernels import AdapterKernels
 from tests.support.host_library import compiled_for_the_host
-from tests.support.microscaled_kernels import MicroscaledKernels
-from tests.support.norm_kernels import NormKernels
-from tests.support.quantized_kernels import NarrowKernels
-from tests.support.row_kernels import RowKernels
-from tests.support.softmax_kernels import SoftmaxKernels
-from tests.support.support_kernels import SupportKernels
+from tests.support.launcher_kernels import LauncherKernels
 from torch_cutlass.catalog.operations import shipped_finishes
 from torch_cutlass.codegen.emit_epilogue import finish_source
 from torch_cutlass.planner.plan import FINISH, LAUNCHER_ENTRIES
@@ -22,15 +16,7 @@ def host_library(tmp_path_factory):
     return compiled_for_the_host(source, tmp_path_factory.mktemp("host_cuda"))
 
 
-class TestOnTheHost(
-    SupportKernels,
-    NarrowKernels,
-    MicroscaledKernels,
-    RowKernels,
-    NormKernels,
-    SoftmaxKernels,
-    AdapterKernels,
-):
+class TestOnTheHost(LauncherKernels):
     device = "cpu"
 
     @pytest.fixture(autouse=True)
