@@ -19,7 +19,6 @@ from ...compat import (
     hidden_from_dynamo,
     is_transformed,
 )
-from ...runtime.options import is_batch_invariant
 from ..dense.linear import linear
 from ..dispatch.activations import ACTIVATIONS
 from ..dispatch.autocast import autocast_of, lowered
@@ -96,13 +95,7 @@ def feed_forward(
 
 
 def merging_pays(x: Tensor, projections: Sequence[Projection]) -> bool:
-    """Whether `project_merged`, which copies the weights, is faster than `project` for each."""
-    if hasattr(x, "placements"):  # Sharded weights do not lie side by side.
-        return False
-    if is_compiling():  # One graph serves every number of tokens.
-        return is_grad_enabled()
-    if is_batch_invariant():
-        return False
+    """Whether `project_merged`, which copies the weights, trains faster than `project` for each."""
     if has_master(projections[0].weight):  # The casts are copies in any case.
         return True
     # The copies then move fewer bytes than adding up the input's gradients would.
