@@ -1,7 +1,7 @@
 """Has Inductor write each part of a GEMM's concatenated operand with a kernel of its own.
 
 Left alone, it computes every part under a mask for each element. For the gradients of q, k and v,
-which come through RoPE, that takes over three times as long.
+which come through RoPE, that takes over twice as long.
 """
 
 from typing import Any
