@@ -62,6 +62,8 @@ def scaled_gemm(build: Builder) -> Problem:
         b = b * _scales(build, "scale_b", (k, n), B_BLOCKS, unit)
     if draw.flag("bias", 0.4):
         build.addend("bias", (n,), draw.pick("bias.dtype", RESULTS))
+    if result in RESULTS and draw.flag("c", 0.3):
+        build.addend("c", (m, n), result)
 
     def call(a: Tensor, b: Tensor, **others: Tensor) -> Tensor:
         a, b = (x.view(FP4) if recipe and x.dtype == torch.uint8 else x for x in (a, b))
@@ -69,8 +71,8 @@ def scaled_gemm(build: Builder) -> Problem:
             a, b, **others, activation=activation, out_dtype=result, fast_accum=fast_accum
         )
 
-    def formula(_: Keep, left, right, bias=0, **_stored: Tensor) -> Tensor:
-        return left @ right + bias
+    def formula(_: Keep, left, right, bias=0, c=0, **_stored: Tensor) -> Tensor:
+        return left @ right + bias + c
 
     return build.product(call, formula, arithmetic, (m, n), constants={"left": a, "right": b})
 

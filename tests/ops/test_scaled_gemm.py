@@ -49,6 +49,21 @@ def test_every_result_takes_every_bias(m, recipes, dtypes, device):
         assert_right(Scaled(m, 136, 256, recipes, dtypes), device, bias, out_dtype=out_dtype)
 
 
+@pytest.mark.parametrize("recipes", COMMON_RECIPES, ids="-".join)
+@pytest.mark.parametrize("m", [16, 136], ids=["decode", "large"])
+def test_c_is_added_before_the_result_is_rounded(m, recipes, device):
+    case, bias = Scaled(m, 136, 256, recipes), integers(136, device=device)
+    tensors = case.tensors(device)
+    for dtype in RESULT_DTYPES:
+        c = integers(m, 136, dtype=dtype, device=device) / 4
+        out = scaled_gemm(*tensors, bias, c=c, out_dtype=dtype)
+        assert torch.equal(out.cpu(), (case.product(*tensors) + wide(bias) + wide(c)).to(dtype))
+    with pytest.raises(RuntimeError, match="must have the result's dtype"):
+        scaled_gemm(*tensors, c=c.half())
+    with pytest.raises(RuntimeError, match="that of the result"):
+        scaled_gemm(*tensors, c=c[:1].bfloat16())
+
+
 SIZES = [
     (1, 1, 1),
     (1, 300, 129),

@@ -81,6 +81,11 @@ def token_cases(n, k):
         ),
         "fp8 tensor": ("scaled_gemm", {}, lambda t: (fp8(t, k), w8.T, wide(), wide())),
         "fp8 rows": ("scaled_gemm", {}, lambda t: (fp8(t, k), w8.T, wide(t, 1), wide(1, n))),
+        "fp8 residual": (
+            "scaled_gemm",
+            {},
+            lambda t: (fp8(t, k), w8.T, wide(t, 1), wide(1, n), None, None, empty(t, n)),
+        ),
         "fp8 fast": (
             "scaled_gemm",
             {"fast_accum": True},

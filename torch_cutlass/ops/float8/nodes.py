@@ -29,10 +29,17 @@ class Precision(NamedTuple):
 
 
 def multiply(
-    a: Any, b: Any, dtype: torch.dtype, bias: Tensor | None = None, fast_accum: bool = False
+    a: Any,
+    b: Any,
+    dtype: torch.dtype,
+    bias: Tensor | None = None,
+    fast_accum: bool = False,
+    c: Tensor | None = None,
 ) -> Any:
-    """`a @ b.T + bias`, of two `Operand`s."""
-    tensors = a[0], b[0].mT, a[1], b[1].mT, bias
+    """`a @ b.T + bias + c`, of two `Operand`s. `c` may have leading axes, and sets the dtype."""
+    tensors: tuple[Any, ...] = a[0], b[0].mT, a[1], b[1].mT, bias
+    if c is not None:
+        tensors, dtype = (*tensors, None, _rows(c)), c.dtype
     if dtype is bfloat16 and not fast_accum:  # Keywords cost host time.
         return _scaled_gemm(*tensors)
     return _scaled_gemm(*tensors, out_dtype=dtype, fast_accum=fast_accum)
@@ -62,6 +69,7 @@ class _Stack:
         self.recipe, self.k = recipe, weights[0].shape[1]
         self.x_dtype, self.weight_dtype = x.dtype, weights[0].dtype
         self.sizes = [weight.shape[0] for weight in weights]
+        self.trained = [weight.requires_grad for weight in weights]
         self.is_column_major = is_column_major(weights[0].stride())
 
     def gradients(self, grads: Forms, saved: Sequence[Any], like: Tensor) -> list[Tensor | None]:
@@ -76,18 +84,24 @@ class _Stack:
     def of_input(self, grads: Any, saved: Any, dtype: torch.dtype) -> Any:
         return multiply(grads, saved_weights(saved, self.recipe, self.k, grads[0]), dtype)
 
-    def of_weights(self, grads_t: Any, tokens_t: Any) -> Sequence[Tensor]:
-        if self.is_column_major:  # Autograd keeps that layout with no copy.
-            whole = multiply(tokens_t, grads_t, self.weight_dtype).mT
-        else:
-            whole = multiply(grads_t, tokens_t, self.weight_dtype)
+    def of_weights(self, grads_t: Any, tokens_t: Any) -> Sequence[Tensor | None]:
+        if False in self.trained:
+            parts = zip(self.trained, *(x.split(self.sizes) for x in grads_t), strict=True)
+            return [self._product(own, tokens_t) if trains else None for trains, *own in parts]
+        whole = self._product(grads_t, tokens_t)
         return whole.split_with_sizes(self.sizes) if len(self.sizes) > 1 else (whole,)
+
+    def _product(self, grads_t: Any, tokens_t: Any) -> Any:
+        if self.is_column_major:  # Autograd keeps that layout with no copy.
+            return multiply(tokens_t, grads_t, self.weight_dtype).mT
+        return multiply(grads_t, tokens_t, self.weight_dtype)
 
 
 def _first_product(
     x: Tensor,
     weights: Sequence[Tensor],
     bias: Tensor | None,
+    addend: Tensor | None,
     precision: Precision,
     dtype: torch.dtype,
     saves: bool,
@@ -96,7 +110,7 @@ def _first_product(
     recipe, fast_accum = precision
     tokens = of_tokens(_rows(x), recipe, _wanted(True, saves and any_requires_grad(*weights)))
     whole = quantized_weights(weights, recipe, _wanted(True, saves and x.requires_grad))
-    out = multiply(tokens.straight, whole.straight, dtype, bias, fast_accum)
+    out = multiply(tokens.straight, whole.straight, dtype, bias, fast_accum, addend)
     return out, (*(tokens.transposed or _ABSENT), *(whole.transposed or _ABSENT))
 
 
@@ -120,12 +134,10 @@ def _if_trained(x: Tensor | None) -> torch.dtype | None:
 
 class Float8Projected(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Context, settings: tuple[Any, ...], x: Tensor, bias: Tensor | None, *weights: Tensor
-    ) -> Tensor:
-        precision, dtype = settings
-        with shortcut(x, bias, *weights):
-            rows, saved = _first_product(x, weights, bias, precision, dtype, saves=True)
+    def forward(ctx: Context, settings: tuple[Any, ...], *tensors: Any) -> Tensor:
+        (precision, dtype), (x, bias, addend, *weights) = settings, tensors
+        with shortcut(*tensors):
+            rows, saved = _first_product(x, weights, bias, addend, precision, dtype, saves=True)
             out: Tensor = _like(rows, x)
         ctx.save_for_backward(*saved)
         ctx.settings = precision.recipe, _Stack(x, weights, precision.recipe), _if_trained(bias)
@@ -140,11 +152,15 @@ class Float8Projected(torch.autograd.Function):
             rows = _rows(grad)
             grads = _of_gradient(rows, recipe, saved[2] is not None, saved[0] is not None)
             grad_x, *of_weights = stack.gradients(grads, saved, grad)
-        return None, grad_x, _summed(rows, bias_dtype), *of_weights
+        grad_addend = grad if ctx.needs_input_grad[3] else None
+        return None, grad_x, _summed(rows, bias_dtype), grad_addend, *of_weights
 
 
 class Mlp(NamedTuple):
-    """`addend` joins the first product. With `shows_hidden`, those values are a result too."""
+    """`addend` joins the first product, and `residual` the second.
+
+    With `shows_hidden`, the hidden values are a result too.
+    """
 
     precision: Precision
     dtype: torch.dtype
@@ -158,6 +174,7 @@ class Mlp(NamedTuple):
         bias: Tensor | None,
         addend: Tensor | None,
         down_bias: Tensor | None,
+        residual: Tensor | None,
         down: Tensor,
         *weights: Tensor,
         saves: bool = False,
@@ -166,13 +183,12 @@ class Mlp(NamedTuple):
         precision, dtype, activation, halves, shows_hidden = self
         recipe, fast_accum = precision
         reaches_pre = saves and any_requires_grad(x, bias, addend, *weights)
-        with shortcut(x, bias, addend, down_bias, down, *weights):
-            pre, saved = _first_product(x, weights, bias, precision, dtype, saves)
-            if addend is not None:
-                pre += _rows(addend)
+        with shortcut(x, bias, addend, down_bias, residual, down, *weights):
+            pre, saved = _first_product(x, weights, bias, addend, precision, dtype, saves)
             hidden = of_hidden(pre, activation, halves, recipe, _wanted(True, False, shows_hidden))
             last = quantized_weights((down,), recipe, _wanted(True, reaches_pre))
-            out = _like(multiply(hidden.straight, last.straight, dtype, down_bias, fast_accum), x)
+            out = multiply(hidden.straight, last.straight, dtype, down_bias, fast_accum, residual)
+            out = _like(out, x)
             shown = None if hidden.wide is None else _like(hidden.wide, x)
         return (out, shown), (*saved, *(last.transposed or _ABSENT), pre)
 
@@ -181,7 +197,7 @@ class Float8Mlp(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Context, mlp: Mlp, *tensors: Any) -> tuple[Tensor, Tensor | None]:
         (out, hidden), saved = mlp.run(*tensors, saves=True)
-        x, bias, _, down_bias, down, *weights = tensors
+        x, bias, _, down_bias, _, down, *weights = tensors
         ctx.save_for_backward(*saved)
         ctx.set_materialize_grads(False)
         if hidden is not None and saved[4] is None:
@@ -196,7 +212,7 @@ class Float8Mlp(torch.autograd.Function):
         if is_grad_enabled():
             refuse_second_derivatives()
         saved, (mlp, first, last, bias_dtype, down_bias_dtype) = ctx.saved_tensors, ctx.settings
-        _, _, _, needs_addend, _, needs_down, *_ = ctx.needs_input_grad
+        _, _, _, needs_addend, _, needs_residual, needs_down, *_ = ctx.needs_input_grad
         needs_weights, needs_x, reaches_pre = (saved[i] is not None for i in (0, 2, 4))
         recipe, pre, like = mlp.precision.recipe, saved[6], of_shown if grad is None else grad
         form, needs_down = (mlp.activation, mlp.halves, recipe), needs_down and grad is not None
@@ -219,7 +235,8 @@ class Float8Mlp(torch.autograd.Function):
             if needs_down:
                 hidden_t = hidden_t or of_hidden(pre, *form, TRANSPOSED).transposed
                 (grad_down,) = last.of_weights(grads.transposed, hidden_t)
-        return None, *of_first[:3], grad_down_bias, grad_down, *of_first[3:]
+        of_last = grad_down_bias, grad if needs_residual else None, grad_down
+        return None, *of_first[:3], *of_last, *of_first[3:]
 
 
 _record_projected, _record_mlp = map(single_level_apply, (Float8Projected, Float8Mlp))
@@ -231,14 +248,16 @@ def projected(
     bias: Tensor | None,
     precision: Precision,
     dtype: torch.dtype,
+    addend: Tensor | None = None,
 ) -> Any:
-    """`x @ weight.T + bias`, for (N, K) weights of one dtype, one below another."""
+    """`x @ weight.T + bias + addend`, for (N, K) weights of one dtype, one below another."""
+    tensors = x, bias, addend, *weights
     if is_grad_enabled() and is_transformed():  # It raises, where a derivative might be lost.
-        return Float8Projected.apply((precision, dtype), x, bias, *weights)  # type: ignore[no-untyped-call]
-    if is_grad_enabled() and any_requires_grad(x, bias, *weights):
-        return _record_projected((precision, dtype), x, bias, *weights)
-    with shortcut(x, bias, *weights):
-        return _like(_first_product(x, weights, bias, precision, dtype, saves=False)[0], x)
+        return Float8Projected.apply((precision, dtype), *tensors)  # type: ignore[no-untyped-call]
+    if is_grad_enabled() and any_requires_grad(*tensors):
+        return _record_projected((precision, dtype), *tensors)
+    with shortcut(*tensors):
+        return _like(_first_product(x, weights, bias, addend, precision, dtype, saves=False)[0], x)
 
 
 def feed_forward(mlp: Mlp, *tensors: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Projections that train in FP8. Adapters keep their precision, so their terms are added after."""
+"""Projections that train in FP8. Residuals and adapters' terms join their products as `c`."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,7 +8,8 @@ from torch import Tensor
 
 from ...runtime.dtypes import FLOAT_DTYPES
 from ..float8 import nodes
-from .stack import Projection, term_of
+from .adapter_terms import plus_terms
+from .stack import Projection
 
 # The most weights that are quantized as one.
 MAX_STACKED = 3
@@ -37,24 +38,22 @@ def _bias_of(projections: Sequence[Projection]) -> Tensor | None:
     )
 
 
-def _terms(x: Tensor, projections: Sequence[Projection]) -> Tensor | None:
-    """Those of their adapters, side by side."""
-    terms = [each.adapter and term_of(x, each.adapter) for each in projections]
-    given = next((term for term in terms if term is not None), None)
-    if given is None or len(terms) == 1:
-        return given
-    zero = given.new_zeros(())
-    pairs = zip(terms, projections, strict=True)
-    return torch.cat(
-        [zero.expand(*x.shape[:-1], len(p.weight)) if y is None else y for y, p in pairs], -1
-    )
+def _joins(residual: Tensor, x: Tensor, last: Sequence[Projection], dtype: torch.dtype) -> bool:
+    """Whether it can be the `c` of the product by `last`."""
+    is_wide_enough = residual.dtype is dtype or residual.dtype is torch.float32
+    return is_wide_enough and residual.shape == (*x.shape[:-1], sum(len(y.weight) for y in last))
 
 
-def project(x: Tensor, projections: Sequence[Projection], dtype: torch.dtype) -> Tensor:
+def project(
+    x: Tensor, projections: Sequence[Projection], dtype: torch.dtype, residual: Tensor | None = None
+) -> Tensor:
+    if residual is not None and not _joins(residual, x, projections, dtype):
+        return residual + project(x, projections, dtype)
     precision: Any = projections[0].precision
     weights, bias = [each.weight for each in projections], _bias_of(projections)
-    out: Tensor = nodes.projected(x, weights, bias, precision, dtype)
-    return out if (terms := _terms(x, projections)) is None else (out + terms).to(dtype)
+    addend = plus_terms(residual, x, projections, dtype)
+    out: Tensor = nodes.projected(x, weights, bias, precision, dtype, addend)
+    return out
 
 
 def feed_forward(
@@ -64,10 +63,13 @@ def feed_forward(
     activation: str,
     halves: str | None,
     dtype: torch.dtype,
+    residual: Tensor | None = None,
 ) -> Tensor:
+    if residual is not None and not _joins(residual, x, (down,), dtype):
+        return residual + feed_forward(x, firsts, down, activation, halves, dtype)
     precision: Any = down.precision
     mlp = nodes.Mlp(precision, dtype, activation, halves, down.adapter is not None)
-    tensors = x, _bias_of(firsts), _terms(x, firsts), down.bias, down.weight
-    out, hidden = nodes.feed_forward(mlp, *tensors, *(each.weight for each in firsts))
-    whole: Tensor = out if down.adapter is None else (out + term_of(hidden, down.adapter)).to(dtype)
+    tensors = x, _bias_of(firsts), plus_terms(None, x, firsts, dtype), down.bias, residual
+    out, hidden = nodes.feed_forward(mlp, *tensors, down.weight, *(each.weight for each in firsts))
+    whole: Tensor = plus_terms(out, hidden, (down,), dtype)
     return whole

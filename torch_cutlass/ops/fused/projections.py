@@ -194,7 +194,7 @@ def _plus(residual: Tensor | None, x: Tensor) -> Tensor:
 def _project(x: Tensor, projections: Sequence[Projection], residual: Tensor | None) -> Tensor:
     autocast = _autocast(x)
     if projections[0].precision and float8.can_stack(x, projections):
-        return _plus(residual, float8.project(x, projections, autocast[0] if autocast else x.dtype))
+        return float8.project(x, projections, autocast[0] if autocast else x.dtype, residual)
     if not _can_fuse(x, projections, autocast[0] if autocast else None):
         outs = [_composed(x, each) for each in projections]
         return _plus(residual, torch.cat(outs, -1) if len(outs) > 1 else outs[0])
@@ -250,7 +250,7 @@ def _feed_forward(
     if is_even and down and _is_float8_mlp(x, firsts, down, order):
         Checks("_feed_forward").activation(activation, x)
         dtype = autocast[0] if autocast else x.dtype
-        return _plus(residual, float8.feed_forward(x, firsts, down, activation, order, dtype))
+        return float8.feed_forward(x, firsts, down, activation, order, dtype, residual)
     if not (is_even and _can_fuse(x, everything, autocast[0] if autocast else None)):
         return _plus(residual, _composed_mlp(x, first, up, down, activation, halves))
     _check_inputs("linear", x, firsts)

@@ -24,8 +24,8 @@ from .rounding import saturated
 
 SCALED_GEMM: TensorOp = declare(
     "scaled_gemm(Tensor a, Tensor b, Tensor scale_a, Tensor scale_b, Tensor? bias=None, "
-    "Tensor? global_scale=None, *, str? activation=None, ScalarType? out_dtype=None, "
-    "bool fast_accum=False) -> Tensor",
+    "Tensor? global_scale=None, Tensor? c=None, *, str? activation=None, "
+    "ScalarType? out_dtype=None, bool fast_accum=False) -> Tensor",
     copies_other_layouts=True,
 )
 
@@ -37,12 +37,13 @@ def scaled_gemm(
     scale_b: Tensor,
     bias: Tensor | None = None,
     global_scale: Tensor | None = None,
+    c: Tensor | None = None,
     *,
     activation: str | None = None,
     out_dtype: torch.dtype | None = None,
     fast_accum: bool = False,
 ) -> Tensor:
-    """Returns `activation((a * scale_a) @ (b * scale_b) + bias)`, contiguous. It has no gradient.
+    """Returns `activation((a * scale_a) @ (b * scale_b) + bias + c)`, with no gradient.
 
     The shapes of FP32 scales name their recipe. Below, KB and NB are K / 128 and N / 128, rounded
     up. MX scales are e8m0fnu and NVFP4 scales e4m3fn, in the swizzled order that `quantize` makes
@@ -55,13 +56,14 @@ def scaled_gemm(
         scale_b: One value, `(1, N)`, `(KB, NB)` or `(KB, N)`; or those of `b.T`.
         bias: Of shape `(N,)`, in bf16, fp16 or FP32.
         global_scale: One FP32 value that multiplies an NVFP4 product, before the bias.
+        c: Of shape `(M, N)`, in the result's dtype, which must then have 16 or 32 bits.
         activation: "relu", "relu2", "gelu", "gelu_tanh", "quick_gelu" or "silu".
         out_dtype: bf16, which is the default, fp16 or FP32. Also int8 for int8 operands and FP8
             for the others, which saturate.
         fast_accum: Lets FP8 sums stay in the tensor cores, whose accumulators keep fewer bits.
             Block scales, MX, NVFP4 and int8 ignore it.
     """
-    tensors = a, b, scale_a, scale_b, bias, global_scale
+    tensors = a, b, scale_a, scale_b, bias, global_scale, c
     if activation is None and out_dtype is None and not fast_accum:
         return SCALED_GEMM(*tensors)  # Keywords cost host time.
     return SCALED_GEMM(*tensors, activation=activation, out_dtype=out_dtype, fast_accum=fast_accum)
@@ -74,6 +76,7 @@ def check_scaled_gemm(
     scale_b: Tensor,
     bias: Tensor | None = None,
     global_scale: Tensor | None = None,
+    c: Tensor | None = None,
     activation: str | None = None,
     out_dtype: torch.dtype | None = None,
     fast_accum: bool = False,
@@ -95,6 +98,11 @@ def check_scaled_gemm(
     allowed = (*FLOAT_DTYPES, *(FP8_DTYPES if a.dtype.is_floating_point else [torch.int8]))
     if dtype not in allowed:
         checks.fail(f"out_dtype is {dtype}, but {a.dtype} operands give {either(allowed)}")
+    if c is not None:
+        checks.exact_shape("c", c, (m, n), "that of the result")
+        checks.dtype("c", c.dtype, FLOAT_DTYPES)
+        if c.dtype != dtype:
+            checks.fail(f"c is {c.dtype}, but must have the result's dtype, {dtype}")
     return [Result((m, n), dtype)]
 
 
@@ -128,6 +136,7 @@ def _reference(
     scale_b: Tensor,
     bias: Tensor | None,
     global_scale: Tensor | None,
+    c: Tensor | None,
     activation: str | None,
     out_dtype: torch.dtype | None,
     **_unused: object,
@@ -139,7 +148,7 @@ def _reference(
         pre = matmul(dequantized(a, scale_a), dequantized(b, scale_b))
     if global_scale is not None:
         pre = pre * global_scale.reshape(())
-    out = linear_epilogue(pre, bias, activation)[0]
+    out = linear_epilogue(pre if c is None else pre + c, bias, activation)[0]
     return [saturated(out, out_dtype) if out_dtype and out_dtype.itemsize == 1 else out]
 
 
@@ -173,6 +182,7 @@ def _problem(
     scale_b: View,
     bias: View | None,
     global_scale: View | None,
+    c: View | None,
     activation: str | None,
     out_dtype: DType | None,
     fast_accum: bool,
@@ -187,7 +197,7 @@ def _problem(
         a,
         b,
         out_dtype or DTYPES["bf16"],
-        inputs={"bias": bias},
+        inputs={"bias": bias, "c": c},
         activation=activation,
         scales=scales,
         fast_accum=fast_accum and scales.block_k is None and not a.dtype.is_integer,
@@ -197,4 +207,4 @@ def _problem(
 implement(SCALED_GEMM, check_scaled_gemm, _reference, _problem)
 _ADVICE = "detach it, or train with torch_cutlass.nn.Float8Linear"
 differentiate(SCALED_GEMM, refusal(SCALED_GEMM, _ADVICE))
-describe(SCALED_GEMM, "mk, kn, *MK, *KN, +n, * -> mn", activated=True, autocast=False)
+describe(SCALED_GEMM, "mk, kn, *MK, *KN, +n, *, +mn -> mn", activated=True, autocast=False)

@@ -74,6 +74,8 @@ class Requirements:
     # Whether `a` and `b` may have any strides, whatever its layout.
     takes_any_layout: bool = False
     is_extended: bool = False
+    # Those of `c` and the bias that it can add.
+    addends: tuple[str, ...] = ("c", "bias")
 
     def __hash__(self) -> int:
         return hash((self.operation, self.layout, self.operand_alignment_bytes, self.tile_rows))
@@ -116,7 +118,7 @@ class Requirements:
         addend = self.addend or self.results[-1]
         # A finish does not know the group of a row, so a bias of another type is widened instead.
         widens = is_grouped or self.results[-1].bits == 8
-        fitting = [x for x in ("c", "bias") if x in dtypes and (widens or dtypes[x] == addend)]
+        fitting = [x for x in self.addends if x in dtypes and (widens or dtypes[x] == addend)]
         return fitting if self.bias else fitting[:1]
 
     @property
@@ -205,6 +207,8 @@ def _grid_limits(spec: KernelSpec) -> tuple[int, int, int]:
 
 def _with_scales(kernel: Requirements, spec: KernelSpec) -> Requirements:
     is_cutlass = spec.family == "cutlass"
+    if spec.op == "scaled_gemm" and (is_cutlass or "c" not in spec.epilogue.ports):
+        kernel = replace(kernel, addends=("bias",))
     if spec.op == "mixed_gemm":
         need = TMA_BROADCAST_LOAD if is_cutlass else SCALE_PAIRS
         kernel = replace(kernel, scale_b=need, scale_dtype=spec.operand)

@@ -92,6 +92,8 @@ class GemmSequence(LaunchSequence):
 
     def _can_fuse(self, kernel: Requirements) -> bool:
         problem = self._problem
+        if problem.inputs.get("c") and "c" not in kernel.addends:
+            return False
         return kernel.epilogue == problem.epilogue and problem.out_dtype in kernel.results
 
     def _without_product(self) -> None:

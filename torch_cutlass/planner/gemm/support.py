@@ -92,7 +92,7 @@ def _why_not_this_epilogue(spec: KernelSpec, problem: Problem) -> str | None:
         return f"it rounds to {kernel.results[0].torch_name}, and the result is {wanted.torch_name}"
     if problem.activation and kernel.results[-1].bits == 8:
         return "it would round to 8 bits before the activation"
-    if spec.no_source and problem.inputs.get("c"):
+    if spec.no_source and problem.inputs.get("c") and not problem.scales:
         return "it was compiled without the source operand, and the call adds `c`"
     return None
 

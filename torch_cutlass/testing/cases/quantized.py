@@ -45,7 +45,7 @@ class ScaledCase(Case):
         return scaled_product(a, b, scale_a, scale_b, block) * values.get("global_scale", 1)
 
     def exact(self, values: Tensors) -> list[Tensor]:
-        total = self.product(values) + values.get("bias", 0)
+        total = self.product(values) + values.get("bias", 0) + values.get("c", 0)
         return [total.relu() if RELU[0] in self.scalars else total]
 
 
@@ -128,6 +128,9 @@ def _scaled(spec: KernelSpec, sizes: Sizes) -> Iterator[Case]:
         # So large that the result saturates at both ends.
         scale = 2.0 ** (int(LARGEST[result]).bit_length() - 5)
         yield case(sizes.unaligned, (_times(finest[0], scale), finest[1]), "c")
+    elif "c" in requirements(spec).addends:
+        yield case(sizes.many_waves, finest, "c", tensors=(*UNBIASED, "bias", "c"))
+        yield widened(case(sizes.unaligned, finest, "c", tensors=(*UNBIASED, "c")))
     if writes_fp32(spec):
         yield widened(case(sizes.unaligned, finest, "c"))
         yield widened(case(sizes.long_k, coarser[0], "c"))
