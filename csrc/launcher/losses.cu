@@ -10,7 +10,6 @@ namespace tc {
 
 struct Losses {
   static constexpr int kMostThreads = 128, kBlocksPerSm = 8, kRows = kMostThreads / kWarp;
-  static constexpr int kLength = Run<float>::kLength;
   static constexpr float kLeastMass = 1e-30f;
 
   struct Shared {};
@@ -30,13 +29,7 @@ struct Losses {
     if (token < 0 || token >= args.tokens) return;
     // The other lanes add zeros, and so learn the first one's factor.
     const float factor = warp_sum(lane == 0 ? finish(row, token) : 0);
-    for (int64_t column = lane * kLength; column < args.k; column += kWarp * kLength) {
-      const Place place{0, row, column, args.k - column};
-      auto run = Run<float>::load(args.rows, place, factor != 0);
-#pragma unroll
-      for (float& value : run.values) value *= factor;
-      run.store(args.rows, place);
-    }
+    scale_row(args.rows, row, args.k, factor, lane, kWarp);
   }
 
   // Returns the factor.

@@ -169,4 +169,25 @@ struct Run {
   }
 };
 
+// What rounding to bf16 loses.
+template <class Value>
+__device__ __forceinline__ void keep_remainder(Run<Value>& run) {
+#pragma unroll
+  for (Value& value : run.values) value -= rounded<__nv_bfloat16>(value);
+}
+
+// Scales a row of `n` in place, as one of `threads`. A factor of 0 leaves it unread.
+template <class Value>
+__device__ __forceinline__ void scale_row(const TcMatrix& matrix, int64_t row, int64_t n,
+                                          Value factor, int64_t thread, int threads) {
+  constexpr int kLength = Run<Value>::kLength;
+  for (int64_t column = thread * kLength; column < n; column += threads * kLength) {
+    const Place place{0, row, column, n - column};
+    auto run = Run<Value>::load(matrix, place, factor != 0);
+#pragma unroll
+    for (Value& value : run.values) value *= factor;
+    run.store(matrix, place);
+  }
+}
+
 }  // namespace tc

@@ -9,7 +9,6 @@ namespace tc {
 template <class Value>
 struct Scale {
   static constexpr int kMostThreads = 128, kBlocksPerSm = 8, kMostBlocks = 4096;
-  static constexpr int kLength = Run<Value>::kLength;
 
   struct Shared {};
 
@@ -24,14 +23,7 @@ struct Scale {
   __device__ void operator()(int64_t block, unsigned thread, Shared&) const {
     for (int64_t row = block; row < args.m; row += blocks) {
       const Value factor = *Place{0, 0, row}.in<const Value>(args.factor);
-      if (factor == 1) continue;
-      for (int64_t column = thread * kLength; column < args.n; column += kMostThreads * kLength) {
-        const Place place{0, row, column, args.n - column};
-        auto run = Run<Value>::load(args.x, place, factor != 0);
-#pragma unroll
-        for (Value& value : run.values) value *= factor;
-        run.store(args.x, place);
-      }
+      if (factor != 1) scale_row(args.x, row, args.n, factor, thread, kMostThreads);
     }
   }
 };

@@ -8,9 +8,7 @@ namespace tc {
 struct Shifts {
   static constexpr int kMostThreads = 1024, kBlocksPerSm = 1;
 
-  struct Shared {
-    uint32_t running[kMostThreads], of_warps[kWarp];
-  };
+  using Shared = Scan<kMostThreads>;
 
   TcShiftsArgs args;
 

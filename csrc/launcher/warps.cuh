@@ -54,4 +54,10 @@ __device__ __forceinline__ void block_scan(uint32_t x, unsigned thread, uint32_t
   __syncthreads();
 }
 
+// The shared memory of a block that needs only one scan at a time.
+template <int kThreads>
+struct Scan {
+  uint32_t running[kThreads], of_warps[kWarp];
+};
+
 }  // namespace tc
