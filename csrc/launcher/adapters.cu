@@ -9,8 +9,6 @@ template <class Value>
 struct Adapters {
   using Values = Run<Value>;
   static constexpr int kLength = Values::kLength;
-  // Where the low terms lie.
-  static constexpr int kLowOfB = 1, kLowOfA = 2;
 
   TcAdaptersArgs args;
   int64_t column_items;
@@ -44,16 +42,19 @@ struct Adapters {
 
     if (!args.is_backward) {
       Values run = is_inside ? Values::load(own, own_place) : Values{};
-      if (term == (is_a ? kLowOfA : kLowOfB)) {
-#pragma unroll
-        for (Value& value : run.values) value -= rounded<__nv_bfloat16>(value);
-      }
+      if (term == TC_LOWEST || term == (is_a ? TC_LOW_OF_A : TC_LOW_OF_B)) keep_remainder(run);
+      if (term == TC_LOWEST) keep_remainder(run);
       run.store(whole, place);
     } else if (is_inside && term == 0) {
-      // The high term met both terms of the other factor.
-      const int64_t step = is_a ? kLowOfB * whole.row_stride : kLowOfA * whole.column_stride;
-      const int terms = args.terms == 1 ? 1 : 2;
-      Values::load(whole, place, terms, adapter.rank * step).store(own, own_place);
+      // Each term of the other factor gave a part of the gradient.
+      const int64_t low = is_a ? TC_LOW_OF_B * whole.row_stride : TC_LOW_OF_A * whole.column_stride;
+      Values sum = Values::load(whole, place, args.terms == 1 ? 1 : 2, adapter.rank * low);
+      if (args.terms == TC_EXACT_TERMS) {
+        Place lowest = place;
+        (is_a ? lowest.row : lowest.column) += TC_LOWEST * adapter.rank;
+        sum.add(Values::load(whole, lowest).values);
+      }
+      sum.store(own, own_place);
     }
   }
 };
@@ -64,7 +65,8 @@ static int adapters(const TcAdaptersArgs& args) {
     if (adapter.rank < 0 || adapter.rank % TC_RANK_STEP != 0) return TC_REFUSED;
     ranks += args.terms * adapter.rank;
   }
-  if (ranks != args.ranks || (args.terms != 1 && args.terms != 3)) return TC_REFUSED;
+  const bool is_split = args.terms == TC_SPLIT_TERMS || args.terms == TC_EXACT_TERMS;
+  if (ranks != args.ranks || (args.terms != 1 && !is_split)) return TC_REFUSED;
   const bool is_double = args.column.dtype == TC_F64 || args.diagonal.dtype == TC_F64;
   return is_double ? Adapters<double>::launch(args) : Adapters<float>::launch(args);
 }

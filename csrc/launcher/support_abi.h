@@ -328,6 +328,11 @@ struct TcScaleArgs {
 #define TC_MAX_ADAPTERS 3
 // Ranks are multiples of this, which aligns the thin matrices for TMA.
 #define TC_RANK_STEP 8
+// A split adapter has terms of bf16: `a` becomes high, high, low, and `b` becomes high, low, high.
+// To be exact, both go on with what those two leave over.
+#define TC_SPLIT_TERMS 3
+#define TC_EXACT_TERMS 4
+enum TcTerm { TC_LOW_OF_B = 1, TC_LOW_OF_A, TC_LOWEST };
 
 // `a` is rank x k, and `b` is features x rank. The rank is 0 if there is no such adapter.
 struct TcAdapter {
@@ -336,8 +341,7 @@ struct TcAdapter {
 };
 
 // `column` is ranks x k, and has each `a` below the last. `diagonal` is n x ranks, and has each `b`
-// to the right of the last, from its row `start` on, among zeros. With 3 terms, each is split into
-// a high and a low term of bf16: `a` becomes high, high, low, and `b` becomes high, low, high.
+// to the right of the last, from its row `start` on, among zeros. Each is there once, or in terms.
 // Backward, all four hold gradients, and `a` and `b` are written. k or n is 0 to leave one out.
 struct TcAdaptersArgs {
   static constexpr int32_t kKind = TC_KIND_ADAPTERS;
@@ -347,6 +351,18 @@ struct TcAdaptersArgs {
   int32_t is_backward;
   TcMatrix column, diagonal;
   TcAdapter adapters[TC_MAX_ADAPTERS];
+};
+
+// After TC_KIND_QUANTIZE_GATE.
+#define TC_KIND_SPLIT 30
+
+// `sums` is m rows times the column's transpose, or if `is_back` times the diagonal, in FP32 and
+// with TC_EXACT_TERMS. Each adapter's terms are added up, and split again in the same order.
+struct TcSplitArgs {
+  static constexpr int32_t kKind = TC_KIND_SPLIT;
+  TcHeader header;
+  int64_t m, rank0, rank1, rank2, is_back;
+  TcMatrix sums, out;
 };
 
 // The next after TC_KIND_ADAPTERS.

@@ -3,7 +3,14 @@
 import pytest
 import torch
 
-from tests.support.projection_cases import BLOCKS, Block, error, results_and_gradients
+from tests.support.projection_cases import (
+    BLOCKS,
+    LONE_LAYERS,
+    Block,
+    error,
+    errors_of_adapters,
+    results_and_gradients,
+)
 
 
 @pytest.mark.parametrize("block", [x for x in BLOCKS if not x.dropout], ids=str)
@@ -18,6 +25,18 @@ def test_errors_are_within_twice_pytorchs(block, dtype):
     for name, truth in exact.items():
         assert error(ours[name], truth) <= 2 * error(eager[name], truth), name
         assert torch.equal(ours[name], again[name])
+
+
+@pytest.mark.parametrize("block", [x for x in LONE_LAYERS if not x.dropout], ids=str)
+@pytest.mark.parametrize("scale", [4, 128])
+def test_fp32_adapters_of_a_lone_layer_err_only_by_the_tensor_cores_sums(block, scale):
+    """Those truncate, and lose up to 5e-9 of a sum for each term."""
+    tensors = block.tensors(torch.bfloat16, torch.float32, scale, device="cuda")
+    # A gradient is a sum over the tokens of sums over the inputs or the outputs.
+    terms = tensors["x"].shape[:-1].numel() + len(tensors["f"])
+    for name, (ours, eager) in errors_of_adapters(block, block.ours, tensors).items():
+        print(f"{name}: {ours:.2e}, and PEFT's {eager:.2e}")
+        assert ours <= 2 * eager + 5e-9 * terms, name
 
 
 def test_fp32_gradients_accumulate():

@@ -2,6 +2,7 @@
 
 import weakref
 from dataclasses import dataclass
+from functools import partial
 
 import pytest
 import torch
@@ -9,7 +10,15 @@ import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
-from tests.support.projection_cases import BLOCKS, Block, error, results_and_gradients
+from tests.support.projection_cases import (
+    BLOCKS,
+    LONE_LAYERS,
+    Block,
+    error,
+    errors_of_adapters,
+    results_and_gradients,
+)
+from torch_cutlass import options
 from torch_cutlass.ops.fused import projection_nodes
 from torch_cutlass.ops.fused.projections import (
     Adapter,
@@ -56,17 +65,17 @@ def test_second_derivatives(block):
     torch.testing.assert_close(of(block.ours), of(block.theirs))
 
 
+def second_derivatives(function, tensors, autocast=False):
+    leaves = {name: x.clone().requires_grad_() for name, x in tensors.items()}
+    with torch.autocast("cpu", enabled=autocast):
+        loss = function(leaves).double().sin().sum()
+    grads = torch.autograd.grad(loss, [*leaves.values()], create_graph=True)
+    return torch.autograd.grad(sum(x.double().square().sum() for x in grads), [*leaves.values()])
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_second_derivatives_reach_parameters_that_were_cast(dtype):
-    def of(function, tensors):
-        leaves = {name: x.clone().requires_grad_() for name, x in tensors.items()}
-        with torch.autocast("cpu", enabled=dtype == torch.float32):
-            loss = function(leaves).double().sin().sum()
-        grads = torch.autograd.grad(loss, [*leaves.values()], create_graph=True)
-        return torch.autograd.grad(
-            sum(x.double().square().sum() for x in grads), [*leaves.values()]
-        )
-
+    of = partial(second_derivatives, autocast=dtype == torch.float32)
     tensors = FULL.tensors(dtype, adapters=torch.float32, scale=4)
     exact = of(FULL.theirs, {name: x.double() for name, x in tensors.items()})
     eager, ours = of(FULL.theirs, tensors), of(FULL.ours, tensors)
@@ -125,6 +134,31 @@ def test_fp32_adapters_err_no_more_over_many_tokens(is_compiled):
     ours, eager = (results_and_gradients(f, tensors) for f in (function, block.theirs))
     for name, truth in exact.items():
         assert error(ours[name], truth) <= 2 * error(eager[name], truth), name
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+@pytest.mark.parametrize("block", LONE_LAYERS, ids=str)
+def test_fp32_adapters_of_a_lone_layer_get_fp32s_gradients(block, is_compiled):
+    torch.compiler.reset()
+    function = torch.compile(block.ours, backend="aot_eager") if is_compiled else block.ours
+    tensors = block.tensors(torch.bfloat16, adapters=torch.float32, scale=8)
+    for name, (ours, eager) in errors_of_adapters(block, function, tensors).items():
+        assert ours <= 2 * eager < 2**-19, name
+
+
+def test_a_lone_layer_has_second_derivatives_with_bf16s_error():
+    block = Block("merged", "", "fd")
+    tensors = block.tensors(torch.bfloat16, adapters=torch.float32, scale=4)
+    exact = second_derivatives(block.theirs, {name: x.double() for name, x in tensors.items()})
+    assert max(map(error, second_derivatives(block.ours, tensors), exact)) <= 2**-7
+
+
+def test_under_batch_invariance_an_adapter_gives_the_same_bits_with_no_gradients():
+    block = Block("single", "", "f")
+    tensors = block.tensors(torch.bfloat16, adapters=torch.float32, scale=8)
+    with options(batch_invariant=True):
+        trained = results_and_gradients(block.ours, tensors)["out"]
+        assert torch.equal(torch.no_grad()(block.ours)(tensors), trained)
 
 
 def test_an_update_too_small_to_change_the_weight_counts():

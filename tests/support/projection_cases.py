@@ -136,6 +136,12 @@ BLOCKS = [
     Block("up_first", "fd"),
     Block("up_first", "f", "fd"),
 ]
+# Nothing is rounded between their inputs and their adapters' gradients.
+LONE_LAYERS = [
+    Block("single", "f", "f", has_residual=True),
+    Block("merged", "", "fud", is_uneven=True),
+    Block("merged", "", "fd", dropout=0.25),
+]
 
 
 def results_and_gradients(function, tensors, trained=None):
@@ -151,3 +157,19 @@ def results_and_gradients(function, tensors, trained=None):
 
 def error(actual, exact):
     return ((actual.double() - exact).norm() / exact.norm()).item()
+
+
+def errors_of_adapters(block, ours, tensors):
+    """Ours and PEFT's for each gradient, from a gradient of the result that bf16 holds exactly."""
+    names = [name for name in tensors if name.endswith(("_a", "_b"))]
+
+    def gradients(function, tensors):
+        leaves = {name: tensors[name].detach().requires_grad_() for name in names}
+        torch.manual_seed(0)
+        out = function(tensors | leaves)
+        grad = torch.randn(out.shape, generator=torch.Generator().manual_seed(2)).bfloat16()
+        return torch.autograd.grad(out, [*leaves.values()], grad.to(out))
+
+    exact = gradients(block.theirs, {name: x.double() for name, x in tensors.items()})
+    errors = (map(error, gradients(f, tensors), exact) for f in (ours, block.theirs))
+    return dict(zip(names, zip(*errors, strict=True), strict=True))

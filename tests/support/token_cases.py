@@ -69,6 +69,7 @@ def token_cases(n, k):
             {},
             lambda t: (empty(t, k), w.T, empty(t, 16), empty(n, 16).T, bias, wide(t, n)),
         ),
+        "adapter, thin terms": ("_split_thin", {}, lambda t: (wide(t, 96), True, 16, 8)),
         "adapter, halves": (
             "_hidden",
             silu | {"halves": "up_first"},

@@ -18,7 +18,7 @@ COPY, FINISH, CLEAR, QUANTIZE, EXPAND = "copy", "finish", "clear", "quantize", "
 ROUTE, TAKE, COMBINE, GATE = "route", "take", "combine", "gate"
 MIRROR, NIBBLES, QUANTIZE_OPERANDS = "mirror", "nibbles", "quantize_operands"
 QUANTIZE_GROUPS, QUANTIZE_GATE = "quantize_groups", "quantize_gate"
-SOFTMAX, SCALE, ADAPTERS = "softmax", "scale", "adapters"
+SOFTMAX, SCALE, ADAPTERS, SPLIT = "softmax", "scale", "adapters", "split"
 ORDER, STARTS, SHIFTS, LOSSES = "order", "starts", "shifts", "losses"
 NORM, NORM_GRAD, HEADS = "norm", "norm_grad", "heads"
 LAUNCHER_ENTRIES = (
@@ -28,6 +28,7 @@ LAUNCHER_ENTRIES = (
     SOFTMAX,
     SCALE,
     ADAPTERS,
+    SPLIT,
     ORDER,
     STARTS,
     SHIFTS,

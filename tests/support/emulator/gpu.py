@@ -14,6 +14,8 @@ from torch_cutlass.runtime.options import current_options
 from torch_cutlass.testing.worker import Worker
 
 CPU = torch.device("cpu")
+# These kernels' own code is run on the host by their tests.
+NOT_EMULATED = "_quantize", "_normalize", "_prepare_heads", "_stack", "_unstack", "_split_thin"
 
 
 def verify_here(batches, setup, time_limit, jobs):
@@ -59,8 +61,7 @@ class EmulatedGpu(TorchDispatchMode):
         if next(iter(tensors.values())).dtype == torch.float64 and not call.options.kernel:
             return op(*args, **kwargs)
         self.plans.append(dispatch._plan(OPERATORS[name], call))
-        # These kernels' own code is run on the host by their tests.
-        if name.startswith(("_quantize", "_normalize", "_prepare_heads", "_stack", "_unstack")):
+        if name.startswith(NOT_EMULATED):
             return op(*args, **kwargs)
         # The emulator differentiates, which a thread inside the dispatcher cannot.
         with ThreadPoolExecutor(1) as thread:

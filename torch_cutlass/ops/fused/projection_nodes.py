@@ -39,7 +39,7 @@ _unsafe_view = caller(unsafe_view)  # type: ignore[arg-type]
 
 
 class Origin(NamedTuple):
-    """How a product's input was made, if the product's GEMM can take the gradient past that."""
+    """How a product's input was made. Its GEMM takes the gradient on to `pre` or `uncast`."""
 
     activation: str | None = None
     halves: str | None = None
@@ -208,20 +208,20 @@ def hidden(
 
     For `down`, they are left as rows.
     """
-    parts, bias, sharing = stack(x, projections, casts)
+    parts, bias, sharing = stack(x, projections, casts, down is not None)
     leading = (-1,) if down else x.shape[:-1]
     if not (is_grad_enabled() and any_requires_grad(x, bias, *parts)):
         with shortcut(x, bias, *parts):
             rows = as_rows(x)
             out = _only_hidden(rows, Operands(rows, parts, sharing), bias, activation, halves)
-            return _unfolded(out, leading), NO_ORIGIN
+            return _unfolded(out, leading), Origin(activation)
     # An adapter that drops its inputs is a second reader.
     is_read_once = down is not None and not (down.adapter and down.adapter.dropout)
     # That GEMM's epilogue can sum the rows too.
     left = bias if down and halves is None and down.adapter is None else None
     bias = bias if left is None else left.detach()
     out, pre = _record_hidden((sharing, activation, halves, leading), x, bias, *parts)
-    return out, Origin(activation, halves, pre, left) if is_read_once else NO_ORIGIN
+    return out, Origin(activation, halves, pre, left) if is_read_once else Origin(activation)
 
 
 def _only_hidden(
@@ -270,7 +270,7 @@ def projected(
     origin: Origin,
 ) -> Tensor:
     """The result has the `leading` axes, which may be folded in `x`."""
-    parts, bias, sharing = stack(x, projections, casts)
+    parts, bias, sharing = stack(x, projections, casts, origin.activation is not None)
     activation, halves, pre, pre_bias, uncast = origin
     # An extended product has no FP32 result of its own.
     tensors = x, bias, residual, pre, pre_bias, None if sharing else uncast, *parts

@@ -22,6 +22,7 @@ from torch.autograd.graph import increment_version
 from torch.nn import functional
 
 from ...compat import any_requires_grad, caller
+from ...runtime.options import is_batch_invariant
 from ..dense.accumulation import accumulate, can_accumulate
 from ..dense.derivatives import is_column_major, shared_operand
 from ..dense.gemm import GEMM
@@ -29,13 +30,21 @@ from ..dense.linear import linear
 from ..dispatch.autocast import lowered
 from ..dispatch.autograd import Context
 from ..float8.nodes import Precision
-from .adapters import RANK_STEP, STACK_ADAPTERS, TERMS, UNSTACK_GRADIENTS
+from .adapters import (
+    EXACT_TERMS,
+    RANK_STEP,
+    SPLIT_TERMS,
+    SPLIT_THIN,
+    STACK_ADAPTERS,
+    UNSTACK_GRADIENTS,
+)
 
 # An autograd function takes these of each projection: its weight, its adapter's `a` and `b`, and
 # that adapter's input if it has one of its own.
 WEIGHT, A, B, OWN_INPUT, PARTS = range(5)
 
 gemm, _stack_adapters, _unstack_gradients = map(caller, (GEMM, STACK_ADAPTERS, UNSTACK_GRADIENTS))
+_split_thin = caller(SPLIT_THIN)
 
 
 class Adapter(NamedTuple):
@@ -55,8 +64,8 @@ class Projection(NamedTuple):
     precision: Precision | None = None
 
 
-# What all the adapters of a stack have in common: their scale, and whether they are split.
-Sharing = tuple[float, bool]
+# What all the adapters of a stack have in common: their scale, and the terms of each.
+Sharing = tuple[float, int]
 
 
 def term_of(x: Tensor, adapter: Adapter) -> Tensor:
@@ -66,11 +75,12 @@ def term_of(x: Tensor, adapter: Adapter) -> Tensor:
 
 
 def stack(
-    x: Tensor, projections: Sequence[Projection], casts: bool
+    x: Tensor, projections: Sequence[Projection], casts: bool, is_in_mlp: bool
 ) -> tuple[list[Any], Tensor | None, Sharing | None]:
     """Their parts, their biases as one, and what their adapters share if they have any.
 
     Autograd sees this. `x` has the operands' dtype, which is autocast's if it `casts`.
+    In an MLP, the hidden values and their gradient are rounded, so the thin products may be too.
     """
     parts: list[Any] = []
     has_bias = has_adapter = False
@@ -80,7 +90,7 @@ def stack(
         parts += lowered(weight, x.dtype) if casts_weights else weight, None, None, None
         has_bias |= bias is not None
         has_adapter |= adapter is not None
-    sharing = _add_adapters(x, parts, projections, casts) if has_adapter else None
+    sharing = _add_adapters(x, parts, projections, casts, is_in_mlp) if has_adapter else None
     if not has_bias:
         return parts, None, sharing
     biases = [
@@ -91,22 +101,32 @@ def stack(
 
 
 def _add_adapters(
-    x: Tensor, parts: list[Any], projections: Sequence[Projection], casts: bool
+    x: Tensor, parts: list[Any], projections: Sequence[Projection], casts: bool, is_in_mlp: bool
 ) -> Sharing:
-    scales, drops, splits = set(), False, False
+    forms, drops, terms = set(), False, 1
     for _, _, adapter, _ in projections:
         if adapter is not None:
-            scales.add(adapter.scale)
+            forms.add(adapter[2:])
             drops |= adapter.dropout != 0
-            splits |= not casts and adapter.a.dtype is not x.dtype
+            if not casts and adapter.a.dtype is not x.dtype:
+                terms = SPLIT_TERMS
+    # Only gradients need the last term, but under batch_invariant decoding has training's bits.
+    if terms > 1 and not is_in_mlp and (is_grad_enabled() or is_batch_invariant()):
+        terms = EXACT_TERMS
     for index, (_, _, adapter, _) in enumerate(projections):
         if adapter is not None:
             a, b, scale, dropout = adapter
             if padding := -a.shape[0] % RANK_STEP:
                 a, b = functional.pad(a, (0, 0, 0, padding)), functional.pad(b, (0, padding))
-            first, own_input = index * PARTS, functional.dropout(x, dropout) if drops else None
-            parts[first + A : first + PARTS] = a, b * scale if len(scales) > 1 else b, own_input
-    return 1.0 if len(scales) > 1 else scales.pop(), splits
+            own_input: Tensor | None
+            if terms == EXACT_TERMS and 0 < dropout < 1:  # Scaling the input would round it.
+                own_input = x * torch.native_dropout(x.detach(), dropout, True)[1]
+                scale /= 1 - dropout
+            else:
+                own_input = functional.dropout(x, dropout) if drops else None
+            first = index * PARTS
+            parts[first + A : first + PARTS] = a, b * scale if len(forms) > 1 else b, own_input
+    return 1.0 if len(forms) > 1 else scale, terms
 
 
 def as_rows(x: Tensor) -> Tensor:
@@ -176,7 +196,7 @@ class _Adapters:
     """It holds parameters, and nothing that has the tokens' size."""
 
     def __init__(self, parts: Sequence[Any], sharing: Sharing) -> None:
-        self.scale, self._splits = sharing
+        self._scale, self._terms = sharing
         # Of each adapter: where its parts start, and what the two ops take.
         self.first_parts: list[int] = []
         self.factors: list[Any] = []
@@ -189,36 +209,47 @@ class _Adapters:
                 self.factors += a, parts[first + B], self._features
                 self._places += self._features, features, a.shape[0]
             self._features += features
-        self._are_as_given = len(parts) == PARTS and not self._splits
+        self._are_as_given = len(parts) == PARTS and self._terms == 1
         self.have_own_inputs = parts[self.first_parts[0] + OWN_INPUT] is not None
 
     def operands(self, dtype: torch.dtype) -> Sequence[Tensor]:
         if self._are_as_given and self.factors[0].dtype is dtype:
             return self.factors[:2]
-        both: Sequence[Tensor] = _stack_adapters(dtype, self._splits, self._features, *self.factors)
+        both: Sequence[Tensor] = _stack_adapters(dtype, self._terms, self._features, *self.factors)
         return both
 
     def gradients(self, column: Any, diagonal: Any) -> Sequence[Tensor]:
         """Of each `a` and `b` in turn, from those of the operands. Either may be None."""
         if self._are_as_given:
             return column, diagonal
-        each: Sequence[Tensor] = _unstack_gradients(column, diagonal, self._splits, *self._places)
+        each: Sequence[Tensor] = _unstack_gradients(column, diagonal, self._terms, *self._places)
         return each
 
     def ranks(self) -> list[tuple[int, slice]]:
         """Where each adapter's parts start, and its rows of the column."""
-        sizes = [rank * (TERMS if self._splits else 1) for rank in self._places[2::3]]
+        sizes = [rank * self._terms for rank in self._places[2::3]]
         return list(zip(self.first_parts, _spans(sizes), strict=True))
 
     def thin(self, rows: Any, own_inputs: Sequence[Any], a: Tensor) -> Tensor:
         if not self.have_own_inputs:
-            shared: Tensor = gemm(rows, a.mT, alpha=self.scale)
-            return shared
+            return self._as_operand(self._sums(rows, a.mT), False)
         each = [
-            gemm(as_rows(own_inputs[first // PARTS]), a[ranks].mT, alpha=self.scale)
+            self._sums(as_rows(own_inputs[first // PARTS]), a[ranks].mT)
             for first, ranks in self.ranks()
         ]
-        return torch.cat(each, 1) if len(each) > 1 else each[0]
+        return self._as_operand(torch.cat(each, 1) if len(each) > 1 else each[0], False)
+
+    def back(self, grad: Tensor, b: Tensor) -> Tensor:
+        return self._as_operand(self._sums(grad, b), True)
+
+    def _sums(self, rows: Tensor, factor: Tensor) -> Any:
+        if self._terms == EXACT_TERMS:
+            return gemm(rows, factor, alpha=self._scale, out_dtype=float32)
+        return gemm(rows, factor, alpha=self._scale)
+
+    def _as_operand(self, sums: Tensor, is_back: bool) -> Tensor:
+        is_exact = self._terms == EXACT_TERMS
+        return _split_thin(sums, is_back, *self._places[2::3]) if is_exact else sums
 
 
 class Backward:
@@ -264,7 +295,7 @@ class Backward:
         if not (adapters := self._adapters):
             return grads, None, None
         a, b = self._of_adapters[:2]
-        back = gemm(grad, b, alpha=adapters.scale)
+        back = adapters.back(grad, b)
         self._of_factors(grads, needs, grad, rows, back)
         if not adapters.have_own_inputs:
             return grads, back, a

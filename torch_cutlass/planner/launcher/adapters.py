@@ -1,17 +1,18 @@
-"""Plans the stacking of LoRA's adapters, and of their gradients the reverse. Each is one kernel."""
+"""Plans the stacking of LoRA's adapters, its reverse, and the split of their thin products."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from ...catalog import abi
+from ...catalog.dtypes import DTYPES
 from ...catalog.spec import KernelSpec
 from ..gemm.encoding import Writer
 from ..gpus import Gpu
 from ..matrices import matrix_of
-from ..plan import ADAPTERS, Buffer, Plan
+from ..plan import ADAPTERS, SPLIT, Buffer, Plan
 from ..problem import Options
-from ..standalone import Standalone
+from ..standalone import LauncherProblem, Standalone
 from ..views import View
 
 
@@ -49,3 +50,25 @@ class Stacking(Standalone):
         written = factors if self.is_backward else wholes.values()
         results = tuple(Buffer(x.buffer, x.dtype, x.shape, x.strides) for x in written)
         return Plan(results, (), (writer.step(ADAPTERS),))
+
+
+@dataclass(frozen=True)
+class Splitting(LauncherProblem):
+    """TcSplitArgs has the layout."""
+
+    sums: View
+    is_back: bool
+    rank0: int
+    rank1: int
+    rank2: int
+
+    @property
+    def tokens(self) -> int:
+        return self.sums.shape[0]
+
+    def plan(self, gpu: Gpu) -> Plan:
+        out = Buffer.packed("result_out", DTYPES["bf16"], self.sums.shape)
+        ranks = {"rank0": self.rank0, "rank1": self.rank1, "rank2": self.rank2}
+        writer = Writer(abi.SplitArgs, m=self.tokens, is_back=self.is_back, **ranks)
+        writer.matrices({"sums": matrix_of(self.sums), "out": matrix_of(out.view)})
+        return Plan((out,), (), (writer.step(SPLIT),) if all(out.shape) else ())
