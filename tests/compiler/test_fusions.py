@@ -143,22 +143,55 @@ def test_a_gate_of_two_weights_fuses(name, trains, graphs):
     assert fusions("backward") == ({f"{name} gate gradient": 1, "sum": 1} if trains else {})
 
 
+def halved_mlp(halve):
+    def block(x, down, *both):
+        gate, up = halve(F.linear(x, *both))
+        return F.linear(up * F.gelu(gate), down)
+
+    return block
+
+
 @pytest.mark.parametrize(
     ("halve", "trains"),
     [
-        (lambda both: both.chunk(2, -1), True),
-        (lambda both: both.split([32, 32], -1)[::-1], False),
+        (lambda both: both.chunk(2, -1), False),
+        (lambda both: both.split([32, 32], -1)[::-1], True),
         (lambda both: (both[..., :32], both[..., 32:]), False),
     ],
 )
-def test_a_gate_of_two_halves_fuses(halve, trains):
-    def block(x, both, down):
-        gate, up = halve(F.linear(x, both))
-        return F.linear(up * F.gelu(gate), down)
-
-    check(block, X, (64, 16), DOWN, trains=trains)
-    assert fusions("forward") == {"gelu gate": 2}
+@pytest.mark.parametrize("bias", [[], [(64,)]], ids=["bare", "bias"])
+def test_a_gate_of_two_halves_fuses(halve, trains, bias):
+    check(halved_mlp(halve), X, DOWN, (64, 16), *bias, trains=trains)
+    assert fusions("forward") == {"bias + " * len(bias) + "gelu gate": 2}
     assert not fusions("backward")
+
+
+@pytest.mark.parametrize(("order", "bias", "dynamic"), [(1, [], False), (-1, [(64,)], True)])
+def test_a_gate_of_two_chunks_fuses_its_gradient_too(order, bias, dynamic, graphs):
+    block = halved_mlp(lambda both: both.chunk(2, -1)[::order])
+    arguments = [normal(*shape, scale=0.5).requires_grad_() for shape in (X, DOWN, (64, 16), *bias)]
+    torch._dynamo.mark_dynamic(arguments[0], [1] * dynamic)
+    assert_as_accurate(compiled(block), block, *arguments)
+    assert fusions("forward") == {"gelu gate": 1, "gelu gate gradient": 1}
+    forward, backward = map(calls, graphs)
+    assert forward["_hidden"] == backward["_recomputing_gate_grad"] == 1
+    assert backward["cat"] == 0
+
+
+def test_chunks_that_are_no_gate_leave_the_layers_as_they_were():
+    check(halved_mlp(lambda both: [x.sin() for x in both.chunk(2, -1)]), X, DOWN, (64, 16), (64,))
+    assert fusions("forward") == {"bias": 1}
+
+
+@pytest.mark.parametrize(("trains", "has_up_bias"), [(False, True), (True, True), (True, False)])
+def test_a_gate_with_biases_fuses(trains, has_up_bias, graphs):
+    def block(x, gate, up, down, gate_bias, *up_bias):
+        return F.linear(F.silu(F.linear(x, gate, gate_bias)) * F.linear(x, up, *up_bias), down)
+
+    check(block, X, UP, UP, DOWN, BIAS, *[BIAS] * has_up_bias, trains=trains)
+    assert fusions("forward")["bias + silu gate"] == 1 + has_up_bias
+    assert calls(graphs[0])["_gated_gemm_saving" if trains else "gated_gemm"] == 1
+    assert fusions("backward") == ({"silu gate gradient": 1, "sum": 1} if trains else {})
 
 
 @pytest.mark.parametrize(
@@ -166,10 +199,11 @@ def test_a_gate_of_two_halves_fuses(halve, trains):
     [
         lambda x, y, w, v: F.silu(x @ w) * (y @ v),
         lambda x, y, w, v: F.silu(gate := x @ w) * (x @ gate),
+        lambda x, y, w, v: F.silu(gate := x @ w) * torch.addmm(gate[0], x, v),
         lambda x, y, w, v: F.silu(x @ w) * (x @ v).T,
         lambda x, y, w, v: F.silu((both := x @ w)[:, ::2]) * both[:, 1::2],
     ],
-    ids=["two inputs", "dependent", "transposed", "interleaved"],
+    ids=["two inputs", "dependent", "dependent bias", "transposed", "interleaved"],
 )
 def test_products_that_are_no_gate_stay_apart(gated):
     check(gated, *4 * [(16, 16)], trains=False)

@@ -94,6 +94,8 @@ def test_activations_and_gates_fuse(layer, fused, graphs):
     assert_same_with_gradients(compiled(partial(layer, grouped_mm)), theirs, tensors)
     assert not compile_report().left
     assert fusions("forward") == fused
+    assert fusions("backward") == ({"relu gate gradient": 1} if layer is _two_halves else {})
+    assert calls(graphs[-1])["cat"] == 0
     assert_exact(compiled(partial(layer, grouped_mm))(**tensors), theirs(**widened(tensors)).cpu())
     assert fusions("forward") == fused
     assert calls(graphs[-1])["grouped_gemm"] == 2

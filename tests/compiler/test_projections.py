@@ -51,6 +51,7 @@ def test_adapters_join_their_base_products(targets, adapted, surroundings, devic
     with torch.autocast(device, torch.bfloat16, enabled=surroundings == "autocast"):
         assert_as_accurate_as(results(ours, inputs), results(model, inputs), exact)
     assert fusions("forward")["lora"] == adapted
+    assert calls(graphs[-1])["_hidden_grad"] == 1
     assert all("_extended_gemm" in str(graph) for graph in graphs)
 
 

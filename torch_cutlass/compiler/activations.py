@@ -52,7 +52,7 @@ def fuse_gate(gate: Product, subgraph: Subgraph, products: Mapping[Node, Product
         return
     name, up = f"{match.activation} gate", products.get(subgraph.bound(match, UP_PRODUCT))
     if up is None or not _can_pair(gate, up):
-        gate.unfused.append(f"{name}: it needs two like products of one input, with no bias")
+        gate.unfused.append(f"{name}: it needs two like products of one input")
         return
     escaping = subgraph.escaping(match.results, [gate.node, up.node])
     if reason := _why_unfused(subgraph, match, escaping):
@@ -63,7 +63,7 @@ def fuse_gate(gate: Product, subgraph: Subgraph, products: Mapping[Node, Product
         arguments = (*gate.node.args, None, None, None, None, up.operands[1])
     else:
         op = GATED_GEMM_SAVING if escaping else GATED_GEMM
-        arguments = (*gate.operands, up.operands[1])
+        arguments = (*gate.operands, up.operands[1], gate.node.args[2], up.node.args[2])
     call = insert(gate.node, op, *arguments, activation=match.activation)
     subgraph.substitute(match, call, [gate, up], name)
 
@@ -81,15 +81,15 @@ def _can_pair(gate: Product, up: Product) -> bool:
         gate.node.target is up.node.target is GROUPED_GEMM
         and gate.node.args[2:] == up.node.args[2:]
     )
-    if not (are_grouped_alike or (gate.is_bare and up.is_bare)):
+    if not (are_grouped_alike or (gate.is_linear and up.is_linear)):
         return False
     (a, b_gate), (a_up, b_up) = gate.operands, up.operands
     return (
         _are_equal(a, a_up)
         and equal(value(b_gate).shape, value(b_up).shape)
         and equal(value(b_gate).stride(), value(b_up).stride())
-        and b_up not in dependents([gate.node])
-        and b_gate not in dependents([up.node])
+        and up.node not in dependents([gate.node])
+        and gate.node not in dependents([up.node])
     )
 
 

@@ -2,20 +2,25 @@
 
 from collections.abc import Sequence
 
+import torch
 from torch.fx import Node
 
 from ..catalog.epilogues.definitions import mlp
 from ..catalog.epilogues.graph import Epilogue
 from ..ops.fused.mlp_gradients import ACTIVATION_BIAS_GRAD, ACTIVATION_GRAD, GATE_GRAD
+from ..ops.grouped.grouped_gate_grad import GROUPED_GATE_GRAD
+from ..ops.grouped.grouped_gemm import GROUPED_GEMM
 from .elementwise import Match, Subgraph
 from .nodes import (
     aten,
     dependents,
     equal,
+    erase_unused,
     insert,
     is_contiguous,
     is_in_memory,
     must_be_stored,
+    outputs,
     replace,
     reshapes,
     value,
@@ -24,6 +29,8 @@ from .products import Product
 
 
 def fuse_gradient(product: Product, subgraph: Subgraph) -> None:
+    if product.node.target is GROUPED_GEMM and (match := subgraph.match(mlp.GATE_GRAD)):
+        _fuse_grouped(product, subgraph, match)
     if not product.is_bare:
         return
     if match := subgraph.match(mlp.GATE_GRAD):
@@ -37,7 +44,7 @@ def _fuse(
 ) -> None:
     node, results = product.node, match.results
     saved = [subgraph.bound(match, port.node) for port in epilogue.inputs]
-    if reason := _why_unfused(node, subgraph, results, saved):
+    if reason := _why_unfused(node, subgraph, results, saved, results):
         product.unfused.append(f"{name}: {reason}")
         return
     row_sum = _row_sum(results[0], node) if epilogue.reductions else None
@@ -51,12 +58,43 @@ def _fuse(
         product.fused.append("bias gradient")
 
 
+def _fuse_grouped(product: Product, subgraph: Subgraph, match: Match) -> None:
+    """The op writes both gradients side by side. Its routing weights are 1 here."""
+    node, results, name = product.node, match.results, f"{match.activation} gate gradient"
+    saved = [subgraph.bound(match, port.node) for port in mlp.GATE_GRAD.inputs]
+    joined, *others = {user for result in results for user in result.users}
+    is_joined = joined.target is aten.cat.default and joined.args in [
+        ([*results], x) for x in (1, -1)
+    ]
+    is_matrix = value(node).dim() == 2 and equal(value(results[0]).shape, value(node).shape)
+    if others or not (is_joined and is_matrix):
+        reason: str | None = "in groups it needs one weight that holds the gate and then up"
+    else:
+        reason = _why_unfused(node, subgraph, results, saved, [joined])
+    if reason:
+        product.unfused.append(f"{name}: {reason}")
+        return
+    m, device = value(node).shape[0], value(node).device
+    rows = m if isinstance(m, int) else insert(node, aten.sym_size.int, product.operands[0], 0)
+    ones = insert(node, aten.full.default, [rows], 1, dtype=torch.float32, device=device)
+    inputs = *map(product.shaped_like_result, saved), ones
+    product.node = insert(node, GROUPED_GATE_GRAD, *node.args, *inputs, activation=match.activation)
+    joined.replace_all_uses_with(outputs(node, product.node)[0])
+    for unused in (joined, node):
+        erase_unused(unused)
+    product.fused.append(name)
+
+
 def _why_unfused(
-    product: Node, subgraph: Subgraph, results: Sequence[Node], saved: Sequence[Node]
+    product: Node,
+    subgraph: Subgraph,
+    results: Sequence[Node],
+    saved: Sequence[Node],
+    written: Sequence[Node],
 ) -> str | None:
     if subgraph.escaping(results, [product]) or dependents([product]).intersection(saved):
         return "the product is used elsewhere too"
-    if not all(map(must_be_stored, results)):
+    if not all(map(must_be_stored, written)):
         return "Inductor applies it in a later kernel, and never writes it out"
     for node in saved:
         tensor = value(node)

@@ -29,7 +29,7 @@ from .nodes import (
     source,
     value,
 )
-from .products import has_epilogues, pytorch_products, why_left
+from .products import has_epilogues, is_row_of, pytorch_products, why_left
 from .settings import Settings
 
 
@@ -47,7 +47,7 @@ def prepare(graph: Graph, settings: Settings, pads: bool) -> None:
             continue
         if settings.allows("gradient"):
             _mask_from_operand(node)
-        if node.target is aten.mm.default and settings.allows("gate"):
+        if _is_linear(node) and settings.allows("gate"):
             _split_gate(node)
     for node in filter(may_be_gated, products):
         if settings.allows("gate") and not why_grouped_left(node, settings):
@@ -96,6 +96,12 @@ def _mask_from_operand(product: Node) -> None:
                 user.update_arg(0, insert(user, aten.view.default, operand, source(relu).args[1]))
 
 
+def _is_linear(product: Node) -> bool:
+    if product.target is aten.addmm.default:
+        return not product.kwargs and is_row_of(product.args[0], product)
+    return product.target is aten.mm.default
+
+
 def _split_gate(product: Node) -> None:
     """Makes two products of one whose halves gate each other."""
     whole = product
@@ -108,11 +114,15 @@ def _split_gate(product: Node) -> None:
     halves = _halves(whole, width)
     if columns * value(product).itemsize % (2 * TMA_ALIGNMENT_BYTES) or not _is_gate(halves):
         return
-    a, b, *others = product.args
+    # The arguments that have the product's columns: the weight, and any bias.
+    places = (0, 2) if product.target is aten.addmm.default else (1,)
     assert callable(product.target)
     for half, start in halves.items():
-        weight = insert(product, aten.slice.Tensor, b, -1, start, start + width)
-        part = insert(product, product.target, a, weight, *others, **product.kwargs)
+        arguments = [
+            insert(product, aten.slice.Tensor, x, -1, start, start + width) if i in places else x
+            for i, x in enumerate(product.args)
+        ]
+        part = insert(product, product.target, *arguments, **product.kwargs)
         if whole is not product:
             sizes = whole.args[1]
             assert isinstance(sizes, list)

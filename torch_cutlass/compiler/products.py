@@ -40,10 +40,15 @@ class Product:
         return a, b
 
     @property
+    def is_linear(self) -> bool:
+        """Whether it is `a @ b`, perhaps with a bias."""
+        node = self.node
+        return node.target is GEMM and node.args[3] is None and not node.kwargs
+
+    @property
     def is_bare(self) -> bool:
         """Whether it is `a @ b` and no more."""
-        node = self.node
-        return node.target is GEMM and node.args[2:] == (None, None) and not node.kwargs
+        return self.is_linear and self.node.args[2] is None
 
     def shaped_like_result(self, node: Node, is_column: bool = False) -> Node:
         """`node`, which has as many elements as the result or one column of it, in that shape."""

@@ -1,4 +1,4 @@
-"""Fuses LoRA, and q, k and v, in Dynamo's graph, where a layer is still one node.
+"""Fuses LoRA, q, k and v, and gates in one weight. In Dynamo's graph a layer is still one node.
 
 Their backward passes differ from the one that autograd would derive, so a later pass cannot do it.
 """
@@ -10,11 +10,13 @@ from torch import Tensor
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from ..conversion.fusions.feed_forward import LayersStep, fuse_feed_forward, is_layer
+from ..compat import is_erased
+from ..conversion.fusions.feed_forward import LayersStep, fuse_after, is_layer
 from ..conversion.fusions.graphs import Settings as Fusions
 from ..conversion.fusions.graphs import only_user, operands, step_of
 from ..conversion.operations import argument, call_layer, name_of
 from ..ops.fused.projections import FEED_FORWARD, PROJECT
+from ..planner.views import TMA_ALIGNMENT_BYTES
 from .dynamo_nodes import (
     Layer,
     describe,
@@ -37,7 +39,7 @@ def fuse_projections(graph: Graph, settings: Settings, outcomes: list[Outcome]) 
             _merge_readers(node, settings, outcomes)
     dropouts = (node for node in graph.nodes if name_of(node) == "dropout")
     if all(len(node.all_input_nodes) == 1 for node in dropouts):  # Each is on or off for good.
-        fuse_feed_forward(graph, Fusions(skip_fusions=settings.skip_fusions))
+        _fuse_mlps(graph, settings, outcomes)
     for node in graph.nodes:
         if is_layer(node):
             replace(node, _call(node, PROJECT, node.args[1], node.args[:1]))
@@ -136,6 +138,42 @@ def _merge_readers(x: Node, settings: Settings, outcomes: list[Outcome]) -> None
     for (node, layer), copy in zip(found.items(), copies, strict=True):
         outcomes.append(Outcome("forward", describe(x, layer, example(node).dtype), None, ("qkv",)))
         replace(node, copy)
+
+
+def _fuse_mlps(graph: Graph, settings: Settings, outcomes: list[Outcome]) -> None:
+    """Those that start with an adapter, or in training with a gate of one weight.
+
+    `convert`'s patterns find them, so for that time every linear layer takes its form.
+    """
+    found = {node: parts for node in graph.nodes if (parts := linear_parts(node, settings))}
+    firsts = [x for x in graph.nodes if is_layer(x) or (x in found and _trains_halves(x, settings))]
+    if not firsts:
+        return
+    targets = {node: node.target for node in found}
+    descriptions = {tuple(y): describe(x, y, example(node).dtype) for node, (x, y) in found.items()}
+    for node, (x, layer) in found.items():
+        node.target, node.args, node.kwargs = call_layer, (tuple(layer), x), {}
+    for node in firsts:
+        if not is_erased(node):
+            fuse_after(node, Fusions(skip_fusions=settings.skip_fusions))
+    for node in graph.nodes:
+        if node in found:
+            node.target, node.args = targets[node], (node.args[1], *node.args[0][:2])
+        elif step := step_of(node, LayersStep):
+            name = step.activation + " gate" * bool(step.has_up or step.halves)
+            names = [name] * (1 + step.has_up) + [f"{name} gradient"] * step.has_down
+            for layer, fused in zip(node.args[2], names, strict=True):
+                if description := descriptions.get(tuple(layer)):
+                    outcomes.append(Outcome("forward", description, None, (fused,)))
+
+
+def _trains_halves(layer: Node, settings: Settings) -> bool:
+    """Only the gradient of the whole can be written with no copy."""
+    out, is_halved = example(layer), name_of(only_user(layer)) == "chunk"
+    is_aligned = statically_known_true(
+        out.shape[-1] * out.itemsize % (2 * TMA_ALIGNMENT_BYTES) == 0
+    )
+    return is_halved and is_aligned and out.requires_grad and settings.allows("gradient")
 
 
 def _feed_forward(node: Any, step: LayersStep) -> Node:

@@ -60,7 +60,7 @@ def _fuse(products: Sequence[Product], gradients: Container[Node], settings: Set
     for product in products:
         fuse_scaling(product, settings)
     every = {product.node: product for product in products}
-    # Of the fusions below, `scaled_gemm` has only the activation, and `grouped_gemm` the gate too.
+    # Of the fusions below, `scaled_gemm` has only the activation, and `grouped_gemm` gates too.
     by_node = {node: product for node, product in every.items() if node.target is GEMM}
     gates = by_node | {node: product for node, product in every.items() if may_be_gated(node)}
     for product in by_node.values():
@@ -74,7 +74,7 @@ def _fuse(products: Sequence[Product], gradients: Container[Node], settings: Set
                 yield product, Subgraph(node)
 
     # Gradients go first: where a forward pass is recomputed, they share its intermediate values.
-    for product, subgraph in candidates("gradient", by_node):
+    for product, subgraph in candidates("gradient", gates):
         # In a gate's formulas, a recomputed product could pass for the gradient.
         if product.node in gradients:
             fuse_gradient(product, subgraph)

@@ -104,10 +104,15 @@ def is_layer_of(user: Node, x: Node) -> bool:
 def fuse_feed_forward(graph: Graph, settings: Settings) -> None:
     for node in graph.nodes:
         if is_layer(node):
-            hidden = _gate(node) if settings.allows("gate") else None
-            hidden = hidden or (_activation(node) if settings.allows("activation") else None)
-            if hidden and settings.allows("gradient"):
-                _with_down(hidden[0])
+            fuse_after(node, settings)
+
+
+def fuse_after(layer: Node, settings: Settings) -> None:
+    """Its gate or its activation, and the layer after that."""
+    hidden = _gate(layer) if settings.allows("gate") else None
+    hidden = hidden or (_activation(layer) if settings.allows("activation") else None)
+    if hidden and settings.allows("gradient"):
+        _with_down(hidden[0])
 
 
 def _activation_of(x: Node) -> tuple[list[Node], dict[str, Any]] | None:
