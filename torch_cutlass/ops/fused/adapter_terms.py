@@ -64,7 +64,7 @@ def plus_terms(c: Any, x: Tensor, projections: Sequence[Projection], dtype: torc
     x = lowered(x, dtype) if autocast else x
     with exclude_keys(autocast[1]) if autocast else nullcontext():
         bare = [Projection(x.new_empty(len(y.weight), 0), None, y.adapter) for y in projections]
-        parts, _, sharing = stack(x, bare, autocast is not None)
+        parts, _, sharing = stack(x, bare, autocast is not None, may_round=True)
         return _record(sharing, x, c, *parts)
 
 

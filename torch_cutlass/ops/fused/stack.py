@@ -75,12 +75,12 @@ def term_of(x: Tensor, adapter: Adapter) -> Tensor:
 
 
 def stack(
-    x: Tensor, projections: Sequence[Projection], casts: bool, is_in_mlp: bool
+    x: Tensor, projections: Sequence[Projection], casts: bool, may_round: bool
 ) -> tuple[list[Any], Tensor | None, Sharing | None]:
     """Their parts, their biases as one, and what their adapters share if they have any.
 
     Autograd sees this. `x` has the operands' dtype, which is autocast's if it `casts`.
-    In an MLP, the hidden values and their gradient are rounded, so the thin products may be too.
+    It `may_round` the thin products in an MLP, whose hidden values are rounded, and beside FP8.
     """
     parts: list[Any] = []
     has_bias = has_adapter = False
@@ -90,7 +90,7 @@ def stack(
         parts += lowered(weight, x.dtype) if casts_weights else weight, None, None, None
         has_bias |= bias is not None
         has_adapter |= adapter is not None
-    sharing = _add_adapters(x, parts, projections, casts, is_in_mlp) if has_adapter else None
+    sharing = _add_adapters(x, parts, projections, casts, may_round) if has_adapter else None
     if not has_bias:
         return parts, None, sharing
     biases = [
@@ -101,7 +101,7 @@ def stack(
 
 
 def _add_adapters(
-    x: Tensor, parts: list[Any], projections: Sequence[Projection], casts: bool, is_in_mlp: bool
+    x: Tensor, parts: list[Any], projections: Sequence[Projection], casts: bool, may_round: bool
 ) -> Sharing:
     forms, drops, terms = set(), False, 1
     for _, _, adapter, _ in projections:
@@ -111,7 +111,7 @@ def _add_adapters(
             if not casts and adapter.a.dtype is not x.dtype:
                 terms = SPLIT_TERMS
     # Only gradients need the last term, but under batch_invariant decoding has training's bits.
-    if terms > 1 and not is_in_mlp and (is_grad_enabled() or is_batch_invariant()):
+    if terms > 1 and not may_round and (is_grad_enabled() or is_batch_invariant()):
         terms = EXACT_TERMS
     for index, (_, _, adapter, _) in enumerate(projections):
         if adapter is not None:
