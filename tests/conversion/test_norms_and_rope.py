@@ -255,6 +255,44 @@ def test_q_k_and_v_reach_their_heads_in_one_kernel(rotate, columns, has_norm, sk
         x.mul_(2).sum().backward(retain_graph=True)
 
 
+def tokens_first(rotate, has_norm=False):
+    def forward(self, x, cos, sin):
+        sizes = (*x.shape[:-1], -1, HEAD)
+        q, k = self.q(x).view(sizes), self.k(x).view(sizes)
+        if has_norm:
+            q, k = self.head_norm(q), self.head_norm(k)
+        return rotate(q, cos, sin), rotate(k, cos, sin)
+
+    return forward
+
+
+@pytest.mark.parametrize(
+    ("rotate", "columns"), [(_halves, 8), (_half_tables, 4), (_pairs, 8), (_in_part, 4)]
+)
+@pytest.mark.parametrize("has_norm", [False, True])
+def test_rope_with_the_tokens_before_the_heads(rotate, columns, has_norm, device):
+    ours, theirs = pair(tokens_first(rotate, has_norm), device)
+    # Also as many tokens as q or k has heads, and one.
+    for tokens, shape in (5, (2, 5, 1)), (4, (1, 4, 1)), (2, (2, 1)), (1, (2, 1, 1)), (3, (1,)):
+        x = torch.randn(2, tokens, WIDTH, device=device, requires_grad=True)
+        inputs = x, *tables(columns, device, shape)
+        names = assert_same(ours, theirs, *inputs)
+        assert names.count("_prepare_heads") == 1
+        assert not {"mul", "_normalize", "native_layer_norm"} & set(names)
+        for result in ours(*inputs):
+            result.view(-1).mul_(2).sum().backward(retain_graph=True)
+
+
+@pytest.mark.parametrize("rotate", [_halves, _pairs])
+@pytest.mark.parametrize("shape", [(5, 1), (3,), (5, 3)], ids=["tokens", "heads", "both"])
+def test_the_tables_say_which_axis_has_the_tokens(rotate, shape, device):
+    ours, theirs = pair(lambda self, x, cos, sin: rotate(x, cos, sin), device)
+    x = torch.randn(2, 3, 5, HEAD, device=device).transpose(1, 2).requires_grad_()
+    inputs = x, *tables(HEAD, device, shape)
+    assert ("_prepare_heads" in assert_same(ours, theirs, *inputs)) == (shape != (5, 3))
+    assert ours(*inputs).stride() == theirs(*inputs).stride()
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("is_training", [False, True])
 def test_q_k_and_v_are_merged_only_in_training(is_training):

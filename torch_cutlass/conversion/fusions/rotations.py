@@ -13,6 +13,7 @@ from torch.fx import Graph, Node
 from ...nn.converted.choice import runs_row_kernels
 from ...ops.rowwise.heads import MAX_HEAD_DIM, prepare_heads, supports_tables
 from ..operations import CASTS, REARRANGING, name_of
+from .feed_forward import is_layer
 from .formulas import (
     UNKNOWN,
     Formula,
@@ -67,15 +68,31 @@ class HeadsStep(Step):
             if not runs_row_kernels(x, self.replace_all) or x.dim() != 4:
                 return self.unfused(*inputs)
             tensors.append(x.transpose(1, 2) if head.is_transposed else x)
+        results = self._prepared(tensors, leaves, False) or self._prepared(tensors, leaves, True)
+        if results is None:
+            return self.unfused(*inputs)
+        return results if len(results) > 1 else results[0]
+
+    def _prepared(
+        self, tensors: Sequence[Tensor], leaves: tuple[Any, ...], swaps: bool
+    ) -> tuple[Tensor, ...] | None:
+        """It `swaps` the middle axes of (batch, tokens, heads, head_dim), and swaps them back.
+
+        A formula treats both axes alike, so only the tables' shapes show which has the tokens.
+        """
+        tensors = [x.transpose(1, 2) for x in tensors] if swaps else tensors
         q, k = tensors[0], tensors[-1]
         batch, _, tokens, width = q.shape
         is_alike = k.shape[0] == batch and k.shape[2:] == (tokens, width) and k.device == q.device
         dtypes = tuple(x.dtype for x in tensors)
-        if not is_alike or not (work := self.work(q, (batch, tokens, width), dtypes, leaves)):
-            return self.unfused(*inputs)
-        work["heads_first"] |= q.stride(1) > q.stride(2)
+        work = is_alike and self.work(q, (batch, tokens, width), dtypes, leaves, swaps)
+        if not work:
+            return None
+        # A result lies in memory as its source does, unless the code makes it contiguous.
+        is_contiguous = work["heads_first"]
+        work["heads_first"] = not swaps if is_contiguous else q.stride(1) > q.stride(2)
         results = prepare_heads(tensors, width, **work)
-        return results if len(results) > 1 else results[0]
+        return tuple(x.transpose(1, 2) for x in results) if swaps else results
 
     def work(
         self,
@@ -83,6 +100,7 @@ class HeadsStep(Step):
         sizes: tuple[int, int, int],
         dtypes: tuple[torch.dtype, ...],
         leaves: tuple[Any, ...],
+        swaps: bool = False,
     ) -> dict[str, Any] | None:
         """The arguments of `prepare_heads`, or None. `sizes` are batch, tokens and head_dim."""
         (q_norm, q_rotation), (k_norm, k_rotation) = leaves[0], leaves[-1]
@@ -95,11 +113,11 @@ class HeadsStep(Step):
             return None
         norms, (first, last), settings = found
         cos, sin = q_rotation[first.cos], q_rotation[first.sin]
-        if (
-            cos is not k_rotation[last.cos]
-            or sin is not k_rotation[last.sin]
-            or not supports_tables(cos, sin, first.half_tables, *sizes)
-        ):
+        if cos is not k_rotation[last.cos] or sin is not k_rotation[last.sin]:
+            return None
+        if swaps:
+            cos, sin = (x.transpose(-3, -2) if x.dim() > 2 else x[:, None] for x in (cos, sin))
+        if not supports_tables(cos, sin, first.half_tables, *sizes):
             return None
         norms = norms[0] and norms[0].norm(q_norm), norms[-1] and norms[-1].norm(k_norm)
         return {"norms": norms[: len(leaves)], "cos": cos, "sin": sin, **settings}
@@ -199,7 +217,7 @@ def _replace(x: Node, part: Part, settings: Settings) -> bool:
         norm = step_of(source, NormStep)
         if is_transposition(source) and not head.is_transposed:
             head, earlier = head._replace(is_transposed=True), source.args[0]
-        elif norm and not head.norm and (head.is_transposed or not norm.is_native):
+        elif norm and not head.norm and (head.is_transposed or _keeps_layout(norm, source.args[1])):
             head, (earlier, of_norm) = head._replace(norm=norm), source.args[1:]
         else:
             break
@@ -208,6 +226,11 @@ def _replace(x: Node, part: Part, settings: Settings) -> bool:
     step = partial(HeadsStep, heads=(head,), replace_all=settings.replace_all)
     leaves = ((of_norm, tuple(part.leaves)),)
     return bool(collapse(members, part.nodes[-1:], step, (source,), leaves, copied=part.copied))
+
+
+def _keeps_layout(norm: NormStep, x: Any) -> bool:
+    """PyTorch's own norms may give a contiguous result, which a view of a layer's is already."""
+    return not norm.is_native or (name_of(x) in ("view", "reshape") and is_layer(x.args[0]))
 
 
 def is_transposition(node: Any) -> bool:
