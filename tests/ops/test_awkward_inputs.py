@@ -69,7 +69,7 @@ def test_an_empty_axis(op):
 
 
 @pytest.mark.parametrize("dtype", HALF_DTYPES, ids=str)
-@everywhere(lambda op: op.trained and op.dtype == BF16)
+@everywhere(lambda op: op.trained and op.dtype == BF16 and op.follows_autocast)
 def test_autocast_picks_the_dtype(op, dtype):
     tensors, first = op.tensors(SMALL), op.trained.split()[0]
     tensors[first] = tensors[first].float()

@@ -1,4 +1,4 @@
-"""Every public op at any size, with its exact results and gradients."""
+"""Every public op, and those of converted models, at any size, with its results and gradients."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -12,8 +12,14 @@ import torch_cutlass as ours
 from tests.support import reference
 from tests.support.conv_cases import channels_last
 from tests.support.grouped_op_cases import ScaledGrouped
+from tests.support.loss_cases import eager_log_probs, eager_loss
 from tests.support.quantized_cases import BF16, E4M3, Scaled, Weight, powers_of_two, scale_shape
+from tests.support.rowwise_reference import plain_norm, plain_rope
 from torch_cutlass.catalog.manifest import PACKS
+from torch_cutlass.ops.float8.operands import STRAIGHT, TRANSPOSED
+from torch_cutlass.ops.fused.projections import Adapter, Projection, project
+from torch_cutlass.ops.rowwise.heads import Packed, prepare_heads
+from torch_cutlass.ops.rowwise.norm import Norm, normalize
 from torch_cutlass.testing.cases.blas3 import Blas3Case
 from torch_cutlass.testing.cases.case import Case, Size, Storage
 from torch_cutlass.testing.cases.grouped import GroupedCase
@@ -76,6 +82,9 @@ class Op:
     has_batches: bool = False
     may_be_empty: str = "mnk"
     large: tuple[Size, ...] = _LARGE_PRODUCTS
+    follows_autocast: bool = True
+    # If no values make it exact: the error allowed, as a share of a result's largest value or of 1.
+    tolerance: float = 0.0
     device: str = "cpu"
 
     def __str__(self):
@@ -96,6 +105,7 @@ class Op:
         if self.trained:
             out = self.call(**{name: x.to("meta") for name, x in tensors.items()})
             grad = Draw(sizes, out.dtype, self.device).unbatched(*out.shape)
+            grad = grad + 2 if out.shape == (1,) else grad  # A lone 0 would show nothing.
             tensors[GRAD] = torch.empty_like(out, device=self.device).copy_(grad)
         return tensors
 
@@ -107,7 +117,13 @@ class Op:
         return self._through(self.exact, _widened(tensors))
 
     def assert_right(self, results, tensors):
-        assert_rounded_once(results, self.expected(tensors))
+        if not self.tolerance:
+            return assert_rounded_once(results, self.expected(tensors))
+        for index, (x, exact) in enumerate(zip(results, self.expected(tensors), strict=True)):
+            atol = self.tolerance * F.pad(exact.flatten(), (0, 1), value=1).abs().max().item()
+            message = f"result {index}: {{}}".format
+            torch.testing.assert_close(wide(x), exact, rtol=0, atol=atol, msg=message)
+        return None
 
     def check(self, tensors):
         self.assert_right(self.run(tensors), tensors)
@@ -217,26 +233,30 @@ def _mixed(name, dtype):
     return _op("mixed_gemm", name, make, "a bias")
 
 
-def _quantizing(name, block, transposed):
-    extents = [None if side == -1 else side for side in block or (-1, -1)]
+def _unlike_rows(draw, rows, columns):
+    factors = powers_of_two(rows, 1, device=draw.device) * 2.0 ** draw.below(20, 1)
+    return (draw(rows, columns) * factors).to(BF16)
 
-    def make(draw, m, n, k):
-        factors = powers_of_two(m, 1, device=draw.device) * 2.0 ** draw.below(20, 1)
-        return {"x": (draw(m, k) * factors).to(BF16)}
 
-    def pair(x):
+def _quantized(block, *matrices):
+    """The values and the scales of each."""
+    extents, results = [None if side == -1 else side for side in block or (-1, -1)], []
+    for x in matrices:
         counts = scale_shape(x.shape, extents)
         rows, columns = (side or max(size, 1) for side, size in zip(extents, x.shape, strict=True))
         padding = (0, counts[1] * columns - x.shape[1], 0, counts[0] * rows - x.shape[0])
         blocks = F.pad(x, padding).reshape(counts[0], rows, counts[1], columns)
         scale = (blocks.abs().amax((1, 3)) / 448).clamp(min=2.0**-126)
-        return x * spread(1 / scale, x.shape), scale
+        results += x * spread(1 / scale, x.shape), scale
+    return tuple(results)
 
+
+def _quantizing(name, block, transposed):
     return Op(
         f"quantize-{name}",
         lambda x: ours.quantize(x, E4M3, block, transposed),
-        lambda x: pair(x) + pair(x.T) if transposed else pair(x),
-        make,
+        lambda x: _quantized(block, *[x, x.T][: 1 + transposed]),
+        lambda draw, m, n, k: {"x": _unlike_rows(draw, m, k)},
         large=_LARGE_PRODUCTS[:1],
     )
 
@@ -352,6 +372,163 @@ def _blas3(name, dtype, **flags):
     return _op(name, "", make, trained, dtype, flags, has_batches=True, **fields)
 
 
+# Zeros before an axis would change their results.
+_Layer = partial(Op, may_be_empty="m", large=(), follows_autocast=False, tolerance=2**-6)
+# So large that a row of few values, or of none, has a tame gradient.
+EPS = 2**-4
+
+
+def _norm(name, centers):
+    def make(draw, m, n, k):
+        return {"x": draw(m, k), "addend": draw(m, k), "weight": draw(k), "bias": draw(k)}
+
+    def call(x, addend, weight, bias):
+        return torch.cat(normalize(x, Norm(weight, bias, EPS, centers, 2.0), BF16, addend=addend))
+
+    def exact(x, addend, weight, bias):
+        stream = x + addend
+        return torch.cat([plain_norm(stream, Norm(weight, bias, EPS, centers, 2.0)), stream])
+
+    return _Layer(name, call, exact, make, "x addend weight bias")
+
+
+def _heads(name, has_norm, interleaved):
+    heads = (3, 1, 1)
+
+    def make(draw, m, n, k):
+        width = 2 * min(ceil(k / 2), 64)
+        tables = {name: draw(m, width) for name in ("cos", "sin")}
+        weight = {"weight": draw(width)} if has_norm else {}
+        return {"packed": draw(2, m, sum(heads) * width), **tables, **weight}
+
+    def norm(weight):
+        return Norm(weight, None, EPS, False, 2.0) if has_norm else None
+
+    def call(packed, cos, sin, weight=None):
+        form = {"interleaved": interleaved, "out_dtypes": [BF16] * 3}
+        sources, norms = Packed(packed, heads), [norm(weight), None]
+        return torch.cat(prepare_heads(sources, cos.shape[1], norms, cos, sin, **form), 1)
+
+    def exact(packed, cos, sin, weight=None):
+        q, k, v = packed.unflatten(2, (sum(heads), cos.shape[1])).transpose(1, 2).split(heads, 1)
+        turned = (plain_rope(x, cos, sin, interleaved) for x in (plain_norm(q, norm(weight)), k))
+        return torch.cat([*turned, v], 1)
+
+    return _Layer(name, call, exact, make, "packed weight" if has_norm else "packed")
+
+
+def _losses():
+    def make(draw, m, n, k):
+        target = draw.below(n, m).where(draw.below(4, m) > 0, -100).long()
+        return {"x": draw(m, k), "weight": draw(n, k), "bias": draw(n), "target": target}
+
+    def total(function, x, weight, bias, target):
+        return function(x, weight, target.long(), linear_bias=bias, reduction="sum")[None]
+
+    def by_row(function, x, weight, bias, target):
+        return torch.stack(function(x, weight, target.long(), linear_bias=bias, entropy=True))
+
+    def exact_log_probs(x, weight, target, **keywords):
+        results = eager_log_probs(x, weight, target.clamp(min=0), **keywords)
+        return [y * (target >= 0) for y in results]
+
+    pair = partial(total, ours.linear_cross_entropy), partial(total, eager_loss)
+    yield _Layer("linear_cross_entropy", *pair, make, "x weight bias", tolerance=2**-5)
+    log_probs = partial(ours.linear_log_probs, ignore_index=-100)
+    pair = partial(by_row, log_probs), partial(by_row, exact_log_probs)
+    yield _Layer("linear_log_probs", *pair, make, "x weight bias", tolerance=2**-5)
+
+
+def _adapted():
+    def make(draw, m, n, k):
+        adapter = {"a": draw(8, k, dtype=torch.float32), "b": draw(n, 8, dtype=torch.float32)}
+        return {"x": draw(m, k), "weight": draw(n, k), **adapter}
+
+    return _Layer(
+        "lora",
+        lambda x, weight, a, b: project(x, Projection(weight, None, Adapter(a, b))),
+        lambda x, weight, a, b: x @ (weight + b @ a).T,
+        make,
+        "x a b",
+    )
+
+
+def _fp8_operands(recipe, of_tokens, of_weights):
+    ops, both = torch.ops.cutlass, STRAIGHT + TRANSPOSED
+    gate = "relu", "gate_first", recipe
+
+    def hidden_of(pre):
+        first, second = pre.tensor_split(2, 1)
+        return first.relu() * second
+
+    def gradients(dy, pre):
+        first, second = pre.tensor_split(2, 1)
+        whole = torch.cat([dy * second * (first > 0), dy * first.relu()], 1)
+        return _quantized(of_tokens, whole, whole.T, hidden_of(pre).T)
+
+    def call_gradients(dy, pre):
+        results = ops._quantize_pre_gradient(dy, pre, *gate, both, True)
+        return *results[:4], *results[5:]
+
+    op = partial(_Layer, tolerance=0.0)
+    yield op(
+        f"quantize_tokens-{recipe}",
+        lambda x: ops._quantize_tokens(x, recipe, both),
+        lambda x: _quantized(of_tokens, x, x.T),
+        lambda draw, m, n, k: {"x": _unlike_rows(draw, m, k)},
+    )
+    yield op(
+        f"quantize_weights-{recipe}",
+        lambda first, second: ops._quantize_weights(recipe, both, first, second),
+        lambda first, second: _quantized(of_weights, x := torch.cat([first, second]), x.T),
+        lambda draw, m, n, k: {"first": 4 * draw(n, k), "second": draw(m, k)},
+    )
+    yield op(
+        f"quantize_hidden-{recipe}",
+        lambda pre: ops._quantize_hidden(pre, *gate, STRAIGHT)[:2],
+        lambda pre: _quantized(of_tokens, hidden_of(pre)),
+        lambda draw, m, n, k: {"pre": draw(m, 2 * n)},
+    )
+    yield op(
+        f"quantize_pre_gradient-{recipe}",
+        call_gradients,
+        gradients,
+        lambda draw, m, n, k: {"dy": _unlike_rows(draw, m, n), "pre": draw(m, 2 * n)},
+    )
+
+
+def _fp8_experts(recipe, step):
+    def make(draw, m, n, k):
+        inner, width = step * ceil(n / step), 16 * ceil(k / 16)
+        routing = {"ids": draw.below(GROUPS, 2 * m).view(m, 2), "weights": draw(m, 2) + 2}
+        experts = {"up": draw(GROUPS, 2 * inner, width), "down": draw(GROUPS, width, inner)}
+        return {"x": draw(m, width), **routing, **experts}
+
+    def call(x, ids, weights, up, down):
+        form = {"activation": "silu", "recipe": recipe}
+        return torch.ops.cutlass._float8_experts(x, ids, weights, up, down, **form)
+
+    def exact(x, ids, weights, up, down):
+        gates, ups = (x @ up.mT).chunk(2, -1)
+        shares = (weights * (ids == torch.arange(GROUPS)[:, None, None])).sum(-1, keepdim=True)
+        return ((F.silu(gates) * ups) @ down.mT * shares).sum(0)
+
+    return _Layer(f"fp8_experts-{recipe}", call, exact, make, "x weights up down", tolerance=2**-2)
+
+
+def _layers():
+    yield _norm("rms_norm", False)
+    yield _norm("layer_norm", True)
+    yield _heads("heads-norm", True, False)
+    yield _heads("heads-interleaved", False, True)
+    yield from _losses()
+    yield _adapted()
+    yield from _fp8_operands("row", (1, -1), (1, -1))
+    yield from _fp8_operands("block", (1, 128), (128, 128))
+    yield _fp8_experts("row", 16)
+    yield _fp8_experts("block", 128)
+
+
 OPS = [
     *_dense(),
     *_narrow(),
@@ -360,5 +537,6 @@ OPS = [
     *_convolutions(),
     *(_blas3(name, dtype) for dtype in (BF16, torch.float64) for name in _BLAS3),
     _blas3("syr2k", torch.complex64, hermitian=True),
+    *_layers(),
 ]
 BY_NAME = {op.name: op for op in OPS}
