@@ -306,6 +306,17 @@ def has_hooks(*modules: nn.Module) -> bool:
     return bool(_any_global_hook()) and not _global_hooks_only_watch()
 
 
+_frame_callback = _find("torch._C:_dynamo.eval_frame.get_eval_frame_callback") or (lambda: True)
+
+
+def may_be_compiled(*modules: nn.Module) -> bool:
+    """Whether Dynamo may take a call of one of them, though it has not taken the caller."""
+    for x in modules:
+        if getattr(x, "_compiled_call_impl", True) is not None:
+            return True
+    return _frame_callback() is not None
+
+
 def _global_hooks_only_watch() -> bool:
     """`FlopCounterMode` has such hooks, to learn which module is running."""
     if is_dynamo_compiling() or None in _GLOBAL_HOOKS:

@@ -1,9 +1,10 @@
 // A norm with the additions round it. A team of threads holds a row in its registers.
 #include "launcher/norms.cuh"
+#include "launcher/rounding.cuh"
 
 namespace tc {
 
-template <class T, bool kIsLean>
+template <class T, bool kIsLean, bool kQuantizes>
 struct Normalize {
   static constexpr int kMostThreads = TC_NORM_THREADS, kBlocksPerSm = kIsNarrow<T> ? 2 : 1;
   static constexpr int kStrips = TC_NORM_ELEMENTS / kStripLength;
@@ -25,6 +26,11 @@ struct Normalize {
   }
 
   __device__ void operator()(unsigned block, unsigned thread, Shared& shared) const {
+    if constexpr (kTrainsInFp8 || !kQuantizes) run(block, thread, shared);
+  }
+
+ private:
+  __device__ __forceinline__ void run(unsigned block, unsigned thread, Shared& shared) const {
     const unsigned threads = args.teams.threads, own_team = thread / threads;
     const unsigned rows = args.batch * args.m, wanted = block * args.teams.teams + own_team;
     // A team past the last row holds no columns, and only joins the sums.
@@ -44,7 +50,7 @@ struct Normalize {
 
     Held<T> x[kStrips], other[kStrips];
     load(x, args.x);
-    const TcMatrix& added = args.addend.data ? args.addend : args.residual;
+    const TcMatrix& added = kQuantizes || args.addend.data ? args.addend : args.residual;
     if (added.data) load(other, added);
 #pragma unroll
     for (Held<T>& strip : x) strip.settle(args.x.dtype);
@@ -63,7 +69,7 @@ struct Normalize {
         x[i].store(stream, columns.column(i), columns.length(i));
         x[i].settle(args.stream.dtype);
       }
-      if (args.residual.data) load(other, args.residual);
+      if (!kQuantizes && args.residual.data) load(other, args.residual);
     }
 
     BlockTeam team{args.teams.threads, thread, own_team * threads / kWarp, shared.sums};
@@ -75,11 +81,89 @@ struct Normalize {
       if (columns.length(i) <= 0) break;
       x[i].keep_packed();
       Floats y = norm.result(i, read_scales<T>(args.norm, scalars, columns, i));
-      if (args.residual.data) y.add(other[i].floats(args.residual.dtype).values);
-      Held<T>::write(y, out, columns.column(i), columns.length(i));
+      if constexpr (kQuantizes) {
+        x[i].pack(y, args.out.dtype);
+        if (args.out.data) x[i].store(out, columns.column(i), columns.length(i));
+        x[i].settle(args.out.dtype);
+      } else {
+        if (args.residual.data) y.add(other[i].floats(args.residual.dtype).values);
+        Held<T>::write(y, out, columns.column(i), columns.length(i));
+      }
+    }
+    if constexpr (kQuantizes) {
+      if (lane == 0 && n > 0) at(args.statistics, row, 0) = norm.mean;
+      if (lane == 0 && n > 0) at(args.statistics, row, 1) = norm.factor;
+      quantize(x, columns, row, team);
+      if (row == 0) write_vectors(columns);
+    }
+  }
+
+  static __device__ __forceinline__ float& at(const TcMatrix& matrix, int64_t row, int column) {
+    return static_cast<float*>(matrix.data)[row * matrix.row_stride + column * matrix.column_stride];
+  }
+
+  __device__ __forceinline__ void quantize(const Held<T> (&y)[kStrips], const Columns& columns,
+                                           unsigned row, BlockTeam& team) const {
+    constexpr int kBlock = 128, kBlockThreads = kBlock / kStripLength;
+    static_assert(kStrips == 4);
+    const TcQuantized& result = args.quantized;
+    const bool is_whole = result.sharing == TC_WHOLE_ROW;
+    Magnitude maxima[kStrips];
+#pragma unroll
+    for (int i = 0; i < kStrips; ++i) maxima[i] = y[i].strip.maximum();
+    // A thread of a team of 8 has two strips in each block, and one of a team of 4 has all in one.
+    if (is_whole || team.threads < kBlockThreads) {
+      maxima[0] = maxima[1] = larger(maxima[0], maxima[1]);
+      maxima[2] = maxima[3] = larger(maxima[2], maxima[3]);
+    }
+    const bool has_one = is_whole || team.threads < kBlockThreads / 2;
+    if (has_one) maxima[0] = larger(maxima[0], maxima[2]);
+
+    auto* values = static_cast<uint8_t*>(result.values.data) + row * result.values.row_stride;
+    const WarpTeam of_block{team.threads < kBlockThreads ? team.threads : kBlockThreads};
+    float scale = 0, factor = 0;
+#pragma unroll
+    for (int i = 0; i < kStrips; ++i) {
+      if (i == 0 || !has_one) {
+        const bool spans_team = i == 0 && is_whole;
+        scale = scale_for(TC_E4M3, spans_team ? team.largest(maxima[i]) : of_block.largest(maxima[i]));
+        factor = 1 / scale;
+      }
+      const int column = columns.column(i), length = columns.length(i);
+      if (length <= 0) continue;
+      if ((is_whole ? column : column % kBlock) == 0) at(result.scales, row, column / kBlock) = scale;
+      uint2 bytes[1];
+      round_strips<TC_E4M3>(bytes, [&](int, int j) { return y[i][j] * factor; });
+      if constexpr (std::is_same_v<T, Strided>) {
+        scatter_bytes(values + column, bytes[0], length);
+      } else {
+        store_aligned(values + column, bytes[0]);
+      }
+    }
+  }
+
+  __device__ __forceinline__ void write_vectors(const Columns& columns) const {
+#pragma unroll 1
+    for (int i = 0; i < kStrips && columns.length(i) > 0; ++i) {
+      const int column = columns.column(i), length = columns.length(i);
+      Floats bias = {};
+      if (!kIsLean && args.norm.bias.data) bias = read_cached<T>(args.norm.bias, 0, column, length);
+      using Wide = std::conditional_t<std::is_same_v<T, Strided>, Strided, Mixed>;
+      const Row<Wide> first{static_cast<char*>(args.vectors.data), 1, TC_F32};
+      Held<Wide>::write(read_scales<T>(args.norm, scalars, columns, i), first, column, length);
+      Held<Wide>::write(bias, first + args.vectors.row_stride, column, length);
     }
   }
 };
+
+template <bool kQuantizes>
+int launch_instance(const TcNormArgs& args, const InstanceChoice& choice) {
+  return choice.run([&](auto type) {
+    using T = decltype(type);
+    return is_lean(args.norm) ? Normalize<T, kIsNarrow<T>, kQuantizes>::launch(args)
+                              : Normalize<T, false, kQuantizes>::launch(args);
+  });
+}
 
 static int normalize(const TcNormArgs& args) {
   if (!covers(args.teams, args.batch * args.m, args.n)) return TC_REFUSED;
@@ -87,11 +171,10 @@ static int normalize(const TcNormArgs& args) {
   choice.see(args.n);
   choice.see({args.x, args.addend, args.residual, args.out, args.stream});
   choice.see({args.norm.weight, args.norm.bias}, true);
-  return choice.run([&](auto type) {
-    using T = decltype(type);
-    return is_lean(args.norm) ? Normalize<T, kIsNarrow<T>>::launch(args)
-                              : Normalize<T, false>::launch(args);
-  });
+  if (!args.quantized.scales.data) return launch_instance<false>(args, choice);
+  if (args.residual.data) return TC_REFUSED;
+  if (args.out.dtype != args.x.dtype) choice.rule_out_narrow();
+  return launch_instance<true>(args, choice);
 }
 
 }  // namespace tc

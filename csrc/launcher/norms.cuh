@@ -10,7 +10,7 @@
 
 namespace tc {
 
-// Sums across a team of at most a warp. Every lane of the warp must take part.
+// Sums and maxima across a team of at most a warp. Every lane of the warp must take part.
 struct WarpTeam {
   int threads;
 
@@ -22,6 +22,15 @@ struct WarpTeam {
 #pragma unroll
       for (float& x : values) x += __shfl_xor_sync(~0u, x, distance);
     }
+  }
+
+  __device__ __forceinline__ Magnitude largest(Magnitude x) const {
+#pragma unroll
+    for (int distance = kWarp / 2; distance > 0; distance /= 2) {
+      if (distance >= threads) continue;
+      x = larger(x, bit_cast<Magnitude>(__shfl_xor_sync(~0u, bit_cast<float>(x), distance)));
+    }
+    return x;
   }
 };
 
@@ -50,6 +59,17 @@ struct BlockTeam {
     for (int i = 0; i < kCount; ++i) {
       values[i] = warp_sum(lane * kWarp < threads ? shared[turn][i][first_warp + lane] : 0);
     }
+  }
+
+  __device__ __forceinline__ Magnitude largest(Magnitude x) {
+    if (threads <= kWarp) return WarpTeam{threads}.largest(x);
+    turn ^= 1;
+    const int lane = thread % kWarp;
+    x = Largest::of_warp(x);
+    if (lane == 0) shared[turn][0][thread / kWarp] = bit_cast<float>(x);
+    __syncthreads();
+    const bool has_warp = lane * kWarp < threads;
+    return Largest::of_warp(has_warp ? bit_cast<Magnitude>(shared[turn][0][first_warp + lane]) : 0);
   }
 };
 

@@ -3,17 +3,10 @@
 #pragma once
 
 #include "launcher/fast_activations.cuh"
-#include "launcher/strips.cuh"
+#include "launcher/rounding.cuh"
 #include "launcher/support_abi.h"
 
 namespace tc {
-
-// Only GPUs that multiply FP8 get code for these kernels, which keeps the launcher small.
-#if !defined(__CUDA_ARCH__) || (900 <= __CUDA_ARCH__ && __CUDA_ARCH__ < 1200)
-constexpr bool kTrainsInFp8 = true;
-#else
-constexpr bool kTrainsInFp8 = false;
-#endif
 
 // Where a thread's first strip starts, and how many rows and columns further each next one does.
 struct StripPlaces {
@@ -98,6 +91,49 @@ struct StackSource {
   }
 };
 
+// A word of FP32 has only the first.
+template <class T>
+__device__ __forceinline__ Word<T> word_of(float first, float second) {
+  if constexpr (sizeof(T) == sizeof(float)) return {bit_cast<uint32_t>(first)};
+  if constexpr (std::is_same_v<T, __half>) {
+    return {bit_cast<uint32_t>(__floats2half2_rn(first, second))};
+  }
+  return {bit_cast<uint32_t>(__floats2bfloat162_rn(first, second))};
+}
+
+// Repeats the last step of RowNorm, so it gives the norm's own bits. Its strips are a patch.
+template <class T, class Stream>
+struct NormSource {
+  using Element = T;
+  static constexpr int kInputs = sizeof(Stream) == sizeof(T) ? 2 : 3, kOutputs = 1;
+  static constexpr bool kComputes = true;
+
+  template <bool kIsLastRead, int kCount, class Length>
+  static __device__ __forceinline__ void load(const TcOperandsArgs& args, StripPlaces places,
+                                              Length length, Strip<T> (&outputs)[1][kCount]) {
+    const TcMatrix& statistics = args.matrices[2];
+    Strip<Stream> x[kCount];
+    Strip<float> vectors[2];
+    places.load<kIsLastRead>(x, args.matrices[0], length);
+    StripPlaces{0, places.column, 1, 0}.load<false>(vectors, args.matrices[1],
+                                                    [&](int) { return length(0); });
+    const float* of_row = StripPlaces{places.row, 0}.first<float>(statistics);
+#pragma unroll
+    for (int i = 0; i < kCount; ++i, of_row += statistics.row_stride) {
+      outputs[0][i] = {};
+      if (length(i) <= 0) continue;
+      const float mean = of_row[0], factor = of_row[statistics.column_stride];
+      const auto y = [&](int j) {
+        return fmaf((x[i][j] - mean) * factor, vectors[0][j], vectors[1][j]);
+      };
+#pragma unroll
+      for (int w = 0; w < Strip<T>::kWords; ++w) {
+        outputs[0][i].words[w] = word_of<T>(y(2 * w), y(2 * w + 1));
+      }
+    }
+  }
+};
+
 // Forward it gives the hidden values. Backward, the gradients of gate and up come before them.
 template <class T, bool kIsBackward>
 struct GateSource {
@@ -117,7 +153,7 @@ struct GateSource {
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {
 #pragma unroll
-        for (Word<T>& word : up[i].words) word = rounded(1, 1);
+        for (Word<T>& word : up[i].words) word = word_of<T>(1, 1);
       }
     }
     if constexpr (kIsBackward) places.load<kIsLastRead>(grad, args.matrices[2], length);
@@ -162,15 +198,6 @@ struct GateSource {
     return piece;
   }
 
-  // A word of FP32 has only the first.
-  static __device__ __forceinline__ Word<T> rounded(float first, float second) {
-    if constexpr (kIsWide) return {bit_cast<uint32_t>(first)};
-    if constexpr (std::is_same_v<T, __half>) {
-      return {bit_cast<uint32_t>(__floats2half2_rn(first, second))};
-    }
-    return {bit_cast<uint32_t>(__floats2bfloat162_rn(first, second))};
-  }
-
   template <int kCode>
   static __device__ __forceinline__ Computed compute(Piece gate, Piece up, Piece grad) {
     Computed computed;
@@ -185,10 +212,10 @@ struct GateSource {
         of_gate[i] = active.gradient;
         of_up[i] = flow * active.value;
       }
-      computed.pieces[kOutputs - 1].words[w] = rounded(hidden[0], hidden[1]);
+      computed.pieces[kOutputs - 1].words[w] = word_of<T>(hidden[0], hidden[1]);
       if constexpr (kIsBackward) {
-        computed.pieces[0].words[w] = rounded(of_gate[0], of_gate[1]);
-        computed.pieces[1].words[w] = rounded(of_up[0], of_up[1]);
+        computed.pieces[0].words[w] = word_of<T>(of_gate[0], of_gate[1]);
+        computed.pieces[1].words[w] = word_of<T>(of_up[0], of_up[1]);
       }
     }
     return computed;

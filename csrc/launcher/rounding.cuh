@@ -10,6 +10,13 @@
 
 namespace tc {
 
+// Only GPUs that multiply FP8 get code for training in it, which keeps the launcher small.
+#if !defined(__CUDA_ARCH__) || (900 <= __CUDA_ARCH__ && __CUDA_ARCH__ < 1200)
+constexpr bool kTrainsInFp8 = true;
+#else
+constexpr bool kTrainsInFp8 = false;
+#endif
+
 constexpr Magnitude kInfinity = 0x7f800000, kNan = 0x7fc00000;
 
 __host__ __device__ constexpr bool is_rounded_type(int dtype) {

@@ -42,6 +42,9 @@ enum TcSourceKind {
   TC_STACKED_COLUMNS,  // Side by side.
   TC_HIDDEN,           // act(gate) * up, of the matrices gate and up. An absent up is 1.
   TC_PRE_GRADIENT,     // The third matrix is the gradient of that. It has three outputs.
+  // A norm's result, from its stream and the `vectors` and `statistics` of TcNormArgs. It is
+  // rounded to the 16-bit type of the absent `wide`, and has only a transposed form.
+  TC_NORMED,
 };
 
 // After those of TcLossKind.
@@ -160,6 +163,12 @@ struct TcNormArgs {
   TcNorm norm;
   double addend_scale;
   TcMatrix x, addend, residual, out, stream;
+  // If present, `out` in E4M3, by whole rows or rows of tiles. `out` may then be absent but for its
+  // type, and there is no residual. Rows of values start on 16 bytes.
+  TcQuantized quantized;
+  // With that, FP32 from which `out` can be made again. `vectors` has two rows: offset + weight, and
+  // the bias. `statistics` has two columns: each row's mean, and the factor that makes z a unit.
+  TcMatrix vectors, statistics;
 };
 
 // grad_x = grad_stream + what `grad` gives through the norm. grad_addend = addend_scale * grad_x.

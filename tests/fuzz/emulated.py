@@ -35,6 +35,7 @@ LEFT_ALONE += ("_quantize_pre_gradient", "_scale_rows_", "_stack_adapters", "_un
 LEFT_ALONE += ("_quantize_experts", "_quantize_choices", "_quantize_gate", "_quantize_gate_grad")
 LEFT_ALONE += ("_order_rows", "_start_terms", "_raise_shifts", "_row_losses_", "_split_thin")
 LEFT_ALONE += ("_normalize", "_normalize_grad", "_prepare_heads", "_prepare_heads_grad")
+LEFT_ALONE += ("_normalize_quantized", "_quantize_normed")
 SURVEY, MOST_TENSORS = "survey", 32
 _LIBRARY = torch.library.Library("cutlass", "IMPL")
 Entry = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p)

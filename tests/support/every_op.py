@@ -213,6 +213,7 @@ WITHOUT_SAMPLES = {
     "_quantize",
     "_quantize_both",
     *("_quantize_tokens", "_quantize_weights", "_quantize_hidden", "_quantize_pre_gradient"),
+    *("_normalize_quantized", "_quantize_normed"),
     "_no_gradient",
     *("_normalize", "_normalize_grad", "_prepare_heads", "_prepare_heads_grad"),
     "_take_rows",

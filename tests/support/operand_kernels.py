@@ -6,7 +6,9 @@ import pytest
 import torch
 
 import torch_cutlass
+from tests.support.norm_kernels import MIXES, NORM_SHAPES, norm_call, normal
 from tests.support.quantized_kernels import SOURCES, bits, special, strided_views, uneven
+from tests.support.row_kernels import layouts
 from tests.support.support_kernels import FUNCTIONS, REFUSED, backpropagated
 from torch_cutlass.catalog import abi
 from torch_cutlass.catalog.epilogues.activations import FORMULAS
@@ -56,7 +58,7 @@ def assert_nearest(actual, exact, size):
 
 
 class OperandKernels:
-    """Goes with SupportKernels and NarrowKernels."""
+    """Goes with SupportKernels, NarrowKernels and NormKernels."""
 
     def run_operands(self, name, *arguments, sharing=None):
         operator = OPERATORS[name]
@@ -207,6 +209,41 @@ class OperandKernels:
             assert scales.isnan().any(1).nonzero().flatten().tolist() == lost
             assert values[0].float().eq(0).all()
         assert gradient[6].isnan().nonzero()[:, 0].tolist() == [5, 7, 72]
+
+    def check_norm_forms(self, x, recipe, is_wide_too=False, **given):
+        """Both forms have the bits that quantizing the plain kernel's result gives."""
+        if self.device == "cuda" and torch.cuda.get_device_capability()[0] not in (9, 10):
+            pytest.skip("this GPU does not train in FP8")
+        wide, stream = self.run_rows("_normalize", call := norm_call(x, **given))
+        del call["residual"]
+        call |= {"recipe": recipe, "is_wide_too": is_wide_too}
+        out, own_stream, *straight, terms = self.run_rows("_normalize_quantized", call)
+        assert torch.equal(bits(own_stream), bits(stream))
+        assert torch.equal(bits(out), bits(wide)) if is_wide_too else not out.numel()
+        rows = (x if call["addend"] is None else stream).flatten(0, -2)
+        transposed = self.run_operands("_quantize_normed", rows, terms, wide.dtype, recipe)
+        assert_quantizes([*straight, *transposed], wide.flatten(0, -2), GROUPS[recipe][0], BOTH)
+
+    @every_recipe
+    @pytest.mark.parametrize("shape", [*NORM_SHAPES, (131, 256), (3, 496)], ids=str)
+    def test_a_norm_quantizes_its_result(self, shape, recipe):
+        for index, (dtype, addend_dtype, out_dtype, weight_dtype) in enumerate(MIXES[:3]):
+            if index and shape[-1] > 4096 and self.device == "cpu":
+                continue  # So many tiles take seconds there.
+            x, addend = normal(*shape, dtype=dtype), normal(*shape, dtype=addend_dtype)
+            weight, bias = uneven(2, shape[-1], weight_dtype).clamp(-100, 100)
+            gemma = {"weight": weight, "offset": 1.0, "out_dtype": out_dtype}
+            self.check_norm_forms(x, recipe, **gemma)
+            layer_norm = {"addend": addend, "bias": bias, "centers": True, "addend_scale": 0.3}
+            self.check_norm_forms(x + 3, recipe, True, **gemma, **layer_norm)
+
+    @every_recipe
+    def test_a_quantizing_norm_takes_any_strides_and_values(self, recipe):
+        x = normal(6, 264, dtype=BF16)
+        x[0], x[1, 5], x[2, 200] = 0, torch.nan, torch.inf
+        for each in layouts(x):
+            self.check_norm_forms(each, recipe)
+        self.check_norm_forms(x[3:], recipe, weight=x[2])
 
     def test_refuses_an_unknown_activation(self):
         arguments = abi.OperandsArgs(source=abi.HIDDEN, activation=len(FORMULAS) + 1)

@@ -189,6 +189,16 @@ def token_cases(n, k):
                 BF16,
             ),
         ),
+        "fp8 norm": (
+            "_normalize_quantized",
+            {},
+            lambda t: (*empty(2, t % 3 + 1, t, k), wide(k), None, *norm, BF16, "block", False),
+        ),
+        "fp8 norm, transposed": (
+            "_quantize_normed",
+            {},
+            lambda t: (empty(t, k), wide(2 * (k + t)), BF16, "row"),
+        ),
         "norm's gradient": (
             "_normalize_grad",
             {},

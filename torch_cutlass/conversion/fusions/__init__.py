@@ -12,12 +12,15 @@ from ..code import Listing
 from ..operations import works_in_place
 from .attention import fuse_attention
 from .feed_forward import fuse_feed_forward, fuse_residuals, is_layer_of
+from .float8_readers import handed_to, layers_reading, quantize_results
 from .formulas import unobserved
 from .graphs import Settings, Step, step_of
 from .norms import find_norms, fuse_additions, narrow_results, protect_inputs
 from .rotations import find_rotations
 
-__all__ = ["Fused", "Input", "Settings", "fuse"]
+__all__ = ["Fused", "Input", "Settings", "fuse", "handed_to"]
+
+_NOTES = ("callee", "parameter", "is_float8")
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,8 @@ class Fused(NamedTuple):
     run: Callable[..., Any]
     # The steps that no child would run by itself, each with its own arguments.
     steps: tuple[tuple[Step, tuple[Any, ...]], ...]
+    # The inputs that only FP8 layers read, each with those layers. All are placeholders' positions.
+    float8_readers: dict[int, list[int]]
 
 
 @dataclass(frozen=True)
@@ -49,7 +54,7 @@ def fuse(graph: Graph, changed: Sequence[int], settings: Settings) -> Fused | No
     """`changed` are the positions of the outputs that later code may change in place."""
     if any(works_in_place(x) and len(x.args[0].users) > 1 for x in graph.nodes):
         return None
-    notes = tuple((x.meta.get("callee"), x.meta.get("parameter")) for x in graph.nodes)
+    notes = tuple(x.meta.get(key) for x in graph.nodes for key in _NOTES)
     found: Fused | None = unobserved(
         _fuse, _Request(_listing(graph), notes, tuple(changed), settings, [graph])
     )
@@ -74,6 +79,7 @@ def _fuse(request: _Request) -> Fused | None:
         fuse_additions(graph)
         fuse_residuals(graph)
     narrow_results(graph, is_layer_of)
+    quantize_results(graph)
     inputs: dict[Node, Any] = dict.fromkeys(graph.nodes, Input(-1))
     inputs |= {x: Input(i) for i, x in enumerate(graph.find_nodes(op="placeholder"))}
     steps = tuple(
@@ -81,7 +87,12 @@ def _fuse(request: _Request) -> Fused | None:
         for node in graph.nodes
         if (step := step_of(node, Step)) and node.meta["callee"] is None
     )
-    return Fused(_listing(graph).function(), steps) if steps else None
+    readers = {
+        inputs[x].position: [inputs[layer].position for layer in layers]
+        for x in graph.find_nodes(op="placeholder")
+        if (layers := layers_reading(x))
+    }
+    return Fused(_listing(graph).function(), steps, readers) if steps else None
 
 
 def _listing(graph: Graph) -> Listing:

@@ -7,11 +7,16 @@ from itertools import permutations, product
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, promote_types
+from torch import Tensor, is_grad_enabled, promote_types
 from torch.fx import Graph, Node
 
+from ...compat import any_requires_grad, is_transformed, may_be_compiled
 from ...nn.converted.choice import autocast_dtype, is_plain_rows, needs_invariance, runs_row_kernels
-from ...ops.rowwise.norm import MAX_WIDTH, Norm, normalize
+from ...nn.converted.projections import projections
+from ...ops.dispatch.shortcut import is_plain_call
+from ...ops.float8.norms import normalize_quantized
+from ...ops.rowwise.norm import MAX_RANK, MAX_WIDTH, Norm, normalize
+from ...runtime.dtypes import HALF_DTYPES
 from ..operations import ARITHMETIC, CASTS, STATISTICS, name_of
 from .formulas import UNKNOWN, Formula, Part, agree, parts_after, samples, signature, unobserved
 from .graphs import Settings, Step, collapse, only_user, operands, step_of
@@ -46,7 +51,10 @@ class Finding(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class NormStep(Step):
-    """`norm(x + scale * addend) + residual`. If it `hands_on`, that sum is its second result."""
+    """`norm(x + scale * addend) + residual`. If it `hands_on`, that sum is its second result.
+
+    If only FP8 layers read its result, it gets those `layers`, or the `child` that has them.
+    """
 
     function: Formula
     name: str
@@ -65,6 +73,9 @@ class NormStep(Step):
         leaves: tuple[Any, ...],
         addend: Tensor | None = None,
         residual: Tensor | None = None,
+        *,
+        layers: Sequence[Any] | None = None,
+        child: tuple[Any, ...] | None = None,
     ) -> Any:
         if not runs_row_kernels(x, self.replace_all):
             return self.unfused(*inputs)
@@ -86,6 +97,11 @@ class NormStep(Step):
         if self.feeds_layers:
             dtype = autocast_dtype(x) or dtype
         norm, scale, alias = found.norm(leaves), self.scale, self.hands_on
+        if child:
+            layers = child[0](*child[1:])
+        if layers and (form := _float8_form(layers, x, addend, norm, stream_dtype, dtype)):
+            results = normalize_quantized(x, norm, form, addend, scale, alias)
+            return results if alias else results[0]
         results = normalize(
             x, norm, dtype, addend=addend, addend_scale=scale, residual=residual, alias=alias
         )
@@ -94,6 +110,37 @@ class NormStep(Step):
     def formula(self, *arguments: Any) -> str:
         _, _, addend, residual = (*arguments, None, None)[:4]
         return f"{self.name}({'x + residual' if addend else 'x'}){' + residual' * bool(residual)}"
+
+
+def _float8_form(
+    layers: Sequence[Any],
+    x: Tensor,
+    addend: Tensor | None,
+    norm: Norm,
+    stream_dtype: torch.dtype,
+    dtype: torch.dtype,
+) -> tuple[torch.dtype, str, bool] | None:
+    """What `normalize_quantized` is to write for these readers, or None if it cannot serve them."""
+    # The layers multiply in autocast's dtype.
+    dtype = autocast_dtype(x) or dtype
+    if dtype not in HALF_DTYPES or stream_dtype not in (dtype, torch.float32) or x.dim() > MAX_RANK:
+        return None
+    found: Any = projections(layers, x)
+    if not (found and found[0].precision) or is_transformed() or may_be_compiled(*layers):
+        return None
+    recipe, tensors = found[0].precision.recipe, (x, addend, norm.weight, norm.bias)
+    # A mode may look at any tensor, and an adapter multiplies the wide one.
+    is_wide_too = not is_plain_call(*tensors)
+    for _, _, adapter, precision in found:
+        if precision is None or precision.recipe != recipe:
+            return None
+        is_wide_too |= adapter is not None
+    if is_grad_enabled():
+        # The layers save the stream. Other code may change one that the norm does not save too.
+        trains = any_requires_grad(*(each.weight for each in found))
+        if x.is_inference() or (trains and not any_requires_grad(*tensors)):
+            return None
+    return dtype, recipe, is_wide_too
 
 
 def _lies_like(other: Any, x: Tensor) -> bool:

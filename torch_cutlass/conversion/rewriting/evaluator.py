@@ -26,7 +26,7 @@ from torch import Tensor, fx, nn
 from torch.fx import Node
 
 from ...nn.converted.classes import is_left_out
-from ...nn.converted.projections import is_projection
+from ...nn.converted.projections import is_projection, precision_of
 from ..operations import (
     ATTRIBUTES,
     FUNCTIONS,
@@ -368,6 +368,8 @@ class Evaluator:
         if is_projection(module) and len(args) == 1 and not kwargs:
             self.guards.require("type({0}) is {1} or {2}({0})", known, kind, is_projection)
             result = self._node(call_layer, known, *args)
+            if precision_of(module):
+                self.operand(known).meta["is_float8"] = True
         else:
             forward: Any = kind.forward
             self.guards.require("getattr(type({}), 'forward', None) is {}", known, forward)

@@ -12,7 +12,7 @@ So the guards are checked just before they are relied on, and all other code run
 
 import ast
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from types import FunctionType
@@ -20,9 +20,10 @@ from typing import Any
 
 from torch import nn
 
-from ..fusions import Fused, Settings, fuse
+from ..fusions import Fused, Settings, fuse, handed_to
 from .evaluator import DELETED, REFUSALS, Evaluator, Frame, variables_of
 from .guards import Known
+from .hand_over import Readers, argument_keys, handed_over, layers_in, readers_of
 from .source import OURS, definition, innermost, rebuilt
 from .statements import BODIES, captured, changed_in_place, flattened, live_before, reads, writes
 from .straight_line import UnprovedError
@@ -44,25 +45,33 @@ class Program:
     rewritten: FunctionType
     segments: tuple[Segment, ...]
     inlined: set[FunctionType]
+    # Of the arguments that only FP8 layers read, by position and by name.
+    float8_readers: dict[int | str, Readers]
 
 
 def rewrite(block: nn.Module, method: FunctionType, settings: Settings) -> Program:
     """Raises UnprovedError if nothing can be fused that the block's children do not fuse."""
     rewriter = _Rewriter(block, innermost(method), settings)
-    body = rewriter.statements(flattened(rewriter.tree.body), set())
+    body = rewriter.statements(rewriter.body, set())
     if not rewriter.segments:
         raise UnprovedError(
             "has nothing that we fuse, in any run of statements without side effects"
         )
     rewritten = rebuilt(method, body, rewriter.values)
-    return Program(method, rewritten, tuple(rewriter.segments), rewriter.inlined)
+    readers = {
+        key: x for name, x in rewriter.readers.items() for key in argument_keys(method, name)
+    }
+    return Program(method, rewritten, tuple(rewriter.segments), rewriter.inlined, readers)
 
 
 class _Rewriter:
     def __init__(self, block: nn.Module, function: FunctionType, settings: Settings) -> None:
         code = function.__code__
         self.tree = definition(code, code.co_filename)
+        self.body = flattened(self.tree.body)
         self.segments: list[Segment] = []
+        # By variable, if the method starts with a segment.
+        self.readers: dict[str, Readers] = {}
         self.inlined: set[FunctionType] = set()
         self.values: dict[str, Any] = {}
         self._function, self._settings = function, settings
@@ -78,7 +87,12 @@ class _Rewriter:
         live, result, start = live_before(statements, live_after), [], 0
         while start < len(statements):
             end, found = start + self._longest_run(statements[start:]), None
-            while end > start and not (found := self._segment(statements[start:end], live[end])):
+            while end > start:
+                handed = handed_over(
+                    statements[end:], self._self, live[min(end + 1, len(statements))]
+                )
+                if found := self._segment(statements[start:end], live[end], handed):
+                    break
                 end -= 1
             result += found or [self._compound(statements[start], live[start + 1])]
             start = max(end, start + 1)
@@ -97,7 +111,12 @@ class _Rewriter:
                 count += 1
         return count
 
-    def _segment(self, statements: list[ast.stmt], live: set[str]) -> list[ast.stmt] | None:
+    def _segment(
+        self,
+        statements: list[ast.stmt],
+        live: set[str],
+        handed: Iterable[tuple[str, str, int | str]],
+    ) -> list[ast.stmt] | None:
         """None if the statements leave a value that a graph cannot return."""
         evaluator, values = self._evaluator()
         evaluator.run(statements)
@@ -108,6 +127,14 @@ class _Rewriter:
             results = [evaluator.result(values[name]) for name in names]
         except UnprovedError:
             return None
+        for variable, child, key in handed:
+            module = self._block.value._modules.get(child)
+            is_private = variable not in self._captured | self._changed
+            if variable in names and is_private and readers_of(module, key):
+                callee = evaluator.operand(Known(module, f"{{}}.{child}", (self._block,)))
+                index = names.index(variable)
+                mark: Any = results[index], layers_in, callee, key
+                results[index] = evaluator.graph.call_function(handed_to, mark)
         evaluator.graph.output(tuple(results))
         changed = [i for i, name in enumerate(names) if name in self._changed]
         inputs = [evaluator.inputs[x] for x in evaluator.graph.find_nodes(op="placeholder")]
@@ -121,6 +148,10 @@ class _Rewriter:
         call = f"{guards.name(fused.run)}({', '.join(texts)})"
         name = self._named(guards.function([f"_{x}" for x in variables], call))
         self.segments.append(Segment(fused, guards.function([], f"{{{known}}}")))
+        if statements[0] is self.body[0]:
+            for index, layers in fused.float8_readers.items():
+                if isinstance(source := inputs[index], str) and source not in self._captured:
+                    self.readers[source] = Readers(self.segments[-1].known_inputs, layers)
         deleted = [x for x in variables if values[x] is DELETED]
         branch = _parsed(
             f"if ({_RESULTS} := {name}({', '.join([self._self, *variables])})) is not None:\n"

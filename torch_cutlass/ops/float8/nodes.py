@@ -15,6 +15,7 @@ from ..dense.derivatives import is_column_major
 from ..dispatch.autograd import Context, Gradients, single_level_apply
 from ..dispatch.shortcut import shortcut
 from ..quantized.scaled_gemm import SCALED_GEMM
+from .norms import quantized_tokens, saved_tokens
 from .operands import STRAIGHT, TRANSPOSED, WIDE, Forms, of_hidden, of_pre_gradient, of_tokens
 from .weights import quantized_weights, saved_weights
 
@@ -79,7 +80,8 @@ class _Stack:
         )
         if grads.transposed is None:
             return [grad_x, *[None] * len(self.sizes)]
-        return [grad_x, *self.of_weights(grads.transposed, saved[:2])]
+        tokens_t = saved_tokens(saved[:2], self.recipe, self.x_dtype)
+        return [grad_x, *self.of_weights(grads.transposed, tokens_t)]
 
     def of_input(self, grads: Any, saved: Any, dtype: torch.dtype) -> Any:
         return multiply(grads, saved_weights(saved, self.recipe, self.k, grads[0]), dtype)
@@ -108,7 +110,8 @@ def _first_product(
 ) -> tuple[Tensor, tuple[Tensor | None, ...]]:
     """As rows, with the operands of the weights' gradient and of the input's."""
     recipe, fast_accum = precision
-    tokens = of_tokens(_rows(x), recipe, _wanted(True, saves and any_requires_grad(*weights)))
+    wanted = _wanted(True, saves and any_requires_grad(*weights))
+    tokens = quantized_tokens(x, recipe, wanted) or of_tokens(_rows(x), recipe, wanted)
     whole = quantized_weights(weights, recipe, _wanted(True, saves and x.requires_grad))
     out = multiply(tokens.straight, whole.straight, dtype, bias, fast_accum, addend)
     return out, (*(tokens.transposed or _ABSENT), *(whole.transposed or _ABSENT))

@@ -43,9 +43,13 @@ QUANTIZE_PRE_GRADIENT = _declare(
 )
 
 
-def _check_common(checks: Checks, recipe: str, wanted: int, **matrices: Tensor | None) -> None:
+def check_recipe(checks: Checks, recipe: str) -> None:
     if recipe not in GROUPS:
         checks.fail(f"recipe is {recipe!r}, but must be {either(GROUPS)}")
+
+
+def check_operands(checks: Checks, recipe: str, wanted: int, **matrices: Tensor | None) -> None:
+    check_recipe(checks, recipe)
     if not 0 <= wanted <= STRAIGHT + TRANSPOSED + WIDE:
         checks.fail(f"wanted is {wanted}, but must be a sum of STRAIGHT, TRANSPOSED and WIDE")
     given = {name: x for name, x in matrices.items() if x is not None}
@@ -55,7 +59,7 @@ def _check_common(checks: Checks, recipe: str, wanted: int, **matrices: Tensor |
             checks.fail(f"{name} has shape {shape_of(x)}, but must be a matrix")
 
 
-def _results(m: int, n: int, recipe: str, wanted: int, is_weight: bool = False) -> list[Result]:
+def form_results(m: int, n: int, recipe: str, wanted: int, is_weight: bool = False) -> list[Result]:
     layouts = form_layouts(m, n, GROUPS[recipe][is_weight], wanted, is_weight)
     parts = zip(layouts, (FP8, torch.float32) * 2, strict=True)
     return [Result(shape, dtype, strides) for (shape, strides), dtype in parts]
@@ -64,12 +68,12 @@ def _results(m: int, n: int, recipe: str, wanted: int, is_weight: bool = False) 
 def _computed_results(pre: Tensor, n: int, recipe: str, wanted: int) -> list[Result]:
     shape, strides = wide_layout(pre.shape[0], n, wanted)
     return [
-        *_results(pre.shape[0], n, recipe, wanted),
+        *form_results(pre.shape[0], n, recipe, wanted),
         Result(shape, pre.dtype, strides),
     ]
 
 
-def _quantized(x: Tensor, group: Group, wanted: int) -> list[Tensor]:
+def quantized_forms(x: Tensor, group: Group, wanted: int) -> list[Tensor]:
     """With `x` itself as the wide form."""
     x, nothing = x.detach(), x.new_empty(0)
     straight = scaled_pair(x.float(), FP8, group) if wanted & STRAIGHT else (nothing, nothing)
@@ -87,12 +91,12 @@ def _stack_problem(
 
 
 def _check_tokens(x: Tensor, recipe: str, wanted: int) -> list[Result]:
-    _check_common(Checks("_quantize_tokens"), recipe, wanted, x=x)
-    return _results(x.shape[0], x.shape[1], recipe, wanted)
+    check_operands(Checks("_quantize_tokens"), recipe, wanted, x=x)
+    return form_results(x.shape[0], x.shape[1], recipe, wanted)
 
 
 def _tokens_reference(x: Tensor, recipe: str, wanted: int) -> list[Tensor]:
-    return _quantized(x, GROUPS[recipe][0], wanted)
+    return quantized_forms(x, GROUPS[recipe][0], wanted)
 
 
 def _tokens_problem(x: View, recipe: str, wanted: int) -> LauncherProblem:
@@ -101,18 +105,18 @@ def _tokens_problem(x: View, recipe: str, wanted: int) -> LauncherProblem:
 
 def _check_weights(recipe: str, wanted: int, **weights: Any) -> list[Result]:
     checks = Checks("_quantize_weights")
-    _check_common(checks, recipe, wanted, **weights)
+    check_operands(checks, recipe, wanted, **weights)
     given, k = {name: x for name, x in weights.items() if x is not None}, weights["first"].shape[1]
     for name, x in given.items():
         checks.exact_shape(name, x, (x.shape[0], k), "the columns of the first")
-    return _results(sum(x.shape[0] for x in given.values()), k, recipe, wanted, is_weight=True)
+    return form_results(sum(x.shape[0] for x in given.values()), k, recipe, wanted, is_weight=True)
 
 
 def _weights_reference(
     recipe: str, wanted: int, first: Tensor, second: Tensor | None, third: Tensor | None
 ) -> list[Tensor]:
     whole = torch.cat([x for x in (first, second, third) if x is not None])
-    return _quantized(whole, GROUPS[recipe][1], wanted)
+    return quantized_forms(whole, GROUPS[recipe][1], wanted)
 
 
 def _weights_problem(
@@ -134,7 +138,7 @@ def _check_hidden(
     pre: Tensor, activation: str, halves: str | None, recipe: str, wanted: int
 ) -> list[Result]:
     checks = Checks("_quantize_hidden")
-    _check_common(checks, recipe, wanted, pre=pre)
+    check_operands(checks, recipe, wanted, pre=pre)
     return _computed_results(pre, _hidden_columns(checks, pre, activation, halves), recipe, wanted)
 
 
@@ -142,7 +146,7 @@ def _hidden_reference(
     pre: Tensor, activation: str, halves: str | None, recipe: str, wanted: int
 ) -> list[Tensor]:
     hidden = hidden_of(pre.detach().float(), ACTIVATIONS[activation].forward, halves)
-    return _quantized(hidden.to(pre.dtype), GROUPS[recipe][0], wanted)
+    return quantized_forms(hidden.to(pre.dtype), GROUPS[recipe][0], wanted)
 
 
 def _check_gradient(
@@ -155,10 +159,10 @@ def _check_gradient(
     wants_hidden: bool,
 ) -> list[Result]:
     checks = Checks("_quantize_pre_gradient")
-    _check_common(checks, recipe, wanted, pre=pre, grad=grad)
+    check_operands(checks, recipe, wanted, pre=pre, grad=grad)
     m, n = pre.shape[0], _hidden_columns(checks, pre, activation, halves)
     checks.exact_shape("grad", grad, (m, n), "that of the hidden values")
-    hidden = _results(m, n, recipe, TRANSPOSED * wants_hidden)
+    hidden = form_results(m, n, recipe, TRANSPOSED * wants_hidden)
     return [*_computed_results(pre, pre.shape[1], recipe, wanted), *hidden[2:]]
 
 
@@ -173,7 +177,7 @@ def _gradient_reference(
 ) -> list[Tensor]:
     whole = gradient_of_pre(grad.detach().float(), pre.detach().float(), activation, halves)
     hidden = _hidden_reference(pre, activation, halves, recipe, TRANSPOSED * wants_hidden)
-    return [*_quantized(whole.to(pre.dtype), GROUPS[recipe][0], wanted), *hidden[2:4]]
+    return [*quantized_forms(whole.to(pre.dtype), GROUPS[recipe][0], wanted), *hidden[2:4]]
 
 
 def _gate_problem(recipe: str, **arguments: Any) -> LauncherProblem:

@@ -30,6 +30,12 @@ class Norm(NamedTuple):
         along = unit * (inner * unit).mean(-1, keepdim=True)
         return factor * (self._centered(inner) - along), _over_rows(grad * unit), _over_rows(grad)
 
+    def statistics(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """What it takes from each row, and the factor by which it then scales that."""
+        factor = self._standardized(x)[1]
+        mean = widened(x).mean(-1, keepdim=True) if self.centers else torch.zeros_like(factor)
+        return mean, factor
+
     def _standardized(self, x: Tensor) -> tuple[Tensor, Tensor]:
         x = self._centered(widened(x))
         factor = torch.rsqrt((x * x).mean(-1, keepdim=True) + self.eps)

@@ -28,10 +28,10 @@ from ..dispatch.shortcut import is_plain_call
 from .checks import ABSENT, RowChecks, result_if, rounded_if
 from .formulas import Norm
 
-__all__ = ["MAX_WIDTH", "Norm", "normalize"]
+__all__ = ["MAX_RANK", "MAX_WIDTH", "Norm", "Normalize", "normalize"]
 
 MAX_WIDTH: int = abi.MAX_NORM_WIDTH
-_MAX_RANK = 3
+MAX_RANK = 3
 
 # norm(stream) + residual, and stream = x + addend_scale * addend, which is empty with no addend
 NORMALIZE = declare(
@@ -63,15 +63,15 @@ def normalize(
     With no addend, `stream` is a view of `x`, whose gradient the backward kernel adds to the
     norm's. Without `alias` it is then `x` itself. Both results of the kernel are contiguous.
     """
-    if x.dim() > _MAX_RANK:
+    if x.dim() > MAX_RANK:
         RowChecks("_normalize").shaped(x.shape, "x's shape", addend=addend, residual=residual)
         y, stream = normalize(
-            x.flatten(0, -_MAX_RANK),
+            x.flatten(0, -MAX_RANK),
             norm,
             out_dtype,
-            addend=None if addend is None else addend.flatten(0, -_MAX_RANK),
+            addend=None if addend is None else addend.flatten(0, -MAX_RANK),
             addend_scale=addend_scale,
-            residual=None if residual is None else residual.flatten(0, -_MAX_RANK),
+            residual=None if residual is None else residual.flatten(0, -MAX_RANK),
         )
         return unsafe_view(y, x.shape), stream.view(x.shape) if alias or addend is not None else x
     weight, bias, eps, centers, offset = norm
@@ -87,16 +87,16 @@ def normalize(
 
 def _check_rows(checks: RowChecks, name: str, x: Tensor) -> tuple[int, ...]:
     shape = shape_of(x)
-    if not (0 < len(shape) <= _MAX_RANK and 0 < shape[-1] <= MAX_WIDTH):
+    if not (0 < len(shape) <= MAX_RANK and 0 < shape[-1] <= MAX_WIDTH):
         checks.fail(
-            f"{name} has shape {shape}, but must have 1 to {_MAX_RANK} axes, "
+            f"{name} has shape {shape}, but must have 1 to {MAX_RANK} axes, "
             f"and 1 to {MAX_WIDTH} columns"
         )
     checks.real(**{name: x.dtype})
     return shape
 
 
-def _check(
+def check_normalize(
     x: Tensor,
     addend: Tensor | None,
     residual: Tensor | None,
@@ -126,7 +126,7 @@ def _check_grad(
     return list(map(result_if, (shape, shape, shape[-1:], shape[-1:]), dtypes.values()))
 
 
-def _composed(
+def composed_norm(
     x: Tensor,
     addend: Tensor | None,
     residual: Tensor | None,
@@ -167,6 +167,20 @@ _call, _redispatch = caller(NORMALIZE), redispatcher(NORMALIZE)
 _call_grad = caller(NORMALIZE_GRAD)
 
 
+def prepare_backward(
+    ctx: Context, tensors: tuple[Any, ...], stream: Tensor | None, settings: tuple[Any, ...]
+) -> None:
+    """For `Normalize.backward`. `stream` is the node's second result."""
+    x, addend, weight, _ = tensors
+    ctx.set_materialize_grads(False)
+    ctx.save_for_backward(x if addend is None else stream, weight)
+    ctx.settings = settings
+    # Each gradient's dtype, or None where it is not needed.
+    ctx.dtypes = dtypes = [y.dtype if y is not None and y.requires_grad else None for y in tensors]
+    if stream is not None and stream is not x and (addend is None or not (dtypes[0] or dtypes[1])):
+        ctx.mark_non_differentiable(stream)
+
+
 class Normalize(torch.autograd.Function):
     """It gets no keyset from a call that has not been through the dispatcher."""
 
@@ -188,18 +202,9 @@ class Normalize(torch.autograd.Function):
                 y, stream = _call(x, addend, residual, weight, bias, *settings, out_dtype)
         else:
             y, stream = _redispatch(keyset, x, addend, residual, weight, bias, *settings, out_dtype)
-        ctx.set_materialize_grads(False)
-        ctx.save_for_backward(x if addend is None else stream, weight)
-        ctx.settings = settings
-        # Each gradient's dtype, or None where it is not needed.
-        ctx.dtypes = dtypes = [
-            each.dtype if each is not None and each.requires_grad else None
-            for each in (x, addend, weight, bias)
-        ]
         if addend is None and keyset is None:
-            return y, x if alias and dtypes[0] else None
-        if addend is None or not (dtypes[0] or dtypes[1]):
-            ctx.mark_non_differentiable(stream)
+            stream = x if alias and x.requires_grad else None
+        prepare_backward(ctx, (x, addend, weight, bias), stream, settings)
         return y, stream
 
     @staticmethod
@@ -253,8 +258,8 @@ def _eagerly(
 def _on_autograd(keyset: DispatchKeySet, *arguments: Any) -> Any:
     tensors, settings, dtype = arguments[:5], arguments[5:-1], arguments[-1]
     if is_transformed():
-        _check(*tensors, dtype)  # type: ignore[call-arg]
-        return _composed(*arguments)
+        check_normalize(*tensors, dtype)  # type: ignore[call-arg]
+        return composed_norm(*arguments)
     if is_grad_enabled() and any_requires_grad(*tensors):
         return _record(*tensors, settings, dtype, False, keyset & AFTER_AUTOGRAD)
     return _redispatch(keyset & AFTER_AUTOGRAD, *arguments)
@@ -272,7 +277,7 @@ def _normalizing_grad(**arguments: Any) -> LauncherProblem:
     return NormalizingGrad(**arguments)
 
 
-implement(NORMALIZE, _check, _composed, _normalizing)
+implement(NORMALIZE, check_normalize, composed_norm, _normalizing)
 implement(NORMALIZE_GRAD, _check_grad, _composed_grad, _normalizing_grad)
 differentiate_as(NORMALIZE_GRAD, _composed_grad, _check_grad)
 describe_by_sample(NORMALIZE)

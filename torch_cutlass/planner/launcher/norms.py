@@ -45,10 +45,15 @@ class Normalizing(RowWise):
     out_dtype: DType
 
     def plan(self, gpu: Gpu) -> Plan:
+        writer, results = self.written(self.out_dtype)
+        return Plan(results, (), (writer.step(NORM),))
+
+    def written(self, out_dtype: DType | None) -> tuple[Writer, tuple[Buffer, Buffer]]:
+        """The kernel's arguments, and its results. With no dtype, `out` is left out."""
         x, addend = self.x, self.addend
         stream_dtype = None if addend is None else x.dtype if addend.dtype == x.dtype else F32
         out, stream = (
-            result("out", self.out_dtype, x.shape),
+            result("out", out_dtype, x.shape),
             result("stream", stream_dtype, x.shape),
         )
         writer, rows = _writer(abi.NormArgs, x)
@@ -56,8 +61,9 @@ class Normalizing(RowWise):
         writer.set(writer.arguments.teams, blocks=-(-rows // teams), teams=teams, threads=threads)
         write_norm(writer, writer.arguments.norm, "", self.centers, self.weight, self.bias)
         place_all(writer, writer.arguments, x=x, addend=addend, residual=self.residual)
-        place_all(writer, writer.arguments, out=out.view, stream=stream.view if addend else None)
-        return Plan((out, stream), (), (writer.step(NORM),))
+        place_all(writer, writer.arguments, out=out.view if out_dtype else None)
+        place_all(writer, writer.arguments, stream=stream.view if addend else None)
+        return writer, (out, stream)
 
 
 @dataclass(frozen=True)

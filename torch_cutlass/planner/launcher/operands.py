@@ -3,20 +3,22 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
+from math import prod
 from typing import NamedTuple
 
 from ...catalog import abi
-from ...catalog.dtypes import DTYPES
+from ...catalog.dtypes import DTYPES, DType
 from ...catalog.epilogues.activations import CODES
 from ...catalog.quantized import SCALE_BLOCK
 from ..gemm.encoding import Writer
 from ..gpus import Gpu
 from ..matrices import COLUMNS, Matrix, ceil_div, rows_of
-from ..plan import QUANTIZE_OPERANDS, Buffer, Plan, PlanError
+from ..plan import NORM, QUANTIZE_OPERANDS, Buffer, Plan, PlanError
 from ..standalone import LauncherProblem
 from ..tracing import least, most
 from ..views import View
 from .forms import STRAIGHT, TRANSPOSED, WIDE, form_layouts, wide_layout
+from .norms import F32, Normalizing
 from .quantizing import Pair, is_column_major, swapped_roles, write_pairs
 from .scale_blocks import ROW_BLOCK, WHOLE
 
@@ -125,6 +127,58 @@ class GateQuantization(LauncherProblem):
         return Plan(results, workspace, tuple(step for plan in plans for step in plan.steps))
 
 
+@dataclass(frozen=True)
+class QuantizingNorm(Normalizing):
+    """It writes the straight form itself, and the terms from which `NormQuantization` starts."""
+
+    block: tuple[int, int]
+    is_wide_too: bool
+
+    def plan(self, gpu: Gpu) -> Plan:
+        _check_architecture(gpu)
+        m, n = prod(self.x.shape[:-1]), self.x.shape[-1]
+        writer, results = self.written(self.out_dtype if self.is_wide_too else None)
+        straight = _forms("result", m, n, self.block, STRAIGHT)[0][:2]
+        arguments, terms = writer.arguments, Buffer.packed("result_terms", F32, (2 * (n + m),))
+        arguments.out.dtype = self.out_dtype.code
+        write_pairs(writer, arguments, {"quantized": Pair.of(straight, self.block)})
+        if WHOLE in self.block:
+            arguments.quantized.sharing = abi.WHOLE_ROW
+        vectors, statistics = _terms(terms.view, m, n)
+        writer.matrices({"vectors": vectors, "statistics": statistics})
+        return Plan((*results, *straight, terms), (), (writer.step(NORM),))
+
+
+@dataclass(frozen=True)
+class NormQuantization(LauncherProblem):
+    """The transposed form of a norm's result."""
+
+    stream: View
+    terms: View
+    dtype: DType
+    block: tuple[int, int]
+
+    @property
+    def tokens(self) -> int:
+        return self.stream.shape[0]
+
+    def plan(self, gpu: Gpu) -> Plan:
+        _check_architecture(gpu)
+        m, n = self.stream.shape
+        results, pairs = _forms("result", m, n, self.block, TRANSPOSED)
+        matrices = [rows_of(self.stream), *_terms(self.terms, m, n)]
+        plan = _plan(abi.NORMED, m, n, matrices, [_Output(pairs)], rounded=self.dtype)
+        return replace(plan, results=results[2:])
+
+
+def _terms(terms: View, m: int, n: int) -> tuple[Matrix, Matrix]:
+    """TcNormArgs's `vectors`, and after them its `statistics`."""
+    (step,) = terms.strides
+    vectors = replace(terms, shape=(2, n), strides=(n * step, step))
+    statistics = replace(terms, shape=(m, 2), strides=(2 * step, step))
+    return rows_of(vectors), rows_of(replace(statistics, offset=terms.offset + 2 * n * step))
+
+
 def _check_architecture(gpu: Gpu) -> None:
     if gpu.arch not in ARCHS:
         raise PlanError(
@@ -160,8 +214,9 @@ def _plan(
     outputs: Sequence[_Output],
     activation: str | None = None,
     ends: Sequence[int] = (),
+    rounded: DType | None = None,
 ) -> Plan:
-    """One step and its workspace, without the results."""
+    """One step and its workspace, without the results. `rounded` is a norm's result's type."""
     pairs = [(role, pair) for output in outputs for role, pair in output.pairs.items()]
     if not pairs and not (outputs[0].wide and m and n):
         return Plan((), (), ())
@@ -175,11 +230,14 @@ def _plan(
         write_pairs(writer, part, output.pairs)
         if output.wide:
             writer.place(part.wide, output.wide)
+    if rounded:
+        arguments.outputs[0].wide.dtype = rounded.code
 
     workspace: tuple[Buffer, ...] = ()
     if any(WHOLE in pair.block for _, pair in pairs):
         assert matrices[0]
-        dtype, longest = matrices[0].dtype, abi.MAX_WHOLE_ROW_BYTES >> _INPUTS.get(kind, 1) - 1
+        dtype = rounded or matrices[0].dtype
+        longest = abi.MAX_WHOLE_ROW_BYTES >> _INPUTS.get(kind, 1) - 1
         is_straight = kind != abi.STACKED_COLUMNS and all(role == "straight" for role, _ in pairs)
         if is_straight and n * dtype.bytes <= longest:
             arguments.outputs[0].straight.sharing = abi.WHOLE_ROW

@@ -172,5 +172,5 @@ def write_pairs(writer: Writer, struct: Structure, pairs: Mapping[str, Pair]) ->
     for role, pair in pairs.items():
         part = getattr(struct, role)
         part.sharing = pair.sharing
-        writer.place(part.values, pair.values, "r" if role == "straight" else "c")
+        writer.place(part.values, pair.values, "c" if role == "transposed" else "r")
         writer.place(part.scales, pair.scales)
