@@ -1,4 +1,4 @@
-// The gate of FP8 experts, a strip at a time. Its products are bf16, and are saved as int8.
+// The gate of FP8 experts, a strip at a time. Its products are bf16.
 #pragma once
 
 #include "launcher/quantize_sources.cuh"
@@ -16,17 +16,6 @@ inline bool is_packed(const TcMatrix& matrix, int dtype) {
          matrix.row_stride % kStripLength == 0 && matrix.row_stride <= INT32_MAX &&
          reinterpret_cast<uintptr_t>(matrix.data) % alignment == 0;
 }
-
-struct SavedStrip {
-  uint2 bytes;
-  float scale;
-
-  // A byte plus 128, as the low bits of 2^23, needs no slow conversion.
-  __device__ __forceinline__ float operator[](int i) const {
-    const uint32_t word = (i < 4 ? bytes.x : bytes.y) ^ 0x80808080;
-    return (bit_cast<float>(__byte_perm(word, 0x4b000000, 0x7440 + i % 4)) - 0x800080) * scale;
-  }
-};
 
 struct GateGradient {
   // The gradients of gate and up, and the hidden values. All are weighted.
@@ -48,8 +37,8 @@ struct InlineGate {
     return narrowed(hidden);
   }
 
-  static __device__ __forceinline__ GateGradient backward(Values grad, SavedStrip gate,
-                                                          SavedStrip up, float weight) {
+  static __device__ __forceinline__ GateGradient backward(Values grad, Values gate, Values up,
+                                                          float weight) {
     float of_gate[kStripLength], of_up[kStripLength], hidden[kStripLength], dot = 0;
 #pragma unroll
     for (int i = 0; i < kStripLength; ++i) {
@@ -94,7 +83,7 @@ struct CalledGate {
     return call(code, run, gate, up);
   }
 
-  __device__ __forceinline__ GateGradient backward(Values grad, SavedStrip gate, SavedStrip up,
+  __device__ __forceinline__ GateGradient backward(Values grad, Values gate, Values up,
                                                    float weight) const {
     const auto run = [](auto gates, auto... given) { return gates.backward(given...); };
     return call(code, run, grad, gate, up, weight);

@@ -1,4 +1,4 @@
-// The forward gate of FP8 experts: it quantizes the hidden values, and the products that are saved.
+// The forward gate of FP8 experts: it writes the hidden values in FP8.
 #include "launcher/experts_gate.cuh"
 #include "launcher/group_tiles.cuh"
 
@@ -14,7 +14,7 @@ struct QuantizeGate {
 
   TcQuantizeGateArgs args;
   Gate gates;
-  int n, blocks;
+  int n;
 
   __device__ void operator()(unsigned block, unsigned thread, Shared&) const {
     if constexpr (kTrainsInFp8) {
@@ -26,8 +26,7 @@ struct QuantizeGate {
 
  private:
   __device__ __forceinline__ void quantize(int64_t row, int lane) const {
-    const TcQuantized& result = args.hidden;
-    const bool is_whole = result.sharing == TC_WHOLE_ROW;
+    const bool is_whole = args.hidden.sharing == TC_WHOLE_ROW;
     Magnitude of_row = 0;
     if (is_whole) {
       for (int column = lane * kStripLength; column < n; column += kWarp * kStripLength) {
@@ -42,10 +41,7 @@ struct QuantizeGate {
       if (column < n) gate = load<true>(row, column), up = load<true>(row, n + column);
       const Values hidden = gates.forward(gate, up);
       const Place place{0, row, column, n - column};
-      store<TC_E4M3>(hidden, is_whole ? of_row : of_block(hidden), result, place, 0);
-      if (args.saved.scales.data == nullptr) continue;
-      store<TC_S8>(gate, of_block(gate), args.saved, place, 0);
-      store<TC_S8>(up, of_block(up), args.saved, place, 1);
+      store(hidden, is_whole ? of_row : of_block(hidden), place);
     }
   }
 
@@ -64,18 +60,16 @@ struct QuantizeGate {
     return maximum;
   }
 
-  // Into the first or the second half of a result.
-  template <TcDType kType>
-  __device__ __forceinline__ void store(Values strip, Magnitude maximum, const TcQuantized& result,
-                                        const Place& place, int half) const {
+  __device__ __forceinline__ void store(Values strip, Magnitude maximum, const Place& place) const {
+    const TcQuantized& result = args.hidden;
     if (place.columns_left <= 0) return;
-    const float scale = scale_for(kType, maximum), factor = 1 / scale;
+    const float scale = scale_for(TC_E4M3, maximum), factor = 1 / scale;
     uint2 bytes[1];
-    round_strips<kType>(bytes, [&](int, int j) { return strip[j] * factor; });
+    round_strips<TC_E4M3>(bytes, [&](int, int j) { return strip[j] * factor; });
     const int column = place.column;
-    store_aligned(Place{0, place.row}.in<uint8_t>(result.values) + half * n + column, bytes[0]);
+    store_aligned(Place{0, place.row}.in<uint8_t>(result.values) + column, bytes[0]);
     if (result.sharing == TC_WHOLE_ROW ? column == 0 : column % kTileEdge == 0) {
-      *Place{0, place.row, half * blocks + column / kTileEdge}.in<float>(result.scales) = scale;
+      *Place{0, place.row, column / kTileEdge}.in<float>(result.scales) = scale;
     }
   }
 };
@@ -86,7 +80,7 @@ static int quantize_gate(const TcQuantizeGateArgs& args) {
   }
   return with_gate(args.activation, [&](auto gates) {
     using Work = QuantizeGate<decltype(gates)>;
-    const Work work{args, gates, int(args.n), int(ceil_div(args.n, kTileEdge))};
+    const Work work{args, gates, int(args.n)};
     return launch_blocks(args.header, work, ceil_div(args.m, Work::kRows));
   });
 }

@@ -46,7 +46,7 @@ struct QuantizeGateGradient {
 
   struct Shared {
     // For each row.
-    float of_gate[kTileEdge], of_up[kTileEdge], weights[kTileEdge];
+    float weights[kTileEdge];
     // Padded, so that the threads of a row write to different banks.
     float dots[kPatchesAcross][kTileEdge + 1];
     union {
@@ -90,24 +90,24 @@ struct QuantizeGateGradient {
                                           const GroupTile& tile, unsigned thread,
                                           Shared& shared) const {
     const Seat seat(thread);
+    // First, while there are registers for it.
+    if (thread < kTileEdge) read_weight(tile, thread, shared);
     const Place place{0, tile.row + seat.down * kStripLength,
                       tile.column() + seat.across * kStripLength};
     const T* of_grad = place.in<const T>(args.source);
-    const int8_t* of_gate = place.in<const int8_t>(args.saved);
+    const T* of_gate = place.in<const T>(args.pre);
     const int count = tile.strips(seat);
-    Strip<T> grad[kStripLength];
-    uint2 gate[kStripLength], up[kStripLength];
+    Strip<T> grad[kStripLength], gate[kStripLength], up[kStripLength];
 #pragma unroll
     for (int i = 0; i < kStripLength; ++i) {
       if (i < count) {
         grad[i] = load_whole<!kIsFirstPass>(of_grad);
-        gate[i] = *reinterpret_cast<const uint2*>(of_gate);
-        up[i] = *reinterpret_cast<const uint2*>(of_gate + args.n);
+        gate[i] = load_whole<!kIsFirstPass>(of_gate);
+        up[i] = load_whole<!kIsFirstPass>(of_gate + args.n);
       }
       of_grad = pinned(of_grad + args.source.row_stride);
-      of_gate = pinned(of_gate + args.saved.row_stride);
+      of_gate = pinned(of_gate + args.pre.row_stride);
     }
-    if (thread < kTileEdge) read_row(tile, thread, shared);
     __syncthreads();
 
 #pragma unroll
@@ -115,10 +115,7 @@ struct QuantizeGateGradient {
       const int line = seat.down * kStripLength + i;
       GateGradient found{};
       // The branch also keeps the compiler from starting on all strips at once, and spilling.
-      if (i < count) {
-        found = gates.backward(grad[i], {gate[i], shared.of_gate[line]},
-                               {up[i], shared.of_up[line]}, shared.weights[line]);
-      }
+      if (i < count) found = gates.backward(grad[i], gate[i], up[i], shared.weights[line]);
 #pragma unroll
       for (int o = 0; o < 3; ++o) patches[o][i] = found.strips[o];
       if (!kIsFirstPass) shared.dots[seat.across][line] = found.dot;
@@ -135,20 +132,18 @@ struct QuantizeGateGradient {
     *Place{0, tile.row + line, tile.across}.in<float>(args.dots) = dot;
   }
 
-  __device__ __forceinline__ void read_row(const GroupTile& tile, int line, Shared& shared) const {
-    float of_gate = 0, of_up = 0, weight = 0;
+  __device__ __forceinline__ void read_weight(const GroupTile& tile, int line,
+                                              Shared& shared) const {
+    float weight = 0;
     if (tile.is_in_group && line < tile.rows) {
-      const int64_t row = tile.row + line, choice = index_at(args.index, 0, row);
-      const float* scales = Place{0, row, tile.across}.in<float>(args.saved_scales);
-      of_gate = *scales;
-      of_up = scales[ceil_div(args.n, kTileEdge) * args.saved_scales.column_stride];
+      const int64_t choice = index_at(args.index, 0, tile.row + line);
       if (is_row(choice, args.source_rows)) {
         with_type<float>(args.weights.dtype, [&](auto type) {
           weight = static_cast<float>(element<decltype(type)>(args.weights, choice));
         });
       }
     }
-    shared.of_gate[line] = of_gate, shared.of_up[line] = of_up, shared.weights[line] = weight;
+    shared.weights[line] = weight;
   }
 };
 
@@ -172,7 +167,7 @@ static int quantize_groups(const TcQuantizeGroupsArgs& args) {
     return TC_REFUSED;
   }
   const bool is_readable = args.activation
-                               ? is_packed(args.source, TC_BF16) && is_packed(args.saved, TC_S8)
+                               ? is_packed(args.source, TC_BF16) && is_packed(args.pre, TC_BF16)
                                : args.index.data == nullptr || args.index.dtype == TC_S32;
   if (!is_readable) return TC_REFUSED;
   if (const int status = ListBlocks::launch(args)) return status;

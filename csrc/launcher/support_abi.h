@@ -235,14 +235,13 @@ struct TcGateArgs {
 enum TcExpertsKind { TC_KIND_QUANTIZE_GROUPS = 28, TC_KIND_QUANTIZE_GATE };
 
 // hidden = act(gate) * up, rounded to bf16 and then quantized by whole rows or rows of tiles. `pre`
-// is bf16, and has n columns of gate and then n of up. If present, `saved` gets it as int8, with a
-// scale for each 128 columns of each half. Rows of values are whole, aligned strips.
+// is bf16, and has n columns of gate and then n of up. Rows of values are whole, aligned strips.
 struct TcQuantizeGateArgs {
   static constexpr int32_t kKind = TC_KIND_QUANTIZE_GATE;
   TcHeader header;
   int64_t m, n, activation;
   TcMatrix pre;
-  TcQuantized hidden, saved;
+  TcQuantized hidden;
 };
 
 // Quantizes groups of rows to E4M3. Each group is cut into blocks of 128 rows.
@@ -269,10 +268,10 @@ struct TcQuantizeGroupsArgs {
   TcQuantized straight, transposed;
   // With an activation, `source` is the bf16 gradient of act(gate) * up * weights[0, index[0, i]],
   // and `source_rows` counts the weights. The results above are then of the 2n columns of the
-  // gradient of `saved`, which is TcQuantizeGateArgs's. `hidden` is that product again, transposed.
+  // gradient of `pre`, which is TcQuantizeGateArgs's. `hidden` is that product again, transposed.
   // Each row of `dots` adds up to the gradient of its weight, with a term for each 128 columns.
   int64_t activation;
-  TcMatrix saved, saved_scales, weights, dots;
+  TcMatrix pre, weights, dots;
   TcQuantized hidden;
 };
 

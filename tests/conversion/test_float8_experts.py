@@ -8,17 +8,21 @@ import torch
 from torch.testing import assert_close
 
 from tests.conversion.test_experts import build, experts_of, pin_routing, report_on
-from tests.support.cases import Calls
+from tests.support.cases import Calls, wide
 from tests.support.compiling import compiled, interpreted
-from tests.support.experts_cases import in_float8, routed
+from tests.support.emulator.gpu import EmulatedGpu
+from tests.support.experts_cases import routed
+from tests.support.float8_models import MOST_DRAWS, assert_errs_as_the_peer, peer_of
 from tests.support.hf_models import batch_for, logits_and_gradients
-from torch_cutlass import convert
+from tests.support.plan_cases import SHIPPED
+from torch_cutlass import convert, options
 
 RECIPES = {"fp8": "row", "fp8_block": "block"}
 
 
 def small(name="mixtral"):
-    return build(name, width=256 if name == "qwen3_moe" else 64).bfloat16()
+    """As in gpt-oss itself, its last block of 128 is not whole."""
+    return build(name, width={"qwen3_moe": 256, "gpt_oss": 144}.get(name, 64)).bfloat16()
 
 
 def runs_in_float8(model):
@@ -29,29 +33,66 @@ def runs_in_float8(model):
 
 
 @pytest.mark.parametrize("precision", RECIPES)
-@pytest.mark.parametrize("name", ["mixtral", "qwen3_moe"])
+@pytest.mark.parametrize("name", ["mixtral", "qwen3_moe", "gpt_oss"])
 def test_a_model_errs_as_it_does_with_the_recipe_in_pytorchs_ops(name, precision, device):
     model = small(name).to(device)
-    model.model.layers[0].mlp.gate.register_forward_hook(pin_routing)
-    inputs = batch_for(model, batch=4, length=50)
-    exact = logits_and_gradients(deepcopy(model).double(), inputs)
+    mlp = model.model.layers[0].mlp
+    (mlp.router if name == "gpt_oss" else mlp.gate).register_forward_hook(pin_routing)
     ours = convert(deepcopy(model), precision, exclude=["*.self_attn"])
     assert report_on(ours) == {"fp8": f"training, with {RECIPES[precision]} scales"}
     assert list(ours.state_dict()) == list(model.state_dict())
+    peer = peer_of(model, ours, precision)
+    sides = ours, peer, deepcopy(model).double()
 
-    def forward(tokens, ids, weights):
-        return in_float8(ids, RECIPES[precision])(tokens, weights, *experts_of(model).parameters())
+    def results(inputs):
+        return [{k: wide(x) for k, x in logits_and_gradients(y, inputs).items()} for y in sides]
 
-    experts_of(model).forward = forward
-    results = (logits_and_gradients(x, inputs) for x in (ours, model))
-    ours, theirs = ({k: (x[k].double() - exact[k]).norm() for k in exact} for x in results)
-    assert [key for key in exact if not ours[key] <= 1.3 * theirs[key]] == []
-    assert [key for key in exact if "experts" in key and ours[key] < 0.7 * theirs[key]] == []
+    batches = (batch_for(model, batch=4, length=50) for _ in range(MOST_DRAWS))
+    ratios = assert_errs_as_the_peer(map(results, batches))
+    assert [key for key, ratio in ratios.items() if "experts" in key and ratio < 0.7] == []
 
 
-def test_the_backend_runs_them_in_fp8_too():
-    experts = experts_of(convert(small(), "fp8"))
-    experts.hidden_size = 64
+@pytest.mark.parametrize("precision", RECIPES)
+def test_each_input_of_clamped_experts_may_be_the_only_one_trained(precision, device):
+    """A dropped choice passes no NaN."""
+    experts = experts_of(convert(small("gpt_oss").to(device), precision))
+    tokens, ids, weights = routed(experts, 20)
+    ids[3], tokens[3], weights[3] = -1, torch.nan, torch.nan
+    leaves = [tokens, weights, *experts.parameters()]
+
+    def gradients(trained):
+        for x in leaves:
+            x.requires_grad_(any(x is y for y in trained))
+        return torch.autograd.grad(experts(tokens, ids, weights).float().sin().sum(), trained)
+
+    with options(batch_invariant=True):
+        for leaf, expected in zip(leaves, gradients(leaves), strict=True):
+            assert_close(gradients([leaf])[0], expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize("precision", RECIPES)
+def test_the_plans_of_clamped_experts_give_the_references_values(precision, dtype, monkeypatch):
+    experts = experts_of(convert(small("gpt_oss").to(dtype), precision))
+    tokens, ids, weights = routed(experts, 70)
+    leaves = [tokens.requires_grad_(), weights.requires_grad_(), *experts.parameters()]
+
+    def step():
+        with torch.autocast("cpu", torch.bfloat16):
+            out = experts(tokens, ids, weights)
+        return out, *torch.autograd.grad(out.sum(), leaves)
+
+    expected = step()
+    with EmulatedGpu(monkeypatch, SHIPPED) as gpu:
+        for result, value in zip(step(), expected, strict=True):
+            assert (result - value).norm() <= 2**-8 * value.norm()
+    assert sum("e4m3" in plan.kernel for plan in gpu.plans if plan.kernel) == 6
+
+
+@pytest.mark.parametrize("name", ["mixtral", "gpt_oss"])
+def test_the_backend_runs_them_in_fp8_too(name):
+    experts = experts_of(convert(small(name), "fp8"))
+    experts.hidden_size = experts.config.hidden_size
     inputs = routed(experts, 20)
     with interpreted() as graphs:
         out = compiled(experts)(*inputs)
@@ -80,7 +121,6 @@ def own_gate(model):
         (lambda: convert(convert(small(), "fp8", exclude=["*.mlp"]), "fp8"), "it is excluded"),
         (lambda: keep_in_fp32(small()), "its model keeps it in FP32"),
         (lambda: own_gate(small()), "only act(gate) * up"),
-        (lambda: convert(small("gpt_oss"), "fp8"), "no clamps, biases or interleaved columns"),
         (lambda: convert(build("mixtral"), "fp8"), "fewer than 64"),
         (lambda: convert(build("mixtral", 80), "fp8_block"), "160, is no positive multiple of 128"),
         (lambda: convert(convert(small(), "fp8"), "fp8_inference"), "no FP8 form for inference"),

@@ -11,6 +11,7 @@ from tests.support import architectures
 from tests.support.architectures import VOCABULARY, WIDTH
 from tests.support.cases import normal, wide
 from tests.support.float8_models import (
+    MOST_DRAWS,
     assert_errs_as_the_peer,
     each_precision,
     each_route,
@@ -20,7 +21,6 @@ from tests.support.float8_models import (
 from torch_cutlass import conversion_report
 
 BLOCK = 128
-DRAWS = 2
 
 pytestmark = [each_precision, each_route]
 each_model = pytest.mark.parametrize("name", ["llama", "gpt2", "qwen3_moe"])
@@ -61,11 +61,10 @@ def test_each_gradient_errs_as_with_the_recipe_in_pytorchs_ops(name, precision, 
     with in_fp8(model, precision, route) as ours:
         peer = peer_of(model, ours, precision)
         sides = ours, peer, exact
-        draws = [
+        assert_errs_as_the_peer(
             [{key: wide(x) for key, x in step(side, *inputs)[1].items()} for side in sides]
-            for inputs in (batch(BLOCK // 2 + 8) for _ in range(DRAWS))
-        ]
-    assert_errs_as_the_peer(draws)
+            for inputs in (batch(BLOCK // 2 + 8) for _ in range(MOST_DRAWS))
+        )
 
 
 def spoilt(grads):

@@ -11,6 +11,7 @@ from tests.installs import precisions, real_blocks
 from tests.support.cases import Calls, wide
 from tests.support.experts_cases import errors_in_float8
 from tests.support.float8_models import (
+    MOST_DRAWS,
     assert_errs_as_the_peer,
     each_precision,
     each_route,
@@ -20,7 +21,7 @@ from tests.support.float8_models import (
 from tests.support.hf_models import converted_copy
 from torch_cutlass import conversion_report, convert, nn
 
-DRAWS, FP8_DRAWS = 6, 2
+DRAWS = 6
 
 
 @pytest.fixture(scope="module")
@@ -72,8 +73,8 @@ def loss_and_gradients(module, x, grad):
     return dict(zip(["loss", *leaves], map(wide, [losses, *gradients]), strict=True))
 
 
-def disturbed(x, draw):
-    return (x * (1 + 2e-3 * bool(draw) * torch.randn(x.shape))).bfloat16()
+def disturbed(x, draw, by=2e-3):
+    return (x * (1 + by * bool(draw) * torch.randn(x.shape))).bfloat16()
 
 
 @pytest.mark.parametrize("index", range(len(real_blocks.INDICES)))
@@ -101,15 +102,18 @@ def test_the_loss_and_every_gradient_of_a_fused_block(blocks, index, device):
 @each_route
 @pytest.mark.parametrize("index", range(len(real_blocks.INDICES)))
 def test_fp8_errs_as_the_recipe_in_pytorchs_ops_does(blocks, index, precision, route, device):
+    """After the first draw, every operand moves by about a step of e4m3, and so rounds anew."""
     _, module, given, grad = blocks[index]
+    state = module.state_dict()
     exact, module = deepcopy(module).double(), deepcopy(module).to(device)
     with in_fp8(module, precision, route, "layer") as ours:
         peer = peer_of(module, ours, precision)
-        assert_errs_as_the_peer(
-            (
-                loss_and_gradients(ours, x.to(device), grad),
-                loss_and_gradients(peer, x.to(device), grad),
-                loss_and_gradients(exact, x.double(), grad),
-            )
-            for x in (disturbed(given, draw) for draw in range(FP8_DRAWS))
-        )
+
+        def results(draw):
+            weights = {key: disturbed(value, draw, 0.03) for key, value in state.items()}
+            x, flow = (disturbed(each, draw, 0.03) for each in (given, grad))
+            for side, tokens in ((ours, x.to(device)), (peer, x.to(device)), (exact, x.double())):
+                side.load_state_dict(weights)
+                yield loss_and_gradients(side, tokens, flow)
+
+        assert_errs_as_the_peer(map(results, range(MOST_DRAWS)))

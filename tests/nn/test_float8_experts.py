@@ -68,6 +68,14 @@ def test_each_activation(precision, activation, device):
     assert_follows_recipe(module, *batch(module, 100))
 
 
+def test_a_gate_that_is_far_below_zero_spoils_no_other(precision, device):
+    """Its hidden value is 0, so no operand of the recipe has an outlier."""
+    module = build(precision, device)
+    tokens, ids, weights, grad = batch(module, 100)
+    tokens[:, 0], module.gate_up_proj.data[:, 5, 0] = 1, -100
+    assert_follows_recipe(module, tokens, ids, weights, grad)
+
+
 def test_no_scale_spans_two_groups(precision, device):
     """Beside tokens a million times as large, the others would all round to zero."""
     module = build(precision, device)
@@ -136,14 +144,14 @@ def test_any_inputs_may_be_frozen(precision, device):
         assert_same_bits([x.grad for x in leaves], wanted)
 
 
-def test_it_saves_a_byte_for_each_product_and_each_weight(precision):
+def test_it_saves_the_products_and_a_byte_for_each_weight(precision):
     module = build(precision)
     (tokens, ids, weights, _), saved = batch(module), []
     with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda x: x):
         module(tokens.requires_grad_(), ids, weights)
     large = [(x.itemsize, x.numel()) for x in saved if x.numel() >= tokens.numel()]
     expected = [(1, x.numel()) for x in module.parameters()]
-    assert large == [(2, tokens.numel()), *expected, (1, ids.numel() * 2 * INNER)]
+    assert large == [(2, tokens.numel()), (2, ids.numel() * 2 * INNER), *expected]
 
 
 @pytest.mark.usefixtures("one_arithmetic")

@@ -223,7 +223,7 @@ WITHOUT_SAMPLES = {
     "_combine_rows_grad",
     "_sort_by_expert",
     "_experts",
-    "_clamped_experts",
+    *("_clamped_experts", "_float8_clamped_experts"),
     "_clamped_gate",
     "_clamped_gate_grad",
     "_sum_choices",

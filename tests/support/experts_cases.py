@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch.func import functional_call
 
 from tests.support.cases import normal
+from tests.support.float8_by_layer import recipe_linear
 from tests.support.reference import ACTIVATIONS
 from torch_cutlass import nn
 
@@ -74,43 +75,17 @@ def step(module, tokens, ids, weights, grad):
     return [out.detach(), *torch.autograd.grad(out, [tokens, weights, *module.parameters()], grad)]
 
 
-def _rounded(x, rows, columns):
-    """To e4m3 and back, with a scale for each block. A size of 0 spans its axis."""
-    m, n = x.shape
-    rows, columns = rows or max(m, 1), columns or max(n, 1)
-    blocks = F.pad(x.float(), (0, -n % columns, 0, -m % rows))
-    blocks = blocks.unflatten(1, (-1, columns)).unflatten(0, (-1, rows))
-    scales = (blocks.abs().amax((1, 3), keepdim=True) / 448).clamp(min=2.0**-126)
-    values = (blocks / scales).to(torch.float8_e4m3fn).float() * scales
-    return values.flatten(2).flatten(0, 1)[:m, :n]
+def in_float8(ids, recipe, gate):
+    """The recipe in PyTorch's ops: each expert is two FP8 layers, with `gate(pre)` between them."""
 
-
-class _Float8Product(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x, weight, size):
-        ctx.save_for_backward(x, weight)
-        ctx.size = size
-        return (_rounded(x, 1, size) @ _rounded(weight, size or 1, size).T).to(x.dtype)
-
-    @staticmethod
-    def backward(ctx, grad):
-        (x, weight), size = ctx.saved_tensors, ctx.size
-        grad_x = _rounded(grad, 1, size) @ _rounded(weight.T, size or 1, size).T
-        grad_weight = _rounded(grad.T, 1, size) @ _rounded(x.T, 1, size).T
-        return grad_x.to(x.dtype), grad_weight.to(weight.dtype), None
-
-
-def in_float8(ids, recipe, activation="silu"):
-    """The recipe in PyTorch's ops: each expert is two FP8 layers, and saves wide values."""
-    size = {"row": 0, "block": 128}[recipe]
-
-    def function(tokens, weights, gate_up, down):
+    def function(tokens, weights, gate_up, down, *biases):
         total = torch.zeros_like(tokens, dtype=torch.float32)
-        for expert, (first, second) in enumerate(zip(gate_up.unbind(), down.unbind(), strict=True)):
+        for expert in range(len(down)):
             t, j = torch.where(ids.to(tokens.device) == expert)
+            first, second = [bias[expert] for bias in biases] or [None, None]
             if len(t):
-                gate, up = _Float8Product.apply(tokens[t], first, size).chunk(2, 1)
-                rows = _Float8Product.apply(ACTIVATIONS[activation](gate) * up, second, size)
+                hidden = gate(recipe_linear(tokens[t], gate_up[expert], first, recipe))
+                rows = recipe_linear(hidden, down[expert], second, recipe)
                 total = total.index_add(0, t, rows.float() * weights[t, j, None])
         return total.to(tokens.dtype)
 
@@ -126,8 +101,12 @@ def errors_in_float8(module, tokens, ids, weights, grad):
         out = function(*leaves)
         return [out.detach(), *torch.autograd.grad(out, leaves, grad.to(out.dtype))]
 
+    def gate(pre):
+        first, up = pre.chunk(2, 1)
+        return ACTIVATIONS[module.activation](first) * up
+
     exact = run(expert_by_expert(ids, module.activation), [x.double() for x in inputs])
-    theirs = run(in_float8(ids, module.cutlass_recipe, module.activation), inputs)
+    theirs = run(in_float8(ids, module.cutlass_recipe, gate), inputs)
     ours = step(module, tokens, ids, weights, grad)
     return [
         [((x.double() - value).norm() / value.norm()).item() for x in pair]

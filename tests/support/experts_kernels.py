@@ -102,12 +102,9 @@ class ExpertsKernels:
         pre, weights = varied(rows, 2 * n, dtype=torch.bfloat16), torch.randn(rows + 1)
         if spoil:
             pre[1], pre[2, 3], pre[3, -1], weights[-1] = 0, torch.nan, torch.inf, torch.nan
-        self.check_forms("_quantize_gate", is_exact, pre=pre, saves=False, **form)
-        *_, saved, scales = self.check_forms(
-            "_quantize_gate", is_exact, pre=pre, saves=True, **form
-        )
+        self.check_forms("_quantize_gate", is_exact, pre=pre, **form)
         given = {"grad": varied(rows, n, dtype=torch.bfloat16), "weights": weights.half()}
-        given |= {"saved": saved.to(torch.int8), "saved_scales": scales}
+        given |= {"pre": pre}
         given |= {"index": indices(rows + 1, rows), "offs": torch.tensor(ends, dtype=torch.int32)}
         given |= form | {"straight": True, "transposed": True, "hidden": True} | wanted
         *expected, dots = as_numbers(torch.ops.cutlass._quantize_gate_grad(**given))

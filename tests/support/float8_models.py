@@ -1,5 +1,6 @@
 """A model in FP8 by each route, and its peer: the same recipe layer by layer, in PyTorch's ops."""
 
+from collections import Counter
 from contextlib import contextmanager
 from copy import deepcopy
 from functools import partial
@@ -9,12 +10,14 @@ import torch
 from transformers.pytorch_utils import Conv1D
 
 from tests.support.compiling import REPLACE_ALL, interpreted
+from tests.support.experts_cases import in_float8
 from tests.support.float8_by_layer import recipe_linear
 from torch_cutlass import conversion_report, convert
 
 RECIPES = {"fp8": "row", "fp8_block": "block"}
 # Of our error over the peer's.
 ALLOWED = 1.3
+LEAST_DRAWS, MOST_DRAWS = 2, 32
 
 each_precision = pytest.mark.parametrize("precision", RECIPES)
 each_route = pytest.mark.parametrize("route", ["convert", "backend"])
@@ -39,13 +42,11 @@ def _linear(layer, recipe, x):
 
 
 def _experts(module, recipe, x, ids, weights):
-    total = torch.zeros_like(x, dtype=torch.float32)
-    for expert in ids.unique().tolist():
-        rows, places = torch.where(ids == expert)
-        gate, up = recipe_linear(x[rows], module.gate_up_proj[expert], None, recipe).chunk(2, -1)
-        out = recipe_linear(module.act_fn(gate) * up, module.down_proj[expert], None, recipe)
-        total = total.index_add(0, rows, out.float() * weights[rows, places, None])
-    return total.to(x.dtype)
+    matrices = [
+        y.mT if module.is_transposed else y for y in (module.gate_up_proj, module.down_proj)
+    ]
+    biases = (module.gate_up_proj_bias, module.down_proj_bias) if module.has_bias else ()
+    return in_float8(ids, recipe, module._apply_gate)(x, weights, *matrices, *biases)
 
 
 def peer_of(model, ours, precision):
@@ -57,26 +58,24 @@ def peer_of(model, ours, precision):
     return peer
 
 
-def _size(errors):
-    """Of several draws. The 2-norm, but for a vector the 1-norm.
-
-    In a real block one channel makes most of the 2-norm of the error of a norm's weight. Between
-    two right programs that ratio goes from 0.7 to 1.6, even over six draws.
-    """
-    return torch.linalg.vector_norm(torch.stack(errors), 1 if errors[0].dim() == 1 else 2).item()
-
-
 def assert_errs_as_the_peer(draws):
-    """Each draw has our values, the peer's and the exact ones, by name."""
-    actual, theirs, exact = zip(*draws, strict=True)
-    ratios = {}
-    for name in exact[0]:
-        truths = [each[name] for each in exact]
-        ours, peers = (
-            _size([each[name] - truth for each, truth in zip(side, truths, strict=True)])
-            for side in (actual, theirs)
-        )
-        assert ALLOWED * peers < _size(truths), f"zeros would pass for {name}"
-        ratios[name] = ours / peers
-    print("the largest ratio:", *max((ratio, name) for name, ratio in ratios.items()))
-    assert {name: ratio for name, ratio in ratios.items() if not ratio <= ALLOWED} == {}
+    """Each draw has our values, the peer's and the exact ones, by name. Errors are 2-norms.
+
+    A few channels make most of the error of a norm's weight, so in one draw the ratio is largely
+    luck. It takes further draws, as long as there are any, while a ratio is too large.
+    """
+    ours, peers, truths = Counter(), Counter(), Counter()
+    for count, (actual, theirs, exact) in enumerate(draws, 1):
+        for name, truth in exact.items():
+            ours[name] += (actual[name] - truth).square().sum().item()
+            peers[name] += (theirs[name] - truth).square().sum().item()
+            truths[name] += truth.square().sum().item()
+        ratios = {name: (ours[name] / peers[name]) ** 0.5 for name in exact}
+        too_large = {name: ratio for name, ratio in ratios.items() if not ratio <= ALLOWED}
+        if count >= LEAST_DRAWS and not too_large:
+            break
+    print(f"the largest ratio of {count} draws:", *max((y, name) for name, y in ratios.items()))
+    assert too_large == {}
+    # Or zeros would pass.
+    assert [name for name in truths if not ALLOWED**2 * peers[name] < truths[name]] == []
+    return ratios

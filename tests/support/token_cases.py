@@ -156,17 +156,14 @@ def token_cases(n, k):
         ),
         "fp8 experts' gate": (
             "_quantize_gate",
-            {"activation": "silu", "has_blocks": True, "saves": True},
+            {"activation": "silu", "has_blocks": True},
             lambda t: (empty(t, 2 * k),),
         ),
         "fp8 experts' gate gradient": (
             "_quantize_gate_grad",
             {"activation": "silu", "has_blocks": False}
             | dict.fromkeys(("straight", "transposed", "hidden"), True),
-            lambda t: (
-                *(empty(t, 32), empty(t, 64, dtype=torch.int8), empty(t, 2, dtype=torch.float32)),
-                *(empty(t + 1), index(t), offs),
-            ),
+            lambda t: (empty(t, 32), empty(t, 64), empty(t + 1), index(t), offs),
         ),
         "clamped gate": ("_clamped_gate", clamped, lambda t: (empty(t, n),)),
         "clamped gate gradient": (

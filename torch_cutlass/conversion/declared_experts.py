@@ -18,7 +18,7 @@ from ..nn.converted.choice import is_dense, multiplied_as, why_experts_stay_wide
 from ..nn.converted.interception import Replacement
 from ..nn.converted.wrappers import has_instance_forward
 from ..ops.grouped.clamped_gate import ClampedGate
-from ..ops.grouped.experts import CLAMPED_EXPERTS, EXPERTS, FLOAT8_EXPERTS
+from ..ops.grouped.experts import CLAMPED_EXPERTS, EXPERTS, FLOAT8_CLAMPED_EXPERTS, FLOAT8_EXPERTS
 from ..ops.grouped.grouped_gemm import GROUPED_GEMM
 from ..ops.grouped.sort_by_expert import sort_by_expert
 from ..ops.grouped.sum_choices import SUM_CHOICES
@@ -59,8 +59,11 @@ class ConvertedExperts(Replacement):
         if getattr(self, "is_transposed", False):
             up, down = up.mT, down.mT
         gate, parameters = self.cutlass_activation.gate, (up, down, *(biases or (None, None)))
-        if self.runs_in_float8(down):
-            out = FLOAT8_EXPERTS(*inputs, up, down, activation=gate, recipe=self.cutlass_recipe)
+        recipe = self.runs_in_float8(down) and self.cutlass_recipe
+        if recipe and isinstance(gate, ClampedGate):
+            out = FLOAT8_CLAMPED_EXPERTS(*inputs, *parameters, **gate._asdict(), recipe=recipe)
+        elif recipe:
+            out = FLOAT8_EXPERTS(*inputs, up, down, activation=gate, recipe=recipe)
         elif isinstance(gate, ClampedGate):
             out = CLAMPED_EXPERTS(*inputs, *parameters, **gate._asdict())
         elif gate is not None:
@@ -93,9 +96,7 @@ class ConvertedExperts(Replacement):
 
 def why_gate_stays_wide(proof: GateProof) -> str | None:
     """Why experts with this gate have no FP8 form, or None."""
-    if isinstance(proof.gate, ClampedGate):
-        return "FP8 experts have no clamps, biases or interleaved columns"
-    return None if proof.gate else "FP8 experts compute only act(gate) * up"
+    return None if proof.gate else "FP8 experts compute only act(gate) * up and clamped gates"
 
 
 def _round_own_gate(

@@ -148,7 +148,7 @@ def _why_experts_are_unfit(
     hidden, intermediate = sizes[:: -1 if getattr(experts, "is_transposed", False) else 1]
     if not replace_all and min(sizes) < _MIN_FEATURES:
         return f"it has fewer than {_MIN_FEATURES} input or output features"
-    return why_no_float8(hidden, intermediate, recipe)
+    return why_no_float8(hidden, intermediate, recipe, getattr(proof, "gate", None))
 
 
 def _owned_weights(model: nn.Module) -> dict[nn.Module, str]:

@@ -1,6 +1,6 @@
 """`_experts`: sends each token through the gated MLPs that were chosen for it, and sums them.
 
-`_clamped_experts` is the same with biases and a `ClampedGate`, and `_float8_experts` in FP8.
+`_clamped_experts` is the same with biases and a `ClampedGate`, and each has a twin in FP8.
 """
 
 from math import prod
@@ -27,9 +27,10 @@ from .sort_by_expert import sort_by_expert
 
 _TENSORS = "Tensor tokens, Tensor expert_ids, Tensor weights, Tensor gate_up_proj, Tensor down_proj"
 EXPERTS: TensorOp = declare(f"_experts({_TENSORS}, *, str activation) -> Tensor")
-CLAMPED_EXPERTS: TensorOp = declare(
-    f"_clamped_experts({_TENSORS}, Tensor? gate_up_proj_bias, Tensor? down_proj_bias, *, {FORM})"
-    " -> Tensor"
+_CLAMPED = f"{_TENSORS}, Tensor? gate_up_proj_bias, Tensor? down_proj_bias, *, {FORM}"
+CLAMPED_EXPERTS: TensorOp = declare(f"_clamped_experts({_CLAMPED}) -> Tensor")
+FLOAT8_CLAMPED_EXPERTS: TensorOp = declare(
+    f"_float8_clamped_experts({_CLAMPED}, str recipe) -> Tensor"
 )
 FLOAT8_EXPERTS: TensorOp = declare(
     f"_float8_experts({_TENSORS}, *, str activation, str recipe) -> Tensor"
@@ -47,22 +48,25 @@ def check_expert_count(experts: int) -> None:
         _CHECKS.fail(f"num_experts is {experts}, but must be from 1 to {MAX_GROUPS}")
 
 
-def why_no_float8(hidden_size: int, intermediate_size: int, recipe: str) -> str | None:
-    """FP8 rows must be aligned, and no block of 128 columns may hold some of both gate and up."""
+def why_no_float8(
+    hidden_size: int, intermediate_size: int, recipe: str, gate: object
+) -> str | None:
+    """FP8 rows must be aligned. A plain gate takes no block with both gate and up in it."""
+    of_gate = TMA_ALIGNMENT_BYTES if isinstance(gate, ClampedGate) else FLOAT8_STEPS[recipe]
     for name, size, step in (
         ("hidden", hidden_size, TMA_ALIGNMENT_BYTES),
-        ("intermediate", intermediate_size, FLOAT8_STEPS[recipe]),
+        ("intermediate", intermediate_size, of_gate),
     ):
         if size == 0 or size % step:
             return f"its {name} size, {size}, is no positive multiple of {step}"
     return None
 
 
-def _check_float8(tokens: Tensor, down_proj: Tensor, recipe: str) -> None:
+def _check_float8(tokens: Tensor, down_proj: Tensor, gate: Gate, recipe: str) -> None:
     if recipe not in FLOAT8_STEPS:
         _CHECKS.fail(f"recipe is {recipe!r}, but must be 'row' or 'block'")
     _CHECKS.dtype("tokens", tokens.dtype, FLOAT_DTYPES)
-    if reason := why_no_float8(down_proj.shape[1], down_proj.shape[2], recipe):
+    if reason := why_no_float8(down_proj.shape[1], down_proj.shape[2], recipe, gate):
         _CHECKS.fail(f"it cannot run in FP8 with {recipe} scales, as {reason}")
     if is_transformed():
         _CHECKS.fail(
@@ -138,7 +142,7 @@ def _checked(
 ) -> Tensor:
     _check(tokens, expert_ids, weights, given, autocast)
     if isinstance(gate, Float8Gate):
-        _check_float8(tokens, given.down, gate.recipe)
+        _check_float8(tokens, given.down, *gate)
     if not (tokens.is_contiguous() and expert_ids.is_contiguous() and weights.is_contiguous()):
         check_storage("nn.Experts", tokens=tokens, expert_ids=expert_ids, weights=weights)
     if weights.dtype not in (tokens.dtype, torch.float32):
@@ -149,11 +153,10 @@ def _checked(
     is_recorded = may_be_differentiated(x, weights, *given) and not is_transformed()
     out: Tensor
     if isinstance(gate, Float8Gate):
-        arguments = routing, gate, x, weights, given.gate_up, given.down
         out = (
-            record_float8_experts(*arguments)
+            record_float8_experts(routing, gate, x, weights, *given)
             if is_recorded
-            else float8_passes.forward_pass(*arguments)[0]
+            else float8_passes.forward_pass(routing, gate, x, weights, given)[0]
         )
     elif is_recorded:
         out = record_experts(routing, gate, x, weights, *given)
@@ -178,12 +181,25 @@ def _clamped_experts(
 
 
 def _float8_experts(
-    tokens: Tensor, expert_ids: Tensor, weights: Tensor, *given: Tensor, **gate: str
+    tokens: Tensor,
+    expert_ids: Tensor,
+    weights: Tensor,
+    *given: Tensor,
+    activation: str,
+    recipe: str,
 ) -> Tensor:
-    return _run(tokens, expert_ids, weights, Parameters(*given), Float8Gate(**gate))
+    return _run(tokens, expert_ids, weights, Parameters(*given), Float8Gate(activation, recipe))
+
+
+def _float8_clamped_experts(
+    tokens: Tensor, expert_ids: Tensor, weights: Tensor, *given: Tensor, recipe: str, **form: Any
+) -> Tensor:
+    gate = Float8Gate(ClampedGate(**form), recipe)
+    return _run(tokens, expert_ids, weights, Parameters(*given), gate)
 
 
 for _key in ("CompositeImplicitAutograd", "FuncTorchBatched"):
     kernel(EXPERTS, _key)(_experts)
     kernel(CLAMPED_EXPERTS, _key)(_clamped_experts)
     kernel(FLOAT8_EXPERTS, _key)(_float8_experts)
+    kernel(FLOAT8_CLAMPED_EXPERTS, _key)(_float8_clamped_experts)

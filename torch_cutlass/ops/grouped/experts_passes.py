@@ -130,14 +130,14 @@ class Experts(torch.autograd.Function):
             grad_down = _gradient(given.down, rows, hidden, offs)
         if needs_down_bias and given.down_bias is not None:
             factors, dtype = row_weights.to(rows.dtype).unsqueeze(0), given.down_bias.dtype
-            grad_down_bias = _gemm(factors, rows, offs, out_dtype=_as_sums(dtype, rows)).squeeze(1)
+            grad_down_bias = _gemm(factors, rows, offs, out_dtype=as_sums(dtype, rows)).squeeze(1)
         del rows, hidden
 
         if needs_tokens:
             grad_tokens = _combine(_gemm(grad_pre, parameters.gate_up, offs), positions)
         del parameters
         if needs_gate_up_bias and given.gate_up_bias is not None:
-            dtype = _as_sums(given.gate_up_bias.dtype, grad_pre)
+            dtype = as_sums(given.gate_up_bias.dtype, grad_pre)
             grad_gate_up_bias = group_sums([grad_pre], offs, dtype)
         if needs_gate_up:
             grad_gate_up = _gradient(given.gate_up, grad_pre, _take(tokens, sources), offs)
@@ -145,13 +145,13 @@ class Experts(torch.autograd.Function):
         return None, None, grad_tokens, grad_weights, *grads
 
 
-def _as_sums(dtype: torch.dtype, operand: Tensor) -> torch.dtype:
+def as_sums(dtype: torch.dtype, operand: Tensor) -> torch.dtype:
     """The type in which a GEMM gives the gradient of a parameter of `dtype`."""
     return dtype if dtype == torch.float32 else operand.dtype
 
 
 def _gradient(weight: Tensor, grad: Tensor, x: Tensor, offs: Tensor) -> Tensor:
-    return product_in_form(grad.t(), x, offs, form_of(weight), _as_sums(weight.dtype, x))
+    return product_in_form(grad.t(), x, offs, form_of(weight), as_sums(weight.dtype, x))
 
 
 record_experts = single_level_apply(Experts)

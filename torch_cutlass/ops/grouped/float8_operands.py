@@ -38,17 +38,16 @@ QUANTIZE_CHOICES = declare(
     "_quantize_choices(Tensor x, Tensor index, Tensor offs, *, bool has_blocks, bool straight)"
     f" -> (Tensor ends, {_FORMS})"
 )
-# Of act(gate) * up, from the two halves of `pre`. Those are saved as int8, with a scale for each
-# 128 columns of a half: four times as close as e4m3, in as many bytes.
+# Of act(gate) * up, from the two halves of `pre`.
 QUANTIZE_GATE = declare(
-    "_quantize_gate(Tensor pre, *, str activation, bool has_blocks, bool saves)"
-    " -> (Tensor values, Tensor scales, Tensor saved, Tensor saved_scales)",
+    "_quantize_gate(Tensor pre, *, str activation, bool has_blocks)"
+    " -> (Tensor values, Tensor scales)",
     copies_other_layouts=True,
 )
 # Takes `grad` back through act(gate) * up * weights[index]. The forms are of the gradient of `pre`,
 # and `hidden` is that product again, transposed. A row of `dots` sums to its weight's gradient.
 QUANTIZE_GATE_GRAD = declare(
-    "_quantize_gate_grad(Tensor grad, Tensor saved, Tensor saved_scales, Tensor weights, "
+    "_quantize_gate_grad(Tensor grad, Tensor pre, Tensor weights, "
     "Tensor index, Tensor offs, *, str activation, bool has_blocks, bool straight, "
     f"bool transposed, bool hidden) -> (Tensor ends, {_FORMS}, Tensor hidden_t, "
     "Tensor hidden_scales_t, Tensor dots)",
@@ -114,21 +113,18 @@ def _check_choices(
     )
 
 
-def _check_gate(pre: Tensor, activation: str, has_blocks: bool, saves: bool) -> list[Result]:
+def _check_gate(pre: Tensor, activation: str, has_blocks: bool) -> list[Result]:
     checks = _Checks("_quantize_gate")
     checks.operand("pre", pre, 2, (torch.bfloat16,))
     checks.features("pre", pre, pre.shape[1], 2 * TMA_ALIGNMENT_BYTES)
     checks.activation(activation, pre)
     rows, n = pre.shape[0], pre.shape[1] // 2
-    return _results(
-        *_straight(rows, n, has_blocks), *(group_forms.saved(rows, n) if saves else ABSENT)
-    )
+    return _results(*_straight(rows, n, has_blocks))
 
 
 def _check_gate_grad(
     grad: Tensor,
-    saved: Tensor,
-    saved_scales: Tensor,
+    pre: Tensor,
     weights: Tensor,
     index: Tensor,
     offs: Tensor,
@@ -143,10 +139,8 @@ def _check_gate_grad(
     groups, (rows, n) = checks.groups_of(offs), grad.shape
     # No block of a row may have parts of both halves.
     checks.features("grad", grad, n, SCALE_BLOCK if has_blocks else TMA_ALIGNMENT_BYTES)
-    given = {"saved": saved, "saved_scales": saved_scales}
-    for (name, x), like in zip(given.items(), _results(*group_forms.saved(rows, n)), strict=True):
-        checks.dtype(name, x.dtype, (like.dtype,))
-        checks.exact_shape(name, x, like.shape, "as _quantize_gate made it")
+    checks.dtype("pre", pre.dtype, (torch.bfloat16,))
+    checks.exact_shape("pre", pre, (rows, 2 * n), "gate and up for each hidden value")
     checks.operand("weights", weights, 1, FLOAT_DTYPES)
     checks.dtype("index", index.dtype, INDEX_DTYPES)
     checks.exact_shape("index", index, (rows,), "one for each row")
@@ -211,20 +205,15 @@ def _choices(
     return [_ends(parts), *first, *_by_groups(rows, parts, has_blocks)]
 
 
-def _gate(pre: Tensor, activation: str, has_blocks: bool, saves: bool) -> list[Tensor]:
+def _gate(pre: Tensor, activation: str, has_blocks: bool) -> list[Tensor]:
     gate, up = pre.float().chunk(2, 1)
     hidden = (ACTIVATIONS[activation].forward(gate) * up).to(pre.dtype)
-    halves = zip(*(scaled_pair(x, torch.int8, ROW_BLOCK) for x in (gate, up)), strict=True)
-    return [
-        *_by_rows(hidden, has_blocks),
-        *((torch.cat(x, 1) for x in halves) if saves else _absent()),
-    ]
+    return [*_by_rows(hidden, has_blocks)]
 
 
 def _gate_grad(
     grad: Tensor,
-    saved: Tensor,
-    saved_scales: Tensor,
+    pre: Tensor,
     weights: Tensor,
     index: Tensor,
     offs: Tensor,
@@ -235,10 +224,7 @@ def _gate_grad(
     hidden: bool,
 ) -> list[Tensor]:
     (rows, n), parts = grad.shape, group_slices(offs, len(grad))
-    gate, up = (
-        _in_groups(values * scales.repeat_interleave(SCALE_BLOCK, 1)[:, :n], parts)
-        for values, scales in zip(saved.chunk(2, 1), saved_scales.chunk(2, 1), strict=True)
-    )
+    gate, up = _in_groups(pre.float(), parts).chunk(2, 1)
     flow, factors = (
         _in_groups(x.float(), parts) for x in (grad, plain_take(weights[:, None], index))
     )
@@ -265,17 +251,11 @@ def _planner() -> Any:
 
 
 def _gate_grad_problem(
-    grad: View,
-    saved: View,
-    saved_scales: View,
-    weights: View,
-    activation: str,
-    hidden: bool,
-    **x: Any,
+    grad: View, pre: View, weights: View, activation: str, hidden: bool, **x: Any
 ) -> LauncherProblem:
     from ...planner.launcher.group_quantizing import ChoiceQuantization, GateGradient
 
-    gate = GateGradient(saved, saved_scales, weights, activation, hidden)
+    gate = GateGradient(pre, weights, activation, hidden)
     return ChoiceQuantization(grad, gate=gate, **x)
 
 

@@ -1,7 +1,11 @@
 """The forward and backward passes of FP8 experts, as one node.
 
-It saves the tokens as they came, each choice's two products in 8 bits, and the transposed weights
-in FP8. What the gate reads is bf16 whatever the tokens are, since it is quantized at once.
+It saves the tokens as they came, each choice's two products, and the transposed weights in FP8.
+The products are bf16 whatever the tokens are. In 8 bits, one large product would spoil the others
+of its block, even where the gate then shuts it off.
+
+A plain gate takes the routing weights' gradient from the hidden values and their gradient. Behind a
+clamped gate that errs twice as much as the recipe, so there each choice's output is saved too.
 """
 
 from collections.abc import Sequence
@@ -17,9 +21,12 @@ from ..dispatch.storage import check_storage
 from ..float8.nodes import refuse_second_derivatives
 from ..float8.operands import STRAIGHT, TRANSPOSED, Forms, of_tokens
 from ..float8.weights import quantized_weights, saved_weights
+from .clamped_gate import CLAMPED_GATE, CLAMPED_GATE_GRAD, ClampedGate
+from .derivatives import group_sums
+from .experts_passes import Gate, Parameters, as_sums
 from .float8_operands import QUANTIZE_CHOICES, QUANTIZE_EXPERTS, QUANTIZE_GATE, QUANTIZE_GATE_GRAD
 from .grouped_gemm import GROUPED_GEMM
-from .rows import COMBINE_ROWS, TAKE_ROWS
+from .rows import COMBINE_ROWS, COMBINE_ROWS_GRAD, TAKE_ROWS
 from .scaled_sums import GROUPED_SCALED_SUMS
 from .sort_by_expert import Routing
 
@@ -29,13 +36,16 @@ _gemm, _sums, _take, _combine = map(
 _of_experts, _of_choices, _of_gate, _of_gate_grad = map(
     shortened, (QUANTIZE_EXPERTS, QUANTIZE_CHOICES, QUANTIZE_GATE, QUANTIZE_GATE_GRAD)
 )
+_clamped, _clamped_grad, _combine_grad = map(
+    shortened, (CLAMPED_GATE, CLAMPED_GATE_GRAD, COMBINE_ROWS_GRAD)
+)
 _ABSENT = None, None
 
 
 class Float8Gate(NamedTuple):
-    """`act(gate) * up` on two halves, between products in FP8."""
+    """A gate between products in FP8."""
 
-    activation: str
+    gate: Gate
     recipe: str
 
 
@@ -66,9 +76,10 @@ def _multiply(
     offs: Tensor,
     dtype: torch.dtype = bfloat16,
     index: Tensor | None = None,
+    bias: Tensor | None = None,
 ) -> Any:
     """Each group's rows by the transpose of its weight. Both are `Operand`s."""
-    tensors = rows[0], weights[0].mT, offs, None, index, rows[1], weights[1].mT
+    tensors = rows[0], weights[0].mT, offs, bias, index, rows[1], weights[1].mT
     return _gemm(*tensors) if dtype is bfloat16 else _gemm(*tensors, out_dtype=dtype)
 
 
@@ -90,41 +101,93 @@ def _gradient(form: tuple[torch.dtype, bool], grads_t: Any, rows_t: Any, ends: T
 
 def forward_pass(
     routing: Routing,
-    gate: Float8Gate,
+    form: Float8Gate,
     tokens: Tensor,
     weights: Tensor,
-    gate_up: Tensor,
-    down: Tensor,
-    needs: tuple[bool, ...] = (False,) * 4,
+    given: Parameters,
+    needs: Sequence[bool] = (False,) * 6,
 ) -> tuple[Tensor, list[Tensor | None]]:
     """The result, and what the backward pass takes for the gradients that it `needs`."""
-    (activation, recipe), (needs_tokens, needs_weights, needs_gate_up, _) = gate, needs
-    first = quantized_experts(gate_up, recipe, STRAIGHT + TRANSPOSED * needs_tokens)
+    (gate, recipe), offs = form, routing.offs
+    needs_tokens, needs_weights, needs_gate_up, _, needs_gate_up_bias, _ = needs
+    first = quantized_experts(given.gate_up, recipe, STRAIGHT + TRANSPOSED * needs_tokens)
     rows = of_tokens(tokens, recipe, STRAIGHT).straight
-    pre = _multiply(rows, first.straight, routing.offs, index=routing.sources)
-    saved: list[Tensor | None] = [*(first.transposed or _ABSENT)]
+    pre = _multiply(rows, first.straight, offs, index=routing.sources, bias=given.gate_up_bias)
+    saved: list[Tensor | None] = [pre if any(needs) else None, *(first.transposed or _ABSENT)]
     del first, rows
-    *hidden, products, scales = _of_gate(
-        pre, activation=activation, has_blocks=recipe == "block", saves=any(needs)
-    )
+    if isinstance(gate, ClampedGate):
+        hidden = of_tokens(_clamped(pre, **gate._asdict()), recipe, STRAIGHT).straight
+    else:
+        hidden = _of_gate(pre, activation=gate, has_blocks=recipe == "block")
     del pre
-    passes_down = needs_tokens or needs_weights or needs_gate_up
-    second = quantized_experts(down, recipe, STRAIGHT + TRANSPOSED * passes_down)
-    out = _multiply(hidden, second.straight, routing.offs, tokens.dtype)
-    saved += [*(second.transposed or _ABSENT), products, scales]
+    passes_down = needs_tokens or needs_weights or needs_gate_up or needs_gate_up_bias
+    second = quantized_experts(given.down, recipe, STRAIGHT + TRANSPOSED * passes_down)
+    out = _multiply(hidden, second.straight, offs, tokens.dtype, bias=given.down_bias)
+    keeps_out = needs_weights and isinstance(gate, ClampedGate)
+    saved += [*(second.transposed or _ABSENT), out if keeps_out else None]
     del hidden, second
     return _combine(out, routing.positions, weights), saved
 
 
+def _through_clamped_gate(
+    flow: Tensor,
+    pre: Tensor,
+    factors: Tensor,
+    offs: Tensor,
+    form: Float8Gate,
+    needs: Sequence[bool],
+) -> tuple[Any, ...]:
+    """The results of `_quantize_gate_grad`, with the gradient of `pre` in bf16 for its `dots`."""
+    (gate, recipe), (straight, transposed, needs_hidden) = form, needs
+    assert isinstance(gate, ClampedGate)
+    grad_pre, _, hidden = _clamped_grad(flow, pre, factors, **gate._asdict())
+    in_order = torch.arange(flow.shape[0], dtype=torch.int32, device=flow.device)
+    forms: list[Any] = [None] * 4
+    ends, hidden_t, has_blocks = None, _ABSENT, recipe == "block"
+    if needs_hidden:
+        ends, _, _, *hidden_t = _of_choices(
+            hidden, in_order, offs, has_blocks=has_blocks, straight=False
+        )
+    if transposed:
+        ends, *forms = _of_choices(
+            grad_pre, in_order, offs, has_blocks=has_blocks, straight=straight
+        )
+    elif straight:
+        forms[:2] = of_tokens(grad_pre, recipe, STRAIGHT).straight or ()
+    return ends, *forms, *hidden_t, grad_pre
+
+
+def _bias_gradient(rows: Any, offs: Tensor, dtype: torch.dtype | None) -> Tensor | None:
+    return None if dtype is None else group_sums([rows], offs, as_sums(dtype, rows))
+
+
+def _through_sum(
+    grad: Tensor,
+    out: Tensor | None,
+    factors: Tensor,
+    sources: Tensor,
+    offs: Tensor,
+    bias_dtype: torch.dtype | None,
+) -> tuple[Tensor | None, Tensor | None]:
+    """The gradient of each choice's weight, as a column, if `out` was saved; and `down_bias`'s."""
+    if out is None:
+        rows = bias_dtype and _take(grad, sources, factors)
+        return None, _bias_gradient(rows, offs, bias_dtype)
+    rows, dots = _combine_grad(grad, out, sources, factors)
+    return dots.unsqueeze(1), _bias_gradient(rows, offs, bias_dtype)
+
+
 class Float8Experts(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Context, routing: Routing, gate: Float8Gate, *tensors: Tensor) -> Tensor:
-        tokens, weights, gate_up, down = tensors
-        needs = ctx.needs_input_grad[2:]
-        out, saved = forward_pass(routing, gate, tokens, weights, gate_up, down, needs)
-        ctx.save_for_backward(tokens if needs[2] else None, weights, *routing, *saved)
-        ctx.forms = [(x.dtype, is_column_major(x.stride())) for x in (gate_up, down)]
-        ctx.gate, ctx.dtype = gate, tokens.dtype
+    def forward(ctx: Context, routing: Routing, form: Float8Gate, *tensors: Tensor) -> Tensor:
+        tokens, weights, given, needs = *tensors[:2], Parameters(*tensors[2:]), ctx.needs_input_grad
+        out, saved = forward_pass(routing, form, tokens, weights, given, needs[2:])
+        ctx.save_for_backward(tokens if needs[4] else None, weights, *routing, *saved)
+        ctx.forms = [(x.dtype, is_column_major(x.stride())) for x in (given.gate_up, given.down)]
+        ctx.form, ctx.dtype = form, tokens.dtype
+        ctx.bias_dtypes = [
+            x.dtype if x is not None and x.requires_grad else None for x in given[2:]
+        ]
         return out
 
     @staticmethod
@@ -134,11 +197,11 @@ class Float8Experts(torch.autograd.Function):
             refuse_second_derivatives()
         tokens, weights, choices, sources, positions, offs, *saved = ctx.saved_tensors
         ctx.maybe_clear_saved_tensors()  # Unless the graph is retained, `del` now frees them.
-        gate_up_t, down_t, products = saved[:2], saved[2:4], saved[4:]
+        pre, gate_up_t, down_t, out = saved[0], saved[1:3], saved[3:5], saved[5]
         del saved
-        needs_tokens, needs_weights, needs_gate_up, needs_down = ctx.needs_input_grad[2:]
-        (activation, recipe), passes_down = ctx.gate, down_t[0] is not None
-        has_blocks, inner = recipe == "block", products[0].shape[1] // 2
+        needs_tokens, needs_weights, needs_gate_up, needs_down = ctx.needs_input_grad[2:6]
+        (gate, recipe), passes_down = ctx.form, down_t[0] is not None
+        has_blocks, inner = recipe == "block", pre.shape[1] // 2
 
         # With block scales one read of the gathered rows gives both forms.
         is_gathered = has_blocks and needs_down and passes_down
@@ -154,18 +217,27 @@ class Float8Experts(torch.autograd.Function):
         del parts, rows, down_t
 
         check_storage("nn.Experts", weights=weights)
-        ends, *parts, dots = _of_gate_grad(
-            *(flow, *products, weights.flatten(), choices, offs),
-            activation=activation,
-            has_blocks=has_blocks,
-            straight=needs_tokens,
-            transposed=needs_gate_up,
-            hidden=needs_down,
-        )
-        grad_pre, grad_pre_t, hidden_t = parts[:2], parts[2:4], parts[4:]
-        del flow, products, parts
-
         grad_tokens = grad_weights = grad_gate_up = grad_down = None
+        of_biases: list[Tensor | None] = [None, None]
+        if isinstance(gate, ClampedGate):
+            factors = weights.flatten().index_select(0, choices).float()
+            wanted = needs_tokens, needs_gate_up, needs_down
+            ends, *parts, wide = _through_clamped_gate(flow, pre, factors, offs, ctx.form, wanted)
+            of_biases[0] = _bias_gradient(wide, offs, ctx.bias_dtypes[0])
+            del wide
+            dots, of_biases[1] = _through_sum(grad, out, factors, sources, offs, ctx.bias_dtypes[1])
+        else:
+            ends, *parts, dots = _of_gate_grad(
+                *(flow, pre, weights.flatten(), choices, offs),
+                activation=gate,
+                has_blocks=has_blocks,
+                straight=needs_tokens,
+                transposed=needs_gate_up,
+                hidden=needs_down,
+            )
+        grad_pre, grad_pre_t, hidden_t = parts[:2], parts[2:4], parts[4:]
+        del flow, pre, parts, out
+
         if needs_weights:
             terms = _take(dots, positions.flatten()).unflatten(0, positions.shape)
             grad_weights = terms.sum(2).to(weights.dtype)
@@ -180,7 +252,7 @@ class Float8Experts(torch.autograd.Function):
         if needs_gate_up:
             tokens_t = _of_choices(tokens, sources, offs, has_blocks=has_blocks, straight=False)[3:]
             grad_gate_up = _gradient(ctx.forms[0], grad_pre_t, tokens_t, ends)
-        return None, None, grad_tokens, grad_weights, grad_gate_up, grad_down
+        return None, None, grad_tokens, grad_weights, grad_gate_up, grad_down, *of_biases
 
 
 record_float8_experts = single_level_apply(Float8Experts)

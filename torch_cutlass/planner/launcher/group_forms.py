@@ -43,8 +43,3 @@ def transposed(rows: int, n: int, groups: int, has_blocks: bool) -> list[Layout]
     blocks = most_blocks(rows, groups)
     scales = Layout((n, blocks), "f32", (1, n)) if has_blocks else Layout((groups, n, 1), "f32")
     return [Layout((n, blocks * SCALE_BLOCK), "e4m3"), scales]
-
-
-def saved(rows: int, n: int) -> list[Layout]:
-    """Of a gate's two products, which have n columns each."""
-    return [Layout((rows, 2 * n), "s8"), Layout((rows, 2 * blocks_in(n)), "f32")]

@@ -111,8 +111,7 @@ class ExpertQuantization(LauncherProblem):
 class GateGradient:
     """What makes a source of rows the gradient of their hidden values."""
 
-    saved: View
-    saved_scales: View
+    pre: View
     weights: View
     activation: str
     wants_hidden: bool
@@ -167,8 +166,7 @@ class ChoiceQuantization(LauncherProblem):
         if gate:
             add_transposed(arguments.hidden, n, gate.wants_hidden)
             arguments.activation = CODES[gate.activation]
-            writer.matrices({"saved": _in_strips(gate.saved), "weights": matrix_of(gate.weights)})
-            writer.matrices({"saved_scales": matrix_of(gate.saved_scales)})
+            writer.matrices({"pre": _in_strips(gate.pre), "weights": matrix_of(gate.weights)})
             writer.matrices({"dots": results.add(Layout((m, blocks_in(n)), "f32"))})
         table = Buffer.packed(TABLE, DTYPES["u8"], (blocks * abi.GROUP_ENTRY_BYTES,))
         return results.plan_groups(table)
@@ -181,7 +179,6 @@ class GateQuantization(LauncherProblem):
     pre: View
     activation: str
     has_blocks: bool
-    saves: bool
 
     @property
     def tokens(self) -> int:
@@ -194,6 +191,4 @@ class GateQuantization(LauncherProblem):
         results, sharing = _Results(writer), abi.TILE_ROW if self.has_blocks else abi.WHOLE_ROW
         layouts = group_forms.straight(m, n, self.has_blocks, most)
         results.form(writer.arguments.hidden, layouts, sharing)
-        layouts = group_forms.saved(m, n) if self.saves else ABSENT
-        results.form(writer.arguments.saved, layouts, abi.TILE_ROW)
         return Plan(tuple(results.buffers), (), (writer.step(QUANTIZE_GATE),) if m else ())
