@@ -2,7 +2,8 @@
 
 Names lose their prefix: `struct TcGemmArgs` is the ctypes Structure `GemmArgs`, with its `kKind` as
 `KIND`, and `TC_TILE_ROW` is the int `TILE_ROW`. The reader takes only the plain C of these headers:
-integer macros, enums, and structs of numbers, pointers, earlier structs and arrays.
+integer macros, enums, and structs of numbers, pointers, earlier structs and arrays, which may
+derive from an earlier one.
 """
 
 import re
@@ -17,6 +18,7 @@ HEADERS = (
     "abi.h",
     "kernels/blas3_abi.h",
     "kernels/conv/arguments.h",
+    "kernels/heads_abi.h",
     "kernels/sparse_abi.h",
     "launcher/support_abi.h",
     "launcher/trace_abi.h",
@@ -31,8 +33,10 @@ def _integer(text: str) -> int:
     return CONSTANTS[text[3:]] if text.startswith("TC_") else int(text)
 
 
-def _struct(name: str, body: str) -> type[Structure]:
+def _struct(name: str, base: Any, body: str) -> type[Structure]:
     members: dict[str, Any] = {"_fields_": []}
+    if base:
+        members = {"_fields_": [*base._fields_], "KIND": base.KIND}
     for declaration in body.split(";")[:-1]:
         kind, *declarators = declaration.replace(",", " ").split()
         if kind == "static":
@@ -47,9 +51,10 @@ def _struct(name: str, body: str) -> type[Structure]:
 def _read(header: str) -> None:
     text = re.sub(r"//.*", "", (CSRC / header).read_text(encoding="utf-8"))
     CONSTANTS.update((name, int(x)) for name, x in re.findall(r"#define TC_(\w+) (\d+)\n", text))
-    for keyword, name, body in re.findall(r"\n(enum|struct) Tc(\w+) \{([^}]*)\}", text):
+    declarations = re.findall(r"\n(enum|struct) Tc(\w+)(?: : Tc(\w+))? \{([^}]*)\}", text)
+    for keyword, name, base, body in declarations:
         if keyword == "struct":
-            STRUCTS[name] = _struct(name, body)
+            STRUCTS[name] = _struct(name, base and STRUCTS[base], body)
             continue
         value = -1
         for constant, given in re.findall(r"TC_(\w+)(?: = ([^,\s]+))?", body):

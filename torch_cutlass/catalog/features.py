@@ -30,7 +30,8 @@ class Features(NamedTuple):
 def pack_features() -> Features:
     """Those of a pack that is built now."""
     epilogues = {name: operation.epilogue.id for name, operation in OPERATIONS.items()}
-    structs = abi.GemmArgs, abi.FinishArgs, abi.ConvArgs, abi.Blas3Args, abi.SparseArgs
+    # The first starts with TcGemmArgs.
+    structs = abi.HeadsGemmArgs, abi.FinishArgs, abi.ConvArgs, abi.Blas3Args, abi.SparseArgs
     return Features(list(FORMULAS), layout_hash(structs), epilogues)
 
 

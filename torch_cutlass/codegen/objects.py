@@ -160,7 +160,7 @@ def _dsl_paths(specs: Sequence[KernelSpec]) -> dict[KernelSpec, Path]:
 
 def _sources_digest(module: str) -> str:
     # The kernels find their arguments by the structs that `catalog.abi` reads from this header.
-    parts: list[str | bytes] = [source_digest('#include "abi.h"')]
+    parts: list[str | bytes] = [source_digest('#include "kernels/heads_abi.h"')]
     for name, source in imported_sources(DSL_EXPORTER, module).items():
         parts += [name, code_of(source)]
     return digest(*parts)

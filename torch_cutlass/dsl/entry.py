@@ -1,4 +1,4 @@
-"""The host function that an export holds: it reads TcGemmArgs and launches the kernel."""
+"""The host function that an export holds: it reads the arguments and launches the kernel."""
 
 from importlib import import_module
 from typing import Any
@@ -15,6 +15,7 @@ from .modules import module_of
 
 def entry_of(spec: KernelSpec) -> Any:
     module = import_module(module_of(spec))
+    struct = getattr(module, "ARGUMENTS", GemmArgs)
     shape, arithmetic = geometry(spec), "s32" if spec.dtype_out == "s32" else "f32"
 
     @cute.kernel(preprocess=False)
@@ -23,7 +24,7 @@ def entry_of(spec: KernelSpec) -> Any:
 
     @cute.jit(preprocess=False)
     def launch(address: cute.Pointer, stream: CUstream) -> None:
-        args = Record.read(GemmArgs, Int64(address.toint()), arithmetic, len(spec.epilogue.slots))
+        args = Record.read(struct, Int64(address.toint()), arithmetic, len(spec.epilogue.slots))
         cluster_size = spec.cluster_size * cluster_parts(args)
         kernel(args, module.tensor_maps(spec, args)).launch(
             grid=[args.schedule.workers * cluster_size, 1, 1],

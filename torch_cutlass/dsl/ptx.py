@@ -224,9 +224,9 @@ def copy_box(
     policy: Value = None,
 ) -> None:
     """By TMA, to this block or to a mask of `receivers`. A whole warp calls it."""
-    name = "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
-    operands = "[{$r0}], [{$r1}, {{$r2}, {$r3}, {$r4}}], [{$r5}]"
-    inputs = [Int32(target), tensor_map, *map(Int32, at), barrier]
+    name = f"cp.async.bulk.tensor.{len(at)}d.shared::cluster.global.mbarrier::complete_tx::bytes"
+    operands = f"[{{$r0}}], [{{$r1}}, {vector('r', len(at), 3)}], [{{$r2}}]"
+    inputs = [Int32(target), tensor_map, barrier, *map(Int32, at)]
     options = (".multicast::cluster", Int16, receivers), (".L2::cache_hint", Int64, policy)
     for word, kind, value in options:
         if value is not None:

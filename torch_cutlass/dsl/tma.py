@@ -1,5 +1,6 @@
 """TMA copies of one box between a batch of matrices and swizzled shared memory."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -73,15 +74,26 @@ class Box:
         self, data: Value, sizes: Coordinates, strides: tuple[Value, Value], store: bool = False
     ) -> TensorMap:
         """On the host. Sizes and strides count units."""
+        shape = (self.width, self.rows)
+        return self.nested_map(data, tuple(map(Int32, sizes)), strides, shape, store)
+
+    def nested_map(
+        self,
+        data: Value,
+        sizes: tuple[Value, ...],
+        strides: Sequence[Value],
+        shape: tuple[int, ...],
+        store: bool = False,
+    ) -> TensorMap:
+        """Likewise with up to five axes. The box has `shape` along the first ones."""
         pointer = cute.make_ptr(self._unit, data, cutlass.AddressSpace.gmem, assumed_align=16)
-        layout = cute.make_layout(tuple(map(Int32, sizes)), stride=(1, *strides))
+        layout = cute.make_layout(sizes, stride=(1, *strides))
         if store:
             operation = cpasync.CopyBulkTensorTileS2GOp()
         elif self.multicast:
             operation = MULTICAST()
         else:
             operation = cpasync.CopyBulkTensorTileG2SOp()
-        shape = (self.width, self.rows)
         shared = cute.make_composed_layout(self.swizzle, 0, cute.make_layout(shape))
         return cpasync.make_tiled_tma_atom(
             operation, cute.make_tensor(pointer, layout), shared, shape
@@ -91,7 +103,7 @@ class Box:
     def load(
         self,
         source: Value,
-        at: Coordinates,
+        at: Sequence[Value],
         address: Value,
         barrier: Mbarrier,
         receivers: Value = 0,

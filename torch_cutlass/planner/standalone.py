@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from typing import ClassVar
 
 from ..catalog.spec import KernelSpec
 from .gpus import Gpu
@@ -10,6 +11,9 @@ from .problem import Options
 
 
 class Standalone(ABC):
+    # Whether its planner runs on symbols too, so that the launcher can bind new sizes.
+    is_traced: ClassVar[bool] = False
+
     @property
     @abstractmethod
     def name(self) -> str:

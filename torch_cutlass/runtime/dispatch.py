@@ -49,7 +49,7 @@ def register(
     Both functions take the schema's arguments by name. `check` gets meta tensors, and raises on
     bad input; `problem` gets a View for each tensor and a DType for each dtype. Their outcome is
     cached, so of a float they may ask only whether it is 0, 1 or another whole number in int32.
-    Unless the problem is Standalone they are also traced, and `check` then gets Operands.
+    Unless a Standalone problem says otherwise they are also traced, and `check` then gets Operands.
     """
     schema = schema_of(getattr(torch.ops.cutlass, name).default)
     operator = Operator(schema, check, problem, folds_beside)
@@ -103,7 +103,7 @@ def _plan_miss(operator: Operator, launcher: Launcher, miss: Miss) -> bool:
     problem = _pose(operator, call)
     # A recording needs each call's own plan, so the launcher must not bind any by itself.
     plan = _plan(operator, call) if _recordings else None
-    if not isinstance(problem, Standalone):
+    if not isinstance(problem, Standalone) or problem.is_traced:
         place = Place(launcher, miss.tables, miss.folded.form)
         if TEACHER.bind(
             place, new_table, miss.folded.axes, plan_folded, miss.program, is_published=not plan

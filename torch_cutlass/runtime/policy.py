@@ -1,10 +1,12 @@
 """Which products `convert` and the compile backend leave to PyTorch."""
 
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 
 import torch
 
 from ..catalog.spec import KernelSpec
+from ..planner.gpus import Gpu
 from ..planner.problem import Options
 from ..planner.support import runs_on
 from . import devices, packs
@@ -12,7 +14,8 @@ from .devices import has_run
 from .dtypes import FP8_DTYPES, HALF_DTYPES, OPERAND_DTYPES, SCALED_DTYPES, storage_type, torch_name
 from .launcher import installed_launcher
 from .libraries import REBUILD, LibraryError
-from .options import allows_tf32
+from .options import allows_tf32, numbered_options
+from .settings import SETTINGS
 
 GROUPED_DTYPES = (*HALF_DTYPES, *FP8_DTYPES)
 # Some TF32 products with a side this short take twice as long as cuBLAS's.
@@ -100,6 +103,30 @@ def why_no_float8_experts(device: torch.device) -> str | None:
     if device.type == "meta":
         return None
     return _why_keep(lambda spec: spec.has_k_blocks, "FP8 experts'", device, replace_all=True)
+
+
+def runs_heads_gemm(
+    tokens: int, widths: Sequence[int], k: int, dtype: torch.dtype, device: torch.device
+) -> bool:
+    """Whether q, k and v take one launch, on a GPU where our 16-bit products run."""
+    from ..planner import heads_gemm
+
+    found = _heads_kernel(dtype, device, SETTINGS.generation, SETTINGS.options)
+    if not found or tokens < heads_gemm.LEAST_TOKENS or k > heads_gemm.MAX_K:
+        return False
+    return heads_gemm.pays(found[0], tokens, widths, k, *found[1:])
+
+
+@lru_cache(maxsize=16)
+def _heads_kernel(
+    dtype: torch.dtype, device: torch.device, _generation: object, number: int
+) -> tuple[KernelSpec, Gpu, Options] | None:
+    from ..planner.heads_gemm import why_unsupported
+
+    gpu, options = devices.describe(device.index), numbered_options(number)
+    name = storage_type(dtype).name
+    able = (spec for spec in packs.kernels() if not why_unsupported(spec, name, gpu, options))
+    return next(((spec, gpu, options) for spec in able), None) if has_run(gpu) else None
 
 
 def _why_keep(

@@ -11,6 +11,7 @@ from ..dtypes import (
     SCALED_RESULTS,
     WEIGHT_TYPES,
 )
+from ..epilogues.definitions.heads import HEADS_GEMM
 from ..epilogues.graph import MIRROR, PAIRS, RESULT, SCALAR, Epilogue
 from ..layouts import LAYOUTS
 from ..microscaling import FORMATS, format_of
@@ -63,6 +64,14 @@ def vocabulary(spec: KernelSpec) -> Rules:
     if spec.op == "triangular_gemm":
         yield is_persistent, "only our persistent Hopper kernel walks a triangle"
         yield spec.layout in ("rc", "cr"), "the operands are one matrix and its transpose"
+    if spec.op == HEADS_GEMM:
+        is_its_form = (spec.schedule, spec.layout, spec.tile) == (
+            "cooperative",
+            "rc",
+            (128, 256, 64),
+        )
+        yield is_persistent and is_its_form, "heads are for our cooperative 128x256x64 tile, in rc"
+        yield spec.cluster[1] == 1, "the blocks of a cluster share one of q, k and v"
     is_complex = spec.op == "complex_gemm"
     yield is_complex == (spec.dtype_a in COMPLEX_TYPES), "complex types go with op complex_gemm"
     yield not (is_complex and spec.uses_tma), "only SM80-style kernels multiply complex operands"

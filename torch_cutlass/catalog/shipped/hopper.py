@@ -64,6 +64,7 @@ ROWS = (
     Row("dsl", "gate_grad", "rr", "cooperative", "128x256/2x1 128x128"),
     # With this epilogue, cooperative tiles take up to a fifth longer, and the widest tiles spill.
     Row("dsl", "recomputing_gate_grad", "rr", "pingpong", "128x128/2x1"),
+    Row("dsl", "heads_gemm", "rc", "cooperative", "128x256/2x1"),
     # For LoRA. Any other kernel takes copies of the operands that hold their extension too.
     _extended("gemm", "rc rr", "cooperative", "128x256/2x1 128x192/2x1 128x128"),
     _extended("gated_gemm", "rc", "cooperative", "128x256/2x1 128x128"),

@@ -1,4 +1,4 @@
-"""q, k and v from one product, and from there to their heads in one kernel."""
+"""q, k and v with their norms and RoPE: one launch, or else one product and one pass."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -7,8 +7,14 @@ from typing import Any, NamedTuple
 from torch import Tensor, is_grad_enabled
 from torch.fx import Graph, Node
 
-from ...nn.converted.choice import multiplied_as, needs_invariance, runs_row_kernels
+from ...nn.converted.choice import (
+    multiplied_as,
+    needs_invariance,
+    runs_row_kernels,
+    takes_one_launch,
+)
 from ...nn.converted.projections import projections
+from ...ops.fused.projected_heads import project_heads
 from ...ops.fused.projections import Projection, merging_pays, project, project_merged
 from ...ops.rowwise.heads import MAX_HEAD_DIM, Packed, prepare_heads
 from ..operations import name_of
@@ -36,19 +42,25 @@ class AttentionStep(Step):
     ) -> Any:
         if (found := _projections(x, layers, self.replace_all)) is None:
             return self.unfused(*inputs)
-        widths = [each.weight.shape[0] for each in found]
         if self.bounds:
-            ends = (0, *self.bounds, widths[0])
-            widths = [ends[i + 1] - ends[i] for i in range(3)]
+            k_start, v_start = self.bounds
+            widths = k_start, v_start - k_start, found[0].weight.shape[0] - v_start
+        else:
+            widths = found[0].weight.shape[0], found[1].weight.shape[0], found[2].weight.shape[0]
         if not (width := _head_dim(x, widths, views)):
             return self.unfused(*inputs)
-        heads = widths[0] // width, widths[1] // width, widths[2] // width
         dtypes = (multiplied_as(x),) * 3
         if self.rotation is None:
             work: Any = {"norms": (), "cos": None, "sin": None, "out_dtypes": dtypes}
         elif not (work := self.rotation.work(x, (x.shape[0], x.shape[1], width), dtypes, leaves)):
             return self.unfused(*inputs)
+        may_fuse = takes_one_launch(x, widths) and not needs_invariance()
+        if may_fuse and (results := project_heads(x, found, widths, width, **work)):
+            return results
+        if not (self.bounds or _merges(x, found, self.replace_all)):
+            return self.unfused(*inputs)
         packed = project(x, found[0]) if self.bounds else project_merged(x, found)
+        heads = widths[0] // width, widths[1] // width, widths[2] // width
         return prepare_heads(Packed(packed, heads), width, **work)
 
     def formula(self, *arguments: Any) -> str:
@@ -66,7 +78,7 @@ class MergedStep(Step):
 
     def __call__(self, inputs: tuple[Any, ...], x: Tensor, layers: tuple[Any, ...]) -> Any:
         found = _projections(x, layers, self.replace_all)
-        if found is None:
+        if found is None or not _merges(x, found, self.replace_all):
             return self.unfused(*inputs)
         widths = [each.weight.shape[0] for each in found]
         # Autograd does not take these for views, so each may be changed in place.
@@ -80,17 +92,18 @@ def _projections(x: Tensor, layers: tuple[Any, ...], replace_all: bool) -> list[
     # With one token, the model's own q, k and v are contiguous, and slices would not be.
     if not runs_row_kernels(x, replace_all) or x.dim() != 3 or x.shape[1] < 2:
         return None
-    # Without an input gradient to share, joining the weights costs the host more than it saves.
-    if len(layers) > 1 and not (replace_all or is_grad_enabled()):
-        return None
-    found = projections(layers, x)
-    if found is None or len(found) == 1:
-        return found
+    return projections(layers, x)
+
+
+def _merges(x: Tensor, found: list[Projection], replace_all: bool) -> bool:
     # The order of a product's sums depends on its N, so merging must not depend on the batch.
-    return None if needs_invariance() or not (replace_all or merging_pays(x, found)) else found
+    if needs_invariance():
+        return False
+    # Without an input gradient to share, joining the weights costs the host more than it saves.
+    return replace_all or (is_grad_enabled() and merging_pays(x, found))
 
 
-def _head_dim(x: Tensor, widths: list[int], views: tuple[Any, ...]) -> int | None:
+def _head_dim(x: Tensor, widths: tuple[int, ...], views: tuple[Any, ...]) -> int | None:
     """If each view only cuts its last axis into heads of one size."""
     batch, tokens, _ = x.shape
     found = None

@@ -13,6 +13,7 @@ from ...ops.float8.gathered_weight import GatheredWeight
 from ...runtime.options import allows_tf32, is_batch_invariant
 from ...runtime.policy import (
     has_thin_side,
+    runs_heads_gemm,
     why_keep_pytorch,
     why_keep_pytorch_grouped,
     why_no_float8_experts,
@@ -81,6 +82,23 @@ def _remembered_for_float8(device: torch.device, _generation: object) -> str | N
 def runs_row_kernels(x: Any, replace_all: bool) -> bool:
     """Whether our norms and rotations take `x`. A compiler fuses those itself."""
     return not is_compiling() and is_plain_rows(x) and not why_keep_rows(x.device, replace_all)
+
+
+def takes_one_launch(x: Tensor, widths: tuple[int, ...]) -> bool:
+    """Whether q, k and v of these widths should come from `project_heads`, if that can."""
+    if x.is_cpu:
+        return multiplied_as(x) is x.dtype
+    settings = SETTINGS.generation, SETTINGS.options
+    return (
+        _one_launch(x.shape, widths, x.dtype, x.device, *settings) and multiplied_as(x) is x.dtype
+    )
+
+
+@lru_cache(maxsize=256)
+def _one_launch(
+    shape: torch.Size, widths: tuple[int, ...], dtype: torch.dtype, device: torch.device, *_: object
+) -> bool:
+    return runs_heads_gemm(shape[0] * shape[1], widths, shape[2], dtype, device)
 
 
 def is_plain_rows(x: Any) -> bool:

@@ -59,11 +59,11 @@ def _check_shared(checks: RowChecks, prefix: str, given: dict[str, Any]) -> list
         has_norm = given[prefix + name[0]] is not None and given[f"{name[0]}_eps"] is not None
         if not has_norm and (vectors[name] is not None or given.get(f"{name}_dtype")):
             checks.fail(f"{name} is given, but {name[0]} has no norm")
-    _check_tables(checks, given["cos"], given["sin"], given["half_tables"], first)
+    check_tables(checks, given["cos"], given["sin"], given["half_tables"], first)
     return [batch, tokens, width]
 
 
-def _check_tables(
+def check_tables(
     checks: RowChecks, cos: Tensor | None, sin: Tensor | None, is_half: bool, heads: tuple[int, ...]
 ) -> None:
     if (cos is None) != (sin is None):
@@ -94,7 +94,7 @@ def tables_fit(shape: tuple[int, ...], is_half: bool, batch: int, tokens: int, w
 
 def check_heads(**given: Any) -> list[Result]:
     checks = RowChecks("_prepare_heads")
-    _, tokens, width = _check_shared(checks, "", given)
+    _check_shared(checks, "", given)
     results = []
     for part in "qkv":
         x, dtype = given[part], given[f"{part}_dtype"]
@@ -103,10 +103,19 @@ def check_heads(**given: Any) -> list[Result]:
             continue
         if dtype is None:
             checks.fail(f"{part} is given, but {part}_dtype is None")
-        row = x.shape[1] * width
-        strides = None if given["heads_first"] else (tokens * row, width, row, 1)
-        results.append(Result(shape_of(x), dtype, strides))
+        results.append(Result(shape_of(x), dtype, heads_strides(shape_of(x), given["heads_first"])))
     return results
+
+
+def heads_strides(shape: tuple[int, ...], heads_first: bool) -> tuple[int, ...] | None:
+    _, heads, tokens, width = shape
+    return None if heads_first else (tokens * heads * width, width, heads * width, 1)
+
+
+def in_heads_order(x: Tensor, dtype: torch.dtype, heads_first: bool) -> Tensor:
+    """A copy with those strides."""
+    order = (0, 1, 2, 3) if heads_first else (0, 2, 1, 3)
+    return x.to(dtype, copy=True).permute(order).contiguous().permute(order)
 
 
 def _check_grad(**given: Any) -> list[Result]:
@@ -142,10 +151,7 @@ def composed_heads(**given: Any) -> tuple[Tensor, ...]:
             continue
         for step in (_norm(part, given), _rope(part, given)):
             x = step(x) if step else x
-        order = (0, 1, 2, 3) if given["heads_first"] else (0, 2, 1, 3)
-        results.append(
-            x.to(given[f"{part}_dtype"], copy=True).permute(order).contiguous().permute(order)
-        )
+        results.append(in_heads_order(x, given[f"{part}_dtype"], given["heads_first"]))
     return tuple(results)
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ...catalog import abi
+from ...catalog.dtypes import DType
 from ..gemm.encoding import Writer
 from ..gpus import Gpu
 from ..plan import HEADS, Buffer, Plan
@@ -32,9 +33,7 @@ class Preparing(RowWise):
             if (source := given[name]) is None:
                 results.append(result(name, None, ()))
                 continue
-            out = result(name, given[f"{name}_dtype"], source.shape)
-            if not given["heads_first"]:
-                out = replace(out, strides=_tokens_first(source.shape, source.shape[1]))
+            out = heads_result(name, given[f"{name}_dtype"], source.shape, given["heads_first"])
             _place(writer, part.out, out.view)
             results.append(out)
         return Plan(tuple(results), (), (writer.step(HEADS),))
@@ -79,7 +78,7 @@ def _writer(given: Mapping[str, Any], prefix: str, gpu: Gpu) -> Writer:
     writer.set(arguments, interleaved=given["interleaved"], half_tables=given["half_tables"])
     writer.set(arguments, prefetches=PREFETCHES)
     if given["cos"]:
-        place_all(writer, arguments, **{x: _without_heads(given[x]) for x in ("cos", "sin")})
+        place_all(writer, arguments, **{x: without_heads(given[x]) for x in ("cos", "sin")})
     for name, (teams, blocks) in _teams_and_blocks(given, prefix, gpu).items():
         part, source = arguments.parts["qkv".index(name)], given[prefix + name]
         writer.set(part, heads=source.shape[1], teams=teams, blocks=blocks)
@@ -117,16 +116,21 @@ def _teams_and_blocks(
     return counts
 
 
+def heads_result(name: str, dtype: DType, shape: tuple[int, ...], heads_first: bool) -> Buffer:
+    out = result(name, dtype, shape)
+    return out if heads_first else replace(out, strides=_tokens_first(shape, shape[1]))
+
+
 def _tokens_first(shape: tuple[int, ...], heads_in_row: int) -> tuple[int, ...]:
     _, _, tokens, width = shape
     return tokens * heads_in_row * width, width, heads_in_row * width, 1
 
 
-def _without_heads(view: View) -> View:
+def without_heads(view: View) -> View:
     shape, strides = ((*axes[:-3], *axes[-2:]) for axes in (view.shape, view.strides))
     return replace(view, shape=shape, strides=strides)
 
 
 def _place(writer: Writer, matrices: Structure, view: View) -> None:
-    place_all(writer, matrices, first=_without_heads(view))
+    place_all(writer, matrices, first=without_heads(view))
     writer.set(matrices, head_stride=view.strides[1] * least(view.shape[1] - 1, 1))
