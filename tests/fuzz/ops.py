@@ -44,6 +44,7 @@ OPS = {
     "grouped_gemm": Op(grouped.grouped_gemm, 13),
     "normalize": Op(rowwise.norm, 3),
     "prepare_heads": Op(rowwise.heads, 3),
+    "heads_gemm": Op(rowwise.heads_gemm, 2),
     "quantize": Op(quantizing.quantize, 5),
     "float8_operands": Op(quantizing.float8_operands, 3),
     "sparse_gemm": Op(quantized.sparse_gemm, 5),

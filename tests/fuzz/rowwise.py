@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 
 from tests.support.rowwise_reference import plain_norm, plain_rope
+from torch_cutlass.catalog.epilogues.definitions.heads import HEAD_DIMS
+from torch_cutlass.ops.fused.heads_gemm import HEADS_GEMM
 from torch_cutlass.ops.rowwise.heads import MAX_HEAD_DIM, Packed, prepare_heads
 from torch_cutlass.ops.rowwise.norm import MAX_WIDTH, Norm, normalize
 
@@ -89,6 +91,56 @@ def heads(build: Builder) -> Problem:
         return torch.cat([*(plain_rope(x, cos, sin, **options) for x in normed), *sources[2:]], 1)
 
     return _problem(build, call, formula, (batch, sum(counts), tokens, width), out_dtype)
+
+
+def heads_gemm(build: Builder) -> Problem:
+    draw = build.draw
+    dim, dtype = draw.pick("head_dim", HEAD_DIMS), draw.pick("dtype", HALVES)
+    batch, tokens = draw.size("batch", (1, 3), 1, False), draw.size("m", (1, 300), 1)
+    k, counts = (
+        draw.size("k", (1, 600), 1),
+        [draw.size(f"{x}_heads", (1, 6), 1, False) for x in "qkv"],
+    )
+    _add(build, "x", (batch, tokens, k), dtype, 0)
+    for part, count in zip("qkv", counts, strict=True):
+        _add_layer(build, part, (count * dim, k), dtype)
+    settings = {"head_dim": dim, "heads_first": draw.flag("heads_first"), "saves": True}
+    for part in "qk":
+        settings[f"{part}_eps"] = EPS if draw.flag(f"{part}_norm") else None
+        settings[f"{part}_offset"] = float(draw.flag(f"{part}_offset"))
+        if settings[f"{part}_eps"] and draw.flag(f"has_{part}_weight", 0.9):
+            _add(build, f"{part}_weight", (dim,), dtype, 0)
+    is_half = draw.flag("half_tables", 0.3)
+    if draw.flag("turns", 0.8):
+        table = (*build.broadcast("table", (batch, 1, tokens)), dim // (1 + is_half))
+        for name in ("cos", "sin"):
+            _add(build, name, table, dtype, 0)
+    normed = [part for part in "qk" if settings[f"{part}_eps"]]
+
+    def call(**given: Tensor) -> Tensor:
+        absent = dict.fromkeys(("q_bias", "k_bias", "v_bias", "q_weight", "k_weight", "cos", "sin"))
+        return torch.cat([x for x in HEADS_GEMM(**absent | given, **settings) if x.dim() > 1], 1)
+
+    def expect() -> list[Expected]:
+        x, results, sources = {name: each.values for name, each in build.operands.items()}, [], {}
+        for part in "qkv":
+            y = x["x"] @ x[part].T + x.get(f"{part}_bias", 0)
+            y = sources[part] = y.unflatten(2, (-1, dim)).transpose(1, 2)
+            if part in normed:
+                offset = settings[f"{part}_offset"]
+                y = plain_norm(y, Norm(x.get(f"{part}_weight"), None, EPS, offset=offset))
+            tables = x.get("cos") if part != "v" else None, x.get("sin")
+            results.append(plain_rope(y, *tables, half_tables=is_half))
+        exact = torch.cat([*results, *map(sources.get, normed)], 1)
+        return [Expected("the result", Ball(exact, NOISE * exact.abs().amax(-1, True)), dtype)]
+
+    return Problem(build.operands, call, expect)
+
+
+def _add_layer(build: Builder, name: str, shape: Shape, dtype: torch.dtype) -> None:
+    _add(build, name, shape, dtype, 0)
+    if build.draw.flag(f"has_{name}_bias"):
+        _add(build, f"{name}_bias", shape[:1], dtype, 0)
 
 
 def _add(

@@ -229,7 +229,7 @@ WITHOUT_SAMPLES = {
     "_sum_choices",
     *("_float8_experts", "_grouped_scaled_sums", "_quantize_experts", "_quantize_choices"),
     *("_quantize_gate", "_quantize_gate_grad"),
-    *("_project", "_feed_forward", "_extended_gemm", "_hidden", "_hidden_grad"),
+    *("_project", "_feed_forward", "_extended_gemm", "_hidden", "_hidden_grad", "_heads_gemm"),
     *("_recomputing_gate_grad", "_stack_adapters", "_unstack_gradients", "_split_thin"),
     "_epilogue",
     *("_softmax_terms", "_softmax_moments", "_limited_gemm_", "_scale_rows_"),

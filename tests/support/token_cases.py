@@ -206,6 +206,14 @@ def token_cases(n, k):
             {},
             lambda t: (*heads(t), *(gain, None) * 2, *rope(t), False, BF16, BF16, BF16),
         ),
+        "q, k and v": (
+            "_heads_gemm",
+            {},
+            lambda t: (
+                *(empty(2, t, k), *[empty(2 * gain.numel(), k)] * 3, *[None] * 3, gain, gain),
+                *(*rope(t)[:2], 1e-6, 0.0, 1e-6, 1.0, gain.numel(), False, True),
+            ),
+        ),
         "heads' gradient": (
             "_prepare_heads_grad",
             {},

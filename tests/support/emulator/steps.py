@@ -12,6 +12,7 @@ import torch.nn.functional as F
 
 from tests.support.emulator.epilogues import check_dsl_epilogue, run_epilogue
 from tests.support.emulator.groups import plain_launches, run_combine, run_gate, run_route, run_take
+from tests.support.emulator.heads import run_heads_gemm
 from tests.support.emulator.memory import (
     TORCH_DTYPES,
     Memory,
@@ -39,7 +40,7 @@ GUARD_BYTES = 256
 # A NaN in every floating-point type.
 POISON = 0xFF
 # By argument struct. The emulators of the other kinds of operation add themselves.
-OTHER_STEPS = {}
+OTHER_STEPS = {abi.HeadsGemmArgs: run_heads_gemm}
 
 
 def add_addends(memory, epilogue, total, *, has_bias=True):

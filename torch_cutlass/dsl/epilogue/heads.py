@@ -1,7 +1,7 @@
 """A math warp's bias, QK-norm and RoPE, in FP32 on its accumulators. TcHeadsPart has the formula.
 
 A lane has two rows, 8 apart, and of each a run of eight columns in every group of 32. So a run is
-one load or store, a column's partner is in the same lane, and a head lies in four neighbouring lanes.
+one load or store, a column's partner is in the same lane, and a head lies in four lanes.
 Results are stored between the next tile's K steps. Its tables are then loaded into their registers.
 """
 

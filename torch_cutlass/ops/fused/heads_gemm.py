@@ -17,8 +17,8 @@ from ..rowwise.checks import ABSENT, RowChecks, rounded_if
 from ..rowwise.formulas import Norm, Rope
 from ..rowwise.heads_ops import check_tables, heads_strides, in_heads_order
 
-# `q`, `k` and `v` are weights. The results are theirs, as from `_prepare_heads`, and then the inputs
-# of the two norms, which are empty unless it `saves`. The tables have a column for each column of a
+# `q`, `k` and `v` are weights. The results are theirs, as from `_prepare_heads`, and then the
+# norms' inputs, which are empty unless it `saves`. The tables have a column for each column of a
 # head, or for each pair. q or k has no norm if its eps is None.
 HEADS_GEMM = declare(
     "_heads_gemm(Tensor x, Tensor q, Tensor k, Tensor v, Tensor? q_bias, Tensor? k_bias, "

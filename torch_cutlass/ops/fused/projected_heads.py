@@ -7,15 +7,22 @@ import torch
 from torch import Tensor, is_grad_enabled
 
 from ...catalog.epilogues.definitions.heads import HEAD_DIMS
-from ...compat import any_requires_grad, caller, dispatch_below_in_place, hidden_from_dynamo
+from ...compat import (
+    any_requires_grad,
+    caller,
+    dispatch_below_in_place,
+    hidden_from_dynamo,
+    is_transformed,
+)
 from ..dispatch.autograd import Context, Gradients, single_level_apply
-from ..dispatch.shortcut import is_plain_call, shortcut
+from ..dispatch.shortcut import shortcut
 from ..rowwise.formulas import Norm
 from ..rowwise.heads_ops import PREPARE_HEADS_GRAD
 from .heads_gemm import HEADS_GEMM
 from .stack import PARTS, Backward, Operands, Projection, gemm, joined
 
 _heads_gemm, _heads_grad = caller(HEADS_GEMM), caller(PREPARE_HEADS_GRAD)
+_PLAIN = (Tensor, torch.nn.Parameter)
 _NO_NORM = Norm(None, None, None)  # type: ignore[arg-type]
 
 
@@ -36,7 +43,7 @@ def project_heads(
 ) -> Sequence[Tensor] | None:
     """`prepare_heads` of three projections, or of one that has three `widths`.
 
-    None unless the kernel computes just that. `x` must have the dtype in which it is multiplied.
+    None unless the kernel computes just that. `x` is plain, and is multiplied in its own dtype.
     """
     dtype, (q_norm, k_norm, *_) = x.dtype, (*norms, None, None)
     q_norm, k_norm = q_norm or _NO_NORM, k_norm or _NO_NORM
@@ -52,9 +59,9 @@ def project_heads(
             return None
         tensors += weight, bias
     for each in tensors:
-        if each is not None and (each.dtype is not dtype or each.device != x.device):
+        if each is not None and (type(each) not in _PLAIN or each.dtype is not dtype):
             return None
-    if not is_plain_call(x, *tensors):
+    if is_transformed():
         return None
     settings = q_norm.eps, q_norm.offset, k_norm.eps, k_norm.offset, head_dim, heads_first
     if is_grad_enabled() and any_requires_grad(x, *tensors):

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from importlib import import_module
 
+from ...catalog.epilogues.definitions.heads import HEADS_GEMM
 from ...catalog.non_gemm import KINDS
 from ...catalog.spec import KernelSpec
 from .case import Case, Size, Sizes
@@ -19,6 +20,8 @@ def _module_of(spec: KernelSpec) -> str:
     """A pack that is no plain GEMM has a module of its own name."""
     if kind := next((name for name, ops in KINDS.items() if spec.op in ops), None):
         return kind
+    if spec.op == HEADS_GEMM:
+        return "heads"
     if spec.is_extended:
         return "extended"
     operation = spec.operation
