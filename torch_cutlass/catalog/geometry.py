@@ -180,8 +180,10 @@ def _least_staging(spec: KernelSpec) -> int:
     return 4096 if spec.epilogue.reads_matrices else 2048
 
 
-def _staging(room: int) -> int:
-    return next((size for size in (8192, 4096) if size <= room), 2048)
+def _staging(room: int, strip_bytes: int = 0) -> int:
+    """A warp whose whole strip fits need not wait for one store before it makes the next."""
+    sizes = (8192, 6144, 4096) if strip_bytes == 6144 else (8192, 4096)
+    return next((size for size in sizes if size <= room), 2048)
 
 
 @cache
@@ -300,7 +302,8 @@ def _hopper(spec: KernelSpec) -> Geometry:
         rows, columns = tile_m if is_pingpong else tile_m // warp_groups, tile_n
         warps = warp_groups * WARP_GROUP_WARPS
         stages = stages_in(room - warps * _least_staging(spec))
-        staging = _staging((room - stages * (stage_bytes + scale_bytes)) // warps)
+        left = (room - stages * (stage_bytes + scale_bytes)) // warps
+        staging = _staging(left, 2 * STRIP_ROWS * columns * spec.promotes)
         threads = (warp_groups + 1) * WARP_GROUP_THREADS
     shape = Geometry(warp_groups, rows, columns, out_columns, stages, stage_bytes, staging, threads)
     shape = replace(shape, scale_bytes=scale_bytes, table_bytes=table_bytes, loader_warps=loaders)

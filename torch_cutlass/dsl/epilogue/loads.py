@@ -125,7 +125,7 @@ class Inbox:
     ) -> None:
         self._shape, self._barriers, self._pieces, self._visit = shape, barriers, pieces, visit
         self._bytes_of = bytes_of
-        self._slots = min(MAX_INPUT_SLOTS, shape.staging_slots // 2)
+        self._slots = min(MAX_INPUT_SLOTS, 1 << (shape.staging_slots // 4).bit_length())
         self._address = address + shape.staging_bytes // 2
         self._fragments = Fragments(shape.chunk_columns)
         self._taken = Variable()

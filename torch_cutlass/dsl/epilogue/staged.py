@@ -91,6 +91,9 @@ class StagedEpilogue:
         self._origin = Registers(Int32, 3)
         # The previous tile's chunks from here on are deferred.
         self.first_deferred = Variable(shape.chunks)
+        # A kernel that promotes starts a tile in other registers than its accumulators.
+        self._strips_wait = spec.promotes and spec.schedule == "cooperative" and "out, wide" in maps
+        self._is_waiting = Variable(False, Boolean)
 
         inputs = dict.fromkeys(port for stage in self._stages[:3] for port in stage.inputs)
         self._vectors = {x: Vector(lowering, x) for x in inputs if x.kind in (ROW, COLUMN)}
@@ -133,8 +136,11 @@ class StagedEpilogue:
                 # Only chunks can be stored without TMA.
                 in_strips &= self._origin.read()[2] >= STRIP_ROWS
             in_chunks &= ~in_strips
-            with when(in_strips):
-                self._store_strips()
+            if self._strips_wait:
+                self._is_waiting.value = in_strips
+            else:
+                with when(in_strips):
+                    self._store_strips()
         first_deferred = shape.chunks - Int32(may_defer) * shape.deferred_chunks
         with loop(0, ptx.select(in_chunks, first_deferred, 0)) as chunk:
             self._finish_from_accumulators(chunk)
@@ -152,7 +158,14 @@ class StagedEpilogue:
         dtype = self._spec.dtype_out
         return self._run_tail(chunk, self._starts(self._stages.tail, dtype, words.read()), dtype)
 
+    def store_waiting(self) -> None:
+        """The last tile, from the accumulators, while the next one's first WGMMA runs."""
+        if self._strips_wait:
+            with when(self._is_waiting.value):
+                self._store_strips()
+
     def close(self) -> None:
+        self.store_waiting()
         self._outbox.close()
 
     @property

@@ -1,5 +1,6 @@
 """The warp groups that multiply a pipeline's stages."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from cutlass import Float32, Int32, cute
@@ -51,8 +52,8 @@ class Consumer:
     def turn_to_group(self, first_row: Value) -> None:
         """Before a tile starts, if its scales are copied from before its first row."""
 
-    def start(self) -> None:
-        """A tile's first K step."""
+    def start(self, meanwhile: Callable[[], None] = lambda: None) -> None:
+        """A tile's first K step. One that promotes calls `meanwhile` with the last tile's sums."""
         self._await_tile()
         self._rows = self._wgmma.rows(self._first_row, self._shape.mma_rows, self._strip_pitch)
         self._columns = self._wgmma.columns(0)

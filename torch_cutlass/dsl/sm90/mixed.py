@@ -4,7 +4,7 @@ A stage holds the packed bytes. A loader warp puts their 16-bit scales and zero 
 The stage is released once the next one's first batch is issued and its own last has finished.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cache
 
 from cutlass import Int32, cute
@@ -31,7 +31,7 @@ BATCH_SLICES = 4
 
 
 class ExpandingConsumer(Consumer):
-    def start(self) -> None:
+    def start(self, meanwhile: Callable[[], None] = lambda: None) -> None:
         self._await_tile()
         for _ in self._batches(accumulate=False):
             pass

@@ -86,7 +86,7 @@ class Block(PersistentBlock):
                 self._storage.turns[warp_group].wait(((index >> 1) ^ warp_group ^ 1) & 1)
             if scale_slack(self._spec):
                 consumer.turn_to_group(self._tiling.routing.entry(work.tile).start)
-            consumer.start()
+            consumer.start(epilogue.store_waiting)
             done = 1 + self._finish_deferred(consumer, epilogue, work.steps)
 
             if not self._is_pingpong:

@@ -5,7 +5,8 @@ lie beside each stage or in `scale_table`: a loader warp brings them, on the sta
 With 128 x 128 blocks, two cooperative warp groups take turns to issue, on named barriers 2 and 3.
 """
 
-from itertools import product, starmap
+from collections.abc import Callable
+from itertools import pairwise, product, starmap
 from typing import NamedTuple
 
 from cutlass import Float32, Int32
@@ -116,8 +117,10 @@ class PromotingConsumer(ScaledConsumer):
         with when(self._warp_group == 1):
             self._end_turn()
 
-    def start(self) -> None:
+    def start(self, meanwhile: Callable[[], None] = lambda: None) -> None:
         self._await_tile()
+        self._issue(self._subtiles[0])
+        meanwhile()
         self.accumulators.write([0.0] * len(self.accumulators))
         # ptxas 13 takes `sums + 0` for one value across WGMMAs, and drops all but the last of
         # those. So each further subtile that this step promotes gets a zero that it cannot see.
@@ -127,12 +130,13 @@ class PromotingConsumer(ScaledConsumer):
                 self.accumulators.write(
                     [zero] * len(self._mma_accumulators), self._index(row, column)
                 )
-        self._multiply_subtiles()
+        self._multiply_others()
 
     def step(self) -> None:
         self._await_stage()
         self._promote(self._subtiles[-1])
-        self._multiply_subtiles()
+        self._issue(self._subtiles[0])
+        self._multiply_others()
 
     def finish(self) -> None:
         self._promote(self._subtiles[-1])
@@ -151,19 +155,20 @@ class PromotingConsumer(ScaledConsumer):
         if self._takes_turns:
             NamedBarrier(TURN_BARRIERS + 1 - self._warp_group, 2 * WARP_GROUP_THREADS).arrive()
 
-    def _multiply_subtiles(self) -> None:
-        wgmma, stage = self._wgmma, self._state.stage.value
-        for before, (block, row, column) in zip(
-            [None, *self._subtiles], self._subtiles, strict=False
-        ):
-            if before:
-                self._promote(before)
-            views = wgmma.rows(self._first_row + row, WGMMA_ROWS), wgmma.columns(column)
-            rows, columns = (in_stage(view, stage) for view in views)
-            k_slices = range(block * BLOCK_SLICES, (block + 1) * BLOCK_SLICES)
-            self._await_turn()
-            wgmma.issue(self._mma_accumulators, rows, columns, False, k_slices)
-            self._end_turn()
+    def _issue(self, subtile: Subtile) -> None:
+        wgmma, stage, (block, row, column) = self._wgmma, self._state.stage.value, subtile
+        views = wgmma.rows(self._first_row + row, WGMMA_ROWS), wgmma.columns(column)
+        rows, columns = (in_stage(view, stage) for view in views)
+        k_slices = range(block * BLOCK_SLICES, (block + 1) * BLOCK_SLICES)
+        self._await_turn()
+        wgmma.issue(self._mma_accumulators, rows, columns, False, k_slices)
+        self._end_turn()
+
+    def _multiply_others(self) -> None:
+        """The stage's subtiles after the first."""
+        for before, subtile in pairwise(self._subtiles):
+            self._promote(before)
+            self._issue(subtile)
         self._advance()
 
     def _promote(self, subtile: Subtile) -> None:

@@ -207,7 +207,7 @@ def _grid_limits(spec: KernelSpec) -> tuple[int, int, int]:
 
 def _with_scales(kernel: Requirements, spec: KernelSpec) -> Requirements:
     is_cutlass = spec.family == "cutlass"
-    if spec.op == "scaled_gemm" and (is_cutlass or "c" not in spec.epilogue.ports):
+    if spec.op == "scaled_gemm" and is_cutlass:
         kernel = replace(kernel, addends=("bias",))
     if spec.op == "mixed_gemm":
         need = TMA_BROADCAST_LOAD if is_cutlass else SCALE_PAIRS

@@ -17,6 +17,7 @@ LINEAR = Epilogue(
     (_alpha, _beta, _bias, _c),
     (_output("out", activate(_pre)), _output("pre", _pre, is_optional=True)),
 )
+_ADDING = Epilogue(LINEAR.inputs, LINEAR.outputs[:1])
 _BIASED = Epilogue((_alpha, _bias), (_output("out", activate(narrow(_biased))),))
 
 _scaled = narrow(PRODUCT * _alpha.node)
@@ -27,7 +28,8 @@ SYMMETRIC = Epilogue(
 _linear = partial(Operation, is_linear=True, is_derived=False)
 OPERATIONS = {
     "gemm": _linear(LINEAR, has_groups=True),
-    "scaled_gemm": _linear(_BIASED, "quantized", is_quantized=True, has_groups=True),
+    "scaled_gemm": _linear(_ADDING, "quantized", is_quantized=True),
+    "grouped_scaled_gemm": _linear(_BIASED, "grouped", is_quantized=True, is_grouped=True),
     "mixed_gemm": _linear(_BIASED, "quantized", is_quantized=True),
     "triangular_gemm": _linear(SYMMETRIC, "blas3"),
     "complex_gemm": _linear(LINEAR, "complex"),
