@@ -1,6 +1,7 @@
 """q, k and v in one launch, against the layers, norms and RoPE as models write them."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import pytest
 import torch
@@ -191,9 +192,10 @@ def test_errors(change, message):
         HEADS_GEMM(**given | Attention().tensors(torch.bfloat16, "cpu") | change)
 
 
-def test_it_pays_unless_most_of_a_long_wave_is_idle():
+def test_it_pays_unless_a_long_wave_is_mostly_idle_or_only_launches_are_saved():
     (spec,) = Manifest(include=["*heads_gemm_bf16*"])
-    rest = GPUS["H100"], Options()
-    assert pays(spec, 8192, (2048, 512, 512), 2048, *rest)
-    assert pays(spec, 300, (768, 768, 768), 768, *rest)
-    assert not pays(spec, 130, (1024, 128, 128), 8192, *rest)
+    pays_for = partial(pays, spec, GPUS["H100"], Options())
+    assert pays_for(8192, (2048, 512, 512), 2048, True)
+    assert not pays_for(130, (1024, 128, 128), 8192, True)
+    assert pays_for(300, (768, 768, 768), 768, False)
+    assert not pays_for(30000, (768, 768, 768), 768, False)

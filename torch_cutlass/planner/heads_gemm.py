@@ -15,7 +15,7 @@ from .gpus import Gpu
 from .ladders import OCTAVES
 from .launcher.heads import heads_result, without_heads
 from .launcher.norms import result
-from .matrices import as_matrix, matrix_of, round_up
+from .matrices import as_matrix, ceil_div, matrix_of, round_up
 from .plan import Buffer, Plan, PlanError
 from .problem import Options
 from .schedules import Schedule, Split, Workload, schedules, tile_grid
@@ -31,6 +31,8 @@ MAX_K = 1 << 14
 LEAST_TOKENS = 128
 # What two more launches cost a host that the GPU waits for.
 LAUNCH_SECONDS = 10e-6
+# Of each tile's, what the next one's K steps do not hide.
+EPILOGUE_SECONDS = 2e-6
 
 
 @dataclass(frozen=True)
@@ -134,16 +136,23 @@ def why_unsupported(spec: KernelSpec, dtype: str, gpu: Gpu, options: Options) ->
 
 
 def pays(
-    spec: KernelSpec, tokens: int, widths: Sequence[int], k: int, gpu: Gpu, options: Options
+    spec: KernelSpec,
+    gpu: Gpu,
+    options: Options,
+    tokens: int,
+    widths: Sequence[int],
+    k: int,
+    saves_a_pass: bool,
 ) -> bool:
-    """Whether its one tile shape wastes less than a copy of the weights and a pass would take."""
+    """Whether it costs less than the best plain product, after a copy of the weights."""
     work, n = _workload(spec, tokens, widths, k), sum(widths)
     schedule = _schedule(spec, work, gpu, options)
     workers = gpu.workers(spec.cluster_size, options.sm_margin)
-    slots = round_up(tile_grid(spec, work).tiles, workers) * spec.cluster_size
-    wasted = 1 - tokens * n / (slots * spec.tile[0] * spec.tile[1])
-    saved = sum(elementwise_seconds(2 * spec.operand.bytes * n * x, gpu) for x in (tokens, k))
-    return wasted * gemm_seconds(spec, work, schedule, gpu) <= saved + LAUNCH_SECONDS
+    waves = ceil_div(tile_grid(spec, work).tiles, workers)
+    idle = 1 - tokens * n / (waves * workers * spec.cluster_size * spec.tile[0] * spec.tile[1])
+    lost = idle * gemm_seconds(spec, work, schedule, gpu) + waves * EPILOGUE_SECONDS
+    moved = 2 * spec.operand.bytes * n * (k + tokens * saves_a_pass)
+    return lost <= elementwise_seconds(moved, gpu) + LAUNCH_SECONDS
 
 
 def _workload(spec: KernelSpec, tokens: int, widths: Sequence[int], k: int) -> Workload:

@@ -106,7 +106,12 @@ def why_no_float8_experts(device: torch.device) -> str | None:
 
 
 def runs_heads_gemm(
-    tokens: int, widths: Sequence[int], k: int, dtype: torch.dtype, device: torch.device
+    tokens: int,
+    widths: Sequence[int],
+    k: int,
+    turns: bool,
+    dtype: torch.dtype,
+    device: torch.device,
 ) -> bool:
     """Whether q, k and v take one launch, on a GPU where our 16-bit products run."""
     from ..planner import heads_gemm
@@ -114,7 +119,7 @@ def runs_heads_gemm(
     found = _heads_kernel(dtype, device, SETTINGS.generation, SETTINGS.options)
     if not found or tokens < heads_gemm.LEAST_TOKENS or k > heads_gemm.MAX_K:
         return False
-    return heads_gemm.pays(found[0], tokens, widths, k, *found[1:])
+    return heads_gemm.pays(*found, tokens, widths, k, turns)
 
 
 @lru_cache(maxsize=16)

@@ -54,7 +54,7 @@ class AttentionStep(Step):
             work: Any = {"norms": (), "cos": None, "sin": None, "out_dtypes": dtypes}
         elif not (work := self.rotation.work(x, (x.shape[0], x.shape[1], width), dtypes, leaves)):
             return self.unfused(*inputs)
-        may_fuse = takes_one_launch(x, widths) and not needs_invariance()
+        may_fuse = takes_one_launch(x, widths, self.rotation is not None) and not needs_invariance()
         if may_fuse and (results := project_heads(x, found, widths, width, **work)):
             return results
         if not (self.bounds or _merges(x, found, self.replace_all)):

@@ -72,6 +72,9 @@ class Outbox:
         """A whole strip by TMA, with as few instructions between its stores as can be."""
         shape, (column, row, batch) = self._shape, at
         room = shape.staging_bytes // 2 // (2 * STRIP_ROWS)
+        # A store that starts off a cache line is slow, so there both buffers act as one.
+        is_joined = room % shape.wide_columns > 0
+        room *= 1 + is_joined
         for start in range(0, shape.out_columns, room):
             stop = min(start + room, shape.out_columns)
             middle = stop - (stop - start) % shape.wide_columns
@@ -81,17 +84,25 @@ class Outbox:
             pieces += [
                 (i, shape.chunk_columns, chunk) for i in range(middle, stop, shape.chunk_columns)
             ]
-            buffer = self._free_buffer() - 2 * STRIP_ROWS * start
+            buffer = self._free_buffers() if is_joined else self._free_buffer()
+            buffer -= 2 * STRIP_ROWS * start
             for first, width, _ in pieces:
                 Fragments(width).store_words(buffer + 2 * STRIP_ROWS * first, words[first // 4 :])
             ptx.hand_to_tma()
             for first, width, tensor_map in pieces:
                 piece = buffer + 2 * STRIP_ROWS * first
                 piece_box(width).store(tensor_map, (column + first, row, batch), piece)
-            cute.arch.cp_async_bulk_commit_group()
+            for _ in range(1 + is_joined):
+                cute.arch.cp_async_bulk_commit_group()
 
     def close(self) -> None:
         ptx.wait_for_stores(0)
+
+    def _free_buffers(self) -> Value:
+        """Both, which count as two turns."""
+        ptx.wait_for_stores(0)
+        cute.arch.sync_warp()
+        return self._address
 
     def _free_buffer(self) -> Value:
         shape = self._shape

@@ -84,21 +84,27 @@ def runs_row_kernels(x: Any, replace_all: bool) -> bool:
     return not is_compiling() and is_plain_rows(x) and not why_keep_rows(x.device, replace_all)
 
 
-def takes_one_launch(x: Tensor, widths: tuple[int, ...]) -> bool:
+def takes_one_launch(x: Tensor, widths: tuple[int, ...], turns: bool) -> bool:
     """Whether q, k and v of these widths should come from `project_heads`, if that can."""
     if x.is_cpu:
         return multiplied_as(x) is x.dtype
     settings = SETTINGS.generation, SETTINGS.options
     return (
-        _one_launch(x.shape, widths, x.dtype, x.device, *settings) and multiplied_as(x) is x.dtype
+        _one_launch(x.shape, widths, turns, x.dtype, x.device, *settings)
+        and multiplied_as(x) is x.dtype
     )
 
 
 @lru_cache(maxsize=256)
 def _one_launch(
-    shape: torch.Size, widths: tuple[int, ...], dtype: torch.dtype, device: torch.device, *_: object
+    shape: torch.Size,
+    widths: tuple[int, ...],
+    turns: bool,
+    dtype: torch.dtype,
+    device: torch.device,
+    *_: object,
 ) -> bool:
-    return runs_heads_gemm(shape[0] * shape[1], widths, shape[2], dtype, device)
+    return runs_heads_gemm(shape[0] * shape[1], widths, shape[2], turns, dtype, device)
 
 
 def is_plain_rows(x: Any) -> bool:
