@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 
 import cutlass
 from cutlass import Boolean, Float32, Int16, Int32, Int64, cute
+from cutlass._mlir.dialects import llvm
 
 from ..catalog.dtypes import DTYPES, HALF_TYPES
 from .control_flow import Value
@@ -25,6 +26,20 @@ def effect(code: str, *inputs: Value, outputs: Sequence[type] = (), only_if: Val
         code = f"{{ .reg .pred p; setp.ne.b32 p, {{$r{len(inputs)}}}, 0; {zeros}@p {code} }}"
         inputs = (*inputs, Int32(Boolean(only_if)))
     return cute.arch.inline_ptx(code, write_only_types=list(outputs), read_only_args=list(inputs))
+
+
+def updated(code: str, values: Sequence[Value], *words: Value) -> list[Value]:
+    """`code` changes the registers of `values`, from $0 on. `words` start at twice their count."""
+    kind, count = type(values[0]), len(values)
+    constraints = ["=f" if kind is Float32 else "=r"] * count + [*map(str, range(count))]
+    results = llvm.inline_asm(
+        llvm.StructType.get_literal([kind.mlir_type] * count),
+        [x.ir_value() for x in (*values, *map(Int32, words))],
+        code,
+        ",".join(constraints + ["r"] * len(words)),
+        has_side_effects=True,
+    )
+    return [kind(llvm.extractvalue(kind.mlir_type, results, [i])) for i in range(count)]
 
 
 def _pure(code: str, output: type, *inputs: Value) -> Value:

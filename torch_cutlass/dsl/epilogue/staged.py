@@ -91,8 +91,10 @@ class StagedEpilogue:
         self._origin = Registers(Int32, 3)
         # The previous tile's chunks from here on are deferred.
         self.first_deferred = Variable(shape.chunks)
-        # A kernel that promotes starts a tile in other registers than its accumulators.
-        self._strips_wait = spec.promotes and spec.schedule == "cooperative" and "out, wide" in maps
+        # A kernel that promotes starts a tile in other registers than its accumulators. If those
+        # take the whole tile at once, starting it early measures slower.
+        has_subtiles = 0 < shape.promoted_columns < shape.mma_columns * shape.strips
+        self._strips_wait = has_subtiles and spec.schedule == "cooperative" and "out, wide" in maps
         self._is_waiting = Variable(False, Boolean)
 
         inputs = dict.fromkeys(port for stage in self._stages[:3] for port in stage.inputs)

@@ -107,8 +107,7 @@ class Consumer:
         self._await_stage()
         tiles = moved_tiles(self._pipeline, self._state.stage.value)
         stages = range(0, shape.stages * shape.stage_bytes, shape.stage_bytes)
-        width = shape.promoted_columns or shape.mma_columns
-        self._wgmma = Wgmma(self._operands[::order], tiles[::order], width, stages)
+        self._wgmma = Wgmma(self._operands[::order], tiles[::order], shape.mma_columns, stages)
 
     def _lane_row(self) -> Value:
         """The first of WGMMA's rows in which this thread has sums. The second is 8 below."""

@@ -28,6 +28,7 @@ from cutlass import Boolean, Int32, cute
 from ...catalog.epilogues.graph import STRIP_ROWS
 from ...catalog.geometry import moves_edges, scale_slack
 from ...catalog.spec import KernelSpec
+from .. import ptx
 from ..arguments import Record
 from ..control_flow import Value, Variable, loop, when
 from ..epilogue.staged import PHASES, StagedEpilogue, epilogue_maps
@@ -93,7 +94,7 @@ class Block(PersistentBlock):
                 epilogue.begin(self._origin(work.tile), warp_row)
                 with when(is_whole):
                     epilogue.request_inputs()
-            with loop(done, work.steps):
+            with loop(done, ptx.uniform(work.steps) if self._spec.promotes else work.steps):
                 consumer.step()
             if self._is_pingpong:
                 self._storage.turns[warp_group ^ 1].arrive(only_if=cute.arch.lane_idx() == 0)

@@ -18,14 +18,13 @@ from .. import ptx
 from ..arguments import Record
 from ..barriers import NamedBarrier
 from ..control_flow import Registers, Value, Variable, branches, when
-from ..operands import MMA_K_BYTES
 from ..pipeline import Pipeline
 from ..scales import scale_offset, table_offset
+from . import block_wgmma
+from .edges import moved_tiles
 from .factors import ScaleFactors, cached_columns, column_runs, single_columns
 from .mainloop import Consumer, Width
-from .wgmma import in_stage
 
-BLOCK_SLICES = SCALE_BLOCK // MMA_K_BYTES
 # The named barriers on which two warp groups wait for their turn.
 TURN_BARRIERS = 2
 
@@ -118,7 +117,10 @@ class PromotingConsumer(ScaledConsumer):
             self._end_turn()
 
     def start(self, meanwhile: Callable[[], None] = lambda: None) -> None:
-        self._await_tile()
+        self._await_stage()
+        rows, columns = moved_tiles(self._pipeline, self._state.stage.value)[:: self._order]
+        descriptor = block_wgmma.descriptor
+        self._descriptors = descriptor(rows, self._first_row), descriptor(columns, 0)
         self._issue(self._subtiles[0])
         meanwhile()
         self.accumulators.write([0.0] * len(self.accumulators))
@@ -156,12 +158,14 @@ class PromotingConsumer(ScaledConsumer):
             NamedBarrier(TURN_BARRIERS + 1 - self._warp_group, 2 * WARP_GROUP_THREADS).arrive()
 
     def _issue(self, subtile: Subtile) -> None:
-        wgmma, stage, (block, row, column) = self._wgmma, self._state.stage.value, subtile
-        views = wgmma.rows(self._first_row + row, WGMMA_ROWS), wgmma.columns(column)
-        rows, columns = (in_stage(view, stage) for view in views)
-        k_slices = range(block * BLOCK_SLICES, (block + 1) * BLOCK_SLICES)
+        (block, *firsts), operands = subtile, self._operands[:: self._order]
+        stage = self._state.stage.value * (self._shape.stage_bytes // block_wgmma.UNIT_BYTES)
+        words = [
+            word + stage + block_wgmma.offset(operand, first, block)
+            for word, operand, first in zip(self._descriptors, operands, firsts, strict=True)
+        ]
         self._await_turn()
-        wgmma.issue(self._mma_accumulators, rows, columns, False, k_slices)
+        block_wgmma.multiply(operands[0], operands[1], self._mma_accumulators, *words)
         self._end_turn()
 
     def _multiply_others(self) -> None:
