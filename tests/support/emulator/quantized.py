@@ -24,7 +24,7 @@ def per_element(memory, matrix, shape, row_shift, column_shift):
 def check_epilogue(args):
     epilogue = args.epilogue
     assert epilogue.alpha == 1
-    assert not any(matrix.data for matrix in (epilogue.c, *epilogue.ports, args.b_up))
+    assert not any(matrix.data for matrix in (*epilogue.ports, args.b_up))
 
 
 def scaled_product(memory, spec, args, a, b):
