@@ -58,7 +58,7 @@ TORCHAO = tuple(
 CONVERT = Route("convert", with_convert, rivals=((EAGER,), (COMPILE,), (COMPILE_LAYERS,), (LIGER,)))
 BACKEND = Route("backend", backend="cutlass", rivals=((COMPILE,),))
 
-_FP8_RIVALS = (COMPILE,), (COMPILE_LAYERS,), TORCHAO, (CONVERT,)
+_FP8_RIVALS = (COMPILE_LAYERS,), TORCHAO, (CONVERT,)
 FP8 = tuple(
     Route(f"{method}-{precision}", with_convert, precision, backend, bool(backend), _FP8_RIVALS)
     for precision in ("fp8", "fp8_block")

@@ -9,10 +9,10 @@ from .routes import BACKEND, COMPILE, COMPILE_LAYERS, CONVERT, EAGER, FP8, LIGER
 # Between the first step and the timed ones.
 WARM_UP_STEPS = 2
 _CONVERT, _BACKEND = (CONVERT, EAGER), (BACKEND, COMPILE)
-_BOTH = (CONVERT, *_BACKEND)
+_BOTH = (CONVERT, *_BACKEND, COMPILE_LAYERS)
 _WITH_EAGER = (*_BOTH, EAGER)
 _EVERY, _LIGER = (*_WITH_EAGER, LIGER), (CONVERT, LIGER)
-_FP8 = (*FP8, CONVERT, COMPILE, COMPILE_LAYERS)
+_FP8 = (*FP8, CONVERT, COMPILE_LAYERS)
 _FP8_AND_TORCHAO = (*_FP8, *TORCHAO)
 
 Work = Literal["training", "gradients", "inference", "decoding", "Trainer", "SFTTrainer"]

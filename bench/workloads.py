@@ -63,7 +63,7 @@ def compiled_by_layer(model: Any, **settings: Any) -> Callable[..., Any]:
 
     The rest is eager, so transformers can see that the mask is causal and pass attention none.
     """
-    decoder = model.base_model
+    decoder = model.get_decoder()
     for module in (*decoder.layers, decoder.norm):
         module.compile(**settings)
 

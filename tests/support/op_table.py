@@ -417,6 +417,28 @@ def _heads(name, has_norm, interleaved):
     return _Layer(name, call, exact, make, "packed weight" if has_norm else "packed")
 
 
+def _heads_gemm():
+    heads, dim = (3, 1, 1), 64
+    widths = [dim * count for count in heads]
+
+    def make(draw, m, n, k):
+        vectors = {"bias": draw(sum(widths)), "gain": draw(dim)}
+        tables = {name: draw(m, dim) for name in ("cos", "sin")}
+        return {"x": draw(2, m, k), "weight": draw(sum(widths), k), **vectors, **tables}
+
+    def call(x, weight, bias, gain, cos, sin):
+        tensors = x, *weight.split(widths), *bias.split(widths), gain, None, cos, sin
+        results = torch.ops.cutlass._heads_gemm(*tensors, EPS, 2.0, None, 0.0, dim, False, True)
+        return torch.cat(results[:4], 1)
+
+    def exact(x, weight, bias, gain, cos, sin):
+        q, k, v = F.linear(x, weight, bias).unflatten(2, (-1, dim)).transpose(1, 2).split(heads, 1)
+        normed = plain_norm(q, Norm(gain, None, EPS, False, 2.0))
+        return torch.cat([plain_rope(normed, cos, sin), plain_rope(k, cos, sin), v, q], 1)
+
+    return _Layer("heads_gemm", call, exact, make, may_be_empty="")
+
+
 def _losses():
     def make(draw, m, n, k):
         target = draw.below(n, m).where(draw.below(4, m) > 0, -100).long()
@@ -453,6 +475,12 @@ def _adapted():
     )
 
 
+def _restored(values, scales, block):
+    """From FP8, with a scale for each `block` of a row."""
+    columns = torch.arange(values.shape[1], device=values.device)
+    return values.float() * (scales if block < 0 else scales[:, columns // block])
+
+
 def _fp8_operands(recipe, of_tokens, of_weights):
     ops, both = torch.ops.cutlass, STRAIGHT + TRANSPOSED
     gate = "relu", "gate_first", recipe
@@ -469,6 +497,19 @@ def _fp8_operands(recipe, of_tokens, of_weights):
     def call_gradients(dy, pre):
         results = ops._quantize_pre_gradient(dy, pre, *gate, both, True)
         return *results[:4], *results[5:]
+
+    def make_norm(draw, m, n, k):
+        return {"x": draw(m, k), "weight": draw(k)}
+
+    def call_norm(x, weight):
+        settings = EPS, False, 2.0, 1.0, BF16, recipe, False
+        _, _, *straight, terms = ops._normalize_quantized(x, None, weight, None, *settings)
+        forms = straight, ops._quantize_normed(x, terms, BF16, recipe)
+        return [_restored(*form, of_tokens[1]) for form in forms]
+
+    def exact_norm(x, weight):
+        y = plain_norm(x, Norm(weight, None, EPS, False, 2.0))
+        return y, y.T
 
     op = partial(_Layer, tolerance=0.0)
     yield op(
@@ -489,6 +530,7 @@ def _fp8_operands(recipe, of_tokens, of_weights):
         lambda pre: _quantized(of_tokens, hidden_of(pre)),
         lambda draw, m, n, k: {"pre": draw(m, 2 * n)},
     )
+    yield _Layer(f"quantize_normed-{recipe}", call_norm, exact_norm, make_norm, tolerance=2**-4)
     yield op(
         f"quantize_pre_gradient-{recipe}",
         call_gradients,
@@ -522,6 +564,7 @@ def _layers():
     yield _heads("heads-norm", True, False)
     yield _heads("heads-interleaved", False, True)
     yield from _losses()
+    yield _heads_gemm()
     yield _adapted()
     yield from _fp8_operands("row", (1, -1), (1, -1))
     yield from _fp8_operands("block", (1, 128), (128, 128))
