@@ -5,6 +5,7 @@ import sysconfig
 from argparse import Namespace
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
+from itertools import product
 from math import cos, pi
 from pathlib import Path
 from statistics import fmean
@@ -22,6 +23,9 @@ from torch_cutlass.runtime import choice_tables
 VOCABULARY = 256
 HEAD_WIDTH = 64
 RECIPES = ("fp8", "fp8_block")
+PRECISIONS = ("bf16", *RECIPES)
+# Any change of rounding moves one run's last loss by up to a percent or so.
+SEEDS = 6
 # Installed packages, and folders that are mostly tables or that some installations lack.
 SKIPPED_FOLDERS = {"site-packages", "dist-packages", "encodings", "test", "idlelib", "lib2to3"}
 # Whatever is set up on first use must not be in the CUDA graph.
@@ -47,8 +51,8 @@ SETTINGS = Settings()
 @dataclass(frozen=True)
 class Run:
     precision: str
-    # Of the first weights. All runs take the same batches.
-    seed: int
+    # Of the first weights, or "mean". All runs take the same batches.
+    seed: int | str
     losses: list[float]
     held_out_loss: float
 
@@ -148,14 +152,23 @@ def train(settings: Settings, precision: str, seed: int, batches: Tensor) -> Run
 
 
 def train_all(settings: Settings, seeds: int, device: torch.device) -> Iterator[Run]:
-    """bf16 and each recipe from one seed, then bf16 from the other seeds."""
+    """bf16 and each recipe, from each seed."""
     batches = text_batches(settings).to(device)
-    runs = [(x, 0) for x in ("bf16", *RECIPES)] + [("bf16", seed) for seed in range(1, seeds)]
-    for precision, seed in runs:
+    for seed, precision in product(range(seeds), PRECISIONS):
         # Sweeps plan for other numbers of tokens, and would take longer than the training.
         with patch.object(choice_tables, "SWEEP_SECONDS", 0):
             run = train(settings, precision, seed, batches)
         yield run
+
+
+def means(runs: Sequence[Run]) -> list[Run]:
+    """Over the seeds, for each of PRECISIONS."""
+    found = []
+    for precision in PRECISIONS:
+        own = [run for run in runs if run.precision == precision]
+        losses = list(map(fmean, zip(*(run.losses for run in own), strict=True)))
+        found.append(Run(precision, "mean", losses, fmean(run.held_out_loss for run in own)))
+    return found
 
 
 def format_run(run: Run, baseline: Run) -> str:
@@ -173,16 +186,18 @@ def _run(arguments: Namespace) -> int:
     runs: list[Run] = []
     for run in train_all(settings, arguments.seeds, device):
         runs.append(run)
-        print(format_run(run, runs[0]), flush=True)
+        print(format_run(run, next(x for x in runs if x.seed == run.seed)), flush=True)
         if arguments.json:
             records = [asdict(x) | {"training_loss": x.training_loss} for x in runs]
             saved = {"title": title, "settings": asdict(settings), "runs": records}
             arguments.json.write_text(json.dumps(saved) + "\n")
+    averaged = means(runs)
+    print(*(format_run(run, averaged[0]) for run in averaged), sep="\n")
     if arguments.plot:
         from .plot import draw_curves
 
-        curves = {f"{run.precision}, seed {run.seed}": run.losses for run in runs}
-        draw_curves(curves, title, arguments.plot)
+        curves = {run.precision: run.losses for run in averaged}
+        draw_curves(curves, f"{title}: the mean of {arguments.seeds} seeds", arguments.plot)
     return 0
 
 
@@ -190,7 +205,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = Parser(prog="bench.curves", description=__doc__)
     add = parser.add_argument
     add("--steps", type=positive_integer, default=SETTINGS.steps)
-    add("--seeds", type=positive_integer, default=3, help="runs in bf16, which show its own spread")
+    add("--seeds", type=positive_integer, default=SEEDS, help="runs in each precision")
     add("--json", type=Path, metavar="FILE", help="write every step's loss")
     add("--plot", type=Path, metavar="FILE", help="draw the curves")
     return run_command(parser, argv, _run)

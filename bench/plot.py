@@ -53,7 +53,7 @@ def draw(report: Report, path: Path) -> None:
 
 
 def draw_curves(curves: Mapping[str, Sequence[float]], title: str, path: Path) -> None:
-    """Each run's loss, and how far it lies from the first run's. Runs in bf16 are grey."""
+    """Each run's loss, and how far it lies from the first run's."""
     smoothed = {
         label: [fmean(losses[max(0, i - SMOOTHED_STEPS) : i]) for i in range(1, len(losses) + 1)]
         for label, losses in curves.items()
@@ -63,8 +63,7 @@ def draw_curves(curves: Mapping[str, Sequence[float]], title: str, path: Path) -
     left, right = figure.subplots(1, 2)
     colors, steps = iter((FASTER, SLOWER)), range(1, len(first) + 1)
     for label, losses in smoothed.items():
-        grey = {"color": "0.2" if label == baseline else "0.7", "zorder": 1.5}
-        style = grey if label.startswith("bf16") else {"color": next(colors)}
+        style = {"color": "0.2" if label == baseline else next(colors)}
         left.plot(steps, losses, label=label, linewidth=1.2, **style)
         gaps = [loss / other - 1 for loss, other in zip(losses, first, strict=True)]
         right.plot(steps, gaps, linewidth=1.2, **style)

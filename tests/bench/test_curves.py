@@ -25,8 +25,8 @@ def test_the_recipes_start_as_bf16_does_and_learn_with_it(on_cpu, tmp_path, caps
     assert curves.main(["--seeds", "2", "--json", str(saved), "--plot", str(picture)]) == 0
     runs = json.loads(saved.read_text())["runs"]
     names = [(run["precision"], run["seed"]) for run in runs]
-    assert names == [("bf16", 0), ("fp8", 0), ("fp8_block", 0), ("bf16", 1)]
-    bf16, *recipes, reseeded = runs
+    assert names == [("bf16", 0), ("fp8", 0), ("fp8_block", 0)] + [(x, 1) for x, _ in names[:3]]
+    bf16, *recipes, reseeded = runs[:4]
     for run in recipes:
         assert run["losses"] != bf16["losses"]
         assert run["losses"] == pytest.approx(bf16["losses"], rel=0.02)
@@ -34,7 +34,8 @@ def test_the_recipes_start_as_bf16_does_and_learn_with_it(on_cpu, tmp_path, caps
     for run in runs:
         assert run["training_loss"] == pytest.approx(sum(run["losses"][-2:]) / 2)
         assert run["held_out_loss"] < 0.8 * log(curves.VOCABULARY)
-    gap = reseeded["held_out_loss"] / bf16["held_out_loss"] - 1
+    losses = [run["held_out_loss"] for run in runs]
+    gap = sum(losses[2::3]) / sum(losses[::3]) - 1
     assert capsys.readouterr().out.endswith(f"{gap:+.2%}\n")
     assert picture.read_bytes().startswith(b"\x89PNG")
 
@@ -58,7 +59,8 @@ def test_more_steps_than_the_text_lasts_are_refused(on_cpu, capsys):
 
 @pytest.mark.gpu
 def test_a_thousand_steps_in_each_recipe_end_within_one_percent_of_bf16():
-    bf16, *recipes = curves.train_all(curves.SETTINGS, 1, torch.device("cuda"))
+    runs = list(curves.train_all(curves.SETTINGS, curves.SEEDS, torch.device("cuda")))
+    bf16, *recipes = curves.means(runs)
     print(*(curves.format_run(run, bf16) for run in (bf16, *recipes)), sep="\n")
     assert len(bf16.losses) == 1000
     assert bf16.held_out_loss < 0.4 * bf16.losses[0]

@@ -86,7 +86,8 @@ def test_the_loss_and_every_gradient_of_a_fused_block(blocks, index, device):
     assert not conversion_report(converted).names("left")
     with Calls() as calls:
         converted(given.to(device))
-    assert [calls.names.count(name) for name in ("_normalize", "_prepare_heads")] == [2, 1]
+    assert calls.names.count("_normalize") == 2
+    assert sum(map(calls.names.count, ("_heads_gemm", "_prepare_heads"))) == 1
     ours, eager = Counter(), Counter()
     for draw in range(DRAWS):
         x = disturbed(given, draw)

@@ -23,7 +23,7 @@ def curves(theirs, windows, steps, batch, learning_rate):
         with Calls() as calls:
             ours(windows[:batch])
     assert not report.names("left")
-    assert calls.names.count("_prepare_heads") == ours.config.num_hidden_layers
+    assert sum(map(calls.names.count, ("_heads_gemm", "_prepare_heads"))) == len(ours.model.layers)
     assert not {"rsqrt", "silu", "mm", "addmm"} & set(calls.names)
     ours.register_forward_hook(lambda _, args, out: were_computed.append(out.logits.is_computed))
     losses = [[*fine_tune.train(x, windows, steps, batch, learning_rate)] for x in (ours, theirs)]

@@ -50,7 +50,9 @@ def test_a_model_has_the_fusions_of_the_table(title, device):
         actual = ours(**inputs)[0]
     assert (wide(actual) - exact).norm() <= 2 * (wide(theirs(**inputs)[0]) - exact).norm()
     assert not {"rsqrt", "native_layer_norm", "neg", "silu", "gelu"} & set(calls.names)
-    assert ("_prepare_heads" in calls.names) >= ("rope" in found)
+    assert bool({"_heads_gemm", "_prepare_heads"} & set(calls.names)) >= ("rope" in found)
+    if device == "cpu":  # On a GPU so few tokens do not pay for that kernel.
+        assert ("_heads_gemm" in calls.names) == ("qkv" in found and title != "OLMo 2")
 
 
 @pytest.mark.parametrize("title", ["Qwen3", "Gemma 2", "BERT"])

@@ -445,7 +445,7 @@ def _losses():
         return {"x": draw(m, k), "weight": draw(n, k), "bias": draw(n), "target": target}
 
     def total(function, x, weight, bias, target):
-        return function(x, weight, target.long(), linear_bias=bias, reduction="sum")[None]
+        return function(x, weight, target.long(), linear_bias=bias, reduction="sum").repeat(1)
 
     def by_row(function, x, weight, bias, target):
         return torch.stack(function(x, weight, target.long(), linear_bias=bias, entropy=True))

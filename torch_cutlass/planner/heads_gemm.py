@@ -52,7 +52,7 @@ class HeadsGemm(Standalone):
             self.name,
             specs,
             lambda spec: why_unsupported(spec, x.dtype.name, gpu, options),
-            lambda: f"no kernel for {x.dtype.torch_name} is built for {gpu.description}",
+            lambda: _what_is_missing(x.dtype.torch_name, gpu, options),
             options,
         )
         spec, widths = admitted[0], [given[name].shape[0] for name in PARTS]
@@ -133,6 +133,13 @@ def why_unsupported(spec: KernelSpec, dtype: str, gpu: Gpu, options: Options) ->
     if spec.cluster_size > gpu.sms - options.sm_margin or not gpu.holds(spec.cluster_size):
         return "its cluster does not fit"
     return why_not_this_gpu(spec, gpu) or why_not_these_options(spec, options)
+
+
+def _what_is_missing(dtype: str, gpu: Gpu, options: Options) -> str:
+    if options.family == "cutlass":
+        return "only the dsl family has it; leave the family option unset"
+    margin = " under these options; relax those" if options.sm_margin else ""
+    return f"no loaded kernel for {dtype} can run on {gpu.description}{margin}"
 
 
 def pays(
