@@ -121,7 +121,7 @@ struct Heads {
   __device__ void operator()(unsigned block, unsigned thread, Shared& shared) const {
     int which = 0;
     for (; block >= args.parts[which].blocks; ++which) block -= args.parts[which].blocks;
-    const TcHeadsPart& part = args.parts[which];
+    const TcHeadsSpan& part = args.parts[which];
     const unsigned threads = args.threads, teams = kMostThreads / threads;
     const unsigned item = block * teams + thread / threads, step = part.teams, heads = part.heads;
     // A team with no head to take still joins the sums of its warp.
@@ -224,7 +224,7 @@ static int heads(const TcHeadsArgs& args) {
   choice.see({args.cos, args.sin}, true);
   SumPartials sums{static_cast<int>(args.n)};
   bool has_norm = false;
-  for (const TcHeadsPart& part : args.parts) {
+  for (const TcHeadsSpan& part : args.parts) {
     if (args.batch * args.m * part.heads > INT32_MAX) return TC_REFUSED;
     choice.see({part.source.first, part.saved.first, part.out.first});
     choice.see(part.source.head_stride | part.saved.head_stride | part.out.head_stride);

@@ -191,7 +191,7 @@ struct TcHeadMatrices {
 
 // q, k or v. Forward, out = rope(norm(source)). Backward, `source` is the gradient of that result,
 // `out` the gradient of its argument, and `saved` that argument, if it has a norm.
-struct TcHeadsPart {
+struct TcHeadsSpan {
   int64_t heads;
   int64_t teams;  // That share a token's heads.
   int64_t blocks;
@@ -214,7 +214,7 @@ struct TcHeadsArgs {
   int32_t prefetches;
   int32_t reserved;
   TcMatrix cos, sin;
-  TcHeadsPart parts[3];
+  TcHeadsSpan parts[3];
 };
 
 // hidden = g * sigmoid(alpha * g) * (u + offset), where g = min(gate, limit), and u is up clamped

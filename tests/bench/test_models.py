@@ -125,7 +125,7 @@ def test_only_a_whole_step_changes_the_weights(name, updates, make_side):
 
 def test_the_faster_of_torchaos_recipes_is_reported_and_so_is_one_that_fails():
     tensorwise, rowwise = TORCHAO
-    row = replace(ROWS["llama1b-fp8"], routes=(FP8[0], COMPILE, *TORCHAO))
+    row = replace(ROWS["llama1b-fp8"], routes=(FP8[0], COMPILE_LAYERS, *TORCHAO))
 
     def outcome(seconds, loss=1, fault=None):
         costs = dict.fromkeys(models.COMPARED_COSTS, seconds)
@@ -138,9 +138,9 @@ def test_the_faster_of_torchaos_recipes_is_reported_and_so_is_one_that_fails():
             for x in models.compare("row", row, outcomes)
         }
 
-    assert lines({}) == {"compile": (2, None, False), "torchao-rowwise": (3, None, False)}
-    assert lines({rowwise: outcome(3, fault="gone"), COMPILE: outcome(2, fault="gone")}) == {
-        "compile": (None, None, True),
+    assert lines({}) == {"compile-layers": (2, None, False), "torchao-rowwise": (3, None, False)}
+    assert lines({rowwise: outcome(3, fault="gone"), COMPILE_LAYERS: outcome(2, fault="gone")}) == {
+        "compile-layers": (None, None, True),
         "torchao-rowwise": (None, "gone", False),
         "torchao-tensorwise": (4, None, False),
     }

@@ -37,7 +37,9 @@ def test_python_and_the_compiler_agree(tmp_path):
     lines = [f'#include "{header}"' for header in ("cstddef", "type_traits", *abi.HEADERS)]
     source = tmp_path / "facts.cpp"
     source.write_text("\n".join(lines + [f'static_assert({fact}, "{fact}");' for fact in facts]))
-    assert run([host_compiler().path, "-std=c++17", "-fsyntax-only", f"-I{abi.CSRC}", source]) == ""
+    # GCC and Clang have `offsetof` for a derived struct too.
+    flags = ["-std=c++17", "-fsyntax-only", "-Wno-invalid-offsetof", f"-I{abi.CSRC}"]
+    assert run([host_compiler().path, *flags, source]) == ""
 
 
 def test_every_struct_in_csrc_is_read():

@@ -115,7 +115,9 @@ def test_an_empty_selection_is_no_success(gpu, capsys):
 
 def test_the_sizes_are_ragged_and_span_waves_for_every_shipped_tile():
     for spec in (spec for spec in SHIPPED if not (spec.ragged or spec.is_memory_bound)):
-        size = next(cases_of(spec)).size
+        size = (case := next(cases_of(spec))).size
+        if spec.op == "heads_gemm":
+            size = size._replace(m=size.m * size.batch[0], n=size.n * sum(case.heads))
         tile_m, tile_n, _ = spec.tile
         assert -(-size.m // tile_m) * -(-size.n // tile_n) > GPUS["H100"].sms, spec.name
         assert size.m % tile_m, spec.name

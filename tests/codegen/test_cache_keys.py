@@ -21,7 +21,7 @@ pytest.importorskip("nvidia_cutlass_dsl")
 SPECS = {
     module_of(spec).rpartition(".")[2]: spec for spec in Manifest([90, 100], include=["dsl_*"])
 }
-ALL = {"persistent", "decode", "swapped", "block"}
+ALL = {"persistent", "decode", "swapped", "heads", "block"}
 IMPORTER = """
 import sys, types
 sys.modules["torch_cutlass"] = package = types.ModuleType("torch_cutlass")
@@ -66,7 +66,7 @@ def append(path, text="\nAN_EDIT = 1\n"):
     [
         ("catalog/spec.py", ALL),
         ("catalog/architectures.py", ALL),
-        ("dsl/sm90/wgmma.py", {"persistent", "decode", "swapped"}),
+        ("dsl/sm90/wgmma.py", ALL - {"block"}),
         ("dsl/sm90/decode.py", {"decode"}),
         ("dsl/sm100/__init__.py", {"block"}),
         ("catalog/shipped/hopper.py", set()),
@@ -92,7 +92,10 @@ def test_a_new_import_is_followed(package, statement):
     assert all(key != before[name] for name, key in keys().items())
 
 
-@pytest.mark.parametrize(("header", "rebuilt"), [("abi.h", ALL), ("launcher/support_abi.h", set())])
+@pytest.mark.parametrize(
+    ("header", "rebuilt"),
+    [("abi.h", ALL), ("kernels/heads_abi.h", ALL), ("launcher/support_abi.h", set())],
+)
 def test_a_new_struct_rebuilds_the_kernels_that_read_it(tmp_path, monkeypatch, header, rebuilt):
     monkeypatch.setattr(cache, "CSRC", shutil.copytree(cache.CSRC, tmp_path / "csrc"))
     before = keys()
@@ -101,7 +104,8 @@ def test_a_new_struct_rebuilds_the_kernels_that_read_it(tmp_path, monkeypatch, h
 
 
 def test_the_kernels_use_no_header_that_their_key_lacks():
-    others = "".join((abi.CSRC / name).read_text() for name in abi.HEADERS if name != "abi.h")
+    unread = set(abi.HEADERS) - {"abi.h", "kernels/heads_abi.h"}
+    others = "".join((abi.CSRC / name).read_text() for name in unread)
     names = set(re.findall(r"(?m)^(?:struct Tc|  TC_|#define TC_)(\w+)", others))
     sources = imports.imported_sources(*map(module_of, SPECS.values()), "torch_cutlass.dsl.entry")
     code = b"".join(source for name, source in sources.items() if ".dsl." in name).decode()
@@ -145,8 +149,9 @@ def test_the_sources_are_those_that_python_imports():
     modules = [DSL_EXPORTER, *map(module_of, SPECS.values())]
     loaded = subprocess.check_output([sys.executable, "-c", IMPORTER, PACKAGE, *modules], text=True)
     # The definitions enter a key through its own epilogue.
-    read = {name for name in loaded.split() if ".definitions." not in name}
-    assert read == imports.imported_sources(*modules).keys()
+    read, found = loaded.split(), imports.imported_sources(*modules)
+    assert all(".definitions." in name for name in set(read) - found.keys())
+    assert found.keys() <= set(read)
 
 
 @pytest.mark.parametrize(

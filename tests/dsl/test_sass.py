@@ -140,4 +140,5 @@ def test_a_proxy_fence_keeps_tma_from_overwriting_what_is_still_read(name, objec
         # A loader waits for the empty stage, fences, and announces its copy.
         assert "wfas" in order
         assert "was" not in order
-    assert ("wfat" in order) == (spec.op == "mixed_gemm")
+    # So are packed weights read, and the pieces of `c`.
+    assert ("wfat" in order) == (spec.op == "mixed_gemm" or "c" in spec.epilogue.ports)

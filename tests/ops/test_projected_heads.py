@@ -1,7 +1,6 @@
 """q, k and v in one launch, against the layers, norms and RoPE as models write them."""
 
 from dataclasses import dataclass
-from functools import partial
 
 import pytest
 import torch
@@ -16,7 +15,7 @@ from torch_cutlass.ops.fused.projected_heads import project_heads
 from torch_cutlass.ops.fused.stack import Adapter, Projection
 from torch_cutlass.ops.rowwise.formulas import Norm
 from torch_cutlass.planner.gpus import GPUS
-from torch_cutlass.planner.heads_gemm import pays
+from torch_cutlass.planner.heads_gemm import Projections, pays
 from torch_cutlass.planner.problem import Options
 
 SPECS = list(Manifest())
@@ -192,10 +191,19 @@ def test_errors(change, message):
         HEADS_GEMM(**given | Attention().tensors(torch.bfloat16, "cpu") | change)
 
 
-def test_it_pays_unless_a_long_wave_is_mostly_idle_or_only_launches_are_saved():
+@pytest.mark.parametrize(
+    ("asked", "in_training", "in_inference"),
+    [
+        ((8192, (2048, 512, 512), 2048, True), True, True),
+        # Most of one long wave would be idle.
+        ((130, (1024, 128, 128), 8192, True), False, False),
+        ((100, (768, 768, 768), 768, True), False, False),
+        # With no RoPE it saves only launches, and a small copy.
+        ((300, (768, 768, 768), 768, False), True, True),
+        ((30000, (768, 768, 768), 768, False), False, True),
+    ],
+)
+def test_when_it_pays(asked, in_training, in_inference):
     (spec,) = Manifest(include=["*heads_gemm_bf16*"])
-    pays_for = partial(pays, spec, GPUS["H100"], Options())
-    assert pays_for(8192, (2048, 512, 512), 2048, True)
-    assert not pays_for(130, (1024, 128, 128), 8192, True)
-    assert pays_for(300, (768, 768, 768), 768, False)
-    assert not pays_for(30000, (768, 768, 768), 768, False)
+    found = [pays(spec, GPUS["H100"], Options(), Projections(*asked, x)) for x in (True, False)]
+    assert found == [in_training, in_inference]

@@ -17,7 +17,8 @@ from torch_cutlass.planner.planning import candidate_plans, make_plan
 from torch_cutlass.planner.problem import Options
 
 # Those of the loss take other operands, and are in test_loss.py.
-OPERATIONS = [op for op in PACKS["gemm"] if not op.endswith(("softmax_gemm", "limited_gemm"))]
+OWN_PLANS = ("softmax_gemm", "limited_gemm", "heads_gemm")
+OPERATIONS = [op for op in PACKS["gemm"] if not op.endswith(OWN_PLANS)]
 HALVES = (torch.bfloat16, torch.float16)
 DTYPES = (*HALVES, torch.float32, torch.float64, torch.int8, torch.uint8)
 SIZES = st.sampled_from([8, 16, 1, 2, 3, 5, 17, 24] * 3 + [1, 0])

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..catalog import abi
 from ..catalog.epilogues.definitions.heads import HEADS_GEMM
@@ -29,10 +29,12 @@ PARTS = {"q": "query", "k": "key", "v": "value"}
 MAX_K = 1 << 14
 # With fewer, the decode kernels read the weights faster.
 LEAST_TOKENS = 128
-# What two more launches cost a host that the GPU waits for.
+# What each further launch costs a host that the GPU waits for.
 LAUNCH_SECONDS = 10e-6
 # Of each tile's, what the next one's K steps do not hide.
 EPILOGUE_SECONDS = 2e-6
+# The share of the SMs' time that three small products leave idle too.
+IDLE_IN_THREE = 0.15
 
 
 @dataclass(frozen=True)
@@ -142,24 +144,31 @@ def _what_is_missing(dtype: str, gpu: Gpu, options: Options) -> str:
     return f"no loaded kernel for {dtype} can run on {gpu.description}{margin}"
 
 
-def pays(
-    spec: KernelSpec,
-    gpu: Gpu,
-    options: Options,
-    tokens: int,
-    widths: Sequence[int],
-    k: int,
-    saves_a_pass: bool,
-) -> bool:
-    """Whether it costs less than the best plain product, after a copy of the weights."""
+class Projections(NamedTuple):
+    tokens: int
+    widths: tuple[int, ...]
+    k: int
+    # If so, the other way takes a pass over q, k and v.
+    turns: bool
+    # If so, the other way copies the weights for one product. Otherwise it takes three products.
+    trains: bool
+
+
+def pays(spec: KernelSpec, gpu: Gpu, options: Options, asked: Projections) -> bool:
+    """Whether the kernel's one tile shape loses less time than the other way would."""
+    tokens, widths, k, turns, trains = asked
+    if tokens < LEAST_TOKENS or k > MAX_K:
+        return False
     work, n = _workload(spec, tokens, widths, k), sum(widths)
-    schedule = _schedule(spec, work, gpu, options)
     workers = gpu.workers(spec.cluster_size, options.sm_margin)
     waves = ceil_div(tile_grid(spec, work).tiles, workers)
     idle = 1 - tokens * n / (waves * workers * spec.cluster_size * spec.tile[0] * spec.tile[1])
-    lost = idle * gemm_seconds(spec, work, schedule, gpu) + waves * EPILOGUE_SECONDS
-    moved = 2 * spec.operand.bytes * n * (k + tokens * saves_a_pass)
-    return lost <= elementwise_seconds(moved, gpu) + LAUNCH_SECONDS
+    if not trains and idle <= IDLE_IN_THREE:
+        return True
+    seconds = gemm_seconds(spec, work, _schedule(spec, work, gpu, options), gpu)
+    moved = 2 * spec.operand.bytes * n * (k * trains + tokens * turns)
+    saved = elementwise_seconds(moved, gpu) + LAUNCH_SECONDS * (1 if trains else 2)
+    return idle * seconds + waves * EPILOGUE_SECONDS <= saved
 
 
 def _workload(spec: KernelSpec, tokens: int, widths: Sequence[int], k: int) -> Workload:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache
+from typing import Any
 
 import torch
 
@@ -105,21 +106,12 @@ def why_no_float8_experts(device: torch.device) -> str | None:
     return _why_keep(lambda spec: spec.has_k_blocks, "FP8 experts'", device, replace_all=True)
 
 
-def runs_heads_gemm(
-    tokens: int,
-    widths: Sequence[int],
-    k: int,
-    turns: bool,
-    dtype: torch.dtype,
-    device: torch.device,
-) -> bool:
-    """Whether q, k and v take one launch, on a GPU where our 16-bit products run."""
-    from ..planner import heads_gemm
+def runs_heads_gemm(dtype: torch.dtype, device: torch.device, *fields: Any) -> bool:
+    """Whether q, k and v take one launch, given the fields of their `Projections`."""
+    from ..planner.heads_gemm import Projections, pays
 
     found = _heads_kernel(dtype, device, SETTINGS.generation, SETTINGS.options)
-    if not found or tokens < heads_gemm.LEAST_TOKENS or k > heads_gemm.MAX_K:
-        return False
-    return heads_gemm.pays(*found, tokens, widths, k, turns)
+    return found is not None and pays(*found, Projections(*fields))
 
 
 @lru_cache(maxsize=16)

@@ -183,7 +183,7 @@ def products_of(memory, spec, args):
     a = operand(args.a, spec.dtype_a, (args.batch, args.m, args.k), spec.layout[0])
     if spec.op == "mixed_gemm":
         return [mixed_product(memory, spec, args, a)]
-    if spec.op == "scaled_gemm":
+    if spec.dense_op == "scaled_gemm":
         return [scaled_product(memory, spec, args, a, weight(args.b))]
     assert not any(bytes(args.scales))
     weights = (args.b, args.b_up) if spec.epilogue.products > 1 else (args.b,)

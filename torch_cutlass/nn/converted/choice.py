@@ -88,23 +88,14 @@ def takes_one_launch(x: Tensor, widths: tuple[int, ...], turns: bool) -> bool:
     """Whether q, k and v of these widths should come from `project_heads`, if that can."""
     if x.is_cpu:
         return multiplied_as(x) is x.dtype
-    settings = SETTINGS.generation, SETTINGS.options
-    return (
-        _one_launch(x.shape, widths, turns, x.dtype, x.device, *settings)
-        and multiplied_as(x) is x.dtype
-    )
+    batch, tokens, k = x.shape
+    asked = x.dtype, x.device, batch * tokens, widths, k, turns, is_grad_enabled()
+    return _one_launch(asked, SETTINGS.generation, SETTINGS.options) and multiplied_as(x) is x.dtype
 
 
 @lru_cache(maxsize=256)
-def _one_launch(
-    shape: torch.Size,
-    widths: tuple[int, ...],
-    turns: bool,
-    dtype: torch.dtype,
-    device: torch.device,
-    *_: object,
-) -> bool:
-    return runs_heads_gemm(shape[0] * shape[1], widths, shape[2], turns, dtype, device)
+def _one_launch(asked: tuple[Any, ...], *_: object) -> bool:
+    return runs_heads_gemm(*asked)
 
 
 def is_plain_rows(x: Any) -> bool:
