@@ -24,7 +24,7 @@ VOCABULARY = 256
 HEAD_WIDTH = 64
 RECIPES = ("fp8", "fp8_block")
 PRECISIONS = ("bf16", *RECIPES)
-# Any change of rounding moves one run's last loss by up to a percent or so.
+# One seed's FP8 run ends up to a percent or so from its bf16 run, on either side.
 SEEDS = 6
 # Installed packages, and folders that are mostly tables or that some installations lack.
 SKIPPED_FOLDERS = {"site-packages", "dist-packages", "encodings", "test", "idlelib", "lib2to3"}

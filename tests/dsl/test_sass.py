@@ -140,5 +140,6 @@ def test_a_proxy_fence_keeps_tma_from_overwriting_what_is_still_read(name, objec
         # A loader waits for the empty stage, fences, and announces its copy.
         assert "wfas" in order
         assert "was" not in order
-    # So are packed weights read, and the pieces of `c`.
-    assert ("wfat" in order) == (spec.op == "mixed_gemm" or "c" in spec.epilogue.ports)
+    # Plain loads also read packed weights, and a persistent kernel's pieces of `c`.
+    stages_c = "c" in spec.epilogue.ports and not spec.swaps_operands
+    assert ("wfat" in order) == (spec.op == "mixed_gemm" or stages_c)

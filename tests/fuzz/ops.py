@@ -21,7 +21,7 @@ from . import (
     quantizing,
     rowwise,
 )
-from .draws import Draw, is_token_run, word
+from .draws import RUN, Draw, is_token_run, word
 from .problems import Builder, Problem
 
 FORCED_SHARE = 0.35
@@ -97,6 +97,8 @@ class Cases:
 
     def fresh(self, index: int) -> tuple[str, Draw]:
         rng = random.Random(f"{self._seed} {index}")
+        if index % RUN == 0 and index // RUN < len(self._ops):  # So that few cases reach every op.
+            return self._ops[index // RUN], Draw({}, rng)
         if not (self._forcible and rng.random() < FORCED_SHARE):
             (op,) = rng.choices(self._ops, [OPS[op].weight for op in self._ops])
             return op, Draw({}, rng)

@@ -84,7 +84,6 @@ def test_the_cpu_reference_agrees(runner, op):
 
 
 def test_the_emulated_gpu_agrees(tmp_path, launcher):
-    """Few seeds draw every op in so few cases."""
     folder = str(Path(launcher.library._name).parent)
     run = fuzz(tmp_path, "--device emulated --seed 24 --cases 150", TORCH_CUTLASS_LIB_DIR=folder)
     details = assert_agrees(run, 150)
